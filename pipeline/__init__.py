@@ -1,0 +1,1 @@
+"""The learning: stores, samplers, layers, objectives, the training loop and inference. Private."""

@@ -1,0 +1,1 @@
+"""Seeds become blocks of sampled neighbours."""

@@ -1,0 +1,21 @@
+"""The one place that imports DGL, which is close to unmaintained and needs help on a current torch."""
+
+import functools
+import os
+import sys
+import types
+import warnings
+from typing import Any
+
+
+@functools.cache
+def import_dgl() -> Any:
+    """The `dgl` module. Raises ImportError or OSError where it is missing or cannot load."""
+    if "dgl" not in sys.modules:
+        os.environ.setdefault("DGLBACKEND", "pytorch")
+        # GraphBolt, which we do not use, loads only beside the exact torch that it was built for.
+        sys.modules.setdefault("dgl.graphbolt", types.ModuleType("dgl.graphbolt"))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        import dgl
+    return dgl
