@@ -1,0 +1,286 @@
+"""python -m benchmarks.speed TABLES [--work DIR] [--only partition,train,embed,variants] [--json]
+
+Time sagepipe against stock and tuned DGL on the CPU, one process after another, each with every core.
+TABLES holds nodes/ and edges/ as Parquet shards, with each edge in both directions. The targets are for a graph of
+Reddit's shape: on a small one, starting Python outweighs the work.
+"""
+
+import argparse
+import dataclasses
+import json
+import math
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from benchmarks.measure import Measurement, machine, measure
+
+SECTIONS = ("partition", "train", "embed", "variants")
+SETTINGS = ("--batch-size", 512, "--fanouts", "25,10", "--dim", 256)
+PEERS = ("stock", "tuned")
+EPOCH_TARGETS = {"stock": 7.0, "tuned": 2.5}
+EMBED_TARGETS = {"stock": 7.0, "tuned": 2.0}
+MEMORY_TARGET = 2.0
+FLAT_MEMORY_GROWTH = 1.25  # the most that still counts as flat, over four times the edges
+EMBED_LIMIT_GIB = 4.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    aggregator: str
+    steps: int  # ours; enough that the first, slow one counts for little
+    peer_steps: int = 0
+    target: float | None = None
+    objective: str = "supervised"
+
+
+VARIANTS = {
+    "mean": Variant("mean", 1),
+    "gcn": Variant("gcn", 100, peer_steps=15, target=5),
+    "pool": Variant("pool", 20, peer_steps=5, target=1),
+    "meanpool": Variant("meanpool", 1),
+    "lstm": Variant("lstm", 10, peer_steps=2, target=1),
+    "attention": Variant("attention", 1),
+    "unsupervised": Variant("mean", 60, peer_steps=10, target=5, objective="unsupervised"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """Our figure beside another, in the same unit. Less is better, so a ratio above 1 is in our favour."""
+
+    what: str
+    unit: str
+    ours: float
+    against: str
+    theirs: float
+    target: float
+
+    @property
+    def ratio(self) -> float:
+        return self.theirs / self.ours
+
+    @property
+    def met(self) -> bool:
+        return self.ratio >= self.target
+
+
+class Bench:
+    """Starts the processes and keeps what each measured."""
+
+    def __init__(self, tables: Path, work: Path) -> None:
+        self.tables, self.work = tables, work
+        self.graph = work / "graph"
+        self.runs: dict[str, Measurement] = {}
+
+    def run(self, name: str, module: str, *arguments: object) -> Measurement:
+        print(f"{name}: ", end="", file=sys.stderr, flush=True)
+        run = self.runs[name] = measure([sys.executable, "-m", module, *arguments])
+        print(f"{run.seconds:.1f} s, {run.peak_gib:.2f} GiB", file=sys.stderr)
+        return run
+
+    def peer(self, name: str, *arguments: object) -> Measurement:
+        run = self.run(name, "benchmarks.dgl_peer", self.tables, *arguments)
+        ours, theirs = self.runs["partition"].output["edges"], run.output["edges"]
+        if ours != theirs:
+            sys.exit(f"sagepipe has {ours:,} edges and DGL {theirs:,}: give each edge once in each direction.")
+        return run
+
+    def partition(self, name: str, edges: Path, out: Path) -> Measurement:
+        paths = ("--nodes", self.tables / "nodes", "--edges", edges, "--out", out)
+        return self.run(name, "sagepipe", "partition", *paths, "--workers", 1, "--json")
+
+    def train(self, model: str, *flags: object) -> Measurement:
+        return self._on_graph("train", model, "--out", self.work / model, *SETTINGS, *flags)
+
+    def embed(self, model: str) -> Measurement:
+        """Training ends with exact inference, so it has left the cache warm for this."""
+        return self._on_graph("embed", model, "--model", self.work / model, "--out", self.work / f"{model}-embeddings")
+
+    def _on_graph(self, command: str, model: str, *flags: object) -> Measurement:
+        where = ("--workers", 1, "--device", "cpu", "--cache-dir", self.work / "cache")
+        return self.run(f"{command} {model}", "sagepipe", command, "--graph", self.graph, *flags, *where, "--json")
+
+
+def against_peers(bench: Bench, sections: Sequence[str], steps: int) -> list[Row]:
+    ours = {"partition": bench.runs["partition"]}
+    if "train" in sections:
+        ours["train"] = bench.train("model", "--epochs", 2)
+    elif "embed" in sections:
+        bench.train("model", "--epochs", 1, "--max-steps", 1)
+    if "embed" in sections:
+        ours["embed"] = bench.embed("model")
+
+    flags = ["--steps", steps if "train" in sections else 0, *([] if "embed" in sections else ["--no-inference"])]
+    peers = {name: bench.peer(f"{name} DGL", name, *flags) for name in PEERS}
+
+    rows = []
+    if "partition" in sections:
+        load = min(peer.output["load_seconds"] for peer in peers.values())
+        rows.append(Row("`partition`, whole command", "s", ours["partition"].seconds, "DGL, loading only", load, 1))
+    if "train" in sections:
+        epoch = ours["train"].output["epoch_seconds"][-1]
+        for name, peer in peers.items():
+            against, theirs = f"{name} DGL, scaled from {steps} steps", peer.output["scaled_epoch_seconds"]
+            rows.append(Row("training epoch", "s", epoch, against, theirs, EPOCH_TARGETS[name]))
+    if "embed" in sections:
+        for name, peer in peers.items():
+            against, theirs = f"{name} DGL, inference only", peer.output["inference_seconds"]
+            rows.append(Row("`embed`, whole command", "s", ours["embed"].seconds, against, theirs, EMBED_TARGETS[name]))
+    leanest = min(peers, key=lambda name: peers[name].peak_bytes)
+    against, theirs = f"{leanest} DGL, the leaner peer", peers[leanest].peak_gib
+    for job in sections:
+        rows.append(Row(f"`{job}`, peak memory", "GiB", ours[job].peak_gib, against, theirs, MEMORY_TARGET))
+    return rows
+
+
+def partition_growth(bench: Bench) -> dict[str, tuple[int, Measurement]]:
+    """Edge rows and the run of `partition` for fewer edges, all of them, and as many around one hub."""
+    files = shards(bench.tables / "edges")
+    scratch, results = bench.work / "growth", {}
+
+    def run(name: str) -> None:
+        rows = count_rows(shards(scratch / "edges"))
+        results[name] = rows, bench.partition(f"partition, {name}", scratch / "edges", scratch / "graph")
+        shutil.rmtree(scratch)
+
+    for name, share in [("a quarter of the shards", 1 / 4), ("half of the shards", 1 / 2)]:
+        link_shards(files[: math.ceil(share * len(files))], scratch / "edges")
+        run(name)
+    results["all shards"] = count_rows(files), bench.runs["partition"]
+    write_hub_shards(files, scratch / "edges")
+    run("one node in half of the rows")
+    return results
+
+
+def shards(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.parquet"))
+
+
+def count_rows(files: list[Path]) -> int:
+    return sum(pq.read_metadata(file).num_rows for file in files)
+
+
+def link_shards(files: list[Path], out: Path) -> None:
+    out.mkdir(parents=True)
+    for file in files:
+        try:
+            os.link(file, out / file.name)
+        except OSError:  # another file system
+            shutil.copyfile(file, out / file.name)
+
+
+def write_hub_shards(files: list[Path], out: Path) -> None:
+    """Point every other row at one node. Most of those rows then repeat, but all must be shuffled to find that out."""
+    out.mkdir(parents=True)
+    hub = next(pq.ParquetFile(files[0]).iter_batches(1))["dst"][0]
+    for file in files:
+        source = pq.ParquetFile(file)
+        with pq.ParquetWriter(out / file.name, source.schema_arrow, use_dictionary=False) as writer:
+            for batch in source.iter_batches(1 << 20):
+                dst = pc.if_else(pa.array(np.arange(len(batch)) % 2 == 0), hub, batch["dst"])
+                position = batch.schema.get_field_index("dst")
+                writer.write_batch(batch.set_column(position, batch.schema.field(position), dst))
+
+
+def variants(bench: Bench) -> list[Row]:
+    steps, memory = [], []
+    for name, variant in VARIANTS.items():
+        aggregator, supervised = ("--aggregator", variant.aggregator), variant.objective == "supervised"
+        flags = ("--objective", variant.objective, "--epochs", 1, "--max-steps", variant.steps)
+        trained = bench.train(name, *aggregator, *flags).output
+        if variant.target:
+            ours = trained["epoch_seconds"][-1] / min(variant.steps, trained["steps_per_epoch"])
+            peer_flags = ("--steps", variant.peer_steps, "--warmup", 1, *([] if supervised else ["--unsupervised"]))
+            theirs = bench.peer(f"stock DGL {name}", "stock", *aggregator, *peer_flags).output["step_seconds"]
+            against = "stock DGL, whose LSTM is as wide as its input" if name == "lstm" else "stock DGL"
+            steps.append(Row(f"{name} step", "ms", 1000 * ours, against, 1000 * theirs, variant.target))
+        if supervised:
+            peak = bench.embed(name).peak_gib
+            memory.append(Row(f"`embed` with {name}, peak memory", "GiB", peak, "the limit", EMBED_LIMIT_GIB, 1))
+    return steps + memory
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
+
+
+def comparison_table(rows: list[Row]) -> str:
+    def cells(row: Row) -> list[str]:
+        digits = {"ms": 0, "s": 1, "GiB": 2}[row.unit]
+        ours, theirs = (f"{value:,.{digits}f} {row.unit}" for value in (row.ours, row.theirs))
+        return [row.what, ours, row.against, theirs, f"{row.ratio:.2f}", f"{row.target:g}", "yes" if row.met else "no"]
+
+    return table(["", "sagepipe", "against", "its figure", "ratio", "target", "met"], map(cells, rows))
+
+
+def growth_table(growth: dict[str, tuple[int, Measurement]]) -> str:
+    peaks = [run.peak_gib for _, run in growth.values()]
+    factor = max(peaks) / peaks[0]
+    cells = ([name, f"{n:,}", f"{run.seconds:.1f} s", f"{run.peak_gib:.2f} GiB"] for name, (n, run) in growth.items())
+    verdict = "flat" if factor <= FLAT_MEMORY_GROWTH else "not flat"
+    return (
+        f"{table(['`partition` on', 'edge rows', 'time', 'peak memory'], cells)}\n\n"
+        f"The highest peak is {factor:.2f} times the first: {verdict} (the limit is {FLAT_MEMORY_GROWTH})."
+    )
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("tables", type=Path)
+    parser.add_argument("--work", type=Path, help="where to make the scratch folder, which is removed at the end")
+    parser.add_argument("--only", type=lambda text: text.split(","), default=SECTIONS[:3], help=",".join(SECTIONS))
+    parser.add_argument("--steps", type=int, default=30, help="steps that each peer's epoch is scaled from")
+    parser.add_argument("--json", action="store_true")
+    args = parser.parse_args()
+    if not set(args.only) <= set(SECTIONS):
+        parser.error(f"--only takes any of {','.join(SECTIONS)}")
+    if args.steps < 1:
+        parser.error("--steps must be at least 1")
+    if not (shards(args.tables / "nodes") and shards(args.tables / "edges")):
+        parser.error(f"{args.tables} needs nodes/*.parquet and edges/*.parquet")
+    return args
+
+
+def main() -> None:
+    args = parse_arguments()
+    if args.work:
+        args.work.mkdir(parents=True, exist_ok=True)
+    # Or whoever runs first would pay for the disk on behalf of the rest.
+    for file in args.tables.glob("*/*.parquet"):
+        with file.open("rb") as source, open(os.devnull, "wb") as sink:
+            shutil.copyfileobj(source, sink)
+
+    # Always a new folder: a job whose output is already there does nothing.
+    with tempfile.TemporaryDirectory(prefix="sagepipe-speed-", dir=args.work) as work:
+        bench = Bench(args.tables.resolve(), Path(work).resolve())
+        graph = bench.partition("partition", bench.tables / "edges", bench.graph).output
+        jobs = [section for section in SECTIONS[:3] if section in args.only]
+        rows = against_peers(bench, jobs, args.steps) if jobs else []
+        growth = partition_growth(bench) if "partition" in args.only else {}
+        rows += variants(bench) if "variants" in args.only else []
+
+    if args.json:
+        result = {
+            "machine": machine(),
+            "comparisons": [{**dataclasses.asdict(row), "ratio": row.ratio, "met": row.met} for row in rows],
+            "partition_growth": {name: {"rows": n, "peak_bytes": run.peak_bytes} for name, (n, run) in growth.items()},
+            "runs": {name: dataclasses.asdict(run) for name, run in bench.runs.items()},
+        }
+        print(json.dumps(result))
+        return
+    print(f"{graph['nodes']:,} nodes and {graph['edges']:,} edges on {machine()}.\n\n{comparison_table(rows)}")
+    if growth:
+        print(f"\n{growth_table(growth)}")
+
+
+if __name__ == "__main__":
+    main()
