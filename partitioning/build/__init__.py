@@ -1,0 +1,1 @@
+"""Writes a graph from tables, out of core, as independent tasks."""

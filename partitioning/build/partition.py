@@ -1,0 +1,174 @@
+"""Tables to graph, stage by stage. This driver holds only counts and file offsets."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from partitioning.build import edges as edge_tasks
+from partitioning.build.nodes import node_schema, scatter_nodes, sort_nodes
+from partitioning.build.runs import EDGES_PER_RUN, Run, merge_edges, stretches
+from partitioning.build.shuffle import SPILL_BYTES, by_bucket
+from partitioning.build.tasks import RunTasks, Stages
+from partitioning.errors import InputError
+from partitioning.graph import MAX_NODES, SPLITS
+from partitioning.manifest import fingerprint
+from partitioning.progress import log
+from partitioning.settings import PartitionSettings, TableSettings
+from partitioning.storage import Folder, absolute
+from partitioning.tables.columns import EdgeColumns, NodeColumns, edge_columns, node_columns, unused_numbers
+from partitioning.tables.files import TableFile, changed_mid_job, list_files
+from partitioning.tables.parquet import Table
+
+SCRATCH = "_scratch"
+SHARD_BYTES = 24 << 20
+EDGE_ROWS_PER_SHARD = 1 << 22
+_BYTES_BESIDE_FEATURES = 64
+_SLICES_PER_TASK = 256
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The files of the tables, as they were at one moment."""
+
+    nodes_url: str
+    edges_url: str
+    nodes: list[TableFile]
+    edges: list[TableFile]
+
+    @classmethod
+    def find(cls, nodes_url: str, edges_url: str) -> "Inputs":
+        return cls(absolute(nodes_url), absolute(edges_url), list_files(nodes_url), list_files(edges_url))
+
+    def versions(self) -> dict[str, str]:
+        files = {"node table": self.nodes, "edge table": self.edges}
+        return {name: fingerprint([(file.url, file.version) for file in found]) for name, found in files.items()}
+
+    def check_unchanged(self) -> None:
+        now = Inputs.find(self.nodes_url, self.edges_url)
+        if changed := {*self.nodes, *self.edges} ^ {*now.nodes, *now.edges}:
+            raise changed_mid_job(min(file.url for file in changed))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Tables whose columns have been checked, which costs only their footers."""
+
+    inputs: Inputs
+    settings: PartitionSettings
+    nodes: Table
+    edges: Table
+    node_columns: NodeColumns
+    edge_columns: EdgeColumns
+
+    @classmethod
+    def of(cls, inputs: Inputs, settings: PartitionSettings) -> "Plan":
+        nodes, edges = Table.open(inputs.nodes_url, inputs.nodes), Table.open(inputs.edges_url, inputs.edges)
+        if nodes.rows > MAX_NODES:
+            raise InputError(f"{nodes.url} has {nodes.rows:,} nodes, and the limit is {MAX_NODES:,}.")
+        plan = cls(inputs, settings, nodes, edges, node_columns(nodes, settings), edge_columns(edges, settings))
+        if unused := unused_numbers(nodes, plan.node_columns):
+            listed = ", ".join(unused[:12]) + (f" and {len(unused) - 12} more" if len(unused) > 12 else "")
+            log.warning("Numeric columns that are not used as features: %s. See --feature-columns.", listed)
+        return plan
+
+    @property
+    def row_bytes(self) -> int:
+        return 4 * self.node_columns.width + _BYTES_BESIDE_FEATURES
+
+    @property
+    def shards(self) -> int:
+        needed = max(self.nodes.rows * self.row_bytes / SHARD_BYTES, self.edges.rows / EDGE_ROWS_PER_SHARD)
+        return self.settings.parts * int(np.ceil(needed / self.settings.parts))
+
+
+def build_graph(plan: Plan, out: Folder, run_tasks: RunTasks) -> dict[str, Any]:
+    """Writes the shards under `out`, and returns the content of their manifest. Resumes from `out`'s scratch."""
+    stages = Stages(out / SCRATCH, run_tasks)
+    nodes = _write_nodes(plan, out, stages)
+    offsets = np.cumsum([0] + [shard["nodes"] for shard in nodes])
+    runs, dropped = _number_edges(plan, out, stages, offsets)
+    edges = write_edges(out, stages, runs, offsets, plan.settings)
+    plan.inputs.check_unchanged()
+    distinct = sum(shard["edges"] for shard in edges) // (1 if plan.settings.directed else 2)
+    dropped["duplicate"] = plan.edges.rows - sum(dropped.values()) - distinct
+    return _describe(plan, [{**a, **b} for a, b in zip(nodes, edges, strict=True)], dropped)
+
+
+def _write_nodes(plan: Plan, out: Folder, stages: Stages) -> list[dict[str, Any]]:
+    lots = plan.nodes.tasks(SPILL_BYTES // plan.row_bytes)
+    spills = stages.run(
+        "read nodes", scatter_nodes, [(stages.scratch, lot, plan.node_columns, plan.shards) for lot in lots]
+    )
+    schema = node_schema(plan.node_columns)
+    shards = enumerate(by_bucket(spills, plan.shards))
+    return stages.run("write nodes", sort_nodes, [(stages.scratch, out, *shard, schema) for shard in shards])
+
+
+def _number_edges(plan: Plan, out: Folder, stages: Stages, offsets: np.ndarray) -> tuple[list[Run], dict[str, int]]:
+    numbering = edge_tasks.Numbering.of(stages.scratch, offsets)
+    stages.run("index ids", edge_tasks.write_keys, [(numbering, out, group) for group in range(numbering.groups)])
+    directed = plan.settings.directed
+    lots = [(numbering, lot, plan.edge_columns) for lot in plan.edges.tasks(EDGES_PER_RUN // (1 if directed else 2))]
+    if numbering.groups == 1:
+        results = stages.run("read edges", edge_tasks.number_pieces, [(*lot, directed) for lot in lots])
+    else:
+        buckets = by_bucket(stages.run("read edges", edge_tasks.scatter_edges, lots), numbering.groups**2)
+        arguments = [
+            (numbering, bucket, slices[start : start + _SLICES_PER_TASK], directed)
+            for bucket, slices in enumerate(buckets)
+            for start in range(0, len(slices), _SLICES_PER_TASK)
+        ]
+        results = stages.run("number edges", edge_tasks.number_bucket, arguments)
+    dropped = {why: sum(result[why] for result in results) for why in ("dangling", "self_loop")}
+    if dropped["dangling"]:
+        key = next(result["unknown_key"] for result in results if result["dangling"])
+        _judge_dangling(plan, dropped["dangling"], key)
+    return [run for result in results for run in result["runs"]], dropped
+
+
+def _judge_dangling(plan: Plan, count: int, example_key: int) -> None:
+    share, allowed = count / plan.edges.rows, plan.settings.max_dangling
+    found = f"{count:,} of {plan.edges.rows:,} edge rows ({share:.2%}) name a node that is not in {plan.nodes.url}"
+    if share <= allowed:
+        log.warning("%s. They are dropped.", found)
+        return
+    example = edge_tasks.locate(plan.edges.pieces, plan.edge_columns, example_key)
+    raise InputError(
+        f"{found}, such as {example}. Check that both tables are complete and spell ids alike, or raise "
+        f"--max-dangling from {allowed} to drop those rows."
+    )
+
+
+def write_edges(
+    out: Folder, stages: Stages, runs: list[Run], offsets: np.ndarray, settings: PartitionSettings
+) -> list[dict[str, Any]]:
+    per_part = (len(offsets) - 1) // settings.parts
+    arguments = []
+    for shard in range(len(offsets) - 1):
+        first = shard - shard % per_part
+        nodes, part = range(offsets[shard], offsets[shard + 1]), range(offsets[first], offsets[first + per_part])
+        arguments.append(
+            (stages.scratch, out, shard, stretches(runs, shard), nodes, part, bool(settings.weight_column))
+        )
+    return stages.run("write edges", merge_edges, arguments)
+
+
+def _describe(plan: Plan, shards: list[dict[str, Any]], dropped: dict[str, int]) -> dict[str, Any]:
+    columns = plan.node_columns
+    tables = plan.settings.values(TableSettings) | {"feature_columns": list(columns.features)}
+    return {
+        "fingerprint": fingerprint([[shard["nodes_digest"], shard["edges_digest"]] for shard in shards]),
+        **{key: sum(shard[key] for shard in shards) for key in ("nodes", "edges", "isolated", "missing_values")},
+        "max_degree": max(shard["max_degree"] for shard in shards),
+        "features": columns.width,
+        "feature_widths": list(columns.features.values()),
+        "id_type": str(columns.id_type),
+        "label_type": str(columns.label_type) if columns.label else None,
+        "split": {word: sum(shard["split"][word] for shard in shards) for word in SPLITS},
+        "dropped": dropped,
+        "tables": tables,
+        "parts": plan.settings.parts,
+        "method": plan.settings.method,
+        "shards": shards,
+    }

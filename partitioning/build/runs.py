@@ -1,0 +1,165 @@
+"""An external sort of edges, each packed as `dst << 32 | src`: sorted runs, then a streaming merge for each shard.
+
+Neither side holds more than a fixed number of edges, however many one node has.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from partitioning.build.tasks import digest
+from partitioning.graph import EDGES_PER_ROW_GROUP, shard_file
+from partitioning.storage import Folder
+
+EDGES_PER_RUN = 1 << 23
+EDGES_PER_MERGE = 1 << 22
+Run = dict[str, Any]  # a file, and where each shard's edges start in it
+Stretch = tuple[str, int, int]  # a run's file, first edge, end edge
+Packed = tuple[np.ndarray, np.ndarray | None]  # packed edges, and their weights
+
+
+def _joined(pieces: list[Packed]) -> Packed:
+    weights = [weight for _, weight in pieces if weight is not None]
+    return np.concatenate([edges for edges, _ in pieces]), np.concatenate(weights) if weights else None
+
+
+def _sliced(packed: Packed, rows: slice) -> Packed:
+    return packed[0][rows], None if packed[1] is None else packed[1][rows]
+
+
+def _distinct(edges: np.ndarray, weights: np.ndarray | None) -> Packed:
+    """Sorts, and collapses repeats. Weights add up in float64, where the order of float32 terms hardly ever shows."""
+    if weights is None:
+        edges.sort()
+    else:
+        order = np.argsort(edges)
+        edges, weights = edges[order], weights[order].astype(np.float64)
+    new = np.concatenate([[True], edges[1:] != edges[:-1]])
+    if not len(edges) or new.all():
+        return edges, weights
+    return edges[new], None if weights is None else np.add.reduceat(weights, np.flatnonzero(new))
+
+
+class RunWriter:
+    def __init__(self, scratch: Folder, name: str, offsets: np.ndarray) -> None:
+        self._scratch, self._name, self._bounds = scratch, name, offsets.astype(np.int64) << 32
+        self._edges = np.empty(EDGES_PER_RUN, np.int64)
+        self._weights: list[np.ndarray] = []
+        self._filled = 0
+        self._runs: list[Run] = []
+
+    def add(self, dst: np.ndarray, src: np.ndarray, weight: np.ndarray | None) -> None:
+        for start in range(0, len(dst), EDGES_PER_RUN):
+            rows = slice(start, start + EDGES_PER_RUN)
+            if self._filled + len(dst[rows]) > EDGES_PER_RUN:
+                self._flush()
+            place = self._edges[self._filled : self._filled + len(dst[rows])]
+            np.left_shift(dst[rows], 32, out=place, dtype=np.int64)
+            place |= src[rows]
+            self._filled += len(place)
+            if weight is not None:
+                self._weights.append(weight[rows])
+
+    def finish(self) -> list[Run]:
+        if self._filled:
+            self._flush()
+        return self._runs
+
+    def _flush(self) -> None:
+        edges, weights = _distinct(
+            self._edges[: self._filled], np.concatenate(self._weights) if self._weights else None
+        )
+        name = f"{self._name}-{len(self._runs)}"
+        self._scratch.write(name, edges)
+        if weights is not None:
+            self._scratch.write(f"{name}.weights", weights)
+        self._runs.append({"file": name, "starts": np.searchsorted(edges, self._bounds).tolist()})
+        self._filled, self._weights = 0, []
+
+
+def stretches(runs: list[Run], shard: int) -> list[Stretch]:
+    found = ((run["file"], run["starts"][shard], run["starts"][shard + 1]) for run in runs)
+    return [(name, start, stop) for name, start, stop in found if start < stop]
+
+
+def _merged(scratch: Folder, of_shard: list[Stretch], weighted: bool) -> Iterator[Packed]:
+    """Each round takes from all runs up to the last edge that is sure to have no unread edge before it."""
+    share = max(EDGES_PER_MERGE // max(len(of_shard), 1), 1024)
+    unread = {name: range(start, stop) for name, start, stop in of_shard}
+    held: dict[str, Packed] = {}
+    while unread or held:
+        for name, rest in list(unread.items()):
+            if (have := len(held[name][0]) if name in held else 0) <= share // 2:
+                start, stop = 8 * rest.start, 8 * min(rest.start + share - have, rest.stop)
+                weights = np.frombuffer(scratch.read(f"{name}.weights", start, stop)) if weighted else None
+                more = np.frombuffer(scratch.read(name, start, stop), np.int64), weights
+                held[name] = _joined([held[name], more]) if have else more
+                unread[name] = rest[len(more[0]) :]
+                if not unread[name]:
+                    del unread[name]
+        safe = min((held[name][0][-1] for name in unread), default=np.iinfo(np.int64).max)
+        cuts = {name: int(np.searchsorted(edges, safe, "right")) for name, (edges, _) in held.items()}
+        taken = _joined([_sliced(held[name], slice(cut)) for name, cut in cuts.items()])
+        held = {name: _sliced(held[name], slice(cut, None)) for name, cut in cuts.items() if cut < len(held[name][0])}
+        yield _distinct(*taken)
+
+
+def _in_row_groups(rounds: Iterator[Packed]) -> Iterator[Packed]:
+    """Equal row groups, so that a file's bytes do not show the order in which its edges came."""
+    rest: Packed | None = None
+    for packed in rounds:
+        rest = packed if rest is None else _joined([rest, packed])
+        while len(rest[0]) >= EDGES_PER_ROW_GROUP:
+            yield _sliced(rest, slice(EDGES_PER_ROW_GROUP))
+            rest = _sliced(rest, slice(EDGES_PER_ROW_GROUP, None))
+    if rest is not None and len(rest[0]):
+        yield rest
+
+
+def merge_edges(
+    _name: str,
+    scratch: Folder,
+    out: Folder,
+    shard: int,
+    of_shard: list[Stretch],
+    nodes: range,
+    part: range,
+    weighted: bool,
+) -> dict[str, Any]:
+    """Writes the in-edges of one shard's `nodes`, and returns their counts. `part` is the nodes of its part."""
+    schema = pa.schema(
+        [pa.field(name, pa.int32(), nullable=False) for name in ("dst", "src")]
+        + [pa.field("weight", pa.float32(), nullable=False)] * weighted
+    )
+    degrees = np.zeros(len(nodes), np.int64)
+    firsts = np.arange(nodes.start, nodes.stop + 1, dtype=np.int64) << 32
+    cut = 0
+    with out.writing(shard_file("edges", shard)) as path:
+        with pq.ParquetWriter(
+            path,
+            schema,
+            compression="none",
+            use_dictionary=False,
+            column_encoding=dict.fromkeys(["dst", "src"], "DELTA_BINARY_PACKED"),
+            write_statistics=False,
+            write_page_checksum=True,
+        ) as writer:
+            for edges, weights in _in_row_groups(_merged(scratch, of_shard, weighted)):
+                src = edges.astype(np.int32)
+                columns = [(edges >> 32).astype(np.int32), src]
+                if weights is not None:
+                    columns.append(weights.clip(max=np.finfo(np.float32).max).astype(np.float32))
+                writer.write_table(pa.table(columns, schema=schema), EDGES_PER_ROW_GROUP)
+                degrees += np.diff(np.searchsorted(edges, firsts))
+                cut += int(np.count_nonzero((src < part.start) | (src >= part.stop)))
+        file_digest = digest(path)
+    return {
+        "edges": int(degrees.sum()),
+        "edges_digest": file_digest,
+        "cut": cut,
+        "isolated": int((degrees == 0).sum()),
+        "max_degree": int(degrees.max(initial=0)),
+    }

@@ -1,0 +1,19 @@
+"""The failures that a user can act on. Each prints as one message and has its own exit status."""
+
+
+class SagepipeError(Exception):
+    """A job cannot go on, and trying it again unchanged would not help."""
+
+    exit_status = 1
+
+
+class InputError(SagepipeError, ValueError):
+    """Bad input or usage. The message names the file, the column or id, and the fix."""
+
+    exit_status = 2
+
+
+class BusyError(SagepipeError):
+    """Another run holds the output."""
+
+    exit_status = 4

@@ -1,0 +1,126 @@
+"""The partitioned graph's format, and its reader. docs/formats.md describes the files.
+
+Nodes are numbered densely, shard after shard. A part is a run of consecutive shards; a shard is small enough to be
+held in memory, but for its edges, which are streamed.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from partitioning.errors import InputError
+from partitioning.manifest import read_manifest
+from partitioning.storage import Folder
+from partitioning.tables.parquet import reading_parquet
+
+TRAIN, VAL, TEST, UNUSED = 0, 1, 2, 3
+SPLITS = {"train": TRAIN, "val": VAL, "test": TEST}
+MAX_NODES = 2**31 - 1
+EDGES_PER_ROW_GROUP = 1 << 20
+_FIX = "The graph is damaged: run `sagepipe partition` again with --overwrite."
+
+
+class Edges(NamedTuple):
+    """Edges sorted by destination, then source."""
+
+    dst: np.ndarray
+    src: np.ndarray
+    weight: np.ndarray | None
+
+
+def shard_file(table: str, shard: int) -> str:
+    return f"{table}/shard-{shard:05}.parquet"
+
+
+def pack_rows(rows: np.ndarray) -> pa.Array:
+    """A float32 matrix as one binary value a row, which Parquet moves many times faster than lists."""
+    data = pa.py_buffer(np.ascontiguousarray(rows, "<f4"))
+    return pa.FixedSizeBinaryArray.from_buffers(pa.binary(4 * rows.shape[1]), len(rows), [None, data])
+
+
+def unpack_rows(column: pa.ChunkedArray) -> np.ndarray:
+    """The read-only matrix that `pack_rows` was given."""
+    array, width = column.combine_chunks(), column.type.byte_width // 4
+    values = np.frombuffer(array.buffers()[1] or b"", "<f4", len(array) * width, 4 * width * array.offset)
+    return values.reshape(len(array), width)
+
+
+@dataclass(frozen=True)
+class Graph:
+    folder: Folder
+    manifest: dict[str, Any]
+
+    @classmethod
+    def open(cls, url: str) -> "Graph":
+        return cls(Folder(url), read_manifest(Folder(url), "graph"))
+
+    @property
+    def nodes(self) -> int:
+        return int(self.manifest["nodes"])
+
+    @property
+    def edges(self) -> int:
+        return int(self.manifest["edges"])
+
+    @property
+    def features(self) -> int:
+        return int(self.manifest["features"])
+
+    @property
+    def fingerprint(self) -> str:
+        return str(self.manifest["fingerprint"])
+
+    @property
+    def weighted(self) -> bool:
+        return bool(self.manifest["tables"]["weight_column"])
+
+    @property
+    def labelled(self) -> bool:
+        return self.manifest["label_type"] is not None
+
+    @property
+    def shards(self) -> range:
+        return range(len(self.manifest["shards"]))
+
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        """The first node of each shard, and then the number of nodes."""
+        return np.cumsum([0] + [shard["nodes"] for shard in self.manifest["shards"]])
+
+    def span(self, shards: range) -> range:
+        """The nodes of consecutive shards."""
+        return range(int(self.offsets[shards.start]), int(self.offsets[shards.stop]))
+
+    def read_nodes(self, shard: int, columns: list[str] | None = None) -> pa.Table:
+        with self._reading("nodes", shard) as file:
+            return file.read(columns, use_threads=False)
+
+    def read_column(self, shards: range, name: str) -> pa.ChunkedArray:
+        tables = [self.read_nodes(shard, [name]) for shard in shards] or [self.read_nodes(0, [name]).slice(0, 0)]
+        return pa.concat_tables(tables)[name]
+
+    def read_features(self, shard: int) -> np.ndarray:
+        """[nodes, features] as given, in float32, with NaN where a value is missing."""
+        if not self.features:
+            return np.empty((self.manifest["shards"][shard]["nodes"], 0), np.float32)
+        return unpack_rows(self.read_nodes(shard, ["features"])["features"])
+
+    def read_edges(self, shard: int) -> Iterator[Edges]:
+        with self._reading("edges", shard) as file:
+            for batch in file.iter_batches(EDGES_PER_ROW_GROUP):
+                weight = batch["weight"].to_numpy() if self.weighted else None
+                yield Edges(batch["dst"].to_numpy(), batch["src"].to_numpy(), weight)
+
+    @contextlib.contextmanager
+    def _reading(self, table: str, shard: int) -> Iterator[pq.ParquetFile]:
+        url = f"{self.folder}/{shard_file(table, shard)}"
+        with reading_parquet(url, _FIX) as file:
+            if file.metadata.num_rows != self.manifest["shards"][shard][table]:
+                raise InputError(f"{url} is not the file that the manifest describes. {_FIX}")
+            yield file

@@ -1,0 +1,97 @@
+"""A node's key: a 64-bit hash of its id, which decides its shard and its place there.
+
+An integer and its plain decimal text have one key, so 7 matches "7" and not "007". Distinct 64-bit integers never
+collide. Stored graphs depend on these functions: they must never change.
+"""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+GOLDEN, MIX_1, MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+_INT64_MAX, _INT64_MIN = str(2**63 - 1), str(-(2**63))
+
+
+def mix(values: np.ndarray) -> np.ndarray:
+    """SplitMix64, a bijection of uint64 whose output bits all look independent."""
+    x = values + np.uint64(GOLDEN)
+    x ^= x >> np.uint64(30)
+    x *= np.uint64(MIX_1)
+    x ^= x >> np.uint64(27)
+    x *= np.uint64(MIX_2)
+    x ^= x >> np.uint64(31)
+    return x
+
+
+def keys_of(ids: pa.Array) -> np.ndarray:
+    """Keys of integer, whole decimal or string ids, none of them null."""
+    if pa.types.is_integer(ids.type):
+        values = ids.to_numpy()
+        if values.dtype != np.uint64 or values.max(initial=0) < 2**63:
+            return mix(values.astype(np.int64, copy=False).view(np.uint64))
+    text = ids.cast(pa.large_string())
+    keys = _hash_text(text)
+    whole = _is_int64(text)
+    keys[whole.to_numpy(zero_copy_only=False)] = keys_of(text.filter(whole).cast(pa.int64()))
+    return keys
+
+
+def shard_of(keys: np.ndarray, shards: int) -> np.ndarray:
+    """Shards are equal ranges of keys, so sorting each shard sorts the graph, whatever their number."""
+    return (((keys >> np.uint64(32)) * np.uint64(shards)) >> np.uint64(32)).astype(np.int64)
+
+
+def _is_int64(text: pa.Array) -> pa.Array:
+    plain = pc.match_substring_regex(text, r"\A(0|-?[1-9][0-9]{0,18})\z")
+    limit = pc.if_else(pc.starts_with(text, "-"), _INT64_MIN, _INT64_MAX)
+    fits = pc.or_(pc.less(pc.binary_length(text), pc.binary_length(limit)), pc.less_equal(text, limit))
+    return pc.and_(plain, fits)
+
+
+def _hash_text(text: pa.Array) -> np.ndarray:
+    """Mixes in eight bytes of every string at a time; a long id costs only its own length."""
+    if not len(text):
+        return np.empty(0, np.uint64)
+    _, offset_buffer, data_buffer = text.buffers()
+    offsets = np.frombuffer(offset_buffer, np.int64)[text.offset : text.offset + len(text) + 1]
+    data = np.zeros(offsets[-1] - offsets[0] + 8, np.uint8)
+    data[:-8] = np.frombuffer(data_buffer or b"", np.uint8)[offsets[0] : offsets[-1]]
+    word_at: np.ndarray = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
+    left = np.diff(offsets)
+    keys = mix(mix(left.astype(np.uint64)))
+    rows = np.flatnonzero(left)
+    at, left = offsets[rows] - offsets[0], left[rows]
+    while len(rows):
+        past_end = (8 * np.maximum(8 - left, 0)).astype(np.uint64)
+        keys[rows] = mix(keys[rows] ^ (word_at[at] << past_end))
+        more = left > 8
+        rows, at, left = rows[more], at[more] + 8, left[more] - 8
+    return keys
+
+
+class KeyIndex:
+    """Finds keys in a sorted array. Keys are uniform, so their top bits lead to the place or just before it."""
+
+    def __init__(self, keys: np.ndarray) -> None:
+        self._count = len(keys)
+        self._keys = np.append(keys, np.uint64(2**64 - 1))
+        self._low, self._high = (keys[0], keys[-1]) if len(keys) else (np.uint64(0), np.uint64(0))
+        self._shift = np.uint64(max(int(self._high - self._low).bit_length() - len(keys).bit_length() - 1, 0))
+        filled = np.bincount(self._slots(keys), minlength=1)
+        self._first = (np.cumsum(filled) - filled).astype(np.int32)
+
+    def _slots(self, keys: np.ndarray) -> np.ndarray:
+        slots: np.ndarray = (keys.clip(self._low, self._high) - self._low) >> self._shift
+        return slots.view(np.int64)
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        """The position of each key, or -1."""
+        places = self._first.take(self._slots(keys)).astype(np.int64)
+        there = self._keys.take(places)
+        behind = np.flatnonzero(there < keys)
+        while len(behind):
+            places[behind] += 1
+            there[behind] = self._keys.take(places[behind])
+            behind = behind[there[behind] < keys[behind]]
+        places[(there != keys) | (places == self._count)] = -1
+        return places

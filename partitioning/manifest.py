@@ -1,0 +1,57 @@
+"""`_manifest.json`: written last, it says that a folder is finished, what it holds and in which format."""
+
+import hashlib
+import json
+from typing import Any
+
+from partitioning.errors import InputError
+from partitioning.storage import Folder
+
+MANIFEST = "_manifest.json"
+FORMAT_VERSIONS = {"graph": 1, "model": 1, "embeddings": 1}
+_MADE_BY = {"graph": "partition", "model": "train", "embeddings": "embed"}
+_CHECKSUM = "checksum"
+
+
+def fingerprint(value: Any) -> str:
+    """A short digest of a JSON value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def write_manifest(folder: Folder, kind: str, content: dict[str, Any]) -> dict[str, Any]:
+    manifest = {"kind": kind, "format_version": FORMAT_VERSIONS[kind], **content}
+    manifest = json.loads(json.dumps(manifest))
+    folder.write_json(MANIFEST, {**manifest, _CHECKSUM: fingerprint(manifest)})
+    return manifest
+
+
+def read_manifest(folder: Folder, kind: str | None = None) -> dict[str, Any]:
+    """The manifest of a finished folder, which must be of `kind` if that is given."""
+    try:
+        manifest: dict[str, Any] = folder.read_json(MANIFEST)
+        found, version = manifest["kind"], manifest["format_version"]
+        newer = version > FORMAT_VERSIONS[found]
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(_why_absent(folder, kind)) from None
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{folder}/{MANIFEST} is damaged or is not sagepipe's. Restore it or make it again.") from None
+    if kind not in (None, found):
+        raise InputError(f"{folder} holds {found} files, where the {kind} folder is needed. Check the path.")
+    if newer:
+        raise InputError(
+            f"{folder} is in {found} format version {version}, and this sagepipe reads up to version "
+            f"{FORMAT_VERSIONS[found]}. Upgrade sagepipe."
+        )
+    if manifest.pop(_CHECKSUM, None) != fingerprint(manifest):
+        raise InputError(f"{folder}/{MANIFEST} is damaged or was edited. Restore it or make the {found} again.")
+    return manifest
+
+
+def _why_absent(folder: Folder, kind: str | None) -> str:
+    if not folder.exists():
+        return f"{folder} does not exist. Check the path."
+    if kind is None:
+        return f"{folder} holds no finished graph, model or embeddings: it has no {MANIFEST}."
+    if (folder / kind).exists(MANIFEST):
+        return f"{folder} is not itself the {kind} folder. Give {folder / kind}."
+    return f"{folder} holds no finished {kind}: it has no {MANIFEST}. Run `sagepipe {_MADE_BY[kind]}` to make one."

@@ -1,0 +1,23 @@
+"""Messages and progress travel as log records, so that the code which works knows nothing of terminals or Ray."""
+
+import logging
+import time
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
+
+log = logging.getLogger("sagepipe")
+_SECONDS_BETWEEN_RECORDS = 0.25
+
+
+def track(items: Iterable[T], stage: str, total: int, done: int = 0) -> Iterator[T]:
+    """Yields `items`, logging records whose `progress` is (stage, done, total)."""
+    last = 0.0
+    for item in items:
+        if time.monotonic() - last > _SECONDS_BETWEEN_RECORDS:
+            last = time.monotonic()
+            log.info("%s: %d/%d", stage, done, total, extra={"progress": (stage, done, total)})
+        yield item
+        done += 1
+    log.info("%s: done", stage, extra={"progress": (stage, total, total)})

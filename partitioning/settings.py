@@ -1,0 +1,134 @@
+"""How settings are declared, and those that say how tables become a graph.
+
+A setting is one dataclass field. Flags, YAML keys and the Python functions' arguments all derive from it, and its
+type and bounds are checked when the dataclass is built.
+"""
+
+import dataclasses
+import math
+import numbers
+import os
+import types
+from dataclasses import dataclass
+from typing import Any, Literal, Union, get_args, get_origin
+
+from partitioning.errors import InputError
+
+MAX_PARTS = 4096
+Location = str | os.PathLike[str]
+Names = str | tuple[str, ...] | list[str]
+
+
+def about(help: str, *, low: float | None = None, high: float | None = None, metavar: str = "") -> dict[str, Any]:
+    """A setting's metadata: its line of help and inclusive bounds."""
+    return {"help": help, "low": low, "high": high, "metavar": metavar}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def alternatives(annotation: Any) -> tuple[Any, ...]:
+    """The members of a union, or the one type."""
+    return get_args(annotation) if get_origin(annotation) in (Union, types.UnionType) else (annotation,)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Checks every field, and turns text (from a flag or YAML) into the declared type."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            object.__setattr__(self, field.name, _checked(field, getattr(self, field.name)))
+
+    def values(self, of: type["Settings"]) -> dict[str, Any]:
+        """The settings that the class `of` declares, as JSON values."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(of)}
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+
+def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
+    kinds = alternatives(field.type)
+    if value is None and type(None) in kinds:
+        return None
+    for kind in kinds:
+        if get_origin(kind) is tuple:
+            return tuple(_scalar(field, get_args(kind)[0], item) for item in _items(field, value))
+    if int in kinds and str in kinds and isinstance(value, int):
+        value = str(value)
+    return _scalar(field, str if str in kinds else kinds[0], value)
+
+
+def _items(field: dataclasses.Field[Any], value: Any) -> list[Any]:
+    if isinstance(value, tuple | list):
+        return list(value)
+    if isinstance(value, str) and field.metadata["metavar"] != "URL":  # a path may hold a comma
+        return [item.strip() for item in value.split(",")] if value else []
+    return [value]
+
+
+def _scalar(field: dataclasses.Field[Any], kind: Any, value: Any) -> Any:
+    def refuse(wanted: str) -> InputError:
+        return InputError(f"{flag(field.name)} must be {wanted}, not {value!r}.")
+
+    if get_origin(kind) is Literal:
+        if value not in get_args(kind):
+            raise refuse("one of " + ", ".join(get_args(kind)))
+        return value
+    if kind is bool:
+        if not isinstance(value, bool):
+            raise refuse("true or false")
+        return value
+    if kind is str:
+        if not isinstance(value, str | os.PathLike):
+            raise refuse("text")
+        return os.fspath(value)
+    wanted = "a whole number" if kind is int else "a number"
+    if isinstance(value, bool) or not isinstance(value, str | (numbers.Integral if kind is int else numbers.Real)):
+        raise refuse(wanted)
+    try:
+        number = kind(value)
+    except ValueError:
+        raise refuse(wanted) from None
+    low, high = field.metadata["low"], field.metadata["high"]
+    if not math.isfinite(number) or (low is not None and number < low) or (high is not None and number > high):
+        raise refuse(f"{wanted} from {low} " + ("up" if high is None else f"to {high}"))
+    return number
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableSettings(Settings):
+    """How the tables are read. A model keeps these."""
+
+    id_column: str = dataclasses.field(default="id", metadata=about("Node ids: integers or strings.", metavar="NAME"))
+    feature_columns: Names | None = dataclasses.field(
+        default=None,
+        metadata=about("Columns of numbers or lists of numbers. [default: features, if there]", metavar="A,B"),
+    )
+    label_column: str | None = dataclasses.field(
+        default=None, metadata=about("Labels; '' ignores them. [default: label, if there]", metavar="NAME")
+    )
+    split_column: str | None = dataclasses.field(
+        default=None,
+        metadata=about(
+            "train, val or test; '' ignores it. [default: split, if there; else 80/10/10 by a hash of the id]",
+            metavar="NAME",
+        ),
+    )
+    src_column: str = dataclasses.field(default="src", metadata=about("Where an edge starts.", metavar="NAME"))
+    dst_column: str = dataclasses.field(default="dst", metadata=about("Where an edge ends.", metavar="NAME"))
+    weight_column: str | None = dataclasses.field(
+        default=None, metadata=about("Edge weights, for a weighted mean of neighbours.", metavar="NAME")
+    )
+    directed: bool = dataclasses.field(
+        default=False, metadata=about("A node aggregates from the sources of its in-edges only.")
+    )
+    max_dangling: float = dataclasses.field(
+        default=0.01, metadata=about("Share of edge rows that may name unknown nodes.", low=0, high=1)
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PartitionSettings(TableSettings):
+    parts: int = dataclasses.field(default=8, metadata=about("Parts to cut the graph into.", low=1, high=MAX_PARTS))
+    method: Literal["hash"] = dataclasses.field(default="hash", metadata=about("How nodes are assigned to parts."))

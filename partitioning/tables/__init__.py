@@ -1,0 +1,1 @@
+"""Finds, checks and reads the tables that a user points at."""

@@ -1,0 +1,123 @@
+"""A batch's columns as the values that a graph stores. Whatever cannot be right is refused by file and row."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from partitioning.graph import TEST, TRAIN, UNUSED, VAL
+from partitioning.keys import mix
+from partitioning.tables.parquet import Batch
+from partitioning.tables.types import is_list, is_text, plain
+
+MAX_ID_BYTES = 65_536
+_SPLIT_WORDS = {"train": TRAIN, "training": TRAIN, "val": VAL, "valid": VAL, "validation": VAL, "test": TEST}
+
+
+def _first(flags: pa.Array | np.ndarray) -> int:
+    return int(np.argmax(flags if isinstance(flags, np.ndarray) else flags.to_numpy(zero_copy_only=False)))
+
+
+def _column(batch: Batch, name: str) -> pa.Array:
+    column = batch.columns[name]
+    return column.cast(plain(column.type))
+
+
+def _floats(column: pa.Array) -> np.ndarray:
+    """float32, with NaN for null. A number too large for it becomes infinite."""
+    if pa.types.is_decimal(column.type):
+        column = column.cast(pa.float64())
+    values: np.ndarray = column.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)
+    return values
+
+
+def read_ids(batch: Batch, name: str) -> pa.Array:
+    ids = _column(batch, name)
+    if ids.null_count:
+        raise batch.refuse(_first(ids.is_null()), f"column '{name}' is null. Drop the rows that have no id.")
+    if is_text(ids.type) and pc.any(long := pc.greater(pc.binary_length(ids), MAX_ID_BYTES)).as_py():
+        raise batch.refuse(_first(long), f"the id in '{name}' is longer than the limit of {MAX_ID_BYTES:,} bytes.")
+    return ids
+
+
+def read_features(batch: Batch, widths: dict[str, int], ids: pa.Array) -> np.ndarray:
+    """[rows, features] in float32, with NaN where a value is missing."""
+    features = np.empty((len(ids), sum(widths.values())), np.float32)
+    start = 0
+    for name, width in widths.items():
+        column, place = _column(batch, name), features[:, start : start + width]
+        start += width
+        if is_list(column.type):
+            lengths = pc.list_value_length(column).fill_null(width).to_numpy()
+            if (lengths != width).any():
+                row = _first(lengths != width)
+                raise batch.refuse(
+                    row,
+                    f"node {ids[row].as_py()!r} has {lengths[row]} values in column '{name}', where the first node has "
+                    f"{width}. Give every node the same number.",
+                )
+            present = column.is_valid().to_numpy(zero_copy_only=False)
+            place[~present] = np.nan
+            place[present if column.null_count else slice(None)] = _floats(column.flatten()).reshape(-1, width)
+        else:
+            place[:] = _floats(column)[:, None]
+        if np.isinf(place).any():
+            row = _first(np.isinf(place).any(axis=1))
+            raise batch.refuse(
+                row,
+                f"node {ids[row].as_py()!r} has a value in column '{name}' that is infinite or too large for float32. "
+                "Replace it with a finite number or null.",
+            )
+    return features
+
+
+def read_labels(batch: Batch, name: str, kind: pa.DataType) -> pa.Array:
+    labels = _column(batch, name)
+    if pa.types.is_floating(labels.type):
+        labels = labels.cast(pa.float64())
+        labels = pc.if_else(pc.is_nan(labels), None, labels)
+    try:
+        labels = labels.cast(kind)
+    except pa.ArrowInvalid as error:
+        raise batch.refuse(
+            0,
+            f"column '{name}' holds fractions or huge numbers, which are no classes ({error}). sagepipe classifies: "
+            "bin them, or ignore them with --label-column ''.",
+        ) from None
+    if is_text(kind):
+        labels = pc.if_else(pc.equal(labels, ""), None, labels)
+    if kind == pa.int64() and pc.any(minus_one := pc.equal(labels, -1).fill_null(False)).as_py():
+        raise batch.refuse(
+            _first(minus_one),
+            f"column '{name}' holds -1, which may mean a class or no label. Write null for no label, or give the "
+            "class another value.",
+        )
+    return labels
+
+
+def read_split(batch: Batch, name: str) -> np.ndarray:
+    words = pc.utf8_lower(pc.utf8_trim_whitespace(_column(batch, name).cast(pa.string()).fill_null("")))
+    places = pc.index_in(words, pa.array([*_SPLIT_WORDS, ""]))
+    if places.null_count:
+        row = _first(places.is_null())
+        raise batch.refuse(
+            row, f"column '{name}' holds {words[row].as_py()!r}. Use train, val or test, or null for none of them."
+        )
+    codes: np.ndarray = np.array([*_SPLIT_WORDS.values(), UNUSED], np.int8)[places.to_numpy()]
+    return codes
+
+
+def split_by_hash(keys: np.ndarray) -> np.ndarray:
+    codes: np.ndarray = np.array([TRAIN] * 8 + [VAL, TEST], np.int8)[mix(keys) % np.uint64(10)]
+    return codes
+
+
+def read_weights(batch: Batch, name: str) -> np.ndarray:
+    weights = _floats(_column(batch, name))
+    bad = ~(np.isfinite(weights) & (weights >= 0))
+    if bad.any():
+        row = _first(bad)
+        value = "missing" if np.isnan(weights[row]) else weights[row]
+        raise batch.refuse(
+            row, f"the weight in column '{name}' is {value}. Weights must be finite, and neither negative nor missing."
+        )
+    return weights
