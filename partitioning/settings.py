@@ -10,11 +10,12 @@ import numbers
 import os
 import types
 from dataclasses import dataclass
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 from partitioning.errors import InputError
 
 MAX_PARTS = 4096
+S = TypeVar("S", bound="Settings")
 Location = str | os.PathLike[str]
 Names = str | tuple[str, ...] | list[str]
 
@@ -46,6 +47,14 @@ class Settings:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(of)}
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
+    def changed(self, of: type["Settings"]) -> dict[str, Any]:
+        """Those of them that are not at their defaults, by flag, so that adding a setting leaves old runs resumable."""
+        defaults = of().values(of)
+        return {flag(name): value for name, value in self.values(of).items() if value != defaults[name]}
+
+    def only(self, of: type[S]) -> S:
+        return of(**self.values(of))
+
 
 def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
     kinds = alternatives(field.type)
@@ -54,8 +63,6 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
     for kind in kinds:
         if get_origin(kind) is tuple:
             return tuple(_scalar(field, get_args(kind)[0], item) for item in _items(field, value))
-    if int in kinds and str in kinds and isinstance(value, int):
-        value = str(value)
     return _scalar(field, str if str in kinds else kinds[0], value)
 
 

@@ -7,7 +7,6 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -36,12 +35,9 @@ def absolute(url: str) -> str:
     return os.path.abspath(LocalFileSystem._strip_protocol(url)) if is_local(url) else url.rstrip("/")
 
 
-@dataclass(frozen=True)
 class Folder:
-    url: str
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "url", absolute(self.url))
+    def __init__(self, url: str | os.PathLike[str]) -> None:
+        self.url = absolute(os.fspath(url))
 
     def __str__(self) -> str:
         return self.url
@@ -133,9 +129,3 @@ class Folder:
                 shutil.rmtree(path)  # `fs.rm` would read brackets in the path as a pattern
             else:
                 os.remove(path)
-
-    def remove_drafts(self) -> None:
-        """Clears what a killed writer left."""
-        for name in self.names():
-            if name.startswith(".draft-"):
-                self.remove(name)

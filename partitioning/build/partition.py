@@ -167,6 +167,7 @@ def _describe(plan: Plan, shards: list[dict[str, Any]], dropped: dict[str, int])
         "label_type": str(columns.label_type) if columns.label else None,
         "split": {word: sum(shard["split"][word] for shard in shards) for word in SPLITS},
         "dropped": dropped,
+        "inputs": {"nodes": plan.nodes.url, "edges": plan.edges.url},
         "tables": tables,
         "parts": plan.settings.parts,
         "method": plan.settings.method,

@@ -1,0 +1,1 @@
+"""Where a job's work runs: in this process, or on Ray."""

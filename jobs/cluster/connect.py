@@ -1,0 +1,111 @@
+"""Reaching Ray: the user's cluster, or a private one on this machine that ends with the job."""
+
+import contextlib
+import functools
+import logging
+import os
+import secrets
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from partitioning.errors import InputError, SagepipeError
+from partitioning.progress import log
+
+_NO_REPORTS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+_OBJECT_STORE_BYTES = 200 << 20  # only small messages go through it
+
+
+def already_connected() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+@contextlib.contextmanager
+def _environment(**values: str) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def _import_ray() -> Any:
+    try:
+        import ray
+    except ImportError:
+        raise SagepipeError(
+            "More than one worker needs Ray: pip install 'ray[default,train]', or use --workers 1."
+        ) from None
+    return ray
+
+
+def _logging(verbose: bool) -> dict[str, Any]:
+    return {"log_to_driver": verbose, "logging_level": logging.INFO if verbose else logging.CRITICAL}
+
+
+@functools.cache
+def _token() -> str:
+    """One for the process, because Ray remembers the first that it sees."""
+    return os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
+
+
+@contextlib.contextmanager
+def private_cluster(cpus: int, verbose: bool) -> Iterator[dict[str, str]]:
+    """A cluster on loopback that asks nothing of the network. Yields variables that its workers must set."""
+    log.info("Starting Ray on this machine.")
+    home = str(Path.home())
+    with (
+        _environment(
+            **_NO_REPORTS,
+            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+            RAY_AUTH_MODE="token",
+            RAY_AUTH_TOKEN=_token(),
+            GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
+        ),
+        # Not $TMPDIR, which may be too long a path for Ray's sockets.
+        tempfile.TemporaryDirectory(prefix="sagepipe-", dir="/tmp", ignore_cleanup_errors=True) as scratch,
+    ):
+        ray = _import_ray()
+        ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # for a program that imported Ray before it called us
+        # With this file in its home, a head does not ask the clouds' metadata addresses where it is.
+        Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
+        try:
+            with _environment(HOME=scratch), contextlib.redirect_stdout(sys.stderr):
+                ray.init(
+                    address="local",
+                    num_cpus=cpus,
+                    include_dashboard=False,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    _temp_dir=scratch,
+                    **_logging(verbose),
+                )
+            yield {"HOME": home}
+        finally:
+            ray.shutdown()
+
+
+@contextlib.contextmanager
+def attached(address: str, verbose: bool) -> Iterator[dict[str, str]]:
+    if "://" in address:
+        raise InputError(f"--address {address}: give the head's HOST:PORT, or auto, from a machine of the cluster.")
+    with _environment(**_NO_REPORTS):
+        ray = _import_ray()
+        try:
+            ray.init(address=address, **_logging(verbose))
+        except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+            raise InputError(f"Cannot join the Ray cluster at {address}: {error}") from None
+        try:
+            yield {}
+        finally:
+            ray.shutdown()

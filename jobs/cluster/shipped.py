@@ -1,0 +1,92 @@
+"""What Ray's processes run first. It travels by value and imports none of our packages.
+
+Ray puts the driver's working directory first on a worker's path, where a user's `pipeline.py` would hide ours. So our
+code arrives as bytes, which are opened only after `import sagepipe` has claimed the right packages.
+"""
+
+import importlib
+import logging
+import os
+import pickle
+import sys
+import tempfile
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+
+@dataclass(frozen=True)
+class Parcel:
+    function: bytes
+    root: str  # where the driver has our packages, which is of use on machines that share its disk
+    environment: dict[str, str]
+
+    def open(self) -> Any:
+        os.environ.update(self.environment)
+        if self.root not in sys.path:
+            sys.path.append(self.root)
+        importlib.import_module("sagepipe")
+        return pickle.loads(self.function)
+
+
+def run_task(parcel: Parcel) -> Any:
+    return parcel.open()()
+
+
+class Foreman:
+    """An actor that runs one Ray Train job and keeps its workers' messages. Killing it ends the job."""
+
+    def __init__(self) -> None:
+        self._messages: list[tuple[str, Any]] = []
+
+    def fit(self, parcel: Parcel, workers: int, threads: int, gpu: bool, timeout: int) -> None:
+        from ray.train import RunConfig, ScalingConfig
+        from ray.train.torch import TorchConfig, TorchTrainer
+
+        foreman = ray.get_runtime_context().current_actor
+        os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.25")
+        # Checkpoints are ours, so that a run without Ray has them too. Ray Train keeps only its own notes here.
+        with tempfile.TemporaryDirectory(prefix="train-", dir=ray.get_runtime_context().get_temp_dir()) as notes:
+            TorchTrainer(
+                lambda: _work(parcel, foreman, threads),
+                scaling_config=ScalingConfig(num_workers=workers, use_gpu=gpu, resources_per_worker={"CPU": threads}),
+                torch_config=TorchConfig(backend="nccl" if gpu else "gloo", timeout_s=timeout),
+                run_config=RunConfig(storage_path=notes),
+            ).fit()
+
+    def post(self, kind: str, content: Any) -> None:
+        self._messages.append((kind, content))
+
+    def collect(self) -> list[tuple[str, Any]]:
+        return [self._messages.pop(0) for _ in range(len(self._messages))]
+
+
+class _Forward(logging.Handler):
+    def __init__(self, foreman: Any) -> None:
+        super().__init__()
+        self._foreman = foreman
+
+    def emit(self, record: logging.LogRecord) -> None:
+        extra = {"progress": record.progress} if hasattr(record, "progress") else {}
+        ray.get(self._foreman.post.remote("log", (record.levelno, record.getMessage(), extra)))
+
+
+def _work(parcel: Parcel, foreman: Any, threads: int) -> None:
+    import torch
+
+    first = torch.distributed.get_rank() == 0
+    log = logging.getLogger("sagepipe")
+    log.handlers = [_Forward(foreman) if first else logging.NullHandler()]
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    torch.set_num_threads(threads)
+    ray.get(foreman.post.remote("started", None))
+    try:
+        result = parcel.open()()
+    except Exception as error:
+        # As the error itself, so that the driver can tell a bad input from a lost machine.
+        ray.get(foreman.post.remote("error", error))
+        raise
+    if first:
+        ray.get(foreman.post.remote("result", result))

@@ -1,0 +1,54 @@
+"""The whole job on a small synthetic graph."""
+
+from dataclasses import dataclass, field
+
+from jobs.commands.run import run
+from jobs.job import Result, job
+from jobs.settings import LaunchSettings, OutputSettings
+from partitioning.progress import log
+from partitioning.settings import Location, about
+from partitioning.storage import Folder
+from pipeline.settings import WorkerSettings
+
+_NODES, _EDGES, _FEATURES = 4000, 24_000, 32
+_TOPICS = ["art", "food", "music", "science", "sport"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DemoRequest(LaunchSettings, OutputSettings, WorkerSettings):
+    out: Location = field(default="sagepipe-demo", metadata=about("Gets the tables and all results.", metavar="DIR"))
+
+
+@job(DemoRequest)
+def demo(request: DemoRequest) -> Result:
+    """Run the whole job on a small synthetic graph, through two Ray workers on CPUs. Nothing is downloaded.
+
+    Examples:
+      sagepipe demo
+      sagepipe demo --out /tmp/demo --workers 1
+    """
+    tables = Folder(request.out) / "synthetic"
+    if not tables.exists("edges.parquet"):
+        _write_tables(tables)
+    log.info("A synthetic graph is in %s. Its scores say nothing about real data.", tables)
+    chosen = {"workers": request.workers or 2, "device": "cpu" if request.device == "auto" else request.device}
+    settings = request.values(DemoRequest) | chosen
+    return run(nodes=f"{tables}/nodes.parquet", edges=f"{tables}/edges.parquet", epochs=5, predictions=True, **settings)
+
+
+def _write_tables(folder: Folder) -> None:
+    """Nodes with a topic that their own features only hint at, and that most of their neighbours share."""
+    import numpy as np
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    rng = np.random.default_rng(0)
+    topic = np.arange(_NODES) % len(_TOPICS)
+    features = 0.25 * rng.standard_normal((len(_TOPICS), _FEATURES))[topic] + rng.standard_normal((_NODES, _FEATURES))
+    ids = np.array([f"page-{number}" for number in range(_NODES)])
+    src, dst = rng.integers(_NODES, size=(2, _EDGES))
+    dst = np.where(rng.random(_EDGES) < 0.7, dst - topic[dst] + topic[src], dst)
+    nodes = {"id": ids, "features": list(features.astype(np.float32)), "label": np.array(_TOPICS)[topic]}
+    for name, columns in {"nodes": nodes, "edges": {"src": ids[src], "dst": ids[dst]}}.items():
+        with folder.writing(f"{name}.parquet") as path:
+            pq.write_table(pa.table(columns), path)

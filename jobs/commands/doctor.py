@@ -1,0 +1,76 @@
+"""What this machine can do, and how to mend what it cannot."""
+
+import importlib.metadata
+import platform
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from jobs.cluster.launcher import cores
+from jobs.job import Result, job
+from jobs.settings import JobSettings
+from pipeline.settings import WorkerSettings
+
+_PACKAGES = {
+    "torch": "nothing can train or embed: pip install torch",
+    "dgl": "the keyed sampler runs in its place: pip install dgl",
+    "ray": "only one worker can run: pip install 'ray[default,train]'",
+    "numba": "CPUs run several times slower: pip install numba",
+    "pyarrow": "no table can be read: pip install pyarrow",
+    "fsspec": "no path can be opened: pip install fsspec",
+    "safetensors": "no model can be saved or loaded: pip install safetensors",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoctorRequest(JobSettings, WorkerSettings):
+    pass
+
+
+@job(DoctorRequest)
+def doctor(request: DoctorRequest) -> Result:
+    """Show versions, devices and the sampler that would run, with a fix for what is missing.
+
+    Examples:
+      sagepipe doctor
+      sagepipe doctor --device cuda --json
+    """
+    versions = {"python": platform.python_version(), **{name: _version(name) for name in ("sagepipe", *_PACKAGES)}}
+    fixes = [f"{name} is missing, so {fix}" for name, fix in _PACKAGES.items() if not versions[name]]
+    result: Result = {"path": str(Path(__file__).parents[2]), "versions": versions, "cores": cores()}
+    if versions["torch"] and versions["pyarrow"]:
+        result |= _devices(request, fixes)
+    return result | {"fixes": fixes}
+
+
+def _version(name: str) -> str | None:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _devices(request: DoctorRequest, fixes: list[str]) -> Result:
+    import torch
+
+    from pipeline.sampling.choice import choose_sampler
+    from pipeline.stores.cache import Cache
+    from pipeline.worker import machine_memory
+
+    gpus = [torch.cuda.get_device_properties(number) for number in range(torch.cuda.device_count())]
+    if not gpus and (request.device == "cuda" or shutil.which("nvidia-smi")):
+        fixes.append(
+            "torch finds no GPU: check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
+            if torch.version.cuda
+            else "this torch is a CPU build: install a CUDA build, as https://pytorch.org/get-started shows"
+        )
+    device = torch.device("cuda" if gpus and request.device != "cpu" else "cpu")
+    sampler, cache = choose_sampler("auto", device), Cache(request.cache_dir, 0).folder
+    return {
+        "memory_gb": round(machine_memory() / 1e9, 1),
+        "gpus": [f"{gpu.name}, {gpu.total_memory / 1e9:.0f} GB" for gpu in gpus],
+        "device": device.type,
+        "sampler": sampler.name,
+        "sampler_reason": sampler.reason,
+        "cache": {"path": str(cache), "free_gb": round(shutil.disk_usage(cache).free / 1e9, 1)},
+    }

@@ -1,0 +1,40 @@
+"""The three jobs in a row, on one cluster."""
+
+import time
+from dataclasses import dataclass, field
+
+from jobs.cluster.launcher import Launcher
+from jobs.commands.embed import Embedding, make_embeddings
+from jobs.commands.partition import Tables, make_graph
+from jobs.commands.train import Training, make_model
+from jobs.job import Result, job, timed
+from partitioning.settings import Location, PartitionSettings, about
+from partitioning.storage import Folder
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRequest(Embedding, Training, PartitionSettings, Tables):
+    out: Location = field(metadata=about("Gets the folders graph, model and embeddings.", metavar="DIR"))
+
+
+@job(RunRequest)
+def run(request: RunRequest) -> Result:
+    """Partition, train and embed: from two tables to every node's embedding.
+
+    Examples:
+      sagepipe run --nodes lake/nodes --edges lake/edges --out out
+      sagepipe run --nodes lake/nodes --edges lake/edges --out out --workers 2 --predictions
+    """
+    out = Folder(request.out)
+    graph, model, settings = out / "graph", out / "model", request.only(PartitionSettings)
+    result: Result = {"path": out.url}
+    with Launcher(request) as launcher:
+        launcher.check(request.device)
+        for name, make in {
+            "partition": lambda: make_graph(request.find(), graph, settings, request, launcher),
+            "train": lambda: make_model(graph, model, request, launcher),
+            "embed": lambda: make_embeddings(graph, model, out / "embeddings", request, launcher),
+        }.items():
+            started = time.monotonic()
+            result[name] = timed(make(), started)
+    return result

@@ -1,0 +1,82 @@
+"""Shows the log on standard error: progress bars on a terminal, and plain lines anywhere else."""
+
+import contextlib
+import logging
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from partitioning.progress import log
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+def _text(record: logging.LogRecord) -> str:
+    return ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+
+
+class Lines(logging.Handler):
+    """Progress gets a line only when nothing else has been said for a while."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._spoke_at = time.monotonic()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not hasattr(record, "progress") or time.monotonic() - self._spoke_at > _SECONDS_BETWEEN_LINES:
+            self._spoke_at = time.monotonic()
+            print(time.strftime("%H:%M:%S"), _text(record), file=sys.stderr, flush=True)
+
+
+class Bars(logging.Handler):
+    def __init__(self) -> None:
+        from rich import progress
+        from rich.console import Console
+
+        super().__init__()
+        self._bars = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeRemainingColumn(),
+            console=Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True),
+            transient=True,
+            redirect_stdout=False,
+        )
+        self._tasks: dict[str, Any] = {}
+        self._bars.start()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not hasattr(record, "progress"):
+            self._bars.console.print(_text(record), style="yellow" if record.levelno >= logging.WARNING else None)
+            return
+        stage, done, total = record.progress
+        if stage not in self._tasks:
+            self._tasks[stage] = self._bars.add_task(stage, total=total)
+        self._bars.update(self._tasks[stage], completed=done)
+        if done == total:
+            self._bars.remove_task(self._tasks.pop(stage))
+
+    def close(self) -> None:
+        self._bars.stop()
+        super().close()
+
+
+@contextlib.contextmanager
+def console(quiet: bool) -> Iterator[None]:
+    """A program that has given the `sagepipe` logger a handler of its own keeps that instead."""
+    if log.handlers:
+        yield
+        return
+    handler, before = Bars() if sys.stderr.isatty() else Lines(), (log.level, log.propagate)
+    log.addHandler(handler)
+    log.setLevel(logging.WARNING if quiet else logging.INFO)
+    log.propagate = False
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        handler.close()
+        log.setLevel(before[0])
+        log.propagate = before[1]

@@ -1,0 +1,96 @@
+"""Turns a function of a request into a public job: keyword arguments in, one JSON object out."""
+
+import dataclasses
+import difflib
+import errno
+import functools
+import inspect
+import time
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from jobs.console import console
+from jobs.settings import JobSettings
+from partitioning.errors import InputError, SagepipeError
+from partitioning.settings import flag
+
+P = ParamSpec("P")
+R = TypeVar("R", bound=JobSettings)
+Result = dict[str, Any]
+
+REQUESTS: dict[str, Any] = {}
+"""Each job's name, and the dataclass that declares its settings."""
+
+
+def job(request: Callable[P, R]) -> Callable[[Callable[[R], Result]], Callable[P, Result]]:
+    """The job takes its request's fields as arguments, so type checkers and `help` know them."""
+
+    def publish(function: Callable[[R], Result]) -> Callable[P, Result]:
+        REQUESTS[function.__name__] = request
+
+        @functools.wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> Result:
+            started = time.monotonic()
+            built = _build(request, args, kwargs)
+            with console(built.quiet):
+                try:
+                    return timed(function(built), started)
+                except OSError as error:
+                    raise _explained(error) from error
+
+        call.__signature__ = inspect.signature(request).replace(return_annotation=Result)  # type: ignore[attr-defined]
+        return call
+
+    return publish
+
+
+def timed(result: Result, started: float) -> Result:
+    return {**result, "seconds": round(time.monotonic() - started, 3)}
+
+
+def _build(request: Any, args: tuple[Any, ...], given: dict[str, Any]) -> Any:
+    fields = dataclasses.fields(request)
+    if given.get("config"):
+        names = {field.name for field in fields}
+        given = {name: value for name, value in read_config(given["config"]).items() if name in names} | given
+    positional = [field.name for field in fields if not field.kw_only]
+    for field in fields:
+        if field.default is dataclasses.MISSING and field.name not in (*given, *positional[: len(args)]):
+            raise InputError(f"{flag(field.name) if field.kw_only else field.name.upper()} is required.")
+    return request(*args, **given)
+
+
+def read_config(url: Any) -> dict[str, Any]:
+    """One file may serve several commands: each takes the keys that it knows."""
+    import yaml
+
+    from partitioning.storage import filesystem
+
+    fs, path = filesystem(str(url))
+    try:
+        settings = yaml.safe_load(fs.cat_file(path)) or {}
+    except (FileNotFoundError, IsADirectoryError):
+        raise InputError(f"--config {url} is no file. Check the path.") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{url} is not valid YAML: {error}") from None
+    if not isinstance(settings, dict):
+        raise InputError(f"{url} must hold lines such as `batch-size: 512`.")
+    settings = {str(key).replace("-", "_"): value for key, value in settings.items()}
+    known = {field.name for request in REQUESTS.values() for field in dataclasses.fields(request)}
+    for key in settings.keys() - known:
+        close = difflib.get_close_matches(key, known, 1)
+        raise InputError(f"{url}: '{key}' is no setting. " + (f"Is it '{close[0]}'?" if close else "See --help."))
+    return settings
+
+
+def _explained(error: OSError) -> SagepipeError:
+    where = f" at {error.filename}" if error.filename else ""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return SagepipeError(
+            f"The disk is full{where}. Free some space, or move --out or --cache-dir; the same command then resumes."
+        )
+    if isinstance(error, PermissionError | NotADirectoryError) or error.errno == errno.EROFS:
+        return InputError(
+            f"Access was refused{where}: {error.strerror or error}. Check the path, and your rights or keys."
+        )
+    return SagepipeError(f"Storage failed{where}: {error.strerror or error}. The same command resumes.")

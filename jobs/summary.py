@@ -1,0 +1,47 @@
+"""A job's result as a person reads it."""
+
+from typing import Any
+
+from jobs.job import Result
+
+
+def summary(command: str, result: Result) -> str:
+    if command in ("run", "demo"):
+        return "\n".join(summary(name, result[name]) for name in ("partition", "train", "embed"))
+    if command == "partition":
+        return "graph       {path}: {nodes:,} nodes, {edges:,} edges, {features:,} features ({seconds:.1f} s)".format(
+            **result
+        )
+    if command == "train":
+        lines = [
+            f"model       {result['path']}: epoch {result['best_epoch']} of {len(result['losses'])} ({result['seconds']:.1f} s)"
+        ]
+        return "\n".join(
+            lines + [f"  {split:<10}{_value(result[split])}" for split in ("val", "test") if result[split]]
+        )
+    if command == "embed":
+        return "embeddings  {path}: {nodes:,} nodes, {dim} wide ({seconds:.1f} s)".format(**result)
+    return "\n".join(_outline({key: value for key, value in result.items() if key != "seconds"}))
+
+
+def _outline(values: dict[str, Any], indent: str = "") -> list[str]:
+    lines = []
+    for key, value in values.items():
+        if isinstance(value, dict) and len(_value(value)) > 90:
+            lines += [f"{indent}{key}:", *_outline(value, indent + "  ")]
+        elif key == "fixes":
+            lines += [f"fix: {fix}" for fix in value] or ["Nothing is missing."]
+        else:
+            lines.append(f"{indent}{key}: {_value(value)}")
+    return lines
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {_value(item)}" for key, item in value.items())
+    if isinstance(value, list):
+        more = [f"and {len(value) - 20:,} more"] if len(value) > 20 else []
+        return ", ".join([*map(_value, value[:20]), *more]) or "none"
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return "none" if value is None else f"{value:,}" if type(value) is int else str(value)

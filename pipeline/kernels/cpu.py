@@ -1,0 +1,205 @@
+"""The kernels of `plain`, compiled by numba for the CPU. They run on as many threads as torch does."""
+
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import prange, types
+from numba.extending import intrinsic
+from torch import Tensor
+
+from partitioning.keys import GOLDEN, MIX_1, MIX_2
+
+_LINE = 64  # bytes in a cache line
+_NODES_PER_TASK = 64
+# Sources are swept in blocks that stay in the last-level cache, if a node has enough edges into each to pay for it.
+_BLOCK_BYTES = 8 << 20
+_EDGES_PER_VISIT = 6
+# A hub's sum goes through partial sums. Else its terms would become small beside it, and be rounded all one way.
+_HUB_DEGREE = 1024
+
+_kernel = numba.njit(cache=True, parallel=True, nogil=True, fastmath={"contract"}, error_model="numpy")
+_inline = numba.njit(inline="always")
+
+
+@intrinsic
+def _value(_context: Any, stored: Any) -> Any:
+    """A table's entry as float32. numba has no float16, so those come as their 16 bits."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        if stored == types.float32:
+            return arguments[0]
+        return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), ir.FloatType())
+
+    return types.float32(stored), generate
+
+
+@intrinsic
+def _prefetch(_context: Any, address: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        pointer, int32 = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, int32, int32, int32])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), int32(0), int32(3), int32(1)])
+
+    return types.void(types.int64), generate
+
+
+@_inline
+def _prefetch_row(table: Any, row: Any) -> None:
+    start = np.int64(table.ctypes.data) + row * table.strides[0]
+    for offset in range(0, table.strides[0], _LINE):
+        _prefetch(start + offset)
+
+
+@_inline
+def _mix(x: Any) -> Any:
+    x = x + np.uint64(GOLDEN)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(MIX_1)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(MIX_2)
+    return x ^ (x >> np.uint64(31))
+
+
+def _threads() -> int:
+    wanted = torch.get_num_threads()
+    threads: int = min(wanted, numba.config.NUMBA_NUM_THREADS)
+    numba.set_num_threads(threads)
+    if torch.get_num_threads() != wanted:  # the two share OpenMP, and numba's start resets it
+        torch.set_num_threads(wanted)
+    return threads
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return (tensor.view(torch.int16) if tensor.dtype == torch.float16 else tensor).contiguous().numpy()
+
+
+def pick(nodes: Tensor, degrees: Tensor, fanout: int, key: Tensor) -> Tensor:
+    picks = torch.empty(len(nodes), fanout, dtype=torch.int64)
+    _threads()
+    _pick(picks.numpy(), _array(nodes), _array(degrees), int(key))
+    return picks
+
+
+@_kernel
+def _pick(picks: Any, nodes: Any, degrees: Any, key: int) -> None:
+    fanout = picks.shape[1]
+    for i in prange(len(nodes)):
+        stream = _mix(np.uint64(nodes[i] ^ key))
+        for draw in range(fanout):
+            place = draw
+            if degrees[i] > fanout:
+                last = degrees[i] - fanout + draw
+                place = (np.int64(_mix(stream + np.uint64(draw)) >> np.uint64(32)) * (last + 1)) >> 32
+                taken = False
+                for earlier in range(draw):
+                    taken |= picks[i, earlier] == place
+                place = last if taken else place
+            picks[i, draw] = place
+
+
+def sum_rows(table: Tensor, index: Tensor, shares: Tensor) -> Tensor:
+    out = torch.empty(len(index), table.shape[1])
+    _sum_rows(out.numpy(), _array(table), _array(index), _array(shares), _threads())
+    return out
+
+
+@_kernel
+def _sum_rows(out: Any, table: Any, index: Any, shares: Any, threads: int) -> None:
+    count, fanout = index.shape
+    rows, parts, ahead = index.reshape(-1), shares.reshape(-1), 4
+    for thread in prange(threads):
+        for i in range(count * thread // threads, count * (thread + 1) // threads):
+            total = out[i]
+            total[:] = 0
+            for place in range(i * fanout, (i + 1) * fanout):
+                if place + ahead < len(rows) and parts[place + ahead] != 0:
+                    _prefetch_row(table, rows[place + ahead])
+                share = parts[place]
+                if share != 0:
+                    row = table[rows[place]]
+                    for column in range(len(total)):
+                        total[column] += share * _value(row[column])
+
+
+def accumulate(
+    out: Tensor,
+    table: Tensor,
+    first: int,
+    cursor: Tensor,
+    indptr: Tensor,
+    indices: Tensor,
+    weights: Tensor | None,
+    largest: bool,
+) -> None:
+    if not len(out) or not len(table):
+        return
+    degree = int(indptr[-1] - indptr[0]) / len(out)
+    blocks = -(-table.nbytes // _BLOCK_BYTES)
+    step = -(-len(table) // blocks) if degree >= _EDGES_PER_VISIT * blocks else len(table)
+    edges = _array(indptr), _array(indices), np.empty(0, np.float32) if weights is None else _array(weights)
+    for start in range(0, len(table), step):
+        block = _array(table[start : start + step])
+        _accumulate(out.numpy(), block, first + start, cursor.numpy(), *edges, largest, _threads())
+
+
+@_kernel
+def _accumulate(
+    out: Any, table: Any, first: int, cursor: Any, indptr: Any, indices: Any, weights: Any, largest: bool, threads: int
+) -> None:
+    limit = first + len(table)
+    for thread in prange(threads):
+        partial = np.empty(out.shape[1], np.float32)
+        for start in range(thread * _NODES_PER_TASK, len(out), threads * _NODES_PER_TASK):
+            for i in range(start, min(start + _NODES_PER_TASK, len(out))):
+                if i + 2 < len(out):
+                    _prefetch(np.int64(indices.ctypes.data) + 4 * cursor[i + 2])
+                    _prefetch(np.int64(indices.ctypes.data) + 4 * cursor[i + 2] + _LINE)
+                    _prefetch_row(out, i + 1)
+                begin = end = cursor[i]
+                while end < indptr[i + 1] and indices[end] < limit:
+                    end += 1
+                cursor[i] = end
+                total = out[i]
+                if largest:
+                    _fold_max(total, table, first, indices, begin, end)
+                elif indptr[i + 1] - indptr[i] <= _HUB_DEGREE:
+                    _fold_sum(total, table, first, indices, weights, begin, end)
+                else:
+                    for piece in range(begin, end, _HUB_DEGREE):
+                        partial[:] = 0
+                        _fold_sum(partial, table, first, indices, weights, piece, min(piece + _HUB_DEGREE, end))
+                        for column in range(len(total)):
+                            total[column] += partial[column]
+
+
+@_inline
+def _fold_sum(total: Any, table: Any, first: int, indices: Any, weights: Any, begin: int, end: int) -> None:
+    """Four rows to each pass over `total`, added in their order, so that where a block ends changes no bit."""
+    wa = wb = wc = wd = np.float32(1)
+    edge = begin
+    while edge + 4 <= end:
+        a, b = table[indices[edge] - first], table[indices[edge + 1] - first]
+        c, d = table[indices[edge + 2] - first], table[indices[edge + 3] - first]
+        if len(weights):
+            wa, wb, wc, wd = weights[edge], weights[edge + 1], weights[edge + 2], weights[edge + 3]
+        for column in range(len(total)):
+            total[column] = total[column] + wa * a[column] + wb * b[column] + wc * c[column] + wd * d[column]
+        edge += 4
+    while edge < end:
+        a = table[indices[edge] - first]
+        if len(weights):
+            wa = weights[edge]
+        for column in range(len(total)):
+            total[column] = total[column] + wa * a[column]
+        edge += 1
+
+
+@_inline
+def _fold_max(total: Any, table: Any, first: int, indices: Any, begin: int, end: int) -> None:
+    for edge in range(begin, end, 4):
+        a, b = table[indices[edge] - first], table[indices[min(edge + 1, end - 1)] - first]
+        c, d = table[indices[min(edge + 2, end - 1)] - first], table[indices[min(edge + 3, end - 1)] - first]
+        for column in range(len(total)):
+            total[column] = max(total[column], max(max(a[column], b[column]), max(c[column], d[column])))

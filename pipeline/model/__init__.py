@@ -1,0 +1,1 @@
+"""The layers, one aggregator a file, and their stack."""

@@ -1,0 +1,43 @@
+"""What an aggregator provides.
+
+Shapes: N nodes that the layer computes, S rows of its input (the N first), I and O the widths in and out.
+"""
+
+from torch import Tensor, nn
+
+from pipeline.inference.sweep import Rows, Sweep
+from pipeline.sampling.block import Block
+
+
+class Layer(nn.Module):
+    """One step of the paper's Algorithm 1, before the non-linearity, in two forms that agree."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.inputs, self.outputs = inputs, outputs
+
+    def forward(self, h: Tensor, block: Block) -> Tensor:
+        """[S, I] to [N, O], over sampled neighbours."""
+        raise NotImplementedError
+
+    def infer(self, h: Tensor, sweep: Sweep, fanout: int) -> Rows:
+        """The same for all of a worker's nodes, over all their neighbours."""
+        raise NotImplementedError
+
+
+class AveragingLayer(Layer):
+    """A layer that sees its neighbours only through their mean, which a store can take without copying them."""
+
+    def combine(self, own: Tensor, mean: Tensor, counts: Tensor) -> Tensor:
+        """[N, I], [N, I] and the number of neighbours to [N, O]."""
+        raise NotImplementedError
+
+    def forward(self, h: Tensor, block: Block) -> Tensor:
+        return self.combine(h[: len(block)], block.sum(h, block.shares()), block.counts)
+
+
+def dense(inputs: int, outputs: int, bias: bool) -> nn.Linear:
+    """A linear map that starts as those in DGL's SAGEConv do."""
+    linear = nn.Linear(inputs, outputs, bias)
+    nn.init.xavier_uniform_(linear.weight, gain=nn.init.calculate_gain("relu"))
+    return linear

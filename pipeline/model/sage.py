@@ -1,0 +1,67 @@
+"""GraphSAGE: the paper's Algorithm 1, on a sampled batch and on the whole graph."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from partitioning.progress import track
+from pipeline.hashing import Keys, mix
+from pipeline.inference.sweep import Rows, Sweep
+from pipeline.model.layer import AveragingLayer, Layer
+from pipeline.model.mean import Mean
+from pipeline.sampling.batch import Batch, Recipe
+from pipeline.settings import TrainSettings
+
+AGGREGATORS: dict[str, type[Layer]] = {"mean": Mean}
+
+
+class Sage(nn.Module):
+    def __init__(self, settings: TrainSettings, inputs: int, classes: int) -> None:
+        super().__init__()
+        self.fanouts, self.dim, self.dropout = settings.layer_fanouts, settings.dim, settings.dropout
+        widths = [inputs] + [settings.dim] * (len(self.fanouts) - 1)
+        self.stack = [AGGREGATORS[settings.aggregator](width, settings.dim) for width in widths]
+        self.layers = nn.ModuleList(self.stack)
+        self.head = nn.Linear(settings.dim, classes) if classes else None
+
+    def recipe(self, max_degree: int) -> Recipe:
+        fanouts = tuple(min(fanout, max(max_degree, 1)) for fanout in self.fanouts)  # more would be all padding
+        return Recipe(fanouts, means_suffice=isinstance(self.stack[0], AveragingLayer))
+
+    def forward(self, batch: Batch, keys: Keys | None = None) -> Tensor:
+        """The seeds' embeddings. `keys` turns dropout on."""
+        h = batch.features
+        for depth, (layer, block) in enumerate(zip(self.stack, batch.blocks, strict=True)):
+            if depth == 0 and batch.means is not None:
+                assert isinstance(layer, AveragingLayer)
+                h = layer.combine(h, batch.means, block.counts)
+            else:
+                h = layer(h, block)
+            h = self._activate(h, depth)
+            if keys is not None and self.dropout and depth < len(self.stack) - 1:
+                h = keyed_dropout(h, batch.nodes[depth], keys.dropout[depth], self.dropout)
+        return h
+
+    @torch.no_grad()
+    def infer(self, h: Tensor, sweep: Sweep) -> Rows:
+        """A collective: the embeddings of a worker's nodes, over all neighbours. Read them with gradients off."""
+        for depth in track(range(len(self.stack)), "infer layers", len(self.stack)):
+            rows = self._infer_layer(h, sweep, depth)
+            if depth < len(self.stack) - 1:
+                h = sweep.table(rows, self.dim, h.shape[1])
+                del rows  # and with it the tables that the layer worked in
+        return rows
+
+    def _infer_layer(self, h: Tensor, sweep: Sweep, depth: int) -> Rows:
+        outputs = self.stack[depth].infer(h, sweep, self.fanouts[depth])
+        return lambda rows: self._activate(outputs(rows), depth)
+
+    def _activate(self, h: Tensor, depth: int) -> Tensor:
+        return F.normalize(h.float() if depth == len(self.stack) - 1 else h.float().relu())
+
+
+def keyed_dropout(h: Tensor, nodes: Tensor, key: Tensor, rate: float) -> Tensor:
+    """Dropout whose mask belongs to the node, so that it does not matter which worker has it."""
+    words = torch.arange(-(-h.shape[1] // 4), device=h.device)
+    draws = mix(mix(nodes ^ key)[:, None] + words).view(torch.int16)[:, : h.shape[1]]  # four from each hash
+    return h * (draws >= round(rate * 2**16) - 2**15) / (1 - rate)

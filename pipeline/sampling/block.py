@@ -1,0 +1,61 @@
+"""One hop of sampled neighbours, padded to a fixed width.
+
+Shapes: N nodes that aggregate, K the fanout, W a row's width.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Block:
+    index: Tensor  # [N, K] int64: the first `counts[i]` of row i are neighbours, and the rest any valid row number
+    counts: Tensor  # [N] int64
+    weights: Tensor | None = None  # [N, K] of the edges, where the graph has weights
+    consecutive: bool = False  # `index` counts up from N, so that the neighbours' rows need no gathering
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    def to(self, device: torch.device) -> "Block":
+        weights = None if self.weights is None else self.weights.to(device)
+        return Block(self.index.to(device), self.counts.to(device), weights, self.consecutive)
+
+    def mask(self) -> Tensor:
+        """[N, K]: which places hold a neighbour."""
+        return torch.arange(self.index.shape[1], device=self.index.device) < self.counts[:, None]
+
+    def shares(self) -> Tensor:
+        """[N, K]: each neighbour's part of the mean. A row sums to one, or to zero where there is nothing to take."""
+        weights = self.mask().float() if self.weights is None else self.weights * self.mask()
+        return weights / weights.sum(1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
+
+    def sum(self, rows: Tensor, shares: Tensor) -> Tensor:
+        """[N, W]: the neighbours' `rows`, weighted by `shares`, with gradients for both."""
+        if self.consecutive:
+            return (rows[len(self) :].view(*self.index.shape, rows.shape[1]) * shares[:, :, None]).sum(1)
+        return F.embedding_bag(self.index, rows.float(), per_sample_weights=shares.float(), mode="sum")
+
+    def relabel(self, nodes: Tensor) -> tuple[Tensor, "Block"]:
+        """`nodes` followed by their other neighbours, each once, and this block as positions among those."""
+        mask, count = self.mask(), len(nodes)
+        distinct, which = torch.unique(torch.cat([nodes, self.index[mask]]), return_inverse=True)
+        own = torch.arange(count, device=nodes.device)
+        places = torch.full_like(distinct, count).scatter_reduce_(0, which[:count], own, "amin")
+        others = places == count
+        places += (others.cumsum(0) - 1) * others
+        index = torch.zeros_like(self.index).masked_scatter_(mask, places[which[count:]])
+        return torch.cat([nodes, distinct[others]]), replace(self, index=index)
+
+    def unroll(self, nodes: Tensor) -> tuple[Tensor, "Block"]:
+        """Like `relabel`, but it keeps repeats and padding, so that no shape depends on what was sampled."""
+        index = torch.arange(len(nodes), len(nodes) + self.index.numel(), device=nodes.device).view_as(self.index)
+        return torch.cat([nodes, self.index.flatten()]), replace(self, index=index, consecutive=True)
+
+
+Sampler = Callable[[Tensor, int, Tensor], Block]
+"""(nodes, fanout, key) to a uniform sample of each node's neighbours, without replacement."""

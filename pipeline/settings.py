@@ -1,0 +1,89 @@
+"""What to learn, and on what. This module imports no torch, so that `--help` stays quick."""
+
+import os
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from partitioning.errors import InputError
+from partitioning.settings import Location, Settings, about
+
+Aggregator = Literal["mean"]
+Objective = Literal["supervised"]
+Metric = Literal["micro_f1", "macro_f1", "roc_auc", "average_precision"]
+MAX_FANOUT = 100_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(Settings):
+    """Everything that decides the weights. A model keeps these, and a resumed run must have the same."""
+
+    epochs: int | None = field(
+        default=None, metadata=about("Run exactly this many. [default: until validation stops improving]", low=1)
+    )
+    patience: int = field(
+        default=5, metadata=about("Stop after this many epochs, and 100 steps, with no better validation score.", low=1)
+    )
+    max_steps: int | None = field(
+        default=None, metadata=about("End each epoch after this many steps. [default: all seeds once]", low=1)
+    )
+    batch_size: int = field(default=512, metadata=about("Seeds a step, over all workers together.", low=1))
+    fanouts: str | tuple[int, ...] | list[int] = field(
+        default=(25, 10),
+        metadata=about("Neighbours sampled, one number a layer, input first.", low=1, high=MAX_FANOUT, metavar="N,N"),
+    )
+    aggregator: Aggregator = field(default="mean", metadata=about("How a node combines its neighbours."))
+    dim: int = field(default=256, metadata=about("Width of the layers and the embeddings.", low=1, high=16_384))
+    learning_rate: float | None = field(default=None, metadata=about("Adam's rate. [default: 0.01]", low=0))
+    dropout: float = field(default=0.0, metadata=about("Share of hidden values dropped in training.", low=0, high=0.95))
+    weight_decay: float = field(default=0.0, metadata=about("Decoupled weight decay, as in AdamW.", low=0))
+    metric: Metric | None = field(
+        default=None,
+        metadata=about("What picks the best epoch. [default: micro_f1; average_precision for two classes]"),
+    )
+    class_weight: Literal["balanced"] | None = field(
+        default=None, metadata=about("Weigh each class by the inverse of its share of the training labels.")
+    )
+    sampler: Literal["auto", "dgl", "keyed"] = field(
+        default="auto", metadata=about("auto takes DGL's wherever it can sample on the training device.")
+    )
+    precision: Literal["auto", "float32"] = field(
+        default="auto", metadata=about("auto trains from a 16-bit feature table, and in bfloat16 on a GPU.")
+    )
+    seed: int = field(default=0, metadata=about("Seeds the weights, batches and samples.", low=0, high=2**63 - 1))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.fanouts:
+            raise InputError("--fanouts needs one number for each layer, such as 25,10.")
+        if self.learning_rate == 0:
+            raise InputError("--learning-rate must be above 0.")
+
+    @property
+    def layer_fanouts(self) -> tuple[int, ...]:
+        return tuple(map(int, self.fanouts))
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings(Settings):
+    """How each worker uses its machine. These may change when a run resumes."""
+
+    device: Literal["auto", "cpu", "cuda"] = field(
+        default="auto", metadata=about("auto takes GPUs where there are any.")
+    )
+    cache_dir: Location | None = field(
+        default=None,
+        metadata=about(
+            "Local folder for decoded graphs and spilled layers. [default: ~/.cache/sagepipe]", metavar="DIR"
+        ),
+    )
+    cache_gb: float = field(default=50, metadata=about("The cache drops its oldest graphs above this size.", low=0))
+    memory_gb: float | None = field(
+        default=None,
+        metadata=about("Memory to plan with on each machine. [default: all, or the container's limit]", low=0),
+    )
+
+    def on_workers(self) -> "WorkerSettings":
+        """These settings alone, as workers that run in another directory must be given them."""
+        cache_dir = self.cache_dir and os.path.join(os.getcwd(), self.cache_dir)
+        at_home = str(self.cache_dir).startswith("~")
+        return replace(self.only(WorkerSettings), cache_dir=self.cache_dir if at_home else cache_dir)

@@ -1,0 +1,1 @@
+"""The graph as a worker holds it: structure and features, cached on local disk."""

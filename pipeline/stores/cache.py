@@ -1,0 +1,125 @@
+"""Arrays decoded once on each machine, kept as files and memory-mapped by every worker there.
+
+A lock is held only while an entry is built, checked or removed. A mapping outlives its file, so removing an entry
+that a job is using does that job no harm.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from partitioning.errors import InputError
+from partitioning.manifest import fingerprint
+from partitioning.progress import log
+from partitioning.settings import Location
+
+Chunks = Iterable[dict[str, np.ndarray]]
+_INDEX = "index.json"
+
+
+def default_cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sagepipe"
+
+
+def as_tensor(array: np.ndarray) -> Tensor:
+    """Shares the memory of an array that we will only read."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(array)
+
+
+class Cache:
+    def __init__(self, folder: Location | None, limit: int) -> None:
+        self.folder = Path(folder).expanduser() if folder else default_cache_dir()
+        self._entries, self._locks, self._limit = self.folder / "arrays-1", self.folder / "locks", limit
+        try:
+            self._entries.mkdir(parents=True, exist_ok=True)
+            self._locks.mkdir(exist_ok=True)
+        except OSError as error:
+            raise InputError(f"Cannot keep a cache in {self.folder}: {error.strerror}. Set --cache-dir.") from None
+
+    def get(self, key: Any, size: int, build: Callable[[], Chunks]) -> dict[str, Tensor]:
+        """The arrays named by a JSON `key`. If need be, `build` yields their rows, about `size` bytes in all."""
+        entry = self._entries / fingerprint(key)
+        self._evict(self._limit - size, but=entry)
+        with self._lock(entry, fcntl.LOCK_EX):
+            if (entry / _INDEX).exists():
+                try:
+                    return _open(entry)
+                except (OSError, ValueError, KeyError, TypeError, AttributeError):
+                    log.warning("The cache entry %s is damaged, and is being rebuilt.", entry)
+            shutil.rmtree(entry, ignore_errors=True)
+            entry.mkdir()
+            try:
+                _write(entry, build())
+            except BaseException:
+                shutil.rmtree(entry, ignore_errors=True)
+                raise
+            return _open(entry)
+
+    @contextlib.contextmanager
+    def _lock(self, entry: Path, mode: int) -> Iterator[None]:
+        # Lock files cannot be removed safely, so entries share a bounded number of them.
+        with open(self._locks / entry.name[:3], "a") as file:
+            fcntl.flock(file, mode)
+            yield
+
+    def _evict(self, room: int, but: Path) -> None:
+        """Removes the entries used longest ago until the rest fit in `room` bytes."""
+        entries = []
+        for entry in self._entries.iterdir():
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):  # another job is evicting too
+                entries.append((entry.stat().st_mtime, sum(file.stat().st_size for file in entry.iterdir()), entry))
+        entries = sorted(found for found in entries if found[2] != but)
+        total = sum(size for _, size, _ in entries)
+        for _, size, entry in entries:
+            if total > room:
+                with contextlib.suppress(BlockingIOError), self._lock(entry, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                    shutil.rmtree(entry, ignore_errors=True)
+                    total -= size
+
+
+def _write(entry: Path, chunks: Chunks) -> None:
+    index: dict[str, dict[str, Any]] = {}
+    for chunk in chunks:
+        for name, rows in chunk.items():
+            index.setdefault(name, {"dtype": rows.dtype.str, "shape": [0, *rows.shape[1:]]})["shape"][0] += len(rows)
+            with open(entry / name, "ab") as file:
+                file.write(np.ascontiguousarray(rows).data)
+    for name, described in index.items():
+        described["sum"] = _checksum(_map(entry / name, described))
+    (entry / _INDEX).write_text(json.dumps({"arrays": index, "checksum": fingerprint(index)}))
+
+
+def _open(entry: Path) -> dict[str, Tensor]:
+    index = json.loads((entry / _INDEX).read_text())
+    if index["checksum"] != fingerprint(index["arrays"]):
+        raise ValueError("the index has changed")
+    arrays = {name: _map(entry / name, described) for name, described in index["arrays"].items()}
+    # The kernels trust these indices, so a damaged one must not reach them.
+    if any(_checksum(array) != index["arrays"][name]["sum"] for name, array in arrays.items()):
+        raise ValueError("an array has changed")
+    os.utime(entry)
+    return {name: as_tensor(array) for name, array in arrays.items()}
+
+
+def _map(path: Path, described: dict[str, Any]) -> np.ndarray:
+    if 0 in described["shape"]:
+        return np.empty(described["shape"], described["dtype"])
+    return np.memmap(path, described["dtype"], "r", shape=tuple(described["shape"]))
+
+
+def _checksum(array: np.ndarray) -> int:
+    data = array.reshape(-1).view(np.uint8)
+    whole = len(data) - len(data) % 8
+    return int(as_tensor(data[:whole].view(np.int64)).sum()) + int(data[whole:].sum())

@@ -1,0 +1,41 @@
+"""Room for a layer's rows: on the device or in memory while they fit, and in a file after that."""
+
+import math
+import os
+import tempfile
+import weakref
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from partitioning.progress import log
+
+
+class Scratch:
+    def __init__(self, folder: Path, memory: int, device: torch.device) -> None:
+        """Tables live on `device`. If that is the CPU, they take at most `memory` bytes of it at once."""
+        self.memory, self.device, self._folder = memory, device, folder
+        self._used = 0
+        self._spilled = False
+
+    def zeros(self, *shape: int) -> Tensor:
+        size = 4 * math.prod(shape)
+        if self.device.type != "cpu" or not size:
+            return torch.zeros(shape, device=self.device)
+        if self._used + size <= self.memory:
+            array = np.zeros(shape, np.float32)  # NumPy asks for huge pages, which speeds up random reads
+            self._used += size
+            weakref.finalize(array, self._release, size)
+            return torch.from_numpy(array)
+        if not self._spilled:
+            self._spilled = True
+            log.info("The layers do not fit in memory, and spill to %s.", self._folder)
+        with tempfile.TemporaryFile(dir=self._folder) as file:  # it has no name, so no crash can leave it behind
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(file.fileno(), 0, size)  # a full disk fails here, and not as a signal later
+            return torch.from_numpy(np.memmap(file, np.float32, "w+", shape=shape))
+
+    def _release(self, size: int) -> None:
+        self._used -= size

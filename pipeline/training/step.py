@@ -1,0 +1,82 @@
+"""One training step, from seeds to loss to new weights."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pipeline.group import Group
+from pipeline.hashing import Keys
+from pipeline.model.sage import Sage
+from pipeline.sampling.batch import Batch, Recipe
+from pipeline.stores.store import Store
+from pipeline.training.objective import Objective
+
+
+class Learner:
+    """A network's weights as one vector, with their gradient and Adam's state: one all-reduce and one update a step."""
+
+    def __init__(self, network: Sage, learning_rate: float, weight_decay: float, group: Group) -> None:
+        self.network, self.group = network, group
+        self._parameters = list(network.parameters())
+        self.weights = torch.nn.utils.parameters_to_vector(self._parameters).detach()
+        torch.nn.utils.vector_to_parameters(self.weights, self._parameters)  # they are views of it from here on
+        self._message = self.weights.new_zeros(len(self.weights) + 1)  # the gradient, and then the loss
+        self.weights.grad = self._message[:-1]
+        self.loss_sum = self.weights.new_zeros((), dtype=torch.float64)
+        self._adam = torch.optim.AdamW(
+            [self.weights], learning_rate, weight_decay=weight_decay, fused=True, capturable=self.weights.is_cuda
+        )
+        moments = {name: torch.zeros_like(self.weights) for name in ("exp_avg", "exp_avg_sq")}
+        self._adam.state[self.weights] = {"step": self.weights.new_zeros(()), **moments}
+
+    @property
+    def state(self) -> dict[str, Tensor]:
+        """The tensors themselves that a checkpoint must hold."""
+        return {"weights": self.weights, "loss_sum": self.loss_sum, **self._adam.state[self.weights]}
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        for name, tensor in self.state.items():
+            tensor.copy_(state[name])
+
+    def backward(self, loss: Tensor) -> None:
+        gradients = torch.autograd.grad(loss, self._parameters, allow_unused=True, materialize_grads=True)
+        torch.cat([*(gradient.flatten() for gradient in gradients), loss.detach().view(1)], out=self._message)
+
+    def synchronise(self) -> None:
+        self.group.sum_(self._message)
+
+    def update(self) -> None:
+        self._adam.step()
+        self.loss_sum += self._message[-1]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    seeds: Tensor
+    weights: Tensor
+    keys: Keys
+    batch: Batch
+
+
+class Step:
+    def __init__(self, learner: Learner, objective: Objective, store: Store, recipe: Recipe) -> None:
+        self.learner, self.objective, self.store, self.recipe = learner, objective, store, recipe
+
+    def __call__(self, batch: Tensor, key: int) -> None:
+        """Trains on a global batch of seeds. A worker whose share is empty takes the step too."""
+        seeds = self.store.share(batch)
+        weights = torch.full((len(seeds),), 1 / len(batch), device=seeds.device)
+        self.differentiate(self.load(seeds, weights, torch.full((), key, device=seeds.device)))
+        self.learner.synchronise()
+        self.learner.update()
+
+    def load(self, seeds: Tensor, weights: Tensor, key: Tensor) -> Loaded:
+        keys = Keys(key, len(self.recipe.fanouts))
+        nodes = self.objective.expand(self.store, seeds, keys)
+        return Loaded(seeds, weights, keys, self.recipe.load(self.store, nodes, keys))
+
+    def differentiate(self, loaded: Loaded) -> None:
+        network = self.learner.network
+        z = network(loaded.batch, loaded.keys)
+        self.learner.backward(self.objective.loss(network, z, loaded.seeds, loaded.weights))

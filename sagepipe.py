@@ -1,0 +1,38 @@
+"""GraphSAGE for graphs that live in Parquet.
+
+Each function is the command of the same name: it takes the flags as keyword arguments, and returns what `--json`
+prints. The packages `jobs`, `pipeline` and `partitioning` are private.
+"""
+
+import importlib
+import os
+import sys
+
+# Our packages have common names, so the user's own `pipeline.py` may come first on the path.
+_HERE = os.path.dirname(os.path.abspath(__file__))
+sys.path.insert(0, _HERE)
+try:
+    for _name in ("partitioning", "pipeline", "jobs"):
+        if not os.path.samefile(
+            os.path.dirname(next(iter(getattr(importlib.import_module(_name), "__path__", ["/"])))), _HERE
+        ):
+            raise ImportError(
+                f"sagepipe needs the module name '{_name}', which is taken. Rename yours, or use the command."
+            )
+finally:
+    sys.path.remove(_HERE)
+
+from jobs.cli import main  # noqa: E402
+from jobs.commands.demo import demo  # noqa: E402
+from jobs.commands.doctor import doctor  # noqa: E402
+from jobs.commands.embed import embed  # noqa: E402
+from jobs.commands.info import info  # noqa: E402
+from jobs.commands.partition import partition  # noqa: E402
+from jobs.commands.run import run  # noqa: E402
+from jobs.commands.train import train  # noqa: E402
+from partitioning.errors import BusyError, InputError, SagepipeError  # noqa: E402
+
+__all__ = ["BusyError", "InputError", "SagepipeError", "demo", "doctor", "embed", "info", "partition", "run", "train"]
+
+if __name__ == "__main__":
+    main()
