@@ -1,0 +1,39 @@
+"""What all tests share: a cache of their own, and one Ray cluster for those that ask for it."""
+
+import dataclasses
+
+import pytest
+
+from jobs.cluster.connect import already_connected, private_cluster
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Jobs use Ray whenever it is connected, so the tests that start it come last."""
+    items.sort(key=lambda item: "cluster" in item.fixturenames)
+
+
+def pytest_runtest_call(item):
+    if already_connected() and "cluster" not in item.fixturenames:
+        pytest.fail("This test would run on Ray. Name the `cluster` fixture as an argument in the tests that need it.")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_environment(tmp_path_factory):
+    """Keeps the tests away from the user's cache and cluster."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("RAY_ADDRESS", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def cluster(own_environment):
+    """A private cluster of four logical CPUs. While it lives, every job in this process runs on it."""
+    with private_cluster(4, verbose=False) as environment, pytest.MonkeyPatch.context() as patch:
+        from jobs.cluster import remote
+
+        # A job sets its workers' variables only on a cluster that it started itself.
+        parcel = remote._parcel
+        patch.setattr(remote, "_parcel", lambda *given: dataclasses.replace(parcel(*given), environment=environment))
+        yield
