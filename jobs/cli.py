@@ -1,6 +1,7 @@
 """The command line. Its flags are the fields of the jobs' requests."""
 
 import dataclasses
+import gc
 import importlib
 import inspect
 import json
@@ -90,4 +91,8 @@ def parser() -> click.Group:
 def main() -> None:
     # A scheduler's request to stop cleans up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    parser()(prog_name="sagepipe")
+    gc.set_threshold(100_000)  # importing torch makes a million objects, and none of them is garbage
+    try:
+        parser()(prog_name="sagepipe")
+    finally:
+        gc.freeze()  # or the interpreter walks them all again on its way out

@@ -13,9 +13,8 @@ def summary(command: str, result: Result) -> str:
             **result
         )
     if command == "train":
-        lines = [
-            f"model       {result['path']}: epoch {result['best_epoch']} of {len(result['losses'])} ({result['seconds']:.1f} s)"
-        ]
+        kept = f"epoch {result['best_epoch']} of {len(result['losses'])}"
+        lines = [f"model       {result['path']}: {kept} ({result['seconds']:.1f} s)"]
         return "\n".join(
             lines + [f"  {split:<10}{_value(result[split])}" for split in ("val", "test") if result[split]]
         )

@@ -75,7 +75,7 @@ class KeyIndex:
     def __init__(self, keys: np.ndarray) -> None:
         self._count = len(keys)
         self._keys = np.append(keys, np.uint64(2**64 - 1))
-        self._low, self._high = (keys[0], keys[-1]) if len(keys) else (np.uint64(0), np.uint64(0))
+        self._low, self._high = np.uint64(keys[0] if len(keys) else 0), np.uint64(keys[-1] if len(keys) else 0)
         self._shift = np.uint64(max(int(self._high - self._low).bit_length() - len(keys).bit_length() - 1, 0))
         filled = np.bincount(self._slots(keys), minlength=1)
         self._first = (np.cumsum(filled) - filled).astype(np.int32)

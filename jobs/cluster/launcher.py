@@ -1,4 +1,4 @@
-"""Decides where work runs. One worker with no cluster is this process; anything more is Ray, started when first needed."""
+"""Decides where work runs. One worker with no cluster is this process; anything more is Ray, started when needed."""
 
 import contextlib
 import functools

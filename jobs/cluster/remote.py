@@ -44,7 +44,8 @@ def _parcel(function: Callable[[], Any], environment: dict[str, str]) -> shipped
 def run_tasks(tasks: Sequence[Callable[[], Any]], at_once: int, environment: dict[str, str]) -> Iterator[Any]:
     """Yields the results in order, with at most `at_once` tasks running."""
     remote = ray.remote(num_cpus=1)(shipped.run_task)
-    waiting, running = collections.deque(tasks), []
+    waiting = collections.deque(tasks)
+    running: list[Any] = []
     started: collections.deque[Any] = collections.deque()
     try:
         while waiting or started:

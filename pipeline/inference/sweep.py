@@ -5,6 +5,7 @@ each node folds in the rows that it has edges from. No worker holds more than it
 another's, and nothing is in proportion to a node's degree.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from pipeline import kernels
 from pipeline.stores.adjacency import Adjacency
+from pipeline.stores.cache import release
 from pipeline.stores.owners import Owners
 from pipeline.stores.scratch import Scratch
 
@@ -20,6 +22,7 @@ Rows = Callable[[slice], Tensor]
 
 _CHUNK_VALUES = {"cpu": 1 << 21, "cuda": 1 << 26}
 _BLOCK_BYTES = 1 << 30
+_EDGES_PER_STRIPE = 1 << 25
 
 
 class Sweep:
@@ -27,15 +30,22 @@ class Sweep:
         self.adjacency, self.owners, self.scratch, self.device = adjacency, owners, scratch, device
         self.nodes = adjacency.nodes
         self.degrees = adjacency.degrees()
+        # On a CPU the nodes take turns, so that only some of their edges are in this process at once.
+        turns = -(-len(adjacency.indices) // _EDGES_PER_STRIPE) if device.type == "cpu" else 1
+        self._stripes = [self.nodes * turn // max(turns, 1) for turn in range(turns + 1)]
 
     def chunks(self, width: int, rows: range | None = None) -> Iterator[slice]:
         """The rows of a table in pieces that are small enough to work on at `width` values a row."""
         rows = range(self.nodes) if rows is None else rows
-        step = max(_CHUNK_VALUES[self.device.type] // width, 1)
+        step = 1 << max((_CHUNK_VALUES[self.device.type] // width).bit_length() - 1, 0)
         return (slice(start, min(start + step, rows.stop)) for start in rows[::step])
 
     def read(self, table: Tensor) -> Rows:
-        return lambda rows: table[rows].to(self.device)
+        def read(rows: slice) -> Tensor:
+            release(table[max(2 * rows.start - rows.stop, 0) : rows.start])  # reading goes from the top down
+            return table[rows].to(self.device)
+
+        return read
 
     def table(self, rows: Rows, width: int, input_width: int) -> Tensor:
         table = self.scratch.zeros(self.nodes, width)
@@ -76,8 +86,13 @@ class Sweep:
     def _fold(self, table: Tensor, weights: Tensor | None, largest: bool = False) -> Tensor:
         graph = self.adjacency
         out, cursor = self.scratch.zeros(self.nodes, table.shape[1]), graph.indptr[:-1].clone()
+        accumulate = kernels.on(out.device).accumulate
         for first, block in self._blocks(table):
-            kernels.on(out.device).accumulate(out, block, first, cursor, graph.indptr, graph.indices, weights, largest)
+            for start, stop in itertools.pairwise(self._stripes):
+                indptr = graph.indptr[start : stop + 1]
+                accumulate(out[start:stop], block, first, cursor[start:stop], indptr, graph.indices, weights, largest)
+                release(graph.indices[int(indptr[0]) : int(indptr[-1])])
+            release(block)
         return out
 
     def _blocks(self, table: Tensor) -> Iterator[tuple[int, Tensor]]:

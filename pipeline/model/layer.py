@@ -34,10 +34,3 @@ class AveragingLayer(Layer):
 
     def forward(self, h: Tensor, block: Block) -> Tensor:
         return self.combine(h[: len(block)], block.sum(h, block.shares()), block.counts)
-
-
-def dense(inputs: int, outputs: int, bias: bool) -> nn.Linear:
-    """A linear map that starts as those in DGL's SAGEConv do."""
-    linear = nn.Linear(inputs, outputs, bias)
-    nn.init.xavier_uniform_(linear.weight, gain=nn.init.calculate_gain("relu"))
-    return linear

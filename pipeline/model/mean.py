@@ -3,14 +3,15 @@
 from torch import Tensor
 
 from pipeline.inference.sweep import Rows, Sweep
-from pipeline.model.layer import AveragingLayer, dense
+from pipeline.model.dense import Dense
+from pipeline.model.layer import AveragingLayer
 
 
 class Mean(AveragingLayer):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs)
-        self.fc_neigh = dense(inputs, outputs, bias=False)
-        self.fc_self = dense(inputs, outputs, bias=True)
+        self.fc_neigh = Dense(inputs, outputs, bias=False)
+        self.fc_self = Dense(inputs, outputs, bias=True)
 
     def combine(self, own: Tensor, mean: Tensor, counts: Tensor) -> Tensor:
         return self.fc_self(own) + self.fc_neigh(mean)

@@ -7,9 +7,11 @@ that a job is using does that job no harm.
 import contextlib
 import fcntl
 import json
+import mmap
 import os
 import shutil
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,8 @@ from partitioning.settings import Location
 
 Chunks = Iterable[dict[str, np.ndarray]]
 _INDEX = "index.json"
+_CHECKED_AT_ONCE = 1 << 25
+_mappings: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()  # by address
 
 
 def default_cache_dir() -> Path:
@@ -36,6 +40,13 @@ def as_tensor(array: np.ndarray) -> Tensor:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         return torch.from_numpy(array)
+
+
+def release(rows: Tensor) -> None:
+    """Says that some rows have been read for now. If they are a cached array's, their pages leave this process."""
+    for address, mapping in list(_mappings.items()):
+        if rows.is_cpu and rows.nbytes and 0 <= (start := rows.data_ptr() - address) < len(mapping):
+            mapping.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, rows.nbytes + start % mmap.PAGESIZE)
 
 
 class Cache:
@@ -116,10 +127,19 @@ def _open(entry: Path) -> dict[str, Tensor]:
 def _map(path: Path, described: dict[str, Any]) -> np.ndarray:
     if 0 in described["shape"]:
         return np.empty(described["shape"], described["dtype"])
-    return np.memmap(path, described["dtype"], "r", shape=tuple(described["shape"]))
+    with path.open("rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    array = np.frombuffer(mapping, described["dtype"]).reshape(described["shape"])
+    _mappings[array.ctypes.data] = mapping
+    return array
 
 
 def _checksum(array: np.ndarray) -> int:
     data = array.reshape(-1).view(np.uint8)
     whole = len(data) - len(data) % 8
-    return int(as_tensor(data[:whole].view(np.int64)).sum()) + int(data[whole:].sum())
+    total = int(data[whole:].sum())
+    for start in range(0, whole, _CHECKED_AT_ONCE):
+        words = as_tensor(data[start : min(start + _CHECKED_AT_ONCE, whole)].view(np.int64))
+        total += int(words.sum())
+        release(words)
+    return total % 2**64

@@ -1,4 +1,4 @@
-"""Checkpoints: weights, optimiser and position in one safetensors file, so that a resumed run ends as an unbroken one."""
+"""Weights, optimiser and position in one safetensors file, so that a resumed run ends as an unbroken one."""
 
 import hashlib
 import json

@@ -29,6 +29,8 @@ from pipeline.training.step import Learner, Step
 from pipeline.training.supervised import LabelJudge, Supervised
 from pipeline.worker import Worker
 
+_MOST_VALIDATED = 200_000  # nodes after each epoch; the final scores are of all
+
 
 def train(
     graph: Graph, out: Folder, run: str, settings: TrainSettings, machine: WorkerSettings, checkpoint_seconds: float
@@ -62,7 +64,15 @@ def train(
     recipe = network.recipe(graph.manifest["max_degree"])
     validate = None
     if "val" in judges:
-        validate = functools.partial(judge_sampled, judges["val"], network, store, recipe, settings.batch_size, group)
+        nodes = judges["val"].nodes
+        judge = LabelJudge(labels, nodes[:: -(-len(nodes) // _MOST_VALIDATED)].contiguous())
+        validate = functools.partial(judge_sampled, judge, network, store, recipe, settings.batch_size, group)
+    else:
+        log.warning("No validation node has a label, so the last epoch's weights are kept. See --epochs.")
+    if settings.batch_size < 128 * group.size > 256:
+        log.info("A worker's share of a batch is small. --batch-size %d would use them better.", 512 * group.size)
+    if not graph.features:
+        log.warning("There are no features, so degrees stand in. They describe a node's role, not its community.")
     loop = Loop(
         Step(learner, objective, store, recipe), settings, validate, metric, Checkpoints(out, run), checkpoint_seconds
     )

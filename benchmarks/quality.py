@@ -1,0 +1,90 @@
+"""python -m benchmarks.quality DATA [--graphs cora,photo] [--seeds 0,1,2] [--workers 2] [--set dropout=0.5]
+
+Scores of the default settings on public graphs, beside those of DGL's own GraphSAGE, as a Markdown table.
+DATA has a folder for each graph, with `nodes` and `edges` in it. Exits with 1 if a graph misses its reference.
+Choose settings by the validation column alone.
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+import sagepipe
+
+# Test scores of DGL's mean SAGEConv and sampler, with the paper's settings, at the best validation epoch.
+REFERENCES = {
+    "cora": ("micro_f1", 0.883),
+    "citeseer": ("micro_f1", 0.768),
+    "photo": ("micro_f1", 0.955),
+    "tolokers": ("roc_auc", 0.816),
+    "facebook": ("micro_f1", 0.948),
+}
+TOLERANCE = 0.015
+COLUMNS = ["graph", "metric", "epochs", "validation", "test", "test, lowest to highest", "reference", "met"]
+
+
+def train_seeds(tables: Path, seeds: list[int], settings: dict[str, Any]) -> list[dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as folder:
+        work = Path(folder)
+        sagepipe.partition(nodes=tables / "nodes", edges=tables / "edges", out=work / "graph", quiet=True)
+        common = {"graph": work / "graph", "cache_dir": work / "cache", "quiet": True} | settings
+        return [sagepipe.train(out=work / f"model-{seed}", seed=seed, **common) for seed in seeds]
+
+
+def summarise(graph: str, runs: list[dict[str, Any]]) -> tuple[list[str], bool]:
+    """The graph's row of the table, and whether it meets the reference."""
+    metric, reference = REFERENCES[graph]
+    validation, test = ([run[split][metric] for run in runs] for split in ("val", "test"))
+    met = statistics.mean(test) >= reference - TOLERANCE
+    return [
+        graph,
+        metric,
+        f"{statistics.mean(len(run['losses']) for run in runs):.0f}",
+        f"{statistics.mean(validation):.4f}",
+        f"{statistics.mean(test):.4f}",
+        f"{min(test):.3f} to {max(test):.3f}",
+        f"{reference:.3f}",
+        "yes" if met else "no",
+    ], met
+
+
+def print_row(cells: list[str]) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path, metavar="DATA")
+    parser.add_argument("--graphs", default=",".join(REFERENCES), help="default: %(default)s")
+    parser.add_argument("--seeds", default="0,1,2", help="default: %(default)s")
+    parser.add_argument("--workers", type=int, default=1, help="default: %(default)s")
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="NAME=VALUE", help="a setting of train; repeat it"
+    )
+    arguments = parser.parse_args()
+    graphs, seeds = arguments.graphs.split(","), [int(seed) for seed in arguments.seeds.split(",")]
+    for graph in graphs:
+        if graph not in REFERENCES:
+            parser.error(f"{graph} has no reference. Choose from {', '.join(REFERENCES)}.")
+    settings: dict[str, Any] = {"workers": arguments.workers}
+    for pair in arguments.set:
+        name, _, value = pair.partition("=")
+        settings[name.replace("-", "_")] = yaml.safe_load(value)
+
+    print_row(COLUMNS)
+    print_row(["---"] * len(COLUMNS))
+    all_met = True
+    for graph in graphs:
+        cells, met = summarise(graph, train_seeds(arguments.data / graph, seeds, settings))
+        print_row(cells)
+        all_met &= met
+    return 0 if all_met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

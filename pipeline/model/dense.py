@@ -1,0 +1,55 @@
+"""A linear map whose large products on a CPU go through oneDNN, which torch's default trails by a third on AMD."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+# oneDNN compiles and keeps a kernel for each shape, and no two batches have the same. So it gets whole pieces only.
+_PIECE_ROWS = 1024
+
+
+class Dense(nn.Linear):
+    def reset_parameters(self) -> None:
+        """Starts as the maps in DGL's SAGEConv do."""
+        super().reset_parameters()
+        nn.init.xavier_uniform_(self.weight, gain=nn.init.calculate_gain("relu"))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        large = rows.dim() == 2 and len(rows) >= _PIECE_ROWS
+        if large and rows.is_cpu and rows.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+            out: Tensor = _Product.apply(rows, self.weight, self.bias)
+            return out
+        return F.linear(rows, self.weight, self.bias)
+
+
+def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    out: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    return out
+
+
+def _cut(rows: Tensor) -> tuple[Tensor, Tensor]:
+    whole = len(rows) - len(rows) % _PIECE_ROWS
+    return rows[:whole], rows[whole:]
+
+
+def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    whole, rest = _cut(rows)
+    out = _linear(whole, weight, bias)
+    return torch.cat([out, F.linear(rest, weight, bias)]) if len(rest) else out
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(rows, weight)
+        return _product(rows, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, Tensor | None]:
+        rows, weight = context.saved_tensors
+        for_rows, _, for_bias = context.needs_input_grad
+        (whole, rest), (whole_gradient, rest_gradient) = _cut(rows), _cut(gradient)
+        of_weight = _linear(whole_gradient.t(), whole.t()).addmm_(rest_gradient.t(), rest)
+        return _product(gradient, weight.t()) if for_rows else None, of_weight, gradient.sum(0) if for_bias else None

@@ -1,0 +1,77 @@
+"""Small graphs from arrays, and the documented formula computed with DGL's own layers."""
+
+import json
+
+import numpy as np
+import pyarrow.parquet as pq
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+
+import sagepipe
+from pipeline.sampling.dgl_import import import_dgl
+from pipeline.stores.adjacency import Adjacency
+from tests.graphs import write_tables
+
+QUICK = {"dim": 16, "epochs": 2, "device": "cpu"}
+
+
+class Sample:
+    """A random graph with ids from 0, whose features and edges tell of its labels. Change it, then partition it."""
+
+    def __init__(self, nodes=300, edges=1500, features=9, classes=3, seed=0):
+        random = np.random.default_rng(seed)
+        self.labels = np.arange(nodes) % classes
+        self.x = (random.normal(size=(nodes, features)) + np.eye(classes, features)[self.labels]).astype(np.float32)
+        self.split = random.choice(["train", "val", "test"], nodes, p=[0.6, 0.2, 0.2])
+        linked = nodes - 5  # the last few have no neighbours
+        self.src = random.integers(linked, size=edges)
+        self.dst = (self.src + classes * random.integers(nodes, size=edges) + (random.random(edges) < 0.3)) % linked
+        self.directed = False
+
+    def partition(self, folder, **settings):
+        nodes = {"id": np.arange(len(self.x)), "features": self.x, "label": self.labels, "split": self.split}
+        tables = write_tables(folder, nodes, {"src": self.src, "dst": self.dst})
+        sagepipe.partition(**tables, out=folder / "graph", directed=self.directed, **{"parts": 4} | settings)
+        return folder / "graph"
+
+    @torch.no_grad()
+    def formula(self, model):
+        """The embeddings that `model` must give, by id."""
+        dgl, tensors = import_dgl(), weights(model)
+        pairs = np.stack([self.src, self.dst], 1)[self.src != self.dst]
+        pairs = torch.from_numpy(np.unique(pairs if self.directed else np.vstack([pairs, pairs[:, ::-1]]), axis=0))
+        graph = dgl.graph(tuple(pairs.T.contiguous()), num_nodes=len(self.x))
+        h = (torch.from_numpy(self.x) - tensors["input.mean"]) / tensors["input.scale"]
+        settings = manifest(model)["settings"]
+        for depth in range(layers := len(settings["fanouts"])):
+            layer, prefix = dgl.nn.SAGEConv(h.shape[1], settings["dim"], "mean"), f"layers.{depth}."
+            layer.load_state_dict({k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)})
+            h = layer(graph, h)
+            h = F.normalize(h if depth == layers - 1 else h.relu())
+        return h.numpy()
+
+
+def manifest(folder):
+    return json.loads((folder / "_manifest.json").read_text())
+
+
+def weights(model):
+    return load_file(model / "model.safetensors")
+
+
+def train(graph, out, **settings):
+    return sagepipe.train(graph=graph, out=out, **QUICK | settings)
+
+
+def embed(graph, model, out, **settings):
+    """The written columns as arrays, by id, once it is seen that each id came back exactly once."""
+    result = sagepipe.embed(graph=graph, model=model, out=out, device="cpu", **settings)
+    columns = {name: np.array(values) for name, values in pq.read_table(out).sort_by("id").to_pydict().items()}
+    np.testing.assert_array_equal(columns["id"], np.arange(result["nodes"]))
+    return columns
+
+
+def adjacency_of(lists):
+    indptr = torch.tensor([0, *map(len, lists)]).cumsum(0)
+    return Adjacency(0, indptr, torch.tensor([node for row in lists for node in sorted(row)], dtype=torch.int32), None)

@@ -1,0 +1,68 @@
+import os
+
+import numpy as np
+import pytest
+
+from pipeline.stores.cache import Cache
+
+ROWS = np.arange(10_000, dtype=np.int32)
+
+
+def built(cache, key):
+    """Reads an entry, and says whether it had to be built."""
+    calls = []
+
+    def build():
+        calls.append(key)
+        return [{"rows": ROWS[:10]}, {"rows": ROWS[10:]}]
+
+    np.testing.assert_array_equal(cache.get(key, ROWS.nbytes, build)["rows"], ROWS)
+    return bool(calls)
+
+
+def test_the_entry_used_longest_ago_is_evicted(tmp_path):
+    cache, builds = Cache(tmp_path, int(2.5 * ROWS.nbytes)), []
+    for key in "abacab":
+        builds.append(built(cache, key))
+        for rows in tmp_path.rglob("rows"):  # a minute passes
+            os.utime(rows.parent, (rows.parent.stat().st_mtime - 60,) * 2)
+    assert builds == [True, True, False, True, False, True]
+    assert len(list(tmp_path.rglob("rows"))) == 2
+
+
+def test_arrays_in_use_outlive_their_entry(tmp_path):
+    cache = Cache(tmp_path, 0)
+    held = cache.get("a", ROWS.nbytes, lambda: [{"rows": ROWS}])["rows"]
+    assert built(cache, "b") and built(cache, "a")
+    np.testing.assert_array_equal(held, ROWS)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("rows", lambda data: data[:100]),
+        ("rows", lambda data: data[:100] + b"\xff" + data[101:]),
+        ("index.json", lambda data: data[:20]),
+        ("index.json", lambda data: data.replace(b"10000", b"9999")),
+    ],
+    ids=["rows cut off", "byte changed", "index cut off", "shape changed"],
+)
+def test_a_damaged_entry_is_rebuilt(tmp_path, said, name, damage):
+    cache = Cache(tmp_path, 10**9)
+    assert built(cache, "a")
+    (file,) = tmp_path.rglob(name)
+    file.write_bytes(damage(file.read_bytes()))
+    assert [built(cache, "a"), built(cache, "a")] == [True, False]
+    assert "damaged" in said.text
+
+
+def test_a_build_that_fails_leaves_no_entry(tmp_path):
+    def build():
+        yield {"rows": ROWS[:10]}
+        raise OSError("lost")
+
+    cache = Cache(tmp_path, 10**9)
+    with pytest.raises(OSError, match="lost"):
+        cache.get("a", ROWS.nbytes, build)
+    assert not list(tmp_path.rglob("rows"))
+    assert built(cache, "a")

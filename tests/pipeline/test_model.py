@@ -1,0 +1,103 @@
+"""Sampling, and the layers on a sample, against DGL and PyG."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from pipeline.group import Group
+from pipeline.hashing import Keys
+from pipeline.model.sage import Sage
+from pipeline.sampling.batch import Recipe
+from pipeline.sampling.dgl_import import import_dgl
+from pipeline.sampling.dgl_sampler import DglSampler
+from pipeline.sampling.keyed import KeyedSampler
+from pipeline.settings import TrainSettings
+from pipeline.stores.replicated import ReplicatedStore
+from tests.pipeline.helpers import adjacency_of
+
+samplers = pytest.mark.parametrize("sampler", [DglSampler, KeyedSampler])
+
+
+def load(recipe, sampler, lists, table, seeds):
+    store = ReplicatedStore(sampler(adjacency_of(lists)), table, Group(), torch.device("cpu"))
+    return recipe.load(store, seeds, Keys(torch.tensor(7), 2))
+
+
+def ragged(nodes=200):
+    random = np.random.default_rng(0)
+    return [random.choice(nodes, node % 40, replace=False).tolist() for node in range(nodes)]
+
+
+def dgl_layer(ours, h, src, dst, count):
+    dgl = import_dgl()
+    layer = dgl.nn.SAGEConv(ours.inputs, ours.outputs, "mean")
+    layer.load_state_dict(ours.state_dict())
+    block = dgl.create_block((src, dst), num_src_nodes=len(h), num_dst_nodes=count)
+    return layer(block, h), dict(layer.named_parameters())
+
+
+def pyg_layer(ours, h, src, dst, count):
+    from torch_geometric.nn import SAGEConv
+
+    layer = SAGEConv(ours.inputs, ours.outputs)
+    names = {"fc_neigh.weight": "lin_l.weight", "fc_self.bias": "lin_l.bias", "fc_self.weight": "lin_r.weight"}
+    layer.load_state_dict({names[name]: tensor for name, tensor in ours.state_dict().items()})
+    return layer((h, h[:count]), torch.stack([src, dst])), {name: layer.get_parameter(names[name]) for name in names}
+
+
+@pytest.mark.parametrize("peer", [dgl_layer, pyg_layer])
+@pytest.mark.parametrize("width", [5, 33])
+@pytest.mark.parametrize("shape", [(True, False), (False, False), (True, True)], ids=["fused", "gathered", "unrolled"])
+def test_outputs_and_gradients_equal_the_peers(peer, width, shape):
+    torch.manual_seed(0)
+    table, seeds = torch.randn(200, width), torch.arange(0, 200, 5)
+    network = Sage(TrainSettings(dim=16), width, 0)
+    for layer in network.layers:
+        torch.nn.init.normal_(layer.fc_self.bias)
+    # A keyed sample is the same whatever the recipe, so the peer can be given the plainest form of it.
+    ours = network(load(Recipe((25, 10), *shape), KeyedSampler, ragged(), table, seeds))
+    batch = load(Recipe((25, 10), False), KeyedSampler, ragged(), table, seeds)
+    h, parameters = batch.features, {}
+    for depth, (layer, block) in enumerate(zip(network.layers, batch.blocks, strict=True)):
+        h, named = peer(layer, h, block.index[block.mask()], block.mask().nonzero()[:, 0].contiguous(), len(block))
+        h = F.normalize(h if depth else h.relu())
+        parameters |= {f"layers.{depth}.{name}": parameter for name, parameter in named.items()}
+    torch.testing.assert_close(ours, h)
+    direction = torch.randn_like(h)
+    ours.backward(direction)
+    h.backward(direction)
+    torch.testing.assert_close(
+        {name: parameter.grad for name, parameter in network.named_parameters()},
+        {name: parameter.grad for name, parameter in parameters.items()},
+    )
+
+
+@samplers
+def test_on_a_regular_tree_a_seed_gets_10_neighbours_and_each_of_those_25(sampler):
+    nodes = 1 + 30 + 30**2
+    children = [range(30 * node + 1, 30 * node + 31) if node <= 30 else [] for node in range(nodes)]
+    recipe = Sage(TrainSettings(), 1, 0).recipe(max_degree=30)
+    batch = load(recipe, sampler, children, torch.zeros(nodes, 1), torch.tensor([0]))
+    outer, inner = batch.blocks
+    assert inner.counts.tolist() == [10]
+    assert len(set(batch.nodes[0][inner.index[0]].tolist()) & set(children[0])) == 10
+    assert outer.counts.tolist() == [25] * 11
+    for node, row in zip(batch.nodes[0].tolist(), outer.index.tolist(), strict=True):
+        assert len(set(row) & set(children[node])) == 25
+
+
+@samplers
+def test_a_sample_is_distinct_neighbours_and_repeats_with_its_key(sampler):
+    lists, nodes = ragged(), torch.randperm(200, generator=torch.Generator().manual_seed(0))
+    block, again, other = (sampler(adjacency_of(lists))(nodes, 10, torch.tensor(key)) for key in (1, 1, 2))
+    for node, row, count in zip(nodes.tolist(), block.index.tolist(), block.counts.tolist(), strict=True):
+        assert len(set(row[:count]) & set(lists[node])) == count == min(10, len(lists[node]))
+    assert torch.equal(block.index, again.index)
+    assert not torch.equal(block.index, other.index)
+
+
+@samplers
+def test_every_neighbour_is_as_likely(sampler):
+    block = sampler(adjacency_of([range(20)] * 4000))(torch.arange(4000), 5, torch.tensor(3))
+    assert (block.index.flatten().bincount(minlength=20) - 1000).abs().max() < 140  # five standard deviations
