@@ -24,7 +24,7 @@ class Sample:
         self.labels = np.arange(nodes) % classes
         self.x = (random.normal(size=(nodes, features)) + np.eye(classes, features)[self.labels]).astype(np.float32)
         self.split = random.choice(["train", "val", "test"], nodes, p=[0.6, 0.2, 0.2])
-        linked = nodes - 5  # the last few have no neighbours
+        linked = nodes - 5 - (nodes - 5) % classes  # the last few have no neighbours
         self.src = random.integers(linked, size=edges)
         self.dst = (self.src + classes * random.integers(nodes, size=edges) + (random.random(edges) < 0.3)) % linked
         self.directed = False
