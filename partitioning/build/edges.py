@@ -103,7 +103,7 @@ def _number(
     """Writes sorted runs of the edges that are kept, and counts the others."""
     indexes = {group: numbering.index(group) for group in set(groups)}
     (src_index, first_src), (dst_index, first_dst) = (indexes[group] for group in groups)
-    writer = RunWriter(numbering.scratch, name, numbering.offsets)
+    writer = RunWriter(numbering.scratch, name, numbering.offsets, mirrored=not directed)
     dangling = self_loops = 0
     unknown = None
     for edges in batches:
@@ -121,8 +121,6 @@ def _number(
         src += first_src
         dst += first_dst
         writer.add(dst, src, weight)
-        if not directed:
-            writer.add(src, dst, weight)
     return {"runs": writer.finish(), "dangling": dangling, "self_loop": self_loops, "unknown_key": unknown}
 
 

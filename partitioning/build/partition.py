@@ -109,7 +109,7 @@ def _number_edges(plan: Plan, out: Folder, stages: Stages, offsets: np.ndarray) 
     numbering = edge_tasks.Numbering.of(stages.scratch, offsets)
     stages.run("index ids", edge_tasks.write_keys, [(numbering, out, group) for group in range(numbering.groups)])
     directed = plan.settings.directed
-    lots = [(numbering, lot, plan.edge_columns) for lot in plan.edges.tasks(EDGES_PER_RUN // (1 if directed else 2))]
+    lots = [(numbering, lot, plan.edge_columns) for lot in plan.edges.tasks(EDGES_PER_RUN)]
     if numbering.groups == 1:
         results = stages.run("read edges", edge_tasks.number_pieces, [(*lot, directed) for lot in lots])
     else:

@@ -14,7 +14,7 @@ from partitioning.build.tasks import digest
 from partitioning.graph import EDGES_PER_ROW_GROUP, shard_file
 from partitioning.storage import Folder
 
-EDGES_PER_RUN = 1 << 23
+EDGES_PER_RUN = 1 << 22
 EDGES_PER_MERGE = 1 << 22
 Run = dict[str, Any]  # a file, and where each shard's edges start in it
 Stretch = tuple[str, int, int]  # a run's file, first edge, end edge
@@ -30,21 +30,28 @@ def _sliced(packed: Packed, rows: slice) -> Packed:
     return packed[0][rows], None if packed[1] is None else packed[1][rows]
 
 
-def _distinct(edges: np.ndarray, weights: np.ndarray | None) -> Packed:
-    """Sorts, and collapses repeats. Weights add up in float64, where the order of float32 terms hardly ever shows."""
+def _sorted(edges: np.ndarray, weights: np.ndarray | None) -> Packed:
     if weights is None:
         edges.sort()
-    else:
-        order = np.argsort(edges)
-        edges, weights = edges[order], weights[order].astype(np.float64)
+        return edges, None
+    order = np.argsort(edges)
+    return edges[order], weights[order].astype(np.float64)
+
+
+def _distinct(edges: np.ndarray, weights: np.ndarray | None) -> Packed:
+    """Sorts, and collapses repeats. Weights add up in float64, where the order of float32 terms hardly ever shows."""
+    edges, weights = _sorted(edges, weights)
     new = np.concatenate([[True], edges[1:] != edges[:-1]])
     if not len(edges) or new.all():
         return edges, weights
-    return edges[new], None if weights is None else np.add.reduceat(weights, np.flatnonzero(new))
+    return edges.compress(new), None if weights is None else np.add.reduceat(weights, np.flatnonzero(new))
 
 
 class RunWriter:
-    def __init__(self, scratch: Folder, name: str, offsets: np.ndarray) -> None:
+    """With `mirrored`, an edge stands for both directions. Its repeats collapse before it is turned round."""
+
+    def __init__(self, scratch: Folder, name: str, offsets: np.ndarray, mirrored: bool = False) -> None:
+        self._mirrored = mirrored
         self._scratch, self._name, self._bounds = scratch, name, offsets.astype(np.int64) << 32
         self._edges = np.empty(EDGES_PER_RUN, np.int64)
         self._weights: list[np.ndarray] = []
@@ -52,6 +59,8 @@ class RunWriter:
         self._runs: list[Run] = []
 
     def add(self, dst: np.ndarray, src: np.ndarray, weight: np.ndarray | None) -> None:
+        if self._mirrored:
+            dst, src = np.minimum(dst, src), np.maximum(dst, src)
         for start in range(0, len(dst), EDGES_PER_RUN):
             rows = slice(start, start + EDGES_PER_RUN)
             if self._filled + len(dst[rows]) > EDGES_PER_RUN:
@@ -72,12 +81,19 @@ class RunWriter:
         edges, weights = _distinct(
             self._edges[: self._filled], np.concatenate(self._weights) if self._weights else None
         )
+        self._write(edges, weights)
+        if self._mirrored:
+            ends = edges.view(np.int32)
+            ends[::2], ends[1::2] = ends[1::2], ends[::2].copy()
+            self._write(*_sorted(edges, weights))
+        self._filled, self._weights = 0, []
+
+    def _write(self, edges: np.ndarray, weights: np.ndarray | None) -> None:
         name = f"{self._name}-{len(self._runs)}"
         self._scratch.write(name, edges)
         if weights is not None:
             self._scratch.write(f"{name}.weights", weights)
         self._runs.append({"file": name, "starts": np.searchsorted(edges, self._bounds).tolist()})
-        self._filled, self._weights = 0, []
 
 
 def stretches(runs: list[Run], shard: int) -> list[Stretch]:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from partitioning.errors import InputError
-from partitioning.storage import filesystem
+from partitioning.storage import filesystem, is_local
 from partitioning.tables.files import TableFile
 
 
@@ -115,7 +115,7 @@ def reading_parquet(url: str, fix: str) -> Iterator[pq.ParquetFile]:
     """Opens a file to be streamed page by page, and turns damage found in it into an input error."""
     fs, path = filesystem(url)
     try:
-        with fs.open(path, "rb") as raw:
+        with pa.OSFile(path) if is_local(url) else fs.open(path, "rb") as raw:
             yield pq.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
     except FileNotFoundError:
         raise InputError(f"{url} is missing. {fix}") from None
