@@ -23,16 +23,31 @@ finally:
     sys.path.remove(_HERE)
 
 from jobs.cli import main  # noqa: E402
+from jobs.commands.dataset import dataset  # noqa: E402
 from jobs.commands.demo import demo  # noqa: E402
 from jobs.commands.doctor import doctor  # noqa: E402
 from jobs.commands.embed import embed  # noqa: E402
+from jobs.commands.evaluate import evaluate  # noqa: E402
 from jobs.commands.info import info  # noqa: E402
 from jobs.commands.partition import partition  # noqa: E402
 from jobs.commands.run import run  # noqa: E402
 from jobs.commands.train import train  # noqa: E402
 from partitioning.errors import BusyError, InputError, SagepipeError  # noqa: E402
 
-__all__ = ["BusyError", "InputError", "SagepipeError", "demo", "doctor", "embed", "info", "partition", "run", "train"]
+__all__ = [
+    "BusyError",
+    "InputError",
+    "SagepipeError",
+    "dataset",
+    "demo",
+    "doctor",
+    "embed",
+    "evaluate",
+    "info",
+    "partition",
+    "run",
+    "train",
+]
 
 if __name__ == "__main__":
     main()

@@ -15,6 +15,7 @@ from typing import Any
 import yaml
 
 import sagepipe
+from benchmarks.tables import table
 
 # Test scores of DGL's mean SAGEConv and sampler, with the paper's settings, at the best validation epoch.
 REFERENCES = {
@@ -53,10 +54,6 @@ def summarise(graph: str, runs: list[dict[str, Any]]) -> tuple[list[str], bool]:
     ], met
 
 
-def print_row(cells: list[str]) -> None:
-    print(f"| {' | '.join(cells)} |", flush=True)
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, metavar="DATA")
@@ -76,14 +73,9 @@ def main() -> int:
         name, _, value = pair.partition("=")
         settings[name.replace("-", "_")] = yaml.safe_load(value)
 
-    print_row(COLUMNS)
-    print_row(["---"] * len(COLUMNS))
-    all_met = True
-    for graph in graphs:
-        cells, met = summarise(graph, train_seeds(arguments.data / graph, seeds, settings))
-        print_row(cells)
-        all_met &= met
-    return 0 if all_met else 1
+    results = [summarise(graph, train_seeds(arguments.data / graph, seeds, settings)) for graph in graphs]
+    print(table(COLUMNS, [cells for cells, _ in results]))
+    return 0 if all(met for _, met in results) else 1
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +22,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from benchmarks.measure import Measurement, machine, measure
+from benchmarks.tables import table
 
 SECTIONS = ("partition", "train", "embed", "variants")
 SETTINGS = ("--batch-size", 512, "--fanouts", "25,10", "--dim", 256)
@@ -207,10 +208,6 @@ def variants(bench: Bench) -> list[Row]:
             peak = bench.embed(name).peak_gib
             memory.append(Row(f"`embed` with {name}, peak memory", "GiB", peak, "the limit", EMBED_LIMIT_GIB, 1))
     return steps + memory
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
 
 
 def comparison_table(rows: list[Row]) -> str:

@@ -1,10 +1,13 @@
 """The command line. Its flags are the fields of the jobs' requests."""
 
+import contextlib
 import dataclasses
 import gc
 import importlib
 import inspect
 import json
+import os
+import re
 import signal
 import sys
 import traceback
@@ -18,7 +21,7 @@ from jobs.summary import summary
 from partitioning.errors import SagepipeError
 from partitioning.settings import alternatives, flag
 
-COMMANDS = ("run", "partition", "train", "embed", "info", "doctor", "demo")
+COMMANDS = ("run", "partition", "train", "embed", "evaluate", "dataset", "info", "doctor", "demo")
 _HELP = """GraphSAGE for graphs that live in Parquet.
 
 \b
@@ -50,7 +53,7 @@ def _parameter(field: dataclasses.Field[Any]) -> click.Parameter:
             f" [default: {','.join(map(str, field.default)) if isinstance(field.default, tuple) else field.default}]"
         )
     metavar = "|".join(get_args(kind)) if get_origin(kind) is Literal else field.metadata["metavar"] or "N"
-    return click.Option([flag(field.name)], metavar=metavar, help=text, multiple=True)
+    return click.Option([flag(field.name), field.name], metavar=metavar, help=text, multiple=True)
 
 
 def _command(name: str, function: Callable[..., Result]) -> click.Command:
@@ -88,7 +91,15 @@ def parser() -> click.Group:
     return click.version_option(package_name="sagepipe", prog_name="sagepipe")(group)
 
 
+def _avoid_slow_sort() -> None:
+    """On AMD's Zen 4, NumPy's AVX-512 sort takes six times as long as its AVX2 one. It chooses when imported."""
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as cpu:
+        if re.search(r"AuthenticAMD\ncpu family\s+: 25\n", cpu.read(200)):
+            os.environ.setdefault("NPY_DISABLE_CPU_FEATURES", "X86_V4 AVX512_SKX AVX512_ICL AVX512_SPR")
+
+
 def main() -> None:
+    _avoid_slow_sort()
     # A scheduler's request to stop cleans up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     gc.set_threshold(100_000)  # importing torch makes a million objects, and none of them is garbage

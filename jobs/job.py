@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 from jobs.console import console
 from jobs.settings import JobSettings
 from partitioning.errors import InputError, SagepipeError
-from partitioning.settings import flag
+from partitioning.settings import shown
 
 P = ParamSpec("P")
 R = TypeVar("R", bound=JobSettings)
@@ -56,7 +56,7 @@ def _build(request: Any, args: tuple[Any, ...], given: dict[str, Any]) -> Any:
     positional = [field.name for field in fields if not field.kw_only]
     for field in fields:
         if field.default is dataclasses.MISSING and field.name not in (*given, *positional[: len(args)]):
-            raise InputError(f"{flag(field.name) if field.kw_only else field.name.upper()} is required.")
+            raise InputError(f"{shown(field)} is required.")
     return request(*args, **given)
 
 
@@ -76,11 +76,13 @@ def read_config(url: Any) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise InputError(f"{url} must hold lines such as `batch-size: 512`.")
     settings = {str(key).replace("-", "_"): value for key, value in settings.items()}
-    known = {field.name for request in REQUESTS.values() for field in dataclasses.fields(request)}
+    known = {
+        field.name.rstrip("_"): field.name for request in REQUESTS.values() for field in dataclasses.fields(request)
+    }
     for key in settings.keys() - known:
         close = difflib.get_close_matches(key, known, 1)
         raise InputError(f"{url}: '{key}' is no setting. " + (f"Is it '{close[0]}'?" if close else "See --help."))
-    return settings
+    return {known[key]: value for key, value in settings.items()}
 
 
 def _explained(error: OSError) -> SagepipeError:

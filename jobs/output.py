@@ -14,7 +14,12 @@ from partitioning.storage import Folder
 CLAIM = "_job.json"
 _CLAIM_VERSION = 1
 _WORKING = ["_scratch", "_checkpoints", ".draft-*"]
-_OURS = {"graph": ["nodes", "edges"], "model": ["model.safetensors"], "embeddings": ["part-?????.parquet"]}
+_OURS = {
+    "tables": ["nodes", "edges"],
+    "graph": ["nodes", "edges"],
+    "model": ["model.safetensors"],
+    "embeddings": ["part-?????.parquet"],
+}
 
 
 def produce(

@@ -20,6 +20,15 @@ def summary(command: str, result: Result) -> str:
         )
     if command == "embed":
         return "embeddings  {path}: {nodes:,} nodes, {dim} wide ({seconds:.1f} s)".format(**result)
+    if command == "dataset":
+        return "tables      {path}: {nodes:,} nodes, {edges:,} edge rows ({seconds:.1f} s)".format(**result)
+    if command == "evaluate":
+        metrics = list(result["scores"]["embeddings"])
+        rows = [["test", *metrics]]
+        rows += [
+            [name, *(_value(scores.get(metric)) for metric in metrics)] for name, scores in result["scores"].items()
+        ]
+        return "\n".join("".join(f"{cell:<19}" for cell in row).rstrip() for row in rows)
     return "\n".join(_outline({key: value for key, value in result.items() if key != "seconds"}))
 
 

@@ -8,8 +8,8 @@ from partitioning.errors import InputError
 from partitioning.storage import Folder
 
 MANIFEST = "_manifest.json"
-FORMAT_VERSIONS = {"graph": 1, "model": 1, "embeddings": 1}
-_MADE_BY = {"graph": "partition", "model": "train", "embeddings": "embed"}
+FORMAT_VERSIONS = {"graph": 1, "model": 1, "embeddings": 1, "tables": 1}
+_MADE_BY = {"graph": "partition", "model": "train", "embeddings": "embed", "tables": "dataset"}
 _CHECKSUM = "checksum"
 
 

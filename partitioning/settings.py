@@ -26,7 +26,13 @@ def about(help: str, *, low: float | None = None, high: float | None = None, met
 
 
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    """A name that Python keeps for itself, such as `from`, ends in an underscore there."""
+    return "--" + name.rstrip("_").replace("_", "-")
+
+
+def shown(field: dataclasses.Field[Any]) -> str:
+    """A setting as the command line spells it."""
+    return flag(field.name) if field.kw_only else field.name.upper()
 
 
 def alternatives(annotation: Any) -> tuple[Any, ...]:
@@ -76,7 +82,7 @@ def _items(field: dataclasses.Field[Any], value: Any) -> list[Any]:
 
 def _scalar(field: dataclasses.Field[Any], kind: Any, value: Any) -> Any:
     def refuse(wanted: str) -> InputError:
-        return InputError(f"{flag(field.name)} must be {wanted}, not {value!r}.")
+        return InputError(f"{shown(field)} must be {wanted}, not {value!r}.")
 
     if get_origin(kind) is Literal:
         if value not in get_args(kind):

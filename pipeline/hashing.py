@@ -38,8 +38,9 @@ def key_of(*parts: int | str) -> int:
 
 
 class Keys:
-    """The independent keys of one step. Each attribute has one for every layer, or for every hop of a walk."""
+    """The independent keys of one step. `sample`, `order` and `dropout` have one for each layer."""
 
-    def __init__(self, step_key: Tensor, count: int) -> None:
-        keys = mix(step_key + torch.arange(6 * count, device=step_key.device)).view(count, 6)
-        self.sample, self.order, self.dropout, self.walk, self.walk_length, self.negatives = keys.unbind(1)
+    def __init__(self, step_key: Tensor, layers: int) -> None:
+        keys = mix(step_key + torch.arange(3 * (layers + 1), device=step_key.device)).view(-1, 3)
+        self.walk, self.walk_length, self.negatives = keys[0].unbind()
+        self.sample, self.order, self.dropout = keys[1:].unbind(1)

@@ -2,14 +2,15 @@
 
 import os
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Literal
 
 from partitioning.errors import InputError
 from partitioning.settings import Location, Settings, about
 
-Aggregator = Literal["mean"]
-Objective = Literal["supervised"]
-Metric = Literal["micro_f1", "macro_f1", "roc_auc", "average_precision"]
+Aggregator = Literal["mean", "gcn", "pool", "meanpool", "lstm", "attention"]
+Objective = Literal["supervised", "unsupervised", "both"]
+Metric = Literal["micro_f1", "macro_f1", "roc_auc", "average_precision", "mrr"]
 MAX_FANOUT = 100_000
 
 
@@ -33,12 +34,30 @@ class TrainSettings(Settings):
     )
     aggregator: Aggregator = field(default="mean", metadata=about("How a node combines its neighbours."))
     dim: int = field(default=256, metadata=about("Width of the layers and the embeddings.", low=1, high=16_384))
-    learning_rate: float | None = field(default=None, metadata=about("Adam's rate. [default: 0.01]", low=0))
+    lstm_dim: int = field(
+        default=128, metadata=about("Hidden size of the lstm aggregator; 0 is its input's width.", low=0, high=16_384)
+    )
+    objective: Objective | None = field(
+        default=None, metadata=about("Learn from labels, random walks or both. [default: supervised, if labelled]")
+    )
+    walk_loss: Literal["softmax", "paper"] = field(
+        default="softmax", metadata=about("Tell a walk's end from the batch's other ends, or from sampled negatives.")
+    )
+    walk_length: int = field(default=5, metadata=about("A random walk takes up to this many steps.", low=1, high=100))
+    temperature: float = field(default=0.5, metadata=about("Of the softmax loss.", low=0.01, high=100))
+    negatives: int = field(default=20, metadata=about("Nodes drawn for the paper's loss.", low=1, high=100_000))
+    inductive: bool = field(default=False, metadata=about("Hide the validation and test nodes from training."))
+    degree_features: bool = field(default=False, metadata=about("Add each node's degree to its features."))
+    learning_rate: float | None = field(
+        default=None, metadata=about("Adam's rate. [default: 0.01; 0.001 if unsupervised]", low=0)
+    )
     dropout: float = field(default=0.0, metadata=about("Share of hidden values dropped in training.", low=0, high=0.95))
     weight_decay: float = field(default=0.0, metadata=about("Decoupled weight decay, as in AdamW.", low=0))
     metric: Metric | None = field(
         default=None,
-        metadata=about("What picks the best epoch. [default: micro_f1; average_precision for two classes]"),
+        metadata=about(
+            "What picks the best epoch. [default: micro_f1; average_precision for two classes; mrr if unsupervised]"
+        ),
     )
     class_weight: Literal["balanced"] | None = field(
         default=None, metadata=about("Weigh each class by the inverse of its share of the training labels.")
@@ -64,19 +83,27 @@ class TrainSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorkerSettings(Settings):
+class CacheSettings(Settings):
+    cache_dir: Location | None = field(
+        default=None,
+        metadata=about("Local folder for decoded graphs and downloads. [default: ~/.cache/sagepipe]", metavar="DIR"),
+    )
+    cache_gb: float = field(default=50, metadata=about("The cache drops its oldest graphs above this size.", low=0))
+
+    @property
+    def cache_folder(self) -> Path:
+        if self.cache_dir:
+            return Path(self.cache_dir).expanduser()
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sagepipe"
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings(CacheSettings):
     """How each worker uses its machine. These may change when a run resumes."""
 
     device: Literal["auto", "cpu", "cuda"] = field(
         default="auto", metadata=about("auto takes GPUs where there are any.")
     )
-    cache_dir: Location | None = field(
-        default=None,
-        metadata=about(
-            "Local folder for decoded graphs and spilled layers. [default: ~/.cache/sagepipe]", metavar="DIR"
-        ),
-    )
-    cache_gb: float = field(default=50, metadata=about("The cache drops its oldest graphs above this size.", low=0))
     memory_gb: float | None = field(
         default=None,
         metadata=about("Memory to plan with on each machine. [default: all, or the container's limit]", low=0),

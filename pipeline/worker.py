@@ -51,7 +51,7 @@ class Worker:
         group, host = Group(), socket.gethostname()
         memory = machine_memory() if settings.memory_gb is None else int(settings.memory_gb * 1e9)
         hosts = group.objects(host)
-        cache = Cache(settings.cache_dir, int(settings.cache_gb * 1e9))
+        cache = Cache(settings)
         owners = Owners(graph, group)
         return cls(
             graph, group, choose_device(settings.device), cache, owners, memory // hosts.count(host), graph.shards

@@ -65,7 +65,7 @@ def _devices(request: DoctorRequest, fixes: list[str]) -> Result:
             else "this torch is a CPU build: install a CUDA build, as https://pytorch.org/get-started shows"
         )
     device = torch.device("cuda" if gpus and request.device != "cpu" else "cpu")
-    sampler, cache = choose_sampler("auto", device), Cache(request.cache_dir, 0).folder
+    sampler, cache = choose_sampler("auto", device), Cache(request).folder
     return {
         "memory_gb": round(machine_memory() / 1e9, 1),
         "gpus": [f"{gpu.name}, {gpu.total_memory / 1e9:.0f} GB" for gpu in gpus],

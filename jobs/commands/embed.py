@@ -8,6 +8,7 @@ from jobs.cluster.launcher import Launcher
 from jobs.job import Result, job
 from jobs.output import produce
 from jobs.settings import LaunchSettings, OutputSettings
+from partitioning.errors import InputError
 from partitioning.manifest import read_manifest
 from partitioning.settings import Location, about
 from partitioning.storage import Folder
@@ -46,12 +47,18 @@ def make_embeddings(
 
     graph, model = Graph.open(graph_folder.url), read_manifest(model_folder, "model")
     check_fit(graph, model_folder, model)
+    if request.predictions and not model["classes"]:
+        raise InputError(
+            f"--predictions needs a model that learnt from labels, and {model_folder} did not. Leave it out."
+        )
     sources = {"graph": graph.fingerprint, "model": model["fingerprint"]}
 
     def make() -> dict[str, Any]:
         arguments = graph, model_folder, model, out, request.predictions, request.on_workers()
         content: dict[str, Any] = launcher.gang(functools.partial(_on_worker, *arguments), request.device)
-        classes = {key: model[key] if request.predictions else None for key in ("classes", "positive_class")}
+        classes = {
+            key: model[key] if request.predictions else None for key in ("classes", "multilabel", "positive_class")
+        }
         return content | sources | classes
 
     manifest = produce(out, "embeddings", sources | {"--predictions": request.predictions}, request, make)

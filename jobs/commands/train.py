@@ -8,7 +8,6 @@ from jobs.cluster.launcher import Launcher
 from jobs.job import Result, job
 from jobs.output import produce
 from jobs.settings import LaunchSettings, OutputSettings
-from partitioning.errors import InputError
 from partitioning.manifest import fingerprint
 from partitioning.progress import log
 from partitioning.settings import Location, about
@@ -45,8 +44,6 @@ def make_model(graph_folder: Folder, out: Folder, request: Training, launcher: L
     from partitioning.graph import Graph
 
     graph, settings = Graph.open(graph_folder.url), request.only(TrainSettings)
-    if not graph.labelled:
-        raise InputError(f"{graph.folder} has no labels. Partition it with --label-column.")
     made_from = {"graph": graph.fingerprint} | settings.changed(TrainSettings)
 
     def make() -> dict[str, Any]:

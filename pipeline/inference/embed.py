@@ -9,11 +9,13 @@ import pyarrow.parquet as pq
 import torch
 from torch import Tensor
 
+from partitioning.embeddings import as_lists
 from partitioning.errors import InputError
 from partitioning.graph import Graph
 from partitioning.progress import track
 from partitioning.storage import Folder
 from pipeline.inference.exact import infer_all
+from pipeline.inference.spread import Spread
 from pipeline.model.saved import Model
 from pipeline.settings import WorkerSettings
 from pipeline.stores.view import View
@@ -47,12 +49,14 @@ def embed(
     if any(worker.group.sizes(len(missing))):
         sweep, embeddings = infer_all(worker, model, View())
         first, dim = worker.owners.span.start, model.network.dim
+        spread = Spread(dim, worker.device)
         with ThreadPoolExecutor(_WRITERS) as writers:
             pending: list[Future[None]] = []
             for shard in track(missing, "write embeddings", len(missing)):
                 span = graph.span(range(shard, shard + 1))
                 chunks = [embeddings(rows) for rows in sweep.chunks(dim, range(span.start - first, span.stop - first))]
                 columns = {"embedding": torch.cat(chunks)}
+                spread.add(columns["embedding"])
                 if classes and model.network.head:
                     columns["probabilities"] = classes.probabilities(model.network.head(columns["embedding"]))
                 pending.append(writers.submit(_write, graph, shard, columns, classes, out))
@@ -60,12 +64,9 @@ def embed(
                     pending.pop(0).result()
             for future in pending:
                 future.result()
+        spread.total(worker.group)
     files = [name for names in worker.group.objects([part_file(shard) for shard in shards]) for name in names]
     return {"nodes": graph.nodes, "dim": model.network.dim, "files": files}
-
-
-def as_lists(rows: np.ndarray) -> pa.Array:
-    return pa.FixedSizeListArray.from_arrays(rows.reshape(-1), rows.shape[1])
 
 
 def _write(graph: Graph, shard: int, tensors: dict[str, Tensor], classes: Classes | None, out: Folder) -> None:

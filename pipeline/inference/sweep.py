@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from pipeline import kernels
+from pipeline.sampling.block import Block
+from pipeline.sampling.lasting import lasting_sample
 from pipeline.stores.adjacency import Adjacency
 from pipeline.stores.cache import release
 from pipeline.stores.owners import Owners
@@ -21,6 +23,7 @@ Rows = Callable[[slice], Tensor]
 """Computes some rows of a table, on the device."""
 
 _CHUNK_VALUES = {"cpu": 1 << 21, "cuda": 1 << 26}
+_SAMPLED_CHUNKS = 16  # the rows of a sample come this many chunks at a time
 _BLOCK_BYTES = 1 << 30
 _EDGES_PER_STRIPE = 1 << 25
 
@@ -28,7 +31,7 @@ _EDGES_PER_STRIPE = 1 << 25
 class Sweep:
     def __init__(self, adjacency: Adjacency, owners: Owners, scratch: Scratch, device: torch.device) -> None:
         self.adjacency, self.owners, self.scratch, self.device = adjacency, owners, scratch, device
-        self.nodes = adjacency.nodes
+        self.group, self.nodes = owners.group, adjacency.nodes
         self.degrees = adjacency.degrees()
         # On a CPU the nodes take turns, so that only some of their edges are in this process at once.
         turns = -(-len(adjacency.indices) // _EDGES_PER_STRIPE) if device.type == "cpu" else 1
@@ -56,26 +59,46 @@ class Sweep:
     def map(self, function: Callable[[Tensor], Tensor], table: Tensor, width: int) -> Tensor:
         return self.table(lambda rows: function(self.read(table)(rows)), width, table.shape[1])
 
-    def mean(self, table: Tensor) -> Rows:
-        """The mean of each node's neighbours' rows, by the edges' weights if there are any; zero if it has none."""
-        weights = self.adjacency.weights
+    def mean(self, table: Tensor, weights: Tensor | None = None) -> Rows:
+        """The mean of each node's neighbours' rows, by `weights` or else the edges' own; zero if it has none."""
+        weights = self.adjacency.weights if weights is None else weights
         totals = self.degrees if weights is None else self._totals(weights)
         sums, counts = self.read(self._fold(table, weights)), self.read(torch.where(totals > 0, totals, 1).float())
         return lambda rows: sums(rows) / counts(rows)[:, None]
 
-    def projected_mean(self, linear: nn.Linear, table: Tensor) -> Rows:
+    def projected_mean(self, linear: nn.Linear, table: Tensor, weights: Tensor | None = None) -> Rows:
         """`linear(mean(table))` for a map with no bias, in the order that sends narrower rows along the edges."""
         if linear.out_features < linear.in_features:
-            return self.mean(self.map(linear, table, linear.out_features))
-        mean = self.mean(table)
+            return self.mean(self.map(linear, table, linear.out_features), weights)
+        mean = self.mean(table, weights)
         return lambda rows: linear(mean(rows))
 
-    def edges(self) -> Iterator[tuple[slice, Tensor]]:
-        """The edges in pieces, each with the rows that they lead to."""
-        indptr = self.adjacency.indptr
-        for edges in self.chunks(4, range(len(self.adjacency.indices))):
-            numbers = torch.arange(edges.start, edges.stop, device=indptr.device)
-            yield edges, torch.searchsorted(indptr, numbers, right=True) - 1
+    def relu_max(self, table: Tensor) -> Rows:
+        """The largest of each node's neighbours' rows, and of zero, in each column."""
+        return self.read(self._fold(table, None, largest=True))
+
+    def over_sample(self, function: Callable[[Tensor, Block], Tensor], table: Tensor, fanout: int, width: int) -> Rows:
+        """`function(rows, block)` for each node's lasting sample, whose rows are fetched from their owners."""
+        keys = self.owners.keys().to(table.device)
+        fanout = min(fanout, max(self.group.sizes(self.adjacency.max_degree())) or 1)
+        out = self.scratch.zeros(self.nodes, width)
+        chunks = list(self.chunks(max(table.shape[1] * fanout // _SAMPLED_CHUNKS, 1)))
+        for rows in chunks + [slice(0, 0)] * (max(self.group.sizes(len(chunks))) - len(chunks)):
+            block = lasting_sample(self.adjacency, rows, self.edges(rows), keys, fanout)
+            mask = block.mask()
+            wanted, places = block.index[mask].unique(return_inverse=True)
+            block.index.masked_scatter_(mask, places)
+            out[rows] = function(self.owners.fetch(table, wanted).to(self.device), block.to(self.device))
+        return self.read(out)
+
+    def edges(self, rows: slice | None = None) -> Iterator[tuple[slice, Tensor]]:
+        """The edges that lead to `rows`, or all, in pieces, each with the row that each edge leads to."""
+        indptr, rows = self.adjacency.indptr, rows or slice(0, self.nodes)
+        for edges in self.chunks(4, range(int(indptr[rows.start]), int(indptr[rows.stop]))):
+            ends = indptr.new_tensor([edges.start, edges.stop - 1])
+            low, high = torch.searchsorted(indptr, ends, right=True).tolist()
+            counts = indptr[low - 1 : high + 1].clamp(edges.start, edges.stop).diff()
+            yield edges, torch.repeat_interleave(counts) + (low - 1)
 
     def _totals(self, weights: Tensor) -> Tensor:
         totals = torch.zeros(self.nodes, dtype=torch.float64, device=weights.device)
@@ -97,7 +120,7 @@ class Sweep:
 
     def _blocks(self, table: Tensor) -> Iterator[tuple[int, Tensor]]:
         """Every worker's rows in order, each block with its first node. Blocks fit in memory, where tables may not."""
-        group, width = self.owners.group, table.shape[1]
+        group, width = self.group, table.shape[1]
         step = max(min(_BLOCK_BYTES, *group.sizes(self.scratch.memory // 2)) // (4 * width), 1024)
         for rank, span in enumerate(self.owners.spans):
             for start in range(0, len(span), step):

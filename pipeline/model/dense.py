@@ -17,11 +17,15 @@ class Dense(nn.Linear):
         nn.init.xavier_uniform_(self.weight, gain=nn.init.calculate_gain("relu"))
 
     def forward(self, rows: Tensor) -> Tensor:
-        large = rows.dim() == 2 and len(rows) >= _PIECE_ROWS
-        if large and rows.is_cpu and rows.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-            out: Tensor = _Product.apply(rows, self.weight, self.bias)
-            return out
-        return F.linear(rows, self.weight, self.bias)
+        return linear(rows, self.weight, self.bias)
+
+
+def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    large = rows.dim() == 2 and len(rows) >= _PIECE_ROWS
+    if large and rows.is_cpu and rows.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        out: Tensor = _Product.apply(rows, weight, bias)
+        return out
+    return F.linear(rows, weight, bias)
 
 
 def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -7,14 +7,18 @@ from torch import Tensor, nn
 
 from pipeline.inference.sweep import Rows, Sweep
 from pipeline.sampling.block import Block
+from pipeline.settings import TrainSettings
 
 
 class Layer(nn.Module):
     """One step of the paper's Algorithm 1, before the non-linearity, in two forms that agree."""
 
-    def __init__(self, inputs: int, outputs: int) -> None:
+    takes_weights = False  # of the edges
+    reads_in_order = False  # so its samples are shuffled
+
+    def __init__(self, inputs: int, settings: TrainSettings) -> None:
         super().__init__()
-        self.inputs, self.outputs = inputs, outputs
+        self.inputs, self.outputs = inputs, settings.dim
 
     def forward(self, h: Tensor, block: Block) -> Tensor:
         """[S, I] to [N, O], over sampled neighbours."""
@@ -27,6 +31,8 @@ class Layer(nn.Module):
 
 class AveragingLayer(Layer):
     """A layer that sees its neighbours only through their mean, which a store can take without copying them."""
+
+    takes_weights = True
 
     def combine(self, own: Tensor, mean: Tensor, counts: Tensor) -> Tensor:
         """[N, I], [N, I] and the number of neighbours to [N, O]."""

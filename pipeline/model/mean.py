@@ -5,13 +5,14 @@ from torch import Tensor
 from pipeline.inference.sweep import Rows, Sweep
 from pipeline.model.dense import Dense
 from pipeline.model.layer import AveragingLayer
+from pipeline.settings import TrainSettings
 
 
 class Mean(AveragingLayer):
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__(inputs, outputs)
-        self.fc_neigh = Dense(inputs, outputs, bias=False)
-        self.fc_self = Dense(inputs, outputs, bias=True)
+    def __init__(self, inputs: int, settings: TrainSettings) -> None:
+        super().__init__(inputs, settings)
+        self.fc_neigh = Dense(inputs, self.outputs, bias=False)
+        self.fc_self = Dense(inputs, self.outputs)
 
     def combine(self, own: Tensor, mean: Tensor, counts: Tensor) -> Tensor:
         return self.fc_self(own) + self.fc_neigh(mean)

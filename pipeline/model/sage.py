@@ -7,12 +7,24 @@ from torch import Tensor, nn
 from partitioning.progress import track
 from pipeline.hashing import Keys, mix
 from pipeline.inference.sweep import Rows, Sweep
+from pipeline.model.attention import Attention
+from pipeline.model.gcn import Gcn
 from pipeline.model.layer import AveragingLayer, Layer
+from pipeline.model.lstm import Lstm
 from pipeline.model.mean import Mean
+from pipeline.model.meanpool import MeanPool
+from pipeline.model.pool import Pool
 from pipeline.sampling.batch import Batch, Recipe
 from pipeline.settings import TrainSettings
 
-AGGREGATORS: dict[str, type[Layer]] = {"mean": Mean}
+AGGREGATORS: dict[str, type[Layer]] = {
+    "mean": Mean,
+    "gcn": Gcn,
+    "pool": Pool,
+    "meanpool": MeanPool,
+    "lstm": Lstm,
+    "attention": Attention,
+}
 
 
 class Sage(nn.Module):
@@ -20,13 +32,13 @@ class Sage(nn.Module):
         super().__init__()
         self.fanouts, self.dim, self.dropout = settings.layer_fanouts, settings.dim, settings.dropout
         widths = [inputs] + [settings.dim] * (len(self.fanouts) - 1)
-        self.stack = [AGGREGATORS[settings.aggregator](width, settings.dim) for width in widths]
+        self.stack = [AGGREGATORS[settings.aggregator](width, settings) for width in widths]
         self.layers = nn.ModuleList(self.stack)
         self.head = nn.Linear(settings.dim, classes) if classes else None
 
     def recipe(self, max_degree: int) -> Recipe:
         fanouts = tuple(min(fanout, max(max_degree, 1)) for fanout in self.fanouts)  # more would be all padding
-        return Recipe(fanouts, means_suffice=isinstance(self.stack[0], AveragingLayer))
+        return Recipe(fanouts, isinstance(self.stack[0], AveragingLayer), shuffled=self.stack[0].reads_in_order)
 
     def forward(self, batch: Batch, keys: Keys | None = None) -> Tensor:
         """The seeds' embeddings. `keys` turns dropout on."""

@@ -26,6 +26,7 @@ class Recipe:
     fanouts: tuple[int, ...]
     means_suffice: bool  # the first layer needs only the mean of its neighbours
     fixed_shapes: bool = False
+    shuffled: bool = False
 
     def load(self, store: Store, seeds: Tensor, keys: Keys) -> Batch:
         nodes = seeds
@@ -33,6 +34,8 @@ class Recipe:
         blocks: list[Block] = []
         for layer in reversed(range(len(self.fanouts))):
             block = store.sample(nodes, self.fanouts[layer], keys.sample[layer])
+            if self.shuffled:
+                block = block.shuffle(nodes, keys.order[layer])
             layers.insert(0, nodes)
             if layer == 0 and self.means_suffice:
                 # The outer hop is most of a batch. Reduced straight from the table, it is never copied or relabelled.

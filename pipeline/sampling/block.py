@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pipeline.hashing import mix, top_bits
+
 
 @dataclass(frozen=True)
 class Block:
@@ -39,6 +41,18 @@ class Block:
         if self.consecutive:
             return (rows[len(self) :].view(*self.index.shape, rows.shape[1]) * shares[:, :, None]).sum(1)
         return F.embedding_bag(self.index, rows.float(), per_sample_weights=shares.float(), mode="sum")
+
+    def max(self, rows: Tensor) -> Tensor:
+        """[N, W]: the largest of the neighbours' `rows` in each column, or zero where there are none."""
+        starts = self.counts.cumsum(0) - self.counts
+        return F.embedding_bag(self.index[self.mask()], rows.float(), starts, mode="max")
+
+    def shuffle(self, nodes: Tensor, key: Tensor) -> "Block":
+        """Each node's neighbours in a uniformly random order, which belongs to the node and the key."""
+        ranks = top_bits(mix(mix(nodes ^ key)[:, None] + self.index), 62).masked_fill_(~self.mask(), 2**62)
+        order = ranks.argsort(1)
+        weights = None if self.weights is None else self.weights.gather(1, order)
+        return Block(self.index.gather(1, order), self.counts, weights)
 
     def relabel(self, nodes: Tensor) -> tuple[Tensor, "Block"]:
         """`nodes` followed by their other neighbours, each once, and this block as positions among those."""

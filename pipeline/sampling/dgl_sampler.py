@@ -28,7 +28,7 @@ class DglSampler:
         if block.counts.any():
             self._dgl.seed(key_of(int(key), self._rank) % 2**31)
             sampled = self._dgl.sampling.sample_neighbors(
-                self._graph, nodes.int(), fanout, copy_ndata=False, copy_edata=False
+                self._graph, nodes.int(), fanout, copy_ndata=False, copy_edata=weights is not None
             )
             # The edges come node by node, in the order asked, and an edge's id is its place in our arrays.
             mask = block.mask()

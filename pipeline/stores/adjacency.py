@@ -33,6 +33,9 @@ class Adjacency:
     def degrees(self) -> Tensor:
         return self.indptr.diff()
 
+    def max_degree(self) -> int:
+        return int(self.degrees().max()) if self.nodes else 0
+
     def of(self, span: range) -> "Adjacency":
         """The lists of some of these nodes, without a copy of the edges."""
         indptr = self.indptr[span.start - self.first : span.stop - self.first + 1]

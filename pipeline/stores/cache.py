@@ -23,16 +23,12 @@ from torch import Tensor
 from partitioning.errors import InputError
 from partitioning.manifest import fingerprint
 from partitioning.progress import log
-from partitioning.settings import Location
+from pipeline.settings import CacheSettings
 
 Chunks = Iterable[dict[str, np.ndarray]]
 _INDEX = "index.json"
 _CHECKED_AT_ONCE = 1 << 25
 _mappings: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()  # by address
-
-
-def default_cache_dir() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sagepipe"
 
 
 def as_tensor(array: np.ndarray) -> Tensor:
@@ -50,9 +46,9 @@ def release(rows: Tensor) -> None:
 
 
 class Cache:
-    def __init__(self, folder: Location | None, limit: int) -> None:
-        self.folder = Path(folder).expanduser() if folder else default_cache_dir()
-        self._entries, self._locks, self._limit = self.folder / "arrays-1", self.folder / "locks", limit
+    def __init__(self, settings: CacheSettings) -> None:
+        self.folder, self._limit = settings.cache_folder, int(settings.cache_gb * 1e9)
+        self._entries, self._locks = self.folder / "arrays-1", self.folder / "locks"
         try:
             self._entries.mkdir(parents=True, exist_ok=True)
             self._locks.mkdir(exist_ok=True)

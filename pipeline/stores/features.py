@@ -89,7 +89,10 @@ class Scaler:
         for shard in track(shards, "fit scaler", len(shards)):
             for nodes, rows in encoding.chunks(graph, shard, adjacency):
                 moments += Moments.of(rows if view.hidden is None else rows[~view.hidden[nodes.start : nodes.stop]])
-        moments = sum(group.objects(moments), nothing)
+        return cls.of(encoding, sum(group.objects(moments), nothing))
+
+    @classmethod
+    def of(cls, encoding: Encoding, moments: Moments) -> "Scaler":
         # Dividing by the values that are not zero, and not by all, gives a dense column its standard deviation and
         # leaves a rare word's 1 near 1, where standardising would blow it up to the root of the number of nodes.
         scale = (moments.squares / moments.nonzero.clamp(min=1)).sqrt()

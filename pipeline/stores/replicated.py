@@ -9,7 +9,8 @@ from pipeline.sampling.block import Block, Sampler
 
 
 class ReplicatedStore:
-    def __init__(self, sampler: Sampler, table: Tensor, group: Group, device: torch.device) -> None:
+    def __init__(self, sampler: Sampler, table: Tensor, group: Group, device: torch.device, max_degree: int) -> None:
+        self.max_degree = max_degree
         self.device, self._sampler, self._table, self._group = device, sampler, table, group
 
     def share(self, nodes: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ class Store(Protocol):
     """Nodes are int64 tensors of graph-wide numbers. All that goes in or comes out is on `device`."""
 
     device: torch.device
+    max_degree: int
 
     def share(self, nodes: Tensor) -> Tensor:
         """This worker's part of a batch that all workers know."""

@@ -16,6 +16,7 @@ from pipeline.group import Group
 from pipeline.stores.cache import as_tensor
 
 MAX_CLASSES = 20_000
+NO_CLASSES = {"classes": None, "multilabel": False, "positive_class": None}
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,11 @@ class Classes:
     def of_model(cls, manifest: dict[str, Any]) -> "Classes":
         names, positive = manifest["classes"], manifest["positive_class"]
         return cls(names, manifest["multilabel"], None if positive is None else names.index(positive))
+
+    def suit(self, graph: Graph) -> bool:
+        """Whether the graph's labels are of these classes' type."""
+        kind = pa.array(self.names).type
+        return bool(graph.manifest["label_type"] == str(pa.list_(kind) if self.multilabel else kind))
 
     def describe(self) -> dict[str, Any]:
         positive = None if self.positive is None else self.names[self.positive]

@@ -38,13 +38,11 @@ class Supervised:
         weights = (1 - self._priors) / self._priors if self._multilabel else len(known) / (count * sizes.clamp(min=1))
         self._class_weights = weights.to(device) if balanced else None
 
-    @torch.no_grad()
-    def initialise(self, network: Sage) -> None:
+    def head_bias(self) -> Tensor | None:
         """Starts the head at the classes' shares, so that the first steps need not learn that a class is rare."""
-        assert network.head is not None
-        if self._class_weights is None:
-            start = self._priors.logit() if self._multilabel else self._priors.log()
-            network.head.bias.copy_(start if self._multilabel else start - start.mean())
+        if self._class_weights is not None:
+            return None
+        return self._priors.logit() if self._multilabel else self._priors.log() - self._priors.log().mean()
 
     def expand(self, store: Store, seeds: Tensor, keys: Keys) -> Tensor:
         return seeds

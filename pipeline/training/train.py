@@ -7,29 +7,26 @@ from typing import Any
 import torch
 
 from partitioning.errors import InputError
-from partitioning.graph import TEST, VAL, Graph
+from partitioning.graph import Graph
 from partitioning.progress import log
 from partitioning.storage import Folder
-from pipeline.model.sage import Sage
+from pipeline.inference.spread import COLLAPSED, Spread
+from pipeline.model.sage import AGGREGATORS, Sage
 from pipeline.model.saved import Model
 from pipeline.sampling.choice import choose_sampler
-from pipeline.sampling.dgl_sampler import DglSampler
-from pipeline.sampling.keyed import KeyedSampler
 from pipeline.settings import TrainSettings, WorkerSettings
 from pipeline.stores.adjacency import load_adjacency
-from pipeline.stores.features import Encoding, Scaler, load_features
-from pipeline.stores.replicated import ReplicatedStore
-from pipeline.stores.view import View
+from pipeline.stores.features import Encoding, Scaler
+from pipeline.stores.opening import open_store
 from pipeline.training.checkpoint import Checkpoints
 from pipeline.training.judging import judge_exact, judge_sampled
-from pipeline.training.labels import read_labels
+from pipeline.training.labels import NO_CLASSES
 from pipeline.training.loop import Loop
-from pipeline.training.objective import Judge
 from pipeline.training.step import Learner, Step
-from pipeline.training.supervised import LabelJudge, Supervised
+from pipeline.training.task import Task, plan_task
 from pipeline.worker import Worker
 
-_MOST_VALIDATED = 200_000  # nodes after each epoch; the final scores are of all
+_COLLAPSED_WALKS = 0.02  # a rare class may rightly leave most nodes together, but walks may not
 
 
 def train(
@@ -37,62 +34,79 @@ def train(
 ) -> dict[str, Any]:
     """Every worker runs this. The first writes the weights; its result is the content of the model's manifest."""
     worker = Worker.join(graph, machine)
-    group, device, view = worker.group, worker.device, View()
-    labels = read_labels(graph, worker.owners.shards, group)
-    metric = settings.metric or ("micro_f1" if labels.classes.positive is None else "average_precision")
-    if metric in ("roc_auc", "average_precision") and labels.classes.positive is None:
-        raise InputError(f"--metric {metric} needs two classes. Use micro_f1 or macro_f1.")
-    judges: dict[str, Judge] = {
-        name: LabelJudge(labels, nodes)
-        for name, split in (("val", VAL), ("test", TEST))
-        if len(nodes := labels.nodes(split))
-    }
-    objective = Supervised(labels, settings.class_weight == "balanced", device)
-    choice = choose_sampler(settings.sampler, device, graph.edges)
-    log.info("Sampler: %s, because %s.", *choice)
-    adjacency = load_adjacency(graph, worker.held, view, worker.cache)
-    scaler = Scaler.fit(Encoding(degrees=not graph.features), graph, worker.owners.shards, view, adjacency, group)
-    dtype = torch.float32 if settings.precision == "float32" else torch.float16
-    table = load_features(graph, worker.held, scaler, view, adjacency, dtype, worker.cache).to(device)
-    sampler = DglSampler(adjacency, group.rank) if choice.name == "dgl" else KeyedSampler(adjacency.to(device))
-    store = ReplicatedStore(sampler, table, group, device)
-    with torch.random.fork_rng([]):
-        torch.manual_seed(settings.seed)
-        network = Sage(settings, len(scaler.mean), len(labels.classes.names))
-    objective.initialise(network)
-    learner = Learner(network.to(device), settings.learning_rate or 0.01, settings.weight_decay, group)
-    recipe = network.recipe(graph.manifest["max_degree"])
-    validate = None
-    if "val" in judges:
-        nodes = judges["val"].nodes
-        judge = LabelJudge(labels, nodes[:: -(-len(nodes) // _MOST_VALIDATED)].contiguous())
-        validate = functools.partial(judge_sampled, judge, network, store, recipe, settings.batch_size, group)
-    else:
-        log.warning("No validation node has a label, so the last epoch's weights are kept. See --epochs.")
-    if settings.batch_size < 128 * group.size > 256:
-        log.info("A worker's share of a batch is small. --batch-size %d would use them better.", 512 * group.size)
-    if not graph.features:
-        log.warning("There are no features, so degrees stand in. They describe a node's role, not its community.")
-    loop = Loop(
-        Step(learner, objective, store, recipe), settings, validate, metric, Checkpoints(out, run), checkpoint_seconds
-    )
-    loop.run()
-    position, steps = loop.position, loop.steps_per_epoch
-    del loop, validate, store, sampler, table, adjacency
-    model = Model(network, scaler)
-    scores = judge_exact(judges, model, worker, view) if judges else {}
+    _check(worker, settings)
+    task = plan_task(worker, settings)
+    model = _new_model(worker, task, settings)
+    history = _fit(worker, task, model, settings, Checkpoints(out, run), checkpoint_seconds)
+    spread = Spread(settings.dim, worker.device)
+    scores = judge_exact(task.judges, model, worker, task.judged_view, spread)
     return {
-        "fingerprint": model.save(out) if group.rank == 0 else None,
+        "fingerprint": model.save(out) if worker.group.rank == 0 else None,
         "settings": settings.values(TrainSettings),
-        "encoding": dataclasses.asdict(scaler.encoding),
-        **labels.classes.describe(),
-        "metric": metric,
-        "sampler": choice.name,
-        "device": device.type,
-        "workers": group.size,
-        "steps_per_epoch": steps,
-        "best_epoch": position.best_epoch,
-        "epochs": position.epochs,
+        "encoding": dataclasses.asdict(model.scaler.encoding),
+        **(task.classes.describe() if task.classes else NO_CLASSES),
+        "objective": task.name,
+        "metric": task.metric,
+        "device": worker.device.type,
+        "workers": worker.group.size,
+        **history,
         "val": scores.get("val"),
         "test": scores.get("test"),
+        "spread": spread.total(worker.group, COLLAPSED if task.name == "supervised" else _COLLAPSED_WALKS),
+    }
+
+
+def _check(worker: Worker, settings: TrainSettings) -> None:
+    graph, workers = worker.graph, worker.group.size
+    if graph.weighted and not AGGREGATORS[settings.aggregator].takes_weights:
+        able = ", ".join(name for name, layer in AGGREGATORS.items() if layer.takes_weights)
+        raise InputError(
+            f"--aggregator {settings.aggregator} cannot honour the edge weights of {graph.folder}. Use one of {able}, "
+            "or partition without --weight-column."
+        )
+    if settings.batch_size < 128 * workers > 256:
+        log.info("A worker's share of a batch is small. --batch-size %d would use them better.", 512 * workers)
+    if not graph.features:
+        log.warning("There are no features, so degrees stand in. They describe a node's role, not its community.")
+
+
+def _new_model(worker: Worker, task: Task, settings: TrainSettings) -> Model:
+    graph = worker.graph
+    encoding = Encoding(degrees=settings.degree_features or not graph.features)
+    adjacency = load_adjacency(graph, worker.held, task.view, worker.cache)
+    scaler = Scaler.fit(encoding, graph, worker.owners.shards, task.view, adjacency, worker.group)
+    with torch.random.fork_rng([]):
+        torch.manual_seed(settings.seed)
+        network = Sage(settings, len(scaler.mean), len(task.classes.names) if task.classes else 0)
+    if network.head and task.head_bias is not None:
+        network.head.bias.data.copy_(task.head_bias)
+    return Model(network, scaler)
+
+
+def _fit(
+    worker: Worker, task: Task, model: Model, settings: TrainSettings, checkpoints: Checkpoints, seconds: float
+) -> dict[str, Any]:
+    """Leaves the best weights in `model`. The stores end with it, which makes room for exact inference."""
+    network, group = model.network.to(worker.device), worker.group
+    sampler = choose_sampler(settings.sampler, worker.device, worker.graph.edges)
+    log.info("Sampler: %s, because %s.", *sampler)
+    dtype = torch.float32 if settings.precision == "float32" else torch.float16
+    opened = functools.partial(open_store, worker, scaler=model.scaler, sampler=sampler.name, dtype=dtype)
+    store, validate = opened(task.view), None
+    if task.epoch_judge:
+        judged = store if task.judged_view.key == task.view.key else opened(task.judged_view)
+        arguments = task.epoch_judge, network, judged, settings.batch_size, group
+        validate = functools.partial(judge_sampled, *arguments)
+    else:
+        why = "No validation node has a label" if task.classes else "There are too few edges to hold any out"
+        log.warning("%s, so the last epoch's weights are kept. See --epochs.", why)
+    learner = Learner(network, settings.learning_rate or task.learning_rate, settings.weight_decay, group)
+    step = Step(learner, task.objective, store, network.recipe(store.max_degree))
+    loop = Loop(step, settings, validate, task.metric, checkpoints, seconds)
+    loop.run()
+    return {
+        "sampler": sampler.name,
+        "steps_per_epoch": loop.steps_per_epoch,
+        "best_epoch": loop.position.best_epoch,
+        "epochs": loop.position.epochs,
     }

@@ -1,5 +1,6 @@
 """Small graphs from arrays, and the documented formula computed with DGL's own layers."""
 
+import contextlib
 import json
 
 import numpy as np
@@ -9,8 +10,11 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 import sagepipe
+from pipeline.group import Group
 from pipeline.sampling.dgl_import import import_dgl
 from pipeline.stores.adjacency import Adjacency
+from pipeline.stores.replicated import ReplicatedStore
+from tests.gang import on_gang
 from tests.graphs import write_tables
 
 QUICK = {"dim": 16, "epochs": 2, "device": "cpu"}
@@ -27,11 +31,14 @@ class Sample:
         linked = nodes - 5 - (nodes - 5) % classes  # the last few have no neighbours
         self.src = random.integers(linked, size=edges)
         self.dst = (self.src + classes * random.integers(nodes, size=edges) + (random.random(edges) < 0.3)) % linked
-        self.directed = False
+        self.directed, self.weights = False, None
 
     def partition(self, folder, **settings):
         nodes = {"id": np.arange(len(self.x)), "features": self.x, "label": self.labels, "split": self.split}
-        tables = write_tables(folder, nodes, {"src": self.src, "dst": self.dst})
+        edges = {"src": self.src, "dst": self.dst} | ({} if self.weights is None else {"weight": self.weights})
+        tables = write_tables(folder, nodes, edges)
+        if self.weights is not None:
+            settings["weight_column"] = "weight"
         sagepipe.partition(**tables, out=folder / "graph", directed=self.directed, **{"parts": 4} | settings)
         return folder / "graph"
 
@@ -45,7 +52,7 @@ class Sample:
         h = (torch.from_numpy(self.x) - tensors["input.mean"]) / tensors["input.scale"]
         settings = manifest(model)["settings"]
         for depth in range(layers := len(settings["fanouts"])):
-            layer, prefix = dgl.nn.SAGEConv(h.shape[1], settings["dim"], "mean"), f"layers.{depth}."
+            layer, prefix = dgl.nn.SAGEConv(h.shape[1], settings["dim"], settings["aggregator"]), f"layers.{depth}."
             layer.load_state_dict({k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)})
             h = layer(graph, h)
             h = F.normalize(h if depth == layers - 1 else h.relu())
@@ -58,6 +65,14 @@ def manifest(folder):
 
 def weights(model):
     return load_file(model / "model.safetensors")
+
+
+def on(workers):
+    return on_gang(workers) if workers > 1 else contextlib.nullcontext()
+
+
+def assert_same_weights(one, other):
+    torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=0)
 
 
 def train(graph, out, **settings):
@@ -75,3 +90,14 @@ def embed(graph, model, out, **settings):
 def adjacency_of(lists):
     indptr = torch.tensor([0, *map(len, lists)]).cumsum(0)
     return Adjacency(0, indptr, torch.tensor([node for row in lists for node in sorted(row)], dtype=torch.int32), None)
+
+
+def store_of(sampler, lists, table):
+    adjacency = adjacency_of(lists)
+    return ReplicatedStore(sampler(adjacency), table, Group(), torch.device("cpu"), adjacency.max_degree())
+
+
+def ragged(nodes=200):
+    """Neighbour lists of every length from 0 to 39."""
+    random = np.random.default_rng(0)
+    return [random.choice(nodes, node % 40, replace=False).tolist() for node in range(nodes)]

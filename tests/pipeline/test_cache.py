@@ -3,6 +3,7 @@ import os
 import numpy as np
 import pytest
 
+from pipeline.settings import CacheSettings
 from pipeline.stores.cache import Cache
 
 ROWS = np.arange(10_000, dtype=np.int32)
@@ -21,7 +22,7 @@ def built(cache, key):
 
 
 def test_the_entry_used_longest_ago_is_evicted(tmp_path):
-    cache, builds = Cache(tmp_path, int(2.5 * ROWS.nbytes)), []
+    cache, builds = Cache(CacheSettings(cache_dir=tmp_path, cache_gb=2.5e-9 * ROWS.nbytes)), []
     for key in "abacab":
         builds.append(built(cache, key))
         for rows in tmp_path.rglob("rows"):  # a minute passes
@@ -31,7 +32,7 @@ def test_the_entry_used_longest_ago_is_evicted(tmp_path):
 
 
 def test_arrays_in_use_outlive_their_entry(tmp_path):
-    cache = Cache(tmp_path, 0)
+    cache = Cache(CacheSettings(cache_dir=tmp_path, cache_gb=0))
     held = cache.get("a", ROWS.nbytes, lambda: [{"rows": ROWS}])["rows"]
     assert built(cache, "b") and built(cache, "a")
     np.testing.assert_array_equal(held, ROWS)
@@ -48,7 +49,7 @@ def test_arrays_in_use_outlive_their_entry(tmp_path):
     ids=["rows cut off", "byte changed", "index cut off", "shape changed"],
 )
 def test_a_damaged_entry_is_rebuilt(tmp_path, said, name, damage):
-    cache = Cache(tmp_path, 10**9)
+    cache = Cache(CacheSettings(cache_dir=tmp_path))
     assert built(cache, "a")
     (file,) = tmp_path.rglob(name)
     file.write_bytes(damage(file.read_bytes()))
@@ -61,7 +62,7 @@ def test_a_build_that_fails_leaves_no_entry(tmp_path):
         yield {"rows": ROWS[:10]}
         raise OSError("lost")
 
-    cache = Cache(tmp_path, 10**9)
+    cache = Cache(CacheSettings(cache_dir=tmp_path))
     with pytest.raises(OSError, match="lost"):
         cache.get("a", ROWS.nbytes, build)
     assert not list(tmp_path.rglob("rows"))

@@ -1,11 +1,9 @@
 """Sampling, and the layers on a sample, against DGL and PyG."""
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
-from pipeline.group import Group
 from pipeline.hashing import Keys
 from pipeline.model.sage import Sage
 from pipeline.sampling.batch import Recipe
@@ -13,25 +11,18 @@ from pipeline.sampling.dgl_import import import_dgl
 from pipeline.sampling.dgl_sampler import DglSampler
 from pipeline.sampling.keyed import KeyedSampler
 from pipeline.settings import TrainSettings
-from pipeline.stores.replicated import ReplicatedStore
-from tests.pipeline.helpers import adjacency_of
+from tests.pipeline.helpers import adjacency_of, ragged, store_of
 
 samplers = pytest.mark.parametrize("sampler", [DglSampler, KeyedSampler])
 
 
 def load(recipe, sampler, lists, table, seeds):
-    store = ReplicatedStore(sampler(adjacency_of(lists)), table, Group(), torch.device("cpu"))
-    return recipe.load(store, seeds, Keys(torch.tensor(7), 2))
-
-
-def ragged(nodes=200):
-    random = np.random.default_rng(0)
-    return [random.choice(nodes, node % 40, replace=False).tolist() for node in range(nodes)]
+    return recipe.load(store_of(sampler, lists, table), seeds, Keys(torch.tensor(7), 2))
 
 
 def dgl_layer(ours, h, src, dst, count):
     dgl = import_dgl()
-    layer = dgl.nn.SAGEConv(ours.inputs, ours.outputs, "mean")
+    layer = dgl.nn.SAGEConv(ours.inputs, ours.outputs, type(ours).__name__.lower())
     layer.load_state_dict(ours.state_dict())
     block = dgl.create_block((src, dst), num_src_nodes=len(h), num_dst_nodes=count)
     return layer(block, h), dict(layer.named_parameters())
@@ -46,17 +37,22 @@ def pyg_layer(ours, h, src, dst, count):
     return layer((h, h[:count]), torch.stack([src, dst])), {name: layer.get_parameter(names[name]) for name in names}
 
 
-@pytest.mark.parametrize("peer", [dgl_layer, pyg_layer])
+SHAPES = {"fused": (True, False), "gathered": (False, False), "unrolled": (True, True)}
+CASES = [("mean", peer, shape) for peer in (dgl_layer, pyg_layer) for shape in SHAPES]
+CASES += [("gcn", dgl_layer, shape) for shape in SHAPES] + [(name, dgl_layer, "gathered") for name in ("pool", "lstm")]
+
+
+@pytest.mark.parametrize(("aggregator", "peer", "shape"), CASES)
 @pytest.mark.parametrize("width", [5, 33])
-@pytest.mark.parametrize("shape", [(True, False), (False, False), (True, True)], ids=["fused", "gathered", "unrolled"])
-def test_outputs_and_gradients_equal_the_peers(peer, width, shape):
+def test_outputs_and_gradients_equal_the_peers(aggregator, peer, shape, width):
     torch.manual_seed(0)
     table, seeds = torch.randn(200, width), torch.arange(0, 200, 5)
-    network = Sage(TrainSettings(dim=16), width, 0)
-    for layer in network.layers:
-        torch.nn.init.normal_(layer.fc_self.bias)
+    network = Sage(TrainSettings(dim=16, aggregator=aggregator, lstm_dim=0), width, 0)
+    for name, parameter in network.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter)
     # A keyed sample is the same whatever the recipe, so the peer can be given the plainest form of it.
-    ours = network(load(Recipe((25, 10), *shape), KeyedSampler, ragged(), table, seeds))
+    ours = network(load(Recipe((25, 10), *SHAPES[shape]), KeyedSampler, ragged(), table, seeds))
     batch = load(Recipe((25, 10), False), KeyedSampler, ragged(), table, seeds)
     h, parameters = batch.features, {}
     for depth, (layer, block) in enumerate(zip(network.layers, batch.blocks, strict=True)):

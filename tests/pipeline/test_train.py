@@ -1,4 +1,3 @@
-import contextlib
 import itertools
 
 import numpy as np
@@ -8,17 +7,9 @@ import torch
 import sagepipe
 from pipeline.training.checkpoint import Checkpoints
 from tests.gang import on_gang
-from tests.pipeline.helpers import Sample, embed, manifest, train, weights
+from tests.pipeline.helpers import Sample, assert_same_weights, embed, manifest, on, train, weights
 
 samplers = pytest.mark.parametrize("sampler", ["dgl", "keyed"])
-
-
-def on(workers):
-    return on_gang(workers) if workers > 1 else contextlib.nullcontext()
-
-
-def assert_same_weights(one, other):
-    torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=0)
 
 
 @samplers

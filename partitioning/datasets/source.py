@@ -1,0 +1,88 @@
+"""A data set's published files on local disk: downloaded once, and unpacked for as long as they are read."""
+
+import contextlib
+import http.client
+import shutil
+import tarfile
+import tempfile
+import urllib.request
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from partitioning.errors import InputError, SagepipeError
+from partitioning.manifest import fingerprint
+from partitioning.progress import log, track
+from partitioning.storage import Folder, filesystem, is_local
+
+_MEGABYTE = 1_000_000
+_TIMEOUT_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Files:
+    origin: str
+    folder: Path
+
+    def find(self, name: str) -> Path:
+        """The file whose path ends in `name`, gzipped or not, however deep the archive keeps it."""
+        found = [*self.folder.rglob(name), *self.folder.rglob(f"{name}.gz")]
+        if not found:
+            raise InputError(f"{self.origin} has no {name}. Give this data set's archive, or the folder it unpacks to.")
+        return min(found, key=lambda path: len(path.parts))
+
+
+@contextlib.contextmanager
+def published_files(url: str, cache: Path) -> Iterator[Files]:
+    if is_local(url) and not Path(url).exists():
+        raise InputError(f"{url} does not exist. Check --from.")
+    if is_local(url) and Path(url).is_dir():
+        yield Files(url, Path(url))
+        return
+    archive = Path(url) if is_local(url) else _download(url, cache / "downloads")
+    cache.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="unpacked-", dir=cache) as folder:
+        log.info("Unpacking %s.", archive)
+        try:
+            _unpack(archive, folder)
+        except (zipfile.BadZipFile, tarfile.TarError, shutil.ReadError, EOFError):
+            if not is_local(url):
+                archive.unlink()
+            raise InputError(f"{url} is cut off, or is no zip or tar archive. Fetch it again.") from None
+        yield Files(url, Path(folder))
+
+
+def _unpack(archive: Path, folder: str) -> None:
+    if zipfile.is_zipfile(archive):
+        shutil.unpack_archive(archive, folder, "zip")
+    else:
+        shutil.unpack_archive(archive, folder, "tar", filter="data")
+
+
+def _download(url: str, downloads: Path) -> Path:
+    path = downloads / fingerprint(url)
+    if path.exists():
+        log.info("Using the copy of %s in %s.", url, downloads)
+        return path
+    log.info("Downloading %s.", url)
+    with Folder(downloads).writing(path.name) as draft:
+        if url.startswith(("http://", "https://")):
+            _fetch(url, draft)
+        else:
+            fs, remote = filesystem(url)
+            if not fs.isfile(remote):
+                raise InputError(f"{url} is no file. Away from the local disk, --from takes the data set's archive.")
+            fs.get_file(remote, str(draft))
+    return path
+
+
+def _fetch(url: str, path: Path) -> None:
+    try:
+        with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response, path.open("wb") as file:
+            megabytes = -(-(response.length or 0) // _MEGABYTE)
+            file.writelines(track(iter(lambda: response.read(_MEGABYTE), b""), "download (MB)", megabytes))
+            if response.length:
+                raise ConnectionError(f"it ended {response.length:,} bytes early")
+    except (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError) as error:
+        raise SagepipeError(f"Cannot download {url}: {error}. Try again, or give a copy with --from.") from None

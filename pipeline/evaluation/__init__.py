@@ -1,0 +1,1 @@
+"""How good embeddings are for predicting labels, beside the paper's baselines."""

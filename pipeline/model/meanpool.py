@@ -1,0 +1,29 @@
+"""h'(v) = W_self h(v) + b + W_neigh mean(relu(W_pool h(u) + b_pool) for the neighbours u of v)"""
+
+from torch import Tensor
+
+from pipeline.inference.sweep import Rows, Sweep
+from pipeline.model.dense import Dense
+from pipeline.model.layer import Layer
+from pipeline.sampling.block import Block
+from pipeline.settings import TrainSettings
+
+
+class MeanPool(Layer):
+    takes_weights = True
+
+    def __init__(self, inputs: int, settings: TrainSettings) -> None:
+        super().__init__(inputs, settings)
+        self.fc_pool = Dense(inputs, self.outputs)
+        self.fc_neigh = Dense(self.outputs, self.outputs, bias=False)
+        self.fc_self = Dense(inputs, self.outputs)
+
+    def _message(self, h: Tensor) -> Tensor:
+        return self.fc_pool(h).relu()
+
+    def forward(self, h: Tensor, block: Block) -> Tensor:
+        return self.fc_self(h[: len(block)]) + self.fc_neigh(block.sum(self._message(h), block.shares()))
+
+    def infer(self, h: Tensor, sweep: Sweep, fanout: int) -> Rows:
+        own, pooled = sweep.read(h), sweep.mean(sweep.map(self._message, h, self.outputs))
+        return lambda rows: self.fc_self(own(rows)) + self.fc_neigh(pooled(rows))

@@ -1,0 +1,104 @@
+"""What a run learns from and is judged by, given its graph and settings."""
+
+from dataclasses import dataclass
+
+import torch
+
+from partitioning.errors import InputError
+from partitioning.graph import TEST, VAL
+from pipeline.settings import TrainSettings
+from pipeline.stores.adjacency import load_adjacency
+from pipeline.stores.view import View
+from pipeline.training.labels import Classes, read_labels
+from pipeline.training.links import link_judges
+from pipeline.training.objective import Judge, Objective
+from pipeline.training.supervised import LabelJudge, Supervised
+from pipeline.training.unsupervised import Both, PaperLoss, SoftmaxLoss
+from pipeline.worker import Worker
+
+_MOST_VALIDATED = 200_000  # nodes after each epoch; the final scores are of all
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    objective: Objective
+    view: View  # what training sees
+    judged_view: View
+    judges: dict[str, Judge]  # val and test, where there are any
+    epoch_judge: Judge | None
+    metric: str
+    classes: Classes | None = None
+    head_bias: torch.Tensor | None = None
+
+    @property
+    def learning_rate(self) -> float:
+        return 0.001 if self.name == "unsupervised" else 0.01
+
+
+def plan_task(worker: Worker, settings: TrainSettings) -> Task:
+    """A collective."""
+    graph = worker.graph
+    name = settings.objective or ("supervised" if graph.labelled else "unsupervised")
+    hidden = None
+    if settings.inductive:
+        split = worker.owners.everywhere("split")
+        hidden = ((split == VAL) | (split == TEST)).numpy()
+    if name == "unsupervised":
+        return _without_labels(worker, settings, View(hidden, hold_out=True))
+    if not graph.labelled:
+        raise InputError(
+            f"--objective {name} needs labels, and {graph.folder} has none. Partition it with --label-column, or use "
+            "--objective unsupervised."
+        )
+    return _with_labels(worker, settings, View(hidden), name)
+
+
+def _with_labels(worker: Worker, settings: TrainSettings, view: View, name: str) -> Task:
+    labels = read_labels(worker.graph, worker.owners.shards, worker.group)
+    binary = labels.classes.positive is not None
+    metrics = ["average_precision", "roc_auc"] * binary + ["micro_f1", "macro_f1"]
+    metric = _metric(settings, metrics, "two classes" if binary else "these labels")
+    splits = {"val": labels.nodes(VAL), "test": labels.nodes(TEST)}
+    judges: dict[str, Judge] = {name: LabelJudge(labels, nodes) for name, nodes in splits.items() if len(nodes)}
+    val = splits["val"]
+    epoch_judge = LabelJudge(labels, val[:: -(-len(val) // _MOST_VALIDATED)].contiguous()) if len(val) else None
+    supervised = Supervised(labels, settings.class_weight == "balanced", worker.device)
+    objective: Objective = supervised
+    if name == "both":
+        walks = _walks(worker, settings, _degrees(worker, view))
+        objective = Both(supervised, walks, worker.graph.nodes, worker.device)
+    return Task(name, objective, view, View(), judges, epoch_judge, metric, labels.classes, supervised.head_bias())
+
+
+def _without_labels(worker: Worker, settings: TrainSettings, view: View) -> Task:
+    metric = _metric(settings, ["mrr", "roc_auc"], "--objective unsupervised")
+    if settings.class_weight:
+        raise InputError("--class-weight needs labels to learn from, and the objective is unsupervised. Leave it out.")
+    degrees = _degrees(worker, view)
+    judges: dict[str, Judge] = {**link_judges(worker, view, degrees)}
+    return Task("unsupervised", _walks(worker, settings, degrees), view, view, judges, judges.get("val"), metric)
+
+
+def _metric(settings: TrainSettings, possible: list[str], case: str) -> str:
+    if settings.metric not in (None, *possible):
+        needs = "held-out edges" if settings.metric == "mrr" else "labels" if "f1" in settings.metric else "two classes"
+        raise InputError(f"--metric {settings.metric} needs {needs}. With {case}, use {' or '.join(possible)}.")
+    return settings.metric or possible[0]
+
+
+def _degrees(worker: Worker, view: View) -> torch.Tensor:
+    adjacency = load_adjacency(worker.graph, worker.held, view, worker.cache)
+    degrees = worker.group.concat(adjacency.of(worker.owners.span).degrees().int())
+    if not degrees.any():
+        raise InputError(
+            f"Training sees no edges in {worker.graph.folder}, so there are no walks to learn from. Check the edge "
+            "table and --inductive, or give labels and use --objective supervised."
+        )
+    return degrees
+
+
+def _walks(worker: Worker, settings: TrainSettings, degrees: torch.Tensor) -> Objective:
+    loss = SoftmaxLoss if settings.walk_loss == "softmax" else PaperLoss
+    objective: Objective = loss(degrees, settings, worker.group, worker.device)
+    return objective
