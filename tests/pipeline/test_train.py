@@ -68,10 +68,10 @@ def test_constant_and_almost_always_zero_columns_scale_safely(tmp_path):
 
 
 def test_rare_positives_are_found(tmp_path):
-    sample = Sample(nodes=10_000, edges=20_000)
-    sample.labels = np.arange(10_000) < 30
-    sample.split[:30] = ["train"] * 18 + ["val"] * 6 + ["test"] * 6
-    sample.x[:30, 4:7] += 3
+    sample = Sample(nodes=30_000, edges=60_000)
+    sample.labels = np.arange(30_000) < 90
+    sample.split[:90] = ["train"] * 54 + ["val"] * 18 + ["test"] * 18
+    sample.x[:90, 4:7] += 3
     result = train(sample.partition(tmp_path), tmp_path / "model", epochs=None)
     assert manifest(tmp_path / "model")["metric"] == "average_precision"
     assert result["test"]["average_precision"] > 0.7
