@@ -104,6 +104,9 @@ class WorkerSettings(CacheSettings):
     device: Literal["auto", "cpu", "cuda"] = field(
         default="auto", metadata=about("auto takes GPUs where there are any.")
     )
+    placement: Literal["auto", "device", "host"] = field(
+        default="auto", metadata=about("Where a GPU's graph lives. auto puts on it what fits, the edges first.")
+    )
     memory_gb: float | None = field(
         default=None,
         metadata=about("Memory to plan with on each machine. [default: all, or the container's limit]", low=0),

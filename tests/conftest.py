@@ -1,10 +1,15 @@
 """What all tests share: a cache of their own, and one Ray cluster for those that ask for it."""
 
 import dataclasses
+import os
 
 import pytest
+import torch
 
 from jobs.cluster.connect import already_connected, private_cluster
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # which Triton reads when it is first imported
 
 
 @pytest.hookimpl(trylast=True)

@@ -79,7 +79,7 @@ def _local_gpus(device: str, workers: int | None) -> int:
         return 0
     import torch
 
-    from pipeline.worker import choose_device
+    from pipeline.device import choose_device
 
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if not gpus:

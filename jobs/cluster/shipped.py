@@ -49,7 +49,7 @@ class Foreman:
         # Checkpoints are ours, so that a run without Ray has them too. Ray Train keeps only its own notes here.
         with tempfile.TemporaryDirectory(prefix="train-", dir=ray.get_runtime_context().get_temp_dir()) as notes:
             TorchTrainer(
-                lambda: _work(parcel, foreman, threads),
+                lambda: _work(parcel, foreman, threads, gpu),
                 scaling_config=ScalingConfig(num_workers=workers, use_gpu=gpu, resources_per_worker={"CPU": threads}),
                 torch_config=TorchConfig(backend="nccl" if gpu else "gloo", timeout_s=timeout),
                 run_config=RunConfig(storage_path=notes),
@@ -72,8 +72,14 @@ class _Forward(logging.Handler):
         ray.get(self._foreman.post.remote("log", (record.levelno, record.getMessage(), extra)))
 
 
-def _work(parcel: Parcel, foreman: Any, threads: int) -> None:
+def _work(parcel: Parcel, foreman: Any, threads: int, gpu: bool) -> None:
     import torch
+    from ray.train.torch import get_device
+
+    if gpu:
+        torch.cuda.set_device(get_device())
+    else:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a GPU that Ray did not give us is another job's
 
     first = torch.distributed.get_rank() == 0
     log = logging.getLogger("sagepipe")

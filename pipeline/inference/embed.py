@@ -1,5 +1,6 @@
 """Every node through the model, and out to Parquet under the user's ids: one file for each shard of the graph."""
 
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -14,10 +15,12 @@ from partitioning.errors import InputError
 from partitioning.graph import Graph
 from partitioning.progress import track
 from partitioning.storage import Folder
+from pipeline.device import to_host_later
 from pipeline.inference.exact import infer_all
 from pipeline.inference.spread import Spread
 from pipeline.model.saved import Model
 from pipeline.settings import WorkerSettings
+from pipeline.stores.placement import explaining_out_of_memory
 from pipeline.stores.view import View
 from pipeline.training.labels import Classes
 from pipeline.worker import Worker
@@ -44,34 +47,44 @@ def embed(
     model = Model.load(model_folder, manifest)
     classes = Classes.of_model(manifest) if predictions else None
     written = set(out.names())
-    shards = [shard for shard in worker.owners.shards if graph.manifest["shards"][shard]["nodes"]]
+    shards = [shard for shard in worker.shards if graph.manifest["shards"][shard]["nodes"]]
     missing = [shard for shard in shards if part_file(shard) not in written]
     if any(worker.group.sizes(len(missing))):
-        sweep, embeddings = infer_all(worker, model, View())
-        first, dim = worker.owners.span.start, model.network.dim
-        spread = Spread(dim, worker.device)
-        with ThreadPoolExecutor(_WRITERS) as writers:
-            pending: list[Future[None]] = []
-            for shard in track(missing, "write embeddings", len(missing)):
-                span = graph.span(range(shard, shard + 1))
-                chunks = [embeddings(rows) for rows in sweep.chunks(dim, range(span.start - first, span.stop - first))]
-                columns = {"embedding": torch.cat(chunks)}
-                spread.add(columns["embedding"])
-                if classes and model.network.head:
-                    columns["probabilities"] = classes.probabilities(model.network.head(columns["embedding"]))
-                pending.append(writers.submit(_write, graph, shard, columns, classes, out))
-                if len(pending) > _WRITERS:
-                    pending.pop(0).result()
-            for future in pending:
-                future.result()
-        spread.total(worker.group)
+        with explaining_out_of_memory(worker, "add --workers"):
+            _write_shards(worker, model, missing, classes, out)
     files = [name for names in worker.group.objects([part_file(shard) for shard in shards]) for name in names]
     return {"nodes": graph.nodes, "dim": model.network.dim, "files": files}
 
 
-def _write(graph: Graph, shard: int, tensors: dict[str, Tensor], classes: Classes | None, out: Folder) -> None:
+def _write_shards(worker: Worker, model: Model, shards: list[int], classes: Classes | None, out: Folder) -> None:
+    """While one shard's last layer is computed, those before it are copied from the device and written."""
+    sweep, embeddings = infer_all(worker, model, View())
+    graph, first, dim = worker.graph, worker.owners.span.start, model.network.dim
+    spread = Spread(dim, worker.device)
+    with ThreadPoolExecutor(_WRITERS) as writers:
+        pending: list[Future[None]] = []
+        for shard in track(shards, "write embeddings", len(shards)):
+            span = graph.span(range(shard, shard + 1))
+            z = torch.cat(
+                [embeddings(rows) for rows in sweep.chunks(dim, range(span.start - first, span.stop - first))]
+            )
+            spread.add(z)
+            columns = {"embedding": to_host_later(z)}
+            if classes and model.network.head:
+                columns["probabilities"] = to_host_later(classes.probabilities(model.network.head(z)))
+            pending.append(writers.submit(_write, graph, shard, columns, classes, out))
+            if len(pending) > _WRITERS:
+                pending.pop(0).result()
+        for future in pending:
+            future.result()
+    spread.total(worker.group)
+
+
+def _write(
+    graph: Graph, shard: int, tensors: dict[str, Callable[[], Tensor]], classes: Classes | None, out: Folder
+) -> None:
     ids = graph.read_nodes(shard, ["id"])["id"]
-    values = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
+    values = {name: tensor().numpy() for name, tensor in tensors.items()}
     if not np.isfinite(values["embedding"]).all():
         node = ids[int(np.argmin(np.isfinite(values["embedding"]).all(axis=1)))].as_py()
         raise InputError(

@@ -6,6 +6,7 @@ from pipeline.inference.sweep import Rows, Sweep
 from pipeline.model.saved import Model
 from pipeline.stores.adjacency import load_adjacency
 from pipeline.stores.features import load_features
+from pipeline.stores.placement import HOST, fits
 from pipeline.stores.scratch import Scratch
 from pipeline.stores.view import View
 from pipeline.worker import Worker
@@ -17,11 +18,14 @@ def infer_all(worker: Worker, model: Model, view: View) -> tuple[Sweep, Rows]:
     """A collective: the embeddings of this worker's nodes, to be read in the chunks of the sweep."""
     graph, span = worker.graph, worker.owners.span
     adjacency = load_adjacency(graph, worker.held, view, worker.cache)
-    scratch = Scratch(worker.cache.folder, int(_SHARE_FOR_LAYERS * worker.memory), worker.device)
-    sweep = Sweep(adjacency.of(span).to(worker.device), worker.owners, scratch, worker.device)
+    network, adjacency_here = model.network.to(worker.device), adjacency.of(span)
+    size = 2 * adjacency_here.nbytes + 4 * len(span) * network.inference_width
+    home = worker.device if fits(worker, "edges and layers", size) else HOST
+    scratch = Scratch(worker.cache.folder, int(_SHARE_FOR_LAYERS * worker.memory), home)
+    sweep = Sweep(adjacency_here.to(home), worker.owners, lambda: worker.everywhere("key"), scratch, worker.device)
 
     def features() -> torch.Tensor:  # held by no name here, so that it is unmapped after the first layer
         table = load_features(graph, worker.held, model.scaler, view, adjacency, torch.float32, worker.cache)
-        return table[span.start - adjacency.first : span.stop - adjacency.first].to(worker.device)
+        return table[span.start - adjacency.first : span.stop - adjacency.first].to(home)
 
-    return sweep, model.network.to(worker.device).infer(features(), sweep)
+    return sweep, network.infer(features(), sweep)

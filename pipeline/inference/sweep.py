@@ -29,12 +29,16 @@ _EDGES_PER_STRIPE = 1 << 25
 
 
 class Sweep:
-    def __init__(self, adjacency: Adjacency, owners: Owners, scratch: Scratch, device: torch.device) -> None:
+    def __init__(
+        self, adjacency: Adjacency, owners: Owners, keys: Callable[[], Tensor], scratch: Scratch, device: torch.device
+    ) -> None:
+        """Edges and tables are where `scratch` is, and layers compute on `device`. `keys` reads all nodes' keys."""
+        self._keys = keys
         self.adjacency, self.owners, self.scratch, self.device = adjacency, owners, scratch, device
         self.group, self.nodes = owners.group, adjacency.nodes
         self.degrees = adjacency.degrees()
         # On a CPU the nodes take turns, so that only some of their edges are in this process at once.
-        turns = -(-len(adjacency.indices) // _EDGES_PER_STRIPE) if device.type == "cpu" else 1
+        turns = -(-len(adjacency.indices) // _EDGES_PER_STRIPE) if scratch.device.type == "cpu" else 1
         self._stripes = [self.nodes * turn // max(turns, 1) for turn in range(turns + 1)]
 
     def chunks(self, width: int, rows: range | None = None) -> Iterator[slice]:
@@ -79,7 +83,7 @@ class Sweep:
 
     def over_sample(self, function: Callable[[Tensor, Block], Tensor], table: Tensor, fanout: int, width: int) -> Rows:
         """`function(rows, block)` for each node's lasting sample, whose rows are fetched from their owners."""
-        keys = self.owners.keys().to(table.device)
+        keys = self._keys().to(table.device)
         fanout = min(fanout, max(self.group.sizes(self.adjacency.max_degree())) or 1)
         out = self.scratch.zeros(self.nodes, width)
         chunks = list(self.chunks(max(table.shape[1] * fanout // _SAMPLED_CHUNKS, 1)))

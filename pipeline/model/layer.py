@@ -19,6 +19,7 @@ class Layer(nn.Module):
     def __init__(self, inputs: int, settings: TrainSettings) -> None:
         super().__init__()
         self.inputs, self.outputs = inputs, settings.dim
+        self.working_width = 2 * self.outputs  # of the tables that `infer` makes
 
     def forward(self, h: Tensor, block: Block) -> Tensor:
         """[S, I] to [N, O], over sampled neighbours."""

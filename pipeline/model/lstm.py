@@ -23,6 +23,7 @@ class Lstm(Layer):
     def __init__(self, inputs: int, settings: TrainSettings) -> None:
         super().__init__(inputs, settings)
         self.hidden = settings.lstm_dim or inputs
+        self.working_width = 5 * self.hidden
         self.lstm = nn.LSTM(inputs, self.hidden)
         self.fc_neigh = Dense(self.hidden, self.outputs, bias=False)
         self.fc_self = Dense(inputs, self.outputs)

@@ -14,6 +14,7 @@ class Pool(Layer):
 
     def __init__(self, inputs: int, settings: TrainSettings) -> None:
         super().__init__(inputs, settings)
+        self.working_width = 2 * inputs
         self.fc_pool = Dense(inputs, inputs)
         self.fc_neigh = Dense(inputs, self.outputs, bias=False)
         self.fc_self = Dense(inputs, self.outputs)

@@ -36,6 +36,11 @@ class Sage(nn.Module):
         self.layers = nn.ModuleList(self.stack)
         self.head = nn.Linear(settings.dim, classes) if classes else None
 
+    @property
+    def inference_width(self) -> int:
+        """The most floats that whole-graph inference holds for a node: a layer's input, working tables and output."""
+        return max(layer.inputs + layer.working_width + layer.outputs for layer in self.stack)
+
     def recipe(self, max_degree: int) -> Recipe:
         fanouts = tuple(min(fanout, max(max_degree, 1)) for fanout in self.fanouts)  # more would be all padding
         return Recipe(fanouts, isinstance(self.stack[0], AveragingLayer), shuffled=self.stack[0].reads_in_order)

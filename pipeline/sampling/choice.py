@@ -1,5 +1,6 @@
 """Which sampler runs, and why."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ class Choice(NamedTuple):
     reason: str
 
 
+@functools.cache
 def dgl_obstacle(device: torch.device) -> str | None:
     """Why DGL cannot sample on `device`, found by trying."""
     try:

@@ -14,12 +14,17 @@ MAX_EDGES = 2**31 - 1  # DGL wants offsets as narrow as the indices, and wider i
 class DglSampler:
     """Bare `sample_neighbors`, because the blocks of DGL's `NeighborSampler` do not repeat on several threads."""
 
-    def __init__(self, adjacency: Adjacency, rank: int = 0) -> None:
+    def __init__(self, adjacency: Adjacency, rank: int = 0, device: torch.device | None = None) -> None:
+        """It samples on `device`. A GPU reads an `adjacency` that is in host memory through a pinned copy."""
         self._dgl, self._adjacency, self._rank = import_dgl(), adjacency, rank
-        self._device = adjacency.indices.device
-        arrays = (adjacency.indptr.int(), adjacency.indices, adjacency.indices.new_empty(0))
+        self._device = device or adjacency.indices.device
+        pinned = self._device.type == "cuda" and adjacency.indices.is_cpu
+        indices = adjacency.indices.clone() if pinned else adjacency.indices  # a mapped file cannot be pinned
+        arrays = (adjacency.indptr.int(), indices, indices.new_empty(0))
         self._graph = self._dgl.graph(("csc", arrays), num_nodes=adjacency.nodes, idtype=torch.int32).formats("csc")
-        self._degrees = adjacency.degrees()
+        if pinned:
+            self._graph.pin_memory_()
+        self._degrees = adjacency.degrees().to(self._device)
 
     def __call__(self, nodes: Tensor, fanout: int, key: Tensor) -> Block:
         nodes, weights = nodes.to(self._device), self._adjacency.weights
@@ -34,5 +39,6 @@ class DglSampler:
             mask = block.mask()
             index.masked_scatter_(mask, sampled.edges(order="eid")[0].long())
             if block.weights is not None and weights is not None:
-                block.weights.masked_scatter_(mask, weights[sampled.edata[self._dgl.EID].long()])
+                edges = sampled.edata[self._dgl.EID].long().to(weights.device)
+                block.weights.masked_scatter_(mask, weights[edges].to(self._device))
         return block

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pipeline.sampling.block import Block
+from pipeline.stores.table import FeatureTable
 
 
 class Store(Protocol):
@@ -13,6 +14,7 @@ class Store(Protocol):
 
     device: torch.device
     max_degree: int
+    table: FeatureTable  # the features that this worker holds
 
     def share(self, nodes: Tensor) -> Tensor:
         """This worker's part of a batch that all workers know."""

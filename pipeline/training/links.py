@@ -53,7 +53,7 @@ def link_judges(worker: Worker, view: View, degrees: Tensor) -> dict[str, LinkJu
     """A collective: judges of the validation and test halves of the held-out edges, where there are any."""
     below = np.uint64(min(_MOST_EDGES / int(degrees.sum()), 0.5) * 2**64)
     found = [np.empty((0, 3), np.int64)]
-    for shard in track(worker.owners.shards, "hold out edges", len(worker.owners.shards)):
+    for shard in track(worker.shards, "hold out edges", len(worker.shards)):
         for edges in map(view.held_out_edges, worker.graph.read_edges(shard)):
             hashes = pair_hashes(edges)
             found.append(np.stack([edges.dst, edges.src, (hashes % 2).astype(np.int64)], 1)[hashes < below])

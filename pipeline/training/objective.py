@@ -13,6 +13,7 @@ from pipeline.training.scores import Scores
 
 class Objective(Protocol):
     seeds: Tensor  # all that an epoch goes through, the same on every worker
+    collective: bool  # `loss` talks to the other workers
 
     def expand(self, store: Store, seeds: Tensor, keys: Keys) -> Tensor:
         """The nodes whose embeddings the loss needs: `seeds`, and then any others."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from pipeline.device import narrowed
 from pipeline.group import Group
 from pipeline.hashing import Keys
 from pipeline.model.sage import Sage
@@ -60,23 +61,34 @@ class Loaded:
 
 
 class Step:
-    def __init__(self, learner: Learner, objective: Objective, store: Store, recipe: Recipe) -> None:
+    def __init__(
+        self, learner: Learner, objective: Objective, store: Store, recipe: Recipe, bfloat16: bool = False
+    ) -> None:
         self.learner, self.objective, self.store, self.recipe = learner, objective, store, recipe
+        self._bfloat16 = bfloat16
 
     def __call__(self, batch: Tensor, key: int) -> None:
         """Trains on a global batch of seeds. A worker whose share is empty takes the step too."""
+        self.learn(self.load_share(batch, key))
+
+    def load_share(self, batch: Tensor, key: int) -> Loaded:
         seeds = self.store.share(batch)
         weights = torch.full((len(seeds),), 1 / len(batch), device=seeds.device)
-        self.differentiate(self.load(seeds, weights, torch.full((), key, device=seeds.device)))
+        return self.load(seeds, weights, torch.full((), key, device=seeds.device), self.recipe)
+
+    def load(self, seeds: Tensor, weights: Tensor, key: Tensor, recipe: Recipe) -> Loaded:
+        keys = Keys(key, len(recipe.fanouts))
+        nodes = self.objective.expand(self.store, seeds, keys)
+        return Loaded(seeds, weights, keys, recipe.load(self.store, nodes, keys))
+
+    def learn(self, loaded: Loaded) -> None:
+        self.differentiate(loaded)
         self.learner.synchronise()
         self.learner.update()
 
-    def load(self, seeds: Tensor, weights: Tensor, key: Tensor) -> Loaded:
-        keys = Keys(key, len(self.recipe.fanouts))
-        nodes = self.objective.expand(self.store, seeds, keys)
-        return Loaded(seeds, weights, keys, self.recipe.load(self.store, nodes, keys))
-
     def differentiate(self, loaded: Loaded) -> None:
         network = self.learner.network
-        z = network(loaded.batch, loaded.keys)
-        self.learner.backward(self.objective.loss(network, z, loaded.seeds, loaded.weights))
+        with narrowed(self.store.device, self._bfloat16):
+            z = network(loaded.batch, loaded.keys)
+            loss = self.objective.loss(network, z, loaded.seeds, loaded.weights)
+        self.learner.backward(loss)

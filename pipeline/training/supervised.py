@@ -27,6 +27,8 @@ def _losses(logits: Tensor, targets: Tensor, class_weights: Tensor | None = None
 
 
 class Supervised:
+    collective = False
+
     def __init__(self, labels: Labels, balanced: bool, device: torch.device) -> None:
         self.seeds = labels.nodes(TRAIN)
         known, count = labels.values[self.seeds], len(labels.classes.names)

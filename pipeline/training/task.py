@@ -42,7 +42,7 @@ def plan_task(worker: Worker, settings: TrainSettings) -> Task:
     name = settings.objective or ("supervised" if graph.labelled else "unsupervised")
     hidden = None
     if settings.inductive:
-        split = worker.owners.everywhere("split")
+        split = worker.everywhere("split")
         hidden = ((split == VAL) | (split == TEST)).numpy()
     if name == "unsupervised":
         return _without_labels(worker, settings, View(hidden, hold_out=True))
@@ -55,7 +55,7 @@ def plan_task(worker: Worker, settings: TrainSettings) -> Task:
 
 
 def _with_labels(worker: Worker, settings: TrainSettings, view: View, name: str) -> Task:
-    labels = read_labels(worker.graph, worker.owners.shards, worker.group)
+    labels = read_labels(worker.graph, worker.shards, worker.group)
     binary = labels.classes.positive is not None
     metrics = ["average_precision", "roc_auc"] * binary + ["micro_f1", "macro_f1"]
     metric = _metric(settings, metrics, "two classes" if binary else "these labels")

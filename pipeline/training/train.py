@@ -18,11 +18,13 @@ from pipeline.settings import TrainSettings, WorkerSettings
 from pipeline.stores.adjacency import load_adjacency
 from pipeline.stores.features import Encoding, Scaler
 from pipeline.stores.opening import open_store
+from pipeline.stores.placement import explaining_out_of_memory
 from pipeline.training.checkpoint import Checkpoints
+from pipeline.training.gpu_steps import choose_step
 from pipeline.training.judging import judge_exact, judge_sampled
 from pipeline.training.labels import NO_CLASSES
 from pipeline.training.loop import Loop
-from pipeline.training.step import Learner, Step
+from pipeline.training.step import Learner
 from pipeline.training.task import Task, plan_task
 from pipeline.worker import Worker
 
@@ -37,9 +39,10 @@ def train(
     _check(worker, settings)
     task = plan_task(worker, settings)
     model = _new_model(worker, task, settings)
-    history = _fit(worker, task, model, settings, Checkpoints(out, run), checkpoint_seconds)
     spread = Spread(settings.dim, worker.device)
-    scores = judge_exact(task.judges, model, worker, task.judged_view, spread)
+    with explaining_out_of_memory(worker, "lower --batch-size or --fanouts"):
+        history = _fit(worker, task, model, settings, Checkpoints(out, run), checkpoint_seconds)
+        scores = judge_exact(task.judges, model, worker, task.judged_view, spread)
     return {
         "fingerprint": model.save(out) if worker.group.rank == 0 else None,
         "settings": settings.values(TrainSettings),
@@ -74,7 +77,7 @@ def _new_model(worker: Worker, task: Task, settings: TrainSettings) -> Model:
     graph = worker.graph
     encoding = Encoding(degrees=settings.degree_features or not graph.features)
     adjacency = load_adjacency(graph, worker.held, task.view, worker.cache)
-    scaler = Scaler.fit(encoding, graph, worker.owners.shards, task.view, adjacency, worker.group)
+    scaler = Scaler.fit(encoding, graph, worker.shards, task.view, adjacency, worker.group)
     with torch.random.fork_rng([]):
         torch.manual_seed(settings.seed)
         network = Sage(settings, len(scaler.mean), len(task.classes.names) if task.classes else 0)
@@ -101,7 +104,7 @@ def _fit(
         why = "No validation node has a label" if task.classes else "There are too few edges to hold any out"
         log.warning("%s, so the last epoch's weights are kept. See --epochs.", why)
     learner = Learner(network, settings.learning_rate or task.learning_rate, settings.weight_decay, group)
-    step = Step(learner, task.objective, store, network.recipe(store.max_degree))
+    step = choose_step(learner, task.objective, store, sampler.name, settings)
     loop = Loop(step, settings, validate, task.metric, checkpoints, seconds)
     loop.run()
     return {

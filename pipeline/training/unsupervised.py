@@ -34,6 +34,8 @@ class Walks:
 class SoftmaxLoss(Walks):
     """Each seed must pick the end of its own walk from the ends of the whole batch's."""
 
+    collective = True
+
     def loss(self, network: Sage, z: Tensor, seeds: Tensor, weights: Tensor) -> Tensor:
         weights, count = weights * self._walks[seeds], len(seeds)
         sizes = self._group.sizes(count) if self._group.size > 1 else [count]
@@ -48,6 +50,8 @@ class SoftmaxLoss(Walks):
 
 class PaperLoss(Walks):
     """-log s(z_u . z_v) - sum(log s(-z_u . z_n)), with s the sigmoid and negatives n drawn by degree^0.75."""
+
+    collective = False
 
     def __init__(self, degrees: Tensor, settings: TrainSettings, group: Group, device: torch.device) -> None:
         super().__init__(degrees, settings, group, device)
@@ -70,7 +74,7 @@ class Both:
 
     def __init__(self, supervised: Objective, walks: Objective, nodes: int, device: torch.device) -> None:
         self.seeds = torch.cat([supervised.seeds, walks.seeds]).unique()
-        self._supervised, self._walks = supervised, walks
+        self._supervised, self._walks, self.collective = supervised, walks, walks.collective
         # However few of the seeds are labelled, their loss counts as much as the walks'.
         share = len(supervised.seeds) / len(self.seeds)
         self._labelled = torch.zeros(nodes).index_fill_(0, supervised.seeds, 1 / share).to(device)

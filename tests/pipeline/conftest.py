@@ -18,9 +18,10 @@ def model(graph):
 
 
 @pytest.fixture
-def said(caplog):
+def said(caplog, monkeypatch):
     """`said.text` is what the jobs have logged."""
     log = logging.getLogger("sagepipe")
+    monkeypatch.setattr(log, "propagate", False)
     log.addHandler(caplog.handler)
     with caplog.at_level(logging.INFO, log.name):
         yield caplog

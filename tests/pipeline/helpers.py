@@ -14,6 +14,7 @@ from pipeline.group import Group
 from pipeline.sampling.dgl_import import import_dgl
 from pipeline.stores.adjacency import Adjacency
 from pipeline.stores.replicated import ReplicatedStore
+from pipeline.stores.table import FeatureTable
 from tests.gang import on_gang
 from tests.graphs import write_tables
 
@@ -94,7 +95,7 @@ def adjacency_of(lists):
 
 def store_of(sampler, lists, table):
     adjacency = adjacency_of(lists)
-    return ReplicatedStore(sampler(adjacency), table, Group(), torch.device("cpu"), adjacency.max_degree())
+    return ReplicatedStore(sampler(adjacency), FeatureTable(table, table.device), Group(), adjacency.max_degree())
 
 
 def ragged(nodes=200):

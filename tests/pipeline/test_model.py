@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from scipy.stats import chisquare
 
 from pipeline.hashing import Keys
 from pipeline.model.sage import Sage
@@ -94,6 +95,14 @@ def test_a_sample_is_distinct_neighbours_and_repeats_with_its_key(sampler):
 
 
 @samplers
-def test_every_neighbour_is_as_likely(sampler):
-    block = sampler(adjacency_of([range(20)] * 4000))(torch.arange(4000), 5, torch.tensor(3))
-    assert (block.index.flatten().bincount(minlength=20) - 1000).abs().max() < 140  # five standard deviations
+def test_chi_square_finds_every_set_of_neighbours_as_likely(sampler):
+    """Over nodes under one key, and over keys for one node: each of the 35 sets of three among seven."""
+    sample = sampler(adjacency_of([range(7)] * 7000))
+    over_nodes = sample(torch.arange(7000), 3, torch.tensor(3)).index
+    over_keys = torch.cat(
+        [sample(torch.tensor([5]), 3, Keys(torch.tensor(key), 1).sample[0]).index for key in range(700)]
+    )
+    for index in (over_nodes, over_keys):
+        counts = (2**index).sum(1).unique(return_counts=True)[1]
+        assert len(counts) == 35
+        assert chisquare(counts).pvalue > 0.001

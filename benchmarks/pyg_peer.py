@@ -1,0 +1,36 @@
+"""GraphSAGE as someone who knows PyG would train it on a GPU: trimmed `SAGEConv` layers, bfloat16 and fused Adam."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch_geometric.nn import SAGEConv
+
+from pipeline.device import has_bfloat16, narrowed
+from pipeline.hashing import Keys
+from pipeline.sampling.batch import Recipe
+from pipeline.stores.store import Store
+
+
+class PygStep:
+    """`store` gives it sampled blocks and gathered features. Each layer computes only the nodes that the next reads."""
+
+    def __init__(self, store: Store, labels: Tensor, fanouts: tuple[int, ...], dim: int) -> None:
+        self._store, self._labels, self._recipe = store, labels.long().to(store.device), Recipe(fanouts, False)
+        widths = [store.table.rows.shape[1]] + [dim] * (len(fanouts) - 1)
+        self._layers = nn.ModuleList(SAGEConv(width, dim) for width in widths).to(store.device)
+        self._head = nn.Linear(dim, int(labels.max()) + 1).to(store.device)
+        self._adam = torch.optim.Adam([*self._layers.parameters(), *self._head.parameters()], 0.01, fused=True)
+
+    def __call__(self, seeds: Tensor, key: int) -> None:
+        device, depth = self._store.device, len(self._layers)
+        batch = self._recipe.load(self._store, seeds, Keys(torch.full((), key, device=device), depth))
+        h = batch.features
+        with narrowed(device, has_bfloat16(device)):
+            for number, (layer, block) in enumerate(zip(self._layers, batch.blocks, strict=True), 1):
+                dst, place = block.mask().nonzero().unbind(1)
+                h = layer((h, h[: len(block)]), torch.stack([block.index[dst, place], dst]))
+                h = F.normalize(h if number == depth else h.relu())
+            loss = F.cross_entropy(self._head(h), self._labels[seeds])
+        self._adam.zero_grad()
+        loss.backward()
+        self._adam.step()

@@ -1,0 +1,24 @@
+"""Compiles the Triton kernels ahead of time, with no GPU. It needs a process in which Triton does not interpret."""
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from pipeline.kernels import gpu
+
+FOLD = "*fp32 *i64 *i64 *i64 *fp32 i32 *i32 *fp32"
+VARIANTS = [
+    *((gpu.pick_kernel, "*i64 *i64 *i64 *i64 i32", gpu.pick_constants(fanout)) for fanout in (1, 25)),
+    (gpu.sum_rows_kernel, "*fp32 *fp16 *i64 *fp32", gpu.row_constants(602) | {"FANOUT": 25}),
+    (gpu.sum_rows_kernel, "*fp32 *fp32 *i64 *fp32", gpu.row_constants(1) | {"FANOUT": 1, "ROWS": 1}),
+    *(
+        (gpu.fold_kernel, FOLD, gpu.row_constants(width) | {"WEIGHTED": weighted, "LARGEST": largest})
+        for width, weighted, largest in [(256, False, False), (7, True, False), (602, False, True)]
+    ),
+]
+
+for kernel, types, constants in VARIANTS:
+    signature = dict(zip(kernel.arg_names, types.split() + ["constexpr"] * len(constants), strict=True))
+    for sm in (80, 90):
+        assert triton.compile(ASTSource(kernel, signature, constants), GPUTarget("cuda", sm, 32)).asm["cubin"]
+        print(f"{kernel.__name__} sm_{sm}")
