@@ -19,5 +19,9 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+# A real S3 server for the tests. Without micromamba, or `weed` on the PATH, those tests are skipped.
+.venv/seaweedfs: | install
+	if command -v micromamba; then micromamba create -q -y -p $(CURDIR)/$@ -c conda-forge seaweedfs=4.18; fi
+
+test: lint .venv/seaweedfs
 	$(BIN)/pytest

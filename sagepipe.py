@@ -31,6 +31,7 @@ from jobs.commands.evaluate import evaluate  # noqa: E402
 from jobs.commands.info import info  # noqa: E402
 from jobs.commands.partition import partition  # noqa: E402
 from jobs.commands.run import run  # noqa: E402
+from jobs.commands.submit import submit  # noqa: E402
 from jobs.commands.train import train  # noqa: E402
 from partitioning.errors import BusyError, InputError, SagepipeError  # noqa: E402
 
@@ -46,6 +47,7 @@ __all__ = [
     "info",
     "partition",
     "run",
+    "submit",
     "train",
 ]
 

@@ -26,7 +26,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from benchmarks.measure import cores
+from partitioning.machine import cores
 from pipeline.sampling.dgl_import import import_dgl
 
 BATCH_SIZE = 512

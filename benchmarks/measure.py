@@ -21,6 +21,8 @@ from typing import Any
 
 import psutil
 
+from partitioning.machine import cores
+
 ROOT = Path(__file__).resolve().parent.parent
 POLL_SECONDS = 0.1
 MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
@@ -82,10 +84,6 @@ def _watch(root: psutil.Process, samples: list[int], finished: threading.Event) 
                 with contextlib.suppress(psutil.Error):
                     total += process.memory_info().rss
         samples.append(total)
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def machine() -> str:

@@ -19,9 +19,9 @@ import click
 from jobs.job import REQUESTS, Result
 from jobs.summary import summary
 from partitioning.errors import SagepipeError
-from partitioning.settings import alternatives, flag
+from partitioning.settings import alternatives, flag, repeatable
 
-COMMANDS = ("run", "partition", "train", "embed", "evaluate", "dataset", "info", "doctor", "demo")
+COMMANDS = ("run", "partition", "train", "embed", "evaluate", "dataset", "submit", "info", "doctor", "demo")
 _HELP = """GraphSAGE for graphs that live in Parquet.
 
 \b
@@ -42,7 +42,7 @@ class _InOrder(click.Group):
 def _parameter(field: dataclasses.Field[Any]) -> click.Parameter:
     """Values stay text, and absent ones None: the request converts and checks them, and knows the defaults."""
     if not field.kw_only:
-        return click.Argument([field.name])
+        return click.Argument([field.name], nargs=-1 if repeatable(field) else 1)
     kind, text = alternatives(field.type)[0], field.metadata["help"]
     if kind is bool:
         return click.Option([flag(field.name)], is_flag=True, default=None, help=text)
@@ -59,7 +59,7 @@ def _parameter(field: dataclasses.Field[Any]) -> click.Parameter:
 def _command(name: str, function: Callable[..., Result]) -> click.Command:
     def call(as_json: bool, **given: Any) -> None:
         try:
-            result = function(**{key: _single(key, value) for key, value in given.items() if value not in (None, ())})
+            result = function(**arguments(name, given))
         except SagepipeError as error:
             if given["verbose"]:
                 traceback.print_exc()
@@ -74,12 +74,18 @@ def _command(name: str, function: Callable[..., Result]) -> click.Command:
     return click.Command(name, callback=call, params=parameters, help=text, short_help=text.split(".")[0] + ".")
 
 
-def _single(name: str, value: Any) -> Any:
-    if not isinstance(value, tuple):
-        return value
-    if len(set(value)) > 1:
-        raise click.UsageError(f"{flag(name)} is given more than once.")
-    return value[0]
+def arguments(command: str, given: dict[str, Any]) -> dict[str, Any]:
+    """What click parsed, as the arguments of the command's function."""
+    values = {}
+    for field in dataclasses.fields(REQUESTS[command]):
+        if (value := given[field.name]) in (None, ()):
+            continue
+        if isinstance(value, tuple) and not repeatable(field):
+            if len(set(value)) > 1:
+                raise click.UsageError(f"{flag(field.name)} is given more than once.")
+            value = value[0]
+        values[field.name] = value
+    return values
 
 
 def parser() -> click.Group:

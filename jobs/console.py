@@ -26,7 +26,8 @@ class Lines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not hasattr(record, "progress") or time.monotonic() - self._spoke_at > _SECONDS_BETWEEN_LINES:
             self._spoke_at = time.monotonic()
-            print(time.strftime("%H:%M:%S"), _text(record), file=sys.stderr, flush=True)
+            stamp = "" if hasattr(record, "verbatim") else time.strftime("%H:%M:%S ")
+            print(stamp + _text(record), file=sys.stderr, flush=True)
 
 
 class Bars(logging.Handler):

@@ -31,7 +31,7 @@ def job(request: Callable[P, R]) -> Callable[[Callable[[R], Result]], Callable[P
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> Result:
             started = time.monotonic()
-            built = _build(request, args, kwargs)
+            built = build_request(request, args, kwargs)
             with console(built.quiet):
                 try:
                     return timed(function(built), started)
@@ -48,7 +48,7 @@ def timed(result: Result, started: float) -> Result:
     return {**result, "seconds": round(time.monotonic() - started, 3)}
 
 
-def _build(request: Any, args: tuple[Any, ...], given: dict[str, Any]) -> Any:
+def build_request(request: Any, args: tuple[Any, ...], given: dict[str, Any]) -> Any:
     fields = dataclasses.fields(request)
     if given.get("config"):
         names = {field.name for field in fields}
@@ -66,9 +66,14 @@ def read_config(url: Any) -> dict[str, Any]:
 
     from partitioning.storage import filesystem
 
+    class Loader(yaml.SafeLoader):
+        """Numbers and dates stay text until a setting reads them. YAML would take `2:4` for 124, and `010` for 8."""
+
+    for kind in ("int", "float", "timestamp"):
+        Loader.add_constructor(f"tag:yaml.org,2002:{kind}", Loader.construct_yaml_str)
     fs, path = filesystem(str(url))
     try:
-        settings = yaml.safe_load(fs.cat_file(path)) or {}
+        settings = yaml.load(fs.cat_file(path), Loader) or {}
     except (FileNotFoundError, IsADirectoryError):
         raise InputError(f"--config {url} is no file. Check the path.") from None
     except yaml.YAMLError as error:
@@ -94,5 +99,9 @@ def _explained(error: OSError) -> SagepipeError:
     if isinstance(error, PermissionError | NotADirectoryError) or error.errno == errno.EROFS:
         return InputError(
             f"Access was refused{where}: {error.strerror or error}. Check the path, and your rights or keys."
+        )
+    if isinstance(error, FileNotFoundError):
+        return InputError(
+            f"Nothing is found{where}: {error.strerror or error}. Check the path, and that its bucket exists."
         )
     return SagepipeError(f"Storage failed{where}: {error.strerror or error}. The same command resumes.")

@@ -52,7 +52,8 @@ class Lease:
         self._name = f"{int(before[-1].split('.')[0]) + 1 if before else 1:09}.claim"
         claim = {"token": self._token, "host": socket.gethostname(), "machine": _machine(), "pid": os.getpid()}
         claim |= {"expires": time.time() + self._seconds}
-        if not self._folder.create(self._name, json.dumps(claim).encode()) or not self._held():
+        self._folder.create(self._name, json.dumps(claim).encode())
+        if not self._held():
             raise BusyError(f"Another run has just taken {self._out}. Wait for it to end.")
         for name in self._folder.names():
             if name != self._name:

@@ -53,6 +53,11 @@ def produce(
         return manifest
 
 
+def shared(out: Folder, *inputs: Folder) -> list[str]:
+    """Files that show whether another machine sees a job's folders, while `produce` holds `out`."""
+    return [f"{out}/{CLAIM}", f"{out}/{LOCK}", *(f"{folder}/{MANIFEST}" for folder in inputs)]
+
+
 def _remove(out: Folder, patterns: list[str]) -> None:
     names = out.names()
     for pattern in patterns:  # in order, so that a manifest is gone before what it describes

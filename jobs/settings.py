@@ -1,8 +1,12 @@
 """The settings that jobs share: how they talk, where they run, and how they treat their output."""
 
+import re
 from dataclasses import dataclass, field
 
+from partitioning.errors import InputError
 from partitioning.settings import Location, Settings, about
+
+MAX_WORKERS = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,9 +20,14 @@ class JobSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class LaunchSettings(JobSettings):
-    workers: int | None = field(
+    workers: int | str | None = field(
         default=None,
-        metadata=about("More than one run on Ray. [default: one a GPU; with no GPU, one a machine]", low=1, high=4096),
+        metadata=about(
+            "More than one run on Ray; MIN:MAX takes what there is. [default: one a GPU; with no GPU, one a machine]",
+            low=1,
+            high=MAX_WORKERS,
+            metavar="N|MIN:MAX",
+        ),
     )
     threads: int | None = field(
         default=None, metadata=about("CPU threads of each worker. [default: its share of the cores]", low=1)
@@ -28,6 +37,21 @@ class LaunchSettings(JobSettings):
         metadata=about("A running Ray cluster: HOST:PORT or auto. [default: $RAY_ADDRESS]", metavar="ADDRESS"),
     )
     wait_seconds: float = field(default=600, metadata=about("How long a cluster gets to provide the workers.", low=1))
+    max_restarts: int = field(default=3, metadata=about("How often a job goes on after losing a worker.", low=0))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.worker_range()
+
+    def worker_range(self) -> tuple[int, int] | None:
+        if self.workers is None:
+            return None
+        found = re.fullmatch(r"([0-9]+)(?::([0-9]+))?", str(self.workers))
+        if not found or not 1 <= int(found[1]) <= int(found[2] or found[1]) <= MAX_WORKERS:
+            raise InputError(
+                f"--workers must be a whole number from 1 to {MAX_WORKERS}, or MIN:MAX, not {self.workers!r}."
+            )
+        return int(found[1]), int(found[2] or found[1])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """A job's result as a person reads it."""
 
+import json
 from typing import Any
 
 from jobs.job import Result
@@ -20,6 +21,10 @@ def summary(command: str, result: Result) -> str:
         )
     if command == "embed":
         return "embeddings  {path}: {nodes:,} nodes, {dim} wide ({seconds:.1f} s)".format(**result)
+    if command == "submit":
+        if "result" in result:  # the submitted command had --json
+            return json.dumps(result["result"])
+        return result.get("logs", "") + f"job {result['job_id']}: {result['status'].lower()}"
     if command == "dataset":
         return "tables      {path}: {nodes:,} nodes, {edges:,} edge rows ({seconds:.1f} s)".format(**result)
     if command == "evaluate":

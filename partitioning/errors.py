@@ -17,3 +17,7 @@ class BusyError(SagepipeError):
     """Another run holds the output."""
 
     exit_status = 4
+
+
+def error_for(exit_status: int | None) -> type[SagepipeError]:
+    return next((kind for kind in SagepipeError.__subclasses__() if kind.exit_status == exit_status), SagepipeError)

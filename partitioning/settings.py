@@ -35,6 +35,12 @@ def shown(field: dataclasses.Field[Any]) -> str:
     return flag(field.name) if field.kw_only else field.name.upper()
 
 
+def repeatable(field: dataclasses.Field[Any]) -> bool:
+    """Its values may hold commas, so there is a word on the command line for each."""
+    several = any(get_origin(kind) is tuple for kind in alternatives(field.type))
+    return several and field.metadata["metavar"] in ("URL", "COMMAND")
+
+
 def alternatives(annotation: Any) -> tuple[Any, ...]:
     """The members of a union, or the one type."""
     return get_args(annotation) if get_origin(annotation) in (Union, types.UnionType) else (annotation,)
@@ -69,13 +75,15 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
     for kind in kinds:
         if get_origin(kind) is tuple:
             return tuple(_scalar(field, get_args(kind)[0], item) for item in _items(field, value))
+    if int in kinds and not (str in kinds and isinstance(value, str)):
+        return _scalar(field, int, value)
     return _scalar(field, str if str in kinds else kinds[0], value)
 
 
 def _items(field: dataclasses.Field[Any], value: Any) -> list[Any]:
     if isinstance(value, tuple | list):
         return list(value)
-    if isinstance(value, str) and field.metadata["metavar"] != "URL":  # a path may hold a comma
+    if isinstance(value, str) and not repeatable(field):
         return [item.strip() for item in value.split(",")] if value else []
     return [value]
 
@@ -144,4 +152,6 @@ class TableSettings(Settings):
 @dataclass(frozen=True, kw_only=True)
 class PartitionSettings(TableSettings):
     parts: int = dataclasses.field(default=8, metadata=about("Parts to cut the graph into.", low=1, high=MAX_PARTS))
-    method: Literal["hash"] = dataclasses.field(default="hash", metadata=about("How nodes are assigned to parts."))
+    method: Literal["hash", "metis"] = dataclasses.field(
+        default="hash", metadata=about("metis keeps neighbours in one part, and needs pymetis.")
+    )

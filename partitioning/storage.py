@@ -8,20 +8,26 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from partitioning.errors import InputError
+from partitioning.patience import PatientFileSystem
 
 
 def filesystem(url: str) -> tuple[Any, str]:
     """The fsspec file system of `url`, and the path in it."""
     try:
-        return fsspec.core.url_to_fs(url, use_listings_cache=False)
+        fs, path = fsspec.core.url_to_fs(url, use_listings_cache=False)
     except (ImportError, ValueError) as error:
         raise InputError(f"Cannot open {url}: {error}.") from None
+    return fs if is_local(url) else PatientFileSystem(fs), path
+
+
+def first_missing(urls: list[str]) -> str | None:
+    return next((url for url in urls if not Folder(url).exists()), None)
 
 
 def is_local(url: str) -> bool:
@@ -65,11 +71,6 @@ class Folder:
             return []
         return sorted(entry.rsplit("/", 1)[-1] for entry in entries if entry != path.rstrip("/"))
 
-    def open(self, name: str) -> IO[bytes]:
-        fs, path = self._at(name)
-        file: IO[bytes] = fs.open(path, "rb")
-        return file
-
     def read(self, name: str, start: int | None = None, stop: int | None = None) -> bytes:
         fs, path = self._at(name)
         data: bytes = fs.cat_file(path, start=start, end=stop)
@@ -103,8 +104,8 @@ class Folder:
     def write_json(self, name: str, value: Any) -> None:
         self.write(name, json.dumps(value, indent=1, allow_nan=False).encode())
 
-    def create(self, name: str, data: bytes) -> bool:
-        """Writes `name` unless it exists, as one step where the store can. Says whether it did."""
+    def create(self, name: str, data: bytes) -> None:
+        """Writes `name` unless it exists, as one step where the store can."""
         fs, path = self._at(name)
         try:
             if is_local(self.url):
@@ -114,10 +115,8 @@ class Folder:
             else:
                 fs.pipe_file(path, data, mode="create")
         except OSError:
-            if fs.exists(path):  # stores report a lost race under various errors
-                return False
-            raise
-        return True
+            if not fs.exists(path):  # stores report a lost race under various errors
+                raise
 
     def remove(self, name: str = "") -> None:
         """Removes a file or a whole folder, if it is there."""

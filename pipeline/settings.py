@@ -104,6 +104,10 @@ class WorkerSettings(CacheSettings):
     device: Literal["auto", "cpu", "cuda"] = field(
         default="auto", metadata=about("auto takes GPUs where there are any.")
     )
+    store: Literal["auto", "replicated", "partitioned"] = field(
+        default="auto",
+        metadata=about("Each machine holds the whole graph, or each worker its parts. auto replicates if that fits."),
+    )
     placement: Literal["auto", "device", "host"] = field(
         default="auto", metadata=about("Where a GPU's graph lives. auto puts on it what fits, the edges first.")
     )

@@ -1,28 +1,21 @@
 """One worker's place in a job: its group, device, memory, cache and share of the graph."""
 
-import os
 import socket
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
 
 from partitioning.graph import Graph
+from partitioning.machine import machine_memory
+from partitioning.progress import log
 from pipeline.device import choose_device
 from pipeline.group import Group
 from pipeline.settings import WorkerSettings
 from pipeline.stores.cache import Cache, as_tensor
 from pipeline.stores.owners import Owners
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-
-
-def machine_memory() -> int:
-    """Bytes of memory in this machine, or in this container if that is less."""
-    limits = [Path(path).read_text().strip() for path in _CONTAINER_LIMITS if os.path.exists(path)]
-    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([installed, *(int(limit) for limit in limits if limit.isdigit())])
+_SHARE_FOR_GRAPH = 0.7  # of a machine's memory
 
 
 @dataclass(frozen=True)
@@ -35,20 +28,36 @@ class Worker:
     owners: Owners
     shards: range  # its own, which are none if there are more workers than shards
     memory: int  # this worker's share of its machine's, in bytes
-    held: range  # the shards that it can read without asking another worker
+    partitioned: bool
 
     @classmethod
-    def join(cls, graph: Graph, settings: WorkerSettings) -> "Worker":
-        """A collective."""
+    def join(cls, graph: Graph, settings: WorkerSettings, dim: int) -> "Worker":
+        """A collective. `dim` is the width of the model's layers."""
         group, host = Group(), socket.gethostname()
         memory = machine_memory() if settings.memory_gb is None else int(settings.memory_gb * 1e9)
-        hosts = group.objects(host)
+        share = memory // group.objects(host).count(host)
         runs = [range(*(len(graph.shards) * at // group.size for at in (r, r + 1))) for r in range(group.size)]
         owners, device = Owners([graph.span(shards) for shards in runs], group), choose_device(settings.device)
-        share = memory // hosts.count(host)
-        return cls(graph, settings, group, device, Cache(settings), owners, runs[group.rank], share, graph.shards)
+        partitioned = _partition(graph, settings, dim, min(group.sizes(memory)), group.size)
+        return cls(graph, settings, group, device, Cache(settings), owners, runs[group.rank], share, partitioned)
+
+    @property
+    def held(self) -> range:
+        """The shards that it can read without asking another worker."""
+        return self.shards if self.partitioned else self.graph.shards
 
     def everywhere(self, column: str) -> torch.Tensor:
         """A collective: a numeric column of the nodes' shards, for all nodes."""
         values = self.graph.read_column(self.shards, column).to_numpy()
         return self.group.concat(as_tensor(values.view(np.int64) if values.dtype == np.uint64 else values))
+
+
+def _partition(graph: Graph, settings: WorkerSettings, dim: int, memory: int, workers: int) -> bool:
+    if settings.store != "auto":
+        return settings.store == "partitioned"
+    size = (4 + 4 * graph.weighted) * graph.edges + graph.nodes * (8 + 4 * graph.features + 3 * 4 * dim)
+    if size <= _SHARE_FOR_GRAPH * memory:
+        return False
+    outcome = "so each worker holds only its parts" if workers > 1 else "so it works from disk. More would be faster"
+    log.info("The graph and its layers take %.1f GB and a machine has %.1f, %s.", size / 1e9, memory / 1e9, outcome)
+    return workers > 1

@@ -7,9 +7,19 @@ import pytest
 import torch
 
 from jobs.cluster.connect import already_connected, private_cluster
+from tests.s3 import S3Server
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # which Triton reads when it is first imported
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="three hosts, and every one of the random kills")
+
+
+@pytest.fixture(scope="session")
+def full(request):
+    return request.config.getoption("--full")
 
 
 @pytest.hookimpl(trylast=True)
@@ -42,3 +52,17 @@ def cluster(own_environment):
         parcel = remote._parcel
         patch.setattr(remote, "_parcel", lambda *given: dataclasses.replace(parcel(*given), environment=environment))
         yield
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    with S3Server(tmp_path_factory.mktemp("s3")) as server, pytest.MonkeyPatch.context() as patch:
+        for name, value in server.environment.items():
+            patch.setenv(name, value)
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server, tmp_path):
+    """The URL of an empty folder on that server."""
+    return f"s3://lake/{tmp_path.name}"

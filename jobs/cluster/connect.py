@@ -14,7 +14,7 @@ from typing import Any
 from partitioning.errors import InputError, SagepipeError
 from partitioning.progress import log
 
-_NO_REPORTS = {
+NO_REPORTS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
@@ -27,7 +27,7 @@ def already_connected() -> bool:
 
 
 @contextlib.contextmanager
-def _environment(**values: str) -> Iterator[None]:
+def environment(**values: str) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:
@@ -40,7 +40,7 @@ def _environment(**values: str) -> Iterator[None]:
                 os.environ[name] = value
 
 
-def _import_ray() -> Any:
+def import_ray() -> Any:
     try:
         import ray
     except ImportError:
@@ -66,8 +66,8 @@ def private_cluster(cpus: int, verbose: bool) -> Iterator[dict[str, str]]:
     log.info("Starting Ray on this machine.")
     home = str(Path.home())
     with (
-        _environment(
-            **_NO_REPORTS,
+        environment(
+            **NO_REPORTS,
             RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
             RAY_AUTH_MODE="token",
             RAY_AUTH_TOKEN=_token(),
@@ -76,12 +76,12 @@ def private_cluster(cpus: int, verbose: bool) -> Iterator[dict[str, str]]:
         # Not $TMPDIR, which may be too long a path for Ray's sockets.
         tempfile.TemporaryDirectory(prefix="sagepipe-", dir="/tmp", ignore_cleanup_errors=True) as scratch,
     ):
-        ray = _import_ray()
+        ray = import_ray()
         ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # for a program that imported Ray before it called us
         # With this file in its home, a head does not ask the clouds' metadata addresses where it is.
         Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
         try:
-            with _environment(HOME=scratch), contextlib.redirect_stdout(sys.stderr):
+            with environment(HOME=scratch), contextlib.redirect_stdout(sys.stderr):
                 ray.init(
                     address="local",
                     num_cpus=cpus,
@@ -98,9 +98,12 @@ def private_cluster(cpus: int, verbose: bool) -> Iterator[dict[str, str]]:
 @contextlib.contextmanager
 def attached(address: str, verbose: bool) -> Iterator[dict[str, str]]:
     if "://" in address:
-        raise InputError(f"--address {address}: give the head's HOST:PORT, or auto, from a machine of the cluster.")
-    with _environment(**_NO_REPORTS):
-        ray = _import_ray()
+        raise InputError(
+            f"--address {address}: give the head's HOST:PORT, or auto, from a machine of the cluster. "
+            "From elsewhere, use `sagepipe submit`."
+        )
+    with environment(**NO_REPORTS):
+        ray = import_ray()
         try:
             ray.init(address=address, **_logging(verbose))
         except (ConnectionError, ValueError, ray.exceptions.RayError) as error:

@@ -7,15 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 from jobs.cluster.connect import already_connected, attached, private_cluster
+from jobs.cluster.gang import plan_gang
 from jobs.settings import LaunchSettings
 from partitioning.build.tasks import RunTasks, in_threads
-from partitioning.errors import InputError
+from partitioning.errors import InputError, SagepipeError
+from partitioning.machine import cores
+from partitioning.progress import log
 
 _MAX_PARTITION_THREADS = 16  # each holds a few hundred megabytes
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_TASKS_NEED = ["numpy", "pyarrow", "fsspec", "click", "psutil"]
+_GANGS_NEED = [*_TASKS_NEED, "torch", "safetensors"]
 
 
 class Launcher(contextlib.ExitStack):
@@ -25,41 +26,63 @@ class Launcher(contextlib.ExitStack):
         self._address = settings.address or os.environ.get("RAY_ADDRESS")
         self._on_cluster = bool(self._address) or already_connected()
         self._environment: dict[str, str] | None = None
+        self._wanted = settings.worker_range()
+        self.restarts = 0
 
     def check(self, device: str) -> None:
         """Refuses at once a device that a later job would."""
         if device == "cuda" and not self._on_cluster:
-            _local_gpus(device, self._settings.workers)
+            self._local_workers(device)
 
-    def tasks(self) -> RunTasks:
-        settings = self._settings
-        if not self._on_cluster and (settings.workers or 1) == 1:
+    def tasks(self, urls: list[str]) -> RunTasks:
+        """`urls` are files that every machine must see."""
+        settings, workers = self._settings, self._wanted[1] if self._wanted else 1
+        if not self._on_cluster and workers == 1:
             return in_threads(settings.threads or min(cores(), _MAX_PARTITION_THREADS))
-        environment = self._connect(settings.workers or 1)
+        environment = self._connect(workers)
         from jobs.cluster import remote
 
-        at_once = max(int(sum(machine["CPU"] for machine in remote.machines())), settings.workers or 1)
-        return functools.partial(remote.run_tasks, at_once=at_once, environment=environment)
+        if self._on_cluster:
+            remote.check_machines(_TASKS_NEED, urls, environment)
+        return functools.partial(remote.run_tasks, workers=workers, settings=settings, environment=environment)
 
-    def gang(self, function: Callable[[], Any], device: str) -> Any:
-        """Runs `function` on all workers at once, and returns the first's result."""
-        settings = self._settings
-        workers, gpus = settings.workers, 0
+    def gang(self, function: Callable[[], Any], device: str, urls: list[str]) -> Any:
+        """Runs `function` on all workers at once, and returns the first's result. After a loss, it runs again."""
+        settings, wanted, threads = self._settings, self._wanted, self._settings.threads
         if not self._on_cluster:
-            gpus = _local_gpus(device, workers)
-            workers = workers or gpus or 1
+            wanted = (workers := self._local_workers(device), workers)
             if workers == 1:
-                return _run_here(function, settings.threads)
-        environment = self._connect(workers or 1)
+                return _run_here(function, threads)
+        environment = self._connect(wanted[1] if wanted else 1)
         from jobs.cluster import remote
 
-        machines = remote.machines()
-        if self._on_cluster and device != "cpu":
-            gpus = int(sum(machine.get("GPU", 0) for machine in machines))
-        workers = workers or gpus or max(len(machines), 1)
-        gpu = bool(gpus) or device == "cuda"
-        threads = settings.threads or _threads(machines, workers, gpu)
-        return remote.run_gang(function, remote.Gang(workers, threads, gpu), settings.wait_seconds, environment)
+        if self._on_cluster:
+            remote.check_machines(_GANGS_NEED, urls, environment)
+        restarts = 0
+        while True:
+            plan = functools.partial(plan_gang, wanted=wanted, threads=threads, device=device)
+            try:
+                return remote.run_gang(function, plan, settings.wait_seconds, environment)
+            except remote.GangLost as lost:
+                restarts += 1
+                if restarts > settings.max_restarts:
+                    raise SagepipeError(
+                        f"The workers failed {restarts} times, which is more than --max-restarts allows. The same "
+                        f"command resumes. The last failure: {lost}"
+                    ) from lost
+                log.warning(
+                    "%s Going on from what was saved (restart %d of %d).", lost, restarts, settings.max_restarts
+                )
+                # Other threads or another device would round differently.
+                threads, device = lost.gang.threads, "cuda" if lost.gang.gpu else "cpu"
+                self.restarts += 1
+
+    def _local_workers(self, device: str) -> int:
+        gpus = _local_gpus(device)
+        low, high = self._wanted or (1, gpus or 1)
+        if low > gpus > 0:
+            raise InputError(f"--workers {low} needs a GPU for each, and this machine has {gpus}. Or use --device cpu.")
+        return max(low, min(high, gpus or cores() // (self._settings.threads or 1)))
 
     def _connect(self, workers: int) -> dict[str, str]:
         if self._environment is None:
@@ -74,19 +97,14 @@ class Launcher(contextlib.ExitStack):
         return self._environment
 
 
-def _local_gpus(device: str, workers: int | None) -> int:
+def _local_gpus(device: str) -> int:
     if device == "cpu":
         return 0
     import torch
 
     from pipeline.device import choose_device
 
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if not gpus:
-        choose_device(device)  # which refuses cuda
-    elif (workers or 1) > gpus:
-        raise InputError(f"--workers {workers} needs a GPU for each, and this machine has {gpus}. Or use --device cpu.")
-    return gpus
+    return torch.cuda.device_count() if choose_device(device).type == "cuda" else 0
 
 
 def _run_here(function: Callable[[], Any], threads: int | None) -> Any:
@@ -98,13 +116,3 @@ def _run_here(function: Callable[[], Any], threads: int | None) -> Any:
         return function()
     finally:
         torch.set_num_threads(before)
-
-
-def _threads(machines: list[dict[str, float]], workers: int, gpu: bool) -> int:
-    """The most CPUs a worker at which all the workers still fit."""
-
-    def room(threads: int) -> float:
-        return sum(min(machine["CPU"] // threads, machine.get("GPU", 0) if gpu else workers) for machine in machines)
-
-    most = int(max((machine["CPU"] // max(machine.get("GPU", 1) if gpu else 1, 1) for machine in machines), default=1))
-    return next((threads for threads in range(most, 1, -1) if room(threads) >= workers), 1)

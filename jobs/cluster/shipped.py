@@ -5,6 +5,7 @@ code arrives as bytes, which are opened only after `import sagepipe` has claimed
 """
 
 import importlib
+import importlib.util
 import logging
 import os
 import pickle
@@ -32,6 +33,19 @@ class Parcel:
 
 def run_task(parcel: Parcel) -> Any:
     return parcel.open()()
+
+
+def check(modules: list[str], find_missing_file: Parcel) -> str | None:
+    """What is wrong with this machine, as the end of a sentence."""
+    if lacking := [name for name in modules if not importlib.util.find_spec(name)]:
+        return f"lacks {', '.join(lacking)}. Install sagepipe, which brings them, on every machine."
+    try:
+        missing = run_task(find_missing_file)
+    except ImportError as error:
+        return f"cannot import sagepipe ({error}). Install this version there, or use `sagepipe submit`."
+    except (OSError, ValueError) as error:
+        return f"cannot read the storage: {error}"
+    return missing and f"does not see {missing}. Use storage that all machines share, such as S3."
 
 
 class Foreman:

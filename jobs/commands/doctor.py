@@ -6,9 +6,9 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from jobs.cluster.launcher import cores
 from jobs.job import Result, job
 from jobs.settings import JobSettings
+from partitioning.machine import cores, machine_memory
 from pipeline.settings import WorkerSettings
 
 _PACKAGES = {
@@ -55,7 +55,6 @@ def _devices(request: DoctorRequest, fixes: list[str]) -> Result:
 
     from pipeline.sampling.choice import choose_sampler
     from pipeline.stores.cache import Cache
-    from pipeline.worker import machine_memory
 
     gpus = [torch.cuda.get_device_properties(number) for number in range(torch.cuda.device_count())]
     if not gpus and (request.device == "cuda" or shutil.which("nvidia-smi")):

@@ -6,7 +6,7 @@ from typing import Any
 
 from jobs.cluster.launcher import Launcher
 from jobs.job import Result, job
-from jobs.output import produce
+from jobs.output import produce, shared
 from jobs.settings import LaunchSettings, OutputSettings
 from partitioning.errors import InputError
 from partitioning.manifest import read_manifest
@@ -55,7 +55,8 @@ def make_embeddings(
 
     def make() -> dict[str, Any]:
         arguments = graph, model_folder, model, out, request.predictions, request.on_workers()
-        content: dict[str, Any] = launcher.gang(functools.partial(_on_worker, *arguments), request.device)
+        work = functools.partial(_on_worker, *arguments)
+        content: dict[str, Any] = launcher.gang(work, request.device, shared(out, graph.folder, model_folder))
         classes = {
             key: model[key] if request.predictions else None for key in ("classes", "multilabel", "positive_class")
         }

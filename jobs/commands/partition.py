@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from jobs.cluster.launcher import Launcher
 from jobs.job import Result, job
-from jobs.output import produce
+from jobs.output import produce, shared
 from jobs.settings import LaunchSettings, OutputSettings
 from partitioning.errors import InputError
 from partitioning.progress import log
@@ -55,7 +55,8 @@ def make_graph(
             raise InputError(f"The output {out} and the table {url} lie one in the other. Give another output.")
     plan = Plan.of(inputs, settings)
     made_from = inputs.versions() | settings.changed(PartitionSettings)
-    manifest = produce(out, "graph", made_from, output, lambda: build_graph(plan, out, launcher.tasks()))
+    urls = [*shared(out), inputs.nodes[0].url, inputs.edges[0].url]
+    manifest = produce(out, "graph", made_from, output, lambda: build_graph(plan, out, launcher.tasks(urls)))
     _profile(manifest)
     return {"path": out.url, **{key: manifest[key] for key in ("nodes", "edges", "features", "dropped")}}
 

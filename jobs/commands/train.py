@@ -6,7 +6,7 @@ from typing import Any
 
 from jobs.cluster.launcher import Launcher
 from jobs.job import Result, job
-from jobs.output import produce
+from jobs.output import produce, shared
 from jobs.settings import LaunchSettings, OutputSettings
 from partitioning.manifest import fingerprint
 from partitioning.progress import log
@@ -48,9 +48,10 @@ def make_model(graph_folder: Folder, out: Folder, request: Training, launcher: L
 
     def make() -> dict[str, Any]:
         arguments = graph, out, fingerprint(made_from), settings, request.on_workers(), request.checkpoint_seconds
-        content: dict[str, Any] = launcher.gang(functools.partial(_on_worker, *arguments), request.device)
+        restarts, work = launcher.restarts, functools.partial(_on_worker, *arguments)
+        content: dict[str, Any] = launcher.gang(work, request.device, shared(out, graph.folder))
         tables = {key: graph.manifest[key] for key in ("tables", "feature_widths")}
-        return content | tables | {"graph": graph.fingerprint, "restarts": 0}
+        return content | tables | {"graph": graph.fingerprint, "restarts": launcher.restarts - restarts}
 
     model = produce(out, "model", made_from, request, make)
     log.info("Kept epoch %d of %d.", model["best_epoch"], len(model["epochs"]))
@@ -60,7 +61,7 @@ def make_model(graph_folder: Folder, out: Folder, request: Training, launcher: L
         "epoch_seconds": [epoch["seconds"] for epoch in model["epochs"]],
         **{
             key: model[key]
-            for key in ("steps_per_epoch", "best_epoch", "restarts", "sampler", "workers", "val", "test")
+            for key in ("steps_per_epoch", "best_epoch", "restarts", "sampler", "store", "workers", "val", "test")
         },
     }
 

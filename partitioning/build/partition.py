@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from partitioning.build import edges as edge_tasks
+from partitioning.build import metis
 from partitioning.build.nodes import node_schema, scatter_nodes, sort_nodes
 from partitioning.build.runs import EDGES_PER_RUN, Run, merge_edges, stretches
-from partitioning.build.shuffle import SPILL_BYTES, by_bucket
-from partitioning.build.tasks import RunTasks, Stages
+from partitioning.build.shuffle import SPILL_BYTES, Spill, by_bucket
+from partitioning.build.tasks import RunTasks, Stages, in_threads
 from partitioning.errors import InputError
-from partitioning.graph import MAX_NODES, SPLITS
+from partitioning.graph import MAX_NODES, SPLITS, Graph
 from partitioning.manifest import fingerprint
 from partitioning.progress import log
 from partitioning.settings import PartitionSettings, TableSettings
@@ -66,6 +67,8 @@ class Plan:
         nodes, edges = Table.open(inputs.nodes_url, inputs.nodes), Table.open(inputs.edges_url, inputs.edges)
         if nodes.rows > MAX_NODES:
             raise InputError(f"{nodes.url} has {nodes.rows:,} nodes, and the limit is {MAX_NODES:,}.")
+        if settings.method == "metis":
+            metis.check_possible(nodes.rows, edges.rows)
         plan = cls(inputs, settings, nodes, edges, node_columns(nodes, settings), edge_columns(edges, settings))
         if unused := unused_numbers(nodes, plan.node_columns):
             listed = ", ".join(unused[:12]) + (f" and {len(unused) - 12} more" if len(unused) > 12 else "")
@@ -84,15 +87,31 @@ class Plan:
 
 def build_graph(plan: Plan, out: Folder, run_tasks: RunTasks) -> dict[str, Any]:
     """Writes the shards under `out`, and returns the content of their manifest. Resumes from `out`'s scratch."""
-    stages = Stages(out / SCRATCH, run_tasks)
+    if plan.settings.method == "hash":
+        return _by_hash(plan, out, Stages(out / SCRATCH, run_tasks))
+    hashed = out / SCRATCH / "hashed"
+    graph = Graph(hashed, _by_hash(plan, hashed, Stages(hashed / SCRATCH, run_tasks)))
+    return _by_metis(plan, graph, out, Stages(out / SCRATCH, run_tasks))
+
+
+def _by_metis(plan: Plan, graph: Graph, out: Folder, stages: Stages) -> dict[str, Any]:
+    here = Stages(stages.scratch, in_threads(1))  # the machine whose memory was checked
+    offsets = np.array(here.run("cut with METIS", metis.cut, [(stages.scratch, graph, plan.settings.parts)])[0])
+    moves = [(stages.scratch, graph, shard, offsets) for shard in graph.shards]
+    nodes = _sort_nodes(plan, out, stages, stages.run("move nodes", metis.move_nodes, moves))
+    runs = [run for runs in stages.run("move edges", metis.move_edges, moves) for run in runs]
+    return _describe(plan, nodes, _write_edges(out, stages, runs, offsets, plan.settings), graph.manifest["dropped"])
+
+
+def _by_hash(plan: Plan, out: Folder, stages: Stages) -> dict[str, Any]:
     nodes = _write_nodes(plan, out, stages)
     offsets = np.cumsum([0] + [shard["nodes"] for shard in nodes])
     runs, dropped = _number_edges(plan, out, stages, offsets)
-    edges = write_edges(out, stages, runs, offsets, plan.settings)
+    edges = _write_edges(out, stages, runs, offsets, plan.settings)
     plan.inputs.check_unchanged()
     distinct = sum(shard["edges"] for shard in edges) // (1 if plan.settings.directed else 2)
     dropped["duplicate"] = plan.edges.rows - sum(dropped.values()) - distinct
-    return _describe(plan, [{**a, **b} for a, b in zip(nodes, edges, strict=True)], dropped)
+    return _describe(plan, nodes, edges, dropped)
 
 
 def _write_nodes(plan: Plan, out: Folder, stages: Stages) -> list[dict[str, Any]]:
@@ -100,6 +119,10 @@ def _write_nodes(plan: Plan, out: Folder, stages: Stages) -> list[dict[str, Any]
     spills = stages.run(
         "read nodes", scatter_nodes, [(stages.scratch, lot, plan.node_columns, plan.shards) for lot in lots]
     )
+    return _sort_nodes(plan, out, stages, spills)
+
+
+def _sort_nodes(plan: Plan, out: Folder, stages: Stages, spills: list[list[Spill]]) -> list[dict[str, Any]]:
     schema = node_schema(plan.node_columns)
     shards = enumerate(by_bucket(spills, plan.shards))
     return stages.run("write nodes", sort_nodes, [(stages.scratch, out, *shard, schema) for shard in shards])
@@ -140,7 +163,7 @@ def _judge_dangling(plan: Plan, count: int, example_key: int) -> None:
     )
 
 
-def write_edges(
+def _write_edges(
     out: Folder, stages: Stages, runs: list[Run], offsets: np.ndarray, settings: PartitionSettings
 ) -> list[dict[str, Any]]:
     per_part = (len(offsets) - 1) // settings.parts
@@ -154,8 +177,13 @@ def write_edges(
     return stages.run("write edges", merge_edges, arguments)
 
 
-def _describe(plan: Plan, shards: list[dict[str, Any]], dropped: dict[str, int]) -> dict[str, Any]:
-    columns = plan.node_columns
+def _describe(
+    plan: Plan, nodes: list[dict[str, Any]], edges: list[dict[str, Any]], dropped: dict[str, int]
+) -> dict[str, Any]:
+    columns, shards = plan.node_columns, [a | b for a, b in zip(nodes, edges, strict=True)]
+    counts = [[shard["nodes"], shard["edges"], shard["split"]["train"]] for shard in shards]
+    loads = np.reshape(counts, (plan.settings.parts, -1, 3)).sum(1)
+    balance = np.where(loads.any(0), loads.max(0) / loads.mean(0).clip(min=1e-9), 1)  # the fullest part over the mean
     tables = plan.settings.values(TableSettings) | {"feature_columns": list(columns.features)}
     return {
         "fingerprint": fingerprint([[shard["nodes_digest"], shard["edges_digest"]] for shard in shards]),
@@ -171,5 +199,7 @@ def _describe(plan: Plan, shards: list[dict[str, Any]], dropped: dict[str, int])
         "tables": tables,
         "parts": plan.settings.parts,
         "method": plan.settings.method,
+        "cut": sum(shard["cut"] for shard in shards) / max(int(loads[:, 1].sum()), 1),
+        "balance": dict(zip(["nodes", "edges", "training_nodes"], balance.tolist(), strict=True)),
         "shards": shards,
     }

@@ -43,7 +43,7 @@ def embed(
     settings: WorkerSettings,
 ) -> dict[str, Any]:
     """Every worker runs this. Files that an earlier try finished are kept. Returns facts for the manifest."""
-    worker = Worker.join(graph, settings)
+    worker = Worker.join(graph, settings, manifest["settings"]["dim"])
     model = Model.load(model_folder, manifest)
     classes = Classes.of_model(manifest) if predictions else None
     written = set(out.names())

@@ -30,11 +30,13 @@ def dgl_obstacle(device: torch.device) -> str | None:
     return None
 
 
-def choose_sampler(wanted: str, device: torch.device, edges: int = 0) -> Choice:
+def choose_sampler(wanted: str, device: torch.device, edges: int = 0, partitioned: bool = False) -> Choice:
     if wanted == "keyed":
         return Choice("keyed", "--sampler asks for it")
-    if edges > MAX_EDGES:
-        obstacle: str | None = f"the graph has more than {MAX_EDGES:,} edges"
+    if partitioned:
+        obstacle: str | None = "the store is partitioned"
+    elif edges > MAX_EDGES:
+        obstacle = f"the graph has more than {MAX_EDGES:,} edges"
     else:
         obstacle = dgl_obstacle(device if wanted == "auto" else torch.device("cpu"))
     if obstacle is None:

@@ -1,6 +1,7 @@
 """The one place that imports DGL, which is close to unmaintained and needs help on a current torch."""
 
 import functools
+import importlib.metadata
 import os
 import sys
 import types
@@ -13,8 +14,9 @@ def import_dgl() -> Any:
     """The `dgl` module. Raises ImportError or OSError where it is missing or cannot load."""
     if "dgl" not in sys.modules:
         os.environ.setdefault("DGLBACKEND", "pytorch")
-        # GraphBolt, which we do not use, loads only beside the exact torch that it was built for.
-        sys.modules.setdefault("dgl.graphbolt", types.ModuleType("dgl.graphbolt"))
+        # GraphBolt, which we do not use, loads only beside the torch that it was built for. From 2.3 on, DGL pins that.
+        if importlib.metadata.version("dgl") < "2.3":
+            sys.modules.setdefault("dgl.graphbolt", types.ModuleType("dgl.graphbolt"))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         import dgl

@@ -15,7 +15,7 @@ class Owners:
         self._ends = torch.tensor([span.stop for span in spans])
 
     def of(self, nodes: Tensor) -> Tensor:
-        return torch.bucketize(nodes, self._ends.to(nodes.device), right=True)
+        return torch.bucketize(nodes.contiguous(), self._ends.to(nodes.device), right=True)
 
     def ask(self, owners: Tensor, questions: list[Tensor], answer: Callable[..., list[Tensor]]) -> list[Tensor]:
         """A collective: sends row i of each of `questions` to `owners[i]`, and returns the answers in that order."""
@@ -29,10 +29,9 @@ class Owners:
         return [rows.index_select(0, back.to(rows.device)) for rows in answers]
 
     def fetch(self, table: Tensor, nodes: Tensor) -> Tensor:
-        """A collective: the rows of any nodes, where each worker's `table` has those of its own."""
-        nodes = nodes.to(table.device)
+        """A collective: the rows of any nodes, on their device, where each worker's `table` has those of its own."""
 
         def answer(asked: Tensor) -> list[Tensor]:
-            return [table.index_select(0, asked - self.span.start)]
+            return [table.index_select(0, (asked - self.span.start).to(table.device)).to(nodes.device)]
 
         return answer(nodes)[0] if self.group.size == 1 else self.ask(self.of(nodes), [nodes.int()], answer)[0]

@@ -35,7 +35,7 @@ def train(
     graph: Graph, out: Folder, run: str, settings: TrainSettings, machine: WorkerSettings, checkpoint_seconds: float
 ) -> dict[str, Any]:
     """Every worker runs this. The first writes the weights; its result is the content of the model's manifest."""
-    worker = Worker.join(graph, machine)
+    worker = Worker.join(graph, machine, settings.dim)
     _check(worker, settings)
     task = plan_task(worker, settings)
     model = _new_model(worker, task, settings)
@@ -52,6 +52,7 @@ def train(
         "metric": task.metric,
         "device": worker.device.type,
         "workers": worker.group.size,
+        "store": "partitioned" if worker.partitioned else "replicated",
         **history,
         "val": scores.get("val"),
         "test": scores.get("test"),
@@ -91,7 +92,7 @@ def _fit(
 ) -> dict[str, Any]:
     """Leaves the best weights in `model`. The stores end with it, which makes room for exact inference."""
     network, group = model.network.to(worker.device), worker.group
-    sampler = choose_sampler(settings.sampler, worker.device, worker.graph.edges)
+    sampler = choose_sampler(settings.sampler, worker.device, worker.graph.edges, worker.partitioned)
     log.info("Sampler: %s, because %s.", *sampler)
     dtype = torch.float32 if settings.precision == "float32" else torch.float16
     opened = functools.partial(open_store, worker, scaler=model.scaler, sampler=sampler.name, dtype=dtype)

@@ -25,7 +25,7 @@ ORDERLESS = [name for name in AGGREGATORS if name != "lstm"]
 
 def sampled_embeddings(graph, model, sampler):
     """All nodes through the form that training uses, by id."""
-    worker = Worker.join(Graph.open(str(graph)), WorkerSettings(device="cpu"))
+    worker = Worker.join(Graph.open(str(graph)), WorkerSettings(device="cpu"), 16)
     loaded = Model.load(Folder(model), manifest(model))
     store = open_store(worker, View(), loaded.scaler, sampler, torch.float32)
     nodes = torch.from_numpy(worker.graph.read_column(worker.graph.shards, "id").to_numpy().argsort())

@@ -1,0 +1,31 @@
+# From the repository's root:
+#   docker build -f infra/Dockerfile --target cuda -t sagepipe:cuda .
+#   docker build -f infra/Dockerfile --target cpu -t sagepipe:cpu .
+FROM python:3.11-slim-bookworm AS base
+# Triton builds its launcher with gcc. KubeRay's probes use wget, and Ray's cluster launcher uses rsync.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends gcc libc6-dev libgomp1 openssh-client rsync wget \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --create-home --uid 1000 ray
+ENV PIP_NO_CACHE_DIR=1 RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
+WORKDIR /opt/sagepipe
+COPY pyproject.toml constraints.txt README.md sagepipe.py ./
+COPY jobs jobs
+COPY partitioning partitioning
+COPY pipeline pipeline
+COPY recipes recipes
+
+FROM base AS cpu
+RUN pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu \
+    && pip install -c constraints.txt '.[s3,metis]'
+USER 1000
+WORKDIR /home/ray
+
+FROM base AS cuda
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# DGL's CUDA builds end at torch 2.4.0.
+RUN sed -i -E '/^(torch|dgl|triton)==/d' constraints.txt \
+    && pip install -c constraints.txt torch==2.4.0 dgl==2.4.0+cu121 '.[s3,metis]' \
+       -f https://data.dgl.ai/wheels/torch-2.4/cu121/repo.html
+USER 1000
+WORKDIR /home/ray

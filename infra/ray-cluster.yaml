@@ -1,0 +1,49 @@
+# A cluster on AWS for Ray's own launcher. Set the image, the region and the instance profile, then:
+#   ray get-auth-token --generate
+#   ray up infra/ray-cluster.yaml
+#   ray dashboard infra/ray-cluster.yaml   # forwards the Jobs API to http://localhost:8265
+cluster_name: sagepipe
+max_workers: &gpus 2  # the number of GPUs
+idle_timeout_minutes: 5
+
+provider:
+  type: aws
+  region: us-east-1
+
+auth:
+  ssh_user: ubuntu
+
+docker:
+  image: registry.example.com/sagepipe:cuda
+  container_name: sagepipe
+
+file_mounts:
+  ~/.ray/auth_token: ~/.ray/auth_token
+
+head_node_type: head
+available_node_types:
+  head:
+    resources: {CPU: 0}  # the head drives, and the GPU machines work
+    node_config:
+      InstanceType: m6i.xlarge
+      IamInstanceProfile: &profile {Name: sagepipe}  # may use the bucket; the head's must also start machines
+      BlockDeviceMappings: &disk
+        - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}
+  gpu:
+    min_workers: 0
+    max_workers: *gpus
+    resources: {CPU: 8, GPU: 1}
+    node_config:
+      InstanceType: g6.2xlarge
+      IamInstanceProfile: *profile
+      BlockDeviceMappings: *disk
+
+setup_commands: []
+head_setup_commands:
+  - pip install --user boto3
+head_start_ray_commands:
+  - ray stop
+  - RAY_AUTH_MODE=token ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - RAY_AUTH_MODE=token ray start --address=$RAY_HEAD_IP:6379

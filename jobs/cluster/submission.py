@@ -1,0 +1,100 @@
+"""A command of ours as a Ray job: checked here, then shipped with our code and its settings file."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import shlex
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, get_origin
+
+import click
+
+from jobs.cli import arguments, parser
+from jobs.cluster.entry import PATHS
+from jobs.job import REQUESTS, build_request
+from partitioning.errors import InputError
+from partitioning.manifest import fingerprint
+from partitioning.settings import alternatives, shown
+from partitioning.storage import absolute, filesystem, is_local
+
+_CODE = ("jobs", "partitioning", "pipeline")
+_SETTINGS_FILE = "settings.yaml"
+_OF_EACH_MACHINE = ("config", "cache_dir")
+
+
+def parse(command: Sequence[str]) -> Any:
+    """The request that a command line makes. A mistake in it is refused before it reaches a cluster."""
+    name, commands = command[0], parser().commands
+    if name not in commands or name == "submit":
+        raise InputError(f"'{name}' is no command to submit. Give one after --, such as: -- train --graph ...")
+    try:
+        given = commands[name].make_context(name, list(command[1:])).params
+        return build_request(REQUESTS[name], (), arguments(name, given))
+    except click.ClickException as error:
+        raise InputError(f"{name}: {error.format_message()}") from None
+
+
+@dataclasses.dataclass(frozen=True)
+class Submission:
+    words: list[str]
+    settings_file: bytes | None
+    paths: list[str]  # local ones, which the cluster must have too
+
+    @classmethod
+    def of(cls, command: Sequence[str]) -> "Submission":
+        words = list(command[1:] if command[0] == "sagepipe" and command[1:] else command)
+        request, settings_file = parse(words), None
+        if request.config:
+            fs, path = filesystem(request.config)
+            settings_file = fs.cat_file(path)
+            words = [
+                f"--config={_SETTINGS_FILE}"
+                if word.startswith("--config=")
+                else _SETTINGS_FILE
+                if flag == "--config"
+                else word
+                for flag, word in zip(["", *words], words, strict=False)
+            ]
+        return cls(words, settings_file, list(_local_paths(request)))
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint([self.words, repr(self.settings_file)])
+
+    @contextlib.contextmanager
+    def packed(self) -> Iterator[dict[str, Any]]:
+        """The arguments of Ray's `submit_job`."""
+        root = Path(__file__).parents[2]
+        with tempfile.TemporaryDirectory() as folder:
+            for package in _CODE:
+                shutil.copytree(root / package, Path(folder, package), ignore=shutil.ignore_patterns("__pycache__"))
+            shutil.copy(root / "sagepipe.py", folder)
+            if self.settings_file is not None:
+                Path(folder, _SETTINGS_FILE).write_bytes(self.settings_file)
+            yield {
+                "entrypoint": shlex.join(["python", "-m", "jobs.cluster.entry", *self.words]),
+                "runtime_env": {"working_dir": folder, "env_vars": {PATHS: json.dumps(self.paths)}},
+                "metadata": {"sagepipe": self.fingerprint},
+            }
+
+
+def _local_paths(request: Any) -> Iterator[str]:
+    """As much of each as exists here: an output's folder may be yet to be made."""
+    for field in dataclasses.fields(request):
+        value = getattr(request, field.name)
+        if field.name in _OF_EACH_MACHINE or os.PathLike not in map(get_origin, alternatives(field.type)):
+            continue
+        for url in filter(is_local, value if isinstance(value, tuple) else [value] if value else []):
+            if field.name == "only" and not os.path.exists(url):
+                continue  # ids, and no path
+            if not url.startswith(("/", "file://")):
+                raise InputError(
+                    f"{shown(field)} {url} is a path on this machine, which the cluster cannot see. Give a URL such as "
+                    "s3://bucket/folder, or an absolute path that all machines share."
+                )
+            path = Path(absolute(url))
+            yield str(next(place for place in (path, *path.parents) if place.exists()))

@@ -1,0 +1,87 @@
+"""Any other command, as a job on a Ray cluster."""
+
+import contextlib
+import json
+import os
+import uuid
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from jobs.job import Result, job
+from jobs.settings import JobSettings
+from partitioning.errors import InputError, error_for
+from partitioning.progress import log
+from partitioning.settings import about
+
+
+@dataclass(frozen=True)
+class SubmitRequest(JobSettings):
+    command: tuple[str, ...] | list[str] = field(default=(), metadata=about("Its words.", metavar="COMMAND"))
+    _: KW_ONLY
+    address: str | None = field(
+        default=None, metadata=about("The Jobs API, as http://HEAD:8265. [default: $RAY_ADDRESS]", metavar="URL")
+    )
+    job_id: str | None = field(
+        default=None, metadata=about("Names the job. Given again, it attaches, or reruns a failure.", metavar="ID")
+    )
+    detach: bool = field(default=False, metadata=about("Return once the job is submitted."))
+    status: bool = field(default=False, metadata=about("Show the status of --job-id."))
+    logs: bool = field(default=False, metadata=about("Show the output of --job-id so far."))
+    stop: bool = field(default=False, metadata=about("Stop --job-id."))
+
+
+@job(SubmitRequest)
+def submit(request: SubmitRequest) -> Result:
+    """Run a command on a Ray cluster, follow its output, and exit as it does.
+
+    Examples:
+      sagepipe submit --address http://head:8265 -- train --graph s3://lake/graph --out s3://lake/model
+      sagepipe submit --address http://head:8265 --job-id a1 --detach -- run --config job.yaml
+      sagepipe submit --address http://head:8265 --job-id a1 --status
+    """
+    from jobs.cluster.jobs_api import ray_job
+    from jobs.cluster.submission import Submission
+
+    asking = request.status or request.logs or request.stop
+    if (asking and request.command) or not (request.job_id or (request.command and not asking)):
+        raise InputError("Give a command after --, or --job-id alone or with --status, --logs or --stop.")
+    submission = Submission.of(request.command) if request.command else None
+    address, job_id = request.address or os.environ.get("RAY_ADDRESS", ""), request.job_id
+    with ray_job(address, job_id or f"sagepipe-{uuid.uuid4().hex[:10]}", request.verbose) as running:
+        if submission:
+            running.start(submission)
+        elif not running.info():
+            raise InputError(f"The cluster at {address} has no job {job_id}. Check --job-id.")
+        extra: Result = {"logs": running.logs()} if request.logs else {}
+        if request.stop:
+            running.stop()
+        if not (asking or request.detach):
+            extra = _see_through(running, named=bool(job_id))
+        info = running.info()
+    return {
+        "path": address,
+        "job_id": running.id,
+        "status": info.status.value,
+        "exit_status": info.driver_exit_code,
+    } | extra
+
+
+def _see_through(running: Any, named: bool) -> Result:
+    try:
+        lines = running.follow()
+    except KeyboardInterrupt:
+        if named:  # a scheduler may be about to try again
+            log.warning("Job %s goes on. Attach to it or --stop it by its --job-id.", running.id)
+        else:
+            running.stop()
+        raise
+    info = running.info()
+    if info.status != "SUCCEEDED":
+        said = [line.removeprefix("Error: ") for line in lines if line.startswith("Error: ")]
+        reason = said[-1] if said else str(info.message).partition("\n")[0]
+        raise error_for(info.driver_exit_code)(f"Job {running.id} {info.status.value.lower()}: {reason}")
+    for line in reversed(lines):
+        with contextlib.suppress(ValueError):
+            if line.startswith("{"):
+                return {"result": json.loads(line)}
+    return {}

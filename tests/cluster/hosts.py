@@ -1,0 +1,123 @@
+"""Several hosts on one machine. Each has its own network namespace, name and home, and none has a way out."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.graphs import ROOT
+
+
+def wait_for(condition, what, seconds=180, pause=0.05):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"{what} did not happen within {seconds} s"
+        time.sleep(pause)
+    return found
+
+
+def kill(processes):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+class Host:
+    def __init__(self, network, name, ip):
+        self.network, self.ip, home = network, ip, network.home
+        # With this file in its home, a Ray head does not ask the clouds' metadata addresses where it is.
+        script = f"hostname {name}; mount -t tmpfs none {home}; echo '{{}}' > {home}/ray_bootstrap_config.yaml"
+        self._holder = subprocess.Popen(
+            ["unshare", "--net", "--mount", "--uts", "sh", "-ec", f"{script}; ip link set lo up; echo; exec sleep 1d"],
+            stdout=subprocess.PIPE,
+        )
+        assert self._holder.stdout.readline()
+        self.pid, self._namespace = self._holder.pid, os.readlink(f"/proc/{self._holder.pid}/ns/net")
+        self.prefix = ["nsenter", f"--target={self.pid}", "--net", "--mount", "--uts", f"--wdns={home}"]
+
+    def configure(self, *commands):
+        subprocess.run([*self.prefix, "ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
+
+    def start(self, *command, env=None, **options):
+        environment = os.environ | self.network.environment | (env or {})
+        return subprocess.Popen([*self.prefix, *map(str, command)], env=environment, text=True, **options)
+
+    def run(self, *command, env=None):
+        process = self.start(*command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        stdout, stderr = process.communicate()
+        return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+
+    def start_ray(self, cpus):
+        head = self.network.head
+        role = [f"--address={head.ip}:6379"]
+        if self is head:
+            role = ["--head", "--port=6379", f"--dashboard-host={self.ip}", f"--temp-dir={self.network.home}"]
+        sizes = [f"--num-cpus={cpus}", "--num-gpus=0", "--object-store-memory=100000000"]
+        with tempfile.TemporaryFile("w+") as log:
+            started = self.start("ray", "start", *role, f"--node-ip-address={self.ip}", *sizes, stdout=log, stderr=log)
+            assert started.wait() == 0, (log.seek(0), log.read())[1]
+
+    def processes(self, title=""):
+        """Those in this host's namespace, where only we have started any."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(OSError, psutil.Error):
+                inside = process.pid != self.pid and os.readlink(f"/proc/{process.pid}/ns/net") == self._namespace
+                if inside and " ".join(process.cmdline()).startswith(title):
+                    found.append(process)
+        return found
+
+    def crash(self):
+        wait_for(lambda: kill(alive := self.processes()) or not alive, "the end of a host's processes")
+
+    def close(self):
+        self.crash()
+        self._holder.kill()
+        self._holder.communicate()
+
+
+class Network(contextlib.ExitStack):
+    """A laptop, which has the switch, and `count` hosts, of which the first is Ray's head."""
+
+    def __init__(self, count):
+        super().__init__()
+        tools = all(map(shutil.which, ["unshare", "nsenter", "ip"]))
+        if not tools or subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True).returncode:
+            pytest.skip("network namespaces need root, util-linux and iproute2")
+        self.home = self.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))  # short, for Ray's sockets
+        self.environment = {
+            "HOME": self.home,
+            "XDG_CACHE_HOME": f"{self.home}/cache",
+            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+            "PYTHONPATH": str(ROOT),
+            "GLOO_SOCKET_IFNAME": "eth0",
+            "no_proxy": "*",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "disabled",
+            "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        }
+        self.laptop = self._host("laptop", "10.77.0.1")
+        self.laptop.configure("link add eth0 type bridge", "addr add 10.77.0.1/24 dev eth0", "link set eth0 up")
+        self.hosts = [self._host(f"host{number}", f"10.77.0.{10 + number}") for number in range(count)]
+        for number, host in enumerate(self.hosts):
+            cable = f"link add to{number} type veth peer name eth0 netns {host.pid}"
+            self.laptop.configure(cable, f"link set to{number} master eth0 up")
+            host.configure(f"addr add {host.ip}/24 dev eth0", "link set eth0 up")
+
+    @property
+    def head(self):
+        return self.hosts[0]
+
+    def _host(self, name, ip):
+        self.callback((host := Host(self, name, ip)).close)
+        return host

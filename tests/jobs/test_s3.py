@@ -1,0 +1,70 @@
+"""Every input and output on a real S3 server."""
+
+import threading
+
+import fsspec
+import numpy as np
+import pytest
+
+import sagepipe
+from jobs.lease import Lease
+from partitioning.storage import Folder
+from pipeline.training.checkpoint import Checkpoints
+from tests.graphs import cli, communities, read_embeddings, write_tables
+
+SETTINGS = {"epochs": 3, "dim": 16, "parts": 2, "device": "cpu"}
+
+
+@pytest.fixture
+def remote(s3, tmp_path):
+    """Tables on the server, and the embeddings that their local copy gives."""
+    sagepipe.run(**write_tables(tmp_path / "tables", *communities(), shards=2), out=tmp_path / "local", **SETTINGS)
+    fsspec.filesystem("s3").put(str(tmp_path / "tables"), f"{s3}/tables", recursive=True)
+    return {"nodes": f"{s3}/tables/nodes", "edges": f"{s3}/tables/edges/*.parquet", "out": f"{s3}/out"}
+
+
+def assert_as_local(remote, tmp_path):
+    fsspec.filesystem("s3").get(f"{remote['out']}/embeddings", str(tmp_path / "fetched"), recursive=True)
+    np.testing.assert_array_equal(*(read_embeddings(tmp_path / name)[1] for name in ("fetched", "local/embeddings")))
+
+
+def test_the_whole_job(remote, tmp_path):
+    out = Folder(remote["out"])
+    sagepipe.run(**remote, **SETTINGS, method="metis")
+    with pytest.raises(sagepipe.InputError, match="--method was metis"):
+        sagepipe.run(**remote, **SETTINGS)
+    sagepipe.run(**remote, **SETTINGS, overwrite=True, cache_dir=tmp_path / "cold")
+    assert (out / "graph").names() == ["_job.json", "_manifest.json", "edges", "nodes"]
+    assert_as_local(remote, tmp_path)
+    with Lease(out / "other", 60), pytest.raises(sagepipe.BusyError):
+        sagepipe.train(graph=f"{out}/graph", out=f"{out}/other")
+
+
+def test_a_server_that_goes_away_for_a_while(remote, s3_server, tmp_path, monkeypatch, capfd):
+    save, back = Checkpoints.save, threading.Timer(12, s3_server.start)
+
+    def save_during_an_outage(*arguments):
+        if not back.ident:
+            s3_server.stop()
+            back.start()
+        save(*arguments)
+
+    monkeypatch.setattr(Checkpoints, "save", save_during_an_outage)
+    sagepipe.run(**remote, **SETTINGS)
+    assert "does not answer" in capfd.readouterr().err
+    assert_as_local(remote, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "status", "message"),
+    [
+        ({"AWS_SECRET_ACCESS_KEY": "wrong"}, 2, "Access was refused at s3://lake/"),
+        ({"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": "", "HOME": "/absent"}, 2, "your keys"),
+        ({"AWS_ENDPOINT_URL": "http://127.0.0.1:1", "SAGEPIPE_STORAGE_SECONDS": 0}, 1, "no answer for 0 s"),
+    ],
+    ids=["refused key", "no key", "no server"],
+)
+def test_a_store_that_cannot_be_used_is_named(s3, change, status, message):
+    result = cli("partition", "--nodes", f"{s3}/nodes", "--edges", f"{s3}/edges", "--out", f"{s3}/out", env=change)
+    assert (result.returncode, "Traceback" in result.stderr) == (status, False), result.stderr
+    assert message in result.stderr
