@@ -86,7 +86,7 @@ def _traffic(work: Path, method: str) -> dict[str, float]:
 
 def _held(work: Path, method: str, store: str) -> int:
     """Bytes of the cached arrays that the fullest worker has mapped."""
-    worker, step = _step(work, method, store, "keyed")
+    worker, _alive = _step(work, method, store, "keyed")
     lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(worker.cache.folder) in line]
     return max(worker.group.sizes(sum(os.path.getsize(path) for path in {line.split()[-1] for line in lines})))
 
@@ -141,11 +141,10 @@ def growth(work: Path, *tables: Path) -> str:
         )
     small, large = runs
     edges = large["partition"].output["edges"] / small["partition"].output["edges"]
-    rows = [
-        [f"`{job}`", *(f"{run[job].seconds:.1f} s, {run[job].peak_gib:.2f} GiB" for run in runs)]
-        + [f"{large[job].seconds / small[job].seconds / edges:.2f}"]
-        for job in small
-    ]
+    rows = []
+    for job in small:
+        figures = [f"{run[job].seconds:.1f} s, {run[job].peak_gib:.2f} GiB" for run in runs]
+        rows.append([f"`{job}`", *figures, f"{large[job].seconds / small[job].seconds / edges:.2f}"])
     return table(["", "small", f"{edges:.1f} times the edges", "growth in time over growth in edges"], rows)
 
 
