@@ -29,14 +29,17 @@ from jobs.commands.doctor import doctor  # noqa: E402
 from jobs.commands.embed import embed  # noqa: E402
 from jobs.commands.evaluate import evaluate  # noqa: E402
 from jobs.commands.info import info  # noqa: E402
+from jobs.commands.nightly import nightly  # noqa: E402
 from jobs.commands.partition import partition  # noqa: E402
 from jobs.commands.run import run  # noqa: E402
+from jobs.commands.similar import similar  # noqa: E402
 from jobs.commands.submit import submit  # noqa: E402
 from jobs.commands.train import train  # noqa: E402
-from partitioning.errors import BusyError, InputError, SagepipeError  # noqa: E402
+from partitioning.errors import BusyError, HeldBackError, InputError, SagepipeError  # noqa: E402
 
 __all__ = [
     "BusyError",
+    "HeldBackError",
     "InputError",
     "SagepipeError",
     "dataset",
@@ -45,8 +48,10 @@ __all__ = [
     "embed",
     "evaluate",
     "info",
+    "nightly",
     "partition",
     "run",
+    "similar",
     "submit",
     "train",
 ]

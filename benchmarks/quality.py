@@ -33,7 +33,12 @@ def train_seeds(tables: Path, seeds: list[int], settings: dict[str, Any]) -> lis
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         sagepipe.partition(nodes=tables / "nodes", edges=tables / "edges", out=work / "graph", quiet=True)
-        common: dict[str, Any] = {"graph": work / "graph", "cache_dir": work / "cache", "quiet": True} | settings
+        common: dict[str, Any] = {
+            "graph": work / "graph",
+            "cache_dir": work / "cache",
+            "quiet": True,
+            "no_report": True,
+        } | settings
         return [sagepipe.train(out=work / f"model-{seed}", seed=seed, **common) for seed in seeds]
 
 

@@ -21,7 +21,20 @@ from jobs.summary import summary
 from partitioning.errors import SagepipeError
 from partitioning.settings import alternatives, flag, repeatable
 
-COMMANDS = ("run", "partition", "train", "embed", "evaluate", "dataset", "submit", "info", "doctor", "demo")
+COMMANDS = (
+    "run",
+    "partition",
+    "train",
+    "embed",
+    "nightly",
+    "evaluate",
+    "similar",
+    "dataset",
+    "submit",
+    "info",
+    "doctor",
+    "demo",
+)
 _HELP = """GraphSAGE for graphs that live in Parquet.
 
 \b
@@ -30,7 +43,7 @@ Examples:
   sagepipe run --nodes lake/nodes --edges lake/edges --out out --workers 2
   sagepipe train --help
 
-Exit status: 0 done, 2 bad input or usage, 4 another run holds the output, 1 anything else.
+Exit status: 0 done, 2 bad input or usage, 3 a night held back, 4 another run holds the output, 1 anything else.
 """
 
 

@@ -79,6 +79,23 @@ class Lease:
                 "(--lock-seconds). This one publishes nothing."
             )
 
+    def replace(self, name: str, data: bytes | None) -> None:
+        """Writes or removes a file of the output, unless the lease is lost.
+
+        On a local disk, the file is renamed from the lock's folder, which a run that takes over empties. So not even
+        a pause just after the check lets it through.
+        """
+        draft, fenced = f"{self._token}.draft", data is not None and is_local(self._out.url)
+        if fenced:
+            self._folder.write(draft, data)
+        self.check()
+        if fenced:
+            os.replace(f"{self._folder}/{draft}", f"{self._out}/{name}")
+        elif data is None:
+            self._out.remove(name)
+        else:
+            self._out.write(name, data)
+
     def _claims(self) -> list[str]:
         return [name for name in self._folder.names() if name.endswith(".claim")]
 

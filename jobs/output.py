@@ -17,8 +17,8 @@ _WORKING = ["_scratch", "_checkpoints", ".draft-*"]
 _OURS = {
     "tables": ["nodes", "edges"],
     "graph": ["nodes", "edges"],
-    "model": ["model.safetensors"],
-    "embeddings": ["part-?????.parquet"],
+    "model": ["model.safetensors", "report.html", "metrics.jsonl"],
+    "embeddings": ["part-?????.parquet", "_rotation.npy"],
 }
 
 
@@ -84,6 +84,11 @@ def _state(out: Folder, kind: str, made_from: dict[str, Any], overwrite: bool) -
         raise InputError(f"{out} holds {found} files. Give the {kind} a folder of its own.")
     if overwrite:
         return "new"
+    refuse_if_different(out, before, made_from)
+    return "finished" if MANIFEST in names else "cut off"
+
+
+def refuse_if_different(out: Folder, before: dict[str, Any], made_from: dict[str, Any]) -> None:
     names_used = sorted(before.keys() | made_from.keys())
     changed = [
         _change(name, before.get(name), made_from.get(name))
@@ -92,10 +97,9 @@ def _state(out: Folder, kind: str, made_from: dict[str, Any], overwrite: bool) -
     ]
     if changed:
         raise InputError(
-            f"{out} was made from other inputs or settings ({'; '.join(changed)}). Give another output, or add "
-            "--overwrite to replace it."
+            f"{out} was made from other inputs or settings ({'; '.join(changed)}). Add --overwrite to replace "
+            "it, or write somewhere else."
         )
-    return "finished" if MANIFEST in names else "cut off"
 
 
 def _change(name: str, before: Any, now: Any) -> str:

@@ -17,7 +17,7 @@ def summary(command: str, result: Result) -> str:
         kept = f"epoch {result['best_epoch']} of {len(result['losses'])}"
         lines = [f"model       {result['path']}: {kept} ({result['seconds']:.1f} s)"]
         return "\n".join(
-            lines + [f"  {split:<10}{_value(result[split])}" for split in ("val", "test") if result[split]]
+            lines + [f"  {split:<10}{in_words(result[split])}" for split in ("val", "test") if result[split]]
         )
     if command == "embed":
         return "embeddings  {path}: {nodes:,} nodes, {dim} wide ({seconds:.1f} s)".format(**result)
@@ -25,13 +25,18 @@ def summary(command: str, result: Result) -> str:
         if "result" in result:  # the submitted command had --json
             return json.dumps(result["result"])
         return result.get("logs", "") + f"job {result['job_id']}: {result['status'].lower()}"
+    if command == "similar":
+        return "\n".join(f"{node['similarity']:7.4f}  {node['id']}" for node in result["neighbours"])
+    if command == "nightly":
+        feed = f"; feed: {in_words(result['changes'])}" if result["changes"] else "; a backfill"
+        return "night       {path}: {nodes:,} nodes, {dim} wide ({seconds:.1f} s)".format(**result) + feed
     if command == "dataset":
         return "tables      {path}: {nodes:,} nodes, {edges:,} edge rows ({seconds:.1f} s)".format(**result)
     if command == "evaluate":
         metrics = list(result["scores"]["embeddings"])
         rows = [["test", *metrics]]
         rows += [
-            [name, *(_value(scores.get(metric)) for metric in metrics)] for name, scores in result["scores"].items()
+            [name, *(in_words(scores.get(metric)) for metric in metrics)] for name, scores in result["scores"].items()
         ]
         return "\n".join("".join(f"{cell:<19}" for cell in row).rstrip() for row in rows)
     return "\n".join(_outline({key: value for key, value in result.items() if key != "seconds"}))
@@ -40,21 +45,21 @@ def summary(command: str, result: Result) -> str:
 def _outline(values: dict[str, Any], indent: str = "") -> list[str]:
     lines = []
     for key, value in values.items():
-        if isinstance(value, dict) and len(_value(value)) > 90:
+        if isinstance(value, dict) and len(in_words(value)) > 90:
             lines += [f"{indent}{key}:", *_outline(value, indent + "  ")]
         elif key == "fixes":
             lines += [f"fix: {fix}" for fix in value] or ["Nothing is missing."]
         else:
-            lines.append(f"{indent}{key}: {_value(value)}")
+            lines.append(f"{indent}{key}: {in_words(value)}")
     return lines
 
 
-def _value(value: Any) -> str:
+def in_words(value: Any) -> str:
     if isinstance(value, dict):
-        return ", ".join(f"{key} {_value(item)}" for key, item in value.items())
+        return ", ".join(f"{key} {in_words(item)}" for key, item in value.items())
     if isinstance(value, list):
         more = [f"and {len(value) - 20:,} more"] if len(value) > 20 else []
-        return ", ".join([*map(_value, value[:20]), *more]) or "none"
+        return ", ".join([*map(in_words, value[:20]), *more]) or "none"
     if isinstance(value, float):
         return f"{value:.4g}"
     return "none" if value is None else f"{value:,}" if type(value) is int else str(value)

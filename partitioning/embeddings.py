@@ -1,24 +1,58 @@
-"""The reader of a folder of embeddings. docs/formats.md describes the files."""
+"""Reads and writes a folder of embeddings. docs/formats.md describes the files."""
 
+import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from partitioning.manifest import read_manifest
 from partitioning.storage import Folder
 from partitioning.tables.parquet import reading_parquet
 
-_VALUES_AT_ONCE = 1 << 21
+ROTATION = "_rotation.npy"
+_VALUES_AT_ONCE = 1 << 22
+_FIX = "Restore it, or make the embeddings again with --overwrite."
+
+
+def part_file(shard: int) -> str:
+    return f"part-{shard:05}.parquet"
+
+
+def write_part(folder: Folder, name: str, table: pa.Table) -> None:
+    width = sum(getattr(kind, "list_size", 1) for kind in table.schema.types)
+    with folder.writing(name) as path:
+        # Floats like these neither compress nor repeat, and their statistics help no reader.
+        pq.write_table(
+            table,
+            path,
+            row_group_size=max(_VALUES_AT_ONCE // width, 1),
+            compression="none",
+            use_dictionary=["prediction", "change"],
+            write_statistics=["id", "prediction", "score"],
+            write_page_checksum=True,
+        )
+
+
+def read_part(folder: Folder, name: str, columns: list[str] | None = None) -> pa.Table:
+    with reading_parquet(f"{folder}/{name}", _FIX) as file:
+        return file.read(columns, use_threads=False)
+
+
+def write_rotation(folder: Folder, rotation: np.ndarray) -> None:
+    np.save(buffer := io.BytesIO(), rotation)
+    folder.write(ROTATION, buffer.getvalue())
 
 
 def as_lists(rows: np.ndarray) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(rows.reshape(-1), rows.shape[1])
 
 
-def as_rows(lists: pa.Array) -> np.ndarray:
+def as_rows(lists: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    lists = lists.combine_chunks() if isinstance(lists, pa.ChunkedArray) else lists
     rows: np.ndarray = lists.flatten().to_numpy(zero_copy_only=False).reshape(len(lists), lists.type.list_size)
     return rows
 
@@ -32,7 +66,11 @@ class Embeddings:
     def open(cls, folder: Folder) -> "Embeddings":
         return cls(folder, read_manifest(folder, "embeddings"))
 
+    def rotation(self) -> np.ndarray | None:
+        """The matrix that the model's own vectors were multiplied by, on the right."""
+        return np.load(io.BytesIO(self.folder.read(ROTATION)), allow_pickle=False) if self.manifest["rotated"] else None
+
     def batches(self, columns: list[str]) -> Iterator[pa.RecordBatch]:
         for name in self.manifest["files"]:
-            with reading_parquet(f"{self.folder}/{name}", "Run `sagepipe embed` again with --overwrite.") as file:
+            with reading_parquet(f"{self.folder}/{name}", _FIX) as file:
                 yield from file.iter_batches(max(_VALUES_AT_ONCE // self.manifest["dim"], 1), columns=columns)

@@ -13,6 +13,12 @@ class InputError(SagepipeError, ValueError):
     exit_status = 2
 
 
+class HeldBackError(SagepipeError):
+    """A night failed its checks, and was not published."""
+
+    exit_status = 3
+
+
 class BusyError(SagepipeError):
     """Another run holds the output."""
 

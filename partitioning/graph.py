@@ -5,6 +5,7 @@ held in memory, but for its edges, which are streamed.
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,6 +24,7 @@ TRAIN, VAL, TEST, UNUSED = 0, 1, 2, 3
 SPLITS = {"train": TRAIN, "val": VAL, "test": TEST}
 MAX_NODES = 2**31 - 1
 EDGES_PER_ROW_GROUP = 1 << 20
+_SAMPLED_PARTS = 16
 _FIX = "The graph is damaged: run `sagepipe partition` again with --overwrite."
 
 
@@ -32,6 +34,9 @@ class Edges(NamedTuple):
     dst: np.ndarray
     src: np.ndarray
     weight: np.ndarray | None
+
+    def where(self, keep: np.ndarray) -> "Edges":
+        return Edges(self.dst[keep], self.src[keep], None if self.weight is None else self.weight[keep])
 
 
 def shard_file(table: str, shard: int) -> str:
@@ -93,6 +98,16 @@ class Graph:
         """The first node of each shard, and then the number of nodes."""
         return np.cumsum([0] + [shard["nodes"] for shard in self.manifest["shards"]])
 
+    def feature_name(self, feature: int) -> str:
+        """Its column, and its place in that column's lists."""
+        for name, width in zip(
+            self.manifest["tables"]["feature_columns"], self.manifest["feature_widths"], strict=True
+        ):
+            if feature < width:
+                return f"{name}[{feature}]" if width > 1 else str(name)
+            feature -= width
+        raise IndexError(feature)
+
     def span(self, shards: range) -> range:
         """The nodes of consecutive shards."""
         return range(int(self.offsets[shards.start]), int(self.offsets[shards.stop]))
@@ -110,6 +125,25 @@ class Graph:
         if not self.features:
             return np.empty((self.manifest["shards"][shard]["nodes"], 0), np.float32)
         return unpack_rows(self.read_nodes(shard, ["features"])["features"])
+
+    def by_shard(self, nodes: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """The shards that have any of the sorted `nodes`, each with their rows in it."""
+        for shard, here in enumerate(np.split(nodes, np.searchsorted(nodes, self.offsets[1:-1]))):
+            if len(here):
+                yield shard, here - self.offsets[shard]
+
+    def take(self, nodes: np.ndarray, column: str) -> pa.ChunkedArray:
+        """A column's values for some sorted nodes."""
+        return pa.concat_tables(self.read_nodes(s, [column]).take(rows) for s, rows in self.by_shard(nodes))[column]
+
+    def sample(self, count: int) -> np.ndarray:
+        """Up to `count` sorted nodes that stand for all, from few shards. Within a part, the order is a hash's."""
+        firsts = self.offsets[:: len(self.shards) // self.manifest["parts"]]
+        parts = [range(*ends) for ends in itertools.pairwise(firsts)]
+        if self.manifest["method"] == "hash":
+            parts = [range(self.nodes)]
+        parts = parts[:: -(-len(parts) // _SAMPLED_PARTS)]
+        return np.concatenate([np.array(part[: -(-count // len(parts))], np.int64) for part in parts])
 
     def read_edges(self, shard: int) -> Iterator[Edges]:
         with self._reading("edges", shard) as file:

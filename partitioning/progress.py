@@ -21,3 +21,14 @@ def track(items: Iterable[T], stage: str, total: int, done: int = 0) -> Iterator
         yield item
         done += 1
     log.info("%s: done", stage, extra={"progress": (stage, total, total)})
+
+
+class Stopwatch:
+    """Where the time went."""
+
+    def __init__(self) -> None:
+        self.laps: dict[str, float] = {}
+        self._since = time.monotonic()
+
+    def lap(self, stage: str) -> None:
+        self.laps[stage], self._since = round(time.monotonic() - self._since, 3), time.monotonic()

@@ -38,7 +38,7 @@ def shown(field: dataclasses.Field[Any]) -> str:
 def repeatable(field: dataclasses.Field[Any]) -> bool:
     """Its values may hold commas, so there is a word on the command line for each."""
     several = any(get_origin(kind) is tuple for kind in alternatives(field.type))
-    return several and field.metadata["metavar"] in ("URL", "COMMAND")
+    return several and field.metadata["metavar"] in ("URL", "IDS", "COMMAND")
 
 
 def alternatives(annotation: Any) -> tuple[Any, ...]:
@@ -74,8 +74,12 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
         return None
     for kind in kinds:
         if get_origin(kind) is tuple:
-            return tuple(_scalar(field, get_args(kind)[0], item) for item in _items(field, value))
-    if int in kinds and not (str in kinds and isinstance(value, str)):
+            return tuple(_one_of(field, alternatives(get_args(kind)[0]), item) for item in _items(field, value))
+    return _one_of(field, kinds, value)
+
+
+def _one_of(field: dataclasses.Field[Any], kinds: tuple[Any, ...], value: Any) -> Any:
+    if int in kinds and not (str in kinds and isinstance(value, str | os.PathLike)):
         return _scalar(field, int, value)
     return _scalar(field, str if str in kinds else kinds[0], value)
 

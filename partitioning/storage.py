@@ -71,6 +71,23 @@ class Folder:
             return []
         return sorted(entry.rsplit("/", 1)[-1] for entry in entries if entry != path.rstrip("/"))
 
+    def files(self) -> list[str]:
+        """The files at any depth, by their paths from here."""
+        fs, path = self._at()
+        return sorted(name[len(path) :].lstrip("/") for name in fs.find(path))
+
+    def copy(self, name: str, to: "Folder") -> None:
+        """Within one store, and without reading the file: by a hard link, or on the server."""
+        (fs, path), (_, target) = self._at(name), to._at(name)
+        if not is_local(self.url):
+            fs.cp_file(path, target)
+            return
+        with to.writing(name) as draft:
+            try:
+                os.link(path, draft)
+            except OSError:  # a file system without links
+                shutil.copyfile(path, draft)
+
     def read(self, name: str, start: int | None = None, stop: int | None = None) -> bytes:
         fs, path = self._at(name)
         data: bytes = fs.cat_file(path, start=start, end=stop)

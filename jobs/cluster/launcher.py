@@ -52,7 +52,7 @@ class Launcher(contextlib.ExitStack):
         if not self._on_cluster:
             wanted = (workers := self._local_workers(device), workers)
             if workers == 1:
-                return _run_here(function, threads)
+                return run_here(function, threads)
         environment = self._connect(wanted[1] if wanted else 1)
         from jobs.cluster import remote
 
@@ -107,7 +107,7 @@ def _local_gpus(device: str) -> int:
     return torch.cuda.device_count() if choose_device(device).type == "cuda" else 0
 
 
-def _run_here(function: Callable[[], Any], threads: int | None) -> Any:
+def run_here(function: Callable[[], Any], threads: int | None) -> Any:
     import torch
 
     before = torch.get_num_threads()

@@ -88,7 +88,7 @@ def _local_paths(request: Any) -> Iterator[str]:
         value = getattr(request, field.name)
         if field.name in _OF_EACH_MACHINE or os.PathLike not in map(get_origin, alternatives(field.type)):
             continue
-        for url in filter(is_local, value if isinstance(value, tuple) else [value] if value else []):
+        for url in filter(is_local, map(str, value) if isinstance(value, tuple) else [value] if value else []):
             if field.name == "only" and not os.path.exists(url):
                 continue  # ids, and no path
             if not url.startswith(("/", "file://")):

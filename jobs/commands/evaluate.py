@@ -26,10 +26,10 @@ def evaluate(request: EvaluateRequest) -> Result:
       sagepipe evaluate --graph out/graph --embeddings out/embeddings
       sagepipe evaluate --graph out/graph --embeddings out/embeddings --deepwalk --json
     """
-    from partitioning.embeddings import Embeddings
+    from jobs.nightly.root import open_embeddings
     from partitioning.graph import Graph
 
-    graph, embeddings = Graph.open(str(request.graph)), Embeddings.open(Folder(request.embeddings))
+    graph, embeddings = Graph.open(str(request.graph)), open_embeddings(Folder(request.embeddings))
     from pipeline.evaluation import evaluate as evaluation
     from pipeline.stores.cache import Cache
 

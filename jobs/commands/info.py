@@ -8,7 +8,7 @@ from partitioning.manifest import MANIFEST, read_manifest
 from partitioning.settings import Location, about
 from partitioning.storage import Folder
 
-_TOO_LONG_TO_SHOW = ("shards", "files", "epochs")
+_TOO_LONG_TO_SHOW = ("shards", "files", "epochs", "histogram")
 
 
 @dataclass(frozen=True)
@@ -18,13 +18,18 @@ class InfoRequest(JobSettings):
 
 @job(InfoRequest)
 def info(request: InfoRequest) -> Result:
-    """Describe a graph, a model or embeddings, or all that `run` wrote.
+    """Describe a graph, a model or embeddings, or all that `run` or `nightly` wrote.
 
     Examples:
       sagepipe info out/graph
       sagepipe info out --json
     """
     folder = Folder(request.path)
+    if folder.exists("_latest.json"):
+        from jobs.nightly.root import Root, open_embeddings
+
+        latest = _describe(open_embeddings(folder).folder)
+        return {"path": folder.url, "nights": list(Root(folder).nights()), "latest": latest}
     inside = [name for name in ("graph", "model", "embeddings") if (folder / name).exists(MANIFEST)]
     if inside and not folder.exists(MANIFEST):
         return {"path": folder.url, **{name: _describe(folder / name) for name in inside}}

@@ -7,7 +7,6 @@ from jobs.cluster.launcher import Launcher
 from jobs.job import Result, job
 from jobs.output import produce, shared
 from jobs.settings import LaunchSettings, OutputSettings
-from partitioning.errors import InputError
 from partitioning.progress import log
 from partitioning.settings import Location, PartitionSettings, Settings, about
 from partitioning.storage import Folder
@@ -50,18 +49,16 @@ def make_graph(
 ) -> Result:
     from partitioning.build.partition import Plan, build_graph
 
-    for url in (inputs.nodes_url, inputs.edges_url):
-        if f"{out}/".startswith(f"{url}/") or url.startswith((f"{out}/nodes", f"{out}/edges")):
-            raise InputError(f"The output {out} and the table {url} lie one in the other. Give another output.")
+    inputs.refuse_overlap(out)
     plan = Plan.of(inputs, settings)
     made_from = inputs.versions() | settings.changed(PartitionSettings)
     urls = [*shared(out), inputs.nodes[0].url, inputs.edges[0].url]
     manifest = produce(out, "graph", made_from, output, lambda: build_graph(plan, out, launcher.tasks(urls)))
-    _profile(manifest)
+    log_profile(manifest)
     return {"path": out.url, **{key: manifest[key] for key in ("nodes", "edges", "features", "dropped")}}
 
 
-def _profile(graph: dict[str, Any]) -> None:
+def log_profile(graph: dict[str, Any]) -> None:
     log.info(
         "Graph: {nodes:,} nodes, {edges:,} directed edges, {features:,} features. Dropped edge rows: "
         "{dropped[dangling]:,} dangling, {dropped[duplicate]:,} duplicate, {dropped[self_loop]:,} self-loops.".format(

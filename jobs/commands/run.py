@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 from jobs.cluster.launcher import Launcher
-from jobs.commands.embed import Embedding, make_embeddings
+from jobs.commands.embed import Embedding, make_embeddings, order_for
 from jobs.commands.partition import Tables, make_graph
 from jobs.commands.train import Training, make_model
 from jobs.job import Result, job, timed
@@ -33,7 +33,7 @@ def run(request: RunRequest) -> Result:
         for name, make in {
             "partition": lambda: make_graph(request.find(), graph, settings, request, launcher),
             "train": lambda: make_model(graph, model, request, launcher),
-            "embed": lambda: make_embeddings(graph, model, out / "embeddings", request, launcher),
+            "embed": lambda: make_embeddings(order_for(graph, model, out / "embeddings", request), request, launcher),
         }.items():
             started = time.monotonic()
             result[name] = timed(make(), started)

@@ -8,7 +8,8 @@ from jobs.cluster.launcher import Launcher
 from jobs.job import Result, job
 from jobs.output import produce, shared
 from jobs.settings import LaunchSettings, OutputSettings
-from partitioning.manifest import fingerprint
+from partitioning.errors import InputError
+from partitioning.manifest import fingerprint, read_manifest
 from partitioning.progress import log
 from partitioning.settings import Location, about
 from partitioning.storage import Folder
@@ -20,6 +21,10 @@ class Training(LaunchSettings, OutputSettings, WorkerSettings, TrainSettings):
     checkpoint_seconds: float = field(
         default=300, metadata=about("Within an epoch, checkpoint this often. Each epoch ends with one.", low=0)
     )
+    init_from: Location | None = field(
+        default=None, metadata=about("Go on from this model's weights, in its shape.", metavar="MODEL")
+    )
+    no_report: bool = field(default=False, metadata=about("Write no report.html, and fit no baselines for it."))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,17 +46,33 @@ def train(request: TrainRequest) -> Result:
 
 
 def make_model(graph_folder: Folder, out: Folder, request: Training, launcher: Launcher) -> Result:
+    from jobs.report.training import write_metrics, write_report
     from partitioning.graph import Graph
+    from pipeline.model.fit import check_fit, continuing
+    from pipeline.training.order import TrainOrder
 
-    graph, settings = Graph.open(graph_folder.url), request.only(TrainSettings)
-    made_from = {"graph": graph.fingerprint} | settings.changed(TrainSettings)
+    graph, settings, start = Graph.open(graph_folder.url), request.only(TrainSettings), None
+    if request.init_from is not None:
+        start = Folder(request.init_from), read_manifest(Folder(request.init_from), "model")
+        if start[0].url == out.url:
+            raise InputError(f"--init-from and --out are both {out}. Give the new model a folder of its own.")
+        check_fit(graph, *start)
+        settings = continuing(settings, *start)
+    origins = {"graph": graph.fingerprint, "init_from": start and start[1]["fingerprint"]}
+    made_from = {"graph": graph.fingerprint, "--init-from": origins["init_from"]} | settings.changed(TrainSettings)
+    order = TrainOrder(
+        graph, out, settings, fingerprint(made_from), request.checkpoint_seconds, start, not request.no_report
+    )
 
     def make() -> dict[str, Any]:
-        arguments = graph, out, fingerprint(made_from), settings, request.on_workers(), request.checkpoint_seconds
-        restarts, work = launcher.restarts, functools.partial(_on_worker, *arguments)
-        content: dict[str, Any] = launcher.gang(work, request.device, shared(out, graph.folder))
-        tables = {key: graph.manifest[key] for key in ("tables", "feature_widths")}
-        return content | tables | {"graph": graph.fingerprint, "restarts": launcher.restarts - restarts}
+        restarts, work = launcher.restarts, functools.partial(_on_worker, order, request.on_workers())
+        content, embedded = launcher.gang(work, request.device, shared(out, graph.folder))
+        content |= {key: graph.manifest[key] for key in ("tables", "feature_widths")}
+        content |= origins | {"restarts": launcher.restarts - restarts}
+        write_metrics(out, content)
+        if order.report:
+            write_report(out, content, embedded)
+        return dict(content)
 
     model = produce(out, "model", made_from, request, make)
     log.info("Kept epoch %d of %d.", model["best_epoch"], len(model["epochs"]))
@@ -66,7 +87,7 @@ def make_model(graph_folder: Folder, out: Folder, request: Training, launcher: L
     }
 
 
-def _on_worker(*arguments: Any) -> dict[str, Any]:
+def _on_worker(*arguments: Any) -> Any:
     from pipeline.training.train import train
 
     return train(*arguments)

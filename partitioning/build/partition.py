@@ -45,6 +45,11 @@ class Inputs:
         files = {"node table": self.nodes, "edge table": self.edges}
         return {name: fingerprint([(file.url, file.version) for file in found]) for name, found in files.items()}
 
+    def refuse_overlap(self, out: Folder) -> None:
+        for url in (self.nodes_url, self.edges_url):
+            if f"{out}/".startswith(f"{url}/") or f"{url}/".startswith((f"{out}/nodes/", f"{out}/edges/")):
+                raise InputError(f"The output {out} and the table {url} lie one in the other. Give another output.")
+
     def check_unchanged(self) -> None:
         now = Inputs.find(self.nodes_url, self.edges_url)
         if changed := {*self.nodes, *self.edges} ^ {*now.nodes, *now.edges}:

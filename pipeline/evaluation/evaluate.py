@@ -28,8 +28,10 @@ def evaluate(
     if embeddings.manifest["graph"] != graph.fingerprint:
         log.warning("%s was made from another graph than %s. Nodes are matched by id.", embeddings.folder, graph.folder)
     walker = DeepWalk(seed) if deepwalk else None
-    nodes, probe = probe_of(read_labels(graph, graph.shards, Group()), most)
-    if not (probe.split == TEST).any() or len(np.unique(probe.truth[probe.split == TRAIN], axis=0)) < 2:
+    nodes, probe = probe_of(labels := read_labels(graph, graph.shards, Group()), most)
+    if len(nodes) < (labels.split >= 0).sum():
+        log.info("Scoring on %d nodes: at most %d of each split (--max-nodes).", len(nodes), most)
+    if not probe.possible:
         raise InputError(
             f"{graph.folder} needs labelled test nodes, and training nodes of two classes. Check its split."
         )
@@ -50,8 +52,6 @@ def evaluate(
 def probe_of(labels: Labels, most: int) -> tuple[Tensor, Probe]:
     """Up to `most` labelled nodes of each split, sorted."""
     splits = [labels.nodes(split) for split in (TRAIN, VAL, TEST)]
-    if max(map(len, splits)) > most:
-        log.info("Scoring on a sample of at most %d nodes of each split (--max-nodes).", most)
     nodes = torch.cat([part[torch.arange(min(len(part), most)) * max(len(part), most) // most] for part in splits])
     nodes = nodes.sort().values
     return nodes, Probe(labels.classes, labels.values[nodes].numpy(), labels.split[nodes].numpy())
@@ -61,10 +61,7 @@ def raw_features(graph: Graph, nodes: Tensor, cache: Cache) -> np.ndarray:
     """Those of sorted `nodes`, or their degrees' if the graph has none."""
     if not graph.features:
         return degree_features(load_adjacency(graph, graph.shards, View(), cache).degrees()[nodes]).numpy()
-    by_shard = np.split(nodes.numpy(), np.searchsorted(nodes.numpy(), graph.offsets[1:-1]))
-    return np.concatenate(
-        [graph.read_features(shard)[rows - graph.offsets[shard]] for shard, rows in enumerate(by_shard)]
-    )
+    return np.concatenate([graph.read_features(shard)[rows] for shard, rows in graph.by_shard(nodes.numpy())])
 
 
 def _own_predictions(graph: Graph, embeddings: Embeddings, test: Tensor) -> dict[str, Scores]:
@@ -82,7 +79,7 @@ def _own_predictions(graph: Graph, embeddings: Embeddings, test: Tensor) -> dict
 
 
 def _rows_of(embeddings: Embeddings, column: str, graph: Graph, nodes: Tensor) -> np.ndarray:
-    keys = graph.read_column(graph.shards, "key").to_numpy()[nodes.numpy()]
+    keys = graph.take(nodes.numpy(), "key").to_numpy()
     order = np.argsort(keys)
     index, places, rows = KeyIndex(keys[order]), [], []
     for batch in embeddings.batches(["id", column]):

@@ -28,6 +28,10 @@ class Probe:
     truth: np.ndarray
     split: np.ndarray
 
+    @property
+    def possible(self) -> bool:
+        return bool((self.split == TEST).any()) and len(np.unique(self.truth[self.split == TRAIN], axis=0)) > 1
+
     def score_vectors(self, vectors: np.ndarray) -> Scores:
         train, val, test = self._scaled(vectors)
         known, checked = self.truth[self.split == TRAIN], self.truth[self.split == VAL]

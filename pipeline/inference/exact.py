@@ -14,6 +14,10 @@ from pipeline.worker import Worker
 _SHARE_FOR_LAYERS = 0.4  # of a worker's memory; the rest is for the mapped graph, and for what else runs there
 
 
+def scratch_for(worker: Worker, home: torch.device) -> Scratch:
+    return Scratch(worker.cache.folder, int(_SHARE_FOR_LAYERS * worker.memory), home)
+
+
 def infer_all(worker: Worker, model: Model, view: View) -> tuple[Sweep, Rows]:
     """A collective: the embeddings of this worker's nodes, to be read in the chunks of the sweep."""
     graph, span = worker.graph, worker.owners.span
@@ -21,7 +25,7 @@ def infer_all(worker: Worker, model: Model, view: View) -> tuple[Sweep, Rows]:
     network, adjacency_here = model.network.to(worker.device), adjacency.of(span)
     size = 2 * adjacency_here.nbytes + 4 * len(span) * network.inference_width
     home = worker.device if fits(worker, "edges and layers", size) else HOST
-    scratch = Scratch(worker.cache.folder, int(_SHARE_FOR_LAYERS * worker.memory), home)
+    scratch = scratch_for(worker, home)
     sweep = Sweep(adjacency_here.to(home), worker.owners, lambda: worker.everywhere("key"), scratch, worker.device)
 
     def features() -> torch.Tensor:  # held by no name here, so that it is unmapped after the first layer

@@ -1,24 +1,41 @@
 """Whether a model can be used on a graph, from their manifests alone."""
 
+from dataclasses import replace
 from typing import Any
 
 from partitioning.errors import InputError
 from partitioning.graph import Graph
+from partitioning.settings import flag
 from partitioning.storage import Folder
+from pipeline.settings import TrainSettings
+
+_SHAPE = ("aggregator", "fanouts", "dim", "lstm_dim", "degree_features")
 
 
 def check_fit(graph: Graph, folder: Folder, model: dict[str, Any]) -> None:
     found, wanted = _reading(graph.manifest), _reading(model)
     differences = [
-        f"the graph has {found[flag]}, and the model was trained with {wanted[flag]} ({flag})"
-        for flag in found
-        if found[flag].casefold() != wanted[flag].casefold()
+        f"the graph has {found[name]}, and the model was trained with {wanted[name]} ({name})"
+        for name in found
+        if found[name].casefold() != wanted[name].casefold()
     ]
     if differences:
         raise InputError(
             f"The model {folder} does not fit the graph {graph.folder}: {'; '.join(differences)}. "
             "Partition the tables as the model's were, or train a model on this graph."
         )
+
+
+def continuing(settings: TrainSettings, folder: Folder, model: dict[str, Any]) -> TrainSettings:
+    """`settings`, with the shape of the model that they go on from wherever they leave it at the default."""
+    before, changed, inherited = TrainSettings(**model["settings"]), settings.changed(TrainSettings), {}
+    for name in _SHAPE:
+        given, needed = getattr(settings, name), getattr(before, name)
+        if flag(name) not in changed:
+            inherited[name] = needed
+        elif len(given) != len(needed) if name == "fanouts" else given != needed:
+            raise InputError(f"--init-from {folder} has {flag(name)} {needed}, not {given}. Leave that flag out.")
+    return replace(settings, **inherited)
 
 
 def _reading(manifest: dict[str, Any]) -> dict[str, str]:

@@ -1,5 +1,7 @@
 """GraphSAGE: the paper's Algorithm 1, on a sampled batch and on the whole graph."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -40,6 +42,15 @@ class Sage(nn.Module):
     def inference_width(self) -> int:
         """The most floats that whole-graph inference holds for a node: a layer's input, working tables and output."""
         return max(layer.inputs + layer.working_width + layer.outputs for layer in self.stack)
+
+    @torch.no_grad()
+    def inherit(self, other: "Sage", classes: list[Any], its_classes: list[Any]) -> None:
+        """Takes the layers of a network of the same shape, and its head's rows for the classes that both have."""
+        self.layers.load_state_dict(other.layers.state_dict())
+        rows = {name: row for row, name in enumerate(its_classes)}
+        for row, name in enumerate(classes):
+            if self.head and other.head and name in rows:
+                self.head.weight[row], self.head.bias[row] = other.head.weight[rows[name]], other.head.bias[rows[name]]
 
     def recipe(self, max_degree: int) -> Recipe:
         fanouts = tuple(min(fanout, max(max_degree, 1)) for fanout in self.fanouts)  # more would be all padding

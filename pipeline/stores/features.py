@@ -1,7 +1,7 @@
 """The model's input: a graph's features, scaled as its training graph's were, as one table."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,15 +29,21 @@ class Encoding:
     def width(self, graph: Graph) -> int:
         return graph.features + (1 + DEGREE_BUCKETS) * self.degrees
 
+    def reader(self, graph: Graph, shard: int, degrees: Tensor | None) -> Callable[[slice | np.ndarray], Tensor]:
+        """A function from some rows of a shard to their values. NaN is a missing one."""
+        given = as_tensor(graph.read_features(shard))
+
+        def read(rows: slice | np.ndarray) -> Tensor:
+            return given[rows] if degrees is None else torch.cat([given[rows], degree_features(degrees[rows])], 1)
+
+        return read
+
     def chunks(self, graph: Graph, shard: int, adjacency: Adjacency) -> Iterator[tuple[range, Tensor]]:
-        """A shard's nodes and their rows, a few at a time. NaN is a missing value."""
-        given, span = as_tensor(graph.read_features(shard)), graph.span(range(shard, shard + 1))
-        step = max(_CHUNK_VALUES // self.width(graph), 1)
+        """A shard's nodes and their rows, a few at a time."""
+        span, step = graph.span(range(shard, shard + 1)), max(_CHUNK_VALUES // self.width(graph), 1)
+        read = self.reader(graph, shard, adjacency.of(span).degrees() if self.degrees else None)
         for start in range(0, len(span), step):
-            nodes, rows = span[start : start + step], given[start : start + step]
-            if self.degrees:
-                rows = torch.cat([rows, degree_features(adjacency.of(nodes).degrees())], 1)
-            yield nodes, rows
+            yield span[start : start + step], read(slice(start, start + step))
 
 
 def degree_features(degrees: Tensor) -> Tensor:

@@ -38,4 +38,4 @@ class View:
             keep ^= pair_hashes(edges) < np.uint64(HELD_OUT_SHARE * 2**64)
         if self.hidden is not None:
             keep &= ~(self.hidden[edges.src] | self.hidden[edges.dst])
-        return Edges(edges.dst[keep], edges.src[keep], None if edges.weight is None else edges.weight[keep])
+        return edges.where(keep)

@@ -9,7 +9,7 @@ from partitioning.graph import TEST, VAL
 from pipeline.settings import TrainSettings
 from pipeline.stores.adjacency import load_adjacency
 from pipeline.stores.view import View
-from pipeline.training.labels import Classes, read_labels
+from pipeline.training.labels import Classes, Labels, read_labels
 from pipeline.training.links import link_judges
 from pipeline.training.objective import Judge, Objective
 from pipeline.training.supervised import LabelJudge, Supervised
@@ -28,8 +28,12 @@ class Task:
     judges: dict[str, Judge]  # val and test, where there are any
     epoch_judge: Judge | None
     metric: str
-    classes: Classes | None = None
+    labels: Labels | None = None
     head_bias: torch.Tensor | None = None
+
+    @property
+    def classes(self) -> Classes | None:
+        return self.labels.classes if self.labels else None
 
     @property
     def learning_rate(self) -> float:
@@ -68,7 +72,7 @@ def _with_labels(worker: Worker, settings: TrainSettings, view: View, name: str)
     if name == "both":
         walks = _walks(worker, settings, _degrees(worker, view))
         objective = Both(supervised, walks, worker.graph.nodes, worker.device)
-    return Task(name, objective, view, View(), judges, epoch_judge, metric, labels.classes, supervised.head_bias())
+    return Task(name, objective, view, View(), judges, epoch_judge, metric, labels, supervised.head_bias())
 
 
 def _without_labels(worker: Worker, settings: TrainSettings, view: View) -> Task:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from partitioning.errors import InputError
-from partitioning.graph import Graph
-from partitioning.progress import log
-from partitioning.storage import Folder
+from partitioning.progress import Stopwatch, log
+from pipeline.evaluation.layout import Map
 from pipeline.inference.spread import COLLAPSED, Spread
+from pipeline.model.profile import profile_of
 from pipeline.model.sage import AGGREGATORS, Sage
 from pipeline.model.saved import Model
 from pipeline.sampling.choice import choose_sampler
@@ -24,6 +24,8 @@ from pipeline.training.gpu_steps import choose_step
 from pipeline.training.judging import judge_exact, judge_sampled
 from pipeline.training.labels import NO_CLASSES
 from pipeline.training.loop import Loop
+from pipeline.training.order import TrainOrder
+from pipeline.training.reporting import MapJudge, baselines
 from pipeline.training.step import Learner
 from pipeline.training.task import Task, plan_task
 from pipeline.worker import Worker
@@ -31,20 +33,24 @@ from pipeline.worker import Worker
 _COLLAPSED_WALKS = 0.02  # a rare class may rightly leave most nodes together, but walks may not
 
 
-def train(
-    graph: Graph, out: Folder, run: str, settings: TrainSettings, machine: WorkerSettings, checkpoint_seconds: float
-) -> dict[str, Any]:
-    """Every worker runs this. The first writes the weights; its result is the content of the model's manifest."""
-    worker = Worker.join(graph, machine, settings.dim)
+def train(order: TrainOrder, machine: WorkerSettings) -> tuple[dict[str, Any], Map] | None:
+    """Every worker runs this. The first writes the weights, and returns their manifest's content and a map."""
+    settings, clock = order.settings, Stopwatch()
+    worker = Worker.join(order.graph, machine, settings.dim)
     _check(worker, settings)
     task = plan_task(worker, settings)
-    model = _new_model(worker, task, settings)
-    spread = Spread(settings.dim, worker.device)
+    model = _new_model(worker, task, order)
+    spread, mapped = Spread(settings.dim, worker.device), MapJudge(worker)
     with explaining_out_of_memory(worker, "lower --batch-size or --fanouts"):
-        history = _fit(worker, task, model, settings, Checkpoints(out, run), checkpoint_seconds)
-        scores = judge_exact(task.judges, model, worker, task.judged_view, spread)
-    return {
-        "fingerprint": model.save(out) if worker.group.rank == 0 else None,
+        history = _fit(worker, task, model, order, clock)
+        scores = judge_exact(task.judges | {"map": mapped}, model, worker, task.judged_view, spread)
+    collapsed = COLLAPSED if task.name == "supervised" else _COLLAPSED_WALKS
+    scored = {"val": scores.get("val"), "test": scores.get("test"), "spread": spread.total(worker.group, collapsed)}
+    clock.lap("exact scores")
+    if worker.group.rank:
+        return None
+    content = {
+        "fingerprint": model.save(order.out),
         "settings": settings.values(TrainSettings),
         "encoding": dataclasses.asdict(model.scaler.encoding),
         **(task.classes.describe() if task.classes else NO_CLASSES),
@@ -53,11 +59,10 @@ def train(
         "device": worker.device.type,
         "workers": worker.group.size,
         "store": "partitioned" if worker.partitioned else "replicated",
-        **history,
-        "val": scores.get("val"),
-        "test": scores.get("test"),
-        "spread": spread.total(worker.group, COLLAPSED if task.name == "supervised" else _COLLAPSED_WALKS),
+        "baselines": baselines(worker, task.labels) if task.labels and order.report else {},
+        "stage_seconds": clock.laps,
     }
+    return content | history | scored, mapped.map()
 
 
 def _check(worker: Worker, settings: TrainSettings) -> None:
@@ -74,23 +79,25 @@ def _check(worker: Worker, settings: TrainSettings) -> None:
         log.warning("There are no features, so degrees stand in. They describe a node's role, not its community.")
 
 
-def _new_model(worker: Worker, task: Task, settings: TrainSettings) -> Model:
-    graph = worker.graph
-    encoding = Encoding(degrees=settings.degree_features or not graph.features)
+def _new_model(worker: Worker, task: Task, order: TrainOrder) -> Model:
+    graph, settings, start = worker.graph, order.settings, order.start and Model.load(*order.start)
+    encoding = start.scaler.encoding if start else Encoding(degrees=settings.degree_features or not graph.features)
     adjacency = load_adjacency(graph, worker.held, task.view, worker.cache)
     scaler = Scaler.fit(encoding, graph, worker.shards, task.view, adjacency, worker.group)
+    names = task.classes.names if task.classes else []
     with torch.random.fork_rng([]):
         torch.manual_seed(settings.seed)
-        network = Sage(settings, len(scaler.mean), len(task.classes.names) if task.classes else 0)
+        network = Sage(settings, len(scaler.mean), len(names))
     if network.head and task.head_bias is not None:
         network.head.bias.data.copy_(task.head_bias)
-    return Model(network, scaler)
+    if start and order.start:
+        network.inherit(start.network, names, order.start[1]["classes"] or [])
+    return Model(network, scaler, torch.from_numpy(profile_of(graph, task.view.hidden)))
 
 
-def _fit(
-    worker: Worker, task: Task, model: Model, settings: TrainSettings, checkpoints: Checkpoints, seconds: float
-) -> dict[str, Any]:
+def _fit(worker: Worker, task: Task, model: Model, order: TrainOrder, clock: Stopwatch) -> dict[str, Any]:
     """Leaves the best weights in `model`. The stores end with it, which makes room for exact inference."""
+    settings, checkpoints = order.settings, Checkpoints(order.out, order.run)
     network, group = model.network.to(worker.device), worker.group
     sampler = choose_sampler(settings.sampler, worker.device, worker.graph.edges, worker.partitioned)
     log.info("Sampler: %s, because %s.", *sampler)
@@ -106,8 +113,10 @@ def _fit(
         log.warning("%s, so the last epoch's weights are kept. See --epochs.", why)
     learner = Learner(network, settings.learning_rate or task.learning_rate, settings.weight_decay, group)
     step = choose_step(learner, task.objective, store, sampler.name, settings)
-    loop = Loop(step, settings, validate, task.metric, checkpoints, seconds)
+    loop = Loop(step, settings, validate, task.metric, checkpoints, order.checkpoint_seconds)
+    clock.lap("loading")
     loop.run()
+    clock.lap("epochs and validation")
     return {
         "sampler": sampler.name,
         "steps_per_epoch": loop.steps_per_epoch,

@@ -18,7 +18,7 @@ from pipeline.stores.table import FeatureTable
 from tests.gang import on_gang
 from tests.graphs import write_tables
 
-QUICK = {"dim": 16, "epochs": 2, "device": "cpu"}
+QUICK = {"dim": 16, "epochs": 2, "device": "cpu", "no_report": True}
 
 
 class Sample:

@@ -1,0 +1,100 @@
+"""One night from start to end: hold the root, make the night, check it, then publish it or hold it back."""
+
+from typing import Any
+
+from jobs.cluster.launcher import Launcher
+from jobs.lease import Lease
+from jobs.nightly.making import Making, Past
+from jobs.nightly.root import NIGHT_CLAIM, WORK, Publisher
+from jobs.nightly.settings import NightlyRequest
+from jobs.output import CLAIM, refuse_if_different
+from jobs.report.night import metrics_of, write_report
+from partitioning.build.partition import Inputs
+from partitioning.errors import HeldBackError, InputError
+from partitioning.manifest import fingerprint, read_manifest, write_manifest
+from partitioning.progress import log
+from partitioning.storage import Folder
+from pipeline.nights.checks import run_checks
+
+
+def run_night(request: NightlyRequest) -> tuple[Folder, dict[str, Any]]:
+    """The published night, and its manifest."""
+    date, folder, model = request.day(), Folder(request.root), read_manifest(Folder(request.model), "model")
+    request.check_model(Folder(request.model), model)
+    inputs = request.find()
+    inputs.refuse_overlap(folder)
+    if folder.is_file():
+        raise InputError(f"{folder} is a file. Give a folder as the root.")
+    made_from = inputs.versions() | {"model": model["fingerprint"], "--predictions": request.predictions}
+    made_from["--move-threshold"] = request.move_threshold
+    with Lease(folder, request.lock_seconds) as lease:
+        root = Publisher(folder, lease)
+        try:
+            if date in root.settle() and not request.overwrite:
+                refuse_if_different(root.place(date), root.open(date).manifest["made_from"], made_from)
+                log.info("%s is already published.", root.place(date))
+            else:
+                _make_and_publish(root, date, request, model, inputs, made_from)
+            manifest = root.open(date).manifest
+            root.record(metrics_of(manifest))
+            if request.keep:
+                root.prune(request.keep, but=date)
+            root.clear_work()
+        except Exception:
+            lease.check()  # if another run took over, that is the cause
+            raise
+    return root.place(date), manifest
+
+
+def _past(root: Publisher, date: str, model: str) -> Past:
+    dates = root.nights()
+    before = [other for other in dates if other <= date]
+    baseline, latest = (root.open(some[-1]) if some else None for some in (before, dates))
+    backfill = before != dates
+    if backfill:
+        log.info("%s is before the latest night, so it is a backfill: the pointer stays, and there is no feed.", date)
+    unchanged = latest if latest and latest.manifest["model"] == model else None
+    return Past(baseline, latest, root.aligned(model) if backfill else unchanged, backfill)
+
+
+def _make_and_publish(
+    root: Publisher,
+    date: str,
+    request: NightlyRequest,
+    model: dict[str, Any],
+    inputs: Inputs,
+    made_from: dict[str, Any],
+) -> None:
+    root.refuse_foreign(date)
+    past = _past(root, date, model["fingerprint"])
+    night_id = fingerprint(
+        [date, made_from, [night and night.manifest["id"] for night in (past.baseline, past.latest)]]
+    )
+    work, follows = root.folder / WORK / f"{date}-{night_id}", past.follows
+    root.clear_work(but=f"{date}-{night_id}" if work.exists(CLAIM) else None)
+    work.write_json(CLAIM, {"kind": "work"})
+    with Launcher(request) as launcher:
+        making = Making(request, model, past, work, launcher)
+        if follows and follows.manifest["made_from"] == made_from:
+            content, embedded = making.repeat(follows), None
+        else:
+            content, embedded = making.compute(inputs)
+    content |= {"date": date, "id": night_id, "made_from": made_from, "backfill": past.backfill}
+    content |= {"follows": follows and follows.manifest["date"], "follows_id": follows and follows.manifest["id"]}
+    checks = run_checks(content, past.baseline.manifest if past.baseline else None, request)
+    problems = "; ".join(f"{name}: {check['problem']}" for name, check in checks.items() if not check["passed"])
+    status = "passed" if not problems else "forced" if request.force else "held back"
+    content |= {"checks": checks, "status": status, "stage_seconds": making.clock.laps}
+    write_report(making.staged, content, model, embedded)
+    making.staged.write_json(CLAIM, NIGHT_CLAIM)
+    write_manifest(making.staged, "embeddings", content)
+    if status == "held back":
+        held = root.hold(making.staged, date)
+        root.record(metrics_of(content))
+        root.clear_work()
+        raise HeldBackError(
+            f"{date} is held back by its checks. {problems}. It is in {held}; --force publishes anyway."
+        )
+    if problems:
+        log.warning("--force publishes a night that failed its checks. %s.", problems)
+    root.publish(making.staged, date)

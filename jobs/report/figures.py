@@ -1,0 +1,76 @@
+"""The reports' figures, as inline SVG."""
+
+import collections
+import io
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps, colors, rc_context, ticker
+from matplotlib.figure import Figure
+
+from jobs.report.page import legend, section
+from pipeline.evaluation.layout import Map
+
+_BLUE, _GREY = "#2f6fb3", "#c4c8cf"
+_PALETTE = [colors.to_hex(colormaps["tab10"](number)) for number in (0, 1, 2, 3, 4, 5, 6, 8, 9)]
+
+
+def _figure(height: float, columns: int = 1, **margins: float) -> tuple[Figure, Any]:
+    """Margins are fixed, because fitting them would draw everything twice."""
+    figure = Figure(figsize=(6, height))
+    spaces = {"left": 0.11, "right": 0.98, "top": 0.97, "bottom": 0.5 / height, "wspace": 0.38} | margins
+    axes = figure.subplots(1, columns, gridspec_kw=spaces)
+    for each in figure.axes:
+        each.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def _svg(figure: Figure) -> str:
+    with rc_context({"svg.fonttype": "none"}):
+        figure.savefig(
+            text := io.StringIO(), format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
+        )
+    return text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def curves(model: dict[str, Any]) -> str:
+    epochs, metric = model["epochs"], model["metric"]
+    series = {"training loss": [epoch["loss"] for epoch in epochs]}
+    series[f"validation {metric}"] = [epoch["val"] and epoch["val"][metric] for epoch in epochs]
+    figure, axes = _figure(2.6, 2)
+    for each, (name, values) in zip(axes, series.items(), strict=True):
+        each.plot(range(1, len(epochs) + 1), np.array(values, float), ".-", color=_BLUE)
+        each.axvline(model["best_epoch"], color=_GREY, linestyle="--", zorder=0)
+        each.set(xlabel="epoch", ylabel=name)
+        each.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True, min_n_ticks=1))
+    return section("Training", _svg(figure), f"The dashed line is the epoch that was kept, {model['best_epoch']}.")
+
+
+def embedding_map(embedded: Map) -> str:
+    common = collections.Counter(label for label in embedded.labels if label is not None).most_common(len(_PALETTE))
+    colour_of: dict[Any, str] = dict(zip(sorted(label for label, _ in common), _PALETTE, strict=False))
+    painted = np.array([colour_of.get(label, _GREY) for label in embedded.labels])
+    figure, axes = _figure(3.3, left=0.01, bottom=0.01)
+    for colour in (_GREY, *colour_of.values()):
+        axes.plot(*embedded.points[painted == colour].T, ".", color=colour, alpha=0.6, markeredgewidth=0, markersize=7)
+    axes.axis("off")
+    keys = [*colour_of.items(), *([("other or none", _GREY)] if _GREY in painted else [])]
+    note = f"{len(painted):,} sampled nodes along their two principal components, coloured by label."
+    return section("Embeddings", _svg(figure) + legend(keys), note)
+
+
+def drift(counts: list[int], bins: np.ndarray, threshold: float) -> str:
+    figure, axes = _figure(2.6)
+    axes.stairs(counts, np.log10(bins), fill=True, color=_BLUE)
+    axes.axvline(np.log10(max(threshold, bins[0])), color="#1c2430", linestyle="--")
+    axes.set(xlabel="cosine distance from the night before", ylabel="nodes")
+    axes.set_xticks(range(-6, 1), ["≤ 1e-6", "1e-5", "1e-4", "0.001", "0.01", "0.1", "1"])
+    return section("Drift", _svg(figure), "The dashed line is the change feed's threshold.")
+
+
+def times(seconds: dict[str, float]) -> str:
+    figure, axes = _figure(0.7 + 0.4 * len(seconds), left=0.29)
+    axes.bar_label(axes.barh(list(seconds)[::-1], list(seconds.values())[::-1], color=_BLUE), fmt="%.1f", padding=3)
+    axes.set(xlabel="seconds")
+    axes.margins(x=0.12)
+    return section("Where the time went", _svg(figure))

@@ -1,0 +1,44 @@
+"""What a graph's features look like, so that tonight's can be held against those that a model was trained on.
+
+Three figures for each column, from a sample of the nodes: its mean, the mean log2 of the size of its values that are
+not zero, and the share of those. The second sees a change of units, and no change in how rare a word is.
+"""
+
+import numpy as np
+
+from partitioning.graph import Graph
+
+_MOST_NODES, _MOST_VALUES = 16_384, 1 << 22
+_STANDARD_ERRORS = 4  # of a difference, which are put down to chance
+_FEWEST_VALUES = 10
+_ASPECTS = ("its mean", "the size of its values", "its share of zero or missing values")
+
+
+def profile_of(graph: Graph, hidden: np.ndarray | None = None) -> np.ndarray:
+    """[3 aspects, (count, mean, variance), features] in float64."""
+    nodes = graph.sample(min(_MOST_NODES, max(_MOST_VALUES // max(graph.features, 1), 1000)))
+    nodes = nodes if hidden is None else nodes[~hidden[nodes]]
+    rows = [graph.read_features(shard)[rows] for shard, rows in graph.by_shard(nodes)]
+    x = np.concatenate([np.empty((0, graph.features), np.float32), *rows])
+    filled = np.abs(x) > 0
+    sizes = np.log2(np.abs(x), out=np.zeros_like(x), where=filled)
+    return np.array([_moments(x, ~np.isnan(x)), _moments(sizes, filled), _moments(filled, np.ones_like(filled))])
+
+
+def _moments(values: np.ndarray, there: np.ndarray) -> list[np.ndarray]:
+    count = there.sum(0)
+    mean = values.sum(0, np.float64, where=there) / count.clip(min=1)
+    return [count, mean, np.square(values - mean).sum(0, where=there) / count.clip(min=1)]
+
+
+def largest_shift(training: np.ndarray, tonight: np.ndarray) -> tuple[float, int, str]:
+    """The shift, its column and its aspect. 1 is a standard deviation, a factor of two, or half of the nodes."""
+    (count, mean, variance), (count_now, mean_now, variance_now) = training.swapaxes(0, 1), tonight.swapaxes(0, 1)
+    chance = _STANDARD_ERRORS * np.sqrt(variance / count.clip(min=1) + variance_now / count_now.clip(min=1))
+    # A sparse column's deviation is that of its values that are not zero, as in the scaler.
+    deviation = np.sqrt(variance[0] / mean[2].clip(min=1e-9))
+    deviation = np.where(deviation > 1e-9 * np.abs(mean[0]), deviation, np.abs(mean[0]).clip(min=1))
+    units = np.array([deviation, np.ones_like(deviation), np.full_like(deviation, 0.5)])
+    shifts = (np.abs(mean_now - mean) - chance).clip(min=0) / units * (np.minimum(count, count_now) >= _FEWEST_VALUES)
+    aspect, column = np.unravel_index(shifts.argmax(), shifts.shape)
+    return float(shifts.max()), int(column), _ASPECTS[aspect]

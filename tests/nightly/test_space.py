@@ -1,0 +1,93 @@
+"""The feed, the rotation and `--init-from`."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from scipy.linalg import orthogonal_procrustes
+
+import sagepipe
+from benchmarks.nights import downstream_scores, live_a_week
+from partitioning.build import partition
+from tests.graphs import read_embeddings, shared
+from tests.pipeline.helpers import manifest, train, weights
+
+
+def replay(index, night, threshold):
+    """Applies a night's feed to a vector index, which must then be within the threshold of all of the night."""
+    tonight = dict(zip(*read_embeddings(night["path"]), strict=True))
+    for row in pq.read_table(f"{night['path']}/_changes").to_pylist():
+        assert (row["id"] in index) == (row["change"] != "new")
+        index.pop(row["id"], None)
+        if row["change"] != "gone":
+            index[row["id"]] = tonight[row["id"]]
+    assert index.keys() == tonight.keys()
+    assert max(1 - index[node] @ vector for node, vector in tonight.items()) <= threshold + 1e-5
+
+
+def test_seven_nights_on_facebook(tmp_path):
+    tables, index = Path(shared("facebook")["nodes"]).parent, {}
+    nights = live_a_week(tables, tmp_path, continued=False, epochs=2, dim=64, no_report=True)
+    for day, night in enumerate(nights):
+        rotation = np.load(f"{night['path']}/_rotation.npy") if day >= 4 else np.eye(64)
+        (ids, vectors), (fresh_ids, fresh) = read_embeddings(night["path"]), read_embeddings(night["fresh"])
+        assert ids == fresh_ids
+        np.testing.assert_allclose(vectors, fresh @ rotation, atol=1e-5)
+        assert (night["follows"], night["space"]) == (nights[day - 1]["date"] if day else None, nights[0]["model"])
+        assert day in (0, 4) or 0 < min(night["changes"].values()) <= max(night["changes"].values()) < len(ids) / 3
+        replay(index, night, 0.01)
+    first, rotated, not_rotated = downstream_scores(
+        tables, nights[0]["path"], [nights[0]["path"], nights[4]["path"], nights[4]["fresh"]]
+    )
+    assert rotated >= first - 0.02 > not_rotated
+
+
+def test_small_moves_add_up_whatever_the_number_of_shards(lake, monkeypatch):
+    index, moved = {}, []
+    for day, shard_bytes in enumerate([10**6, 5000, 3000, 10**6, 700, 5000], 1):
+        monkeypatch.setattr(partition, "SHARD_BYTES", shard_bytes)
+        lake.nodes["features"] += 0.03
+        lake.write()
+        night = lake.night(day, move_threshold=0.004)
+        replay(index, night, 0.004)
+        moved.append(night["changes"]["moved"])
+    assert moved[1] < 30 < sum(moved)
+
+
+def test_the_rotation_is_procrustes_and_embed_applies_it(lake, trained, tmp_path):
+    before = read_embeddings(lake.night(1)["path"])[1]
+    train(trained / "graph", model := tmp_path / "model", seed=1, epochs=20)
+    common = {"graph": trained / "graph", "model": model, "predictions": True}
+    with pytest.raises(sagepipe.InputError, match="no rotation for it"):
+        sagepipe.embed(**common, out=tmp_path / "aligned", align_to=lake.root)
+    night = lake.night(2, model=model, predictions=True)
+    sagepipe.embed(**common, out=tmp_path / "plain")
+    sagepipe.embed(**common, out=tmp_path / "aligned", align_to=lake.root)
+    plain, aligned, published = (
+        read_embeddings(path)[1] for path in (tmp_path / "plain", tmp_path / "aligned", night["path"])
+    )
+    np.testing.assert_allclose(published, plain @ orthogonal_procrustes(plain.astype(float), before)[0], atol=1e-3)
+    np.testing.assert_allclose(aligned, published, atol=1e-6)
+    assert night["alignment"]["cosine_after"] == pytest.approx((published * before).sum(1).mean(), abs=1e-4)
+    assert manifest(tmp_path / "aligned")["space"] == night["space"] != manifest(tmp_path / "plain")["space"]
+    columns = ["id", "prediction", "probabilities"]
+    assert pq.read_table(night["path"], columns=columns) == pq.read_table(tmp_path / "plain", columns=columns)
+
+
+def test_a_model_of_another_width_needs_force_and_starts_a_new_space(lake, trained, tmp_path):
+    first = lake.night(1)
+    train(trained / "graph", model := tmp_path / "model", dim=8)
+    with pytest.raises(sagepipe.HeldBackError, match="width"):
+        lake.night(2, model=model)
+    night = lake.night(2, model=model, force=True)
+    assert (night["changes"]["moved"], night["space"] != first["space"]) == (600, True)
+
+
+def test_init_from_goes_on_from_the_weights_in_their_shape(trained, tmp_path):
+    common = {"graph": trained / "graph", "init_from": trained / "model", "epochs": 1, "no_report": True}
+    sagepipe.train(**common, out=tmp_path / "model", learning_rate=1e-9)
+    for name, tensor in weights(trained / "model").items():
+        np.testing.assert_allclose(weights(tmp_path / "model")[name], tensor, atol=1e-6)
+    with pytest.raises(sagepipe.InputError, match="has --dim 16, not 32"):
+        sagepipe.train(**common, out=tmp_path / "other", dim=32)
