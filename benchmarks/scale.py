@@ -26,7 +26,8 @@ from partitioning.graph import Graph
 from pipeline.hashing import Keys
 from pipeline.model.sage import Sage
 from pipeline.settings import TrainSettings, WorkerSettings
-from pipeline.stores.features import Encoding, Scaler
+from pipeline.stores.encoding import Encoding
+from pipeline.stores.features import Scaler
 from pipeline.stores.opening import open_store
 from pipeline.stores.partitioned import Exchange
 from pipeline.training.step import Learner, Step

@@ -61,7 +61,7 @@ def _parameter(field: dataclasses.Field[Any]) -> click.Parameter:
         return click.Option([flag(field.name)], is_flag=True, default=None, help=text)
     if field.default is dataclasses.MISSING:
         text += " [required]"
-    elif field.default is not None:
+    elif field.default not in (None, ()):
         text += (
             f" [default: {','.join(map(str, field.default)) if isinstance(field.default, tuple) else field.default}]"
         )
@@ -110,15 +110,17 @@ def parser() -> click.Group:
     return click.version_option(package_name="sagepipe", prog_name="sagepipe")(group)
 
 
-def _avoid_slow_sort() -> None:
-    """On AMD's Zen 4, NumPy's AVX-512 sort takes six times as long as its AVX2 one. It chooses when imported."""
+def _tune_libraries() -> None:
+    """They read these when they are imported. Only the command sets them, since it owns its process."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # or torch spends half of a wide step on page faults
+    # On AMD's Zen 4, NumPy's AVX-512 sort takes six times as long as its AVX2 one.
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as cpu:
         if re.search(r"AuthenticAMD\ncpu family\s+: 25\n", cpu.read(200)):
             os.environ.setdefault("NPY_DISABLE_CPU_FEATURES", "X86_V4 AVX512_SKX AVX512_ICL AVX512_SPR")
 
 
 def main() -> None:
-    _avoid_slow_sort()
+    _tune_libraries()
     # A scheduler's request to stop cleans up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     gc.set_threshold(100_000)  # importing torch makes a million objects, and none of them is garbage

@@ -43,6 +43,11 @@ def shard_file(table: str, shard: int) -> str:
     return f"{table}/shard-{shard:05}.parquet"
 
 
+def category_column(name: str) -> str:
+    """A name for a shard that no other column has, whatever letter case or dots the user's has."""
+    return f"category_{name.casefold().encode().hex()}"
+
+
 def pack_rows(rows: np.ndarray) -> pa.Array:
     """A float32 matrix as one binary value a row, which Parquet moves many times faster than lists."""
     data = pa.py_buffer(np.ascontiguousarray(rows, "<f4"))
@@ -76,6 +81,10 @@ class Graph:
     @property
     def features(self) -> int:
         return int(self.manifest["features"])
+
+    @property
+    def categories(self) -> list[str]:
+        return list(self.manifest["tables"]["categorical_columns"])
 
     @property
     def fingerprint(self) -> str:
@@ -135,6 +144,11 @@ class Graph:
     def take(self, nodes: np.ndarray, column: str) -> pa.ChunkedArray:
         """A column's values for some sorted nodes."""
         return pa.concat_tables(self.read_nodes(s, [column]).take(rows) for s, rows in self.by_shard(nodes))[column]
+
+    def features_of(self, nodes: np.ndarray) -> np.ndarray:
+        """Those of some sorted nodes."""
+        rows = [self.read_features(shard)[rows] for shard, rows in self.by_shard(nodes)]
+        return np.concatenate([np.empty((0, self.features), np.float32), *rows])
 
     def sample(self, count: int) -> np.ndarray:
         """Up to `count` sorted nodes that stand for all, from few shards. Within a part, the order is a hash's."""

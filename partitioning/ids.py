@@ -13,7 +13,8 @@ from partitioning.graph import Graph
 from partitioning.keys import KeyIndex, keys_of
 from partitioning.storage import Folder, is_local
 from partitioning.tables.files import list_files
-from partitioning.tables.parquet import Table
+from partitioning.tables.pieces import Wanted
+from partitioning.tables.table import Table
 from partitioning.tables.values import read_ids
 
 
@@ -31,7 +32,7 @@ def named_ids(given: Sequence[str], id_column: str) -> list[str]:
         elif item.endswith(".txt"):
             ids += filter(None, Folder(item).read("").decode("utf-8-sig", "replace").splitlines())
         else:
-            for piece in Table.open(item, list_files(item)).pieces:
+            for piece in Table.open(item, list_files(item), Wanted((id_column,), ("id", "1"))).pieces:
                 name = piece.find(id_column) or piece.find("id") or piece.schema.names[0]
                 for batch in piece.batches([name], 1 << 16):
                     ids += read_ids(batch, name).cast(pa.string()).to_pylist()

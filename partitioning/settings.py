@@ -128,7 +128,13 @@ class TableSettings(Settings):
     id_column: str = dataclasses.field(default="id", metadata=about("Node ids: integers or strings.", metavar="NAME"))
     feature_columns: Names | None = dataclasses.field(
         default=None,
-        metadata=about("Columns of numbers or lists of numbers. [default: features, if there]", metavar="A,B"),
+        metadata=about(
+            "Numbers, lists of them, or text; by name, pattern (f*) or position (2-9). [default: features, if there]",
+            metavar="A,B",
+        ),
+    )
+    categorical_columns: Names = dataclasses.field(
+        default=(), metadata=about("More features, whose values are names even if they are numbers.", metavar="A,B")
     )
     label_column: str | None = dataclasses.field(
         default=None, metadata=about("Labels; '' ignores them. [default: label, if there]", metavar="NAME")
@@ -144,6 +150,9 @@ class TableSettings(Settings):
     dst_column: str = dataclasses.field(default="dst", metadata=about("Where an edge ends.", metavar="NAME"))
     weight_column: str | None = dataclasses.field(
         default=None, metadata=about("Edge weights, for a weighted mean of neighbours.", metavar="NAME")
+    )
+    header: Literal["auto", "yes", "no"] = dataclasses.field(
+        default="auto", metadata=about("Whether text tables have one. Without, columns go by position, from 1.")
     )
     directed: bool = dataclasses.field(
         default=False, metadata=about("A node aggregates from the sources of its in-edges only.")

@@ -26,6 +26,11 @@ def filesystem(url: str) -> tuple[Any, str]:
     return fs if is_local(url) else PatientFileSystem(fs), path
 
 
+def is_store_fault(error: Exception) -> bool:
+    """Or else of a file's bytes, which Arrow and gzip report as an OSError with no number."""
+    return isinstance(error, MemoryError | ConnectionError | TimeoutError) or bool(getattr(error, "errno", None))
+
+
 def first_missing(urls: list[str]) -> str | None:
     return next((url for url in urls if not Folder(url).exists()), None)
 

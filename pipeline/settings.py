@@ -48,6 +48,9 @@ class TrainSettings(Settings):
     negatives: int = field(default=20, metadata=about("Nodes drawn for the paper's loss.", low=1, high=100_000))
     inductive: bool = field(default=False, metadata=about("Hide the validation and test nodes from training."))
     degree_features: bool = field(default=False, metadata=about("Add each node's degree to its features."))
+    feature_transform: Literal["none", "log"] = field(
+        default="none", metadata=about("log takes sign(x) log(1 + |x|) before scaling, for amounts and counts.")
+    )
     learning_rate: float | None = field(
         default=None, metadata=about("Adam's rate. [default: 0.01; 0.001 if unsupervised]", low=0)
     )

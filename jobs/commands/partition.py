@@ -1,5 +1,6 @@
 """Tables to a graph."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -7,23 +8,30 @@ from jobs.cluster.launcher import Launcher
 from jobs.job import Result, job
 from jobs.output import produce, shared
 from jobs.settings import LaunchSettings, OutputSettings
-from partitioning.progress import log
 from partitioning.settings import Location, PartitionSettings, Settings, about
 from partitioning.storage import Folder
 
 if TYPE_CHECKING:
-    from partitioning.build.partition import Inputs
+    from partitioning.build.plan import Inputs
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tables(Settings):
-    nodes: Location = field(metadata=about("The node table: a file, folder or glob, local or fsspec.", metavar="URL"))
-    edges: Location = field(metadata=about("The edge table.", metavar="URL"))
+    nodes: Location | tuple[Location, ...] | list[Any] = field(
+        default=(),
+        metadata=about(
+            "The node table; given again, tables are joined on the id. [default: the ends of the edges]", metavar="URL"
+        ),
+    )
+    edges: Location = field(
+        metadata=about("The edge table: a file, folder or glob, of Parquet or text.", metavar="URL")
+    )
 
     def find(self) -> "Inputs":
-        from partitioning.build.partition import Inputs
+        from partitioning.build.plan import Inputs
 
-        return Inputs.find(str(self.nodes), str(self.edges))
+        assert isinstance(self.nodes, tuple)
+        return Inputs.find(list(map(str, self.nodes)), str(self.edges))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +47,7 @@ def partition(request: PartitionRequest) -> Result:
       sagepipe partition --nodes lake/nodes --edges lake/edges --out graph
       sagepipe partition --nodes 'users/*.parquet' --edges follows --id-column user_id \\
           --feature-columns age,spend --src-column follower --dst-column followed --directed --out graph
+      sagepipe partition --edges follows.tsv.gz --out graph
     """
     with Launcher(request) as launcher:
         return make_graph(request.find(), Folder(request.out), request.only(PartitionSettings), request, launcher)
@@ -47,23 +56,24 @@ def partition(request: PartitionRequest) -> Result:
 def make_graph(
     inputs: "Inputs", out: Folder, settings: PartitionSettings, output: OutputSettings, launcher: Launcher
 ) -> Result:
-    from partitioning.build.partition import Plan, build_graph
+    from partitioning.build.partition import build_graph
+    from partitioning.build.plan import Plan
+    from partitioning.graph import Graph
+    from partitioning.profile import log_profile
 
     inputs.refuse_overlap(out)
-    plan = Plan.of(inputs, settings)
+    plan = functools.cache(lambda: Plan.of(inputs, settings))
+    if output.overwrite:
+        plan()  # so that a mistake in the flags costs no finished graph
     made_from = inputs.versions() | settings.changed(PartitionSettings)
-    urls = [*shared(out), inputs.nodes[0].url, inputs.edges[0].url]
-    manifest = produce(out, "graph", made_from, output, lambda: build_graph(plan, out, launcher.tasks(urls)))
-    log_profile(manifest)
-    return {"path": out.url, **{key: manifest[key] for key in ("nodes", "edges", "features", "dropped")}}
-
-
-def log_profile(graph: dict[str, Any]) -> None:
-    log.info(
-        "Graph: {nodes:,} nodes, {edges:,} directed edges, {features:,} features. Dropped edge rows: "
-        "{dropped[dangling]:,} dangling, {dropped[duplicate]:,} duplicate, {dropped[self_loop]:,} self-loops.".format(
-            **graph
-        )
-    )
-    if graph["missing_values"]:
-        log.warning(f"{graph['missing_values']:,} feature values are missing. They take their column's training mean.")
+    urls = [*shared(out), *(files[0].url for files in inputs.files.values())]
+    manifest = produce(out, "graph", made_from, output, lambda: build_graph(plan(), out, launcher.tasks(urls)))
+    log_profile(graph := Graph(out, manifest))
+    features = graph.features + len(graph.categories)
+    return {
+        "path": out.url,
+        "nodes": graph.nodes,
+        "edges": graph.edges,
+        "features": features,
+        "dropped": manifest["dropped"],
+    }

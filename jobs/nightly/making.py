@@ -9,15 +9,16 @@ import safetensors.numpy
 
 from jobs.cluster.launcher import Launcher
 from jobs.commands.embed import fill
-from jobs.commands.partition import log_profile
 from jobs.nightly.settings import NightlyRequest
 from jobs.output import CLAIM
-from partitioning.build.partition import Inputs, Plan, build_graph
+from partitioning.build.partition import build_graph
+from partitioning.build.plan import Inputs, Plan
 from partitioning.build.tasks import Stages
 from partitioning.embeddings import ROTATION, Embeddings, as_rows, part_file, read_part, write_part
 from partitioning.errors import InputError
 from partitioning.graph import Graph
 from partitioning.manifest import MANIFEST, write_manifest
+from partitioning.profile import log_profile
 from partitioning.progress import Stopwatch, log
 from partitioning.settings import PartitionSettings
 from partitioning.storage import Folder
@@ -104,7 +105,9 @@ class Making:
                 plan = Plan.of(inputs, settings)
             except InputError:  # labels only colour the report's map, and tonight's tables may have none
                 plan = Plan.of(inputs, dataclasses.replace(settings, label_column=""))
-            log_profile(write_manifest(out, "graph", build_graph(plan, out, self.launcher.tasks(self._urls))))
+            log_profile(
+                Graph(out, write_manifest(out, "graph", build_graph(plan, out, self.launcher.tasks(self._urls))))
+            )
         return Graph.open(out.url)
 
     def _embed(self, graph: Graph) -> dict[str, Any]:
@@ -120,7 +123,7 @@ class Making:
         fill(dataclasses.replace(order, out=self.work / "unrotated"), self.request, self.launcher, self._urls)
         alignment = align(Embeddings(self.work / "unrotated", content), latest, self.staged, self._stages())
         log.info(
-            "The model is new. Rotating its space raises the mean cosine with {date}'s vectors from {cosine_before:.3f} "
+            "The model is new. Its rotation raises the mean cosine with {date}'s vectors from {cosine_before:.3f} "
             "to {cosine_after:.3f}, over {common_nodes:,} nodes.".format(date=latest.manifest["date"], **alignment)
         )
         return content | {"alignment": alignment, "rotated": True, "space": latest.manifest["space"]}

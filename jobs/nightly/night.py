@@ -9,7 +9,7 @@ from jobs.nightly.root import NIGHT_CLAIM, WORK, Publisher
 from jobs.nightly.settings import NightlyRequest
 from jobs.output import CLAIM, refuse_if_different
 from jobs.report.night import metrics_of, write_report
-from partitioning.build.partition import Inputs
+from partitioning.build.plan import Inputs
 from partitioning.errors import HeldBackError, InputError
 from partitioning.manifest import fingerprint, read_manifest, write_manifest
 from partitioning.progress import log

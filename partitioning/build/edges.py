@@ -17,7 +17,8 @@ from partitioning.graph import shard_file
 from partitioning.keys import KeyIndex, keys_of, shard_of
 from partitioning.storage import Folder
 from partitioning.tables.columns import EdgeColumns
-from partitioning.tables.parquet import Piece, reading_parquet
+from partitioning.tables.parquet import reading_parquet
+from partitioning.tables.pieces import Piece
 from partitioning.tables.values import read_ids, read_weights
 
 NODES_PER_GROUP = 1 << 23

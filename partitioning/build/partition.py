@@ -1,93 +1,26 @@
 """Tables to graph, stage by stage. This driver holds only counts and file offsets."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from partitioning.build import edges as edge_tasks
 from partitioning.build import metis
-from partitioning.build.nodes import node_schema, scatter_nodes, sort_nodes
+from partitioning.build.nodes import scatter_ends, scatter_nodes, sort_nodes
+from partitioning.build.plan import Plan
 from partitioning.build.runs import EDGES_PER_RUN, Run, merge_edges, stretches
 from partitioning.build.shuffle import SPILL_BYTES, Spill, by_bucket
 from partitioning.build.tasks import RunTasks, Stages, in_threads
 from partitioning.errors import InputError
-from partitioning.graph import MAX_NODES, SPLITS, Graph
+from partitioning.graph import SPLITS, Graph
 from partitioning.manifest import fingerprint
 from partitioning.progress import log
 from partitioning.settings import PartitionSettings, TableSettings
-from partitioning.storage import Folder, absolute
-from partitioning.tables.columns import EdgeColumns, NodeColumns, edge_columns, node_columns, unused_numbers
-from partitioning.tables.files import TableFile, changed_mid_job, list_files
-from partitioning.tables.parquet import Table
+from partitioning.storage import Folder
+from partitioning.tables.columns import NodeColumns
 
 SCRATCH = "_scratch"
-SHARD_BYTES = 24 << 20
-EDGE_ROWS_PER_SHARD = 1 << 22
-_BYTES_BESIDE_FEATURES = 64
 _SLICES_PER_TASK = 256
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """The files of the tables, as they were at one moment."""
-
-    nodes_url: str
-    edges_url: str
-    nodes: list[TableFile]
-    edges: list[TableFile]
-
-    @classmethod
-    def find(cls, nodes_url: str, edges_url: str) -> "Inputs":
-        return cls(absolute(nodes_url), absolute(edges_url), list_files(nodes_url), list_files(edges_url))
-
-    def versions(self) -> dict[str, str]:
-        files = {"node table": self.nodes, "edge table": self.edges}
-        return {name: fingerprint([(file.url, file.version) for file in found]) for name, found in files.items()}
-
-    def refuse_overlap(self, out: Folder) -> None:
-        for url in (self.nodes_url, self.edges_url):
-            if f"{out}/".startswith(f"{url}/") or f"{url}/".startswith((f"{out}/nodes/", f"{out}/edges/")):
-                raise InputError(f"The output {out} and the table {url} lie one in the other. Give another output.")
-
-    def check_unchanged(self) -> None:
-        now = Inputs.find(self.nodes_url, self.edges_url)
-        if changed := {*self.nodes, *self.edges} ^ {*now.nodes, *now.edges}:
-            raise changed_mid_job(min(file.url for file in changed))
-
-
-@dataclass(frozen=True)
-class Plan:
-    """Tables whose columns have been checked, which costs only their footers."""
-
-    inputs: Inputs
-    settings: PartitionSettings
-    nodes: Table
-    edges: Table
-    node_columns: NodeColumns
-    edge_columns: EdgeColumns
-
-    @classmethod
-    def of(cls, inputs: Inputs, settings: PartitionSettings) -> "Plan":
-        nodes, edges = Table.open(inputs.nodes_url, inputs.nodes), Table.open(inputs.edges_url, inputs.edges)
-        if nodes.rows > MAX_NODES:
-            raise InputError(f"{nodes.url} has {nodes.rows:,} nodes, and the limit is {MAX_NODES:,}.")
-        if settings.method == "metis":
-            metis.check_possible(nodes.rows, edges.rows)
-        plan = cls(inputs, settings, nodes, edges, node_columns(nodes, settings), edge_columns(edges, settings))
-        if unused := unused_numbers(nodes, plan.node_columns):
-            listed = ", ".join(unused[:12]) + (f" and {len(unused) - 12} more" if len(unused) > 12 else "")
-            log.warning("Numeric columns that are not used as features: %s. See --feature-columns.", listed)
-        return plan
-
-    @property
-    def row_bytes(self) -> int:
-        return 4 * self.node_columns.width + _BYTES_BESIDE_FEATURES
-
-    @property
-    def shards(self) -> int:
-        needed = max(self.nodes.rows * self.row_bytes / SHARD_BYTES, self.edges.rows / EDGE_ROWS_PER_SHARD)
-        return self.settings.parts * int(np.ceil(needed / self.settings.parts))
 
 
 def build_graph(plan: Plan, out: Folder, run_tasks: RunTasks) -> dict[str, Any]:
@@ -103,9 +36,10 @@ def _by_metis(plan: Plan, graph: Graph, out: Folder, stages: Stages) -> dict[str
     here = Stages(stages.scratch, in_threads(1))  # the machine whose memory was checked
     offsets = np.array(here.run("cut with METIS", metis.cut, [(stages.scratch, graph, plan.settings.parts)])[0])
     moves = [(stages.scratch, graph, shard, offsets) for shard in graph.shards]
-    nodes = _sort_nodes(plan, out, stages, stages.run("move nodes", metis.move_nodes, moves))
+    nodes = _sort_nodes(plan, out, stages, [(plan.node_columns, stages.run("move nodes", metis.move_nodes, moves))])
     runs = [run for runs in stages.run("move edges", metis.move_edges, moves) for run in runs]
-    return _describe(plan, nodes, _write_edges(out, stages, runs, offsets, plan.settings), graph.manifest["dropped"])
+    edges = _write_edges(out, stages, runs, offsets, plan.settings)
+    return _describe(plan, nodes, edges, graph.manifest["dropped"])
 
 
 def _by_hash(plan: Plan, out: Folder, stages: Stages) -> dict[str, Any]:
@@ -120,17 +54,37 @@ def _by_hash(plan: Plan, out: Folder, stages: Stages) -> dict[str, Any]:
 
 
 def _write_nodes(plan: Plan, out: Folder, stages: Stages) -> list[dict[str, Any]]:
-    lots = plan.nodes.tasks(SPILL_BYTES // plan.row_bytes)
-    spills = stages.run(
-        "read nodes", scatter_nodes, [(stages.scratch, lot, plan.node_columns, plan.shards) for lot in lots]
-    )
-    return _sort_nodes(plan, out, stages, spills)
+    columns, sources = plan.node_columns, []
+    for number, table in enumerate(plan.nodes):
+        own, stage = columns.within(table), f"read nodes {number + 1}" if number else "read nodes"
+        lots = [(stages.scratch, lot, own, plan.shards) for lot in table.tasks(SPILL_BYTES // plan.row_bytes)]
+        sources.append((own, stages.run(stage, scatter_nodes, lots)))
+    if not plan.nodes:
+        ends = [
+            (stages.scratch, lot, plan.edge_columns, columns, plan.shards) for lot in plan.edges.tasks(EDGES_PER_RUN)
+        ]
+        sources.append((columns, stages.run("find nodes", scatter_ends, ends)))
+    shards = _sort_nodes(plan, out, stages, sources)
+    plan.check_size(sum(shard["nodes"] for shard in shards))
+    return shards
 
 
-def _sort_nodes(plan: Plan, out: Folder, stages: Stages, spills: list[list[Spill]]) -> list[dict[str, Any]]:
-    schema = node_schema(plan.node_columns)
-    shards = enumerate(by_bucket(spills, plan.shards))
-    return stages.run("write nodes", sort_nodes, [(stages.scratch, out, *shard, schema) for shard in shards])
+def _sort_nodes(
+    plan: Plan, out: Folder, stages: Stages, sources: list[tuple[NodeColumns, list[list[Spill]]]]
+) -> list[dict[str, Any]]:
+    buckets = [(own, by_bucket(spills, plan.shards)) for own, spills in sources]
+    arguments = [
+        (
+            stages.scratch,
+            out,
+            shard,
+            [(own, slices[shard]) for own, slices in buckets],
+            plan.node_columns,
+            not plan.nodes,
+        )
+        for shard in range(plan.shards)
+    ]
+    return stages.run("write nodes", sort_nodes, arguments)
 
 
 def _number_edges(plan: Plan, out: Folder, stages: Stages, offsets: np.ndarray) -> tuple[list[Run], dict[str, int]]:
@@ -157,7 +111,9 @@ def _number_edges(plan: Plan, out: Folder, stages: Stages, offsets: np.ndarray) 
 
 def _judge_dangling(plan: Plan, count: int, example_key: int) -> None:
     share, allowed = count / plan.edges.rows, plan.settings.max_dangling
-    found = f"{count:,} of {plan.edges.rows:,} edge rows ({share:.2%}) name a node that is not in {plan.nodes.url}"
+    found = (
+        f"{count:,} of {plan.edges.rows:,} edge rows ({share:.2%}) name a node that is not in {plan.where_nodes_are}"
+    )
     if share <= allowed:
         log.warning("%s. They are dropped.", found)
         return
@@ -189,7 +145,10 @@ def _describe(
     counts = [[shard["nodes"], shard["edges"], shard["split"]["train"]] for shard in shards]
     loads = np.reshape(counts, (plan.settings.parts, -1, 3)).sum(1)
     balance = np.where(loads.any(0), loads.max(0) / loads.mean(0).clip(min=1e-9), 1)  # the fullest part over the mean
-    tables = plan.settings.values(TableSettings) | {"feature_columns": list(columns.features)}
+    tables = plan.settings.values(TableSettings) | {
+        "feature_columns": list(columns.features),
+        "categorical_columns": columns.categories,
+    }
     return {
         "fingerprint": fingerprint([[shard["nodes_digest"], shard["edges_digest"]] for shard in shards]),
         **{key: sum(shard[key] for shard in shards) for key in ("nodes", "edges", "isolated", "missing_values")},
@@ -200,7 +159,8 @@ def _describe(
         "label_type": str(columns.label_type) if columns.label else None,
         "split": {word: sum(shard["split"][word] for shard in shards) for word in SPLITS},
         "dropped": dropped,
-        "inputs": {"nodes": plan.nodes.url, "edges": plan.edges.url},
+        "lacking": {table.url: sum(shard["nodes"] for shard in shards) - table.rows for table in plan.nodes},
+        "inputs": {"nodes": plan.where_nodes_are, "edges": plan.edges.url},
         "tables": tables,
         "parts": plan.settings.parts,
         "method": plan.settings.method,

@@ -1,5 +1,6 @@
 """Which files a URL means, and whether they have changed since."""
 
+import contextlib
 import glob
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +10,14 @@ from partitioning.errors import InputError
 from partitioning.storage import absolute, filesystem, is_local
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+_ICEBERG = "metadata/*.metadata.json"
+_FORMATS = {"_delta_log": "a Delta", _ICEBERG: "an Iceberg", ".hoodie": "a Hudi"}
 
 
 @dataclass(frozen=True)
 class TableFile:
     url: str
+    size: int
     version: str
     hive: tuple[tuple[str, str | None], ...]  # columns that folder names such as split=train give
 
@@ -41,17 +45,45 @@ def list_files(url: str) -> list[TableFile]:
         root, matches = _before_pattern(path), fs.glob(path)
     else:
         raise InputError(f"{url} does not exist. Check the path.")
+    if fs.isdir(root):
+        _refuse_managed(fs, root.rstrip("/"), url)
     files = []
     for name, info in sorted(_files_under(fs, matches).items()):
         steps = name[len(root) :].strip("/").split("/")
+        _refuse_marked(steps[:-1], url)
         if any(step.startswith(("_", ".")) and "=" not in step for step in steps) or name.endswith(("/", "$folder$")):
             continue
         pairs = [step.split("=", 1) for step in steps[:-1] if "=" in step]
         hive = tuple((unquote(key), None if value == _HIVE_NULL else unquote(value)) for key, value in pairs)
-        files.append(TableFile(name if is_local(url) else fs.unstrip_protocol(name), _version(info), hive))
+        files.append(
+            TableFile(name if is_local(url) else fs.unstrip_protocol(name), info["size"], _version(info), hive)
+        )
     if not files:
         raise InputError(f"{url} holds no data files. Check the path.")
     return files
+
+
+def _refuse_managed(fs: Any, folder: str, url: str) -> None:
+    """Looks in `folder`, and above it for as long as it may be a part of a table."""
+    names = [name.rstrip("/").rsplit("/", 1)[-1] for name in fs.ls(folder or "/", detail=False)]
+    if "metadata" in names and any(name.endswith(".metadata.json") for name in fs.find(f"{folder}/metadata")):
+        names.append(_ICEBERG)
+    _refuse_marked(names, url)
+    parent, _, name = folder.rpartition("/")
+    if parent and ("=" in name or name == "data"):
+        with contextlib.suppress(PermissionError):
+            _refuse_managed(fs, parent, url)
+
+
+def _refuse_marked(names: list[str], url: str) -> None:
+    for name in names:
+        if name in _FORMATS:
+            raise InputError(
+                f"{url} is {_FORMATS[name]} table, whose folder keeps old files that would be read as current. Export "
+                "its current rows as plain Parquet."
+            )
+        if name == "_temporary" or name.startswith(".spark-staging"):
+            raise InputError(f"{url} is still being written by Spark, or its job failed: it has {name}. Wait for it.")
 
 
 def _before_pattern(path: str) -> str:

@@ -20,3 +20,17 @@ def is_number(kind: pa.DataType) -> bool:
 
 def is_list(kind: pa.DataType) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+
+
+def is_id(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or is_text(kind) or (pa.types.is_decimal(kind) and kind.scale == 0))
+
+
+def is_spark_vector(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_struct(kind) and [field.name for field in kind] == ["type", "size", "indices", "values"])
+
+
+def is_vector(kind: pa.DataType) -> bool:
+    return is_spark_vector(kind) or (
+        is_list(kind) and (is_number(kind.value_type) or pa.types.is_null(kind.value_type))
+    )

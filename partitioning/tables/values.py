@@ -6,8 +6,8 @@ import pyarrow.compute as pc
 
 from partitioning.graph import TEST, TRAIN, UNUSED, VAL
 from partitioning.keys import mix
-from partitioning.tables.parquet import Batch
-from partitioning.tables.types import is_list, is_text, plain
+from partitioning.tables.pieces import Batch
+from partitioning.tables.types import is_list, is_spark_vector, is_text, is_vector, plain
 
 MAX_ID_BYTES = 65_536
 _SPLIT_WORDS = {"train": TRAIN, "training": TRAIN, "val": VAL, "valid": VAL, "validation": VAL, "test": TEST}
@@ -39,6 +39,30 @@ def read_ids(batch: Batch, name: str) -> pa.Array:
     return ids
 
 
+def vector_lengths(column: pa.Array) -> pa.Array:
+    if not is_spark_vector(column.type):
+        return pc.list_value_length(column)
+    dense, size, _, values = column.flatten()
+    return pc.if_else(pc.equal(dense, 1), pc.list_value_length(values), size)
+
+
+def _matrix(column: pa.Array, width: int) -> np.ndarray:
+    if not is_spark_vector(column.type):
+        return _floats(column.flatten()).reshape(-1, width)
+    kind, _, indices, values = column.flatten()
+    dense, matrix = kind.to_numpy() == 1, np.zeros((len(column), width), np.float32)
+    matrix[dense] = _matrix(values.filter(dense), width)
+    indices, rows = indices.filter(~dense), np.flatnonzero(~dense)
+    places = rows[pc.list_parent_indices(indices).to_numpy()], indices.flatten().to_numpy()
+    matrix[places] = _floats(values.filter(~dense).flatten())
+    return matrix
+
+
+def read_category(batch: Batch, name: str) -> pa.Array:
+    values = _column(batch, name).cast(pa.string())
+    return pc.if_else(pc.equal(values, ""), None, values)
+
+
 def read_features(batch: Batch, widths: dict[str, int], ids: pa.Array) -> np.ndarray:
     """[rows, features] in float32, with NaN where a value is missing."""
     features = np.empty((len(ids), sum(widths.values())), np.float32)
@@ -46,8 +70,8 @@ def read_features(batch: Batch, widths: dict[str, int], ids: pa.Array) -> np.nda
     for name, width in widths.items():
         column, place = _column(batch, name), features[:, start : start + width]
         start += width
-        if is_list(column.type):
-            lengths = pc.list_value_length(column).fill_null(width).to_numpy()
+        if is_vector(column.type):
+            lengths = vector_lengths(column).fill_null(width).to_numpy()
             if (lengths != width).any():
                 row = _first(lengths != width)
                 raise batch.refuse(
@@ -57,7 +81,7 @@ def read_features(batch: Batch, widths: dict[str, int], ids: pa.Array) -> np.nda
                 )
             present = column.is_valid().to_numpy(zero_copy_only=False)
             place[~present] = np.nan
-            place[present if column.null_count else slice(None)] = _floats(column.flatten()).reshape(-1, width)
+            place[present if column.null_count else slice(None)] = _matrix(column.drop_null(), width)
         else:
             place[:] = _floats(column)[:, None]
         if np.isinf(place).any():
@@ -83,6 +107,8 @@ def read_labels(batch: Batch, name: str, kind: pa.DataType) -> pa.Array:
             f"column '{name}' holds fractions or huge numbers, which are no classes ({error}). sagepipe classifies: "
             "bin them, or ignore them with --label-column ''.",
         ) from None
+    if is_list(kind) and not is_text(kind.value_type):
+        _refuse_flags(batch, name, labels)
     if is_text(kind):
         labels = pc.if_else(pc.equal(labels, ""), None, labels)
     if kind == pa.int64() and pc.any(minus_one := pc.equal(labels, -1).fill_null(False)).as_py():
@@ -92,6 +118,14 @@ def read_labels(batch: Batch, name: str, kind: pa.DataType) -> pa.Array:
             "class another value.",
         )
     return labels
+
+
+def _refuse_flags(batch: Batch, name: str, labels: pa.Array) -> None:
+    flags = pc.all(pc.is_in(labels.flatten().cast(pa.int64()), pa.array([0, 1]))).as_py()
+    if flags and pc.any(long := pc.greater(pc.list_value_length(labels), 2).fill_null(False)).as_py():
+        raise batch.refuse(
+            _first(long), f"column '{name}' holds a 0 or 1 for every class. List the classes that a node has instead."
+        )
 
 
 def read_split(batch: Batch, name: str) -> np.ndarray:

@@ -14,7 +14,7 @@ from pipeline.evaluation.probe import Probe
 from pipeline.group import Group
 from pipeline.stores.adjacency import load_adjacency
 from pipeline.stores.cache import Cache
-from pipeline.stores.features import degree_features
+from pipeline.stores.encoding import Encoding, fit_encoding
 from pipeline.stores.view import View
 from pipeline.training.labels import Classes, Labels, read_labels
 from pipeline.training.scores import Scores, classification_scores
@@ -35,7 +35,7 @@ def evaluate(
         raise InputError(
             f"{graph.folder} needs labelled test nodes, and training nodes of two classes. Check its split."
         )
-    features = raw_features(graph, nodes, cache)
+    features = raw_features(graph, nodes, fit_encoding(graph, graph.shards, None, Group()), cache)
     vectors = {"embeddings": _rows_of(embeddings, "embedding", graph, nodes), "raw_features": features}
     if walker:
         walker.learn(load_adjacency(graph, graph.shards, View(), cache), torch.arange(graph.nodes))
@@ -57,11 +57,14 @@ def probe_of(labels: Labels, most: int) -> tuple[Tensor, Probe]:
     return nodes, Probe(labels.classes, labels.values[nodes].numpy(), labels.split[nodes].numpy())
 
 
-def raw_features(graph: Graph, nodes: Tensor, cache: Cache) -> np.ndarray:
-    """Those of sorted `nodes`, or their degrees' if the graph has none."""
-    if not graph.features:
-        return degree_features(load_adjacency(graph, graph.shards, View(), cache).degrees()[nodes]).numpy()
-    return np.concatenate([graph.read_features(shard)[rows] for shard, rows in graph.by_shard(nodes.numpy())])
+def raw_features(graph: Graph, nodes: Tensor, encoding: Encoding, cache: Cache) -> np.ndarray:
+    """Those of sorted `nodes`."""
+    adjacency = load_adjacency(graph, graph.shards, View(), cache) if encoding.degrees else None
+    parts = []
+    for shard, rows in graph.by_shard(nodes.numpy()):
+        degrees = adjacency.of(graph.span(range(shard, shard + 1))).degrees() if adjacency else None
+        parts.append(encoding.reader(graph, shard, degrees)(rows).numpy())
+    return np.concatenate(parts)
 
 
 def _own_predictions(graph: Graph, embeddings: Embeddings, test: Tensor) -> dict[str, Scores]:

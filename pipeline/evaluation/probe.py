@@ -10,7 +10,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 from partitioning.graph import TEST, TRAIN, VAL
-from pipeline.stores.features import Encoding, Moments, Scaler
+from pipeline.stores.encoding import Encoding
+from pipeline.stores.features import Moments, Scaler
 from pipeline.training.labels import Classes
 from pipeline.training.scores import Scores, classification_scores
 

@@ -42,8 +42,8 @@ class Writer:
         if self.finite_only and not np.isfinite(values["embedding"]).all():
             node = ids[int(np.argmin(np.isfinite(values["embedding"]).all(axis=1)))].as_py()
             raise InputError(
-                f"The embedding of node {node!r} in {self.graph.folder} is not finite. Features near it are far outside "
-                "the range that the model was trained on: check their units."
+                f"The embedding of node {node!r} in {self.graph.folder} is not finite. Features near it are far "
+                "outside the range that the model was trained on: check their units."
             )
         columns: dict[str, Any] = {"id": ids, "embedding": as_lists(values["embedding"])}
         if self.classes:

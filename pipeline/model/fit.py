@@ -5,11 +5,13 @@ from typing import Any
 
 from partitioning.errors import InputError
 from partitioning.graph import Graph
+from partitioning.manifest import fingerprint
 from partitioning.settings import flag
 from partitioning.storage import Folder
+from partitioning.tables.columns import listed
 from pipeline.settings import TrainSettings
 
-_SHAPE = ("aggregator", "fanouts", "dim", "lstm_dim", "degree_features")
+_SHAPE = ("aggregator", "fanouts", "dim", "lstm_dim", "degree_features", "feature_transform")
 
 
 def check_fit(graph: Graph, folder: Folder, model: dict[str, Any]) -> None:
@@ -40,9 +42,12 @@ def continuing(settings: TrainSettings, folder: Folder, model: dict[str, Any]) -
 
 def _reading(manifest: dict[str, Any]) -> dict[str, str]:
     tables, widths = manifest["tables"], manifest["feature_widths"]
-    columns = ", ".join(f"{name}[{width}]" for name, width in zip(tables["feature_columns"], widths, strict=True))
+    columns = [f"{name}[{width}]" for name, width in zip(tables["feature_columns"], widths, strict=True)]
+    digest = f" (a list whose hash is {fingerprint(str(columns).casefold())[:6]})" * (len(columns) > 20)
+    categories = ", ".join(sorted(tables["categorical_columns"], key=str.casefold))
     return {
-        "--feature-columns": f"{sum(widths)} features from {columns}" if widths else "no features",
+        "--feature-columns": f"{sum(widths)} features from {listed(columns, 20)}{digest}" if widths else "no features",
+        "--categorical-columns": f"the categories {categories}" if categories else "no categories",
         "--directed": "directed edges" if tables["directed"] else "undirected edges",
         "--weight-column": f"weights from '{tables['weight_column']}'" if tables["weight_column"] else "no weights",
     }

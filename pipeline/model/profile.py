@@ -17,9 +17,7 @@ _ASPECTS = ("its mean", "the size of its values", "its share of zero or missing 
 def profile_of(graph: Graph, hidden: np.ndarray | None = None) -> np.ndarray:
     """[3 aspects, (count, mean, variance), features] in float64."""
     nodes = graph.sample(min(_MOST_NODES, max(_MOST_VALUES // max(graph.features, 1), 1000)))
-    nodes = nodes if hidden is None else nodes[~hidden[nodes]]
-    rows = [graph.read_features(shard)[rows] for shard, rows in graph.by_shard(nodes)]
-    x = np.concatenate([np.empty((0, graph.features), np.float32), *rows])
+    x = graph.features_of(nodes if hidden is None else nodes[~hidden[nodes]])
     filled = np.abs(x) > 0
     sizes = np.log2(np.abs(x), out=np.zeros_like(x), where=filled)
     return np.array([_moments(x, ~np.isnan(x)), _moments(sizes, filled), _moments(filled, np.ones_like(filled))])

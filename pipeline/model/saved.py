@@ -10,7 +10,8 @@ from partitioning.storage import Folder
 from pipeline.model.sage import Sage
 from pipeline.model.weights import PROFILE, WEIGHTS, read_weights, weights_fingerprint
 from pipeline.settings import TrainSettings
-from pipeline.stores.features import Encoding, Scaler
+from pipeline.stores.encoding import Encoding
+from pipeline.stores.features import Scaler
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The model's input: a graph's features, scaled as its training graph's were, as one table."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,44 +12,11 @@ from partitioning.graph import Graph
 from partitioning.progress import track
 from pipeline.group import Group
 from pipeline.stores.adjacency import Adjacency
-from pipeline.stores.cache import Cache, as_tensor
+from pipeline.stores.cache import Cache
+from pipeline.stores.encoding import Encoding
 from pipeline.stores.view import View
 
-DEGREE_BUCKETS = 16
-_CHUNK_VALUES = 1 << 18
 _FLOAT16_MAX = 65504.0
-
-
-@dataclass(frozen=True)
-class Encoding:
-    """What becomes of the features before they are scaled."""
-
-    degrees: bool = False
-
-    def width(self, graph: Graph) -> int:
-        return graph.features + (1 + DEGREE_BUCKETS) * self.degrees
-
-    def reader(self, graph: Graph, shard: int, degrees: Tensor | None) -> Callable[[slice | np.ndarray], Tensor]:
-        """A function from some rows of a shard to their values. NaN is a missing one."""
-        given = as_tensor(graph.read_features(shard))
-
-        def read(rows: slice | np.ndarray) -> Tensor:
-            return given[rows] if degrees is None else torch.cat([given[rows], degree_features(degrees[rows])], 1)
-
-        return read
-
-    def chunks(self, graph: Graph, shard: int, adjacency: Adjacency) -> Iterator[tuple[range, Tensor]]:
-        """A shard's nodes and their rows, a few at a time."""
-        span, step = graph.span(range(shard, shard + 1)), max(_CHUNK_VALUES // self.width(graph), 1)
-        read = self.reader(graph, shard, adjacency.of(span).degrees() if self.degrees else None)
-        for start in range(0, len(span), step):
-            yield span[start : start + step], read(slice(start, start + step))
-
-
-def degree_features(degrees: Tensor) -> Tensor:
-    """log(1 + degree), then which power of two the degree is at, one-hot."""
-    buckets = torch.bucketize(degrees, 2 ** torch.arange(DEGREE_BUCKETS - 1), right=True)
-    return torch.cat([degrees.float().log1p()[:, None], torch.eye(DEGREE_BUCKETS)[buckets]], 1)
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,14 @@
 """What a training run's report shows beside its scores: baselines, and some embeddings."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from pipeline.evaluation.layout import MAP_NODES, Map, map_of
 from pipeline.model.sage import Sage
+from pipeline.stores.encoding import Encoding
 from pipeline.training.labels import Labels
 from pipeline.training.scores import Scores
 from pipeline.worker import Worker
@@ -32,14 +35,15 @@ class MapJudge:
         return map_of(self._graph, self.nodes.numpy(), self._observed)
 
 
-def baselines(worker: Worker, labels: Labels) -> dict[str, Scores]:
+def baselines(worker: Worker, labels: Labels, encoding: Encoding) -> dict[str, Scores]:
     """On a sample, so that they add seconds at most. `evaluate` has them in full."""
     from pipeline.evaluation.evaluate import probe_of, raw_features  # scikit-learn, which training does not need
 
-    nodes, probe = probe_of(labels, min(_MOST_NODES, max(_MOST_VALUES // max(worker.graph.features, 1), 500)))
+    width = (encoding := replace(encoding, degrees=False)).width(worker.graph)
+    nodes, probe = probe_of(labels, min(_MOST_NODES, max(_MOST_VALUES // max(width, 1), 500)))
     if not probe.possible:
         return {}
     scores = {"random": probe.score_random(0)}
-    if len(labels.classes.names) <= _MOST_CLASSES and worker.graph.features and not labels.classes.multilabel:
-        scores["raw_features"] = probe.score_vectors(raw_features(worker.graph, nodes, worker.cache))
+    if len(labels.classes.names) <= _MOST_CLASSES and width and not labels.classes.multilabel:
+        scores["raw_features"] = probe.score_vectors(raw_features(worker.graph, nodes, encoding, worker.cache))
     return scores

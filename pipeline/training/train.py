@@ -16,7 +16,8 @@ from pipeline.model.saved import Model
 from pipeline.sampling.choice import choose_sampler
 from pipeline.settings import TrainSettings, WorkerSettings
 from pipeline.stores.adjacency import load_adjacency
-from pipeline.stores.features import Encoding, Scaler
+from pipeline.stores.encoding import fit_encoding
+from pipeline.stores.features import Scaler
 from pipeline.stores.opening import open_store
 from pipeline.stores.placement import explaining_out_of_memory
 from pipeline.training.checkpoint import Checkpoints
@@ -59,7 +60,7 @@ def train(order: TrainOrder, machine: WorkerSettings) -> tuple[dict[str, Any], M
         "device": worker.device.type,
         "workers": worker.group.size,
         "store": "partitioned" if worker.partitioned else "replicated",
-        "baselines": baselines(worker, task.labels) if task.labels and order.report else {},
+        "baselines": baselines(worker, task.labels, model.scaler.encoding) if task.labels and order.report else {},
         "stage_seconds": clock.laps,
     }
     return content | history | scored, mapped.map()
@@ -75,13 +76,14 @@ def _check(worker: Worker, settings: TrainSettings) -> None:
         )
     if settings.batch_size < 128 * workers > 256:
         log.info("A worker's share of a batch is small. --batch-size %d would use them better.", 512 * workers)
-    if not graph.features:
-        log.warning("There are no features, so degrees stand in. They describe a node's role, not its community.")
 
 
 def _new_model(worker: Worker, task: Task, order: TrainOrder) -> Model:
     graph, settings, start = worker.graph, order.settings, order.start and Model.load(*order.start)
-    encoding = start.scaler.encoding if start else Encoding(degrees=settings.degree_features or not graph.features)
+    choices = settings.degree_features, settings.feature_transform == "log"
+    encoding = (
+        start.scaler.encoding if start else fit_encoding(graph, worker.shards, task.view.hidden, worker.group, *choices)
+    )
     adjacency = load_adjacency(graph, worker.held, task.view, worker.cache)
     scaler = Scaler.fit(encoding, graph, worker.shards, task.view, adjacency, worker.group)
     names = task.classes.names if task.classes else []

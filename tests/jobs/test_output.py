@@ -41,7 +41,7 @@ def test_a_job_that_was_cut_off_resumes(command, tables, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(partition, "write_edges", interrupt)
+        patch.setattr(partition, "_write_edges", interrupt)
         assert command("partition", *tables, "--out", "out").returncode == 1
     assert command("info", "out").returncode == 2
     before = snapshot("out/nodes")

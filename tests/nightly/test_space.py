@@ -9,7 +9,7 @@ from scipy.linalg import orthogonal_procrustes
 
 import sagepipe
 from benchmarks.nights import downstream_scores, live_a_week
-from partitioning.build import partition
+from partitioning.build import plan
 from tests.graphs import read_embeddings, shared
 from tests.pipeline.helpers import manifest, train, weights
 
@@ -46,7 +46,7 @@ def test_seven_nights_on_facebook(tmp_path):
 def test_small_moves_add_up_whatever_the_number_of_shards(lake, monkeypatch):
     index, moved = {}, []
     for day, shard_bytes in enumerate([10**6, 5000, 3000, 10**6, 700, 5000], 1):
-        monkeypatch.setattr(partition, "SHARD_BYTES", shard_bytes)
+        monkeypatch.setattr(plan, "SHARD_BYTES", shard_bytes)
         lake.nodes["features"] += 0.03
         lake.write()
         night = lake.night(day, move_threshold=0.004)

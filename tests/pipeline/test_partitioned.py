@@ -8,7 +8,8 @@ from partitioning.graph import Graph
 from pipeline.hashing import Keys
 from pipeline.settings import WorkerSettings
 from pipeline.stores.cache import Cache
-from pipeline.stores.features import Encoding, Scaler
+from pipeline.stores.encoding import Encoding
+from pipeline.stores.features import Scaler
 from pipeline.stores.opening import open_store
 from pipeline.stores.view import View
 from pipeline.worker import Worker

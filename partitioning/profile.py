@@ -1,0 +1,54 @@
+"""What a user should know of the graph that their tables made, before they train on it."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from partitioning.graph import Graph
+from partitioning.progress import log
+from partitioning.tables.columns import listed
+
+_LABELS, _VALUES = 100_000, 1 << 21  # the most that are sampled
+_HEAVY = 30  # a column's largest value over its median one
+
+
+def log_profile(graph: Graph) -> None:
+    facts = graph.manifest
+    columns = f" and {len(graph.categories)} categorical" * bool(graph.categories)
+    log.info(f"Graph: {graph.nodes:,} nodes, {graph.edges:,} directed edges, {graph.features:,} features{columns}.")
+    mean = graph.edges / graph.nodes
+    log.info(f"Degrees: mean {mean:.1f}, largest {facts['max_degree']:,}; {facts['isolated']:,} isolated nodes.")
+    log.info(
+        "Dropped edge rows: {dangling:,} dangling, {duplicate:,} duplicate, {self_loop:,} self-loops.".format(
+            **facts["dropped"]
+        )
+    )
+    log.info("Split: {train:,} train, {val:,} val, {test:,} test. ".format(**facts["split"]) + _class_balance(graph))
+    for url, lacking in facts["lacking"].items():
+        if lacking:
+            log.warning("%s lacks %s of the ids. Its columns are missing for those.", url, f"{lacking:,}")
+    if facts["missing_values"]:
+        log.warning(f"{facts['missing_values']:,} feature values are missing. They take their column's training mean.")
+    if heavy := _heavy_tails(graph):
+        log.info("Heavy tails in %s. Training with --feature-transform log may serve them better.", listed(heavy, 5))
+
+
+def _class_balance(graph: Graph) -> str:
+    if not graph.labelled:
+        return "There are no labels."
+    labels = graph.take(graph.sample(_LABELS), "label").combine_chunks()
+    values = (labels.flatten() if pa.types.is_list(labels.type) else labels).drop_null()
+    counts = sorted(pc.value_counts(values).to_pylist(), key=lambda entry: -entry["counts"])
+    shares = [
+        f"{entry['values']!r} {100 * entry['counts'] / (len(labels) - labels.null_count):.3g}%" for entry in counts
+    ]
+    sampled = f" among {len(labels):,} sampled nodes" * (len(labels) < graph.nodes)
+    return f"{1 - labels.null_count / len(labels):.0%} are labelled. Classes{sampled}: {listed(shares, 6)}."
+
+
+def _heavy_tails(graph: Graph) -> list[str]:
+    if not graph.features:
+        return []
+    sizes = np.sort(np.nan_to_num(np.abs(graph.features_of(graph.sample(max(_VALUES // graph.features, 100))))), axis=0)
+    medians = sizes[len(sizes) - 1 - np.count_nonzero(sizes, axis=0) // 2, np.arange(graph.features)]
+    return [graph.feature_name(int(column)) for column in np.flatnonzero(sizes[-1] / _HEAVY > medians.clip(min=1))]

@@ -1,0 +1,80 @@
+"""What a column of text cells holds, judged from all of them, and its values as that type."""
+
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+_MISSING = pa.array(["na", "n/a", "nan", "null", "none", "\\n"])
+_LIKE_A_NUMBER = r"^[-+(]?[$€£]?\s?[0-9][0-9.,'\s]*([eE][-+]?[0-9]+)?\s?[%€)]?$"
+_LIST = pa.list_(pa.float64())
+_TYPES = (pa.int64(), pa.float64(), pa.bool_(), _LIST)  # the first that fits every cell is the column's
+
+
+def convert(cells: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Raises ArrowInvalid if a cell is not of that type."""
+    if kind == pa.string():
+        return cells
+    try:
+        return cells.cast(kind) if kind != _LIST else _lists(cells)
+    except pa.ArrowInvalid:
+        cells = pc.if_else(pc.is_in(pc.ascii_lower(cells), _MISSING), None, cells)
+        return cells.cast(kind) if kind != _LIST else _lists(cells)
+
+
+def _lists(cells: pa.Array) -> pa.Array:
+    if not pc.all(pc.match_substring_regex(cells, r"(?s)^[\[{].*[\]}]$"), min_count=0).as_py():
+        raise pa.ArrowInvalid("not a list")
+    return pc.split_pattern_regex(pc.utf8_trim(cells, "[]{} "), r"[,\s]+").cast(_LIST)
+
+
+@dataclass(frozen=True)
+class Contents:
+    """Those of several batches, or files, add up."""
+
+    types: tuple[pa.DataType, ...] = _TYPES  # that every cell fits
+    cells: int = 0
+    numbers: int = 0  # cells that a person would take for one
+    odd: str | None = None  # a cell that we cannot read as one
+
+    def of(self, cells: pa.Array) -> "Contents":
+        """These contents, with more cells."""
+        cells = cells.drop_null()
+        if pa.int64() in self.types and _plain_integers(cells):
+            few = pa.bool_() in self.types and _fits(cells, pa.bool_())
+            return self + Contents(_TYPES[: 4 if not len(cells) else 2 + few], len(cells), len(cells))
+        types = tuple(kind for kind in self.types if kind != pa.int64() and _fits(cells, kind))
+        if types:
+            return self + Contents(types, len(cells), len(cells) * (pa.float64() in types))
+        numbers = pc.sum(pc.match_substring_regex(cells, _LIKE_A_NUMBER), min_count=0).as_py()
+        words = cells.filter(pc.invert(pc.match_substring_regex(cells, r"^[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?$")))
+        words = words.filter(pc.invert(pc.is_in(pc.ascii_lower(words), _MISSING)))
+        return self + Contents((), len(cells), numbers, words[0].as_py() if len(words) else None)
+
+    def __add__(self, other: "Contents") -> "Contents":
+        types = tuple(kind for kind in self.types if kind in other.types)
+        return Contents(types, self.cells + other.cells, self.numbers + other.numbers, self.odd or other.odd)
+
+    def type(self, verbatim: bool) -> pa.DataType:
+        """A `verbatim` column is of integers only if that changes no cell's spelling."""
+        return next((kind for kind in self.types if not verbatim or kind == pa.int64()), pa.string())
+
+    @property
+    def spoilt(self) -> bool:
+        """Mostly numbers, but not all."""
+        return self.odd is not None and self.numbers > self.cells / 2
+
+
+def _plain_integers(cells: pa.Array) -> bool:
+    try:
+        return bool(cells.cast(pa.int64()).cast(pa.string()).equals(cells))
+    except pa.ArrowInvalid:
+        return False
+
+
+def _fits(cells: pa.Array, kind: pa.DataType) -> bool:
+    try:
+        convert(cells, kind)
+    except pa.ArrowInvalid:
+        return False
+    return True
