@@ -46,7 +46,6 @@ class Lease:
         self._renewer = threading.Thread(target=self._renew, daemon=True)
 
     def __enter__(self) -> "Lease":
-        self._new = not self._out.exists()
         before = self._claims()
         if before:
             self._refuse_if_held(before[-1])
@@ -71,8 +70,6 @@ class Lease:
                 self._folder.remove(self._name)
                 if is_local(self._folder.url):
                     os.rmdir(self._folder.url)
-                    if self._new:
-                        os.rmdir(self._out.url)  # if nothing came of the run
 
     def check(self) -> None:
         """Call this just before anything is published or removed."""

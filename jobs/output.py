@@ -9,7 +9,7 @@ from jobs.settings import OutputSettings
 from partitioning.errors import InputError
 from partitioning.manifest import MANIFEST, read_manifest, write_manifest
 from partitioning.progress import log
-from partitioning.storage import Folder
+from partitioning.storage import Folder, is_local
 
 CLAIM = "_job.json"
 _CLAIM_VERSION = 1
@@ -69,6 +69,8 @@ def _state(out: Folder, kind: str, made_from: dict[str, Any], overwrite: bool) -
     if out.is_file():
         raise InputError(f"{out} is a file. Give a folder as the output.")
     names = [name for name in out.names() if name != LOCK and not name.startswith(".")]
+    if CLAIM not in names and not is_local(out.url):
+        names = [name for name in names if (out / name).files()]  # some stores go on listing an emptied folder
     if not names:
         return "new"
     if CLAIM not in names:

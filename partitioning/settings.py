@@ -64,7 +64,7 @@ class Settings:
         defaults = of().values(of)
         return {flag(name): value for name, value in self.values(of).items() if value != defaults[name]}
 
-    def only(self, of: type[S]) -> S:
+    def subset(self, of: type[S]) -> S:
         return of(**self.values(of))
 
 

@@ -123,4 +123,4 @@ class WorkerSettings(CacheSettings):
         """These settings alone, as workers that run in another directory must be given them."""
         cache_dir = self.cache_dir and os.path.join(os.getcwd(), self.cache_dir)
         at_home = str(self.cache_dir).startswith("~")
-        return replace(self.only(WorkerSettings), cache_dir=self.cache_dir if at_home else cache_dir)
+        return replace(self.subset(WorkerSettings), cache_dir=self.cache_dir if at_home else cache_dir)

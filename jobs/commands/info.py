@@ -8,7 +8,7 @@ from partitioning.manifest import MANIFEST, read_manifest
 from partitioning.settings import Location, about
 from partitioning.storage import Folder
 
-_TOO_LONG_TO_SHOW = ("shards", "files", "epochs", "histogram")
+_TOO_LONG_TO_SHOW = ("shards", "files", "epochs")
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,12 @@ def info(request: InfoRequest) -> Result:
 
 def _describe(folder: Folder) -> Result:
     manifest = read_manifest(folder)
+    if "measured" in manifest:  # a night
+        manifest["changes"] = manifest.pop("measured")["changes"]
     return {
         "path": folder.url,
-        **{key: len(value) if key in _TOO_LONG_TO_SHOW else value for key, value in manifest.items()},
+        **{
+            key: len(value) if key in _TOO_LONG_TO_SHOW and isinstance(value, list) else value
+            for key, value in manifest.items()
+        },
     }

@@ -8,6 +8,7 @@ from jobs.cluster.launcher import Launcher
 from jobs.job import Result, job
 from jobs.output import produce, shared
 from jobs.settings import LaunchSettings, OutputSettings
+from partitioning.manifest import MANIFEST
 from partitioning.settings import Location, PartitionSettings, Settings, about
 from partitioning.storage import Folder
 
@@ -50,7 +51,7 @@ def partition(request: PartitionRequest) -> Result:
       sagepipe partition --edges follows.tsv.gz --out graph
     """
     with Launcher(request) as launcher:
-        return make_graph(request.find(), Folder(request.out), request.only(PartitionSettings), request, launcher)
+        return make_graph(request.find(), Folder(request.out), request.subset(PartitionSettings), request, launcher)
 
 
 def make_graph(
@@ -63,8 +64,8 @@ def make_graph(
 
     inputs.refuse_overlap(out)
     plan = functools.cache(lambda: Plan.of(inputs, settings))
-    if output.overwrite:
-        plan()  # so that a mistake in the flags costs no finished graph
+    if output.overwrite or not out.exists(MANIFEST):
+        plan()  # so that a mistake in the flags leaves the output as it was
     made_from = inputs.versions() | settings.changed(PartitionSettings)
     urls = [*shared(out), *(files[0].url for files in inputs.files.values())]
     manifest = produce(out, "graph", made_from, output, lambda: build_graph(plan(), out, launcher.tasks(urls)))

@@ -26,7 +26,7 @@ def run(request: RunRequest) -> Result:
       sagepipe run --nodes lake/nodes --edges lake/edges --out out --workers 2 --predictions
     """
     out = Folder(request.out)
-    graph, model, settings = out / "graph", out / "model", request.only(PartitionSettings)
+    graph, model, settings = out / "graph", out / "model", request.subset(PartitionSettings)
     result: Result = {"path": out.url}
     with Launcher(request) as launcher:
         launcher.check(request.device)

@@ -51,7 +51,7 @@ def make_model(graph_folder: Folder, out: Folder, request: Training, launcher: L
     from pipeline.model.fit import check_fit, continuing
     from pipeline.training.order import TrainOrder
 
-    graph, settings, start = Graph.open(graph_folder.url), request.only(TrainSettings), None
+    graph, settings, start = Graph.open(graph_folder.url), request.subset(TrainSettings), None
     if request.init_from is not None:
         start = Folder(request.init_from), read_manifest(Folder(request.init_from), "model")
         if start[0].url == out.url:

@@ -14,6 +14,7 @@ from partitioning.machine import machine_memory
 from partitioning.storage import Folder
 
 EDGES_PER_NODE = 32  # about the most that METIS is shown of each node's; more cost much and change the cut little
+_TOLERATED, _MOST_TRADES = 1.03, 2000
 BYTES_PER_EDGE, BYTES_PER_NODE = 120, 250
 
 
@@ -64,10 +65,40 @@ def _metis(edges: np.ndarray, loads: list[np.ndarray], parts: int) -> np.ndarray
     nodes = len(loads[0])
     if nodes < 8 * parts or not len(edges):  # METIS prints complaints about so little
         return np.arange(nodes) % parts
-    adjacency = pymetis.CSRAdjacency(np.searchsorted(edges, np.arange(nodes + 1) << 32), edges & (2**32 - 1))
-    weights = np.stack([load for load in loads if load.any()], 1).astype(np.int64).ravel()
-    found = pymetis.part_graph(parts, adjacency, vweights=weights, recursive=False, options=pymetis.Options(seed=1))
-    return np.asarray(found.vertex_part, np.int64)
+    indptr, indices = np.searchsorted(edges, np.arange(nodes + 1) << 32), edges & (2**32 - 1)
+    shares = np.stack([load * (parts / load.sum()) for load in loads if load.any()], 1)
+    weights = np.ceil(shares.sum(1) * 10 * nodes / parts).astype(np.int64)
+    adjacency, options = pymetis.CSRAdjacency(indptr, indices), pymetis.Options(seed=1)
+    part = np.array(pymetis.part_graph(parts, adjacency, vweights=weights, options=options).vertex_part, np.int64)
+    for _ in range(_MOST_TRADES):
+        totals = np.stack([np.bincount(part, share, parts) for share in shares.T], 1)
+        if totals.max() <= _TOLERATED or not _trade(part, totals, shares, indptr, indices):
+            break
+    return part
+
+
+def _trade(part: np.ndarray, totals: np.ndarray, shares: np.ndarray, indptr: np.ndarray, indices: np.ndarray) -> bool:
+    """pymetis evens out one weight, the sum of ours. This evens out each, and says whether it could do anything.
+
+    The part with the most of any load, and that with the least of it, halve the gap between their loads by trading
+    the nodes that cut the fewest edges for what they bring.
+    """
+    fullest, load = np.unravel_index(totals.argmax(), totals.shape)
+    emptiest = totals[:, load].argmin()
+    side, gap = (part == fullest).astype(np.int8) - (part == emptiest), totals[fullest] - totals[emptiest]
+    nodes = np.flatnonzero(side)
+    degrees, moved = indptr[nodes + 1] - indptr[nodes], shares[nodes] * side[nodes, None]
+    edges = np.arange(degrees.sum()) + np.repeat(indptr[nodes + 1] - degrees.cumsum(), degrees)
+    cuts = np.bincount(np.repeat(np.arange(len(nodes)), degrees), side[indices[edges]], len(nodes)) * side[nodes]
+    gains = moved @ gap - np.square(moved).sum(1)
+    useful = np.flatnonzero(gains > 0)
+    order = useful[np.argsort((cuts[useful].clip(min=0) + 1) / gains[useful], kind="stable")]
+    if not len(order):
+        return False
+    left = np.linalg.norm(gap - 2 * moved[order].cumsum(0), axis=1).clip(min=np.linalg.norm(gap) / 2)
+    traded = nodes[order[: left.argmin() + 1]]
+    part[traded] = fullest + emptiest - part[traded]
+    return True
 
 
 def move_nodes(name: str, scratch: Folder, graph: Graph, shard: int, offsets: np.ndarray) -> list[Spill]:

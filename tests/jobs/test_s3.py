@@ -19,7 +19,8 @@ SETTINGS = {"epochs": 3, "dim": 16, "parts": 2, "device": "cpu"}
 def remote(s3, tmp_path):
     """Tables on the server, and the embeddings that their local copy gives."""
     sagepipe.run(**write_tables(tmp_path / "tables", *communities(), shards=2), out=tmp_path / "local", **SETTINGS)
-    fsspec.filesystem("s3").put(str(tmp_path / "tables"), f"{s3}/tables", recursive=True)
+    for name in (tables := Folder(tmp_path / "tables")).files():
+        Folder(s3).write(f"tables/{name}", tables.read(name))
     return {"nodes": f"{s3}/tables/nodes", "edges": f"{s3}/tables/edges/*.parquet", "out": f"{s3}/out"}
 
 
@@ -34,7 +35,12 @@ def test_the_whole_job(remote, tmp_path):
     with pytest.raises(sagepipe.InputError, match="--method was metis"):
         sagepipe.run(**remote, **SETTINGS)
     sagepipe.run(**remote, **SETTINGS, overwrite=True, cache_dir=tmp_path / "cold")
-    assert (out / "graph").names() == ["_job.json", "_manifest.json", "edges", "nodes"]
+    assert sorted({name.split("/")[0] for name in (out / "graph").files()}) == [
+        "_job.json",
+        "_manifest.json",
+        "edges",
+        "nodes",
+    ]
     assert_as_local(remote, tmp_path)
     with Lease(out / "other", 60), pytest.raises(sagepipe.BusyError):
         sagepipe.train(graph=f"{out}/graph", out=f"{out}/other")

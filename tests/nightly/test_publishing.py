@@ -141,6 +141,10 @@ def test_killed_at_random_moments(lake, request, full, store):
             assert len(pq.read_table(root)) == 600 * len(lake.days())
         assert lake.night(day, root=root, keep=1)["follows"] == f"2026-03-{day - 1:02}"
         assert Root(Folder(root)).nights() == [f"2026-03-{day:02}"]
-        assert sum(name.startswith("date=") for name in Folder(root).names()) == 1
+        assert {name.split("/")[0] for name in Folder(root).files()} == {
+            f"date=2026-03-{day:02}",
+            "_latest.json",
+            "_metrics.jsonl",
+        }
         unbroken = lake.night(day, root=lake.folder / "unbroken")["path"]
         np.testing.assert_array_equal(whole(open_embeddings(Folder(root))), read_embeddings(unbroken)[1])

@@ -7,6 +7,7 @@ import pytest
 import sagepipe
 from partitioning.build import edges as edge_tasks
 from partitioning.build import partition, runs, shuffle
+from partitioning.build.plan import Inputs, Plan
 from partitioning.build.tasks import in_threads
 from partitioning.graph import SPLITS, Graph
 from partitioning.settings import PartitionSettings
@@ -133,9 +134,8 @@ def test_shuffled_rows_and_renamed_shards_change_no_byte(tmp_path, split_column)
 def test_a_build_resumes_from_its_scratch_without_redoing_tasks(tmp_path, monkeypatch, stage):
     nodes, edges = messy()
     shrink(monkeypatch, nodes_per_group=250)
-    plan = partition.Plan.of(
-        partition.Inputs.find(*write_tables(tmp_path, nodes, edges, 3).values()), PartitionSettings()
-    )
+    tables = write_tables(tmp_path, nodes, edges, 3)
+    plan = Plan.of(Inputs.find([tables["nodes"]], tables["edges"]), PartitionSettings())
     out, scratch = Folder(tmp_path / "cut"), tmp_path / "cut" / partition.SCRATCH
 
     def until_cut_off(tasks):
