@@ -71,7 +71,8 @@ def seven_nights(tables: Path, work: Path) -> Iterator[dict[str, Any]]:
 
 def live_a_week(tables: Path, work: Path, continued: bool, **training: Any) -> list[dict[str, Any]]:
     """Each night's result, with `fresh`, the folder of a plain `embed` of it."""
-    results, model = [], None
+    results: list[dict[str, Any]] = []
+    model: str | None = None
     for day, night in enumerate(seven_nights(tables, work)):
         graph = sagepipe.partition(nodes=night["nodes"], edges=night["edges"], out=work / f"graph-{day}", quiet=True)[
             "path"

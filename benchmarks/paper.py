@@ -50,6 +50,7 @@ def score(scores: dict[str, float]) -> float:
 class Study:
     def __init__(self, tables: Path, work: Path, config: Path | None) -> None:
         self.work, self.common = work, dict[str, Any](cache_dir=work / "cache", config=config, quiet=True)
+        work.mkdir(parents=True, exist_ok=True)
         self.graph = self.partition(tables)
 
     def partition(self, tables: Path) -> Path:
@@ -73,7 +74,7 @@ class Study:
 
 
 def methods(study: Study, aggregators: list[str]) -> str:
-    rows = []
+    rows: list[list[str]] = []
     for aggregator in aggregators:
         embedded = study.embed(study.graph, study.train(aggregator=aggregator, objective="unsupervised"))
         scores = study.evaluate(study.graph, embedded, deepwalk=not rows)
@@ -131,10 +132,11 @@ def main() -> None:
     parser.add_argument("--others", nargs="+", type=Path, default=[])
     parser.add_argument("--config", type=Path)
     parser.add_argument("--plot", type=Path)
+    parser.add_argument("--work", type=Path, help="keeps the models of one graph, so that a run can be resumed")
     args = parser.parse_args()
     print(f"{args.tables.name} on {machine()}.\n")
     with tempfile.TemporaryDirectory() as work:
-        study = Study(args.tables, Path(work), args.config)
+        study = Study(args.tables, args.work or Path(work), args.config)
         if "methods" in args.only:
             print(methods(study, args.aggregators), end="\n\n", flush=True)
         if "depth" in args.only:

@@ -75,7 +75,7 @@ def _batches(step: Step, count: int) -> tuple[torch.Tensor, ...]:
 
 
 def _traffic(work: Path, method: str) -> dict[str, float]:
-    result = {}
+    result: dict[str, float] = {}
     exchange: Exchange
     for exchange in ("rows", "sums"):
         worker, step = _step(work, method, "partitioned", "keyed", exchange)

@@ -70,7 +70,7 @@ def read_config(url: Any) -> dict[str, Any]:
         """Numbers and dates stay text until a setting reads them. YAML would take `2:4` for 124, and `010` for 8."""
 
     for kind in ("int", "float", "timestamp"):
-        Loader.add_constructor(f"tag:yaml.org,2002:{kind}", Loader.construct_yaml_str)
+        Loader.add_constructor(f"tag:yaml.org,2002:{kind}", lambda _, node: node.value)
     fs, path = filesystem(str(url))
     try:
         settings = yaml.load(fs.cat_file(path), Loader) or {}

@@ -9,7 +9,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, get_origin
+from typing import Any
 
 import click
 
@@ -29,7 +29,7 @@ _OF_EACH_MACHINE = ("config", "cache_dir")
 def parse(command: Sequence[str]) -> Any:
     """The request that a command line makes. A mistake in it is refused before it reaches a cluster."""
     name, commands = command[0], parser().commands
-    if name not in commands or name == "submit":
+    if name not in commands:
         raise InputError(f"'{name}' is no command to submit. Give one after --, such as: -- train --graph ...")
     try:
         given = commands[name].make_context(name, list(command[1:])).params
@@ -47,6 +47,8 @@ class Submission:
     @classmethod
     def of(cls, command: Sequence[str]) -> "Submission":
         words = list(command[1:] if command[0] == "sagepipe" and command[1:] else command)
+        if words[0] == "submit":
+            raise InputError("Give `submit` another command to run.")
         request, settings_file = parse(words), None
         if request.config:
             fs, path = filesystem(request.config)
@@ -86,7 +88,7 @@ def _local_paths(request: Any) -> Iterator[str]:
     """As much of each as exists here: an output's folder may be yet to be made."""
     for field in dataclasses.fields(request):
         value = getattr(request, field.name)
-        if field.name in _OF_EACH_MACHINE or os.PathLike not in map(get_origin, alternatives(field.type)):
+        if field.name in _OF_EACH_MACHINE or os.PathLike[str] not in alternatives(field.type):
             continue
         for url in filter(is_local, map(str, value) if isinstance(value, tuple) else [value] if value else []):
             if field.name == "only" and not os.path.exists(url):

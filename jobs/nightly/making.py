@@ -67,7 +67,7 @@ class Making:
         for name in names + [ROTATION] * last.manifest["rotated"]:
             last.folder.copy(name, self.staged)
         write_part(self.staged / CHANGES, part_file(0), read_part(last.folder / CHANGES, part_file(0)).slice(0, 0))
-        still = {"drift": 0.0, "histogram": None, "farthest": [], "changes": dict.fromkeys(KINDS, 0)}
+        still: dict[str, Any] = {"drift": 0.0, "histogram": None, "farthest": [], "changes": dict.fromkeys(KINDS, 0)}
         self.clock.lap("reuse")
         content = {key: value for key, value in last.manifest.items() if key not in ("kind", "format_version")}
         return content | {"measured": last.manifest["measured"] | still, "alignment": None}

@@ -34,7 +34,7 @@ class PartitionedStore:
             return [packed] if block.weights is None else [packed, block.weights]
 
         packed, *weights = self._owners.ask(self._owners.of(nodes), [nodes.int()], answer)
-        return Block(packed[:, 1:].long(), packed[:, 0].long(), *weights[:1])
+        return Block(packed[:, 1:].long(), packed[:, 0].long(), weights[0] if weights else None)
 
     def gather(self, nodes: Tensor) -> Tensor:
         return self._fetch(nodes).float()

@@ -85,7 +85,7 @@ def _without_labels(worker: Worker, settings: TrainSettings, view: View) -> Task
 
 
 def _metric(settings: TrainSettings, possible: list[str], case: str) -> str:
-    if settings.metric not in (None, *possible):
+    if settings.metric and settings.metric not in possible:
         needs = "held-out edges" if settings.metric == "mrr" else "labels" if "f1" in settings.metric else "two classes"
         raise InputError(f"--metric {settings.metric} needs {needs}. With {case}, use {' or '.join(possible)}.")
     return settings.metric or possible[0]

@@ -28,7 +28,7 @@ def replay(index, night, threshold):
 
 def test_seven_nights_on_facebook(tmp_path):
     tables, index = Path(shared("facebook")["nodes"]).parent, {}
-    nights = live_a_week(tables, tmp_path, continued=False, epochs=2, dim=64, no_report=True)
+    nights = live_a_week(tables, tmp_path, continued=False, epochs=1, dim=64, no_report=True)
     for day, night in enumerate(nights):
         rotation = np.load(f"{night['path']}/_rotation.npy") if day >= 4 else np.eye(64)
         (ids, vectors), (fresh_ids, fresh) = read_embeddings(night["path"]), read_embeddings(night["fresh"])

@@ -155,7 +155,7 @@ def test_a_build_resumes_from_its_scratch_without_redoing_tasks(tmp_path, monkey
 def test_ray_tasks_write_the_same_graph_as_threads(tmp_path, cluster):
     nodes, edges = messy(text=True)
     urls = write_tables(tmp_path, nodes, edges, 3)
-    plan = partition.Plan.of(partition.Inputs.find(*urls.values()), PartitionSettings())
+    plan = Plan.of(Inputs.find([urls["nodes"]], urls["edges"]), PartitionSettings())
     here = partition.build_graph(plan, Folder(tmp_path / "here"), in_threads(1))
     sagepipe.partition(**urls, out=tmp_path / "graph", workers=2)
     assert check(tmp_path / "graph", nodes, edges).fingerprint == here["fingerprint"]

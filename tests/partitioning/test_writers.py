@@ -121,7 +121,7 @@ def test_a_range_index_is_the_id_unless_another_column_could_be(edges):
     sagepipe.partition(nodes="n", **edges)
     assert (stored("g")["id"], stored("g")["features"]) == ([1, 2], [[1.5], [0.5]])
     frame.assign(user=[1, 2]).to_parquet("n")
-    with pytest.raises(sagepipe.InputError, match="no column 'id'. It has: features, user, index"):
+    with pytest.raises(sagepipe.InputError, match=r"no column 'id'\. It has: features, user, index"):
         sagepipe.partition(nodes="n", overwrite=True, **edges)
 
 

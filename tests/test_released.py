@@ -1,0 +1,42 @@
+"""What earlier releases stored still opens. A new format version adds a folder to `released/`, and changes none.
+
+Each was made from `communities(40, 120, features=3)`, and holds a graph, a model, that model's run cut off after the
+first of its two epochs, and a root with one night.
+"""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import sagepipe
+from tests.graphs import communities, read_embeddings, write_tables
+from tests.pipeline.helpers import weights
+
+SETTINGS = {"dim": 4, "epochs": 2, "sampler": "keyed", "no_report": True}
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("released/*")), ids=lambda folder: folder.name)
+def old(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "old")
+
+
+def test_a_graph_and_a_model_give_the_embeddings_that_they_gave(old, tmp_path):
+    sagepipe.embed(graph=old / "graph", model=old / "model", out=tmp_path / "out")
+    (ids, vectors), (old_ids, old_vectors) = map(read_embeddings, [tmp_path / "out", old / "root" / "date=2026-01-01"])
+    assert ids == old_ids
+    np.testing.assert_allclose(vectors, old_vectors, atol=1e-5)
+
+
+def test_a_checkpoint_resumes(old, capfd):
+    sagepipe.train(graph=old / "graph", out=old / "cut-off", **SETTINGS)
+    assert "Resuming at epoch 2" in capfd.readouterr().err
+    torch.testing.assert_close(weights(old / "cut-off"), weights(old / "model"), rtol=0, atol=1e-4)
+
+
+def test_a_root_takes_another_night(old, tmp_path):
+    tables = write_tables(tmp_path, *communities(40, 120, features=3))
+    night = sagepipe.nightly(**tables, model=old / "model", root=old / "root", date="2026-01-02")
+    assert (night["follows"], night["changes"]) == ("2026-01-01", {"new": 0, "moved": 0, "gone": 0})
