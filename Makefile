@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-cluster test-rest lint
 
 install: .venv/.installed
 
@@ -24,4 +24,11 @@ lint: install
 	if command -v micromamba; then micromamba create -q -y -p $(CURDIR)/$@ -c conda-forge seaweedfs=4.18; fi
 
 test: lint .venv/seaweedfs
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 test-cluster test-rest
+
+# These two run side by side, since the first mostly waits for Ray.
+test-cluster:
+	$(BIN)/pytest -q tests/cluster
+
+test-rest:
+	$(BIN)/pytest -q --ignore tests/cluster

@@ -37,9 +37,7 @@ def main() -> None:
         nodes, edges, out = args.tables / "nodes", args.tables / "edges", f"{work}/out"
         sagepipe.run(nodes=nodes, edges=edges, out=out, cache_dir=work, epochs=EPOCHS, aggregator=args.aggregator)
     early, late = max(watch.after_epochs[:SETTLED]), max(watch.after_epochs)
-    print(
-        f"Peak of {SETTLED} epochs: {early / 2**20:.0f} MiB. Of {EPOCHS}: {late / 2**20:.0f} MiB, {late / early:.2f} times it."
-    )
+    print(f"Peak: {early / 2**20:.0f} MiB by epoch {SETTLED}, and {late / early:.2f} times that by epoch {EPOCHS}.")
 
 
 if __name__ == "__main__":

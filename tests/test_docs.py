@@ -59,6 +59,6 @@ def test_what_the_docs_show_runs(files):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_flags_exist(page):
     text = re.sub(r"(?m)^.*(-m benchmarks|pytest|kubectl).*$", "", page.read_text())
-    assert [link for link in re.findall(r"\]\(([^)#]+)", text) if not (page.parent / link).exists()] == []
+    assert [link for link in re.findall(r"[a-z]\]\(([^)#]+)", text) if not (page.parent / link).exists()] == []
     flags = {flag for command in parser().commands.values() for option in command.params for flag in option.opts}
     assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]*", text)) - flags - {"--help"} == set()

@@ -3,6 +3,7 @@
 import contextlib
 import glob
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 from urllib.parse import unquote
 
@@ -106,4 +107,5 @@ def _files_under(fs: Any, paths: list[str]) -> dict[str, dict[str, Any]]:
 def _version(info: dict[str, Any]) -> str:
     """What a store tells of a file's content without reading it. Each store has its own word for that."""
     stamps = (info[key] for key in ("ETag", "etag", "generation", "mtime", "created") if info.get(key))
-    return f"{info['size']}:{next(stamps, '')}"
+    stamp = next(stamps, "")  # a listing and a look-up may give one time in two forms
+    return f"{info['size']}:{stamp.timestamp() if isinstance(stamp, datetime) else stamp}"
