@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import importlib
 import inspect
+import io
 import json
 import os
 import re
@@ -121,6 +122,8 @@ def _tune_libraries() -> None:
 
 def main() -> None:
     _tune_libraries()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # ids and labels need not fit the locale
     # A scheduler's request to stop cleans up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     gc.set_threshold(100_000)  # importing torch makes a million objects, and none of them is garbage

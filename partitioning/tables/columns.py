@@ -214,9 +214,7 @@ def _id_type(columns: list[tuple[Table, str, str]]) -> pa.DataType:
         found = _types(table, name, flag, is_id, "integers or strings")
         if len(set(map(is_text, found))) > 1:
             raise _clash(name, found)
-        cells = table.contents.get((table.pieces[0].find(name) or "").casefold())
-        if cells and cells.odd and cells.numbers > 0.9 * cells.cells:
-            log.warning("%s: the ids in '%s' are read as text, because one is %r.", table.url, name, cells.odd)
+        _question_text_ids(table, name)
         types |= found.keys()
     if len(types) <= 1:
         return next(iter(types), pa.int64())
@@ -229,9 +227,18 @@ def _id_type(columns: list[tuple[Table, str, str]]) -> pa.DataType:
     return pa.decimal128(38, 0)
 
 
+def _question_text_ids(table: Table, name: str) -> None:
+    cells = table.contents_of(name)
+    if cells.odd and cells.spoilt and re.fullmatch(r"(grand |sub)?(totals?|sum):?", cells.odd, re.IGNORECASE):
+        raise InputError(f"{table.url} has a row of totals, {cells.odd!r} in column '{name}'. Remove it.")
+    if cells.odd and cells.numbers > 0.8 * cells.cells:
+        log.warning("%s: the ids in '%s' are read as text, because one is %r.", table.url, name, cells.odd)
+    elif cells.type(verbatim=False) == pa.float64():
+        log.warning("%s: the ids in '%s' are read as text, because some are spelt as 7.0 or 007 is.", table.url, name)
+
+
 def _refuse_spoilt(table: Table, name: str, or_else: str) -> None:
-    cells = table.contents.get((table.pieces[0].find(name) or "").casefold())
-    if cells and cells.spoilt:
+    if (cells := table.contents_of(name)).spoilt:
         raise InputError(
             f"{table.url}: column '{name}' is mostly numbers, but {cells.odd!r} is not one that can be read. Write "
             f"numbers as 1234.5, and leave a missing one empty{or_else}."

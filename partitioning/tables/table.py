@@ -46,6 +46,9 @@ class Table:
     def rows(self) -> int:
         return sum(piece.rows for piece in self.pieces)
 
+    def contents_of(self, name: str) -> Contents:
+        return self.contents.get((self.pieces[0].find(name) or "").casefold(), Contents())
+
     def tasks(self, rows: int) -> list[list[Piece]]:
         """The pieces in lots of about `rows` rows."""
         lots: list[list[Piece]] = []

@@ -14,7 +14,8 @@ from tests.pipeline.helpers import assert_same_weights, manifest
 
 WORKER = "ray::RayTrainWorker"
 NODES = 30_000
-TRAIN = {"epochs": 3, "batch-size": 128, "dim": 64, "fanouts": "5,5", "dropout": 0.1, "checkpoint-seconds": 0.05}
+TRAIN = {"epochs": 3, "batch-size": 128, "dim": 64, "fanouts": "5,5", "dropout": 0.1, "no-report": True}
+TRAIN["checkpoint-seconds"] = 0.05
 RUNS = [
     {"partition": ["task"], "train": ["worker in a checkpoint", "driver"], "embed": ["host"]},
     {"partition": ["driver"], "train": ["host", "worker"], "embed": ["worker"]},
@@ -120,7 +121,9 @@ def test_a_fault_that_would_repeat_is_not_retried(drill, tmp_path):
     assert ("no longer finite" in log, log.count("Starting 2 workers")) == (True, 1), log
 
 
-def test_min_max_goes_on_with_fewer_hosts(drill, tmp_path):
+def test_min_max_goes_on_with_fewer_hosts(drill, tmp_path, full):
+    if not full:
+        pytest.skip("it runs with --full")
     (tmp_path / "partition").symlink_to(drill.folder / "partition")
     driver = drill.start("train", tmp_path, "--workers", "1:2", "--store", "partitioned")
     drill.await_moment(driver, "train", tmp_path)

@@ -40,7 +40,7 @@ def test_the_reddit_sequence(network, tmp_path):
 
     network.laptop.run("cp", ROOT / "recipes" / "paper.yaml", "only-here.yaml").check_returncode()
     train = "--job-id", "train", "--", "train", "--graph", "s3://lake/graph", "--out", "s3://lake/model", "--json"
-    train += "--config", "only-here.yaml", "--store", "partitioned"
+    train += "--config", "only-here.yaml", "--store", "partitioned", "--no-report"
     submit(network, "--detach", *train)
     attached = submit(network, *train)
     assert "Attaching to job train." in attached.stderr

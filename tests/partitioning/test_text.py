@@ -86,6 +86,7 @@ def test_numbers_lists_booleans_and_missing_values():
         ("", None, "is empty"),
         ("1 2", "id;features\n1;1,5\n2;2,5\n", "mostly numbers, but '1,5'"),
         ("1 2", "id,features\n1,1\n2,2\n3,?\n", "mostly numbers, but '\\?'"),
+        ("1 2", "id,features\n1,1\n2,2\nTotal,3\n", "row of totals"),
         ("1 2", "id,label\n1,0.5\n2,1\n", "fractions"),
         ("1 2", "id,label\n1,-1\n2,1\n", "holds -1"),
         ("1 2", 'id,label\n1,"[0,1,0]"\n2,"[1,1,0]"\n', "a 0 or 1 for every class"),
