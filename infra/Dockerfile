@@ -10,6 +10,7 @@ RUN apt-get update \
 ENV PIP_NO_CACHE_DIR=1 RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
 WORKDIR /opt/sagepipe
 COPY pyproject.toml constraints.txt README.md sagepipe.py ./
+COPY benchmarks benchmarks
 COPY jobs jobs
 COPY partitioning partitioning
 COPY pipeline pipeline

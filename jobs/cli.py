@@ -130,4 +130,5 @@ def main() -> None:
     try:
         parser()(prog_name="sagepipe")
     finally:
-        gc.freeze()  # or the interpreter walks them all again on its way out
+        if "triton" not in sys.modules:  # which would report its objects as leaked
+            gc.freeze()  # or the interpreter walks them all again on its way out

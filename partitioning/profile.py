@@ -27,6 +27,8 @@ def log_profile(graph: Graph) -> None:
     for url, lacking in facts["lacking"].items():
         if lacking:
             log.warning("%s lacks %s of the ids. Its columns are missing for those.", url, f"{lacking:,}")
+    if not graph.edges:
+        log.warning("The graph has no edges. Check %s.", facts["inputs"]["edges"])
     if facts["missing_values"]:
         log.warning(f"{facts['missing_values']:,} feature values are missing. They take their column's training mean.")
     if heavy := _heavy_tails(graph):

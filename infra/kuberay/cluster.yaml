@@ -40,4 +40,4 @@ spec:
               image: *image
               envFrom: *storage
               resources:
-                limits: {cpu: "7", memory: 28Gi, nvidia.com/gpu: "1"}
+                limits: {cpu: "7", memory: 28Gi, ephemeral-storage: 80Gi, nvidia.com/gpu: "1"}  # the cache takes 50

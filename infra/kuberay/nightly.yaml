@@ -11,6 +11,7 @@ spec:
   startingDeadlineSeconds: 7200
   jobTemplate:
     spec:
+      activeDeadlineSeconds: 79200  # so that a night that hangs does not block the next
       backoffLimit: 3  # a new try has the same job id, so it attaches or resumes
       podFailurePolicy:
         rules:

@@ -62,7 +62,7 @@ class RayJob:
 @contextlib.contextmanager
 def ray_job(address: str, job_id: str, verbose: bool) -> Iterator[RayJob]:
     if not address.startswith(("http://", "https://")):
-        raise InputError(f"--address must be the Jobs API's URL, such as http://head:8265, not '{address}'.")
+        raise InputError("--address or $RAY_API_SERVER_ADDRESS must be the Jobs API's URL, such as http://head:8265.")
     has_token = os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")
     mode = {"RAY_AUTH_MODE": "token"} if has_token else {}
     # Ray prefers these variables to the address that it is given.
@@ -76,7 +76,9 @@ def ray_job(address: str, job_id: str, verbose: bool) -> Iterator[RayJob]:
         try:
             yield RayJob(JobSubmissionClient(address), job_id)
         except ray.exceptions.AuthenticationError:
-            raise InputError(f"{address} wants another token. Set RAY_AUTH_TOKEN to the cluster's.") from None
+            raise InputError(
+                f"Ray's token for {address} is missing or wrong. Set RAY_AUTH_TOKEN to the cluster's."
+            ) from None
         except (OSError, RuntimeError) as error:
             raise SagepipeError(
                 f"The Jobs API at {address} failed: {error} If job {job_id} had started, --job-id attaches to it."

@@ -4,6 +4,7 @@ import collections
 import errno
 import functools
 import pickle
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -143,9 +144,11 @@ def _take_messages(foreman: Any, seen: dict[str, list[Any]]) -> None:
 
 
 def _why_lost(errors: list[Exception]) -> str:
-    if not errors:
+    """The others' collectives fail when one worker dies, which is no news."""
+    own = [error for error in errors if not re.search("gloo|nccl", str(error), re.IGNORECASE)]
+    if not own:
         return "A worker or its machine died."
-    return f"A worker died or failed ({type(errors[0]).__name__}: {str(errors[0]).partition(chr(10))[0][:200]})."
+    return f"A worker failed ({type(own[0]).__name__}: {str(own[0]).partition(chr(10))[0][:200]})."
 
 
 def _not_provided(what: str, seconds: float) -> SagepipeError:

@@ -25,11 +25,20 @@ def info(request: InfoRequest) -> Result:
       sagepipe info out --json
     """
     folder = Folder(request.path)
-    if folder.exists("_latest.json"):
-        from jobs.nightly.root import Root, open_embeddings
+    if folder.exists("_latest.json") or folder.exists("_held"):
+        from jobs.nightly.root import HELD, Root
 
-        latest = _describe(open_embeddings(folder).folder)
-        return {"path": folder.url, "nights": list(Root(folder).nights()), "latest": latest}
+        root = Root(folder)
+        nights = root.nights()
+        latest = _describe(root.place(nights[-1])) if nights else None
+        forced = [date for date in nights if root.open(date).manifest["status"] == "forced"]
+        return {
+            "path": folder.url,
+            "nights": nights,
+            "forced": forced,
+            "held": (folder / HELD).names(),
+            "latest": latest,
+        }
     inside = [name for name in ("graph", "model", "embeddings") if (folder / name).exists(MANIFEST)]
     if inside and not folder.exists(MANIFEST):
         return {"path": folder.url, **{name: _describe(folder / name) for name in inside}}

@@ -19,7 +19,8 @@ class SubmitRequest(JobSettings):
     command: tuple[str, ...] | list[str] = field(default=(), metadata=about("Its words.", metavar="COMMAND"))
     _: KW_ONLY
     address: str | None = field(
-        default=None, metadata=about("The Jobs API, as http://HEAD:8265. [default: $RAY_ADDRESS]", metavar="URL")
+        default=None,
+        metadata=about("The Jobs API, as http://HEAD:8265. [default: $RAY_API_SERVER_ADDRESS]", metavar="URL"),
     )
     job_id: str | None = field(
         default=None, metadata=about("Names the job. Given again, it attaches, or reruns a failure.", metavar="ID")
@@ -46,7 +47,8 @@ def submit(request: SubmitRequest) -> Result:
     if (asking and request.command) or not (request.job_id or (request.command and not asking)):
         raise InputError("Give a command after --, or --job-id alone or with --status, --logs or --stop.")
     submission = Submission.of(request.command) if request.command else None
-    address, job_id = request.address or os.environ.get("RAY_ADDRESS", ""), request.job_id
+    address = request.address or os.environ.get("RAY_API_SERVER_ADDRESS") or os.environ.get("RAY_ADDRESS", "")
+    job_id = request.job_id
     with ray_job(address, job_id or f"sagepipe-{uuid.uuid4().hex[:10]}", request.verbose) as running:
         if submission:
             running.start(submission)

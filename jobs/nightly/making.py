@@ -104,7 +104,7 @@ class Making:
             try:
                 plan = Plan.of(inputs, settings)
             except InputError:  # labels only colour the report's map, and tonight's tables may have none
-                plan = Plan.of(inputs, dataclasses.replace(settings, label_column=""))
+                plan = _plan_unlabelled(inputs, settings)
             log_profile(
                 Graph(out, write_manifest(out, "graph", build_graph(plan, out, self.launcher.tasks(self._urls))))
             )
@@ -129,8 +129,19 @@ class Making:
         return content | {"alignment": alignment, "rotated": True, "space": latest.manifest["space"]}
 
     def _feature_shift(self, graph: Graph) -> dict[str, Any]:
-        if not graph.features:
+        vocabularies = self.model["encoding"]["vocabularies"]
+        if not graph.features and not vocabularies:
             return {"value": 0.0, "column": None, "aspect": None}
         training = safetensors.numpy.load(read_weights(Folder(self.request.model), self.model))[PROFILE]
-        value, column, aspect = largest_shift(training, profile_of(graph))
-        return {"value": value, "column": graph.feature_name(column), "aspect": aspect}
+        value, column, aspect = largest_shift(training, profile_of(graph, vocabularies))
+        name = graph.feature_name(column) if column < graph.features else list(vocabularies)[column - graph.features]
+        return {"value": value, "column": name, "aspect": aspect}
+
+
+def _plan_unlabelled(inputs: Inputs, settings: PartitionSettings) -> Plan:
+    try:
+        return Plan.of(inputs, dataclasses.replace(settings, label_column=""))
+    except InputError as error:
+        raise InputError(
+            f"{error} (`nightly` takes those flags from the model: mend the table, or train again.)"
+        ) from None

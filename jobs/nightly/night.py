@@ -6,7 +6,7 @@ from jobs.cluster.launcher import Launcher
 from jobs.lease import Lease
 from jobs.nightly.making import Making, Past
 from jobs.nightly.root import NIGHT_CLAIM, WORK, Publisher
-from jobs.nightly.settings import NightlyRequest
+from jobs.nightly.settings import NightlyRequest, today
 from jobs.output import CLAIM, refuse_if_different
 from jobs.report.night import metrics_of, write_report
 from partitioning.build.plan import Inputs
@@ -21,6 +21,8 @@ def run_night(request: NightlyRequest) -> tuple[Folder, dict[str, Any]]:
     """The published night, and its manifest."""
     date, folder, model = request.day(), Folder(request.root), read_manifest(Folder(request.model), "model")
     request.check_model(Folder(request.model), model)
+    if date > today():
+        log.warning("--date %s lies in the future. Until then, every night will be a backfill.", date)
     inputs = request.find()
     inputs.refuse_overlap(folder)
     if folder.is_file():
@@ -46,13 +48,16 @@ def run_night(request: NightlyRequest) -> tuple[Folder, dict[str, Any]]:
     return root.place(date), manifest
 
 
-def _past(root: Publisher, date: str, model: str) -> Past:
+def _past(root: Publisher, date: str, model: str, date_given: bool) -> Past:
     dates = root.nights()
-    before = [other for other in dates if other <= date]
+    before = [other for other in dates if other < date]
     baseline, latest = (root.open(some[-1]) if some else None for some in (before, dates))
-    backfill = before != dates
-    if backfill:
-        log.info("%s is before the latest night, so it is a backfill: the pointer stays, and there is no feed.", date)
+    if backfill := bool(dates and date < dates[-1]):
+        if not date_given:
+            raise InputError(
+                f"{root.place(dates[-1])} lies in the future, and keeps the pointer. Delete it, or give --date."
+            )
+        log.warning("%s is before the latest night, %s. So it is a backfill, with no feed.", date, dates[-1])
     unchanged = latest if latest and latest.manifest["model"] == model else None
     return Past(baseline, latest, root.aligned(model) if backfill else unchanged, backfill)
 
@@ -66,7 +71,7 @@ def _make_and_publish(
     made_from: dict[str, Any],
 ) -> None:
     root.refuse_foreign(date)
-    past = _past(root, date, model["fingerprint"])
+    past = _past(root, date, model["fingerprint"], request.date is not None)
     night_id = fingerprint(
         [date, made_from, [night and night.manifest["id"] for night in (past.baseline, past.latest)]]
     )
@@ -75,7 +80,7 @@ def _make_and_publish(
     work.write_json(CLAIM, {"kind": "work"})
     with Launcher(request) as launcher:
         making = Making(request, model, past, work, launcher)
-        if follows and follows.manifest["made_from"] == made_from:
+        if follows and follows.manifest["date"] != date and follows.manifest["made_from"] == made_from:
             content, embedded = making.repeat(follows), None
         else:
             content, embedded = making.compute(inputs)

@@ -25,6 +25,8 @@ _OURS += ["_report/report.html", "_report/metrics.jsonl"]
 
 def open_embeddings(folder: Folder) -> Embeddings:
     """A folder of embeddings, or a root's latest night."""
+    if folder.exists(HELD) and not folder.exists(LATEST):
+        raise InputError(f"{folder} has no published night. Those that were held back are in {folder / HELD}.")
     return Embeddings.open(folder / f"date={folder.read_json(LATEST)['date']}" if folder.exists(LATEST) else folder)
 
 

@@ -10,6 +10,10 @@ from partitioning.settings import Location, about
 from pipeline.nights.checks import CheckSettings
 
 
+def today() -> str:
+    return datetime.datetime.now(datetime.UTC).date().isoformat()
+
+
 @dataclass(frozen=True, kw_only=True)
 class NightlyRequest(Embedding, CheckSettings, Tables):
     model: Location = field(metadata=about("What `train` wrote. It says how to read the tables.", metavar="MODEL"))
@@ -32,7 +36,7 @@ class NightlyRequest(Embedding, CheckSettings, Tables):
 
     def day(self) -> str:
         if self.date is None:
-            return datetime.datetime.now(datetime.UTC).date().isoformat()
+            return today()
         try:
             return datetime.date.fromisoformat(self.date).isoformat()
         except ValueError:

@@ -1,23 +1,31 @@
 """What a graph's features look like, so that tonight's can be held against those that a model was trained on.
 
 Three figures for each column, from a sample of the nodes: its mean, the mean log2 of the size of its values that are
-not zero, and the share of those. The second sees a change of units, and no change in how rare a word is.
+not zero, and the share of those. The second sees a change of units, and no change in how rare a word is. A
+categorical column counts as 1 where the model knows its value, and 0 where not.
 """
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from partitioning.graph import Graph
+from partitioning.graph import Graph, category_column
 
 _MOST_NODES, _MOST_VALUES = 16_384, 1 << 22
 _STANDARD_ERRORS = 4  # of a difference, which are put down to chance
 _FEWEST_VALUES = 10
-_ASPECTS = ("its mean", "the size of its values", "its share of zero or missing values")
+_ASPECTS = ("its mean", "the size of its values", "its share of zero, missing or unknown values")
 
 
-def profile_of(graph: Graph, hidden: np.ndarray | None = None) -> np.ndarray:
-    """[3 aspects, (count, mean, variance), features] in float64."""
+def profile_of(graph: Graph, vocabularies: dict[str, list[str]], hidden: np.ndarray | None = None) -> np.ndarray:
+    """[3 aspects, (count, mean, variance), features and then categories] in float64."""
     nodes = graph.sample(min(_MOST_NODES, max(_MOST_VALUES // max(graph.features, 1), 1000)))
-    x = graph.features_of(nodes if hidden is None else nodes[~hidden[nodes]])
+    known = [
+        pc.is_in(graph.take(nodes, category_column(name)), pa.array(words, pa.string())).to_numpy()
+        for name, words in vocabularies.items()
+    ]
+    x = np.column_stack([graph.features_of(nodes), *known])
+    x = x if hidden is None else x[~hidden[nodes]]
     filled = np.abs(x) > 0
     sizes = np.log2(np.abs(x), out=np.zeros_like(x), where=filled)
     return np.array([_moments(x, ~np.isnan(x)), _moments(sizes, filled), _moments(filled, np.ones_like(filled))])

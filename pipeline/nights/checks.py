@@ -39,7 +39,8 @@ def run_checks(night: dict[str, Any], last: dict[str, Any] | None, limits: Check
             found[name] = (share, f"there are {night[things]:,} {things}, where {last['date']} had {last[things]:,}")
         drift = (measured["drift"], f"the embeddings have drifted from those of {last['date']}")
         if measured["drift"] is None:
-            drift = (2.0, f"no vector can be compared with {last['date']}'s: the ids or the model's width differ")
+            why = "no id is in both" if night["space"] == last["space"] else "the model has another width or space"
+            drift = (2.0, f"no vector can be compared with {last['date']}'s, as {why}, which counts as the most drift")
         found["max_drift" if night["model"] == last["model"] else "max_model_drift"] = drift
     checks = {}
     for name, (value, problem) in found.items():

@@ -94,7 +94,7 @@ def _new_model(worker: Worker, task: Task, order: TrainOrder) -> Model:
         network.head.bias.data.copy_(task.head_bias)
     if start and order.start:
         network.inherit(start.network, names, order.start[1]["classes"] or [])
-    return Model(network, scaler, torch.from_numpy(profile_of(graph, task.view.hidden)))
+    return Model(network, scaler, torch.from_numpy(profile_of(graph, encoding.vocabularies, task.view.hidden)))
 
 
 def _fit(worker: Worker, task: Task, model: Model, order: TrainOrder, clock: Stopwatch) -> dict[str, Any]:

@@ -53,6 +53,9 @@ def test_a_category_is_learnt_and_an_unseen_value_counts_as_missing(tmp_path):
     (_, before), (_, after) = read_embeddings(tmp_path / "out/embeddings"), read_embeddings(night["path"])
     np.testing.assert_array_equal(after[3:], before[3:])
     np.testing.assert_allclose(after[0], after[2], atol=1e-6)
+    shouting = write_tables(tmp_path, nodes | {"city": [str(name).upper() for name in city]}, edges)
+    with pytest.raises(sagepipe.HeldBackError, match="feature city differs"):
+        sagepipe.nightly(**shouting, model=tmp_path / "out/model", root=tmp_path / "root", overwrite=True)
 
 
 def test_missing_values_take_the_training_mean_and_log_is_signed(tmp_path):

@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -44,7 +45,7 @@ def overflowing(lake):
         (in_features(lambda x: x * 100), r"feature_shift: feature features\[3\]"),
         (in_features(lambda x: x / 100), r"features\[3\] differs from training in the size"),
         (in_features(lambda x: x + 273), r"features\[3\] differs from training in its mean"),
-        (in_features(lambda x: x * np.nan), "zero or missing"),
+        (in_features(lambda x: x * np.nan), "zero, missing or unknown"),
         (all_alike, "spread: the embeddings have collapsed"),
         (shuffled_rows, "drift: the embeddings have drifted"),
         (overflowing, "not_finite"),
@@ -91,3 +92,22 @@ def test_tables_with_no_labels_other_column_order_and_new_ids_pass(lake):
     feed = pq.read_table(f"{night['path']}/_changes").to_pylist()
     assert {row["id"] for row in feed if row["change"] == "gone"} == {"0", "1", "2", "3", "4", "599"}
     assert [row["id"] for row in feed if row["change"] == "new"] == ["new"]
+
+
+def test_a_forced_night_can_be_repaired(lake):
+    lake.night(1)
+    half_the_edge_shards(lake)
+    forced = lake.night(2, force=True)
+    lake.write()
+    repaired = lake.night(2, overwrite=True)
+    assert (forced["status"], repaired["status"], repaired["follows"]) == ("forced", "passed", "2026-03-02")
+    assert repaired["changes"]["moved"] == forced["changes"]["moved"]
+
+
+def test_a_night_in_the_future_does_not_freeze_the_root_in_silence(lake):
+    common = lake.tables | {"model": lake.model, "root": lake.root}
+    sagepipe.nightly(**common, date="2962-01-01")
+    with pytest.raises(sagepipe.InputError, match="lies in the future"):
+        sagepipe.nightly(**common)
+    shutil.rmtree(lake.root / "date=2962-01-01")
+    assert not sagepipe.nightly(**common)["backfill"]
