@@ -7,7 +7,8 @@ install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e '.[test]'
+	$(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e '.[test]' \
+		--config-settings editable_mode=compat  # or a script beside a clone called sagepipe imports that folder
 	touch $@
 
 demo: install

@@ -67,9 +67,9 @@ def read_config(url: Any) -> dict[str, Any]:
     from partitioning.storage import filesystem
 
     class Loader(yaml.SafeLoader):
-        """Numbers and dates stay text until a setting reads them. YAML would take `2:4` for 124, and `010` for 8."""
+        """Values stay text until a setting reads them. YAML would take `2:4` for 124, and `no` for false."""
 
-    for kind in ("int", "float", "timestamp"):
+    for kind in ("int", "float", "timestamp", "bool"):
         Loader.add_constructor(f"tag:yaml.org,2002:{kind}", lambda _, node: node.value)
     fs, path = filesystem(str(url))
     try:

@@ -7,7 +7,9 @@ from jobs.job import Result
 
 
 def summary(command: str, result: Result) -> str:
-    if command in ("run", "demo"):
+    if command == "demo":
+        return f"{summary('run', result)}\nNext, open {result['path']}/model/report.html."
+    if command == "run":
         return "\n".join(summary(name, result[name]) for name in ("partition", "train", "embed"))
     if command == "partition":
         return "graph       {path}: {nodes:,} nodes, {edges:,} edges, {features:,} features ({seconds:.1f} s)".format(
@@ -56,7 +58,7 @@ def _outline(values: dict[str, Any], indent: str = "") -> list[str]:
 
 def in_words(value: Any) -> str:
     if isinstance(value, dict):
-        return ", ".join(f"{key} {in_words(item)}" for key, item in value.items())
+        return ", ".join(f"{key} {in_words(item)}" for key, item in value.items()) or "none"
     if isinstance(value, list):
         more = [f"and {len(value) - 20:,} more"] if len(value) > 20 else []
         return ", ".join([*map(in_words, value[:20]), *more]) or "none"

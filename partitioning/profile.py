@@ -1,21 +1,25 @@
 """What a user should know of the graph that their tables made, before they train on it."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from partitioning.graph import Graph
+from partitioning.graph import Graph, category_column
 from partitioning.progress import log
 from partitioning.tables.columns import listed
 
 _LABELS, _VALUES = 100_000, 1 << 21  # the most that are sampled
+_FEW = 20
 _HEAVY = 30  # a column's largest value over its median one
 
 
 def log_profile(graph: Graph) -> None:
     facts = graph.manifest
     columns = f" and {len(graph.categories)} categorical" * bool(graph.categories)
-    log.info(f"Graph: {graph.nodes:,} nodes, {graph.edges:,} directed edges, {graph.features:,} features{columns}.")
+    features = f"{graph.features:,} feature{'s' * (graph.features != 1)}{columns}"
+    log.info(f"Graph: {graph.nodes:,} nodes, {graph.edges:,} directed edges, {features}.")
     mean = graph.edges / graph.nodes
     log.info(f"Degrees: mean {mean:.1f}, largest {facts['max_degree']:,}; {facts['isolated']:,} isolated nodes.")
     log.info(
@@ -23,7 +27,10 @@ def log_profile(graph: Graph) -> None:
             **facts["dropped"]
         )
     )
-    log.info("Split: {train:,} train, {val:,} val, {test:,} test. ".format(**facts["split"]) + _class_balance(graph))
+    counts, balance = _classes(graph)
+    log.info("Split: {train:,} train, {val:,} val, {test:,} test. ".format(**facts["split"]) + balance)
+    _question_classes(counts)
+    _question_categories(graph)
     for url, lacking in facts["lacking"].items():
         if lacking:
             log.warning("%s lacks %s of the ids. Its columns are missing for those.", url, f"{lacking:,}")
@@ -35,9 +42,9 @@ def log_profile(graph: Graph) -> None:
         log.info("Heavy tails in %s. Training with --feature-transform log may serve them better.", listed(heavy, 5))
 
 
-def _class_balance(graph: Graph) -> str:
+def _classes(graph: Graph) -> tuple[dict[Any, int], str]:
     if not graph.labelled:
-        return "There are no labels."
+        return {}, "There are no labels."
     labels = graph.take(graph.sample(_LABELS), "label").combine_chunks()
     values = (labels.flatten() if pa.types.is_list(labels.type) else labels).drop_null()
     counts = sorted(pc.value_counts(values).to_pylist(), key=lambda entry: -entry["counts"])
@@ -45,7 +52,26 @@ def _class_balance(graph: Graph) -> str:
         f"{entry['values']!r} {100 * entry['counts'] / (len(labels) - labels.null_count):.3g}%" for entry in counts
     ]
     sampled = f" among {len(labels):,} sampled nodes" * (len(labels) < graph.nodes)
-    return f"{1 - labels.null_count / len(labels):.0%} are labelled. Classes{sampled}: {listed(shares, 6)}."
+    words = f"{1 - labels.null_count / len(labels):.0%} are labelled. Classes{sampled}: {listed(shares, 6)}."
+    return {entry["values"]: entry["counts"] for entry in counts}, words
+
+
+def _question_classes(counts: dict[Any, int]) -> None:
+    names = [name for name in counts if isinstance(name, str)]
+    for name in names:
+        if name.strip().casefold() in ("na", "n/a", "nan", "null", "none", "\\n", "?"):
+            log.warning("%r is taken for a class. If it means no label, write null or an empty cell.", name)
+    if joined := [name for name in names if name.startswith("[") or "|" in name or ";" in name]:
+        log.warning("%r is taken for one class. For several labels a node, write a list, as in [a, b].", joined[0])
+    if len(counts) > max(sum(counts.values()) / 2, _FEW):
+        log.warning("Most labels belong to a single node. Check --label-column.")
+
+
+def _question_categories(graph: Graph) -> None:
+    for name in graph.categories:
+        values = graph.take(graph.sample(_LABELS), category_column(name)).drop_null()
+        if len(values.unique()) > max(0.9 * len(values), _FEW):
+            log.warning("Column '%s' is categorical, and nearly all its values differ, so it adds little.", name)
 
 
 def _heavy_tails(graph: Graph) -> list[str]:

@@ -15,6 +15,7 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 from partitioning.errors import InputError
 
 MAX_PARTS = 4096
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 S = TypeVar("S", bound="Settings")
 Location = str | os.PathLike[str]
 Names = str | tuple[str, ...] | list[str]
@@ -101,12 +102,16 @@ def _scalar(field: dataclasses.Field[Any], kind: Any, value: Any) -> Any:
             raise refuse("one of " + ", ".join(get_args(kind)))
         return value
     if kind is bool:
-        if not isinstance(value, bool):
+        if str(value).lower() not in _TRUTHS:
             raise refuse("true or false")
-        return value
+        return _TRUTHS[str(value).lower()]
     if kind is str:
+        if type(value) is int:  # a column's position
+            return str(value)
         if not isinstance(value, str | os.PathLike):
-            raise refuse("text")
+            raise InputError(
+                f"{shown(field)} must be a name or a path, not a {type(value).__name__}. Save a table first."
+            )
         return os.fspath(value)
     wanted = "a whole number" if kind is int else "a number"
     if isinstance(value, bool) or not isinstance(value, str | (numbers.Integral if kind is int else numbers.Real)):

@@ -149,6 +149,7 @@ def _describe(
         "feature_columns": list(columns.features),
         "categorical_columns": columns.categories,
     }
+    tables |= {"label_column": columns.label, "split_column": columns.split}
     return {
         "fingerprint": fingerprint([[shard["nodes_digest"], shard["edges_digest"]] for shard in shards]),
         **{key: sum(shard[key] for shard in shards) for key in ("nodes", "edges", "isolated", "missing_values")},

@@ -75,6 +75,10 @@ class Plan:
             log.warning(
                 "Numeric columns that are not used as features: %s. See --feature-columns.", roles.listed(unused)
             )
+        if not ends.weight and (unused := roles.unused_numbers(edges, ends)):
+            log.warning(
+                "The edges have no weights. To use %s as theirs, give --weight-column.", roles.listed(unused, 3)
+            )
         return plan
 
     def check_size(self, nodes: int) -> None:

@@ -7,8 +7,8 @@ import pyarrow.compute as pc
 
 _MISSING = pa.array(["na", "n/a", "nan", "null", "none", "\\n"])
 _LIKE_A_NUMBER = r"^[-+(]?[$€£]?\s?[0-9][0-9.,'\s]*([eE][-+]?[0-9]+)?\s?[%€)]?$"
-_LIST = pa.list_(pa.float64())
-_TYPES = (pa.int64(), pa.float64(), pa.bool_(), _LIST)  # the first that fits every cell is the column's
+_LIST, _WORDS = pa.list_(pa.float64()), pa.list_(pa.string())
+_TYPES = (pa.int64(), pa.float64(), pa.bool_(), _LIST, _WORDS)  # the first that fits every cell is the column's
 
 
 def convert(cells: pa.Array, kind: pa.DataType) -> pa.Array:
@@ -16,16 +16,20 @@ def convert(cells: pa.Array, kind: pa.DataType) -> pa.Array:
     if kind == pa.string():
         return cells
     try:
-        return cells.cast(kind) if kind != _LIST else _lists(cells)
+        return _lists(cells, kind) if pa.types.is_list(kind) else cells.cast(kind)
     except pa.ArrowInvalid:
         cells = pc.if_else(pc.is_in(pc.ascii_lower(cells), _MISSING), None, cells)
-        return cells.cast(kind) if kind != _LIST else _lists(cells)
+        return _lists(cells, kind) if pa.types.is_list(kind) else cells.cast(kind)
 
 
-def _lists(cells: pa.Array) -> pa.Array:
+def _lists(cells: pa.Array, kind: pa.DataType) -> pa.Array:
     if not pc.all(pc.match_substring_regex(cells, r"(?s)^[\[{].*[\]}]$"), min_count=0).as_py():
         raise pa.ArrowInvalid("not a list")
-    return pc.split_pattern_regex(pc.utf8_trim(cells, "[]{} "), r"[,\s]+").cast(_LIST)
+    inner = pc.utf8_trim(cells, "[]{} ")
+    empty = pc.equal(inner, "")
+    between = r"[,\s]+" if kind == _LIST else r"""['"]?\s*,\s*['"]?|['"]\s+['"]"""
+    items = pc.split_pattern_regex(inner if kind == _LIST else pc.utf8_trim(inner, "'\""), between)
+    return pc.if_else(empty, pa.scalar([], _WORDS), items).cast(kind)
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class Contents:
         cells = cells.drop_null()
         if pa.int64() in self.types and _plain_integers(cells):
             few = pa.bool_() in self.types and _fits(cells, pa.bool_())
-            return self + Contents(_TYPES[: 4 if not len(cells) else 2 + few], len(cells), len(cells))
+            return self + Contents(_TYPES[: 2 + few] if len(cells) else _TYPES, len(cells), len(cells))
         types = tuple(kind for kind in self.types if kind != pa.int64() and _fits(cells, kind))
         if types:
             return self + Contents(types, len(cells), len(cells) * (pa.float64() in types))

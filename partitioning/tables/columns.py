@@ -128,12 +128,13 @@ def edge_columns(table: Table, settings: TableSettings) -> EdgeColumns:
     return EdgeColumns(settings.src_column, settings.dst_column, settings.weight_column or None)
 
 
-def unused_numbers(table: Table, columns: NodeColumns) -> list[str]:
-    """Columns that could have been features and are not."""
+def unused_numbers(table: Table, columns: NodeColumns | EdgeColumns) -> list[str]:
+    """Columns that could have been features or weights, and are not."""
     piece = table.pieces[0]
     used = {piece.find(name) for name in columns.names} | _PANDAS_INDEX
     kinds = {field.name: plain(field.type) for field in piece.schema if field.name not in used}
-    return [name for name, kind in kinds.items() if is_number(kind) or is_vector(kind)]
+    found = [name for name, kind in kinds.items() if is_number(kind) or is_vector(kind)]
+    return [f"column {name}" if name.isdecimal() else name for name in found]
 
 
 def listed(names: list[str], most: int = 20) -> str:

@@ -47,6 +47,8 @@ def find_dialect(url: str, head: str, wanted: Wanted) -> Dialect | None:
     lines = [(at, line) for at, line in numbered if line.strip(" \t,;|") and not re.match(COMMENT, line)][:_LINES]
     if not lines:
         return None
+    if lines[0][1].lstrip().startswith(('{"', "[{")):
+        raise InputError(f"{url} is JSON, which is not read. Export it as Parquet or CSV.")
     separator, width = _separator([line for _, line in lines], wanted)
     rows = [(at, _cells(line, separator)) for at, line in lines]
     rows = [(at, cells) for at, cells in rows if len(cells) == width or not cells[0].startswith(("#", "%"))]
@@ -65,7 +67,8 @@ def find_dialect(url: str, head: str, wanted: Wanted) -> Dialect | None:
         )
     if wanted.header == "yes" or (wanted.header == "auto" and _is_header(first, [row for _, row in rows[1:]], wanted)):
         return Dialect(separator, at + 1, tuple(first), width)
-    if wanted.header == "auto" and not any(map(_NUMBER.fullmatch, first)):
+    as_pandas = separator == "," and first == [str(column) for column in range(width)]  # its names for bare columns
+    if wanted.header == "auto" and (as_pandas or not any(map(_NUMBER.fullmatch, first))):
         log.warning("%s is read as having no header, and %s as its first row. See --header.", url, first[:4])
     return Dialect(separator, at, None, width)
 

@@ -16,6 +16,7 @@ from pipeline.group import Group
 from pipeline.stores.cache import as_tensor
 
 MAX_CLASSES = 20_000
+_NO_AND_YES = {("0", "1"), ("false", "true"), ("no", "yes"), ("n", "y"), ("negative", "positive")}
 NO_CLASSES = {"classes": None, "multilabel": False, "positive_class": None}
 
 
@@ -124,6 +125,7 @@ def _training_classes(training: dict[Any, int], everywhere: dict[Any, int], mult
         log.warning("There is one labelled training node, so the model can only ever predict %r.", names[0])
     positive = None
     if len(names) == 2 and not multilabel:
-        # True and 1 say so themselves. Of any other two, the rarer is what one looks for.
-        positive = 1 if names == [0, 1] or training[names[1]] <= training[names[0]] else 0
+        # True, yes and 1 say so themselves. Of any other two, the rarer is what one looks for.
+        says_so = tuple(str(name).lower() for name in names) in _NO_AND_YES
+        positive = 1 if says_so or training[names[1]] <= training[names[0]] else 0
     return Classes(names, multilabel, positive)

@@ -57,6 +57,7 @@ def train(order: TrainOrder, machine: WorkerSettings) -> tuple[dict[str, Any], M
         **(task.classes.describe() if task.classes else NO_CLASSES),
         "objective": task.name,
         "metric": task.metric,
+        "learning_rate": settings.learning_rate or task.learning_rate,
         "device": worker.device.type,
         "workers": worker.group.size,
         "store": "partitioned" if worker.partitioned else "replicated",

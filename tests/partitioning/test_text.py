@@ -101,3 +101,31 @@ def test_header_says_what_the_first_line_is(capfd):
     assert read("fan,star\nann,bo\n")["id"] == ["ann", "bo", "fan", "star"]
     assert "read as having no header" in capfd.readouterr().err
     assert read("fan,star\nann,bo\n", header="yes", src_column="2", dst_column="1")["edges"] == [("bo", "ann")]
+
+
+@pytest.mark.parametrize(
+    "cells", [("['a b', 'c']", "[]"), ("[a b, c]", "[]"), ("['a b' 'c']", "[]"), ("{a b,c}", "{}")]
+)
+def test_several_labels_as_pandas_duckdb_numpy_and_postgres_write_them(cells):
+    assert read("1 2", 'id,label\n1,"{}"\n2,{}\n3,\n'.format(*cells))["label"] == [["a b", "c"], [], None]
+
+
+@pytest.mark.parametrize(
+    ("edges", "nodes", "warning"),
+    [
+        ("1 2", "id,label\n1,a\n2,NA\n", "'NA' is taken for a class"),
+        ("1 2", "id,label\n1,a\n2,a|b\n", "'a|b' is taken for one class"),
+        ("1 2 0.5", None, "To use column 3 as theirs"),
+        ("0,1\n5,6\n", None, "read as having no header"),
+        ("src,dst\n1.0,2.0\n", None, "spelt as 7.0"),
+        ("1 2", "id,features\n" + "".join(f"{n},word{n}\n" for n in range(30)), "nearly all its values differ"),
+    ],
+)
+def test_what_may_be_meant_otherwise_is_warned_of(capfd, edges, nodes, warning):
+    read(edges, nodes)
+    assert warning in capfd.readouterr().err
+
+
+def test_no_in_a_settings_file_is_a_word():
+    Path("c.yaml").write_text("header: no\nquiet: yes\n")
+    assert read("src,dst\n", config="c.yaml")["id"] == ["dst", "src"]
