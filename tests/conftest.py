@@ -38,6 +38,7 @@ def own_environment(tmp_path_factory):
     """Keeps the tests away from the user's cache and cluster."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("RAY_worker_niceness", "0")
         patch.delenv("RAY_ADDRESS", raising=False)
         yield
 

@@ -40,6 +40,8 @@ class Block:
         """[N, W]: the neighbours' `rows`, weighted by `shares`, with gradients for both."""
         if self.consecutive:
             return (rows[len(self) :].view(*self.index.shape, rows.shape[1]) * shares[:, :, None]).sum(1)
+        if shares.requires_grad and not rows.requires_grad:  # which torch 2.4's embedding_bag fails on
+            rows = rows.detach().requires_grad_()
         return F.embedding_bag(self.index, rows.float(), per_sample_weights=shares.float(), mode="sum")
 
     def max(self, rows: Tensor) -> Tensor:

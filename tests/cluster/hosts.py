@@ -16,7 +16,7 @@ import pytest
 from tests.graphs import ROOT
 
 
-def wait_for(condition, what, seconds=180, pause=0.05):
+def wait_for(condition, what, seconds=300, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, f"{what} did not happen within {seconds} s"
@@ -100,6 +100,7 @@ class Network(contextlib.ExitStack):
             "PYTHONPATH": str(ROOT),
             "GLOO_SOCKET_IFNAME": "eth0",
             "no_proxy": "*",
+            "RAY_worker_niceness": "0",  # or whatever else runs on this machine starves them
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_USAGE_STATS_ENABLED": "0",

@@ -73,8 +73,11 @@ def test_the_fixed_step_on_two_workers_with_uneven_shares():
 
 
 @cases
-def test_the_fixed_step_never_waits_for_the_host(aggregator, loss):
+def test_the_fixed_step_never_waits_for_the_host(aggregator, loss, monkeypatch):
     """A meta tensor has no values, so reading one, or a shape that depends on one, raises."""
+    monkeypatch.setattr(
+        torch.optim, "AdamW", lambda weights, *_, **__: torch.optim.SGD(weights)
+    )  # none is fused on meta
     with pytest.raises((RuntimeError, NotImplementedError)):
         Step(*parts(aggregator, loss, "meta")).load_share(torch.arange(32, device="meta"), 0)
     CapturedStep(*parts(aggregator, loss, "meta"), batch_size=32).differentiate_fixed()
