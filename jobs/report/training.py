@@ -31,7 +31,7 @@ def write_report(out: Folder, model: dict[str, Any], embedded: Map) -> None:
 def scores(model: dict[str, Any]) -> str:
     rows = {f"model, {split}": model[split] for split in ("val", "test") if model[split]}
     rows |= {f"{name.replace('_', ' ')}, test": scores for name, scores in model["baselines"].items()}
-    note = "The baselines are from a sample of the nodes; `sagepipe evaluate` has them in full."
+    note = "The baselines are fitted on a small sample, and so may score low. sagepipe evaluate has them in full."
     if model["objective"] == "unsupervised":
         note = "On edges that training did not see."
         if test := model["test"]:
