@@ -42,7 +42,7 @@ class Learner:
 
     def backward(self, loss: Tensor) -> None:
         gradients = torch.autograd.grad(loss, self._parameters, allow_unused=True, materialize_grads=True)
-        torch.cat([*(gradient.flatten() for gradient in gradients), loss.detach().view(1)], out=self._message)
+        torch.cat([part.detach().flatten() for part in (*gradients, loss)], out=self._message)
 
     def synchronise(self) -> None:
         self.group.sum_(self._message)
