@@ -8,6 +8,7 @@ from jobs.commands.embed import Embedding, make_embeddings, order_for
 from jobs.commands.partition import Tables, make_graph
 from jobs.commands.train import Training, make_model
 from jobs.job import Result, job, timed
+from partitioning.errors import InputError
 from partitioning.settings import Location, PartitionSettings, about
 from partitioning.storage import Folder
 
@@ -25,6 +26,8 @@ def run(request: RunRequest) -> Result:
       sagepipe run --nodes lake/nodes --edges lake/edges --out out
       sagepipe run --nodes lake/nodes --edges lake/edges --out out --workers 2 --predictions
     """
+    if request.predictions and request.objective == "unsupervised":
+        raise InputError("--predictions needs a model that learns from labels. Leave it out, or use --objective both.")
     out = Folder(request.out)
     graph, model, settings = out / "graph", out / "model", request.subset(PartitionSettings)
     result: Result = {"path": out.url}

@@ -3,6 +3,7 @@
 import fnmatch
 import json
 import os
+import re
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -18,6 +19,7 @@ from partitioning.storage import Folder, is_local
 LATEST, METRICS, WORK, HELD = "_latest.json", "_metrics.jsonl", "_work", "_held"
 NIGHT_CLAIM = {"format_version": 1, "kind": "night", "made_from": {}}
 _POINTER_VERSION = 1
+_OUR_WORK = re.compile(r"(removed|[0-9-]{10})-[0-9a-f]{32}")
 _PART = "part-?????.parquet"
 _OURS = [CLAIM, MANIFEST, _PART, f"_changes/{_PART}", f"_state/{_PART}", "_rotation.npy", "*.draft-*"]
 _OURS += ["_report/report.html", "_report/metrics.jsonl"]
@@ -110,7 +112,7 @@ class Publisher(Root):
 
     def clear_work(self, but: str | None = None) -> None:
         for name in (self.folder / WORK).names():
-            if name != but:
+            if name != but and _OUR_WORK.fullmatch(name):
                 self._lease.check()
                 (self.folder / WORK / name).remove(CLAIM)  # without it, what is left is never resumed
                 (self.folder / WORK).remove(name)
@@ -121,8 +123,9 @@ class Publisher(Root):
 
     def _point_at(self, date: str | None) -> None:
         pointer = date and {"date": date, "path": self.place(date).url, "format_version": _POINTER_VERSION}
-        if pointer != (self.folder.read_json(LATEST) if self.folder.exists(LATEST) else None):
-            self._lease.replace(LATEST, json.dumps(pointer).encode() if pointer else None)
+        data = json.dumps(pointer).encode() if pointer else None
+        if data != (self.folder.read(LATEST) if self.folder.exists(LATEST) else None):
+            self._lease.replace(LATEST, data)
 
     def _move(self, source: Folder, target: Folder) -> None:
         """One rename on a local disk. Elsewhere the claim goes first and the manifest last."""
