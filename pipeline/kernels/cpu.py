@@ -15,7 +15,7 @@ from partitioning.keys import GOLDEN, MIX_1, MIX_2
 _LINE = 64  # bytes in a cache line
 _NODES_PER_TASK = 64
 # Sources are swept in blocks that stay in the last-level cache, if a node has enough edges into each to pay for it.
-_BLOCK_BYTES = 8 << 20
+_BLOCK_BYTES = 6 << 20
 _EDGES_PER_VISIT = 6
 # A hub's sum goes through partial sums. Else its terms would become small beside it, and be rounded all one way.
 _HUB_DEGREE = 1024

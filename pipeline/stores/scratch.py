@@ -12,6 +12,8 @@ from torch import Tensor
 
 from partitioning.progress import log
 
+_LINE = 64
+
 
 class Scratch:
     def __init__(self, folder: Path, memory: int, device: torch.device) -> None:
@@ -25,10 +27,11 @@ class Scratch:
         if self.device.type != "cpu" or not size:
             return torch.zeros(shape, device=self.device)
         if self._used + size <= self.memory:
-            array = np.zeros(shape, np.float32)  # NumPy asks for huge pages, which speeds up random reads
+            # NumPy asks for huge pages, and we start on a cache line. Both speed up reading rows at random.
+            array = np.zeros(size + _LINE, np.uint8)
             self._used += size
             weakref.finalize(array, self._release, size)
-            return torch.from_numpy(array)
+            return torch.from_numpy(array[-array.ctypes.data % _LINE :][:size].view(np.float32).reshape(shape))
         if not self._spilled:
             self._spilled = True
             log.info("The layers do not fit in memory, and spill to %s.", self._folder)

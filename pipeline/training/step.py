@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
 
 from pipeline.device import narrowed
 from pipeline.group import Group
@@ -25,16 +26,14 @@ class Learner:
         self._message = self.weights.new_zeros(len(self.weights) + 1)  # the gradient, and then the loss
         self.weights.grad = self._message[:-1]
         self.loss_sum = self.weights.new_zeros((), dtype=torch.float64)
-        self._adam = torch.optim.AdamW(
-            [self.weights], learning_rate, weight_decay=weight_decay, fused=True, capturable=self.weights.is_cuda
-        )
-        moments = {name: torch.zeros_like(self.weights) for name in ("exp_avg", "exp_avg_sq")}
-        self._adam.state[self.weights] = {"step": self.weights.new_zeros(()), **moments}
+        self._rate, self._decay = learning_rate, weight_decay
+        self._moments = {name: torch.zeros_like(self.weights) for name in ("exp_avg", "exp_avg_sq")}
+        self._steps = self.weights.new_zeros(())
 
     @property
     def state(self) -> dict[str, Tensor]:
         """The tensors themselves that a checkpoint must hold."""
-        return {"weights": self.weights, "loss_sum": self.loss_sum, **self._adam.state[self.weights]}
+        return {"weights": self.weights, "loss_sum": self.loss_sum, "step": self._steps, **self._moments}
 
     def restore(self, state: dict[str, Tensor]) -> None:
         for name, tensor in self.state.items():
@@ -48,7 +47,24 @@ class Learner:
         self.group.sum_(self._message)
 
     def update(self) -> None:
-        self._adam.step()
+        # The function and not the class, which imports torch's compiler: two seconds and 140 MB in every worker.
+        adamw(
+            [self.weights],
+            [self._message[:-1]],
+            [self._moments["exp_avg"]],
+            [self._moments["exp_avg_sq"]],
+            [],
+            [self._steps],
+            capturable=self.weights.is_cuda,
+            fused=True,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            lr=self._rate,
+            weight_decay=self._decay,
+            eps=1e-8,
+            maximize=False,
+        )
         self.loss_sum += self._message[-1]
 
 

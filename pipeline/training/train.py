@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from typing import Any
 
+import pyarrow as pa
 import torch
 
 from partitioning.errors import InputError
@@ -117,6 +118,7 @@ def _fit(worker: Worker, task: Task, model: Model, order: TrainOrder, clock: Sto
     learner = Learner(network, settings.learning_rate or task.learning_rate, settings.weight_decay, group)
     step = choose_step(learner, task.objective, store, sampler.name, settings)
     loop = Loop(step, settings, validate, task.metric, checkpoints, order.checkpoint_seconds)
+    pa.default_memory_pool().release_unused()  # the tables have been read
     clock.lap("loading")
     loop.run()
     clock.lap("epochs and validation")

@@ -73,14 +73,22 @@ def test_the_fixed_step_on_two_workers_with_uneven_shares():
 
 
 @cases
-def test_the_fixed_step_never_waits_for_the_host(aggregator, loss, monkeypatch):
+def test_the_fixed_step_never_waits_for_the_host(aggregator, loss):
     """A meta tensor has no values, so reading one, or a shape that depends on one, raises."""
-    monkeypatch.setattr(
-        torch.optim, "AdamW", lambda weights, *_, **__: torch.optim.SGD(weights)
-    )  # none is fused on meta
     with pytest.raises((RuntimeError, NotImplementedError)):
         Step(*parts(aggregator, loss, "meta")).load_share(torch.arange(32, device="meta"), 0)
     CapturedStep(*parts(aggregator, loss, "meta"), batch_size=32).differentiate_fixed()
+
+
+def test_the_fused_update_is_adamw():
+    learner = Learner(Sage(TrainSettings(dim=8), 5, 3), 0.02, 0.3, Group())
+    theirs = learner.weights.clone()
+    adam = torch.optim.AdamW([theirs], 0.02, weight_decay=0.3)
+    for seed in range(5):
+        theirs.grad = learner.weights.grad.normal_(generator=torch.Generator().manual_seed(seed)).clone()
+        adam.step()
+        learner.update()
+    torch.testing.assert_close(learner.weights, theirs)
 
 
 def test_a_failed_capture_is_said_and_changes_nothing(said):
