@@ -70,23 +70,39 @@ def _hash_text(text: pa.Array) -> np.ndarray:
 
 
 class KeyIndex:
-    """Finds keys in a sorted array. Keys are uniform, so their top bits lead to the place or just before it."""
+    """Finds keys in a sorted array. Keys are uniform, so their top bits lead to the place or just before it.
+
+    The top bits pick a slot. It holds, from high to low, the other bits of its first key, a bit that is set if it has
+    none, and the place. So most keys take one read of memory.
+    """
 
     def __init__(self, keys: np.ndarray) -> None:
         self._count = len(keys)
         self._keys = np.append(keys, np.uint64(2**64 - 1))
-        self._low, self._high = np.uint64(keys[0] if len(keys) else 0), np.uint64(keys[-1] if len(keys) else 0)
-        self._shift = np.uint64(max(int(self._high - self._low).bit_length() - len(keys).bit_length() - 1, 0))
-        filled = np.bincount(self._slots(keys), minlength=1)
-        self._first = (np.cumsum(filled) - filled).astype(np.int32)
-
-    def _slots(self, keys: np.ndarray) -> np.ndarray:
-        slots: np.ndarray = (keys.clip(self._low, self._high) - self._low) >> self._shift
-        return slots.view(np.int64)
+        self._low, high = np.uint64(keys[0] if len(keys) else 0), np.uint64(keys[-1] if len(keys) else 0)
+        shift = max(int(high - self._low).bit_length() - len(keys).bit_length() - 1, 0)
+        self._shift, self._rest = np.uint64(shift), np.uint64(64 - shift)
+        self._empty = np.uint64(1 << len(keys).bit_length())
+        slots = ((keys - self._low) >> self._shift).view(np.int64)
+        self._slots = np.full(slots.max(initial=0) + 2, self._empty | np.uint64(len(keys)))  # the last is for outliers
+        firsts = np.flatnonzero(np.diff(slots, prepend=-1))
+        self._slots[slots[firsts]] = ((keys[firsts] - self._low) << self._rest) | firsts.view(np.uint64)
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         """The position of each key, or -1."""
-        places = self._first.take(self._slots(keys)).astype(np.int64)
+        rests = keys - self._low
+        slots = rests >> self._shift
+        places = self._slots.take(np.minimum(slots, len(self._slots) - 1, out=slots).view(np.int64))
+        rests <<= self._rest
+        rests ^= places
+        others = np.flatnonzero(rests >= self._empty)
+        found: np.ndarray = rests.view(np.int64)
+        found[others] = self._scan(keys.take(others), (places.take(others) & (self._empty - 1)).view(np.int64))
+        return found
+
+    def _scan(self, keys: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """Looks for each key after the place given."""
+        np.minimum(places + 1, self._count, out=places)
         there = self._keys.take(places)
         behind = np.flatnonzero(there < keys)
         while len(behind):

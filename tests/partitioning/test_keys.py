@@ -51,6 +51,6 @@ def test_ids_that_look_alike_have_different_keys():
 )
 def test_the_index_finds_what_a_dict_does(keys):
     places = {key: place for place, key in enumerate(sorted(keys))}
-    asked = [0, 2**64 - 1, *keys, *(key ^ 1 for key in keys)]
+    asked = [0, 2**64 - 1, *keys, *(key ^ (1 << bit) for key in keys for bit in range(64))]
     found = KeyIndex(np.array(sorted(keys), np.uint64)).find(np.array(asked, np.uint64))
     assert found.tolist() == [places.get(key, -1) for key in asked]
