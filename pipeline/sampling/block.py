@@ -12,6 +12,8 @@ from torch import Tensor
 
 from pipeline.hashing import mix, top_bits
 
+_MAX = 2  # torch.embedding_bag's number for that mode
+
 
 @dataclass(frozen=True)
 class Block:
@@ -44,10 +46,11 @@ class Block:
             rows = rows.detach().requires_grad_()
         return F.embedding_bag(self.index, rows.float(), per_sample_weights=shares.float(), mode="sum")
 
-    def max(self, rows: Tensor) -> Tensor:
-        """[N, W]: the largest of the neighbours' `rows` in each column, or zero where there are none."""
+    def max(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """[N, W] twice: the largest of the neighbours' `rows` in each column, or zero if there are none, and whose."""
         starts = self.counts.cumsum(0) - self.counts
-        return F.embedding_bag(self.index[self.mask()], rows.float(), starts, mode="max")
+        largest, _, _, winners = torch.embedding_bag(rows.float(), self.index[self.mask()], starts, mode=_MAX)
+        return largest, winners
 
     def shuffle(self, nodes: Tensor, key: Tensor) -> "Block":
         """Each node's neighbours in a uniformly random order, which belongs to the node and the key."""
