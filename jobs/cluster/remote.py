@@ -132,7 +132,7 @@ def run_gang(
 
 def _take_messages(foreman: Any, seen: dict[str, list[Any]]) -> None:
     """Shows the log, and raises a worker's error if it would only repeat."""
-    for kind, content in ray.get(foreman.collect.remote()):
+    for kind, content in map(pickle.loads, ray.get(foreman.collect.remote())):
         if kind == "log":
             log.log(content[0], "%s", content[1], extra=content[2])
         else:

@@ -1,7 +1,8 @@
 """What Ray's processes run first. It travels by value and imports none of our packages.
 
 Ray puts the driver's working directory first on a worker's path, where a user's `pipeline.py` would hide ours. So our
-code arrives as bytes, which are opened only after `import sagepipe` has claimed the right packages.
+code arrives as bytes, which are opened only after `import sagepipe` has claimed the right packages. Messages go back
+as bytes too, since the processes that pass them on have made no such claim.
 """
 
 import importlib
@@ -11,6 +12,7 @@ import os
 import pickle
 import sys
 import tempfile
+import traceback
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,7 +54,7 @@ class Foreman:
     """An actor that runs one Ray Train job and keeps its workers' messages. Killing it ends the job."""
 
     def __init__(self) -> None:
-        self._messages: list[tuple[str, Any]] = []
+        self._messages: list[bytes] = []
 
     def fit(self, parcel: Parcel, workers: int, threads: int, gpu: bool, timeout: int) -> None:
         from ray.train import RunConfig, ScalingConfig
@@ -69,11 +71,15 @@ class Foreman:
                 run_config=RunConfig(storage_path=notes),
             ).fit()
 
-    def post(self, kind: str, content: Any) -> None:
-        self._messages.append((kind, content))
+    def post(self, message: bytes) -> None:
+        self._messages.append(message)
 
-    def collect(self) -> list[tuple[str, Any]]:
+    def collect(self) -> list[bytes]:
         return [self._messages.pop(0) for _ in range(len(self._messages))]
+
+
+def _post(foreman: Any, kind: str, content: Any = None) -> None:
+    ray.get(foreman.post.remote(ray.cloudpickle.dumps((kind, content))))
 
 
 class _Forward(logging.Handler):
@@ -83,7 +89,7 @@ class _Forward(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         extra = {"progress": record.progress} if hasattr(record, "progress") else {}
-        ray.get(self._foreman.post.remote("log", (record.levelno, record.getMessage(), extra)))
+        _post(self._foreman, "log", (record.levelno, record.getMessage(), extra))
 
 
 def _work(parcel: Parcel, foreman: Any, threads: int, gpu: bool) -> None:
@@ -101,12 +107,12 @@ def _work(parcel: Parcel, foreman: Any, threads: int, gpu: bool) -> None:
     log.setLevel(logging.INFO)
     log.propagate = False
     torch.set_num_threads(threads)
-    ray.get(foreman.post.remote("started", None))
+    _post(foreman, "started")
     try:
         result = parcel.open()()
     except Exception as error:
         # As the error itself, so that the driver can tell a bad input from a lost machine.
-        ray.get(foreman.post.remote("error", error))
-        raise
+        _post(foreman, "error", error)
+        raise RuntimeError(traceback.format_exc()) from None  # Ray Train's controller would import its class
     if first:
-        ray.get(foreman.post.remote("result", result))
+        _post(foreman, "result", result)

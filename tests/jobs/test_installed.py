@@ -51,7 +51,7 @@ def install(folder, source):
 def test_an_installed_copy_runs_beside_the_users_own_modules(tmp_path_factory, tables, source, workers):
     scripts, packages = install(tmp_path_factory.mktemp("install"), source)
     Path("jobs").mkdir()
-    for name in ("pipeline.py", "jobs/__init__.py"):
+    for name in ("pipeline.py", "partitioning.py", "jobs/__init__.py"):
         Path(name).write_text("raise RuntimeError('the module of the user was imported')")
     assert call(scripts / "python", "-c", "import sagepipe; print(sagepipe.__file__)").startswith(str(packages))
     flags = ["--out", "out", "--epochs", 1, "--workers", workers, "--device", "cpu", "--json"]
