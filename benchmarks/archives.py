@@ -4,7 +4,6 @@ Peak memory and time of `sagepipe dataset reddit` on an archive of random number
 The tests use the same archive, smaller.
 """
 
-import multiprocessing
 import sys
 import tempfile
 import zipfile
@@ -34,9 +33,7 @@ def write_reddit(path: Path, nodes: int, edges: int, features: int) -> None:
 def main() -> None:
     with tempfile.TemporaryDirectory() as work:
         archive = Path(work, "reddit.zip")
-        writer = multiprocessing.Process(target=write_reddit, args=(archive, 232_965, 114_615_892, 602))
-        writer.start()  # elsewhere, because a child's peak memory starts at its parent's
-        writer.join()
+        write_reddit(archive, 232_965, 114_615_892, 602)
         places = ["--from", archive, "--out", Path(work, "out"), "--cache-dir", work]
         run = measure([sys.executable, "-m", "sagepipe", "dataset", "reddit", *places, "--json"])
     print(f"{run.output['nodes']:,} nodes and {run.output['edges']:,} edge rows on {machine()}:")

@@ -1,21 +1,23 @@
-"""python -m benchmarks.measure COMMAND...
+"""Runs a command that prints one JSON object, and measures its wall time and peak memory.
 
-Run a command that prints one JSON object, and report its wall time and peak memory. The benchmarks share this.
+Memory is counted by Linux, in a cgroup made for the command, as it would be for a container. That needs the right to
+make one below our own: be root, or on cgroup v2 start under `systemd-run --user --scope -p Delegate=yes`.
 """
 
 import contextlib
 import dataclasses
+import functools
 import json
+import math
 import os
 import platform
-import resource
 import shlex
+import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +26,14 @@ import psutil
 from partitioning.machine import cores
 
 ROOT = Path(__file__).resolve().parent.parent
-POLL_SECONDS = 0.1
-MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
+_CGROUPS = Path("/sys/fs/cgroup")
+_V2 = (_CGROUPS / "cgroup.controllers").exists()
+_PEAK, _CAP = ("memory.peak", "memory.max") if _V2 else ("memory.max_usage_in_bytes", "memory.limit_in_bytes")
 
 
 @dataclasses.dataclass(frozen=True)
 class Measurement:
-    seconds: float
+    seconds: float  # infinite if the command was killed at its memory cap
     peak_bytes: int
     output: dict[str, Any]
 
@@ -39,51 +42,51 @@ class Measurement:
         return self.peak_bytes / 2**30
 
 
-def measure(command: Sequence[object], env: Mapping[str, str] | None = None) -> Measurement:
-    """Run `command` from the checkout's root, with `env` added to ours; if it fails, raise with the end of its log.
+def measure(command: Sequence[object], cap_bytes: int | None = None) -> Measurement:
+    """Runs `command` from the checkout's root, with at most `cap_bytes` of memory. If it fails, raises with its log.
 
-    Memory is resident memory summed over the process tree. That errs high: it counts the touched pages of mapped
-    files, which the system could drop, and counts a shared page once for each process.
+    The peak is that of all its processes together. It includes the page cache of every file that they write, or are
+    the first to read, whether or not it stays mapped. So unmapping pages does not lower it, and a file that was cached
+    before does not raise it: to count sagepipe's own cache, give the command an empty one.
     """
     words = [str(word) for word in command]
-    with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
+    with _new_cgroup() as cgroup:
+        if cap_bytes:
+            (cgroup / _CAP).write_text(str(cap_bytes))
+        inside = ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', str(cgroup), *words]
         start = time.perf_counter()
-        child = subprocess.Popen(words, stdout=stdout, stderr=stderr, cwd=ROOT, env={**os.environ, **(env or {})})
-        samples, finished = [0], threading.Event()
-        watcher = threading.Thread(target=_watch, args=(psutil.Process(child.pid), samples, finished))
-        watcher.start()
-        try:
-            _, status, usage = os.wait4(child.pid, 0)
-            seconds = time.perf_counter() - start
-            child.returncode = os.waitstatus_to_exitcode(status)
-        finally:
-            finished.set()
-            watcher.join()
-            if child.returncode is None:
-                child.terminate()
-                child.wait()
-        if child.returncode:
-            stderr.seek(0)
-            log = stderr.read()[-4000:].decode(errors="replace")
-            raise RuntimeError(f"`{shlex.join(words)}` exited with {child.returncode}:\n{log}")
-        stdout.seek(0)
-        output = json.loads(stdout.read().strip() or "{}")
-
-    # The kernel's high-water mark catches a spike between two polls. A child starts with its parent's mark, though,
-    # so it says something about the child only when it is above ours.
-    if usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss:
-        samples.append(usage.ru_maxrss * MAXRSS_UNIT)
-    return Measurement(seconds, max(samples), output)
+        child = subprocess.run(inside, capture_output=True, text=True, errors="replace", cwd=ROOT)
+        seconds, peak = time.perf_counter() - start, int((cgroup / _PEAK).read_text())
+    if cap_bytes and child.returncode == -signal.SIGKILL:
+        return Measurement(math.inf, peak, {})
+    if child.returncode:
+        raise RuntimeError(f"`{shlex.join(words)}` exited with {child.returncode}:\n{child.stderr[-4000:]}")
+    return Measurement(seconds, peak, json.loads(child.stdout.strip() or "{}"))
 
 
-def _watch(root: psutil.Process, samples: list[int], finished: threading.Event) -> None:
-    while not finished.wait(POLL_SECONDS):
-        total = 0
-        with contextlib.suppress(psutil.Error):
-            for process in [root, *root.children(recursive=True)]:
-                with contextlib.suppress(psutil.Error):
-                    total += process.memory_info().rss
-        samples.append(total)
+@contextlib.contextmanager
+def _new_cgroup() -> Iterator[Path]:
+    try:
+        cgroup = Path(tempfile.mkdtemp(prefix="sagepipe-", dir=_own_cgroup()))
+    except OSError as error:
+        sys.exit(f"No cgroup can be made ({error}).\n\n{__doc__}")
+    try:
+        yield cgroup
+    finally:
+        cgroup.rmdir()
+
+
+@functools.cache
+def _own_cgroup() -> Path:
+    paths = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    if not _V2:
+        return Path(f"{_CGROUPS}/memory{paths['memory']}")
+    # Version 2 counts memory in the children only of a cgroup that has no process itself.
+    own = Path(f"{_CGROUPS}{paths['']}")
+    (own / "benchmark").mkdir(exist_ok=True)
+    (own / "benchmark" / "cgroup.procs").write_text(str(os.getpid()))
+    (own / "cgroup.subtree_control").write_text("+memory")
+    return own
 
 
 def machine() -> str:
@@ -93,9 +96,3 @@ def machine() -> str:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), name)
     return f"{name}, {cores()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB"
-
-
-if __name__ == "__main__":
-    if len(sys.argv) < 2:
-        sys.exit(__doc__)
-    print(json.dumps(dataclasses.asdict(measure(sys.argv[1:]))))

@@ -137,9 +137,8 @@ def growth(work: Path, *tables: Path) -> str:
     for number, folder in enumerate(tables):
         bench = Bench(folder.resolve(), work / str(number))
         partition = bench.partition("partition", bench.tables / "edges", bench.graph)
-        runs.append(
-            {"partition": partition, "train": bench.train("model", "--epochs", 1), "embed": bench.embed("model")}
-        )
+        trained = bench.train("model", "--epochs", 1, cold=True)
+        runs.append({"partition": partition, "train": trained, "embed": bench.embed("model", cold=True)})
     small, large = runs
     edges = large["partition"].output["edges"] / small["partition"].output["edges"]
     rows = []

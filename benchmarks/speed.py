@@ -1,19 +1,21 @@
 """python -m benchmarks.speed TABLES [--work DIR] [--only partition,train,embed,variants] [--json]
 
-Time sagepipe against stock and tuned DGL on the CPU, one process after another, each with every core.
+Time sagepipe against stock and tuned DGL on the CPU, one process after another, each with every core and with the same
+tuning of its process. `benchmarks.measure` says how memory is counted.
 TABLES holds nodes/ and edges/ as Parquet shards, with each edge in both directions. The targets are for a graph of
 Reddit's shape: on a small one, starting Python outweighs the work.
 """
 
 import argparse
 import dataclasses
+import functools
 import json
 import math
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -29,9 +31,10 @@ SETTINGS = ("--batch-size", 512, "--fanouts", "25,10", "--dim", 256)
 PEERS = ("stock", "tuned")
 EPOCH_TARGETS = {"stock": 7.0, "tuned": 2.5}
 EMBED_TARGETS = {"stock": 7.0, "tuned": 2.0}
-MEMORY_TARGET = 2.0
-FLAT_MEMORY_GROWTH = 1.25  # the most that still counts as flat, over four times the edges
+MEMORY_TARGET = 2.0  # a job should keep its speed with this many times less memory than the leaner peer needs
+KEPT_SPEED = 0.8
 EMBED_LIMIT_GIB = 4.0
+PARTITION_CAP_GIB = 0.75
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +47,6 @@ class Variant:
 
 
 VARIANTS = {
-    "mean": Variant("mean", 1),
     "gcn": Variant("gcn", 100, peer_steps=15, target=5),
     "pool": Variant("pool", 20, peer_steps=5, target=1),
     "meanpool": Variant("meanpool", 1),
@@ -82,43 +84,56 @@ class Bench:
         self.graph = work / "graph"
         self.runs: dict[str, Measurement] = {}
 
-    def run(self, name: str, module: str, *arguments: object) -> Measurement:
+    def run(self, name: str, module: str, *arguments: object, cap: int | None = None) -> Measurement:
+        name += f", under {cap / 2**30:.2f} GiB" if cap else ""
         print(f"{name}: ", end="", file=sys.stderr, flush=True)
-        run = self.runs[name] = measure([sys.executable, "-m", module, *arguments])
+        os.sync()  # or this run would pay for writing the last one's files
+        run = self.runs[name] = measure([sys.executable, "-m", module, *arguments], cap)
         print(f"{run.seconds:.1f} s, {run.peak_gib:.2f} GiB", file=sys.stderr)
         return run
 
     def peer(self, name: str, *arguments: object) -> Measurement:
-        run = self.run(name, "benchmarks.dgl_peer", self.tables, *arguments)
+        run = self.run(name, "benchmarks.tuned", "benchmarks.dgl_peer", self.tables, *arguments)
         ours, theirs = self.runs["partition"].output["edges"], run.output["edges"]
         if ours != theirs:
             sys.exit(f"sagepipe has {ours:,} edges and DGL {theirs:,}: give each edge once in each direction.")
         return run
 
-    def partition(self, name: str, edges: Path, out: Path) -> Measurement:
+    def partition(self, name: str, edges: Path, out: Path, cap: int | None = None) -> Measurement:
         paths = ("--nodes", self.tables / "nodes", "--edges", edges, "--out", out)
-        return self.run(name, "sagepipe", "partition", *paths, "--workers", 1, "--json")
+        return self.run(name, "sagepipe", "partition", *paths, "--workers", 1, "--overwrite", "--json", cap=cap)
 
-    def train(self, model: str, *flags: object) -> Measurement:
-        return self._on_graph("train", model, "--out", self.work / model, *SETTINGS, *flags)
+    def train(self, model: str, *flags: object, cold: bool = False, cap: int | None = None) -> Measurement:
+        return self._on_graph("train", model, "--out", self.work / model, *SETTINGS, *flags, cold=cold, cap=cap)
 
-    def embed(self, model: str) -> Measurement:
-        """Training ends with exact inference, so it has left the cache warm for this."""
-        return self._on_graph("embed", model, "--model", self.work / model, "--out", self.work / f"{model}-embeddings")
+    def embed(self, model: str, *flags: object, cold: bool = False, cap: int | None = None) -> Measurement:
+        """Training ends with exact inference, so unless `cold` it has left the cache warm for this."""
+        paths = "--model", self.work / model, "--out", self.work / "embeddings"
+        return self._on_graph("embed", model, *paths, *flags, cold=cold, cap=cap)
 
-    def _on_graph(self, command: str, model: str, *flags: object) -> Measurement:
-        where = ("--workers", 1, "--device", "cpu", "--cache-dir", self.work / "cache")
-        return self.run(f"{command} {model}", "sagepipe", command, "--graph", self.graph, *flags, *where, "--json")
+    def _on_graph(self, command: str, model: str, *flags: object, cold: bool, cap: int | None) -> Measurement:
+        """Only with a `cold` cache do the cached arrays count toward a run's memory."""
+        if cold:
+            shutil.rmtree(self.work / "cache", ignore_errors=True)
+        flags += ("--graph", self.graph, "--workers", 1, "--device", "cpu", "--cache-dir", self.work / "cache")
+        flags += ("--memory-gb", cap / 1e9) if cap else ()
+        name = f"{command} {model}" + ", cold" * cold
+        return self.run(name, "sagepipe", command, *flags, "--overwrite", "--json", cap=cap)
 
 
 def against_peers(bench: Bench, sections: Sequence[str], steps: int) -> list[Row]:
+    jobs: dict[str, Callable[..., Measurement]] = {
+        "partition": functools.partial(bench.partition, "partition", bench.tables / "edges", bench.work / "again"),
+        "train": functools.partial(bench.train, "trained", "--epochs", 2, cold=True),
+        "embed": functools.partial(bench.embed, "model", cold=True),
+    }
     ours = {"partition": bench.runs["partition"]}
     if "train" in sections:
-        ours["train"] = bench.train("model", "--epochs", 2)
-    elif "embed" in sections:
-        bench.train("model", "--epochs", 1, "--max-steps", 1)
+        ours["train"] = jobs["train"]()
+        wide = bench.train("float32", "--epochs", 2, "--precision", "float32")
     if "embed" in sections:
-        ours["embed"] = bench.embed("model")
+        bench.train("model", "--epochs", 1, "--max-steps", 1)
+        ours["embed"], warm = jobs["embed"](), bench.embed("model")
 
     flags = ["--steps", steps if "train" in sections else 0, *([] if "embed" in sections else ["--no-inference"])]
     peers = {name: bench.peer(f"{name} DGL", name, *flags) for name in PEERS}
@@ -128,46 +143,44 @@ def against_peers(bench: Bench, sections: Sequence[str], steps: int) -> list[Row
         load = min(peer.output["load_seconds"] for peer in peers.values())
         rows.append(Row("`partition`, whole command", "s", ours["partition"].seconds, "DGL, loading only", load, 1))
     if "train" in sections:
-        epoch = ours["train"].output["epoch_seconds"][-1]
-        for name, peer in peers.items():
-            against, theirs = f"{name} DGL, scaled from {steps} steps", peer.output["scaled_epoch_seconds"]
-            rows.append(Row("training epoch", "s", epoch, against, theirs, EPOCH_TARGETS[name]))
+        for what, run in {"training epoch": ours["train"], "training epoch, float32 table": wide}.items():
+            for name, peer in peers.items():
+                against, theirs = f"{name} DGL, scaled from {steps} steps", peer.output["scaled_epoch_seconds"]
+                rows.append(Row(what, "s", run.output["epoch_seconds"][-1], against, theirs, EPOCH_TARGETS[name]))
     if "embed" in sections:
         for name, peer in peers.items():
             against, theirs = f"{name} DGL, inference only", peer.output["inference_seconds"]
-            rows.append(Row("`embed`, whole command", "s", ours["embed"].seconds, against, theirs, EMBED_TARGETS[name]))
+            rows.append(Row("`embed`, whole command", "s", warm.seconds, against, theirs, EMBED_TARGETS[name]))
     leanest = min(peers, key=lambda name: peers[name].peak_bytes)
-    against, theirs = f"{leanest} DGL, the leaner peer", peers[leanest].peak_gib
+    against, cap = f"{leanest} DGL, the leaner peer", int(peers[leanest].peak_bytes / MEMORY_TARGET)
     for job in sections:
-        rows.append(Row(f"`{job}`, peak memory", "GiB", ours[job].peak_gib, against, theirs, MEMORY_TARGET))
+        rows.append(Row(f"`{job}`, peak memory", "GiB", ours[job].peak_gib, against, peers[leanest].peak_gib, 1))
+        capped = f"`{job}`, whole command, under {cap / 2**30:.2f} GiB"
+        rows.append(Row(capped, "s", jobs[job](cap=cap).seconds, "itself with no cap", ours[job].seconds, KEPT_SPEED))
     return rows
 
 
-def partition_growth(bench: Bench) -> dict[str, tuple[int, Measurement]]:
-    """Edge rows and the run of `partition` for fewer edges, all of them, and as many around one hub."""
-    files = shards(bench.tables / "edges")
-    scratch, results = bench.work / "growth", {}
-
-    def run(name: str) -> None:
-        rows = count_rows(shards(scratch / "edges"))
-        results[name] = rows, bench.partition(f"partition, {name}", scratch / "edges", scratch / "graph")
+def partition_growth(bench: Bench) -> list[Row]:
+    """Whether `partition` keeps its speed under one small cap: with fewer edges, all, and as many around one hub."""
+    files, scratch, rows = shards(bench.tables / "edges"), bench.work / "growth", []
+    for name, write in {
+        "a quarter of the edges": functools.partial(link_shards, files[: math.ceil(len(files) / 4)]),
+        "all edges": functools.partial(link_shards, files),
+        "one node in half of the rows": functools.partial(write_hub_shards, files),
+    }.items():
+        write(scratch / "edges")
+        free, capped = (
+            bench.partition(f"partition, {name}", scratch / "edges", scratch / f"graph-{cap}", cap).seconds
+            for cap in (None, int(PARTITION_CAP_GIB * 2**30))
+        )
+        what = f"`partition` under {PARTITION_CAP_GIB} GiB, {name}"
+        rows.append(Row(what, "s", capped, "itself with no cap", free, KEPT_SPEED))
         shutil.rmtree(scratch)
-
-    for name, share in [("a quarter of the shards", 1 / 4), ("half of the shards", 1 / 2)]:
-        link_shards(files[: math.ceil(share * len(files))], scratch / "edges")
-        run(name)
-    results["all shards"] = count_rows(files), bench.runs["partition"]
-    write_hub_shards(files, scratch / "edges")
-    run("one node in half of the rows")
-    return results
+    return rows
 
 
 def shards(folder: Path) -> list[Path]:
     return sorted(folder.glob("*.parquet"))
-
-
-def count_rows(files: list[Path]) -> int:
-    return sum(pq.read_metadata(file).num_rows for file in files)
 
 
 def link_shards(files: list[Path], out: Path) -> None:
@@ -205,7 +218,7 @@ def variants(bench: Bench) -> list[Row]:
             against = "stock DGL, whose LSTM is as wide as its input" if name == "lstm" else "stock DGL"
             steps.append(Row(f"{name} step", "ms", 1000 * ours, against, 1000 * theirs, variant.target))
         if supervised:
-            peak = bench.embed(name).peak_gib
+            peak = bench.embed(name, cold=True).peak_gib
             memory.append(Row(f"`embed` with {name}, peak memory", "GiB", peak, "the limit", EMBED_LIMIT_GIB, 1))
     return steps + memory
 
@@ -217,17 +230,6 @@ def comparison_table(rows: list[Row]) -> str:
         return [row.what, ours, row.against, theirs, f"{row.ratio:.2f}", f"{row.target:g}", "yes" if row.met else "no"]
 
     return table(["", "sagepipe", "against", "its figure", "ratio", "target", "met"], map(cells, rows))
-
-
-def growth_table(growth: dict[str, tuple[int, Measurement]]) -> str:
-    peaks = [run.peak_gib for _, run in growth.values()]
-    factor = max(peaks) / peaks[0]
-    cells = ([name, f"{n:,}", f"{run.seconds:.1f} s", f"{run.peak_gib:.2f} GiB"] for name, (n, run) in growth.items())
-    verdict = "flat" if factor <= FLAT_MEMORY_GROWTH else "not flat"
-    return (
-        f"{table(['`partition` on', 'edge rows', 'time', 'peak memory'], cells)}\n\n"
-        f"The highest peak is {factor:.2f} times the first: {verdict} (the limit is {FLAT_MEMORY_GROWTH})."
-    )
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -262,21 +264,18 @@ def main() -> None:
         graph = bench.partition("partition", bench.tables / "edges", bench.graph).output
         jobs = [section for section in SECTIONS[:3] if section in args.only]
         rows = against_peers(bench, jobs, args.steps) if jobs else []
-        growth = partition_growth(bench) if "partition" in args.only else {}
+        rows += partition_growth(bench) if "partition" in args.only else []
         rows += variants(bench) if "variants" in args.only else []
 
     if args.json:
         result = {
             "machine": machine(),
             "comparisons": [{**dataclasses.asdict(row), "ratio": row.ratio, "met": row.met} for row in rows],
-            "partition_growth": {name: {"rows": n, "peak_bytes": run.peak_bytes} for name, (n, run) in growth.items()},
             "runs": {name: dataclasses.asdict(run) for name, run in bench.runs.items()},
         }
         print(json.dumps(result))
         return
     print(f"{graph['nodes']:,} nodes and {graph['edges']:,} edges on {machine()}.\n\n{comparison_table(rows)}")
-    if growth:
-        print(f"\n{growth_table(growth)}")
 
 
 if __name__ == "__main__":

@@ -1,14 +1,10 @@
 """The command line. Its flags are the fields of the jobs' requests."""
 
-import contextlib
 import dataclasses
-import gc
 import importlib
 import inspect
 import io
 import json
-import os
-import re
 import signal
 import sys
 import traceback
@@ -19,6 +15,7 @@ import click
 
 from jobs.job import REQUESTS, Result
 from jobs.summary import summary
+from jobs.tuning import tuned_process
 from partitioning.errors import SagepipeError
 from partitioning.settings import alternatives, flag, repeatable
 
@@ -111,24 +108,10 @@ def parser() -> click.Group:
     return click.version_option(package_name="sagepipe", prog_name="sagepipe")(group)
 
 
-def _tune_libraries() -> None:
-    """They read these when they are imported. Only the command sets them, since it owns its process."""
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # or torch spends half of a wide step on page faults
-    # On AMD's Zen 4, NumPy's AVX-512 sort takes six times as long as its AVX2 one.
-    with contextlib.suppress(OSError), open("/proc/cpuinfo") as cpu:
-        if re.search(r"AuthenticAMD\ncpu family\s+: 25\n", cpu.read(200)):
-            os.environ.setdefault("NPY_DISABLE_CPU_FEATURES", "X86_V4 AVX512_SKX AVX512_ICL AVX512_SPR")
-
-
 def main() -> None:
-    _tune_libraries()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # ids and labels need not fit the locale
     # A scheduler's request to stop cleans up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    gc.set_threshold(100_000)  # importing torch makes a million objects, and none of them is garbage
-    try:
+    with tuned_process():
         parser()(prog_name="sagepipe")
-    finally:
-        if "triton" not in sys.modules:  # which would report its objects as leaked
-            gc.freeze()  # or the interpreter walks them all again on its way out
