@@ -1,7 +1,7 @@
 """GraphSAGE for graphs that live in Parquet.
 
-Each function is the command of the same name: it takes the flags as keyword arguments, and returns what `--json`
-prints. The packages `jobs`, `pipeline` and `partitioning` are private.
+Each function but `load_model` is the command of the same name: it takes the flags as keyword arguments, and returns
+what `--json` prints. The packages `jobs`, `pipeline` and `partitioning` are private.
 """
 
 import importlib
@@ -35,6 +35,7 @@ from jobs.commands.run import run  # noqa: E402
 from jobs.commands.similar import similar  # noqa: E402
 from jobs.commands.submit import submit  # noqa: E402
 from jobs.commands.train import train  # noqa: E402
+from jobs.load_model import load_model  # noqa: E402
 from partitioning.errors import BusyError, HeldBackError, InputError, SagepipeError  # noqa: E402
 
 __all__ = [
@@ -48,6 +49,7 @@ __all__ = [
     "embed",
     "evaluate",
     "info",
+    "load_model",
     "nightly",
     "partition",
     "run",

@@ -35,9 +35,9 @@ def main() -> None:
         archive = Path(work, "reddit.zip")
         write_reddit(archive, 232_965, 114_615_892, 602)
         places = ["--from", archive, "--out", Path(work, "out"), "--cache-dir", work]
-        run = measure([sys.executable, "-m", "sagepipe", "dataset", "reddit", *places, "--json"])
+        run = measure([sys.executable, "-m", "sagepipe", "dataset", "reddit", *places, "--json"], LIMIT_GIB * 2**30)
     print(f"{run.output['nodes']:,} nodes and {run.output['edges']:,} edge rows on {machine()}:")
-    print(f"{run.seconds:.0f} s and {run.peak_gib:.2f} GiB, {run.peak_gib / LIMIT_GIB:.2f} of the limit.")
+    print(f"{run.seconds:.0f} s under a memory cap of {LIMIT_GIB} GiB.")
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ class Generated:
         return self.features.device
 
     def store(self, dtype: torch.dtype, on_host: bool = False, sampler: Sampler | None = None) -> ReplicatedStore:
-        table = FeatureTable(self.features.to("cpu" if on_host else self.device, dtype), self.device, on_host)
+        table = FeatureTable(self.features.to("cpu" if on_host else self.device, dtype), self.device)
         return ReplicatedStore(sampler or KeyedSampler(self.adjacency), table, Group(), self.adjacency.max_degree())
 
     @torch.no_grad()

@@ -1,8 +1,8 @@
-"""python -m benchmarks.gpu [--device cpu --scale 0.01] [--epochs 3]
+"""python -m benchmarks.gpu [--scale 0.01] [--epochs 3]
 
 Checks and times the GPU path on a generated graph of Reddit's shape, with batch 512, fanouts 25,10 and the mean
 aggregator. It needs torch, Triton, NumPy and pyarrow, and torch-geometric for the peer. Exits with 1 if a check fails.
-The time targets are for an H100 at full scale. On a CPU the same code runs, with nothing captured.
+The time targets are for an H100 at full scale.
 """
 
 import argparse
@@ -14,12 +14,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.generated import CLASSES, FEATURES, Generated
 from benchmarks.tables import table
-from partitioning.graph import TRAIN
+from partitioning.graph import TEST, TRAIN
 from pipeline import kernels
-from pipeline.device import choose_device, has_bfloat16, runtime, to_host_later
+from pipeline.device import choose_device, has_bfloat16, to_host_later
 from pipeline.group import Group
 from pipeline.hashing import key_of
 from pipeline.kernels import plain
@@ -29,11 +30,13 @@ from pipeline.sampling.choice import dgl_obstacle
 from pipeline.sampling.dgl_sampler import DglSampler
 from pipeline.sampling.keyed import KeyedSampler
 from pipeline.settings import TrainSettings
-from pipeline.training.gpu_steps import CapturedStep, StagedStep
-from pipeline.training.step import Learner, Step
+from pipeline.training.learner import Learner
+from pipeline.training.schedule import Schedule
+from pipeline.training.step import Step
 from pipeline.training.supervised import Supervised
 
 SETTINGS = TrainSettings()
+MOST_HOST_OPERATIONS = 10  # of a captured step: its seeds, weights and key, and their copies into the graph's buffers
 Row = tuple[str, float, float]  # what, its figure, and the most that it may be
 
 
@@ -41,10 +44,10 @@ def gap(ours: Tensor, reference: Tensor) -> float:
     return float((ours - reference).abs().max() / reference.abs().max())
 
 
-def check_kernels(graph: Generated) -> Iterator[Row]:
+def check_kernels(graph: Generated, full_scale: bool) -> Iterator[Row]:
     fast, adjacency, device = kernels.on(graph.device), graph.adjacency, graph.device
     nodes, key = torch.arange(adjacency.nodes, device=device), torch.tensor(-7, device=device)
-    picks = [each.pick(nodes, adjacency.degrees(), 25, key) for each in (fast, plain)]
+    picks = [each.sample(nodes, 25, key, 0, adjacency.indptr, adjacency.indices, None)[0] for each in (fast, plain)]
     yield "samples that differ from the plain kernel's", float((picks[0] != picks[1]).sum()), 0
     block = KeyedSampler(adjacency)(nodes[:5632], 25, key)
     sums = [each.sum_rows(graph.features.half(), block.index, block.shares()) for each in (fast, plain)]
@@ -56,32 +59,50 @@ def check_kernels(graph: Generated) -> Iterator[Row]:
             each.accumulate(out, rows, 0, adjacency.indptr[:-1].clone(), adjacency.indptr, adjacency.indices, *given)
         yield f"whole-graph {name}, error", gap(*outs), 1e-5
     yield "copy to the host, error", gap(to_host_later(rows)(), rows.cpu()), 0
-    if device.type == "cuda":
+    if full_scale:
         large = torch.zeros(2**31 // FEATURES + 2, FEATURES, dtype=torch.float16, device=device)
         large[-1] = 1
         last = fast.sum_rows(large, nodes.new_full((1, 1), len(large) - 1), torch.ones(1, 1, device=device))
         yield "a row past 2^31 elements, error", gap(last, torch.ones_like(last)), 0
-        yield "Triton gave way to plain torch", fast.failed, 0
+    yield "Triton gave way to plain torch", fast.failed, 0
 
 
-def new_step(graph: Generated, form: str, narrow: bool) -> Step:
+def new_step(
+    graph: Generated, capture: bool, narrow: bool = False, on_host: bool = False, sampler: Sampler | None = None
+) -> Step:
     torch.manual_seed(0)
     network, device = Sage(SETTINGS, FEATURES, CLASSES).to(graph.device), graph.device
-    store = graph.store(torch.float16 if narrow else torch.float32, on_host=form == "staged")
-    learner, objective = Learner(network, 0.01, 0, Group()), Supervised(graph.labels, False, device)
-    parts = learner, objective, store, network.recipe(store.max_degree), narrow and has_bfloat16(device)
-    if form == "captured":
-        record: dict[str, Any] = {} if device.type == "cuda" else {"record": lambda action: action}
-        return CapturedStep(*parts, batch_size=SETTINGS.batch_size, **record)
-    return StagedStep(*parts) if form == "staged" else Step(*parts)
+    store = graph.store(torch.float16 if narrow else torch.float32, on_host, sampler)
+    learner = Learner(network, Schedule(SETTINGS.batch_size, 0.01), 0, Group(), narrow and has_bfloat16(device))
+    return Step(learner, Supervised(graph.labels, False, device), store, capture)
 
 
-def timed(action: Callable[[], object], device: torch.device) -> float:
-    runtime(device).synchronize()
+def timed(action: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
     started = time.perf_counter()
     action()
-    runtime(device).synchronize()
+    torch.cuda.synchronize()
     return time.perf_counter() - started
+
+
+class HostOperations(TorchDispatchMode):
+    """Counts the operations on a GPU that the host launches one by one. A replayed graph has none."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operation(*args, **(kwargs or {}))
+        self.count += isinstance(result, Tensor) and result.is_cuda and not operation.is_view
+        return result
+
+
+def host_operations(graph: Generated, step: Step) -> int:
+    """In one step, after the first."""
+    seeds = graph.labels.nodes(TRAIN)[: SETTINGS.batch_size].to(graph.device)
+    step(seeds, 0)
+    with HostOperations() as operations:
+        step(seeds, 1)
+    return operations.count
 
 
 def run_epochs(graph: Generated, step: Callable[[Tensor, int], None], epochs: int, steps: int | None = None) -> float:
@@ -95,17 +116,24 @@ def run_epochs(graph: Generated, step: Callable[[Tensor, int], None], epochs: in
 
     for number in range(epochs):
         generator = torch.Generator().manual_seed(number)
-        seconds = timed(epoch, graph.device)
+        seconds = timed(epoch)
     return seconds
 
 
 def check_steps(graph: Generated) -> Iterator[Row]:
-    steps = {form: new_step(graph, form, narrow=False) for form in ("plain", "captured", "staged")}
+    steps = {
+        "eager": new_step(graph, capture=False),
+        "captured step": new_step(graph, capture=True),
+        "captured step with features on the host": new_step(graph, capture=True, on_host=True),
+        "eager step with features on the host": new_step(graph, capture=False, on_host=True),
+    }
     for step in steps.values():
         run_epochs(graph, step, 1, steps=10)
-    losses = {form: step.learner.loss_sum for form, step in steps.items()}
-    yield "captured step, loss against the plain step's", gap(losses["captured"], losses["plain"]), 1e-3
-    yield "features on the host, loss against the plain step's", gap(losses["staged"], losses["plain"]), 1e-3
+    eager = steps.pop("eager").learner.loss_sum
+    for name, step in steps.items():
+        yield f"{name}, loss against the eager step's", gap(step.learner.loss_sum, eager), 1e-3
+    operations = host_operations(graph, steps["captured step"])
+    yield "captured step, operations that the host still launches", operations, MOST_HOST_OPERATIONS
 
 
 def peer_seconds(graph: Generated, epochs: int) -> dict[str, float]:
@@ -128,29 +156,31 @@ def rows_of(rows: list[Row]) -> list[list[str]]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies nodes and edges")
     parser.add_argument("--epochs", type=int, default=3)
     args = parser.parse_args()
-    if args.device == "cuda" and not torch.cuda.is_available():
-        parser.error("torch finds no GPU. To try the command without one, add --device cpu --scale 0.01.")
-    graph = Generated.on(device := choose_device(args.device), args.scale)
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "a CPU"
+    if not torch.cuda.is_available():
+        parser.error("torch finds no GPU.")
+    graph = Generated.on(device := choose_device("cuda"), args.scale)
+    name = torch.cuda.get_device_name(device)
     print(
         f"{graph.adjacency.nodes:,} nodes, {len(graph.adjacency.indices):,} edges, {name}, torch {torch.__version__}\n"
     )
 
-    checks = [*check_kernels(graph), *check_steps(graph)]
-    ours, wide = new_step(graph, "captured", narrow=True), new_step(graph, "plain", narrow=False)
+    checks = [*check_kernels(graph, args.scale >= 1), *check_steps(graph)]
+    ours, wide = new_step(graph, capture=True, narrow=True), new_step(graph, capture=False)
     epoch, eager = (run_epochs(graph, step, args.epochs) for step in (ours, wide))
     scores = [graph.test_score(step.learner.network) for step in (ours, wide)]
-    checks.append(("the capture failed", isinstance(ours, CapturedStep) and not ours.replays, 0))
-    checks.append((f"test score {scores[0]:.4f}, against float32's", abs(scores[0] - scores[1]), 0.005))
+    chance = max(0.005, len(graph.labels.nodes(TEST)) ** -0.5)  # more only at a small --scale
+    checks.append((f"test score {scores[0]:.4f}, against float32's", abs(scores[0] - scores[1]), chance))
     print(table(["check", "value", "at most", "met"], rows_of(checks)), end="\n\n")
 
-    embedding = timed(lambda: graph.embed(ours.learner.network), device)
-    times: list[Row] = [("an epoch, seconds", epoch, 0.25), ("all embeddings, seconds", embedding, 0.3)]
+    embedding = timed(lambda: graph.embed(ours.learner.network))
+    times: list[Row] = [("an epoch, seconds", epoch, 0.15), ("all embeddings, seconds", embedding, 0.3)]
     notes = [f"Without capture and in float32, an epoch takes {eager:.3g} s."]
+    if not dgl_obstacle(device):
+        step = new_step(graph, capture=True, narrow=True, sampler=DglSampler(graph.adjacency))
+        notes.append(f"With DGL's sampler a batch ahead, it takes {run_epochs(graph, step, args.epochs):.3g} s.")
     if importlib.util.find_spec("torch_geometric"):
         sampler, theirs = min(peer_seconds(graph, min(args.epochs, 2)).items(), key=lambda item: item[1])
         times.append(("our epoch over the peer's", epoch / theirs, 1 / 5))

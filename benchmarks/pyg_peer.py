@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from torch_geometric.nn import SAGEConv
 
 from pipeline.device import has_bfloat16, narrowed
-from pipeline.hashing import Keys
 from pipeline.sampling.batch import Recipe
+from pipeline.sampling.keys import Keys
 from pipeline.stores.store import Store
 
 
@@ -23,7 +23,7 @@ class PygStep:
 
     def __call__(self, seeds: Tensor, key: int) -> None:
         device, depth = self._store.device, len(self._layers)
-        batch = self._recipe.load(self._store, seeds, Keys(torch.full((), key, device=device), depth))
+        batch = self._recipe.load(self._store, seeds, Keys.of(torch.full((), key, device=device), depth))
         h = batch.features
         with narrowed(device, has_bfloat16(device)):
             for number, (layer, block) in enumerate(zip(self._layers, batch.blocks, strict=True), 1):

@@ -1,7 +1,9 @@
-"""python -m benchmarks.quality DATA [--graphs cora,photo] [--seeds 0,1,2] [--workers 2] [--set dropout=0.5]
+"""python -m benchmarks.quality DATA [--graphs cora,photo] [--seeds 0,1,2] [--workers 2] [--as-workers 8] [--set A=B]
 
 Scores of the default settings on public graphs, beside those of DGL's own GraphSAGE, as a Markdown table.
 DATA has a folder for each graph, with `nodes` and `edges` in it. Exits with 1 if a graph misses its reference.
+--as-workers N trains with the batch, rate and warm-up that --batch-size-per-worker 512 gives N workers. The steps are
+those that N workers would take.
 Choose settings by the validation column alone.
 """
 
@@ -16,6 +18,9 @@ import yaml
 
 import sagepipe
 from benchmarks.tables import table
+from partitioning.graph import TRAIN, Graph
+from pipeline.settings import TrainSettings
+from pipeline.training.schedule import plan_schedule
 
 # Test scores of DGL's mean SAGEConv and sampler, with the paper's settings, at the best validation epoch.
 REFERENCES = {
@@ -29,10 +34,18 @@ TOLERANCE = 0.015
 COLUMNS = ["graph", "metric", "epochs", "validation", "test", "test, lowest to highest", "reference", "met"]
 
 
-def train_seeds(tables: Path, seeds: list[int], settings: dict[str, Any]) -> list[dict[str, Any]]:
+def train_seeds(
+    tables: Path, seeds: list[int], settings: dict[str, Any], as_workers: int | None
+) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         sagepipe.partition(nodes=tables / "nodes", edges=tables / "edges", out=work / "graph", quiet=True)
+        if as_workers:
+            graph = Graph.open(str(work / "graph"))
+            training = int((graph.read_column(graph.shards, "split").to_numpy() == TRAIN).sum())
+            settings = (
+                vars(plan_schedule(TrainSettings(batch_size_per_worker=512), 0.01, as_workers, training)) | settings
+            )
         common: dict[str, Any] = {
             "graph": work / "graph",
             "cache_dir": work / "cache",
@@ -65,6 +78,7 @@ def main() -> int:
     parser.add_argument("--graphs", default=",".join(REFERENCES), help="default: %(default)s")
     parser.add_argument("--seeds", default="0,1,2", help="default: %(default)s")
     parser.add_argument("--workers", type=int, default=1, help="default: %(default)s")
+    parser.add_argument("--as-workers", type=int, metavar="N")
     parser.add_argument(
         "--set", action="append", default=[], metavar="NAME=VALUE", help="a setting of train; repeat it"
     )
@@ -78,7 +92,9 @@ def main() -> int:
         name, _, value = pair.partition("=")
         settings[name.replace("-", "_")] = yaml.safe_load(value)
 
-    results = [summarise(graph, train_seeds(arguments.data / graph, seeds, settings)) for graph in graphs]
+    results = [
+        summarise(graph, train_seeds(arguments.data / graph, seeds, settings, arguments.as_workers)) for graph in graphs
+    ]
     print(table(COLUMNS, [cells for cells, _ in results]))
     return 0 if all(met for _, met in results) else 1
 

@@ -23,14 +23,15 @@ from benchmarks.measure import machine
 from benchmarks.speed import Bench
 from benchmarks.tables import table
 from partitioning.graph import Graph
-from pipeline.hashing import Keys
 from pipeline.model.sage import Sage
 from pipeline.settings import TrainSettings, WorkerSettings
 from pipeline.stores.encoding import Encoding
 from pipeline.stores.features import Scaler
 from pipeline.stores.opening import open_store
 from pipeline.stores.partitioned import Exchange
-from pipeline.training.step import Learner, Step
+from pipeline.training.learner import Learner
+from pipeline.training.schedule import Schedule
+from pipeline.training.step import Step
 from pipeline.training.task import plan_task
 from pipeline.worker import Worker
 
@@ -64,9 +65,7 @@ def _step(work: Path, method: str, store: Any, sampler: str, exchange: Exchange 
     opened = open_store(worker, task.view, scaler, sampler, torch.float16, exchange)
     torch.manual_seed(0)
     network = Sage(SETTINGS, graph.features, len(task.classes.names) if task.classes else 0)
-    return worker, Step(
-        Learner(network, 0.01, 0, worker.group), task.objective, opened, network.recipe(opened.max_degree)
-    )
+    return worker, Step(Learner(network, Schedule(512, 0.01), 0, worker.group), task.objective, opened)
 
 
 def _batches(step: Step, count: int) -> tuple[torch.Tensor, ...]:
@@ -80,7 +79,7 @@ def _traffic(work: Path, method: str) -> dict[str, float]:
     for exchange in ("rows", "sums"):
         worker, step = _step(work, method, "partitioned", "keyed", exchange)
         for key, batch in enumerate(batches := _batches(step, 10)):
-            step.recipe.load(step.store, step.store.share(batch), Keys(torch.tensor(key), 2))
+            step.loader.load(batch, key)
         result[exchange] = sum(worker.group.sizes(worker.group.bytes_sent)) / len(batches)
     return result
 

@@ -1,4 +1,4 @@
-"""python -m benchmarks.speed TABLES [--work DIR] [--only partition,train,embed,variants] [--json]
+"""python -m benchmarks.speed TABLES [--work DIR] [--only partition,train,embed,variants,layer] [--json]
 
 Time sagepipe against stock and tuned DGL on the CPU, one process after another, each with every core and with the same
 tuning of its process. `benchmarks.measure` says how memory is counted.
@@ -26,7 +26,7 @@ import pyarrow.parquet as pq
 from benchmarks.measure import Measurement, machine, measure
 from benchmarks.tables import table
 
-SECTIONS = ("partition", "train", "embed", "variants")
+SECTIONS = ("partition", "train", "embed", "variants", "layer")
 SETTINGS = ("--batch-size", 512, "--fanouts", "25,10", "--dim", 256)
 PEERS = ("stock", "tuned")
 EPOCH_TARGETS = {"stock": 7.0, "tuned": 2.5}
@@ -223,6 +223,20 @@ def variants(bench: Bench) -> list[Row]:
     return steps + memory
 
 
+def layer(bench: Bench) -> list[Row]:
+    """Our mean against DGL's own SAGEConv, given as --layer. All else about the two runs is the same."""
+    named, steps, seconds = ("--layer", "dgl.nn:SAGEConv"), 40, []
+    for name, flags in {"ours": (), "layer": named}.items():
+        options = ("--layer-options", "{aggregator_type: mean}") if flags else ()
+        trained = bench.train(name, *flags, *options, "--epochs", 2, "--max-steps", steps).output
+        step = trained["epoch_seconds"][-1] / trained["steps_per_epoch"]
+        seconds.append((1000 * step, bench.embed(name, *flags).seconds))
+    return [
+        Row(what, unit, ours, "`--layer dgl.nn:SAGEConv`", theirs, 1)
+        for what, unit, ours, theirs in zip(["mean step", "`embed`, whole command"], ["ms", "s"], *seconds, strict=True)
+    ]
+
+
 def comparison_table(rows: list[Row]) -> str:
     def cells(row: Row) -> list[str]:
         digits = {"ms": 0, "s": 1, "GiB": 2}[row.unit]
@@ -266,6 +280,7 @@ def main() -> None:
         rows = against_peers(bench, jobs, args.steps) if jobs else []
         rows += partition_growth(bench) if "partition" in args.only else []
         rows += variants(bench) if "variants" in args.only else []
+        rows += layer(bench) if "layer" in args.only else []
 
     if args.json:
         result = {

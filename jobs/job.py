@@ -73,13 +73,15 @@ def read_config(url: Any) -> dict[str, Any]:
         Loader.add_constructor(f"tag:yaml.org,2002:{kind}", lambda _, node: node.value)
     fs, path = filesystem(str(url))
     try:
-        settings = yaml.load(fs.cat_file(path), Loader) or {}
+        settings = yaml.load(text := fs.cat_file(path), Loader) or {}
     except (FileNotFoundError, IsADirectoryError):
         raise InputError(f"--config {url} is no file. Check the path.") from None
     except yaml.YAMLError as error:
         raise InputError(f"{url} is not valid YAML: {error}") from None
     if not isinstance(settings, dict):
         raise InputError(f"{url} must hold lines such as `batch-size: 512`.")
+    # A mapping goes to the user's own code, and no setting knows the types of its values.
+    settings |= {key: yaml.safe_load(text).get(key) for key, value in settings.items() if isinstance(value, dict)}
     settings = {str(key).replace("-", "_"): value for key, value in settings.items()}
     known = {
         field.name.rstrip("_"): field.name for request in REQUESTS.values() for field in dataclasses.fields(request)

@@ -14,7 +14,7 @@ class JobSettings(Settings):
     config: Location | None = field(
         default=None, metadata=about("A YAML file of settings, by the flags' names. Flags win.", metavar="FILE")
     )
-    verbose: bool = field(default=False, metadata=about("Show Ray's own output, and tracebacks."))
+    verbose: bool = field(default=False, metadata=about("Show every worker's log, Ray's own output, and tracebacks."))
     quiet: bool = field(default=False, metadata=about("Show only warnings and errors."))
 
 
@@ -23,7 +23,7 @@ class LaunchSettings(JobSettings):
     workers: int | str | None = field(
         default=None,
         metadata=about(
-            "More than one run on Ray; MIN:MAX takes what there is. [default: one a GPU; with no GPU, one a machine]",
+            "More than one run on Ray; MIN:MAX takes what there is. [default: one a useful GPU, or one a machine]",
             low=1,
             high=MAX_WORKERS,
             metavar="N|MIN:MAX",
@@ -37,6 +37,9 @@ class LaunchSettings(JobSettings):
         metadata=about("A running Ray cluster: HOST:PORT or auto. [default: $RAY_ADDRESS]", metavar="ADDRESS"),
     )
     wait_seconds: float = field(default=600, metadata=about("How long a cluster gets to provide the workers.", low=1))
+    stall_seconds: float = field(
+        default=600, metadata=about("Workers on Ray are restarted when none has made progress for this long.", low=1)
+    )
     max_restarts: int = field(default=3, metadata=about("How often a job goes on after losing a worker.", low=0))
 
     def __post_init__(self) -> None:

@@ -8,7 +8,8 @@ from partitioning.errors import InputError
 from partitioning.storage import Folder
 
 MANIFEST = "_manifest.json"
-FORMAT_VERSIONS = {"graph": 1, "model": 1, "embeddings": 1, "tables": 1}
+# A model of version 2 may have a --layer. One of version 1 reads as if the settings that it lacks were the defaults.
+FORMAT_VERSIONS = {"graph": 1, "model": 2, "embeddings": 1, "tables": 1}
 _MADE_BY = {"graph": "partition", "model": "train", "embeddings": "embed", "tables": "dataset"}
 _CHECKSUM = "checksum"
 

@@ -5,6 +5,7 @@ type and bounds are checked when the dataclass is built.
 """
 
 import dataclasses
+import json
 import math
 import numbers
 import os
@@ -74,9 +75,24 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
     if value is None and type(None) in kinds:
         return None
     for kind in kinds:
+        if get_origin(kind) is dict:
+            return _mapping(field, value)
         if get_origin(kind) is tuple:
             return tuple(_one_of(field, alternatives(get_args(kind)[0]), item) for item in _items(field, value))
     return _one_of(field, kinds, value)
+
+
+def _mapping(field: dataclasses.Field[Any], value: Any) -> dict[str, Any] | None:
+    """From a dict or YAML text. It must hold only what a manifest can."""
+    import yaml
+
+    try:
+        mapping = yaml.safe_load(value) if isinstance(value, str) else value
+        if isinstance(mapping, dict):
+            return json.loads(json.dumps(mapping, allow_nan=False)) or None
+    except (yaml.YAMLError, TypeError, ValueError, RecursionError):
+        pass
+    raise InputError(f"{shown(field)} must map names to plain values, as '{{name: value}}' does, not {value!r}.")
 
 
 def _one_of(field: dataclasses.Field[Any], kinds: tuple[Any, ...], value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Choosing a device, and moving rows to and from it. On a CPU, streams and events do nothing."""
+"""Choosing a device, and moving rows to and from it."""
 
 import contextlib
 import socket
@@ -9,22 +9,47 @@ import torch
 from torch import Tensor
 
 from partitioning.errors import InputError
+from partitioning.progress import log
+
+
+def gpu_obstacle() -> str | None:
+    """Why this torch cannot use this machine's GPUs, and the fix. None if it can."""
+    if not torch.cuda.is_available():
+        if torch.version.cuda:
+            return "finds no GPU: check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
+        return "is a CPU build and finds no GPU: install a CUDA build, as https://pytorch.org/get-started shows"
+    built = torch.cuda.get_arch_list()
+    for number in range(0 if torch.version.hip else torch.cuda.device_count()):
+        major, minor = torch.cuda.get_device_capability(number)
+        if not any(_runs_on(architecture, 10 * major + minor) for architecture in built):
+            return (
+                f"has no kernels for the {torch.cuda.get_device_name(number)} (sm_{major}{minor}), only for "
+                f"{', '.join(built)}: install a build that has, such as one for an older CUDA if the GPU is old"
+            )
+    return None
+
+
+def _runs_on(architecture: str, capability: int) -> bool:
+    """Machine code (sm_80) serves later GPUs of its own generation, and PTX (compute_80) every later one."""
+    kind, _, version = architecture.partition("_")
+    number = int(version.rstrip("af"))
+    return number <= capability and (kind == "compute" or number // 10 == capability // 10)
+
+
+def require_gpu() -> None:
+    if obstacle := gpu_obstacle():
+        raise InputError(f"torch {torch.__version__} on {socket.gethostname()} {obstacle}. Or use --device cpu.")
 
 
 def choose_device(wanted: str) -> torch.device:
-    if wanted != "cpu" and torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
     if wanted == "cuda":
-        raise InputError(
-            f"--device cuda: torch {torch.__version__} finds no GPU on {socket.gethostname()}. "
-            "Run `sagepipe doctor` for the fix, or use --device cpu."
-        )
-    return torch.device("cpu")
-
-
-def runtime(device: torch.device) -> Any:
-    """The module that has the device's streams and events."""
-    return torch.cuda if device.type == "cuda" else torch.cpu
+        require_gpu()
+    elif wanted == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    elif obstacle := gpu_obstacle():
+        log.warning("This runs on the CPU, because torch %s.", obstacle)
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device())
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -48,6 +73,7 @@ def to_host_later(rows: Tensor) -> Callable[[], Tensor]:
     computed = torch.cuda.current_stream(rows.device).record_event()
 
     def copy() -> Tensor:
+        torch.cuda.set_device(rows.device)  # a new thread starts on GPU 0, which may be another worker's
         with torch.cuda.stream(stream := torch.cuda.Stream(rows.device)):
             stream.wait_event(computed)
             return torch.empty(rows.shape, dtype=rows.dtype, pin_memory=True).copy_(rows)

@@ -3,6 +3,7 @@
 Every method is a collective: all workers call it, in the same order.
 """
 
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -12,7 +13,8 @@ from torch import Tensor
 
 T = TypeVar("T")
 
-# A worker may spend hours on a cold cache while the others wait. Dead workers are found by their launcher instead.
+# A worker may spend hours on a cold cache while the others wait, so no clock can tell when a collective has failed.
+# The launcher ends the job as soon as a worker dies, or when none of them makes progress.
 TIMEOUT = timedelta(hours=24)
 
 
@@ -21,6 +23,8 @@ class Group:
         joined = dist.is_available() and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
         self.bytes_sent = 0  # by `exchange`, to other workers
+        # While a CUDA graph is recorded, this is handed each all-reduce on the device, which must stay outside it.
+        self.defer: Callable[[Callable[[], object]], None] | None = None
         # NCCL cannot carry tensors that are in host memory.
         on_gpus = self.size > 1 and dist.get_backend() != "gloo"
         self._host = dist.new_group(backend="gloo", timeout=TIMEOUT) if on_gpus else None
@@ -29,7 +33,9 @@ class Group:
         return None if tensor.is_cuda else self._host
 
     def sum_(self, tensor: Tensor) -> Tensor:
-        if self.size > 1:
+        if self.size > 1 and self.defer and tensor.is_cuda:
+            self.defer(lambda: dist.all_reduce(tensor))
+        elif self.size > 1:
             dist.all_reduce(tensor, group=self._for(tensor))
         return tensor
 

@@ -5,7 +5,6 @@ Values are int64 tensors that hold the bits of `partitioning.keys.mix`'s unsigne
 
 import hashlib
 
-import torch
 from torch import Tensor
 
 from partitioning.keys import GOLDEN, MIX_1, MIX_2
@@ -35,12 +34,3 @@ def below(hashes: Tensor, bounds: Tensor | int) -> Tensor:
 def key_of(*parts: int | str) -> int:
     """A non-negative 63-bit key for, say, (seed, "step", 17)."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little") >> 1
-
-
-class Keys:
-    """The independent keys of one step. `sample`, `order` and `dropout` have one for each layer."""
-
-    def __init__(self, step_key: Tensor, layers: int) -> None:
-        keys = mix(step_key + torch.arange(3 * (layers + 1), device=step_key.device)).view(-1, 3)
-        self.walk, self.walk_length, self.negatives = keys[0].unbind()
-        self.sample, self.order, self.dropout = keys[1:].unbind(1)

@@ -1,9 +1,10 @@
 """What to learn, and on what. This module imports no torch, so that `--help` stays quick."""
 
 import os
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from partitioning.errors import InputError
 from partitioning.settings import Location, Settings, about
@@ -15,7 +16,23 @@ MAX_FANOUT = 100_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainSettings(Settings):
+class LayerSettings(Settings):
+    layer: str | None = field(
+        default=None,
+        metadata=about(
+            "A DGL layer, or your own, in place of an aggregator. Name it again to load a model made with it.",
+            metavar="MODULE:CLASS",
+        ),
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.layer is not None and not re.fullmatch(r"\w[\w.]*:\w[\w.]*", self.layer):
+            raise InputError(f"--layer must be a module and a class, such as dgl.nn:SAGEConv, not {self.layer!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(LayerSettings):
     """Everything that decides the weights. A model keeps these, and a resumed run must have the same."""
 
     epochs: int | None = field(
@@ -28,11 +45,18 @@ class TrainSettings(Settings):
         default=None, metadata=about("End each epoch after this many steps. [default: all seeds once]", low=1)
     )
     batch_size: int = field(default=512, metadata=about("Seeds a step, over all workers together.", low=1))
+    batch_size_per_worker: int | None = field(
+        default=None,
+        metadata=about("Seeds a step on each worker, so that more workers take fewer steps, at a higher rate.", low=1),
+    )
     fanouts: str | tuple[int, ...] | list[int] = field(
         default=(25, 10),
         metadata=about("Neighbours sampled, one number a layer, input first.", low=1, high=MAX_FANOUT, metavar="N,N"),
     )
     aggregator: Aggregator = field(default="mean", metadata=about("How a node combines its neighbours."))
+    layer_options: str | dict[str, Any] | None = field(
+        default=None, metadata=about("Keyword arguments of --layer, such as '{aggregator_type: mean}'.", metavar="YAML")
+    )
     dim: int = field(default=256, metadata=about("Width of the layers and the embeddings.", low=1, high=16_384))
     lstm_dim: int = field(
         default=128, metadata=about("Hidden size of the lstm aggregator; 0 is its input's width.", low=0, high=16_384)
@@ -53,6 +77,10 @@ class TrainSettings(Settings):
     )
     learning_rate: float | None = field(
         default=None, metadata=about("Adam's rate. [default: 0.01; 0.001 if unsupervised]", low=0)
+    )
+    warmup_steps: int | None = field(
+        default=None,
+        metadata=about("Raise the rate evenly over this many steps. [default: 0, unless the rate is scaled]", low=0),
     )
     dropout: float = field(default=0.0, metadata=about("Share of hidden values dropped in training.", low=0, high=0.95))
     weight_decay: float = field(default=0.0, metadata=about("Decoupled weight decay, as in AdamW.", low=0))
@@ -79,6 +107,12 @@ class TrainSettings(Settings):
             raise InputError("--fanouts needs one number for each layer, such as 25,10.")
         if self.learning_rate == 0:
             raise InputError("--learning-rate must be above 0.")
+        if self.batch_size_per_worker and self.batch_size != TrainSettings.batch_size:
+            raise InputError("Give --batch-size or --batch-size-per-worker, and not both.")
+        if self.layer and self.aggregator != TrainSettings.aggregator:
+            raise InputError("--layer takes the place of --aggregator. Give one, and any options in --layer-options.")
+        if self.layer_options and not self.layer:
+            raise InputError("--layer-options needs --layer.")
 
     @property
     def layer_fanouts(self) -> tuple[int, ...]:

@@ -14,8 +14,7 @@ from pipeline.group import Group
 from pipeline.settings import WorkerSettings
 from pipeline.stores.cache import Cache, as_tensor
 from pipeline.stores.owners import Owners
-
-_SHARE_FOR_GRAPH = 0.7  # of a machine's memory
+from pipeline.stores.sizing import fits_one_machine, whole_graph_bytes
 
 
 @dataclass(frozen=True)
@@ -55,9 +54,9 @@ class Worker:
 def _partition(graph: Graph, settings: WorkerSettings, dim: int, memory: int, workers: int) -> bool:
     if settings.store != "auto":
         return settings.store == "partitioned"
-    size = (4 + 4 * graph.weighted) * graph.edges + graph.nodes * (8 + 4 * graph.features + 3 * 4 * dim)
-    if size <= _SHARE_FOR_GRAPH * memory:
+    if fits_one_machine(graph, dim, memory):
         return False
+    size = whole_graph_bytes(graph, dim)
     outcome = "so each worker holds only its parts" if workers > 1 else "so it works from disk. More would be faster"
     log.info("The graph and its layers take %.1f GB and a machine has %.1f, %s.", size / 1e9, memory / 1e9, outcome)
     return workers > 1

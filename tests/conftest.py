@@ -1,7 +1,7 @@
 """What all tests share: a cache of their own, and one Ray cluster for those that ask for it."""
 
 import dataclasses
-import os
+import logging
 
 import pytest
 import torch
@@ -9,8 +9,7 @@ import torch
 from jobs.cluster.connect import already_connected, private_cluster
 from tests.s3 import S3Server
 
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # which Triton reads when it is first imported
+collect_ignore = [] if torch.cuda.is_available() else ["gpu"]  # `make test-gpu` runs those on a stand-in
 
 
 def pytest_addoption(parser):
@@ -53,6 +52,17 @@ def cluster(own_environment):
         parcel = remote._parcel
         patch.setattr(remote, "_parcel", lambda *given: dataclasses.replace(parcel(*given), environment=environment))
         yield
+
+
+@pytest.fixture
+def said(caplog, monkeypatch):
+    """`said.text` is what the jobs have logged."""
+    log = logging.getLogger("sagepipe")
+    monkeypatch.setattr(log, "propagate", False)
+    log.addHandler(caplog.handler)
+    with caplog.at_level(logging.INFO, log.name):
+        yield caplog
+    log.removeHandler(caplog.handler)
 
 
 @pytest.fixture(scope="session")

@@ -28,8 +28,8 @@ GRACE_SECONDS = 5  # for the other workers to end, once one has failed
 class Gang:
     """Starts when first used, and again after a run that left its workers out of step."""
 
-    def __init__(self, size):
-        self.size = size
+    def __init__(self, size, gpus):
+        self.size, self._gpus = size, gpus
         self.errors = {}  # of the last run, by rank
         self._processes, self._pipes, self._folder = [], [], None
         atexit.register(self.close)
@@ -38,7 +38,9 @@ class Gang:
         spawn, self._folder = multiprocessing.get_context("spawn"), tempfile.TemporaryDirectory()
         for rank in range(self.size):
             ours, theirs = spawn.Pipe()
-            process = spawn.Process(target=_serve, args=(theirs, rank, self.size, self._folder.name), daemon=True)
+            process = spawn.Process(
+                target=_serve, args=(theirs, rank, self.size, self._gpus, self._folder.name), daemon=True
+            )
             process.start()
             theirs.close()
             self._processes.append(process)
@@ -88,9 +90,12 @@ _gang_of = functools.cache(Gang)
 
 
 @contextlib.contextmanager
-def on_gang(size):
-    """Within it, train and embed run on `size` workers of one thread each, whatever `workers` they are given."""
-    gang = _gang_of(size)
+def on_gang(size, gpus=False):
+    """Within it, train and embed run on `size` workers of one thread each, whatever `workers` they are given.
+
+    With `gpus`, each has the GPU of its rank, and the group is NCCL's.
+    """
+    gang = _gang_of(size, gpus)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Launcher, "gang", lambda _launcher, function, *_, **__: gang.run(function)[0])
         yield gang
@@ -106,13 +111,17 @@ class _Forward(logging.Handler):
             self._pipe.send(("log", (record.levelno, record.getMessage())))
 
 
-def _serve(pipe, rank, size, folder):
-    own = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+def _serve(pipe, rank, size, gpus, folder):
+    own = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    own |= {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}
     os.environ.update(own)
     import torch
 
     torch.set_num_threads(1)
-    torch.distributed.init_process_group("gloo", init_method=f"file://{folder}/group", rank=rank, world_size=size)
+    if gpus:
+        torch.cuda.set_device(rank)
+    backend = "nccl" if gpus else "gloo"
+    torch.distributed.init_process_group(backend, init_method=f"file://{folder}/group", rank=rank, world_size=size)
     log.setLevel(logging.INFO)
     log.addHandler(_Forward(pipe) if rank == 0 else logging.NullHandler())
     with contextlib.suppress(EOFError):

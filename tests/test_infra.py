@@ -44,7 +44,10 @@ def test_kuberay_manifests_fit_their_schemas(name, kind):
 
 def test_the_launcher_file_fits_rays_schema():
     schema = Path(importlib.metadata.distribution("ray").locate_file("ray/autoscaler/ray-schema.json"))
-    jsonschema.validate(load("ray-cluster.yaml"), json.loads(schema.read_text()))
+    jsonschema.validate(cluster := load("ray-cluster.yaml"), json.loads(schema.read_text()))
+    assert all(machine["node_config"]["ImageId"] for machine in cluster["available_node_types"].values())
+    (login,) = cluster["initialization_commands"]
+    assert login.endswith(cluster["docker"]["image"].partition("/")[0])
 
 
 def test_every_command_parses_and_no_pod_is_root():
@@ -62,4 +65,6 @@ def test_every_command_parses_and_no_pod_is_root():
 def test_the_images_copy_what_exists_and_end_as_a_user():
     text = (INFRA / "Dockerfile").read_text()
     assert all((ROOT / name).exists() for line in re.findall(r"^COPY (.*) \S+$", text, re.M) for name in line.split())
-    assert ["USER 1000" in stage for stage in text.split("\nFROM ")[2:]] == [True, True]
+    cpu, cuda = text.split("\nFROM ")[2:]
+    assert all("USER 1000\nENV HOME=/home/ray\n" in stage for stage in (cpu, cuda))
+    assert "LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in cuda

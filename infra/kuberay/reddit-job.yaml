@@ -1,4 +1,4 @@
-# Downloads Reddit, trains on it by the paper's protocol and embeds it, on a cluster that ends with the job.
+# Downloads Reddit, trains on it with the paper's batch on each GPU and embeds it, on a cluster that ends with the job.
 # Set the image and the bucket, then: kubectl apply -f infra/kuberay/reddit-job.yaml
 apiVersion: ray.io/v1
 kind: RayJob
@@ -7,7 +7,7 @@ metadata:
 spec:
   entrypoint: >-
     sagepipe run --nodes s3://my-bucket/reddit/nodes --edges s3://my-bucket/reddit/edges --out s3://my-bucket/out
-    --config /opt/sagepipe/recipes/paper.yaml --device cuda --sampler keyed
+    --config /opt/sagepipe/recipes/paper.yaml --device cuda --batch-size-per-worker 512
   backoffLimit: 2  # a new try resumes from the bucket
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 300

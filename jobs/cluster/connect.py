@@ -61,7 +61,7 @@ def _token() -> str:
 
 
 @contextlib.contextmanager
-def private_cluster(cpus: int, verbose: bool) -> Iterator[dict[str, str]]:
+def private_cluster(cpus: int, verbose: bool, gpus: int = 0) -> Iterator[dict[str, str]]:
     """A cluster on loopback that asks nothing of the network. Yields variables that its workers must set."""
     log.info("Starting Ray on this machine.")
     home = str(Path.home())
@@ -72,6 +72,7 @@ def private_cluster(cpus: int, verbose: bool) -> Iterator[dict[str, str]]:
             RAY_AUTH_MODE="token",
             RAY_AUTH_TOKEN=_token(),
             GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
+            NCCL_SOCKET_IFNAME="lo",
         ),
         # Not $TMPDIR, which may be too long a path for Ray's sockets.
         tempfile.TemporaryDirectory(prefix="sagepipe-", dir="/tmp", ignore_cleanup_errors=True) as scratch,
@@ -85,6 +86,7 @@ def private_cluster(cpus: int, verbose: bool) -> Iterator[dict[str, str]]:
                 ray.init(
                     address="local",
                     num_cpus=cpus,
+                    num_gpus=gpus,
                     include_dashboard=False,
                     object_store_memory=_OBJECT_STORE_BYTES,
                     _temp_dir=scratch,

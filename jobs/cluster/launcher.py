@@ -7,16 +7,20 @@ from collections.abc import Callable
 from typing import Any
 
 from jobs.cluster.connect import already_connected, attached, private_cluster
-from jobs.cluster.gang import plan_gang
+from jobs.cluster.gang import Gang, Machine, plan_gang
 from jobs.settings import LaunchSettings
 from partitioning.build.tasks import RunTasks, in_threads
 from partitioning.errors import InputError, SagepipeError
-from partitioning.machine import cores
+from partitioning.machine import cores, machine_memory
 from partitioning.progress import log
+from pipeline.settings import TrainSettings, WorkerSettings
 
 _MAX_PARTITION_THREADS = 16  # each holds a few hundred megabytes
 _TASKS_NEED = ["numpy", "pyarrow", "fsspec", "click", "psutil"]
 _GANGS_NEED = [*_TASKS_NEED, "torch", "safetensors"]
+
+UsefulGpus = Callable[[float], int | None]
+"""From a machine's memory to the most GPUs that a job gains from, or None if it gains from all."""
 
 
 class Launcher(contextlib.ExitStack):
@@ -27,12 +31,20 @@ class Launcher(contextlib.ExitStack):
         self._on_cluster = bool(self._address) or already_connected()
         self._environment: dict[str, str] | None = None
         self._wanted = settings.worker_range()
+        self._said_spare = False
         self.restarts = 0
 
-    def check(self, device: str) -> None:
-        """Refuses at once a device that a later job would."""
-        if device == "cuda" and not self._on_cluster:
+    def check(self, device: str, settings: TrainSettings) -> None:
+        """Refuses at once a device or a layer that a later job on this machine would."""
+        if self._on_cluster:
+            return
+        if device == "cuda":
             self._local_workers(device)
+        if settings.layer:
+            from pipeline.device import choose_device
+            from pipeline.model.sage import try_layer
+
+            try_layer(settings, choose_device(device))
 
     def tasks(self, urls: list[str]) -> RunTasks:
         """`urls` are files that every machine must see."""
@@ -46,23 +58,46 @@ class Launcher(contextlib.ExitStack):
             remote.check_machines(_TASKS_NEED, urls, environment)
         return functools.partial(remote.run_tasks, workers=workers, settings=settings, environment=environment)
 
-    def gang(self, function: Callable[[], Any], device: str, urls: list[str]) -> Any:
-        """Runs `function` on all workers at once, and returns the first's result. After a loss, it runs again."""
+    def gang(
+        self,
+        function: Callable[[], Any],
+        device: str,
+        urls: list[str],
+        name: str,
+        useful_gpus: UsefulGpus | None = None,
+    ) -> Any:
+        """Runs `function` on all workers at once, and returns the first's result. After a loss, it runs again.
+
+        `name` is for Ray's dashboard. `useful_gpus` limits the default number of workers.
+        """
         settings, wanted, threads = self._settings, self._wanted, self._settings.threads
+        useful_gpus = None if wanted else useful_gpus
         if not self._on_cluster:
-            wanted = (workers := self._local_workers(device), workers)
+            workers = self._local_workers(device)
+            device = "cuda" if _local_gpus(device) else "cpu"
+            if device == "cuda":
+                workers = self._worth_taking(workers, useful_gpus, machine_memory())
             if workers == 1:
                 return run_here(function, threads)
+            wanted = workers, workers
         environment = self._connect(wanted[1] if wanted else 1)
         from jobs.cluster import remote
 
         if self._on_cluster:
             remote.check_machines(_GANGS_NEED, urls, environment)
+            device = remote.check_gpus(device, environment)
+
+        def plan(machines: list[Machine]) -> Gang:
+            gang = plan_gang(machines, wanted, threads, device)
+            if wanted or not gang.gpu or gang.workers == 1:
+                return gang
+            memory = min(machine.get("memory", 0) for machine in machines if machine.get("GPU"))
+            return plan_gang(machines, (1, self._worth_taking(gang.workers, useful_gpus, memory)), threads, device)
+
         restarts = 0
         while True:
-            plan = functools.partial(plan_gang, wanted=wanted, threads=threads, device=device)
             try:
-                return remote.run_gang(function, plan, settings.wait_seconds, environment)
+                return remote.run_gang(function, plan, settings, environment, name if self._on_cluster else None)
             except remote.GangLost as lost:
                 restarts += 1
                 if restarts > settings.max_restarts:
@@ -76,6 +111,18 @@ class Launcher(contextlib.ExitStack):
                 # Other threads or another device would round differently.
                 threads, device = lost.gang.threads, "cuda" if lost.gang.gpu else "cpu"
                 self.restarts += 1
+
+    def _worth_taking(self, gpus: int, useful_gpus: UsefulGpus | None, memory: float) -> int:
+        useful = min(gpus, (useful_gpus and useful_gpus(memory)) or gpus)
+        if useful < gpus and not self._said_spare:
+            self._said_spare = True
+            log.info(
+                "Training takes %d of the %d GPUs, since splitting this batch further would not make it faster. "
+                "To use them all, give --batch-size-per-worker 512.",
+                useful,
+                gpus,
+            )
+        return useful
 
     def _local_workers(self, device: str) -> int:
         gpus = _local_gpus(device)
@@ -93,18 +140,22 @@ class Launcher(contextlib.ExitStack):
                 self._environment = self.enter_context(attached(self._address, verbose))
             else:
                 cpus = max(cores(), workers * (self._settings.threads or 1))
-                self._environment = self.enter_context(private_cluster(cpus, verbose))
+                gpus = _local_gpus(self._settings.device) if isinstance(self._settings, WorkerSettings) else 0
+                self._environment = self.enter_context(private_cluster(cpus, verbose, gpus))
         return self._environment
 
 
 def _local_gpus(device: str) -> int:
+    """Those that torch can use, whatever Ray would count."""
     if device == "cpu":
         return 0
     import torch
 
-    from pipeline.device import choose_device
+    from pipeline.device import gpu_obstacle, require_gpu
 
-    return torch.cuda.device_count() if choose_device(device).type == "cuda" else 0
+    if device == "cuda":
+        require_gpu()
+    return 0 if gpu_obstacle() else torch.cuda.device_count()
 
 
 def run_here(function: Callable[[], Any], threads: int | None) -> Any:
@@ -116,3 +167,4 @@ def run_here(function: Callable[[], Any], threads: int | None) -> Any:
         return function()
     finally:
         torch.set_num_threads(before)
+        torch.cuda.empty_cache()  # the next job's workers may need this GPU

@@ -1,10 +1,9 @@
 """Work on a Ray cluster that we are connected to: independent tasks, or a gang of Ray Train workers."""
 
 import collections
-import errno
+import contextlib
 import functools
 import pickle
-import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -15,6 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from jobs.cluster import shipped
 from jobs.cluster.gang import Gang, Machine, total
+from jobs.cluster.watch import Watch, WorkerState
 from jobs.settings import LaunchSettings
 from partitioning.errors import InputError, SagepipeError
 from partitioning.progress import log
@@ -22,7 +22,7 @@ from partitioning.storage import first_missing
 
 _POLL_SECONDS = 0.1
 _CHECK_SECONDS = 120
-_COLLECTIVE_TIMEOUT_SECONDS = 24 * 3600
+_LOG_SECONDS = 10
 
 ray.cloudpickle.register_pickle_by_value(shipped)
 
@@ -48,22 +48,51 @@ def _parcel(function: Callable[[], Any], environment: dict[str, str]) -> shipped
     return shipped.Parcel(pickle.dumps(function), str(Path(__file__).parents[2]), environment)
 
 
+def _ask_each(
+    nodes: list[dict[str, Any]], function: Any, *arguments: Any, seconds: float = _CHECK_SECONDS
+) -> dict[str, Any]:
+    """What a remote `function` returns on each machine, by address. A machine that has just died gives no answer."""
+    asked = {
+        function.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote(
+            *arguments
+        ): node["NodeManagerAddress"]
+        for node in nodes
+    }
+    answers: dict[str, Any] = {}
+    for done in ray.wait(list(asked), num_returns=len(asked), timeout=seconds)[0] if asked else ():
+        with contextlib.suppress(ray.exceptions.RayError):
+            answers[asked[done]] = ray.get(done) or answers.get(asked[done])
+    return answers
+
+
 def check_machines(modules: list[str], urls: list[str], environment: dict[str, str]) -> None:
     """Refuses a cluster on which a machine lacks a dependency or cannot see the storage."""
     check, parcel = ray.remote(num_cpus=0)(shipped.check), _parcel(functools.partial(first_missing, urls), environment)
-    checks = {
-        check.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote(
-            modules, parcel
-        ): node["NodeManagerAddress"]
-        for node in _nodes()
-    }
-    for done in ray.wait(list(checks), num_returns=len(checks), timeout=_CHECK_SECONDS)[0] if checks else ():
-        try:
-            problem = ray.get(done)
-        except ray.exceptions.RayError:  # it has just died, which the job itself deals with
-            continue
+    for address, problem in _ask_each(_nodes(), check, modules, parcel).items():
         if problem:
-            raise InputError(f"The cluster's machine {checks[done]} {problem}")
+            raise InputError(f"The cluster's machine {address} {problem}")
+
+
+def check_gpus(device: str, environment: dict[str, str]) -> str:
+    """`device`, or cpu in place of auto if Ray counts GPUs of which torch can use none."""
+    nodes = [node for node in _nodes() if node["Resources"].get("GPU") and device != "cpu"]
+    # In a process of its own, since CUDA keeps the first CUDA_VISIBLE_DEVICES that it sees.
+    probe = ray.remote(num_cpus=0, max_calls=1)(shipped.run_task)
+    answers = _ask_each(nodes, probe, _parcel(_gpu_obstacle, environment))
+    for address, obstacle in answers.items():
+        if obstacle:
+            reason = f"Ray counts GPUs on {address}, but torch there {obstacle}"
+            if device == "cuda" or not all(answers.values()):
+                raise InputError(f"{reason}. Or use --device cpu.")
+            log.warning("This runs on CPUs. %s.", reason)
+            return "cpu"
+    return device
+
+
+def _gpu_obstacle() -> str | None:
+    from pipeline.device import gpu_obstacle
+
+    return gpu_obstacle()
 
 
 def run_tasks(
@@ -101,54 +130,49 @@ def run_tasks(
 
 
 def run_gang(
-    function: Callable[[], Any], plan: Callable[[list[Machine]], Gang], wait_seconds: float, environment: dict[str, str]
+    function: Callable[[], Any],
+    plan: Callable[[list[Machine]], Gang],
+    settings: LaunchSettings,
+    environment: dict[str, str],
+    name: str | None,
 ) -> Any:
     """Runs `function` on every worker of one `torch.distributed` group, and returns the first's result.
 
-    Until the workers have started, machines may come and go, and the plan with them.
+    Until the workers have started, machines may come and go, and the plan with them. With a `name`, the run and its
+    epochs are reported to Ray Train's dashboard.
     """
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    deadline = time.monotonic() + wait_seconds
+    deadline, parcel = time.monotonic() + settings.wait_seconds, _parcel(function, environment)
     while True:
         log.info("Starting %s.", gang := plan(machines()))
         foreman = ray.remote(num_cpus=0, max_concurrency=4, scheduling_strategy=here)(shipped.Foreman).remote()
-        seen: dict[str, list[Any]] = collections.defaultdict(list)
+        watch = Watch(settings.stall_seconds, settings.verbose)
         try:
-            parcel = _parcel(function, environment)
-            fit = foreman.fit.remote(parcel, gang.workers, gang.threads, gang.gpu, _COLLECTIVE_TIMEOUT_SECONDS)
-            while seen["started"] or plan(machines()).workers == gang.workers:
+            fit = foreman.fit.remote(
+                shipped.Launch(parcel, gang.workers, gang.threads, gang.gpu, watch.beat_seconds, name)
+            )
+            while watch.workers or plan(machines()) == gang:
                 ended = bool(ray.wait([fit], timeout=_POLL_SECONDS)[0])
-                _take_messages(foreman, seen)
+                watch.take(map(pickle.loads, ray.get(foreman.collect.remote())))
+                if ended and (failure := ray.get(fit)):
+                    raise GangLost(watch.why_lost(failure[0], failure[1], _last_errors), gang)
                 if ended:
-                    ray.get(fit)
-                    return seen["result"][0]
-                if not seen["started"] and time.monotonic() > deadline:
-                    raise _not_provided(str(gang), wait_seconds)
+                    return watch.result
+                if stall := watch.stall():
+                    raise GangLost(stall, gang)
+                if not watch.workers and time.monotonic() > deadline:
+                    raise _not_provided(str(gang), settings.wait_seconds)
         except ray.exceptions.RayError as error:
-            raise GangLost(_why_lost(seen["error"]), gang) from error
+            raise GangLost(f"Ray lost the process that runs the workers ({error}).", gang) from error
         finally:
             ray.kill(foreman)
 
 
-def _take_messages(foreman: Any, seen: dict[str, list[Any]]) -> None:
-    """Shows the log, and raises a worker's error if it would only repeat."""
-    for kind, content in map(pickle.loads, ray.get(foreman.collect.remote())):
-        if kind == "log":
-            log.log(content[0], "%s", content[1], extra=content[2])
-        else:
-            seen[kind].append(content)
-    for error in seen["error"]:
-        lasting = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
-        if lasting or isinstance(error, SagepipeError | PermissionError):
-            raise error
-
-
-def _why_lost(errors: list[Exception]) -> str:
-    """The others' collectives fail when one worker dies, which is no news."""
-    own = [error for error in errors if not re.search("gloo|nccl", str(error), re.IGNORECASE)]
-    if not own:
-        return "A worker or its machine died."
-    return f"A worker failed ({type(own[0]).__name__}: {str(own[0]).partition(chr(10))[0][:200]})."
+def _last_errors(worker: WorkerState) -> str:
+    """What a dead worker wrote to standard error, if its machine still lives."""
+    nodes = [node for node in _nodes() if node["NodeID"] == worker.node]
+    read = ray.remote(num_cpus=0)(shipped.error_lines)
+    return "".join(filter(None, _ask_each(nodes, read, worker.error_file, seconds=_LOG_SECONDS).values()))
 
 
 def _not_provided(what: str, seconds: float) -> SagepipeError:

@@ -5,18 +5,31 @@ code arrives as bytes, which are opened only after `import sagepipe` has claimed
 as bytes too, since the processes that pass them on have made no such claim.
 """
 
+import contextlib
+import glob
 import importlib
 import importlib.util
 import logging
 import os
 import pickle
+import queue
+import re
+import socket
 import sys
 import tempfile
+import threading
+import time
 import traceback
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import ray
+
+# A worker may spend hours on a cold cache while the others wait. The driver's watch ends a wait that leads nowhere.
+_COLLECTIVE_TIMEOUT_SECONDS = 24 * 3600
+_FAILED = "The driver has been sent this error."
 
 
 @dataclass(frozen=True)
@@ -50,26 +63,52 @@ def check(modules: list[str], find_missing_file: Parcel) -> str | None:
     return missing and f"does not see {missing}. Use storage that all machines share, such as S3."
 
 
+def error_lines(pattern: str) -> str:
+    """The lines that tell of an error near the end of a worker's log, where NCCL's watchdog says why it aborts."""
+    lines = [line for path in glob.glob(pattern) for line in Path(path).read_text(errors="replace").splitlines()]
+    telling = [line.strip()[:500] for line in lines[-300:] if re.search(r"(?i)error|nccl|what\(\)|\*\*\* SIG", line)]
+    return "\n".join(telling[:5])
+
+
+@dataclass(frozen=True)
+class Launch:
+    parcel: Parcel
+    workers: int
+    threads: int
+    gpu: bool
+    beat_seconds: float  # how often each worker says where it is
+    name: str | None  # for Ray's dashboard, on a cluster that may have one
+
+
 class Foreman:
     """An actor that runs one Ray Train job and keeps its workers' messages. Killing it ends the job."""
 
     def __init__(self) -> None:
         self._messages: list[bytes] = []
 
-    def fit(self, parcel: Parcel, workers: int, threads: int, gpu: bool, timeout: int) -> None:
-        from ray.train import RunConfig, ScalingConfig
-        from ray.train.torch import TorchConfig, TorchTrainer
+    def fit(self, launch: Launch) -> tuple[str, dict[int, str]] | None:
+        """None if the job succeeded. Else Ray's message, and what it knows of each worker that died, by rank."""
+        from ray.train import RunConfig, ScalingConfig, TrainingFailedError
+        from ray.train.torch import TorchTrainer
 
-        foreman = ray.get_runtime_context().current_actor
-        os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.25")
+        context = ray.get_runtime_context()
+        foreman, resources = context.current_actor, {"CPU": launch.threads}
+        os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.2")  # Ray takes one epoch's report at each check
+        os.environ.setdefault("RAY_TRAIN_ENABLE_STATE_TRACKING", "1" if launch.name else "0")
+        name = launch.name and f"sagepipe-{launch.name}-{time.strftime('%Y%m%d-%H%M%S')}"
         # Checkpoints are ours, so that a run without Ray has them too. Ray Train keeps only its own notes here.
-        with tempfile.TemporaryDirectory(prefix="train-", dir=ray.get_runtime_context().get_temp_dir()) as notes:
-            TorchTrainer(
-                lambda: _work(parcel, foreman, threads, gpu),
-                scaling_config=ScalingConfig(num_workers=workers, use_gpu=gpu, resources_per_worker={"CPU": threads}),
-                torch_config=TorchConfig(backend="nccl" if gpu else "gloo", timeout_s=timeout),
-                run_config=RunConfig(storage_path=notes),
-            ).fit()
+        with tempfile.TemporaryDirectory(prefix="train-", dir=context.get_temp_dir()) as notes:
+            try:
+                TorchTrainer(
+                    lambda: _work(launch, foreman),
+                    scaling_config=ScalingConfig(launch.workers, use_gpu=launch.gpu, resources_per_worker=resources),
+                    torch_config=_torch_config(launch, foreman),
+                    run_config=RunConfig(name=name, storage_path=notes),
+                ).fit()
+            except TrainingFailedError as error:
+                failures = getattr(error, "worker_failures", {}).items()
+                return str(error), {rank: str(cause) for rank, cause in failures if _FAILED not in str(cause)}
+        return None
 
     def post(self, message: bytes) -> None:
         self._messages.append(message)
@@ -78,41 +117,112 @@ class Foreman:
         return [self._messages.pop(0) for _ in range(len(self._messages))]
 
 
+def _torch_config(launch: Launch, foreman: Any) -> Any:
+    """Ray's own set-up of the process group, with `_prepare` run on every worker before it."""
+    from ray.train.torch import TorchConfig
+
+    class Backend(TorchConfig().backend_cls):  # type: ignore[misc]
+        def on_start(self, worker_group: Any, config: Any) -> None:
+            worker_group.execute(_prepare, launch, foreman)
+            super().on_start(worker_group, config)
+
+    class Config(TorchConfig):
+        backend_cls = Backend
+
+    return Config(backend="nccl" if launch.gpu else "gloo", timeout_s=_COLLECTIVE_TIMEOUT_SECONDS)
+
+
+def _prepare(launch: Launch, foreman: Any) -> None:
+    """CUDA, NCCL and gloo each read their variables once, so these are set before any of them starts."""
+    import psutil
+
+    address = ray.util.get_node_ip_address()
+    for interface, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            # gloo would bind to what the host's name resolves to, which on Debian and Ubuntu is 127.0.1.1.
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    if not launch.gpu:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a GPU that Ray did not give us is another job's
+        return
+    os.environ.setdefault("NCCL_DEBUG", "WARN")
+    with _posting_errors(foreman):
+        launch.parcel.open()
+        importlib.import_module("pipeline.device").require_gpu()  # this machine may have come after the driver's checks
+
+
 def _post(foreman: Any, kind: str, content: Any = None) -> None:
-    ray.get(foreman.post.remote(ray.cloudpickle.dumps((kind, content))))
+    ray.get(foreman.post.remote(ray.cloudpickle.dumps((kind, ray.train.get_context().get_world_rank(), content))))
+
+
+@contextlib.contextmanager
+def _posting_errors(foreman: Any) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # The error itself lets the driver tell a bad input from a lost machine. Its text serves if it does not travel.
+        itself = None
+        with contextlib.suppress(Exception):
+            itself = ray.cloudpickle.dumps(error)
+        _post(foreman, "error", (f"{type(error).__name__}: {error}", itself))
+        # Ray Train's controller would import the error's class.
+        raise RuntimeError(f"{_FAILED}\n{traceback.format_exc()}") from None
 
 
 class _Forward(logging.Handler):
-    def __init__(self, foreman: Any) -> None:
+    """Sends a worker's log to the driver, and its epochs to Ray Train."""
+
+    def __init__(self, foreman: Any, first: bool, report: bool) -> None:
         super().__init__()
-        self._foreman = foreman
+        self._foreman, self._first, self._report = foreman, first, report
+        self.records = 0
+        self.epochs: queue.Queue[dict[str, float]] = queue.Queue()
+        threading.Thread(target=self._report_epochs, daemon=True).start()
 
     def emit(self, record: logging.LogRecord) -> None:
+        self.records += 1
         extra = {"progress": record.progress} if hasattr(record, "progress") else {}
-        _post(self._foreman, "log", (record.levelno, record.getMessage(), extra))
+        if self._first or not extra:
+            _post(self._foreman, "log", (record.levelno, record.getMessage(), extra))
+        if self._report and hasattr(record, "metrics"):
+            self.epochs.put(record.metrics)
+
+    def _report_epochs(self) -> None:
+        """On a thread of its own, because a report waits for all workers and for Ray's controller."""
+        while True:
+            with contextlib.suppress(ray.exceptions.RayError):  # the job is ending, and has its own error to tell
+                ray.train.report(self.epochs.get())
+            self.records += 1
+            self.epochs.task_done()
 
 
-def _work(parcel: Parcel, foreman: Any, threads: int, gpu: bool) -> None:
+def _beat(foreman: Any, seconds: float, thread: int, forward: _Forward, ended: threading.Event) -> None:
+    """Says where the working `thread` is, and how much it has logged, so that the driver can tell slow from stuck."""
+    while not ended.wait(seconds):
+        stack = traceback.extract_stack(sys._current_frames()[thread])
+        places = [f"{frame.name} ({os.path.basename(frame.filename)}:{frame.lineno})" for frame in reversed(stack)]
+        _post(foreman, "beat", (forward.records, places))
+
+
+def _work(launch: Launch, foreman: Any) -> None:
     import torch
-    from ray.train.torch import get_device
 
-    if gpu:
-        torch.cuda.set_device(get_device())
-    else:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a GPU that Ray did not give us is another job's
-
-    first = torch.distributed.get_rank() == 0
+    context, first = ray.get_runtime_context(), torch.distributed.get_rank() == 0
+    forward, ended = _Forward(foreman, first, bool(launch.name)), threading.Event()
     log = logging.getLogger("sagepipe")
-    log.handlers = [_Forward(foreman) if first else logging.NullHandler()]
+    log.handlers = [forward]
     log.setLevel(logging.INFO)
     log.propagate = False
-    torch.set_num_threads(threads)
-    _post(foreman, "started")
+    torch.set_num_threads(launch.threads)
+    logs = glob.escape(os.path.join(context.get_temp_dir(), context.get_session_name(), "logs"))
+    _post(
+        foreman, "started", (socket.gethostname(), context.get_node_id(), f"{logs}/worker-{context.get_worker_id()}-*")
+    )
+    beating = foreman, launch.beat_seconds, threading.get_ident(), forward, ended
+    threading.Thread(target=_beat, args=beating, daemon=True).start()
     try:
-        result = parcel.open()()
-    except Exception as error:
-        # As the error itself, so that the driver can tell a bad input from a lost machine.
-        _post(foreman, "error", error)
-        raise RuntimeError(traceback.format_exc()) from None  # Ray Train's controller would import its class
-    if first:
-        _post(foreman, "result", result)
+        with _posting_errors(foreman):
+            result = launch.parcel.open()()
+        forward.epochs.join()
+    finally:
+        ended.set()
+    _post(foreman, "result", result if first else None)

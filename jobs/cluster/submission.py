@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import shlex
@@ -43,6 +44,7 @@ class Submission:
     words: list[str]
     settings_file: bytes | None
     paths: list[str]  # local ones, which the cluster must have too
+    own_code: Path | None = None  # the module or package of --layer, if it is in the working directory
 
     @classmethod
     def of(cls, command: Sequence[str]) -> "Submission":
@@ -61,7 +63,7 @@ class Submission:
                 else word
                 for flag, word in zip(["", *words], words, strict=False)
             ]
-        return cls(words, settings_file, list(_local_paths(request)))
+        return cls(words, settings_file, list(_local_paths(request)), _own_code(getattr(request, "layer", None)))
 
     @property
     def fingerprint(self) -> str:
@@ -71,10 +73,15 @@ class Submission:
     def packed(self) -> Iterator[dict[str, Any]]:
         """The arguments of Ray's `submit_job`."""
         root = Path(__file__).parents[2]
+        copy_package = functools.partial(shutil.copytree, ignore=shutil.ignore_patterns("__pycache__"))
         with tempfile.TemporaryDirectory() as folder:
             for package in _CODE:
-                shutil.copytree(root / package, Path(folder, package), ignore=shutil.ignore_patterns("__pycache__"))
+                copy_package(root / package, Path(folder, package))
             shutil.copy(root / "sagepipe.py", folder)
+            if self.own_code:
+                (copy_package if self.own_code.is_dir() else shutil.copy)(
+                    self.own_code, Path(folder, self.own_code.name)
+                )
             if self.settings_file is not None:
                 Path(folder, _SETTINGS_FILE).write_bytes(self.settings_file)
             yield {
@@ -82,6 +89,15 @@ class Submission:
                 "runtime_env": {"working_dir": folder, "env_vars": {PATHS: json.dumps(self.paths)}},
                 "metadata": {"sagepipe": self.fingerprint},
             }
+
+
+def _own_code(layer: str | None) -> Path | None:
+    if not layer:
+        return None
+    name = layer.partition(":")[0].partition(".")[0]
+    if name in (*_CODE, "sagepipe"):
+        raise InputError(f"--layer {layer}: sagepipe has a module named {name} itself. Rename yours.")
+    return next((path for path in (Path(f"{name}.py"), Path(name)) if path.exists()), None)
 
 
 def _local_paths(request: Any) -> Iterator[str]:

@@ -53,17 +53,15 @@ def _version(name: str) -> str | None:
 def _devices(request: DoctorRequest, fixes: list[str]) -> Result:
     import torch
 
+    from pipeline.device import gpu_obstacle
     from pipeline.sampling.choice import choose_sampler
     from pipeline.stores.cache import Cache
 
     gpus = [torch.cuda.get_device_properties(number) for number in range(torch.cuda.device_count())]
-    if not gpus and (request.device == "cuda" or shutil.which("nvidia-smi")):
-        fixes.append(
-            "torch finds no GPU: check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
-            if torch.version.cuda
-            else "this torch is a CPU build: install a CUDA build, as https://pytorch.org/get-started shows"
-        )
-    device = torch.device("cuda" if gpus and request.device != "cpu" else "cpu")
+    obstacle = gpu_obstacle()
+    if obstacle and (gpus or request.device == "cuda" or shutil.which("nvidia-smi")):
+        fixes.append(f"this torch {obstacle}")
+    device = torch.device("cpu" if obstacle or request.device == "cpu" else "cuda")
     sampler, cache = choose_sampler("auto", device), Cache(request).folder
     return {
         "memory_gb": round(machine_memory() / 1e9, 1),

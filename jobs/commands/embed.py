@@ -13,17 +13,20 @@ from partitioning.errors import InputError
 from partitioning.manifest import fingerprint, read_manifest
 from partitioning.settings import Location, about
 from partitioning.storage import Folder
-from pipeline.settings import WorkerSettings
+from pipeline.settings import LayerSettings, WorkerSettings
 
 if TYPE_CHECKING:
     from pipeline.inference.order import Order
 
 
 @dataclass(frozen=True, kw_only=True)
-class Embedding(LaunchSettings, OutputSettings, WorkerSettings):
+class Embedding(LaunchSettings, OutputSettings, WorkerSettings, LayerSettings):
     predictions: bool = field(default=False, metadata=about("Add each node's predicted label and probabilities."))
 
     def check_model(self, folder: Folder, model: dict[str, Any]) -> None:
+        from pipeline.model.fit import check_layer_named
+
+        check_layer_named(self.layer, folder, model)
         if self.predictions and not model["classes"]:
             raise InputError(
                 f"--predictions needs a model that learnt from labels, and {folder} did not. Leave it out."
@@ -106,7 +109,7 @@ def fill(order: "Order", request: Embedding, launcher: Launcher, urls: list[str]
 
     work = functools.partial(_on_worker, order, request.on_workers())
     if order.only is None:
-        launcher.gang(work, request.device, urls)
+        launcher.gang(work, request.device, urls, "embed")
     else:
         run_here(work, request.threads)
     if order.rotation is not None:

@@ -11,6 +11,7 @@ from jobs.job import Result, job, timed
 from partitioning.errors import InputError
 from partitioning.settings import Location, PartitionSettings, about
 from partitioning.storage import Folder
+from pipeline.settings import TrainSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +33,7 @@ def run(request: RunRequest) -> Result:
     graph, model, settings = out / "graph", out / "model", request.subset(PartitionSettings)
     result: Result = {"path": out.url}
     with Launcher(request) as launcher:
-        launcher.check(request.device)
+        launcher.check(request.device, settings=request.subset(TrainSettings))
         for name, make in {
             "partition": lambda: make_graph(request.find(), graph, settings, request, launcher),
             "train": lambda: make_model(graph, model, request, launcher),

@@ -25,6 +25,7 @@ class Training(LaunchSettings, OutputSettings, WorkerSettings, TrainSettings):
         default=None, metadata=about("Go on from this model's weights, in its shape.", metavar="MODEL")
     )
     no_report: bool = field(default=False, metadata=about("Write no report.html, and fit no baselines for it."))
+    no_cuda_graph: bool = field(default=False, metadata=about("On a GPU, launch a step's kernels one by one."))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +40,8 @@ def train(request: TrainRequest) -> Result:
 
     Examples:
       sagepipe train --graph graph --out model
-      sagepipe train --graph graph --out model --workers 4 --batch-size 2048 --class-weight balanced
+      sagepipe train --graph graph --out model --workers 4 --batch-size-per-worker 512 --class-weight balanced
+      sagepipe train --graph graph --out model --layer dgl.nn:GATConv --layer-options '{num_heads: 4}'
     """
     with Launcher(request) as launcher:
         return make_model(Folder(request.graph), Folder(request.out), request, launcher)
@@ -61,12 +63,20 @@ def make_model(graph_folder: Folder, out: Folder, request: Training, launcher: L
     origins = {"graph": graph.fingerprint, "init_from": start and start[1]["fingerprint"]}
     made_from = {"graph": graph.fingerprint, "--init-from": origins["init_from"]} | settings.changed(TrainSettings)
     order = TrainOrder(
-        graph, out, settings, fingerprint(made_from), request.checkpoint_seconds, start, not request.no_report
+        graph,
+        out,
+        settings,
+        fingerprint(made_from),
+        request.checkpoint_seconds,
+        start,
+        not request.no_report,
+        not request.no_cuda_graph,
     )
 
     def make() -> dict[str, Any]:
         restarts, work = launcher.restarts, functools.partial(_on_worker, order, request.on_workers())
-        content, embedded = launcher.gang(work, request.device, shared(out, graph.folder))
+        useful_gpus = functools.partial(order.useful_gpus, request)
+        content, embedded = launcher.gang(work, request.device, shared(out, graph.folder), "train", useful_gpus)
         content |= {key: graph.manifest[key] for key in ("tables", "feature_widths")}
         content |= origins | {"restarts": launcher.restarts - restarts}
         write_metrics(out, content)

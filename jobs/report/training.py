@@ -16,9 +16,10 @@ def write_metrics(out: Folder, model: dict[str, Any]) -> None:
 def write_report(out: Folder, model: dict[str, Any], embedded: Map) -> None:
     from jobs.report import figures
 
-    lead = "{aggregator} aggregator, fanouts {fanouts}, {dim} wide. ".format(
-        **model["settings"]
-    ) + "Objective: {objective}. Workers: {workers}, on {device}, with the {sampler} sampler.".format(**model)
+    settings = model["settings"]
+    lead = f"{settings['layer']} layers" if settings["layer"] else f"{settings['aggregator']} aggregator"
+    lead += ", fanouts {fanouts}, {dim} wide. ".format(**settings)
+    lead += "Objective: {objective}. Workers: {workers}, on {device}, with the {sampler} sampler.".format(**model)
     sections = [
         figures.curves(model),
         scores(model),

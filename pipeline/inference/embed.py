@@ -12,8 +12,9 @@ from pipeline.inference.neighbourhood import infer_some
 from pipeline.inference.order import Order
 from pipeline.inference.spread import Spread
 from pipeline.inference.writer import Writer
+from pipeline.model.imported import check_layer_device
 from pipeline.model.saved import Model
-from pipeline.settings import WorkerSettings
+from pipeline.settings import TrainSettings, WorkerSettings
 from pipeline.stores.placement import explaining_out_of_memory
 from pipeline.stores.view import View
 from pipeline.training.labels import Classes
@@ -27,6 +28,7 @@ def embed(order: Order, settings: WorkerSettings) -> None:
     """Every worker runs this. Files that an earlier try finished are kept."""
     graph, model = order.graph, Model.load(order.model_folder, order.model)
     worker = Worker.join(graph, settings, model.network.dim)
+    check_layer_device(TrainSettings(**order.model["settings"]), worker.device)
     classes = Classes.of_model(order.model) if order.predictions else None
     writer = Writer(graph, order.out, classes, order.rotation, order.finite_only)
     unwritten = set(order.describe()["files"]) - set(order.out.names())

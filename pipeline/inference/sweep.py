@@ -24,6 +24,7 @@ Rows = Callable[[slice], Tensor]
 
 _CHUNK_VALUES = {"cpu": 1 << 21, "cuda": 1 << 26}
 _SAMPLED_CHUNKS = 16  # the rows of a sample come this many chunks at a time
+_MESSAGE_BYTES = {"cpu": 1 << 32, "cuda": 1 << 30}  # large, since the fewer chunks, the less often a row is fetched
 _BLOCK_BYTES = 1 << 30
 _EDGES_PER_STRIPE = 1 << 25
 
@@ -87,13 +88,35 @@ class Sweep:
         fanout = min(fanout, max(self.group.sizes(self.adjacency.max_degree())) or 1)
         out = self.scratch.zeros(self.nodes, width)
         chunks = list(self.chunks(max(table.shape[1] * fanout // _SAMPLED_CHUNKS, 1)))
-        for rows in chunks + [slice(0, 0)] * (max(self.group.sizes(len(chunks))) - len(chunks)):
+        for rows in self._in_step(chunks):
             block = lasting_sample(self.adjacency, rows, self.edges(rows), keys, fanout)
             mask = block.mask()
             wanted, places = block.index[mask].unique(return_inverse=True)
             block.index.masked_scatter_(mask, places)
             out[rows] = function(self.owners.fetch(table, wanted).to(self.device), block.to(self.device))
         return self.read(out)
+
+    def over_neighbours(self, function: Callable[[Tensor, Adjacency], Tensor], table: Tensor, width: int) -> Rows:
+        """`function(rows, lists)` for a few nodes at a time, with all their neighbours.
+
+        `rows` are those nodes' own, and then their neighbours', fetched from their owners. `lists` index them. A chunk
+        is sized so that a message for each of its edges would fit in memory, but it never splits one node's edges.
+        """
+        graph, out = self.adjacency, self.scratch.zeros(self.nodes, width)
+        budget = min(_MESSAGE_BYTES[self.device.type], self.scratch.memory // 2)
+        costs = graph.indptr.cpu() + torch.arange(self.nodes + 1)
+        marks = torch.arange(0, int(costs[-1]), max(budget // (4 * max(table.shape[1], width)), 1))
+        bounds = sorted({*torch.searchsorted(costs, marks).tolist(), self.nodes})
+        for rows in self._in_step([slice(*pair) for pair in itertools.pairwise(bounds)]):
+            lists = graph.of(range(graph.first + rows.start, graph.first + rows.stop))
+            wanted, places = lists.indices.unique(return_inverse=True)
+            h = torch.cat([self.read(table)(rows), self.owners.fetch(table, wanted.long()).to(self.device)])
+            out[rows] = function(h, Adjacency(0, lists.indptr, places + lists.nodes, lists.weights).to(self.device))
+        return self.read(out)
+
+    def _in_step(self, chunks: list[slice]) -> list[slice]:
+        """`chunks`, and then empty ones, so that all workers fetch equally often."""
+        return chunks + [slice(0, 0)] * (max(self.group.sizes(len(chunks))) - len(chunks))
 
     def edges(self, rows: slice | None = None) -> Iterator[tuple[slice, Tensor]]:
         """The edges that lead to `rows`, or all, in pieces, each with the row that each edge leads to."""

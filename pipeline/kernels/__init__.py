@@ -12,7 +12,11 @@ from pipeline.kernels import plain
 
 
 class Triton:
-    """Triton's kernels, until one of them fails to load or compile. From then on, the plain ones."""
+    """Triton's kernels, until one of them fails to load or compile. From then on, the plain ones.
+
+    The plain kernel repeats the call that failed. So no function of `gpu` may change its arguments before its last
+    launch.
+    """
 
     def __init__(self) -> None:
         self.failed = False

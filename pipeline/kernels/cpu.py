@@ -1,5 +1,6 @@
 """The kernels of `plain`, compiled by numba for the CPU. They run on as many threads as torch does."""
 
+import functools
 from typing import Any
 
 import numba
@@ -11,6 +12,9 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from partitioning.keys import GOLDEN, MIX_1, MIX_2
+from pipeline.kernels import plain
+
+mix, shares, normalize = plain.mix, plain.shares, plain.normalize  # these gain from fusing only on a GPU
 
 _LINE = 64  # bytes in a cache line
 _NODES_PER_TASK = 64
@@ -80,6 +84,9 @@ def pick(nodes: Tensor, degrees: Tensor, fanout: int, key: Tensor) -> Tensor:
     _threads()
     _pick(picks.numpy(), _array(nodes), _array(degrees), int(key))
     return picks
+
+
+sample = functools.partial(plain.sample, pick=pick)
 
 
 @_kernel

@@ -1,5 +1,9 @@
-"""The kernels of `plain` in Triton, for CUDA. Offsets are 64-bit, and no sum uses atomics, so results repeat."""
+"""The kernels of `plain` in Triton, for CUDA. Offsets are 64-bit, and no sum uses atomics, so results repeat.
 
+A launch costs a GPU more than a small operation does, so the chains of small ones in a step are fused here too.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,13 +15,22 @@ from partitioning import keys
 from pipeline.kernels import plain
 
 EDGES_PER_SEGMENT = 1024  # the most that one program reads, so that a hub holds up no other node
-_WIDEST_PICK = 256  # a node's picks stay in registers
+_WIDEST_SAMPLE = 256  # a node's picks stay in registers
 _GOLDEN, _MIX_1, _MIX_2 = (tl.constexpr(value) for value in (keys.GOLDEN, keys.MIX_1, keys.MIX_2))
+_TINY, _SHORTEST = tl.constexpr(plain.TINY), tl.constexpr(plain.SHORTEST)
 
 
-def pick_constants(fanout: int) -> dict[str, Any]:
-    padded = triton.next_power_of_2(fanout)
-    return {"FANOUT": fanout, "DRAWS": padded, "NODES": min(1024 // padded, 128)}
+def tile_constants(width: int) -> dict[str, Any]:
+    """For a kernel whose programs each hold a few whole rows."""
+    padded = triton.next_power_of_2(width)
+    return {"WIDTH": width, "COLUMNS": padded, "ROWS": min(max(1024 // padded, 1), 128)}
+
+
+def _over_rows(kernel: Any, shape: Sequence[int], *arguments: Any, **flags: bool) -> None:
+    """Launches such a kernel over a matrix of `shape`."""
+    count, constants = shape[0], tile_constants(shape[1])
+    if count:
+        kernel[(triton.cdiv(count, constants["ROWS"]),)](*arguments, count, **flags, **constants)
 
 
 def row_constants(width: int) -> dict[str, Any]:
@@ -32,33 +45,119 @@ def _mix(x: tl.tensor) -> tl.tensor:
     return x ^ (x >> 31)
 
 
-def pick(nodes: Tensor, degrees: Tensor, fanout: int, key: Tensor) -> Tensor:
-    if fanout > _WIDEST_PICK or not len(nodes):
-        return plain.pick(nodes, degrees, fanout, key)
-    picks, constants = nodes.new_empty(len(nodes), fanout), pick_constants(fanout)
-    grid = (triton.cdiv(len(nodes), constants["NODES"]),)
-    pick_kernel[grid](picks, nodes.contiguous(), degrees.contiguous(), key, len(nodes), **constants)
-    return picks
+def mix(x: Tensor) -> Tensor:
+    out = x.new_empty(x.shape)
+    if x.numel():
+        mix_kernel[(triton.cdiv(x.numel(), 1024),)](out, x.contiguous(), x.numel(), VALUES=1024)
+    return out
 
 
 @triton.jit
-def pick_kernel(
-    picks: tl.tensor, nodes: tl.tensor, degrees: tl.tensor, key: tl.tensor, count: tl.tensor,
-    FANOUT: tl.constexpr, DRAWS: tl.constexpr, NODES: tl.constexpr,
+def mix_kernel(out: tl.tensor, x: tl.tensor, count: tl.tensor, VALUES: tl.constexpr) -> None:
+    i = tl.program_id(0).to(tl.int64) * VALUES + tl.arange(0, VALUES)
+    mixed = _mix(tl.load(x + i, mask=i < count, other=0).to(tl.uint64, bitcast=True))
+    tl.store(out + i, mixed.to(tl.int64, bitcast=True), mask=i < count)
+
+
+def sample(
+    nodes: Tensor, fanout: int, key: Tensor, first: int, indptr: Tensor, indices: Tensor, weights: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    if fanout > _WIDEST_SAMPLE:
+        return plain.sample(nodes, fanout, key, first, indptr, indices, weights)
+    index, counts = nodes.new_empty(len(nodes), fanout), nodes.new_empty(len(nodes))
+    taken = None if weights is None else weights.new_empty(index.shape)
+    arguments = index, counts, taken, nodes.contiguous(), key, first, indptr, indices, weights, len(indices) - 1
+    _over_rows(sample_kernel, index.shape, *arguments, WEIGHTED=weights is not None)
+    return index, counts, taken
+
+
+@triton.jit
+def sample_kernel(
+    index: tl.tensor, counts: tl.tensor, taken: tl.tensor, nodes: tl.tensor, key: tl.tensor, first: tl.tensor,
+    indptr: tl.tensor, indices: tl.tensor, weights: tl.tensor, last_edge: tl.tensor, count: tl.tensor,
+    WEIGHTED: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    i = tl.program_id(0).to(tl.int64) * NODES + tl.arange(0, NODES)
-    degree = tl.load(degrees + i, mask=i < count, other=0)
-    stream = _mix((tl.load(nodes + i, mask=i < count, other=0) ^ tl.load(key)).to(tl.uint64, bitcast=True))
-    draws = tl.arange(0, DRAWS)[None, :]
-    chosen = tl.full((NODES, DRAWS), -1, tl.int32)
-    for draw in range(FANOUT):
-        last = tl.maximum(degree - FANOUT, 0) + draw
+    i = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    node = tl.load(nodes + i, mask=i < count, other=0)
+    start = tl.load(indptr + (node - first), mask=i < count, other=0)
+    degree = tl.load(indptr + (node - first) + 1, mask=i < count, other=0) - start
+    stream = _mix((node ^ tl.load(key)).to(tl.uint64, bitcast=True))
+    draws = tl.arange(0, COLUMNS)[None, :]
+    chosen = tl.full((ROWS, COLUMNS), -1, tl.int32)
+    for draw in range(WIDTH):
+        last = tl.maximum(degree - WIDTH, 0) + draw
         place = (((_mix(stream) >> 32).to(tl.int64) * (last + 1)) >> 32).to(tl.int32)
-        taken = tl.max((chosen == place[:, None]).to(tl.int32), 1) > 0
-        chosen = tl.where(draws == draw, tl.where(taken, last.to(tl.int32), place)[:, None], chosen)
+        repeats = tl.max((chosen == place[:, None]).to(tl.int32), 1) > 0
+        chosen = tl.where(draws == draw, tl.where(repeats, last.to(tl.int32), place)[:, None], chosen)
         stream += 1
-    chosen = tl.where(degree[:, None] > FANOUT, chosen, draws)
-    tl.store(picks + i[:, None] * FANOUT + draws, chosen.to(tl.int64), mask=(i[:, None] < count) & (draws < FANOUT))
+    edges = tl.minimum(start[:, None] + tl.where(degree[:, None] > WIDTH, chosen, draws), last_edge)
+    places, inside = i[:, None] * WIDTH + draws, (i[:, None] < count) & (draws < WIDTH)
+    tl.store(index + places, tl.load(indices + edges, mask=inside, other=0).to(tl.int64), mask=inside)
+    tl.store(counts + i, tl.minimum(degree, WIDTH), mask=i < count)
+    if WEIGHTED:
+        tl.store(taken + places, tl.load(weights + edges, mask=inside, other=0.0), mask=inside)
+
+
+def shares(counts: Tensor, fanout: int, weights: Tensor | None) -> Tensor:
+    if fanout > _WIDEST_SAMPLE:
+        return plain.shares(counts, fanout, weights)
+    out = counts.new_empty(len(counts), fanout, dtype=torch.float32)
+    weights = None if weights is None else weights.contiguous()
+    _over_rows(shares_kernel, out.shape, out, counts.contiguous(), weights, WEIGHTED=weights is not None)
+    return out
+
+
+@triton.jit
+def shares_kernel(
+    out: tl.tensor, counts: tl.tensor, weights: tl.tensor, count: tl.tensor,
+    WEIGHTED: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    i, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
+    places, counted = i[:, None] * WIDTH + columns, columns < tl.load(counts + i, mask=i < count, other=0)[:, None]
+    values = tl.load(weights + places, mask=counted, other=0.0) if WEIGHTED else counted.to(tl.float32)
+    totals = tl.maximum(tl.sum(values, 1), _TINY)[:, None]
+    tl.store(out + places, values / totals, mask=(i[:, None] < count) & (columns < WIDTH))
+
+
+def normalize(rows: Tensor, relu: bool) -> Tensor:
+    out: Tensor = _Normalize.apply(rows.contiguous(), relu)
+    return out
+
+
+class _Normalize(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, rows: Tensor, relu: bool) -> Tensor:
+        context.save_for_backward(rows)
+        context.relu, out = relu, torch.empty_like(rows, dtype=torch.float32)
+        _over_rows(normalize_kernel, rows.shape, out, rows, None, RELU=relu, BACKWARD=False)
+        return out
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (rows,) = context.saved_tensors
+        out = torch.empty_like(rows)
+        _over_rows(normalize_kernel, rows.shape, out, rows, gradient.contiguous(), RELU=context.relu, BACKWARD=True)
+        return out, None
+
+
+@triton.jit
+def normalize_kernel(
+    out: tl.tensor, rows: tl.tensor, gradients: tl.tensor, count: tl.tensor,
+    RELU: tl.constexpr, BACKWARD: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    i, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
+    places, inside = i[:, None] * WIDTH + columns, (i[:, None] < count) & (columns < WIDTH)
+    x = tl.load(rows + places, mask=inside, other=0.0).to(tl.float32)
+    if RELU:
+        x = tl.where(x < 0, 0.0, x)  # which keeps a NaN, so that it reaches the loss
+    lengths = tl.maximum(tl.sqrt(tl.sum(x * x, 1)), _SHORTEST)[:, None]
+    result = x / lengths
+    if BACKWARD:
+        gradient = tl.load(gradients + places, mask=inside, other=0.0)
+        result = (gradient - result * tl.sum(gradient * result, 1)[:, None]) / lengths
+        if RELU:
+            result = tl.where(x > 0, result, 0.0)
+    tl.store(out + places, result.to(out.dtype.element_ty), mask=inside)
 
 
 def sum_rows(table: Tensor, index: Tensor, shares: Tensor) -> Tensor:
@@ -115,9 +214,12 @@ def _fold(
     weights: Tensor | None,
     largest: bool,
 ) -> None:
-    """A node's first segment goes straight to `out`. A hub's others each make a row, and those are folded in turn."""
+    """A node's first segment goes straight to `out`. A hub's others each make a row, and those are folded in turn.
+
+    Only the last launch writes to `out`, so that one which fails to compile leaves it as it was.
+    """
     if not len(targets):
-        return
+        return None
     constants = row_constants(out.shape[1]) | {"WEIGHTED": weights is not None, "LARGEST": largest}
 
     def launch(into: Tensor, rows: Tensor, starts: Tensor, limits: Tensor) -> None:
@@ -125,16 +227,19 @@ def _fold(
         shares = table if weights is None else weights
         fold_kernel[grid](into, rows, starts, stops.minimum(limits), table, first, indices, shares, **constants)
 
-    launch(out, targets, begins, ends)
     hubs = (ends - begins > EDGES_PER_SEGMENT).nonzero().flatten()
-    if len(hubs):
-        further = (ends - begins - 1)[hubs] // EDGES_PER_SEGMENT
-        hub, stops = torch.repeat_interleave(further), further.cumsum(0)
-        rows = torch.arange(len(hub), device=out.device)
-        starts = begins[hubs][hub] + (1 + rows - (stops - further)[hub]) * EDGES_PER_SEGMENT
-        partial = out.new_full((len(rows), out.shape[1]), -torch.inf if largest else 0)
-        launch(partial, rows, starts, ends[hubs][hub])
-        _fold(out, targets[hubs], stops - further, stops, partial, 0, rows.int(), None, largest)
+    if not len(hubs):
+        return launch(out, targets, begins, ends)
+    further = (ends - begins - 1)[hubs] // EDGES_PER_SEGMENT
+    hub, stops = torch.repeat_interleave(further), further.cumsum(0)
+    rows = torch.arange(len(hub), device=out.device)
+    starts = begins[hubs][hub] + (1 + rows - (stops - further)[hub]) * EDGES_PER_SEGMENT
+    partial, rest = (out.new_full((len(each), out.shape[1]), -torch.inf if largest else 0) for each in (rows, hubs))
+    launch(partial, rows, starts, ends[hubs][hub])
+    _fold(rest, rows[: len(hubs)], stops - further, stops, partial, 0, rows.int(), None, largest)
+    launch(out, targets, begins, ends)
+    out[targets[hubs]] = (torch.maximum if largest else torch.add)(out[targets[hubs]], rest)
+    return None
 
 
 @triton.jit

@@ -3,11 +3,17 @@
 Shapes: N nodes, K a fanout, W a row's width, E edges.
 """
 
+from collections.abc import Callable
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from pipeline.hashing import below, mix
+from pipeline.hashing import below
+from pipeline.hashing import mix as mix
 
+TINY = torch.finfo(torch.float32).tiny
+SHORTEST = 1e-12  # a row shorter than this is divided by it, and not by its length
 _CHUNK_VALUES = 1 << 24
 
 
@@ -23,6 +29,39 @@ def pick(nodes: Tensor, degrees: Tensor, fanout: int, key: Tensor) -> Tensor:
         taken = (picks[:, :draw] == picks[:, draw, None]).any(1)
         picks[:, draw] = torch.where(taken, last[:, draw], picks[:, draw])
     return torch.where(degrees[:, None] > fanout, picks, draws)
+
+
+def sample(
+    nodes: Tensor,
+    fanout: int,
+    key: Tensor,
+    first: int,
+    indptr: Tensor,
+    indices: Tensor,
+    weights: Tensor | None,
+    pick: Callable[[Tensor, Tensor, int, Tensor], Tensor] = pick,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The sources [N, K] of the edges that `pick` chooses, how many of each row count, and the edges' weights.
+
+    Node `first + i` has the neighbours `indices[indptr[i] : indptr[i + 1]]`, and `indices` is not empty.
+    """
+    rows = nodes - first if first else nodes
+    starts = indptr[rows]
+    degrees = indptr[1:][rows] - starts
+    edges = (starts[:, None] + pick(nodes, degrees, fanout, key)).clamp_(max=len(indices) - 1)
+    return indices.take(edges).long(), degrees.clamp(max=fanout), None if weights is None else weights.take(edges)
+
+
+def shares(counts: Tensor, fanout: int, weights: Tensor | None) -> Tensor:
+    """[N, K]: the first `counts[i]` weights of row i, or ones, scaled to sum to one. The rest of the row is zero."""
+    mask = torch.arange(fanout, device=counts.device) < counts[:, None]
+    weights = mask.float() if weights is None else weights * mask
+    return weights / weights.sum(1, keepdim=True).clamp(min=TINY)
+
+
+def normalize(rows: Tensor, relu: bool) -> Tensor:
+    """[N, W] in float32: each row, after ReLU if `relu`, scaled to unit length. It has a gradient."""
+    return F.normalize(rows.float().relu() if relu else rows.float(), eps=SHORTEST)
 
 
 def sum_rows(table: Tensor, index: Tensor, shares: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from partitioning.storage import Folder
 from partitioning.tables.columns import listed
 from pipeline.settings import TrainSettings
 
-_SHAPE = ("aggregator", "fanouts", "dim", "lstm_dim", "degree_features", "feature_transform")
+_SHAPE: tuple[str, ...] = ("aggregator", "fanouts", "dim", "lstm_dim", "degree_features", "feature_transform")
 
 
 def check_fit(graph: Graph, folder: Folder, model: dict[str, Any]) -> None:
@@ -28,10 +28,28 @@ def check_fit(graph: Graph, folder: Folder, model: dict[str, Any]) -> None:
         )
 
 
+def check_layer_named(layer: str | None, folder: Folder, model: dict[str, Any]) -> None:
+    """Importing a module runs it. So a model's class is imported only if the user names it too."""
+    needed = model["settings"].get("layer")
+    if needed is None and layer is not None:
+        raise InputError(f"The model {folder} was not made with --layer. Leave that flag out.")
+    if layer != needed:
+        raise InputError(
+            f"The model {folder} was made with the layer {needed!r}, whose code would run. If you trust it, name it "
+            "again with --layer (in Python, layer=)."
+        )
+
+
 def continuing(settings: TrainSettings, folder: Folder, model: dict[str, Any]) -> TrainSettings:
     """`settings`, with the shape of the model that they go on from wherever they leave it at the default."""
     before, changed, inherited = TrainSettings(**model["settings"]), settings.changed(TrainSettings), {}
-    for name in _SHAPE:
+    shape = _SHAPE
+    if before.layer:
+        check_layer_named(settings.layer, folder, model)
+        shape += ("layer_options",)
+    elif settings.layer:  # a class may go on from one of our aggregators, if their tensors agree
+        shape = tuple(name for name in shape if name != "aggregator")
+    for name in shape:
         given, needed = getattr(settings, name), getattr(before, name)
         if flag(name) not in changed:
             inherited[name] = needed

@@ -15,11 +15,17 @@ class Layer(nn.Module):
 
     takes_weights = False  # of the edges
     reads_in_order = False  # so its samples are shuffled
+    may_draw = False  # from torch's own random generator, which each step must then seed
 
     def __init__(self, inputs: int, settings: TrainSettings) -> None:
         super().__init__()
         self.inputs, self.outputs = inputs, settings.dim
         self.working_width = 2 * self.outputs  # of the tables that `infer` makes
+
+    @property
+    def tensors(self) -> nn.Module:
+        """The module whose parameters and buffers are trained and saved, under their names in it."""
+        return self
 
     def forward(self, h: Tensor, block: Block) -> Tensor:
         """[S, I] to [N, O], over sampled neighbours."""

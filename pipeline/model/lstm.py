@@ -4,6 +4,7 @@ Shapes: as in `layer`, with K the fanout and H the LSTM's hidden size.
 """
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +25,7 @@ class Lstm(Layer):
         super().__init__(inputs, settings)
         self.hidden = settings.lstm_dim or inputs
         self.working_width = 5 * self.hidden
-        self.lstm = nn.LSTM(inputs, self.hidden)
+        self.lstm: Any = nn.LSTM(inputs, self.hidden)
         self.fc_neigh = Dense(self.hidden, self.outputs, bias=False)
         self.fc_self = Dense(inputs, self.outputs)
 
@@ -39,8 +40,7 @@ class Lstm(Layer):
 
     def _gates(self, h: Tensor) -> Tensor:
         """[S, 4H]: what each row adds to the gates, wherever in a sequence it comes."""
-        weight, bias = self.lstm.get_parameter("weight_ih_l0"), self.lstm.get_parameter("bias_ih_l0")
-        return linear(h, weight, bias + self.lstm.get_parameter("bias_hh_l0"))
+        return linear(h, self.lstm.weight_ih_l0, self.lstm.bias_ih_l0 + self.lstm.bias_hh_l0)
 
     def _read(self, gates: Tensor, block: Block) -> Tensor:
         """[N, H]: the last state of each node. The longest sequences go first, so that no padding is computed."""
@@ -51,7 +51,7 @@ class Lstm(Layer):
         ended = []
         for step in filter(len, steps):
             ended.append(state[len(step) :])
-            recurrent = linear(state[: len(step)], self.lstm.get_parameter("weight_hh_l0"), None)
+            recurrent = linear(state[: len(step)], self.lstm.weight_hh_l0, None)
             admit, keep, new, emit = (step + recurrent).chunk(4, 1)
             cell = keep.sigmoid() * cell[: len(step)] + admit.sigmoid() * new.tanh()
             state = emit.sigmoid() * cell.tanh()

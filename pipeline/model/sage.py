@@ -3,20 +3,22 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from partitioning.errors import InputError
 from partitioning.progress import track
-from pipeline.hashing import Keys, mix
+from pipeline import kernels
 from pipeline.inference.sweep import Rows, Sweep
 from pipeline.model.attention import Attention
 from pipeline.model.gcn import Gcn
+from pipeline.model.imported import ImportedLayer, check_layer_device
 from pipeline.model.layer import AveragingLayer, Layer
 from pipeline.model.lstm import Lstm
 from pipeline.model.mean import Mean
 from pipeline.model.meanpool import MeanPool
 from pipeline.model.pool import Pool
 from pipeline.sampling.batch import Batch, Recipe
+from pipeline.sampling.keys import Keys
 from pipeline.settings import TrainSettings
 
 AGGREGATORS: dict[str, type[Layer]] = {
@@ -29,13 +31,25 @@ AGGREGATORS: dict[str, type[Layer]] = {
 }
 
 
+def new_layer(inputs: int, settings: TrainSettings) -> Layer:
+    return (ImportedLayer if settings.layer else AGGREGATORS[settings.aggregator])(inputs, settings)
+
+
+def try_layer(settings: TrainSettings, device: torch.device) -> Layer:
+    """A small layer of the settings' kind. Making one refuses a --layer that cannot work, before any real work."""
+    with torch.random.fork_rng([]):
+        layer = new_layer(8, settings)
+    check_layer_device(settings, device)
+    return layer
+
+
 class Sage(nn.Module):
     def __init__(self, settings: TrainSettings, inputs: int, classes: int) -> None:
         super().__init__()
         self.fanouts, self.dim, self.dropout = settings.layer_fanouts, settings.dim, settings.dropout
         widths = [inputs] + [settings.dim] * (len(self.fanouts) - 1)
-        self.stack = [AGGREGATORS[settings.aggregator](width, settings) for width in widths]
-        self.layers = nn.ModuleList(self.stack)
+        self.stack = [new_layer(width, settings) for width in widths]
+        self.layers = nn.ModuleList(layer.tensors for layer in self.stack)
         self.head = nn.Linear(settings.dim, classes) if classes else None
 
     @property
@@ -46,7 +60,10 @@ class Sage(nn.Module):
     @torch.no_grad()
     def inherit(self, other: "Sage", classes: list[Any], its_classes: list[Any]) -> None:
         """Takes the layers of a network of the same shape, and its head's rows for the classes that both have."""
-        self.layers.load_state_dict(other.layers.state_dict())
+        try:
+            self.layers.load_state_dict(other.layers.state_dict())
+        except RuntimeError as error:
+            raise InputError(f"The tensors of --init-from do not fit --layer. {error}") from None
         rows = {name: row for row, name in enumerate(its_classes)}
         for row, name in enumerate(classes):
             if self.head and other.head and name in rows:
@@ -58,6 +75,8 @@ class Sage(nn.Module):
 
     def forward(self, batch: Batch, keys: Keys | None = None) -> Tensor:
         """The seeds' embeddings. `keys` turns dropout on."""
+        if self.training != (keys is not None):
+            self.train(keys is not None)
         h = batch.features
         for depth, (layer, block) in enumerate(zip(self.stack, batch.blocks, strict=True)):
             if depth == 0 and batch.means is not None:
@@ -73,6 +92,7 @@ class Sage(nn.Module):
     @torch.no_grad()
     def infer(self, h: Tensor, sweep: Sweep) -> Rows:
         """A collective: the embeddings of a worker's nodes, over all neighbours. Read them with gradients off."""
+        self.eval()
         for depth in track(range(len(self.stack)), "infer layers", len(self.stack)):
             rows = self._infer_layer(h, sweep, depth)
             if depth < len(self.stack) - 1:
@@ -85,11 +105,12 @@ class Sage(nn.Module):
         return lambda rows: self._activate(outputs(rows), depth)
 
     def _activate(self, h: Tensor, depth: int) -> Tensor:
-        return F.normalize(h.float() if depth == len(self.stack) - 1 else h.float().relu())
+        out: Tensor = kernels.on(h.device).normalize(h, depth < len(self.stack) - 1)
+        return out
 
 
 def keyed_dropout(h: Tensor, nodes: Tensor, key: Tensor, rate: float) -> Tensor:
     """Dropout whose mask belongs to the node, so that it does not matter which worker has it."""
-    words = torch.arange(-(-h.shape[1] // 4), device=h.device)
+    words, mix = torch.arange(-(-h.shape[1] // 4), device=h.device), kernels.on(h.device).mix
     draws = mix(mix(nodes ^ key)[:, None] + words).view(torch.int16)[:, : h.shape[1]]  # four from each hash
     return h * (draws >= round(rate * 2**16) - 2**15) / (1 - rate)

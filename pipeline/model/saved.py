@@ -6,6 +6,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from partitioning.errors import InputError
 from partitioning.storage import Folder
 from pipeline.model.sage import Sage
 from pipeline.model.weights import PROFILE, WEIGHTS, read_weights, weights_fingerprint
@@ -24,16 +25,22 @@ class Model:
         """Writes the weights, and returns their fingerprint."""
         tensors = {"input.mean": self.scaler.mean, "input.scale": self.scaler.scale, PROFILE: self.profile}
         tensors |= self.network.state_dict()
-        data = safetensors.torch.save({name: tensor.cpu().clone() for name, tensor in tensors.items()})
+        data = safetensors.torch.save(
+            {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+        )
         folder.write(WEIGHTS, data)
         return weights_fingerprint(data)
 
     @classmethod
     def load(cls, folder: Folder, manifest: dict[str, Any]) -> "Model":
+        """This imports the class of a model made with --layer, so the caller must have called `check_layer_named`."""
         tensors = safetensors.torch.load(read_weights(folder, manifest))
         profile = tensors.pop(PROFILE)
         scaler = Scaler(Encoding(**manifest["encoding"]), tensors.pop("input.mean"), tensors.pop("input.scale"))
         with torch.random.fork_rng([]):
             network = Sage(TrainSettings(**manifest["settings"]), len(scaler.mean), len(manifest["classes"] or ()))
-        network.load_state_dict(tensors)
+        try:
+            network.load_state_dict(tensors)
+        except RuntimeError as error:
+            raise InputError(f"The tensors of {folder} no longer fit its --layer. {error}") from None
         return cls(network, scaler, profile)

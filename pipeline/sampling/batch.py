@@ -4,19 +4,26 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from pipeline.hashing import Keys
 from pipeline.sampling.block import Block
+from pipeline.sampling.keys import Keys
 from pipeline.stores.store import Store
 
 
 @dataclass(frozen=True)
-class Batch:
+class Sample:
     """Lists run from the input layer to the output. A layer's own nodes are the first rows of its input."""
 
     nodes: list[Tensor]  # those that each layer computes; the last are the seeds
     blocks: list[Block]
-    features: Tensor
-    means: Tensor | None  # of the first layer's neighbours; if given, `features` has that layer's own nodes alone
+    inputs: Tensor  # the nodes whose own features the first layer reads
+
+
+@dataclass(frozen=True)
+class Batch(Sample):
+    """A sample with its features."""
+
+    features: Tensor  # of `inputs`
+    means: Tensor | None  # of the first layer's neighbours; if given, `inputs` are that layer's own nodes alone
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,9 @@ class Recipe:
     shuffled: bool = False
 
     def load(self, store: Store, seeds: Tensor, keys: Keys) -> Batch:
+        return self.read(store, self.sample(store, seeds, keys))
+
+    def sample(self, store: Store, seeds: Tensor, keys: Keys) -> Sample:
         nodes = seeds
         layers: list[Tensor] = []
         blocks: list[Block] = []
@@ -37,9 +47,13 @@ class Recipe:
             if self.shuffled:
                 block = block.shuffle(nodes, keys.order[layer])
             layers.insert(0, nodes)
-            if layer == 0 and self.means_suffice:
-                # The outer hop is most of a batch. Reduced straight from the table, it is never copied or relabelled.
-                return Batch(layers, [block, *blocks], store.gather(nodes), store.reduce(block))
-            nodes, block = block.unroll(nodes) if self.fixed_shapes else block.relabel(nodes)
+            # The outer hop is most of a batch. Reduced straight from the table, it is never copied or relabelled.
+            if layer > 0 or not self.means_suffice:
+                nodes, block = block.unroll(nodes) if self.fixed_shapes else block.relabel(nodes)
             blocks.insert(0, block)
-        return Batch(layers, blocks, store.gather(nodes), None)
+        return Sample(layers, blocks, nodes)
+
+    def read(self, store: Store, sample: Sample) -> Batch:
+        features = store.gather(sample.inputs)
+        means = store.reduce(sample.blocks[0]) if self.means_suffice else None
+        return Batch(sample.nodes, sample.blocks, sample.inputs, features, means)

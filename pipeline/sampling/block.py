@@ -3,13 +3,14 @@
 Shapes: N nodes that aggregate, K the fanout, W a row's width.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pipeline import kernels
 from pipeline.hashing import mix, top_bits
 
 _MAX = 2  # torch.embedding_bag's number for that mode
@@ -35,8 +36,8 @@ class Block:
 
     def shares(self) -> Tensor:
         """[N, K]: each neighbour's part of the mean. A row sums to one, or to zero where there is nothing to take."""
-        weights = self.mask().float() if self.weights is None else self.weights * self.mask()
-        return weights / weights.sum(1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
+        shares: Tensor = kernels.on(self.counts.device).shares(self.counts, self.index.shape[1], self.weights)
+        return shares
 
     def sum(self, rows: Tensor, shares: Tensor) -> Tensor:
         """[N, W]: the neighbours' `rows`, weighted by `shares`, with gradients for both."""
@@ -76,5 +77,8 @@ class Block:
         return torch.cat([nodes, self.index.flatten()]), replace(self, index=index, consecutive=True)
 
 
-Sampler = Callable[[Tensor, int, Tensor], Block]
-"""(nodes, fanout, key) to a uniform sample of each node's neighbours, without replacement."""
+class Sampler(Protocol):
+    capturable: bool  # it runs on a GPU and never waits for the host, so a CUDA graph can hold it
+
+    def __call__(self, nodes: Tensor, fanout: int, key: Tensor) -> Block:
+        """A uniform sample of each node's neighbours, without replacement."""

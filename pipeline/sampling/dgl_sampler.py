@@ -14,6 +14,8 @@ MAX_EDGES = 2**31 - 1  # DGL wants offsets as narrow as the indices, and wider i
 class DglSampler:
     """Bare `sample_neighbors`, because the blocks of DGL's `NeighborSampler` do not repeat on several threads."""
 
+    capturable = False  # DGL sizes its output on the host
+
     def __init__(self, adjacency: Adjacency, rank: int = 0, device: torch.device | None = None) -> None:
         """It samples on `device`. A GPU reads an `adjacency` that is in host memory through a pinned copy."""
         self._dgl, self._adjacency, self._rank = import_dgl(), adjacency, rank
@@ -30,7 +32,7 @@ class DglSampler:
         nodes, weights = nodes.to(self._device), self._adjacency.weights
         index = nodes.new_zeros(len(nodes), fanout)
         block = Block(index, self._degrees[nodes].clamp(max=fanout), None if weights is None else index.float())
-        if block.counts.any():
+        if len(nodes) and len(self._adjacency.indices):
             self._dgl.seed(key_of(int(key), self._rank) % 2**31)
             sampled = self._dgl.sampling.sample_neighbors(
                 self._graph, nodes.int(), fanout, copy_ndata=False, copy_edata=weights is not None

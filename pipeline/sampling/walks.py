@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-from pipeline.hashing import Keys, below, mix
+from pipeline import kernels
+from pipeline.hashing import below
+from pipeline.sampling.keys import Keys
 from pipeline.stores.store import Store
 
 
@@ -12,10 +14,11 @@ def walk_ends(store: Store, seeds: Tensor, longest: int, keys: Keys) -> Tensor:
 
     A walk that comes home ends at the node before. Only a seed with no neighbours gets itself.
     """
+    mix = kernels.on(seeds.device).mix
     lengths = 1 + below(mix(seeds ^ keys.walk_length), longest)
     here = ends = seeds
-    for hop in range(longest):
-        block = store.sample(here, 1, mix(keys.walk + hop))
+    for hop, key in enumerate(mix(keys.walk + torch.arange(longest, device=seeds.device))):
+        block = store.sample(here, 1, key)
         here = torch.where((block.counts > 0) & (hop < lengths), block.index[:, 0], here)
         ends = torch.where(here == seeds, ends, here)
     return ends

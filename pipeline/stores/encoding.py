@@ -36,11 +36,11 @@ class Encoding:
         given, codes = as_tensor(graph.read_features(shard)), []
         for name, words in self.vocabularies.items():
             found = pc.index_in(graph.read_nodes(shard, [category_column(name)])[0], pa.array(words, pa.string()))
-            codes.append((as_tensor(found.fill_null(-1).to_numpy())[:, None], torch.arange(len(words))))
+            codes.append((as_tensor(found.fill_null(-1).to_numpy()), len(words)))
 
         def read(rows: slice | np.ndarray) -> Tensor:
-            parts = [given[rows].abs().log1p_().copysign_(given[rows]) if self.log else given[rows]]
-            parts += [(code[rows] == words).float().where(code[rows] >= 0, torch.nan) for code, words in codes]
+            parts = [signed_log(given[rows]) if self.log else given[rows]]
+            parts += [one_hot(code[rows], words) for code, words in codes]
             parts += [] if degrees is None else [degree_features(degrees[rows])]
             return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
@@ -77,6 +77,15 @@ def _vocabulary(graph: Graph, shards: range, hidden: np.ndarray | None, group: G
     if (kept := min(len(words), MAX_VOCABULARY)) < len(counts):
         log.info("Of the values of '%s', the %d most common are features, and the others count as missing.", name, kept)
     return sorted(words[:MAX_VOCABULARY])
+
+
+def signed_log(x: Tensor) -> Tensor:
+    return x.abs().log1p().copysign(x)
+
+
+def one_hot(codes: Tensor, words: int) -> Tensor:
+    """A row for each code. That of a negative one, which stands for an unknown word, is NaN."""
+    return (codes[:, None] == torch.arange(words)).float().where(codes[:, None] >= 0, torch.nan)
 
 
 def degree_features(degrees: Tensor) -> Tensor:

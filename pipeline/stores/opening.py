@@ -18,12 +18,21 @@ from pipeline.worker import Worker
 
 
 def open_store(
-    worker: Worker, view: View, scaler: Scaler, sampler: str, dtype: torch.dtype, exchange: Exchange = "auto"
+    worker: Worker,
+    view: View,
+    scaler: Scaler,
+    sampler: str,
+    dtype: torch.dtype,
+    exchange: Exchange = "auto",
+    beside: Store | None = None,
 ) -> Store:
-    """A collective. The edges have the first claim on a GPU's memory, and the features the second."""
+    """A collective. The edges have the first claim on a GPU's memory, and the features the second.
+
+    `beside` is an open store of another view. The features never go on the device a second time: the two stores share
+    them, or where they hold degrees, which differ by view, this store's stay in host memory.
+    """
     graph, group, device = worker.graph, worker.group, worker.device
     adjacency = load_adjacency(graph, worker.held, view, worker.cache)
-    rows = load_features(graph, worker.held, scaler, view, adjacency, dtype, worker.cache)
     max_degree = max(group.sizes(adjacency.max_degree()))
     on_device = fits(worker, "edges", adjacency.nbytes)
     sample: Sampler
@@ -32,8 +41,12 @@ def open_store(
     else:
         where = HOST if dgl_obstacle(device) else device
         sample = DglSampler(adjacency.to(where if on_device else HOST), group.rank, where)
-    on_device = on_device and fits(worker, "features", rows.nbytes)
-    table = FeatureTable(rows.to(device if on_device else HOST), device, on_host=not on_device)
+    if beside and not scaler.encoding.degrees:
+        table = beside.table
+    else:
+        rows = load_features(graph, worker.held, scaler, view, adjacency, dtype, worker.cache)
+        on_device = on_device and not beside and fits(worker, "features", rows.nbytes)
+        table = FeatureTable(rows.to(device if on_device else HOST), device)
     if worker.partitioned:
         return PartitionedStore(sample, table, worker.owners, max_degree, exchange)
     return ReplicatedStore(sample, table, group, max_degree)

@@ -10,13 +10,13 @@ from pipeline.stores.table import FeatureTable
 class ReplicatedStore:
     def __init__(self, sampler: Sampler, table: FeatureTable, group: Group, max_degree: int) -> None:
         self.device, self.max_degree, self.table = table.device, max_degree, table
-        self._sampler, self._group = sampler, group
+        self.sampler, self._group = sampler, group
 
     def share(self, nodes: Tensor) -> Tensor:
         return nodes.tensor_split(self._group.size)[self._group.rank]
 
     def sample(self, nodes: Tensor, fanout: int, key: Tensor) -> Block:
-        return self._sampler(nodes, fanout, key).to(self.device)
+        return self.sampler(nodes, fanout, key).to(self.device)
 
     def gather(self, nodes: Tensor) -> Tensor:
         return self.table.gather(nodes)

@@ -13,7 +13,6 @@ from pipeline.device import to_device
 class FeatureTable:
     rows: Tensor  # float16 or float32
     device: torch.device
-    on_host: bool = False
 
     def sum(self, index: Tensor, shares: Tensor) -> Tensor:
         """[N, W] in float32. In host memory the sum is taken there, so that only its result is copied."""
@@ -21,4 +20,4 @@ class FeatureTable:
         return to_device(kernels.on(home).sum_rows(self.rows, index.to(home), shares.to(home)), self.device)
 
     def gather(self, index: Tensor) -> Tensor:
-        return self.sum(index[:, None], torch.ones(len(index), 1, device=index.device))
+        return self.sum(index[:, None], torch.ones(len(index), 1, device=self.rows.device))

@@ -13,8 +13,10 @@ from partitioning.progress import log
 from partitioning.storage import Folder
 
 CHECKPOINTS = "_checkpoints"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 had no buffers, and no workers in its position
 _KEPT = 2
+
+Checkpoint = tuple[dict[str, Tensor], dict[str, Any]]  # the tensors, and the loop's position
 
 
 class Checkpoints:
@@ -30,7 +32,7 @@ class Checkpoints:
         for name in self._names()[:-_KEPT]:
             self._folder.remove(name)
 
-    def latest(self) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
+    def latest(self) -> Checkpoint | None:
         for name in reversed(self._names()):
             data = self._folder.read(name)
             if not name.endswith(f"-{_digest(data)}.safetensors"):

@@ -4,27 +4,41 @@ import torch
 from torch import Tensor
 
 from pipeline.group import Group
-from pipeline.hashing import Keys, key_of
+from pipeline.hashing import key_of
 from pipeline.inference.exact import infer_all
 from pipeline.inference.spread import Spread
 from pipeline.model.sage import Sage
 from pipeline.model.saved import Model
 from pipeline.stores.store import Store
 from pipeline.stores.view import View
+from pipeline.training.loader import Loaded, Loader
 from pipeline.training.objective import Judge
+from pipeline.training.runners import make_runner
 from pipeline.training.scores import Scores
 from pipeline.worker import Worker
 
 
-@torch.no_grad()
-def judge_sampled(judge: Judge, network: Sage, store: Store, batch_size: int, group: Group) -> Scores:
-    """The samples are the same every time, so that only the weights can change the score."""
-    recipe, nodes, observed = network.recipe(store.max_degree), [], []
-    for number, batch in enumerate(judge.nodes.to(store.device).split(batch_size)):
-        keys = Keys(torch.tensor(key_of("validation", number), device=store.device), len(recipe.fanouts))
-        nodes.append(store.share(batch))
-        observed.append(judge.observe(network, network(recipe.load(store, nodes[-1], keys)), nodes[-1]))
-    return _score(judge, nodes, observed, group)
+class Validation:
+    """Scores the network on sampled neighbourhoods. These never change, so only the weights move the score."""
+
+    def __init__(self, judge: Judge, network: Sage, store: Store, group: Group, batch_size: int, capture: bool) -> None:
+        self._judge, self._store, self._group = judge, store, group
+        self._batches = judge.nodes.to(store.device).split(batch_size)
+
+        def observe(loaded: Loaded) -> Tensor:
+            return judge.observe(network, network(loaded.batch), loaded.seeds)
+
+        self._run = make_runner(
+            Loader(store, network.recipe(store.max_degree)), observe, group, batch_size if capture else None
+        )
+
+    @torch.no_grad()
+    def __call__(self) -> Scores:
+        nodes, observed = [], []
+        for number, batch in enumerate(self._batches):
+            nodes.append(self._store.share(batch))
+            observed.append(self._run(batch, key_of("validation", number))[: len(nodes[-1])].clone())
+        return _score(self._judge, nodes, observed, self._group)
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from partitioning.errors import SagepipeError
 from partitioning.progress import log, track
 from pipeline.hashing import key_of
 from pipeline.settings import TrainSettings
-from pipeline.training.checkpoint import Checkpoints
+from pipeline.training.checkpoint import Checkpoint, Checkpoints
 from pipeline.training.scores import Scores
 from pipeline.training.step import Step
 
@@ -28,6 +28,7 @@ class Position:
     step: int = 0  # within the next epoch
     seconds: float = 0.0  # spent on those steps
     best_epoch: int = 0  # counted from 1
+    workers: int = 1  # at the run's start, which is what --batch-size-per-worker is multiplied by
 
 
 class Loop:
@@ -43,23 +44,24 @@ class Loop:
         self._step, self._settings, self._validate, self._metric = step, settings, validate, metric
         self._checkpoints, self._checkpoint_seconds = checkpoints, checkpoint_seconds
         self._learner, self._group = step.learner, step.learner.group
-        self._best = self._learner.weights.clone()
+        self._best, self._batch_size = self._learner.snapshot(), step.learner.schedule.batch_size
         self._saved_at = time.monotonic()
-        self.steps_per_epoch = min(-(-len(step.objective.seeds) // settings.batch_size), settings.max_steps or 2**62)
-        self.position = Position()
+        self.steps_per_epoch = min(-(-len(step.objective.seeds) // self._batch_size), settings.max_steps or 2**62)
+        self.position = Position(workers=self._group.size)
 
-    def run(self) -> None:
-        """Trains to the end, and leaves the best epoch's weights in the network."""
-        self._resume()
+    def run(self, checkpoint: Checkpoint | None) -> None:
+        """Trains to the end, from `checkpoint` if there is one, and leaves the best epoch's weights in the network."""
+        if checkpoint:
+            self._resume(*checkpoint)
         while not self._finished():
             self._train_epoch()
             self._close_epoch()
             self._save()
-        self._learner.weights.copy_(self._best)
+        self._learner.load_snapshot(self._best)
 
     def _train_epoch(self) -> None:
         settings, position, seeds = self._settings, self.position, self._step.objective.seeds
-        epoch, size = len(position.epochs), settings.batch_size
+        epoch, size = len(position.epochs), self._batch_size
         generator = torch.Generator().manual_seed(key_of(settings.seed, "order", epoch))
         order = seeds[torch.randperm(len(seeds), generator=generator)].to(self._learner.weights.device)
         steps = range(position.step, self.steps_per_epoch)
@@ -76,16 +78,20 @@ class Loop:
     def _close_epoch(self) -> None:
         position = self.position
         loss = float(self._learner.loss_sum) / self.steps_per_epoch
+        self._learner.share_buffers()
         scores = self._validate() if self._validate else None
         position.epochs.append({"loss": loss, "seconds": position.seconds, "val": scores})
         position.step, position.seconds = 0, 0.0
         self._learner.loss_sum.zero_()
         if not position.best_epoch or not scores or self._rank(-1) > self._rank(position.best_epoch - 1):
             position.best_epoch = len(position.epochs)
-            self._best.copy_(self._learner.weights)
+            self._best = self._learner.snapshot()
         score = scores and scores[self._metric]
         shown = "" if score is None else f", val {self._metric} {score:.4f}"
-        log.info("Epoch %d: loss %.4f%s (%.1f s)", len(position.epochs), loss, shown, position.epochs[-1]["seconds"])
+        number, seconds = len(position.epochs), position.epochs[-1]["seconds"]
+        metrics = {"epoch": number, "loss": loss, "seconds": seconds}
+        metrics |= {f"val_{name}": value for name, value in (scores or {}).items() if value is not None}
+        log.info("Epoch %d: loss %.4f%s (%.1f s)", number, loss, shown, seconds, extra={"metrics": metrics})
 
     def _rank(self, epoch: int) -> tuple[float, float]:
         """By the metric; where it ties or is undefined, by the validation loss."""
@@ -122,11 +128,8 @@ class Loop:
             self._checkpoints.save(steps, self._learner.state | {"best": self._best}, asdict(self.position))
         self._saved_at = time.monotonic()
 
-    def _resume(self) -> None:
-        found = self._group.objects(self._checkpoints.latest() if self._group.rank == 0 else None)[0]
-        if found:
-            tensors, position = found
-            self._learner.restore(tensors)
-            self._best.copy_(tensors["best"])
-            self.position = Position(**position)
-            log.info("Resuming at epoch %d, step %d.", len(self.position.epochs) + 1, self.position.step + 1)
+    def _resume(self, tensors: dict[str, torch.Tensor], position: dict[str, Any]) -> None:
+        self._learner.restore(tensors)
+        self._best.copy_(tensors["best"])
+        self.position = Position(**position)
+        log.info("Resuming at epoch %d, step %d.", len(self.position.epochs) + 1, self.position.step + 1)

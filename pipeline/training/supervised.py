@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from partitioning.graph import TRAIN
-from pipeline.hashing import Keys
 from pipeline.model.sage import Sage
+from pipeline.sampling.keys import Keys
 from pipeline.stores.store import Store
 from pipeline.training.labels import Labels
 from pipeline.training.scores import Scores, classification_scores
@@ -27,8 +27,6 @@ def _losses(logits: Tensor, targets: Tensor, class_weights: Tensor | None = None
 
 
 class Supervised:
-    collective = False
-
     def __init__(self, labels: Labels, balanced: bool, device: torch.device) -> None:
         self.seeds = labels.nodes(TRAIN)
         known, count = labels.values[self.seeds], len(labels.classes.names)
@@ -56,13 +54,14 @@ class Supervised:
 class LabelJudge:
     """Scores predictions for some labelled nodes."""
 
-    def __init__(self, labels: Labels, nodes: Tensor) -> None:
+    def __init__(self, labels: Labels, nodes: Tensor, device: torch.device) -> None:
         self.nodes, self._labels = nodes, labels
+        self._sorted, self._targets = nodes.to(device), labels.values[nodes].to(device)
 
     def observe(self, network: Sage, z: Tensor, nodes: Tensor) -> Tensor:
         """The loss, and then the probabilities; of many exclusive classes, only which is the likeliest."""
         classes, logits = self._labels.classes, _logits(network, z)
-        targets = self._labels.values[nodes.cpu()].to(z.device)
+        targets = self._targets[torch.searchsorted(self._sorted, nodes)]
         if classes.multilabel:
             return torch.cat([_losses(logits, targets)[:, None], classes.probabilities(logits)], 1)
         known = targets < len(classes.names)

@@ -1,5 +1,6 @@
 """What a run learns from and is judged by, given its graph and settings."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -64,9 +65,10 @@ def _with_labels(worker: Worker, settings: TrainSettings, view: View, name: str)
     metrics = ["average_precision", "roc_auc"] * binary + ["micro_f1", "macro_f1"]
     metric = _metric(settings, metrics, "two classes" if binary else "these labels")
     splits = {"val": labels.nodes(VAL), "test": labels.nodes(TEST)}
-    judges: dict[str, Judge] = {name: LabelJudge(labels, nodes) for name, nodes in splits.items() if len(nodes)}
+    judge = functools.partial(LabelJudge, labels, device=worker.device)
+    judges: dict[str, Judge] = {name: judge(nodes) for name, nodes in splits.items() if len(nodes)}
     val = splits["val"]
-    epoch_judge = LabelJudge(labels, val[:: -(-len(val) // _MOST_VALIDATED)].contiguous()) if len(val) else None
+    epoch_judge = judge(val[:: -(-len(val) // _MOST_VALIDATED)].contiguous()) if len(val) else None
     supervised = Supervised(labels, settings.class_weight == "balanced", worker.device)
     objective: Objective = supervised
     if name == "both":

@@ -9,10 +9,11 @@ import torch
 
 from partitioning.errors import InputError
 from partitioning.progress import Stopwatch, log
+from pipeline.device import has_bfloat16
 from pipeline.evaluation.layout import Map
 from pipeline.inference.spread import COLLAPSED, Spread
 from pipeline.model.profile import profile_of
-from pipeline.model.sage import AGGREGATORS, Sage
+from pipeline.model.sage import AGGREGATORS, Sage, try_layer
 from pipeline.model.saved import Model
 from pipeline.sampling.choice import choose_sampler
 from pipeline.settings import TrainSettings, WorkerSettings
@@ -22,13 +23,15 @@ from pipeline.stores.features import Scaler
 from pipeline.stores.opening import open_store
 from pipeline.stores.placement import explaining_out_of_memory
 from pipeline.training.checkpoint import Checkpoints
-from pipeline.training.gpu_steps import choose_step
-from pipeline.training.judging import judge_exact, judge_sampled
+from pipeline.training.judging import Validation, judge_exact
 from pipeline.training.labels import NO_CLASSES
-from pipeline.training.loop import Loop
+from pipeline.training.learner import Learner
+from pipeline.training.loop import Loop, Position
 from pipeline.training.order import TrainOrder
 from pipeline.training.reporting import MapJudge, baselines
-from pipeline.training.step import Learner
+from pipeline.training.runners import can_capture
+from pipeline.training.schedule import plan_schedule
+from pipeline.training.step import Step
 from pipeline.training.task import Task, plan_task
 from pipeline.worker import Worker
 
@@ -58,7 +61,6 @@ def train(order: TrainOrder, machine: WorkerSettings) -> tuple[dict[str, Any], M
         **(task.classes.describe() if task.classes else NO_CLASSES),
         "objective": task.name,
         "metric": task.metric,
-        "learning_rate": settings.learning_rate or task.learning_rate,
         "device": worker.device.type,
         "workers": worker.group.size,
         "store": "partitioned" if worker.partitioned else "replicated",
@@ -70,14 +72,15 @@ def train(order: TrainOrder, machine: WorkerSettings) -> tuple[dict[str, Any], M
 
 def _check(worker: Worker, settings: TrainSettings) -> None:
     graph, workers = worker.graph, worker.group.size
-    if graph.weighted and not AGGREGATORS[settings.aggregator].takes_weights:
+    if not try_layer(settings, worker.device).takes_weights and graph.weighted:
         able = ", ".join(name for name, layer in AGGREGATORS.items() if layer.takes_weights)
+        chosen = f"--layer {settings.layer}" if settings.layer else f"--aggregator {settings.aggregator}"
         raise InputError(
-            f"--aggregator {settings.aggregator} cannot honour the edge weights of {graph.folder}. Use one of {able}, "
-            "or partition without --weight-column."
+            f"{chosen} cannot honour the edge weights of {graph.folder}. Use one of the aggregators {able}, or a layer "
+            "whose `forward` takes `edge_weight`, or partition without --weight-column."
         )
-    if settings.batch_size < 128 * workers > 256:
-        log.info("A worker's share of a batch is small. --batch-size %d would use them better.", 512 * workers)
+    if not settings.batch_size_per_worker and settings.batch_size < 128 * workers > 256:
+        log.info("A worker's share of a batch is small. --batch-size-per-worker 512 would use them better.")
 
 
 def _new_model(worker: Worker, task: Task, order: TrainOrder) -> Model:
@@ -108,22 +111,30 @@ def _fit(worker: Worker, task: Task, model: Model, order: TrainOrder, clock: Sto
     dtype = torch.float32 if settings.precision == "float32" else torch.float16
     opened = functools.partial(open_store, worker, scaler=model.scaler, sampler=sampler.name, dtype=dtype)
     store, validate = opened(task.view), None
+    checkpoint = group.objects(checkpoints.latest() if group.rank == 0 else None)[0]
+    # A resumed run keeps the batch that it began with, however many workers it has now.
+    workers = Position(**checkpoint[1]).workers if checkpoint else group.size
+    schedule = plan_schedule(settings, task.learning_rate, workers, len(task.objective.seeds))
+    capture = order.cuda_graph and can_capture(network, store, -(-schedule.batch_size // group.size))
     if task.epoch_judge:
-        judged = store if task.judged_view.key == task.view.key else opened(task.judged_view)
-        arguments = task.epoch_judge, network, judged, settings.batch_size, group
-        validate = functools.partial(judge_sampled, *arguments)
+        judged = store if task.judged_view.key == task.view.key else opened(task.judged_view, beside=store)
+        validate = Validation(task.epoch_judge, network, judged, group, schedule.batch_size, capture)
     else:
         why = "No validation node has a label" if task.classes else "There are too few edges to hold any out"
         log.warning("%s, so the last epoch's weights are kept. See --epochs.", why)
-    learner = Learner(network, settings.learning_rate or task.learning_rate, settings.weight_decay, group)
-    step = choose_step(learner, task.objective, store, sampler.name, settings)
+    # Not every layer that DGL can call works in bfloat16.
+    bfloat16 = settings.precision == "auto" and has_bfloat16(worker.device) and not settings.layer
+    step = Step(Learner(network, schedule, settings.weight_decay, group, bfloat16), task.objective, store, capture)
     loop = Loop(step, settings, validate, task.metric, checkpoints, order.checkpoint_seconds)
     pa.default_memory_pool().release_unused()  # the tables have been read
     clock.lap("loading")
-    loop.run()
+    with torch.random.fork_rng([worker.device] if worker.device.type == "cuda" else []):  # a step may seed torch
+        loop.run(checkpoint)
     clock.lap("epochs and validation")
     return {
+        **dataclasses.asdict(schedule),
         "sampler": sampler.name,
+        "cuda_graph": capture,
         "steps_per_epoch": loop.steps_per_epoch,
         "best_epoch": loop.position.best_epoch,
         "epochs": loop.position.epochs,

@@ -9,9 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pipeline import kernels
 from pipeline.group import Group
-from pipeline.hashing import Keys, mix, top_bits
+from pipeline.hashing import top_bits
 from pipeline.model.sage import Sage
+from pipeline.sampling.keys import Keys
 from pipeline.sampling.walks import walk_ends
 from pipeline.settings import TrainSettings
 from pipeline.stores.store import Store
@@ -34,24 +36,15 @@ class Walks:
 class SoftmaxLoss(Walks):
     """Each seed must pick the end of its own walk from the ends of the whole batch's."""
 
-    collective = True
-
     def loss(self, network: Sage, z: Tensor, seeds: Tensor, weights: Tensor) -> Tensor:
-        weights, count = weights * self._walks[seeds], len(seeds)
-        sizes = self._group.sizes(count) if self._group.size > 1 else [count]
-        own = slice(first := sum(sizes[: self._group.rank]), first + count)
-        ends = _Shared.apply(torch.cat([z[count:], weights[:, None]], 1), own, sum(sizes), self._group)  # [G, D + 1]
-        logits = (z[:count] @ ends[:, :-1].T).float().div(self._settings.temperature)
-        targets = torch.arange(own.start, own.stop, device=z.device)
-        return (
-            F.cross_entropy(logits.masked_fill(ends[:, -1] == 0, _NEVER), targets, reduction="none") * weights
-        ).sum()
+        loss: Tensor = _SoftmaxOverWorkers.apply(
+            z, weights * self._walks[seeds], self._settings.temperature, self._group
+        )
+        return loss
 
 
 class PaperLoss(Walks):
     """-log s(z_u . z_v) - sum(log s(-z_u . z_n)), with s the sigmoid and negatives n drawn by degree^0.75."""
-
-    collective = False
 
     def __init__(self, degrees: Tensor, settings: TrainSettings, group: Group, device: torch.device) -> None:
         super().__init__(degrees, settings, group, device)
@@ -59,7 +52,8 @@ class PaperLoss(Walks):
 
     def expand(self, store: Store, seeds: Tensor, keys: Keys) -> Tensor:
         """All workers draw the same negatives."""
-        draws = top_bits(mix(keys.negatives + torch.arange(self._settings.negatives, device=seeds.device)), 48)
+        numbers = torch.arange(self._settings.negatives, device=seeds.device)
+        draws = top_bits(kernels.on(seeds.device).mix(keys.negatives + numbers), 48)
         negatives = torch.searchsorted(self._cumulative, draws.double() / 2**48 * self._cumulative[-1], right=True)
         return torch.cat([super().expand(store, seeds, keys), negatives])
 
@@ -74,7 +68,7 @@ class Both:
 
     def __init__(self, supervised: Objective, walks: Objective, nodes: int, device: torch.device) -> None:
         self.seeds = torch.cat([supervised.seeds, walks.seeds]).unique()
-        self._supervised, self._walks, self.collective = supervised, walks, walks.collective
+        self._supervised, self._walks = supervised, walks
         # However few of the seeds are labelled, their loss counts as much as the walks'.
         share = len(supervised.seeds) / len(self.seeds)
         self._labelled = torch.zeros(nodes).index_fill_(0, supervised.seeds, 1 / share).to(device)
@@ -87,16 +81,28 @@ class Both:
         return of_labels + self._walks.loss(network, z, seeds, weights)
 
 
-class _Shared(torch.autograd.Function):
-    """All workers' rows, in such a way that each gets back the gradient that all of them found for its own."""
+class _SoftmaxOverWorkers(torch.autograd.Function):
+    """The cross-entropy of a worker's seeds against every worker's walk ends. `z` is [2B, D]: seeds, then ends.
+
+    An end's gradient comes from the seeds of all workers. It is worked out and all-reduced in the forward pass, because
+    a CUDA graph can be interrupted for a collective only on the thread that records it, and autograd has its own.
+    """
 
     @staticmethod
-    def forward(context: Any, rows: Tensor, own: slice, total: int, group: Group) -> Tensor:
-        context.own, context.group = own, group
-        shared = rows.new_zeros(total, rows.shape[1])
-        shared[own] = rows
-        return group.sum_(shared)
+    def forward(context: Any, z: Tensor, weights: Tensor, temperature: float, group: Group) -> Tensor:
+        count = len(weights)
+        sizes, seeds = group.sizes(count), z[:count]
+        own = slice(first := sum(sizes[: group.rank]), first + count)
+        shared = z.new_zeros(sum(sizes), z.shape[1] + 1)
+        shared[own] = torch.cat([z[count:], weights[:, None]], 1)
+        ends, padding = group.sum_(shared)[:, :-1], shared[:, -1] == 0  # [G, D] and [G]
+        logs = (seeds @ ends.T).float().div_(temperature).masked_fill_(padding, _NEVER).log_softmax(1)  # [B, G]
+        slopes = logs.exp()
+        slopes.diagonal(first).sub_(1)
+        slopes *= weights[:, None] / temperature
+        context.save_for_backward(torch.cat([(slopes @ ends).float(), group.sum_((slopes.T @ seeds).float())[own]]))
+        return -(logs.diagonal(first) * weights).sum()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return context.group.sum_(gradient.clone(memory_format=torch.contiguous_format))[context.own], None, None, None
+        return gradient * context.saved_tensors[0], None, None, None

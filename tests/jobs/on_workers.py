@@ -5,13 +5,31 @@ import time
 
 import torch
 
+from partitioning.progress import log, track
 
-def wait_for_a_slow_one():
-    """Returns how long the others would have waited."""
-    time.sleep(2 * torch.distributed.get_rank())
+
+def fail_as_nccl_does():
+    """The second worker warns and then fails, while the first waits for it."""
+    if torch.distributed.get_rank():
+        log.warning("The link is slow.")
+        raise torch.distributed.DistBackendError(
+            "NCCL error: unhandled system error\nLast error:\nNo space in /dev/shm"
+        )
     torch.distributed.barrier()
-    return torch.distributed.group.WORLD._get_backend(torch.device("cpu")).options._timeout
 
 
-def die():
-    os._exit(1)
+def abort_as_nccls_watchdog_does():
+    if torch.distributed.get_rank():
+        os.write(2, b"[Rank 1] NCCL watchdog caught a collective that failed: ncclRemoteError\n")
+        os.abort()
+    torch.distributed.barrier()
+
+
+def be_slow_and_then_hang():
+    """For six seconds the second worker makes progress, which the first does not. Then it stops."""
+    if torch.distributed.get_rank():
+        for _ in track(range(12), "load", 12):
+            time.sleep(0.5)
+        log.warning("The slow part is over.")
+        time.sleep(10**6)
+    torch.distributed.barrier()

@@ -1,13 +1,19 @@
-import datetime
+import itertools
+from unittest import mock
 
 import pytest
+import torch
 
 import sagepipe
 from jobs.cluster.gang import Gang, plan_gang
 from jobs.cluster.launcher import Launcher
+from jobs.commands.train import Training
 from jobs.job import read_config
 from jobs.settings import LaunchSettings
+from partitioning.graph import Graph
+from pipeline.training.order import TrainOrder
 from tests.jobs import on_workers
+from tests.pipeline.helpers import Sample
 
 CPU, GPU = {"CPU": 8}, {"CPU": 16, "GPU": 4}
 
@@ -36,18 +42,90 @@ def test_a_range_of_workers_in_yaml_is_no_number_in_base_60(tmp_path):
             LaunchSettings(workers=wrong)
 
 
-def test_a_slow_worker_has_hours(cluster):
-    with Launcher(LaunchSettings(workers=2, threads=1)) as launcher:
-        assert launcher.gang(on_workers.wait_for_a_slow_one, "cpu", []) >= datetime.timedelta(hours=12)
+@pytest.mark.parametrize(
+    ("settings", "memory", "useful"),
+    [
+        ({}, 1e9, 1),
+        ({"batch_size": 100}, 1e9, 1),
+        ({"batch_size": 2048}, 1e9, 4),
+        ({"batch_size_per_worker": 512}, 1e9, None),
+        ({"store": "partitioned"}, 1e9, None),
+        ({}, 1e3, None),
+        ({"store": "replicated"}, 1e3, 1),
+    ],
+)
+def test_the_gpus_that_training_gains_from(tmp_path, settings, memory, useful):
+    graph, request = Graph.open(str(Sample().partition(tmp_path))), Training(**settings)
+    assert TrainOrder(graph, None, request, "", 0, None, False, True).useful_gpus(request, memory) == useful
 
 
-def test_restarts_end_and_a_lacking_dependency_is_named(cluster):
+@pytest.fixture
+def launches(monkeypatch):
+    """The launches on a made-up cluster, whose autoscaler brings two GPU machines after the first."""
     from jobs.cluster import remote
 
-    with (
-        Launcher(LaunchSettings(workers=1, max_restarts=0)) as launcher,
-        pytest.raises(sagepipe.SagepipeError, match="--max-restarts"),
-    ):
-        launcher.gang(on_workers.die, "cpu", [])
+    made, polls = [], itertools.count()
+    foreman = mock.Mock()
+    foreman.fit.remote.side_effect = lambda launch: made.append((launch.workers, launch.threads, launch.gpu))
+    foreman.collect.remote.return_value = []
+    ray = mock.Mock(get=lambda value: value, wait=lambda *_, **__: ([1] * (next(polls) > 5), []))
+    ray.remote.return_value.return_value.remote.return_value = foreman
+    monkeypatch.setattr(remote, "ray", ray)
+    monkeypatch.setattr(remote, "NodeAffinitySchedulingStrategy", mock.Mock())
+    monkeypatch.setattr(remote, "_nodes", list)
+    monkeypatch.setattr(remote, "machines", lambda: [GPU | {"memory": 1e9}] * 2 if made else [])
+    monkeypatch.setattr("jobs.cluster.launcher.already_connected", lambda: True)
+    return made
+
+
+@pytest.mark.parametrize(
+    ("workers", "useful", "final"), [(2, 1, (2, 4, True)), (None, None, (8, 4, True)), (None, 3, (3, 4, True))]
+)
+def test_a_cluster_that_grows_from_zero_is_planned_again(launches, said, workers, useful, final):
+    Launcher(LaunchSettings(workers=workers)).gang(print, "cuda", [], "train", lambda memory: useful)
+    assert launches == [(workers or 1, 1, True), final]
+    assert said.text.count("takes 3 of the 8 GPUs") == (useful == 3)
+
+
+def test_gpus_that_ray_counts_and_torch_cannot_use(cluster, monkeypatch, said):
+    from jobs.cluster import remote
+
+    if torch.cuda.is_available():
+        pytest.skip("torch can use this machine's GPUs")
+    nodes = [node | {"Resources": {"CPU": 4, "GPU": 8}} for node in remote._nodes()]
+    monkeypatch.setattr(remote, "_nodes", lambda: nodes)
+    assert remote.check_gpus("auto", {}) == "cpu"
+    assert "Ray counts GPUs on 127.0.0.1, but torch there" in said.text
+    with pytest.raises(sagepipe.InputError, match="finds no GPU"):
+        remote.check_gpus("cuda", {})
+
+
+@pytest.mark.parametrize(
+    ("function", "warning", "cause"),
+    [
+        (
+            on_workers.fail_as_nccl_does,
+            "The link is slow. (worker 1 on",
+            r"worker 1 on .*NCCL error.*No space in /dev/shm",
+        ),
+        (on_workers.abort_as_nccls_watchdog_does, "", r"worker 1 on .* died.*ncclRemoteError"),
+        (
+            on_workers.be_slow_and_then_hang,
+            "The slow part is over.",
+            r"made progress for 4 s.*worker 1 on \S+ is in be_slow",
+        ),
+    ],
+    ids=["error", "abort", "hang"],
+)
+def test_a_failure_names_its_worker_and_its_cause(cluster, said, function, warning, cause):
+    settings = LaunchSettings(workers=2, threads=1, max_restarts=0, stall_seconds=4 if "progress" in cause else 600)
+    with Launcher(settings) as launcher, pytest.raises(sagepipe.SagepipeError, match=f"(?s)--max-restarts.*{cause}"):
+        launcher.gang(function, "cpu", [], "test")
+    assert warning in said.text
+
+
+def test_a_lacking_dependency_is_named(cluster):
+    from jobs.cluster import remote
+
     with pytest.raises(sagepipe.InputError, match="lacks no_such_module"):
         remote.check_machines(["numpy", "no_such_module"], [], {})

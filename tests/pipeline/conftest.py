@@ -1,5 +1,3 @@
-import logging
-
 import pytest
 
 from tests.pipeline.helpers import Sample, train
@@ -15,14 +13,3 @@ def graph(tmp_path_factory):
 def model(graph):
     train(graph, graph.parent / "model", epochs=5)
     return graph.parent / "model"
-
-
-@pytest.fixture
-def said(caplog, monkeypatch):
-    """`said.text` is what the jobs have logged."""
-    log = logging.getLogger("sagepipe")
-    monkeypatch.setattr(log, "propagate", False)
-    log.addHandler(caplog.handler)
-    with caplog.at_level(logging.INFO, log.name):
-        yield caplog
-    log.removeHandler(caplog.handler)

@@ -5,6 +5,7 @@ import json
 
 import numpy as np
 import pyarrow.parquet as pq
+import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
@@ -15,6 +16,7 @@ from pipeline.sampling.dgl_import import import_dgl
 from pipeline.stores.adjacency import Adjacency
 from pipeline.stores.replicated import ReplicatedStore
 from pipeline.stores.table import FeatureTable
+from pipeline.training.checkpoint import Checkpoints
 from tests.gang import on_gang
 from tests.graphs import write_tables
 
@@ -43,13 +45,16 @@ class Sample:
         sagepipe.partition(**tables, out=folder / "graph", directed=self.directed, **{"parts": 4} | settings)
         return folder / "graph"
 
+    def dgl_graph(self):
+        """By id, and without the self-loops and repeats that `partition` drops."""
+        pairs = np.stack([self.src, self.dst], 1)[self.src != self.dst]
+        pairs = torch.from_numpy(np.unique(pairs if self.directed else np.vstack([pairs, pairs[:, ::-1]]), axis=0))
+        return import_dgl().graph(tuple(pairs.T.contiguous()), num_nodes=len(self.x))
+
     @torch.no_grad()
     def formula(self, model):
         """The embeddings that `model` must give, by id."""
-        dgl, tensors = import_dgl(), weights(model)
-        pairs = np.stack([self.src, self.dst], 1)[self.src != self.dst]
-        pairs = torch.from_numpy(np.unique(pairs if self.directed else np.vstack([pairs, pairs[:, ::-1]]), axis=0))
-        graph = dgl.graph(tuple(pairs.T.contiguous()), num_nodes=len(self.x))
+        dgl, tensors, graph = import_dgl(), weights(model), self.dgl_graph()
         h = (torch.from_numpy(self.x) - tensors["input.mean"]) / tensors["input.scale"]
         settings = manifest(model)["settings"]
         for depth in range(layers := len(settings["fanouts"])):
@@ -80,9 +85,16 @@ def train(graph, out, **settings):
     return sagepipe.train(graph=graph, out=out, **QUICK | settings)
 
 
+def train_until_its_first_checkpoint(graph, out, **settings):
+    save = Checkpoints.save
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Checkpoints, "save", lambda *given: (save(*given), 1 / 0))
+        train(graph, out, **settings)
+
+
 def embed(graph, model, out, **settings):
     """The written columns as arrays, by id, once it is seen that each id came back exactly once."""
-    result = sagepipe.embed(graph=graph, model=model, out=out, device="cpu", **settings)
+    result = sagepipe.embed(graph=graph, model=model, out=out, **{"device": "cpu"} | settings)
     columns = {name: np.array(values) for name, values in pq.read_table(out).sort_by("id").to_pydict().items()}
     np.testing.assert_array_equal(columns["id"], np.arange(result["nodes"]))
     return columns

@@ -7,11 +7,11 @@ import torch
 import sagepipe
 from partitioning.graph import Graph
 from partitioning.storage import Folder
-from pipeline.hashing import Keys
 from pipeline.inference import sweep
 from pipeline.model.sage import AGGREGATORS
 from pipeline.model.saved import Model
 from pipeline.sampling.block import Block
+from pipeline.sampling.keys import Keys
 from pipeline.sampling.lasting import lasting_sample
 from pipeline.settings import TrainSettings, WorkerSettings
 from pipeline.stores.opening import open_store
@@ -29,7 +29,7 @@ def sampled_embeddings(graph, model, sampler):
     loaded = Model.load(Folder(model), manifest(model))
     store = open_store(worker, View(), loaded.scaler, sampler, torch.float32)
     nodes = torch.from_numpy(worker.graph.read_column(worker.graph.shards, "id").to_numpy().argsort())
-    batch = loaded.network.recipe(store.max_degree).load(store, nodes, Keys(torch.tensor(0), 3))
+    batch = loaded.network.recipe(store.max_degree).load(store, nodes, Keys.of(torch.tensor(0), 3))
     return loaded.network(batch).detach().numpy()
 
 

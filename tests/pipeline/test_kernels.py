@@ -1,39 +1,41 @@
-"""The compiled kernels, the plain ones and a brute force agree."""
-
-import importlib
-import os
-import subprocess
-import sys
+"""The compiled kernels, the plain ones and a brute force agree. tests/gpu runs these tests on Triton's too."""
 
 import numpy as np
 import pytest
 import torch
 
-from pipeline.kernels import Triton, cpu, plain
-from tests.graphs import ROOT
+from pipeline.kernels import cpu, plain
 from tests.pipeline.helpers import adjacency_of
 
-GPU = "cuda" if torch.cuda.is_available() else "cpu"  # where there is none, Triton's interpreter runs
 
-
-@pytest.fixture(params=["cpu", "plain", "triton"])
+@pytest.fixture(params=[cpu, plain], ids=["cpu", "plain"])
 def kernels(request):
-    if request.param != "triton":
-        yield {"cpu": cpu, "plain": plain}[request.param]
-        return
-    pytest.importorskip("triton")
-    with torch.device(GPU):
-        yield importlib.import_module("pipeline.kernels.gpu")
+    return request.param
 
 
 @pytest.mark.parametrize("fanout", [1, 10, 25, 300])
-def test_pick(kernels, fanout):
-    degrees = torch.tensor([0, 1, fanout - 1, fanout, fanout + 1, 2 * fanout, 2**31 - 1] * 20)
-    arguments = torch.arange(len(degrees)) * 15_000_000, degrees, fanout, torch.tensor(-12345)
-    picks = kernels.pick(*arguments)
-    assert torch.equal(picks, plain.pick(*arguments))
-    for row, degree in zip(picks.tolist(), degrees.tolist(), strict=True):
-        assert len({place for place in row if 0 <= place < degree}) == min(degree, fanout)
+def test_sample(kernels, fanout):
+    degrees = torch.tensor([0, 1, fanout - 1, fanout, fanout + 1, 2 * fanout, 5000] * 4 + [0])
+    indptr, first = torch.cat([degrees[:1], degrees.cumsum(0)]), 2**31 - 100
+    edges = torch.arange(int(indptr[-1]), dtype=torch.int32)
+    for weights in (None, edges / 2):
+        arguments = first + torch.arange(len(degrees)), fanout, torch.tensor(-12345), first, indptr, edges, weights
+        index, counts, taken = kernels.sample(*arguments)
+        torch.testing.assert_close((index, counts, taken), plain.sample(*arguments), rtol=0, atol=0)
+    assert torch.equal(taken, index / 2)
+    for row, count, degree in zip((index - indptr[:-1, None]).tolist(), counts.tolist(), degrees.tolist(), strict=True):
+        assert len({place for place in row[:count] if 0 <= place < degree}) == count == min(degree, fanout)
+
+
+def test_picks_stay_inside_the_longest_list():
+    arguments = (
+        torch.arange(100, device="cpu"),
+        torch.full((100,), 2**31 - 1, device="cpu"),
+        25,
+        torch.tensor(5, device="cpu"),
+    )
+    assert torch.equal(picks := cpu.pick(*arguments), plain.pick(*arguments))
+    assert 0 <= picks.min() < 2**24 < 2**31 - 2**24 < picks.max() < 2**31 - 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -65,42 +67,3 @@ def test_accumulate(kernels, fold, width, block):
     expected = [rows.amax(0) if fold == "largest" and len(rows) else rows.sum(0) for rows in messages.split(degrees)]
     torch.testing.assert_close(out, torch.stack(expected).float(), rtol=1e-5, atol=1e-5)
     assert torch.equal(cursor, graph.indptr[1:])
-
-
-def test_a_hub_whose_partial_sums_are_a_hub_themselves(monkeypatch):
-    gpu = pytest.importorskip("pipeline.kernels.gpu")
-    monkeypatch.setattr(gpu, "EDGES_PER_SEGMENT", 4)
-    with torch.device(GPU):
-        graph, table, out = adjacency_of([range(5), range(90), range(4)]), torch.rand(90, 130), torch.zeros(3, 130)
-    gpu.accumulate(out, table, 0, graph.indptr[:-1].clone(), graph.indptr, graph.indices, None, False)
-    torch.testing.assert_close(out, table.cumsum(0)[[4, 89, 3]])
-
-
-def test_offsets_past_2_to_the_31(tmp_path):
-    """The table is a sparse file, of which one row is ever touched."""
-    gpu = pytest.importorskip("pipeline.kernels.gpu")
-    rows = 2**31 // 602 + 2
-    table = torch.from_numpy(np.memmap(tmp_path / "table", np.float32, "w+", shape=(rows, 602)))
-    table[-1] = torch.arange(602)
-    with torch.device(GPU):
-        table, graph, out = table.to(GPU), adjacency_of([[rows - 1]]), torch.zeros(1, 602)
-        assert torch.equal(gpu.sum_rows(table, graph.indices[None], torch.ones(1, 1)), table[-1:])
-    gpu.accumulate(out, table, 0, graph.indptr[:-1].clone(), graph.indptr, graph.indices, None, False)
-    assert torch.equal(out, table[-1:])
-
-
-def test_every_triton_kernel_compiles_for_ampere_and_hopper(tmp_path):
-    pytest.importorskip("triton")
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "tests.pipeline.compile_kernels"]
-    printed = subprocess.run(command, cwd=ROOT, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
-    assert set(printed.splitlines()) == {
-        f"{name}_kernel sm_{sm}" for name in ("pick", "sum_rows", "fold") for sm in (80, 90)
-    }
-
-
-def test_if_triton_fails_the_plain_kernels_take_over(monkeypatch, said):
-    monkeypatch.setitem(sys.modules, "pipeline.kernels.gpu", None)
-    kernels, arguments = Triton(), (torch.eye(3), torch.tensor([[2, 1]]), torch.ones(1, 2))
-    assert kernels.sum_rows(*arguments).tolist() == kernels.sum_rows(*arguments).tolist() == [[0, 1, 1]]
-    assert said.text.count("Triton cannot run here") == 1

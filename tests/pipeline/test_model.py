@@ -5,12 +5,12 @@ import torch
 import torch.nn.functional as F
 from scipy.stats import chisquare
 
-from pipeline.hashing import Keys
 from pipeline.model.sage import Sage
 from pipeline.sampling.batch import Recipe
 from pipeline.sampling.dgl_import import import_dgl
 from pipeline.sampling.dgl_sampler import DglSampler
 from pipeline.sampling.keyed import KeyedSampler
+from pipeline.sampling.keys import Keys
 from pipeline.settings import TrainSettings
 from tests.pipeline.helpers import adjacency_of, ragged, store_of
 
@@ -18,7 +18,7 @@ samplers = pytest.mark.parametrize("sampler", [DglSampler, KeyedSampler])
 
 
 def load(recipe, sampler, lists, table, seeds):
-    return recipe.load(store_of(sampler, lists, table), seeds, Keys(torch.tensor(7), 2))
+    return recipe.load(store_of(sampler, lists, table), seeds, Keys.of(torch.tensor(7), 2))
 
 
 def dgl_layer(ours, h, src, dst, count):
@@ -100,7 +100,7 @@ def test_chi_square_finds_every_set_of_neighbours_as_likely(sampler):
     sample = sampler(adjacency_of([range(7)] * 7000))
     over_nodes = sample(torch.arange(7000), 3, torch.tensor(3)).index
     over_keys = torch.cat(
-        [sample(torch.tensor([5]), 3, Keys(torch.tensor(key), 1).sample[0]).index for key in range(700)]
+        [sample(torch.tensor([5]), 3, Keys.of(torch.tensor(key), 1).sample[0]).index for key in range(700)]
     )
     for index in (over_nodes, over_keys):
         counts = (2**index).sum(1).unique(return_counts=True)[1]

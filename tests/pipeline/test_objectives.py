@@ -9,9 +9,9 @@ from sklearn.metrics import roc_auc_score
 import sagepipe
 from partitioning.graph import Graph
 from pipeline.group import Group
-from pipeline.hashing import Keys
 from pipeline.sampling.dgl_sampler import DglSampler
 from pipeline.sampling.keyed import KeyedSampler
+from pipeline.sampling.keys import Keys
 from pipeline.sampling.walks import walk_ends
 from pipeline.settings import TrainSettings
 from pipeline.stores.view import View
@@ -28,7 +28,7 @@ CPU = torch.device("cpu")
 def test_a_walk_takes_one_to_five_steps_and_stops_at_a_dead_end(sampler):
     path = [[node + 1] for node in range(5001)] + [[]]
     seeds = torch.arange(5002)
-    steps = walk_ends(store_of(sampler, path, torch.zeros(5002, 1)), seeds, 5, Keys(torch.tensor(1), 1)) - seeds
+    steps = walk_ends(store_of(sampler, path, torch.zeros(5002, 1)), seeds, 5, Keys.of(torch.tensor(1), 1)) - seeds
     assert steps[-2:].tolist() == [1, 0]
     assert (steps[:-2].bincount() - torch.tensor([0] + [1000] * 5)).abs().max() < 140  # five standard deviations
 
@@ -36,7 +36,7 @@ def test_a_walk_takes_one_to_five_steps_and_stops_at_a_dead_end(sampler):
 def test_a_walk_never_pairs_a_node_with_itself():
     seeds = torch.arange(100)
     store = store_of(KeyedSampler, [[node ^ 1] for node in range(100)], torch.zeros(100, 1))
-    assert torch.equal(walk_ends(store, seeds, 5, Keys(torch.tensor(1), 1)), seeds ^ 1)
+    assert torch.equal(walk_ends(store, seeds, 5, Keys.of(torch.tensor(1), 1)), seeds ^ 1)
 
 
 def test_the_losses_are_their_formulas():
@@ -53,7 +53,7 @@ def test_the_losses_are_their_formulas():
 def test_negatives_are_drawn_by_degree_to_the_three_quarters():
     loss = PaperLoss(torch.tensor([0, 1, 16, 0, 81]), TrainSettings(negatives=36_000), Group(), CPU)
     store = store_of(KeyedSampler, [[]] * 5, torch.zeros(5, 1))
-    drawn = loss.expand(store, torch.arange(0), Keys(torch.tensor(1), 1)).bincount()
+    drawn = loss.expand(store, torch.arange(0), Keys.of(torch.tensor(1), 1)).bincount()
     assert drawn.tolist() == pytest.approx([0, 1000, 8000, 0, 27_000], rel=0.1)
 
 

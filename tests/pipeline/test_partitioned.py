@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from partitioning.graph import Graph
-from pipeline.hashing import Keys
+from pipeline.sampling.keys import Keys
 from pipeline.settings import WorkerSettings
 from pipeline.stores.cache import Cache
 from pipeline.stores.encoding import Encoding
@@ -18,7 +18,7 @@ from tests.pipeline.helpers import Sample, embed, manifest, train
 
 CASES = [{"aggregator": name} for name in ("mean", "gcn", "pool", "meanpool", "lstm", "attention")]
 CASES += [{"objective": "unsupervised"}, {"objective": "both", "walk_loss": "paper"}]
-CASES += [{"inductive": True, "degree_features": True, "dropout": 0.3, "fanouts": "4,3,2", "placement": "host"}]
+CASES += [{"inductive": True, "degree_features": True, "dropout": 0.3, "fanouts": "4,3,2"}]
 
 
 def assert_as_replicated(graph, tmp_path, workers, **settings):
@@ -57,7 +57,7 @@ def exchanges(graph, fanout):
     scaler, sent, means = Scaler(Encoding(), torch.zeros(200), torch.ones(200)), {}, []
     for exchange in ("rows", "sums", "auto"):
         store = open_store(worker, View(), scaler, "keyed", torch.float16, exchange)
-        block = store.sample(store.share(torch.arange(0, 3000, 50)), fanout, Keys(torch.tensor(0), 1).sample[0])
+        block = store.sample(store.share(torch.arange(0, 3000, 50)), fanout, Keys.of(torch.tensor(0), 1).sample[0])
         before = worker.group.bytes_sent
         means.append(store.reduce(block))
         sent[exchange] = sum(worker.group.sizes(worker.group.bytes_sent - before))

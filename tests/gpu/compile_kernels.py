@@ -7,8 +7,15 @@ from triton.compiler import ASTSource
 from pipeline.kernels import gpu
 
 FOLD = "*fp32 *i64 *i64 *i64 *fp32 i32 *i32 *fp32"
+SAMPLE = "*i64 *i64 {0} *i64 *i64 i32 *i64 *i32 {0} i64 i32"
 VARIANTS = [
-    *((gpu.pick_kernel, "*i64 *i64 *i64 *i64 i32", gpu.pick_constants(fanout)) for fanout in (1, 25)),
+    (gpu.mix_kernel, "*i64 *i64 i32", {"VALUES": 1024}),
+    (gpu.sample_kernel, SAMPLE.format("None"), gpu.tile_constants(25) | {"WEIGHTED": False}),
+    (gpu.sample_kernel, SAMPLE.format("*fp32"), gpu.tile_constants(1) | {"WEIGHTED": True}),
+    (gpu.shares_kernel, "*fp32 *i64 None i32", gpu.tile_constants(25) | {"WEIGHTED": False}),
+    (gpu.shares_kernel, "*fp32 *i64 *fp32 i32", gpu.tile_constants(1) | {"WEIGHTED": True}),
+    (gpu.normalize_kernel, "*fp32 *bf16 None i32", gpu.tile_constants(256) | {"RELU": True, "BACKWARD": False}),
+    (gpu.normalize_kernel, "*bf16 *bf16 *fp32 i32", gpu.tile_constants(256) | {"RELU": True, "BACKWARD": True}),
     (gpu.sum_rows_kernel, "*fp32 *fp16 *i64 *fp32", gpu.row_constants(602) | {"FANOUT": 25}),
     (gpu.sum_rows_kernel, "*fp32 *fp32 *i64 *fp32", gpu.row_constants(1) | {"FANOUT": 1, "ROWS": 1}),
     *(
@@ -19,6 +26,8 @@ VARIANTS = [
 
 for kernel, types, constants in VARIANTS:
     signature = dict(zip(kernel.arg_names, types.split() + ["constexpr"] * len(constants), strict=True))
+    absent = [name for name, kind in signature.items() if kind == "None"]
+    signature, constants = signature | dict.fromkeys(absent, "constexpr"), constants | dict.fromkeys(absent)
     for sm in (80, 90):
         assert triton.compile(ASTSource(kernel, signature, constants), GPUTarget("cuda", sm, 32)).asm["cubin"]
         print(f"{kernel.__name__} sm_{sm}")

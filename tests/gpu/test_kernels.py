@@ -1,0 +1,111 @@
+"""Triton's kernels against the plain ones and a brute force. On the stand-in, Triton's interpreter runs them."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from partitioning import keys
+from pipeline.kernels import Triton, gpu, plain
+from tests.gpu import standin
+from tests.graphs import ROOT
+from tests.pipeline.helpers import adjacency_of
+from tests.pipeline.test_kernels import test_accumulate, test_sample, test_sum_rows  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("triton_kernels")
+
+
+@pytest.fixture
+def kernels():
+    with torch.device("cuda"):
+        yield gpu
+
+
+def test_mix(kernels):
+    values = np.random.default_rng(0).integers(2**64, size=(50, 30), dtype=np.uint64)
+    mixed = kernels.mix(torch.tensor(values.view(np.int64)).T).cpu().numpy()
+    np.testing.assert_array_equal(mixed.view(np.uint64), keys.mix(values.T))
+
+
+@pytest.mark.parametrize("fanout", [1, 10, 300])
+def test_shares(kernels, fanout):
+    counts, weights = torch.arange(150) % (fanout + 1), torch.rand(150, fanout)
+    weights[1] = 0
+    for given in (None, weights):
+        torch.testing.assert_close(kernels.shares(counts, fanout, given), plain.shares(counts, fanout, given))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("count", "width", "relu"), [(0, 4, True), (70, 33, True), (70, 33, False), (3, 2000, True)])
+def test_normalize_and_its_gradient(kernels, dtype, count, width, relu):
+    torch.manual_seed(0)
+    rows, direction = torch.randn(count, width).to(dtype), torch.randn(count, width)
+    rows[:1] = -rows[:1].abs()  # of which ReLU leaves nothing
+    rows.requires_grad_()
+    ours, theirs = kernels.normalize(rows, relu), F.normalize(rows.float().relu() if relu else rows.float())
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(out, rows, direction) for out in (ours, theirs)))
+
+
+def hubs():
+    """Under segments of 4 edges, the second node's partial sums are a hub themselves."""
+    graph, table, out = adjacency_of([range(5), range(90), range(4)]), torch.rand(90, 130), torch.zeros(3, 130)
+    arguments = out, table, 0, graph.indptr[:-1].clone(), graph.indptr, graph.indices, None, False
+    return arguments, table.cumsum(0)[[4, 89, 3]]
+
+
+@pytest.mark.parametrize("launches", range(6))
+def test_whichever_launch_fails_each_edge_counts_once(kernels, monkeypatch, said, launches):
+    """The sum takes seven launches."""
+    kernel, allowed = gpu.fold_kernel, iter(range(launches))
+
+    class Failing:
+        def __getitem__(self, grid):
+            if next(allowed, None) is None:
+                raise RuntimeError("ptxas fatal")
+            return kernel[grid]
+
+    monkeypatch.setattr(gpu, "EDGES_PER_SEGMENT", 4)
+    monkeypatch.setattr(gpu, "fold_kernel", Failing())
+    arguments, expected = hubs()
+    (falling_back := Triton()).accumulate(*arguments)
+    torch.testing.assert_close(arguments[0], expected)
+    assert falling_back.sum_rows(torch.eye(3), torch.tensor([[2, 1]]), torch.ones(1, 2)).tolist() == [[0, 1, 1]]
+    assert said.text.count("Triton cannot run here") == 1
+
+
+def test_a_hub_whose_partial_sums_are_a_hub_themselves(kernels, monkeypatch):
+    monkeypatch.setattr(gpu, "EDGES_PER_SEGMENT", 4)
+    arguments, expected = hubs()
+    kernels.accumulate(*arguments)
+    torch.testing.assert_close(arguments[0], expected)
+
+
+def test_offsets_past_2_to_the_31(kernels, tmp_path):
+    """The table is a sparse file, of which the stand-in touches one row."""
+    rows = 2**31 // 602 + 2
+    table = torch.from_numpy(np.memmap(tmp_path / "table", np.float32, "w+", shape=(rows, 602)))
+    table[-1] = torch.arange(602, device="cpu")
+    if standin.active():
+        from tests.gpu.standin.operators import adopt
+
+        table = adopt(table, 0)
+    table, graph, out = table.cuda(), adjacency_of([[rows - 1]]), torch.zeros(1, 602)
+    assert torch.equal(kernels.sum_rows(table, graph.indices[None], torch.ones(1, 1)), table[-1:])
+    kernels.accumulate(out, table, 0, graph.indptr[:-1].clone(), graph.indptr, graph.indices, None, False)
+    assert torch.equal(out, table[-1:])
+
+
+def test_every_triton_kernel_compiles_for_ampere_and_hopper(tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": "", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "tests.gpu.compile_kernels"]
+    printed = subprocess.run(command, cwd=ROOT, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
+    assert set(printed.splitlines()) == {
+        f"{name}_kernel sm_{sm}"
+        for name in ("mix", "sample", "shares", "normalize", "sum_rows", "fold")
+        for sm in (80, 90)
+    }

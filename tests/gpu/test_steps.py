@@ -1,0 +1,137 @@
+"""The step on a GPU, captured or not, against the CPU's."""
+
+import functools
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from benchmarks import gpu as benchmark
+from benchmarks.generated import Generated
+from pipeline.sampling.block import Block
+from pipeline.sampling.dgl_sampler import DglSampler
+from pipeline.training.unsupervised import PaperLoss, SoftmaxLoss
+from tests.gang import on_gang
+from tests.gpu import standin
+from tests.gpu.steps import BATCHES, assert_same_steps, new_step, take_steps
+from tests.graphs import ROOT
+
+CASES = [
+    {},
+    {"aggregator": "gcn", "warmup_steps": 3},
+    {"loss": SoftmaxLoss},
+    {"loss": PaperLoss, "host": "features"},
+    {"loss": SoftmaxLoss, "host": "edges and features"},
+]
+
+
+def on_each(workers, function, *arguments):
+    if workers == 1:
+        return [function(*arguments)]
+    with on_gang(workers, gpus=True) as gang:
+        return gang.run(functools.partial(function, *arguments))
+
+
+def as_on_the_cpu(case):
+    assert_same_steps(new_step("cuda", capture=True, **case), new_step("cpu", **case))
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_the_captured_step_gives_the_cpus_loss_and_gradients(case, workers):
+    """With short batches, and so uneven and empty shares."""
+    on_each(workers, as_on_the_cpu, case)
+
+
+def test_it_does_so_with_tritons_own_kernels(triton_kernels):
+    as_on_the_cpu({"fanouts": "3"} if standin.active() else {"loss": SoftmaxLoss})
+
+
+@pytest.mark.parametrize("loss", [None, SoftmaxLoss])
+def test_dgls_sampler_feeds_the_captured_step(dgl_build, loss):
+    """The reference computes eagerly on the CPU, from the very samples that the captured step was given."""
+    samples = []
+
+    class Recording(DglSampler):
+        def __call__(self, *arguments):
+            block = super().__call__(*arguments)
+            samples.append(Block(block.index.cpu().clone(), block.counts.cpu().clone()))
+            return block
+
+    def repeating(_adjacency):
+        return lambda *_: samples.pop(0)
+
+    ours = take_steps(new_step("cuda", capture=True, loss=loss, sampler=Recording, host="" if dgl_build else "edges"))
+    reference = new_step("cpu", loss=loss, sampler=repeating)
+    loader = reference.loader.with_fixed_shapes(32)
+    for key, batch in enumerate(BATCHES):
+        reference.learn(loader.load(batch, key))
+    assert not samples
+    torch.testing.assert_close(ours, (reference.learner.loss_sum, reference.learner.weights.grad), rtol=1e-3, atol=1e-4)
+
+
+def test_sampling_with_dgl_never_waits_for_the_step_just_launched(stand_in, dgl_build):
+    from tests.gpu.standin import streams
+
+    step, batch = (
+        new_step("cuda", capture=True, sampler=DglSampler, host="" if dgl_build else "edges"),
+        BATCHES[0].cuda(),
+    )
+    main = torch.cuda.current_stream()
+    for key in range(4):
+        before = main.clock.get(main.name, 0)  # the step before this one
+        step(batch, key)
+        assert key == 0 or streams._host[main.name] < before
+
+
+def steps_without_a_wait(loss):
+    step, batch = new_step("cuda", capture=True, loss=loss), BATCHES[0].cuda()
+    step(batch, 0)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with benchmark.HostOperations() as operations:
+            step(batch, 1)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return operations.count
+
+
+@pytest.mark.parametrize("loss", [None, SoftmaxLoss])
+def test_a_captured_step_neither_waits_nor_launches_its_operations_one_by_one(loss, workers):
+    assert max(on_each(workers, steps_without_a_wait, loss)) <= benchmark.MOST_HOST_OPERATIONS
+
+
+def test_the_default_step_is_under_80_operations(stand_in, triton_kernels):
+    step = new_step("cuda", capture=True, bfloat16=True, dropout=0, fanouts="2,1")
+    step(BATCHES[0].cuda(), 0)
+    (replay,) = step._run._recording._pieces
+    names = [name for name, _ in replay.__self__.launches]
+    assert {"sample_kernel", "sum_rows_kernel", "normalize_kernel", "_fused_adamw_"} < set(names)
+    assert len(names) < 80
+
+
+@pytest.mark.parametrize("aggregator", ["mean", "gcn", "pool", "meanpool", "lstm", "attention"])
+def test_bfloat16_stays_close_to_float32(aggregator):
+    steps = [new_step("cuda", aggregator=aggregator, loss=SoftmaxLoss, bfloat16=each) for each in (True, False)]
+    for step in steps:
+        step(torch.arange(100).cuda(), 0)
+    narrow, wide = (step.learner for step in steps)
+    assert 0 < abs(narrow.loss_sum / wide.loss_sum - 1) < 0.01
+    assert torch.cosine_similarity(narrow.weights.grad, wide.weights.grad, 0) > 0.95
+
+
+def test_the_benchmarks_capture_check_fails_a_step_that_is_not_captured():
+    graph = Generated.on(torch.device("cuda", 0), 0.002)
+    assert (
+        benchmark.host_operations(graph, benchmark.new_step(graph, capture=False)) > 3 * benchmark.MOST_HOST_OPERATIONS
+    )
+
+
+def test_the_benchmark_runs_small_without_what_a_bare_gpu_machine_lacks():
+    absent = ["ray", "dgl", "pydantic", "duckdb", "click", "rich", "sklearn", "safetensors", "yaml"]
+    absent += [] if standin.active() else ["numba"]
+    code = f"import sys; sys.modules.update(dict.fromkeys({absent})); from benchmarks.gpu import main; sys.exit(main())"
+    command = [sys.executable, "-c", code, "--scale", "0.003", "--epochs", "2"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "operations that the host still launches" in result.stdout
