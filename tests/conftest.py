@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import signal
 
 import pytest
 import torch
@@ -14,6 +15,11 @@ collect_ignore = [] if torch.cuda.is_available() else ["gpu"]  # `make test-gpu`
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="three hosts, and every one of the random kills")
+
+
+def pytest_configure():
+    """A shell's background job ignores SIGINT, and so would the commands that the tests send it to."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

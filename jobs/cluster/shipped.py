@@ -5,6 +5,8 @@ code arrives as bytes, which are opened only after `import sagepipe` has claimed
 as bytes too, since the processes that pass them on have made no such claim.
 """
 
+from __future__ import annotations  # a function that travels by value lacks the names that only a class body uses
+
 import contextlib
 import glob
 import importlib
@@ -101,7 +103,9 @@ class Foreman:
             try:
                 TorchTrainer(
                     lambda: _work(launch, foreman),
-                    scaling_config=ScalingConfig(launch.workers, use_gpu=launch.gpu, resources_per_worker=resources),
+                    scaling_config=ScalingConfig(
+                        num_workers=launch.workers, use_gpu=launch.gpu, resources_per_worker=resources
+                    ),
                     torch_config=_torch_config(launch, foreman),
                     run_config=RunConfig(name=name, storage_path=notes),
                 ).fit()

@@ -16,10 +16,13 @@ import pytest
 from tests.graphs import ROOT
 
 
-def wait_for(condition, what, seconds=300, pause=0.05):
-    deadline = time.monotonic() + seconds
+def wait_for(condition, what, seconds=300, pause=0.05, progress=lambda: None):
+    """Gives up only when `progress()` has been the same for `seconds`, so that a slow machine may take its time."""
+    seen, since = progress(), time.monotonic()
     while not (found := condition()):
-        assert time.monotonic() < deadline, f"{what} did not happen within {seconds} s"
+        if time.monotonic() - since > seconds:
+            assert seen != (seen := progress()), f"{what} did not happen, and nothing has moved for {seconds} s"
+            since = time.monotonic()
         time.sleep(pause)
     return found
 
@@ -51,9 +54,11 @@ class Host:
         return subprocess.Popen([*self.prefix, *map(str, command)], env=environment, text=True, **options)
 
     def run(self, *command, env=None):
-        process = self.start(*command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-        stdout, stderr = process.communicate()
-        return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+        with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+            process = self.start(*command, env=env, stdout=stdout, stderr=stderr)
+            wait_for(lambda: process.poll() is not None, command, progress=lambda: (stdout.tell(), stderr.tell()))
+            texts = [(file.seek(0), file.read())[1] for file in (stdout, stderr)]
+        return subprocess.CompletedProcess(command, process.returncode, *texts)
 
     def start_ray(self, cpus):
         head = self.network.head
@@ -61,9 +66,8 @@ class Host:
         if self is head:
             role = ["--head", "--port=6379", f"--dashboard-host={self.ip}", f"--temp-dir={self.network.home}"]
         sizes = [f"--num-cpus={cpus}", "--num-gpus=0", "--object-store-memory=100000000"]
-        with tempfile.TemporaryFile("w+") as log:
-            started = self.start("ray", "start", *role, f"--node-ip-address={self.ip}", *sizes, stdout=log, stderr=log)
-            assert started.wait() == 0, (log.seek(0), log.read())[1]
+        started = self.run("ray", "start", *role, f"--node-ip-address={self.ip}", *sizes)
+        assert started.returncode == 0, started.stdout + started.stderr
 
     def processes(self, title=""):
         """Those in this host's namespace, where only we have started any."""
@@ -98,7 +102,6 @@ class Network(contextlib.ExitStack):
             "XDG_CACHE_HOME": f"{self.home}/cache",
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "PYTHONPATH": str(ROOT),
-            "GLOO_SOCKET_IFNAME": "eth0",
             "no_proxy": "*",
             "RAY_worker_niceness": "0",  # or whatever else runs on this machine starves them
             "RAY_AUTH_MODE": "token",

@@ -12,6 +12,8 @@ from tests.cluster.hosts import Network, kill, wait_for
 from tests.graphs import communities, read_embeddings, write_tables
 from tests.pipeline.helpers import assert_same_weights, manifest
 
+pytestmark = pytest.mark.timeout(0)  # these wait on progress, however slow the machine
+
 WORKER = "ray::RayTrainWorker"
 NODES = 30_000
 TRAIN = {"epochs": 3, "batch-size": 128, "dim": 64, "fanouts": "5,5", "dropout": 0.1, "no-report": True}
@@ -44,8 +46,13 @@ class Drill:
             command = "sagepipe", job, *given, "--out", out / job, *where
             return self.network.head.start(*command, stdout=log, stderr=log)
 
+    def logged(self):
+        """A job that works logs its progress every ten seconds."""
+        return (self.folder / "log").stat().st_size
+
     def finish(self, driver):
-        assert driver.wait() == 0, (self.folder / "log").read_text()[-5000:]
+        wait_for(lambda: driver.poll() is not None, "the job's end", progress=self.logged)
+        assert driver.returncode == 0, (self.folder / "log").read_text()[-5000:]
 
     def progress(self, job, out):
         if job == "train":
@@ -54,7 +61,12 @@ class Drill:
 
     def await_moment(self, driver, job, out):
         goal = self.progress(job, out) + self.random.randint(*{"train": (40, 120), "embed": (1, 30)}.get(job, (1, 150)))
-        wait_for(lambda: driver.poll() is not None or self.progress(job, out) >= goal, "progress", pause=0.002)
+        wait_for(
+            lambda: driver.poll() is not None or self.progress(job, out) >= goal,
+            "the moment",
+            pause=0.002,
+            progress=self.logged,
+        )
         assert driver.poll() is None, (self.folder / "log").read_text()[-5000:]
 
     def run(self, job, out, victims):
@@ -142,6 +154,6 @@ def test_ctrl_c_leaves_no_process(drill, tmp_path):
     driver = laptop.start(*command, stderr=subprocess.PIPE)
     drill.await_moment(driver, "train", tmp_path)
     driver.send_signal(signal.SIGINT)
-    assert "Traceback" not in driver.communicate()[1]
+    assert "Traceback" not in driver.communicate(timeout=300)[1]
     wait_for(lambda: not laptop.processes(), "the end of Ray", seconds=10)
     assert not (tmp_path / "train" / "_lock").exists()

@@ -9,6 +9,12 @@ from tests.cluster.hosts import Network, wait_for
 from tests.graphs import ROOT
 from tests.s3 import S3Server
 
+pytestmark = pytest.mark.timeout(0)  # these wait on progress, however slow the machine
+
+RUNS = """
+import os, requests, sys
+print(requests.get(sys.argv[1], headers={"Authorization": "Bearer " + os.environ["RAY_AUTH_TOKEN"]}).text)
+"""
 PUT = "import s3fs, sys; s3fs.S3FileSystem().put(sys.argv[1], sys.argv[2])"
 IDS = "import pandas, sys; print(sorted(pandas.read_parquet(sys.argv[1])['id']))"
 
@@ -46,6 +52,10 @@ def test_the_reddit_sequence(network, tmp_path):
     assert "Attaching to job train." in attached.stderr
     assert "Epoch 10: loss" in attached.stderr
     assert json.loads(attached.stdout)["workers"] == len(network.hosts)
+    shown = network.laptop.run("python", "-c", RUNS, f"http://{network.head.ip}:8265/api/train/v2/runs/v1").stdout
+    (run,) = json.loads(shown)["train_runs"]
+    assert (run["name"][:14], run["status"]) == ("sagepipe-train", "FINISHED")
+    print(network.head.run("sh", "-c", "grep -rl val_micro_f1 . ; grep -rh val_micro_f1 . | head -2").stdout)
     assert "another command" in submit(network, *train, "--seed", 1, status=2).stderr
 
     embed = "embed", "--graph", "s3://lake/graph", "--model", "s3://lake/model", "--out", "s3://lake/embeddings"

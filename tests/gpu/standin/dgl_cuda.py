@@ -5,6 +5,7 @@ be on. A call may not mix devices, its results are on that of its arguments, and
 """
 
 import os
+import sys
 import weakref
 
 from tests.gpu.standin.operators import adopt, ledger, to_host
@@ -13,6 +14,8 @@ from tests.gpu.standin.streams import Fault, current_stream, host_waits
 ENABLED = "STANDIN_DGL_HAS_CUDA"
 _PINNED = "pinned"
 _CUDA = 2  # DLPack's number for it
+# These calls take their other arrays, such as fanouts and counts of nodes, on the host.
+_ON_THE_DEVICE = {"_CAPI_DGLSampleNeighbors": slice(2), "_CAPI_DGLHeteroCreateHeteroGraphWithNumNodes": slice(2)}
 _places = {}  # by the object's id: a device's index, or _PINNED
 
 
@@ -39,7 +42,7 @@ def install(dgl):
             return _mark(args[0], _PINNED)
         if name == "_CAPI_DGLHeteroIsPinned":
             return place == _PINNED
-        checked = args[:2] if name == "_CAPI_DGLSampleNeighbors" else args  # its fanouts stay on the host
+        checked = args[_ON_THE_DEVICE.get(name, slice(None))]
         flat = [item for arg in checked for item in (arg if isinstance(arg, list) else [arg])]
         data = [item for item in [*flat, self] if id(item) in _places or has_data(item)]
         places = {_places.get(id(item)) for item in data} - {_PINNED}
@@ -71,5 +74,5 @@ def install(dgl):
         return adopt(to_tensor(array), place) if isinstance(place, int) else to_tensor(array)
 
     function.__call__ = marked_call
-    for module in (backend, backend.pytorch.tensor):
+    for module in (backend, sys.modules["dgl.backend.pytorch.tensor"]):
         module.zerocopy_to_dgl_ndarray, module.zerocopy_from_dgl_ndarray = array_of, tensor_of

@@ -69,6 +69,11 @@ def _install_nccl():
             return function(*args, group=group)
         if not all(on_device):
             raise Fault("No backend type associated with device type cpu")
+        if nccl[-1] != (index := args[0].device.index):  # the first collective on this GPU; all are on one machine
+            dist.all_gather_object(everyones := [None] * dist.get_world_size(), index, dist.new_group(backend="gloo"))
+            if len(set(everyones)) < len(everyones):
+                raise Fault(f"NCCL error: Duplicate GPU detected: the ranks are on {everyones}")
+            nccl.append(index)
         return operators.launch(function.__name__, function, args, written=args[:1])
 
     dist.init_process_group = init_process_group
