@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-cluster test-rest lint
+.PHONY: install demo test test-gpu test-cluster test-rest lint
 
 install: .venv/.installed
 
@@ -25,9 +25,12 @@ lint: install
 	if command -v micromamba; then micromamba create -q -y -p $(CURDIR)/$@ -c conda-forge seaweedfs=4.18; fi
 
 test: lint .venv/seaweedfs
-	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 test-cluster test-rest
+	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 test-rest test-cluster test-gpu
 
-# These two run side by side, since the first mostly waits for Ray.
+# On this machine's GPUs. With none, on a stand-in device, which needs a C++ compiler.
+test-gpu: install
+	$(BIN)/python -m tests.gpu -q
+
 test-cluster:
 	$(BIN)/pytest -q tests/cluster
 

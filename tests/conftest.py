@@ -14,7 +14,7 @@ collect_ignore = [] if torch.cuda.is_available() else ["gpu"]  # `make test-gpu`
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="three hosts, and every one of the random kills")
+    parser.addoption("--full", action="store_true", help="the long tests too, and the long form of others")
 
 
 def pytest_configure():
@@ -25,6 +25,11 @@ def pytest_configure():
 @pytest.fixture(scope="session")
 def full(request):
     return request.config.getoption("--full")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("long") and not item.config.getoption("--full"):
+        pytest.skip("it runs with --full")
 
 
 @pytest.hookimpl(trylast=True)

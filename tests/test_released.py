@@ -40,3 +40,9 @@ def test_a_root_takes_another_night(old, tmp_path):
     tables = write_tables(tmp_path, *communities(40, 120, features=3))
     night = sagepipe.nightly(**tables, model=old / "model", root=old / "root", date="2026-01-02")
     assert (night["follows"], night["changes"]) == ("2026-01-01", {"new": 0, "moved": 0, "gone": 0})
+
+
+def test_a_model_made_with_a_dgl_layer_gives_the_embeddings_that_it_gave(tmp_path):
+    old = Path(__file__).parent / "released" / "version-2"
+    sagepipe.embed(graph=old / "graph", model=old / "layer-model", out=tmp_path, layer="dgl.nn:GATConv")
+    np.testing.assert_allclose(read_embeddings(tmp_path)[1], read_embeddings(old / "layer-embeddings")[1], atol=1e-5)

@@ -200,11 +200,19 @@ class _Forward(logging.Handler):
 
 
 def _beat(foreman: Any, seconds: float, thread: int, forward: _Forward, ended: threading.Event) -> None:
-    """Says where the working `thread` is, and how much it has logged, so that the driver can tell slow from stuck."""
+    """Says where the working `thread` is, with a count that grows while it logs or goes on calling functions.
+
+    From those the driver tells a slow worker from a stuck one.
+    """
+    calls = 0
     while not ended.wait(seconds):
-        stack = traceback.extract_stack(sys._current_frames()[thread])
-        places = [f"{frame.name} ({os.path.basename(frame.filename)}:{frame.lineno})" for frame in reversed(stack)]
-        _post(foreman, "beat", (forward.records, places))
+        innermost = sys._current_frames()[thread]
+        # Each call has a new frame, on which this flag is set. Keeping the frame to compare would keep its tensors too.
+        calls, innermost.f_trace_lines = calls + innermost.f_trace_lines, False
+        stack = reversed(traceback.extract_stack(innermost))
+        del innermost
+        places = [f"{frame.name} ({os.path.basename(frame.filename)}:{frame.lineno})" for frame in stack]
+        _post(foreman, "beat", (forward.records + calls, places))
 
 
 def _work(launch: Launch, foreman: Any) -> None:

@@ -7,8 +7,10 @@ import json
 import os
 import shlex
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -97,6 +99,8 @@ def _own_code(layer: str | None) -> Path | None:
     name = layer.partition(":")[0].partition(".")[0]
     if name in (*_CODE, "sagepipe"):
         raise InputError(f"--layer {layer}: sagepipe has a module named {name} itself. Rename yours.")
+    if PathFinder.find_spec(name, [path for path in sys.path if os.path.abspath(path) != os.getcwd()]):
+        return None  # it is installed, as it must be on the cluster
     return next((path for path in (Path(f"{name}.py"), Path(name)) if path.exists()), None)
 
 

@@ -25,7 +25,7 @@ class WorkerState:
     node: str  # Ray's id of its machine
     error_file: str  # a pattern for Ray's logs of its process, on that machine
     heard_at: float = field(default_factory=time.monotonic)
-    position: tuple[int, list[str]] = (0, [])  # the records that it has logged, and its stack from the inside out
+    position: tuple[int, list[str]] = (0, [])  # a count that grows while it works, and its stack from the inside out
     finished: bool = False
 
 
@@ -66,7 +66,7 @@ class Watch:
             self._warnings.add(text)
 
     def stall(self) -> str | None:
-        """Where the workers are, if none has logged or left its line of code for too long."""
+        """Where the workers are, if for too long none has logged or left the call that it is in."""
         now = time.monotonic()
         if not self.workers or now - self._moved_at < self._stall_seconds:
             return None

@@ -38,6 +38,10 @@ class Host:
         self.network, self.ip, home = network, ip, network.home
         # With this file in its home, a Ray head does not ask the clouds' metadata addresses where it is.
         script = f"hostname {name}; mount -t tmpfs none {home}; echo '{{}}' > {home}/ray_bootstrap_config.yaml"
+        # As on Debian and Ubuntu, the host's name resolves to an address that no other host can reach.
+        script += (
+            f"; printf '127.0.0.1 localhost\\n127.0.1.1 {name}\\n' > {home}/hosts; mount --bind {home}/hosts /etc/hosts"
+        )
         self._holder = subprocess.Popen(
             ["unshare", "--net", "--mount", "--uts", "sh", "-ec", f"{script}; ip link set lo up; echo; exec sleep 1d"],
             stdout=subprocess.PIPE,

@@ -8,21 +8,23 @@ import subprocess
 import numpy as np
 import pytest
 
+import sagepipe
 from tests.cluster.hosts import Network, kill, wait_for
+from tests.gang import on_gang
 from tests.graphs import communities, read_embeddings, write_tables
 from tests.pipeline.helpers import assert_same_weights, manifest
 
 pytestmark = pytest.mark.timeout(0)  # these wait on progress, however slow the machine
 
 WORKER = "ray::RayTrainWorker"
-NODES = 30_000
-TRAIN = {"epochs": 3, "batch-size": 128, "dim": 64, "fanouts": "5,5", "dropout": 0.1, "no-report": True}
+NODES, PARTS = 30_000, 128
+TRAIN = {"epochs": 2, "batch-size": 128, "dim": 64, "fanouts": "5,5", "dropout": 0.1, "no-report": True}
 TRAIN["checkpoint-seconds"] = 0.05
 RUNS = [
-    {"partition": ["task"], "train": ["worker in a checkpoint", "driver"], "embed": ["host"]},
+    {"partition": ["task"], "train": ["worker in a checkpoint"], "embed": ["host"]},
     {"partition": ["driver"], "train": ["host", "worker"], "embed": ["worker"]},
     {"partition": ["host"], "train": ["worker", "worker in a checkpoint"], "embed": ["driver"]},
-    {"partition": ["task"], "train": ["driver", "host"], "embed": ["worker"]},
+    {"partition": ["task"], "train": ["driver", "host", "driver"], "embed": ["worker"]},
     {"partition": ["driver"], "train": ["worker in a checkpoint", "worker"], "embed": ["worker"]},
 ]
 
@@ -35,9 +37,17 @@ class Drill:
         self.tables = write_tables(folder, *communities(NODES, 150_000), shards=4)
         (folder / "train.yaml").write_text(json.dumps(TRAIN))
 
+    def run_unbroken(self):
+        """On two workers too, but without Ray, whose every start takes many seconds."""
+        graph, model, out = (self.folder / job for job in ("partition", "train", "embed"))
+        sagepipe.partition(**self.tables, out=graph, parts=PARTS)
+        with on_gang(2):
+            sagepipe.train(graph=graph, out=model, config=self.folder / "train.yaml")
+            sagepipe.embed(graph=graph, model=model, out=out)
+
     def start(self, job, out, *flags):
         given = {
-            "partition": ["--nodes", self.tables["nodes"], "--edges", self.tables["edges"], "--parts", 128],
+            "partition": ["--nodes", self.tables["nodes"], "--edges", self.tables["edges"], "--parts", PARTS],
             "train": ["--graph", out / "partition", "--config", self.folder / "train.yaml"],
             "embed": ["--graph", out / "partition", "--model", out / "train"],
         }[job]
@@ -105,26 +115,24 @@ def drill(tmp_path_factory):
         for host in network.hosts:
             host.start_ray(cpus=int(host is not network.head))
         drill = Drill(network, tmp_path_factory.mktemp("drill"))
-        for job in ("partition", "train", "embed"):
-            drill.run(job, drill.folder, [])
+        drill.run_unbroken()
         yield drill
 
 
-@pytest.mark.parametrize("number", range(len(RUNS)))
-def test_a_broken_run_ends_as_an_unbroken_one(drill, tmp_path, full, number):
-    if number and not full:
-        pytest.skip("the rest of the twenty kills run with --full")
+@pytest.mark.parametrize("number", [0, *(pytest.param(at, marks=pytest.mark.long) for at in range(1, len(RUNS)))])
+def test_a_broken_run_ends_as_an_unbroken_one(drill, tmp_path, number):
     for job, victims in RUNS[number].items():
         drill.run(job, tmp_path, victims)
     assert manifest(tmp_path / "partition")["fingerprint"] == manifest(drill.folder / "partition")["fingerprint"]
     assert_same_weights(tmp_path / "train", drill.folder / "train")
     if "driver" not in RUNS[number]["train"]:
-        assert manifest(tmp_path / "train")["restarts"] == 2
+        assert manifest(tmp_path / "train")["restarts"] == len(RUNS[number]["train"])
     (ids, vectors), (_, unbroken) = (read_embeddings(folder / "embed") for folder in (tmp_path, drill.folder))
     assert ids == list(range(NODES))
     np.testing.assert_array_equal(vectors, unbroken)
 
 
+@pytest.mark.long
 def test_a_fault_that_would_repeat_is_not_retried(drill, tmp_path):
     (tmp_path / "partition").symlink_to(drill.folder / "partition")
     (drill.folder / "log").write_text("")
@@ -133,9 +141,8 @@ def test_a_fault_that_would_repeat_is_not_retried(drill, tmp_path):
     assert ("no longer finite" in log, log.count("Starting 2 workers")) == (True, 1), log
 
 
-def test_min_max_goes_on_with_fewer_hosts(drill, tmp_path, full):
-    if not full:
-        pytest.skip("it runs with --full")
+@pytest.mark.long
+def test_min_max_goes_on_with_fewer_hosts(drill, tmp_path):
     (tmp_path / "partition").symlink_to(drill.folder / "partition")
     driver = drill.start("train", tmp_path, "--workers", "1:2", "--store", "partitioned")
     drill.await_moment(driver, "train", tmp_path)

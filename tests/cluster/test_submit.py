@@ -1,6 +1,7 @@
 """Submitted jobs on hosts that share nothing but S3. `pytest --full tests/cluster/test_submit.py` has three."""
 
 import json
+import re
 
 import pytest
 
@@ -55,7 +56,8 @@ def test_the_reddit_sequence(network, tmp_path):
     shown = network.laptop.run("python", "-c", RUNS, f"http://{network.head.ip}:8265/api/train/v2/runs/v1").stdout
     (run,) = json.loads(shown)["train_runs"]
     assert (run["name"][:14], run["status"]) == ("sagepipe-train", "FINISHED")
-    print(network.head.run("sh", "-c", "grep -rl val_micro_f1 . ; grep -rh val_micro_f1 . | head -2").stdout)
+    reports = network.head.run("sh", "-c", "cat session_latest/logs/train/ray-train-app-worker-*").stdout
+    assert re.findall(r"TrainingReport.*'epoch': (\d+).*'val_micro_f1'", reports) == [str(n) for n in range(1, 11)]
     assert "another command" in submit(network, *train, "--seed", 1, status=2).stderr
 
     embed = "embed", "--graph", "s3://lake/graph", "--model", "s3://lake/model", "--out", "s3://lake/embeddings"

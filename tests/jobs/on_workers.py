@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from partitioning.progress import log, track
+from partitioning.progress import log
 
 
 def fail_as_nccl_does():
@@ -26,10 +26,10 @@ def abort_as_nccls_watchdog_does():
 
 
 def be_slow_and_then_hang():
-    """For six seconds the second worker makes progress, which the first does not. Then it stops."""
+    """For six seconds the second worker works in silence on one line, while the first waits. Then it stops."""
     if torch.distributed.get_rank():
-        for _ in track(range(12), "load", 12):
-            time.sleep(0.5)
+        for _ in range(12):
+            (lambda: time.sleep(0.5))()
         log.warning("The slow part is over.")
         time.sleep(10**6)
     torch.distributed.barrier()

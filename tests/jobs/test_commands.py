@@ -80,6 +80,7 @@ def test_help_shows_examples_and_imports_nothing_heavy(name):
     assert imported & {"click", "torch", "ray", "pyarrow", "dgl", "numba", "numpy"} == {"click"}
 
 
+@pytest.mark.long  # tests/gpu always runs its twin
 def test_the_main_job_on_a_real_graph_with_two_workers(command, tmp_path, cluster):
     photo = shared("photo")
     flags = ["--out", tmp_path, "--workers", 2, "--threads", 1, "--device", "cpu", "--epochs", 3, "--json"]

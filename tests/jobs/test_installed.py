@@ -47,13 +47,16 @@ def install(folder, source):
     return home / "bin", packages
 
 
-@pytest.mark.parametrize(("source", "workers"), [("wheel", 2), ("git", 1)])
+@pytest.mark.parametrize(("source", "workers"), [("wheel", 2), pytest.param("git", 1, marks=pytest.mark.long)])
 def test_an_installed_copy_runs_beside_the_users_own_modules(tmp_path_factory, tables, source, workers):
     scripts, packages = install(tmp_path_factory.mktemp("install"), source)
     Path("jobs").mkdir()
     for name in ("pipeline.py", "partitioning.py", "jobs/__init__.py"):
         Path(name).write_text("raise RuntimeError('the module of the user was imported')")
     assert call(scripts / "python", "-c", "import sagepipe; print(sagepipe.__file__)").startswith(str(packages))
-    flags = ["--out", "out", "--epochs", 1, "--workers", workers, "--device", "cpu", "--json"]
-    assert json.loads(call(scripts / "sagepipe", "run", *tables, *flags))["train"]["workers"] == workers
-    assert read_embeddings("out/embeddings")[0] == list(range(600))
+    flags = ["--out", "out", "--epochs", 1, "--device", "cpu", "--no-report", "--json"]
+    call(scripts / "sagepipe", "partition", *tables, "--out", "graph")
+    trained = call(scripts / "sagepipe", "train", "--graph", "graph", *flags, "--workers", workers)
+    assert json.loads(trained)["workers"] == workers
+    call(scripts / "sagepipe", "embed", "--graph", "graph", "--model", "out", "--out", "embeddings", "--workers", 1)
+    assert read_embeddings("embeddings")[0] == list(range(600))

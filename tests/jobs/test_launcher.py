@@ -103,19 +103,27 @@ def test_gpus_that_ray_counts_and_torch_cannot_use(cluster, monkeypatch, said):
 @pytest.mark.parametrize(
     ("function", "warning", "cause"),
     [
-        (
+        pytest.param(
             on_workers.fail_as_nccl_does,
             "The link is slow. (worker 1 on",
             r"worker 1 on .*NCCL error.*No space in /dev/shm",
+            id="error",
         ),
-        (on_workers.abort_as_nccls_watchdog_does, "", r"worker 1 on .* died.*ncclRemoteError"),
-        (
+        pytest.param(
+            on_workers.abort_as_nccls_watchdog_does,
+            "",
+            r"worker 1 on .* died.*ncclRemoteError",
+            id="abort",
+            marks=pytest.mark.long,
+        ),
+        pytest.param(
             on_workers.be_slow_and_then_hang,
             "The slow part is over.",
             r"made progress for 4 s.*worker 1 on \S+ is in be_slow",
+            id="hang",
+            marks=pytest.mark.long,
         ),
     ],
-    ids=["error", "abort", "hang"],
 )
 def test_a_failure_names_its_worker_and_its_cause(cluster, said, function, warning, cause):
     settings = LaunchSettings(workers=2, threads=1, max_restarts=0, stall_seconds=4 if "progress" in cause else 600)

@@ -146,7 +146,7 @@ def flip_a_byte(path):
 
 
 def make_newer(path):
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
 
 
 @pytest.mark.parametrize(

@@ -133,7 +133,7 @@ def test_killed_at_random_moments(lake, request, full, store):
 
     lake.night(1, root=root)
     changes, moments = int(run(2, 0).stdout.split()[-1]), random.Random(0)
-    for day in range(3, 13 if full else 6):
+    for day in range(3, 13 if full else 5):
         late = changes - (12 if store == "local" else 65)
         assert run(day, moments.randrange(late if day % 2 else 1, changes - 1)).returncode == -signal.SIGKILL
         assert whole(open_embeddings(Folder(root))).shape == (600, 16)

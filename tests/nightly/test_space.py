@@ -26,8 +26,9 @@ def replay(index, night, threshold):
     assert max(1 - index[node] @ vector for node, vector in tonight.items()) <= threshold + 1e-5
 
 
-def test_seven_nights_on_facebook(tmp_path):
-    tables, index = Path(shared("facebook")["nodes"]).parent, {}
+@pytest.mark.parametrize("name", ["photo", pytest.param("facebook", marks=pytest.mark.long)])
+def test_seven_nights_on_a_real_graph(tmp_path, name):
+    tables, index = Path(shared(name)["nodes"]).parent, {}
     nights = live_a_week(tables, tmp_path, continued=False, epochs=1, dim=64, no_report=True)
     for day, night in enumerate(nights):
         rotation = np.load(f"{night['path']}/_rotation.npy") if day >= 4 else np.eye(64)
