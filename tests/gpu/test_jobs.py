@@ -10,11 +10,14 @@ import pytest
 import torch
 
 import sagepipe
+from jobs.cluster.launcher import Launcher
+from jobs.settings import LaunchSettings
 from pipeline.device import to_host_later
 from pipeline.model.sage import AGGREGATORS, Sage
 from pipeline.stores import opening, placement
 from tests.gang import on_gang
 from tests.graphs import cli, read_embeddings, shared
+from tests.jobs.on_workers import count_gpus
 from tests.pipeline.helpers import Sample, embed, manifest, train, train_until_its_first_checkpoint, weights
 
 OBJECTIVES = {
@@ -181,6 +184,15 @@ def test_a_gpu_that_torch_has_no_kernels_for(stand_in, graph, tmp_path, monkeypa
 def test_by_default_training_takes_only_the_gpus_that_its_batch_can_use(stand_in, graph, tmp_path, said):
     assert train(graph, tmp_path / "model", device="auto", epochs=1)["workers"] == 1
     assert "takes 1 of the 2 GPUs" in said.text
+
+
+@pytest.mark.long
+def test_ray_workers_on_cpus_see_no_gpu():
+    """CUDA keeps the first CUDA_VISIBLE_DEVICES that it reads, and Ray Train asks it something as it starts."""
+    pytest.importorskip("ray")
+    with Launcher(LaunchSettings(workers=2)) as launcher, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "0")
+        assert launcher.gang(count_gpus, "cpu", [], "test") == 0
 
 
 def test_the_main_job_on_a_real_graph(tmp_path, workers):

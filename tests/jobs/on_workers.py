@@ -33,3 +33,7 @@ def be_slow_and_then_hang():
         log.warning("The slow part is over.")
         time.sleep(10**6)
     torch.distributed.barrier()
+
+
+def count_gpus():
+    return torch.cuda.device_count()

@@ -1,5 +1,7 @@
 """Sampling, and the layers on a sample, against DGL and PyG."""
 
+import dataclasses
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -106,3 +108,10 @@ def test_chi_square_finds_every_set_of_neighbours_as_likely(sampler):
         counts = (2**index).sum(1).unique(return_counts=True)[1]
         assert len(counts) == 35
         assert chisquare(counts).pvalue > 0.001
+
+
+@samplers
+def test_a_batch_in_which_no_node_has_a_neighbour(sampler):
+    lists = dataclasses.replace(adjacency_of([[1], [], []]), weights=torch.ones(1))
+    block = sampler(lists)(torch.tensor([2, 1, 2]), 4, torch.tensor(0))
+    assert (block.counts.tolist(), block.shares().sum()) == ([0, 0, 0], 0)
