@@ -38,7 +38,8 @@ def submit(network, *words, status=0, env=None):
     return result
 
 
-def test_the_reddit_sequence(network, tmp_path):
+def test_the_reddit_sequence(network, tmp_path, full):
+    """With --full it goes on to jobs that cannot start, and stops one."""
     write_reddit(tmp_path / "reddit.zip", 3000, 30_000, 20)
     network.laptop.run("python", "-c", PUT, tmp_path / "reddit.zip", "lake/reddit.zip").check_returncode()
     submit(network, "--", "dataset", "reddit", "--from", "s3://lake/reddit.zip", "--out", "s3://lake/reddit")
@@ -68,6 +69,8 @@ def test_the_reddit_sequence(network, tmp_path):
     assert network.laptop.run("python", "-c", IDS, "s3://lake/embeddings").stdout == f"{list(range(3000))}\n"
     assert all(host.run("ls", "cache/sagepipe/arrays-1").stdout for host in network.hosts)
 
+    if not full:
+        return
     on_gpus = "--", *embed[:-1], "s3://lake/more", "--device", "cuda"
     late = submit(network, *on_gpus, "--wait-seconds", 1, status=1).stderr
     assert "did not provide 1 worker with 1 CPU and a GPU within 1 s" in late
