@@ -12,7 +12,7 @@ from partitioning.errors import InputError
 from partitioning.graph import Graph
 from partitioning.keys import KeyIndex, keys_of
 from partitioning.storage import Folder, is_local
-from partitioning.tables.files import list_files
+from partitioning.tables.listing import list_files
 from partitioning.tables.pieces import Wanted
 from partitioning.tables.table import Table
 from partitioning.tables.values import read_ids

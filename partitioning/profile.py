@@ -1,5 +1,7 @@
 """What a user should know of the graph that their tables made, before they train on it."""
 
+import re
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -8,10 +10,12 @@ import pyarrow.compute as pc
 
 from partitioning.graph import Graph, category_column
 from partitioning.progress import log
+from partitioning.tables.cells import MISSING
 from partitioning.tables.columns import listed
 
 _LABELS, _VALUES = 100_000, 1 << 21  # the most that are sampled
 _FEW = 20
+_NO_LABEL = {*MISSING, "?", "-", "-1", "unknown", "unk", "unlabelled", "unlabeled", "missing", "undefined", "tbd"}
 _HEAVY = 30  # a column's largest value over its median one
 
 
@@ -27,6 +31,9 @@ def log_profile(graph: Graph) -> None:
             **facts["dropped"]
         )
     )
+    for table, rows in facts.get("rows", {}).items():
+        if skipped := ", ".join(f"{count:,} {why}" for why, count in rows["skipped"].items()):
+            log.info(f"Rows of the {table}' files: {rows['read']:,} read. Skipped: {skipped}.")
     counts, balance = _classes(graph)
     log.info("Split: {train:,} train, {val:,} val, {test:,} test. ".format(**facts["split"]) + balance)
     _question_classes(counts)
@@ -58,10 +65,17 @@ def _classes(graph: Graph) -> tuple[dict[Any, int], str]:
 
 def _question_classes(counts: dict[Any, int]) -> None:
     names = [name for name in counts if isinstance(name, str)]
-    for name in names:
-        if name.strip().casefold() in ("na", "n/a", "nan", "null", "none", "\\n", "?"):
-            log.warning("%r is taken for a class. If it means no label, write null or an empty cell.", name)
-    if joined := [name for name in names if name.startswith("[") or "|" in name or ";" in name]:
+    negative = [name for name in counts if isinstance(name, int) and name < 0]
+    for name in [name for name in names if name.strip().casefold() in _NO_LABEL] + negative * (len(negative) == 1):
+        log.warning("%r is taken for a class. If it means no label, write null or an empty cell.", name)
+    spellings = Counter(name.strip().casefold() for name in names)
+    if alike := [name for name in names if spellings[name.strip().casefold()] > 1]:
+        log.warning("The classes %s differ only in letter case or blanks. Each is a class of its own.", alike[:4])
+    if joined := [
+        name
+        for name in names
+        if name.startswith("[") or "|" in name or ";" in name or re.fullmatch(r"\d+([, ]+\d+)+", name)
+    ]:
         log.warning("%r is taken for one class. For several labels a node, write a list, as in [a, b].", joined[0])
     if len(counts) > max(sum(counts.values()) / 2, _FEW):
         log.warning("Most labels belong to a single node. Check --label-column.")

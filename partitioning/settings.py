@@ -6,9 +6,9 @@ type and bounds are checked when the dataclass is built.
 
 import dataclasses
 import json
-import math
 import numbers
 import os
+import reprlib
 import types
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin
@@ -16,6 +16,7 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 from partitioning.errors import InputError
 
 MAX_PARTS = 4096
+_LARGEST = {int: 2**63 - 1, float: 1e290}  # of a setting that has no bound of its own
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 S = TypeVar("S", bound="Settings")
 Location = str | os.PathLike[str]
@@ -92,7 +93,9 @@ def _mapping(field: dataclasses.Field[Any], value: Any) -> dict[str, Any] | None
             return json.loads(json.dumps(mapping, allow_nan=False)) or None
     except (yaml.YAMLError, TypeError, ValueError, RecursionError):
         pass
-    raise InputError(f"{shown(field)} must map names to plain values, as '{{name: value}}' does, not {value!r}.")
+    raise InputError(
+        f"{shown(field)} must map names to plain values, as '{{name: value}}' does, not {reprlib.repr(value)}."
+    )
 
 
 def _one_of(field: dataclasses.Field[Any], kinds: tuple[Any, ...], value: Any) -> Any:
@@ -111,7 +114,7 @@ def _items(field: dataclasses.Field[Any], value: Any) -> list[Any]:
 
 def _scalar(field: dataclasses.Field[Any], kind: Any, value: Any) -> Any:
     def refuse(wanted: str) -> InputError:
-        return InputError(f"{shown(field)} must be {wanted}, not {value!r}.")
+        return InputError(f"{shown(field)} must be {wanted}, not {reprlib.repr(value)}.")
 
     if get_origin(kind) is Literal:
         if value not in get_args(kind):
@@ -134,11 +137,15 @@ def _scalar(field: dataclasses.Field[Any], kind: Any, value: Any) -> Any:
         raise refuse(wanted)
     try:
         number = kind(value)
-    except ValueError:
+    except (ValueError, OverflowError):
         raise refuse(wanted) from None
     low, high = field.metadata["low"], field.metadata["high"]
-    if not math.isfinite(number) or (low is not None and number < low) or (high is not None and number > high):
-        raise refuse(f"{wanted} from {low} " + ("up" if high is None else f"to {high}"))
+    if low is None:  # an id
+        return number
+    if not low <= number <= (high or _LARGEST[kind]):
+        raise refuse(
+            f"{wanted} from {low} " + ("up" if high is None and not number > low else f"to {high or _LARGEST[kind]}")
+        )
     return number
 
 
@@ -147,6 +154,12 @@ class TableSettings(Settings):
     """How the tables are read. A model keeps these."""
 
     id_column: str = dataclasses.field(default="id", metadata=about("Node ids: integers or strings.", metavar="NAME"))
+    row_number_ids: bool = dataclasses.field(
+        default=False, metadata=about("The node table has no ids: a node's id is the number of its row.")
+    )
+    first_row_number: int = dataclasses.field(
+        default=0, metadata=about("With --row-number-ids, the first row's.", low=0, high=1)
+    )
     feature_columns: Names | None = dataclasses.field(
         default=None,
         metadata=about(
@@ -163,7 +176,8 @@ class TableSettings(Settings):
     split_column: str | None = dataclasses.field(
         default=None,
         metadata=about(
-            "train, val or test; '' ignores it. [default: split, if there; else 80/10/10 by a hash of the id]",
+            "train, val or test; '' ignores it. [default: split, or train_mask, val_mask and test_mask; "
+            "else 80/10/10 by a hash of the id]",
             metavar="NAME",
         ),
     )
@@ -175,12 +189,29 @@ class TableSettings(Settings):
     header: Literal["auto", "yes", "no"] = dataclasses.field(
         default="auto", metadata=about("Whether text tables have one. Without, columns go by position, from 1.")
     )
+    separator: str | None = dataclasses.field(
+        default=None,
+        metadata=about("Between the columns of text tables. [default: a tab, ; | , or blanks]", metavar="TEXT"),
+    )
+    quoting: Literal["auto", "csv", "backslash", "none"] = dataclasses.field(
+        default="auto",
+        metadata=about(
+            'A " in a quoted cell is doubled (csv) or escaped, or quotes nothing. auto is csv, with checks.'
+        ),
+    )
     directed: bool = dataclasses.field(
         default=False, metadata=about("A node aggregates from the sources of its in-edges only.")
     )
     max_dangling: float = dataclasses.field(
         default=0.01, metadata=about("Share of edge rows that may name unknown nodes.", low=0, high=1)
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.separator is not None:
+            object.__setattr__(self, "separator", separator := self.separator.replace("\\t", "\t"))
+            if not separator or not separator.isascii() or set(separator) & set('"\r\n\0\\'):
+                raise InputError(f"--separator must be ASCII, with no quote, backslash or line break: {separator!r}.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import io
 import shutil
 import tarfile
 import tempfile
@@ -14,7 +15,7 @@ from pathlib import Path
 from partitioning.errors import InputError, SagepipeError
 from partitioning.manifest import fingerprint
 from partitioning.progress import log, track
-from partitioning.storage import Folder, filesystem, is_local
+from partitioning.storage import Folder, filesystem, is_local, naming_the_disk
 
 _MEGABYTE = 1_000_000
 _TIMEOUT_SECONDS = 60
@@ -45,7 +46,8 @@ def published_files(url: str, cache: Path) -> Iterator[Files]:
     with tempfile.TemporaryDirectory(prefix="unpacked-", dir=cache) as folder:
         log.info("Unpacking %s.", archive)
         try:
-            _unpack(archive, folder)
+            with naming_the_disk(folder):
+                _unpack(archive, folder)
         except (zipfile.BadZipFile, tarfile.TarError, shutil.ReadError, EOFError):
             if not is_local(url):
                 archive.unlink()
@@ -56,8 +58,14 @@ def published_files(url: str, cache: Path) -> Iterator[Files]:
 def _unpack(archive: Path, folder: str) -> None:
     if zipfile.is_zipfile(archive):
         shutil.unpack_archive(archive, folder, "zip")
-    else:
-        shutil.unpack_archive(archive, folder, "tar", filter="data")
+        return
+    with tarfile.open(archive) as tar:  # its own safe extraction came with Python 3.11.4
+        for member in filter(tarfile.TarInfo.isfile, tar):
+            if not (target := Path(folder, member.name).resolve()).is_relative_to(Path(folder).resolve()):
+                raise tarfile.TarError(f"{member.name} lies outside the archive")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with target.open("wb") as file:
+                shutil.copyfileobj(tar.extractfile(member) or io.BytesIO(), file)
 
 
 def _download(url: str, downloads: Path) -> Path:

@@ -5,7 +5,11 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_MISSING = pa.array(["na", "n/a", "nan", "null", "none", "\\n"])
+MISSING = ("na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n")  # among numbers, and in lower case
+TOTALS = r"(?i)(grand |sub)?(totals?|sum|summe|gesamt):?"
+_MISSING = pa.array(MISSING)
+_WHOLE, _AS_FLOAT = r"^-?[0-9]+$", r"^-?[0-9]+(\.0+|(\.[0-9]+)?[eE]\+[0-9]+)$"
+_CODE = r"(^|[\[{,\s])(0[0-9]+|[0-9]+[eE][0-9]+)($|[\]},\s])"  # as a name, it is not that number
 _LIKE_A_NUMBER = r"^[-+(]?[$€£]?\s?[0-9][0-9.,'\s]*([eE][-+]?[0-9]+)?\s?[%€)]?$"
 _LIST, _WORDS = pa.list_(pa.float64()), pa.list_(pa.string())
 _TYPES = (pa.int64(), pa.float64(), pa.bool_(), _LIST, _WORDS)  # the first that fits every cell is the column's
@@ -40,33 +44,49 @@ class Contents:
     cells: int = 0
     numbers: int = 0  # cells that a person would take for one
     odd: str | None = None  # a cell that we cannot read as one
+    whole: str | None = None  # a cell of digits alone
+    as_float: str | None = None  # a whole number that is spelt as 7.0 or 1e+05 is
+    code: str | None = None  # a cell with a number that is spelt as 007 or 1E3 is
 
-    def of(self, cells: pa.Array) -> "Contents":
-        """These contents, with more cells."""
+    def of(self, cells: pa.Array, spellings: bool = True) -> "Contents":
+        """These contents, with more cells. Their `spellings` are slow to find, and matter only for ids and labels."""
         cells = cells.drop_null()
         if pa.int64() in self.types and _plain_integers(cells):
             few = pa.bool_() in self.types and _fits(cells, pa.bool_())
-            return self + Contents(_TYPES[: 2 + few] if len(cells) else _TYPES, len(cells), len(cells))
+            return self + Contents(
+                _TYPES[: 2 + few] if len(cells) else _TYPES,
+                len(cells),
+                len(cells),
+                whole=cells[0].as_py() if len(cells) else None,
+            )
+        spelt = [_first_match(cells, pattern) if spellings else None for pattern in (_WHOLE, _AS_FLOAT, _CODE)]
         types = tuple(kind for kind in self.types if kind != pa.int64() and _fits(cells, kind))
         if types:
-            return self + Contents(types, len(cells), len(cells) * (pa.float64() in types))
+            return self + Contents(types, len(cells), len(cells) * (pa.float64() in types), None, *spelt)
         numbers = pc.sum(pc.match_substring_regex(cells, _LIKE_A_NUMBER), min_count=0).as_py()
         words = cells.filter(pc.invert(pc.match_substring_regex(cells, r"^[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?$")))
         words = words.filter(pc.invert(pc.is_in(pc.ascii_lower(words), _MISSING)))
-        return self + Contents((), len(cells), numbers, words[0].as_py() if len(words) else None)
+        return self + Contents((), len(cells), numbers, words[0].as_py() if len(words) else None, *spelt)
 
     def __add__(self, other: "Contents") -> "Contents":
         types = tuple(kind for kind in self.types if kind in other.types)
-        return Contents(types, self.cells + other.cells, self.numbers + other.numbers, self.odd or other.odd)
+        examples = (getattr(self, name) or getattr(other, name) for name in ("odd", "whole", "as_float", "code"))
+        return Contents(types, self.cells + other.cells, self.numbers + other.numbers, *examples)
 
-    def type(self, verbatim: bool) -> pa.DataType:
-        """A `verbatim` column is of integers only if that changes no cell's spelling."""
-        return next((kind for kind in self.types if not verbatim or kind == pa.int64()), pa.string())
+    def type(self, verbatim: bool, label: bool = False) -> pa.DataType:
+        """A `verbatim` column is of integers only if that changes no cell's spelling. In a `label`, 01 is not 1."""
+        types = [kind for kind in self.types if not (label and self.code and kind in (pa.float64(), _LIST))]
+        return next((kind for kind in types if not verbatim or kind == pa.int64()), pa.string())
 
     @property
     def spoilt(self) -> bool:
         """Mostly numbers, but not all."""
         return self.odd is not None and self.numbers > self.cells / 2
+
+
+def _first_match(cells: pa.Array, pattern: str) -> str | None:
+    found = cells.filter(pc.match_substring_regex(cells, pattern))
+    return str(found[0]) if len(found) else None
 
 
 def _plain_integers(cells: pa.Array) -> bool:

@@ -3,21 +3,27 @@
 import fnmatch
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from partitioning.errors import InputError
 from partitioning.progress import log
 from partitioning.settings import TableSettings
-from partitioning.tables.cells import Contents
+from partitioning.tables.cells import TOTALS, Contents
 from partitioning.tables.pieces import Piece, Wanted
-from partitioning.tables.table import Table
+from partitioning.tables.table import Table, natural_order
 from partitioning.tables.types import is_id, is_list, is_number, is_text, is_vector, plain
-from partitioning.tables.values import vector_lengths
+from partitioning.tables.values import SPLIT_WORDS, vector_lengths
 
 MAX_FEATURES = 100_000
-_PANDAS_INDEX = {"index", "__index_level_0__"}
+_MASKS = {f"{word}_mask": code for word, code in SPLIT_WORDS.items()}
+_OR_ROW_NUMBERS = "If the table has no ids, and edges name rows by their numbers, give --row-number-ids."
+_NUMBERS_IN_A_ROW = r"^([\w.]*[\[({])?[\[({\s]*N([\s,;|\[\]]+(N|\.\.\.))+([\])}].*)?$".replace(
+    "N", r"[-+]?[0-9]*\.?[0-9]+\.?([eE][-+]?[0-9]+)?"
+)
+PANDAS_INDEX = {"index", "__index_level_0__"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,8 @@ class NodeColumns:
     label: str | None
     label_type: pa.DataType | None
     split: str | None
+    masks: dict[str, int] = field(default_factory=dict)  # columns such as train_mask, each with its split
+    labels_needed: bool = True  # or else those that would be refused are left out
 
     @property
     def width(self) -> int:
@@ -38,13 +46,14 @@ class NodeColumns:
 
     @property
     def names(self) -> list[str]:
-        return [self.id, *self.features, *self.categories, *filter(None, [self.label, self.split])]
+        return [self.id, *self.features, *self.categories, *filter(None, [self.label, self.split]), *self.masks]
 
     def within(self, table: Table) -> "NodeColumns":
         features = {name: width for name, width in self.features.items() if _has(table, name)}
         label, split = (name if name and _has(table, name) else None for name in (self.label, self.split))
         categories = [name for name in self.categories if _has(table, name)]
-        return NodeColumns(self.id, self.id_type, features, categories, label, self.label_type, split)
+        masks = {name: code for name, code in self.masks.items() if _has(table, name)}
+        return replace(self, features=features, categories=categories, label=label, split=split, masks=masks)
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,7 @@ class EdgeColumns:
     src: str
     dst: str
     weight: str | None
+    id_type: pa.DataType  # that holds both ends
 
     @property
     def names(self) -> list[str]:
@@ -60,32 +70,42 @@ class EdgeColumns:
 
 def wanted_of_nodes(settings: TableSettings) -> Wanted:
     verbatim = (settings.split_column or "split", *settings.categorical_columns)
-    others = (settings.label_column or "label", *(settings.feature_columns or ["features"]))
-    return Wanted((settings.id_column,), verbatim, others, settings.header)
+    wanted = _wanted((settings.id_column,), verbatim, (*(settings.feature_columns or ["features"]), *_MASKS), settings)
+    first_id = settings.first_row_number if settings.row_number_ids else None
+    return replace(wanted, label=settings.label_column or "label", first_id=first_id)
 
 
 def wanted_of_edges(settings: TableSettings) -> Wanted:
-    return Wanted(
-        (settings.src_column, settings.dst_column), (), (settings.weight_column or "weight",), settings.header
-    )
+    return _wanted((settings.src_column, settings.dst_column), (), (settings.weight_column or "weight",), settings)
+
+
+def _wanted(keys: tuple[str, ...], verbatim: tuple[str, ...], others: tuple[str, ...], of: TableSettings) -> Wanted:
+    return Wanted(keys, verbatim, others, header=of.header, separator=of.separator, quoting=of.quoting)
 
 
 def node_columns(tables: list[Table], settings: TableSettings) -> NodeColumns:
     for table in tables:
         if not table.rows:
             raise InputError(f"{table.url} has no rows. A graph needs at least one node.")
+    if settings.row_number_ids and len({table.rows for table in tables}) > 1:
+        counts = " and ".join(f"{table.url} {table.rows:,}" for table in tables)
+        raise InputError(f"With --row-number-ids, node tables need the same number of rows. They have: {counts}.")
     id_type = _id_type([(table, settings.id_column, "--id-column") for table in tables])
     label, split = _optional(tables, settings.label_column, "label"), _optional(tables, settings.split_column, "split")
     given = settings.feature_columns
     if given is None:
         given = ["features"] if _optional(tables, None, "features") else []
-    taken = {table.pieces[0].find(name) for table in tables for name in (settings.id_column, label, split) if name}
+    masks = {} if split or settings.split_column == "" else _masks(tables)
+    roles = filter(None, [settings.id_column, label, split, *masks])
+    taken = {table.pieces[0].find(name) for name in roles for table in tables}
     forced = _expanded(tables, list(settings.categorical_columns), taken)
     features, categories = {}, []
     for name in dict.fromkeys([*_expanded(tables, list(given), taken), *forced]):
         table = _home(tables, name)
         if label and table.pieces[0].find(name) == (table.pieces[0].find(label) or ""):
             raise InputError(f"Column '{label}' is both the label and a feature. Take it out of --feature-columns.")
+        if not table.pieces[0].named and table.pieces[0].find(name) == table.pieces[0].find(settings.id_column) == "1":
+            raise InputError(f"{table.url}: column 1 is both the id and a feature. {_OR_ROW_NUMBERS}")
         if width := _feature_width(table, name, name in forced):
             features[name] = width
         else:
@@ -99,11 +119,20 @@ def node_columns(tables: list[Table], settings: TableSettings) -> NodeColumns:
     if split:
         _types(_home(tables, split), split, "--split-column", is_text, "the words train, val and test")
     return NodeColumns(
-        settings.id_column, id_type, features, categories, label if label_type else None, label_type, split
+        settings.id_column, id_type, features, categories, label if label_type else None, label_type, split, masks
     )
 
 
-def columns_of_ends(edges: Table, settings: TableSettings) -> NodeColumns:
+def _masks(tables: list[Table]) -> dict[str, int]:
+    masks = {name: code for name, code in _MASKS.items() if any(_has(table, name) for table in tables)}
+    if len({_home(tables, name).url for name in masks}) > 1:
+        raise InputError(f"The columns {listed(list(masks))} are in different tables. Put them in one.")
+    for name in masks:
+        _types(_home(tables, name), name, "--split-column", is_number, "true or false, for one split")
+    return masks
+
+
+def columns_of_ends(edges: Table, ends: EdgeColumns, settings: TableSettings) -> NodeColumns:
     """Those of a graph with no node table, whose nodes are the ends of its edges."""
     if named := [
         *(settings.feature_columns or []),
@@ -111,30 +140,23 @@ def columns_of_ends(edges: Table, settings: TableSettings) -> NodeColumns:
         *filter(None, [settings.label_column]),
     ]:
         raise InputError(f"Column '{named[0]}' is needed, and there is no node table. Give one with --nodes.")
+    if settings.row_number_ids:
+        raise InputError("--row-number-ids numbers the rows of a node table, and there is none. Give --nodes.")
     if not edges.rows:
         raise InputError(f"{edges.url} has no rows, and there is no node table. A graph needs at least one node.")
-    ends = [(edges, settings.src_column, "--src-column"), (edges, settings.dst_column, "--dst-column")]
-    return NodeColumns(settings.id_column, _id_type(ends), {}, [], None, None, None)
+    return NodeColumns(settings.id_column, ends.id_type, {}, [], None, None, None)
 
 
 def edge_columns(table: Table, settings: TableSettings) -> EdgeColumns:
     if settings.src_column.casefold() == settings.dst_column.casefold():
         raise InputError(f"--src-column and --dst-column are both '{settings.src_column}'. Name two columns.")
+    id_type = pa.int64()
     if table.rows:
-        _id_type([(table, settings.src_column, "--src-column"), (table, settings.dst_column, "--dst-column")])
+        id_type = _id_type([(table, settings.src_column, "--src-column"), (table, settings.dst_column, "--dst-column")])
         if settings.weight_column:
             _refuse_spoilt(table, settings.weight_column, "")
             _types(table, settings.weight_column, "--weight-column", is_number, "numbers")
-    return EdgeColumns(settings.src_column, settings.dst_column, settings.weight_column or None)
-
-
-def unused_numbers(table: Table, columns: NodeColumns | EdgeColumns) -> list[str]:
-    """Columns that could have been features or weights, and are not."""
-    piece = table.pieces[0]
-    used = {piece.find(name) for name in columns.names} | _PANDAS_INDEX
-    kinds = {field.name: plain(field.type) for field in piece.schema if field.name not in used}
-    found = [name for name, kind in kinds.items() if is_number(kind) or is_vector(kind)]
-    return [f"column {name}" if name.isdecimal() else name for name in found]
+    return EdgeColumns(settings.src_column, settings.dst_column, settings.weight_column or None, id_type)
 
 
 def listed(names: list[str], most: int = 20) -> str:
@@ -151,9 +173,9 @@ def _expanded(tables: list[Table], given: list[str], taken: set[str | None]) -> 
                 matches = [tables[0].pieces[0].find(str(at)) or str(at) for at in range(int(span[1]), int(span[2]) + 1)]
             elif "*" in name:
                 free = {column for table in tables for column in table.pieces[0].schema.names} - taken
-                free -= _PANDAS_INDEX
+                free -= PANDAS_INDEX
                 matches = [column for column in free if fnmatch.fnmatchcase(column.casefold(), name.casefold())]
-                matches.sort(key=lambda column: re.sub("[0-9]+", lambda n: n[0].zfill(20), column.casefold()))
+                matches.sort(key=natural_order)
         names += matches or [name]
     return names
 
@@ -188,8 +210,10 @@ def _types(
         there = piece.find(name)
         if there is None:
             raise InputError(
-                f"{piece.file.url} has no column '{name}'. It has: {listed(piece.schema.names)}. "
-                f"Name the right one with {flag}."
+                f"{piece.file.url} has no column '{piece.pinned.get(name, name)}'. It has: "
+                f"{listed(piece.schema.names)}. Name the right one with {flag}."
+                + f" {_OR_ROW_NUMBERS}"
+                * (flag == "--id-column")
             )
         kind = plain(piece.schema.field(there).type)
         if pa.types.is_null(kind):
@@ -215,8 +239,8 @@ def _id_type(columns: list[tuple[Table, str, str]]) -> pa.DataType:
         found = _types(table, name, flag, is_id, "integers or strings")
         if len(set(map(is_text, found))) > 1:
             raise _clash(name, found)
-        _question_text_ids(table, name)
         types |= found.keys()
+    _question_text_ids([(table, name) for table, name, _ in columns], any(map(pa.types.is_integer, types)))
     if len(types) <= 1:
         return next(iter(types), pa.int64())
     if any(map(is_text, types)):
@@ -228,21 +252,31 @@ def _id_type(columns: list[tuple[Table, str, str]]) -> pa.DataType:
     return pa.decimal128(38, 0)
 
 
-def _question_text_ids(table: Table, name: str) -> None:
-    cells = table.contents_of(name)
-    if cells.odd and cells.spoilt and re.fullmatch(r"(grand |sub)?(totals?|sum):?", cells.odd, re.IGNORECASE):
-        raise InputError(f"{table.url} has a row of totals, {cells.odd!r} in column '{name}'. Remove it.")
-    if cells.odd and cells.numbers > 0.8 * cells.cells:
-        log.warning("%s: the ids in '%s' are read as text, because one is %r.", table.url, name, cells.odd)
-    elif cells.type(verbatim=False) == pa.float64():
-        log.warning("%s: the ids in '%s' are read as text, because some are spelt as 7.0 or 007 is.", table.url, name)
+def _question_text_ids(columns: list[tuple[Table, str]], some_are_integers: bool) -> None:
+    found = [(table.url, name, table.contents_of(name)) for table, name in columns]
+    for url, name, cells in found:
+        if cells.odd and cells.spoilt and re.fullmatch(TOTALS, cells.odd):
+            raise InputError(f"{url} has a row of totals, {cells.odd!r} in column '{name}'. Remove it.")
+        if cells.as_float and (some_are_integers or any(other.whole for _, _, other in found)):
+            raise InputError(
+                f"{url}: column '{name}' has the id {cells.as_float!r}, where others are plain integers. As 7.0 is not "
+                "7, one node would become two. Write all ids as integers, without a .0 or an exponent."
+            )
+        if cells.odd and cells.numbers > 0.8 * cells.cells:
+            log.warning("%s: the ids in '%s' are read as text, because one is %r.", url, name, cells.odd)
+        elif cells.cells and cells.type(verbatim=False) == pa.float64():
+            log.warning(
+                "%s: the ids in '%s' are read as text, because some are spelt as 7.0 or 007 is. Neither is the node 7.",
+                url,
+                name,
+            )
 
 
 def _refuse_spoilt(table: Table, name: str, or_else: str) -> None:
     if (cells := table.contents_of(name)).spoilt:
         raise InputError(
             f"{table.url}: column '{name}' is mostly numbers, but {cells.odd!r} is not one that can be read. Write "
-            f"numbers as 1234.5, and leave a missing one empty{or_else}."
+            f"numbers as 1234.5, several as [0.1, 0.2, 0.3], and leave a missing one empty{or_else}."
         )
 
 
@@ -276,12 +310,14 @@ def _feature_width(table: Table, name: str, categorical: bool) -> int:
 
 
 def _refuse_numbers_as_text(table: Table, name: str) -> None:
-    batch = next(table.pieces[0].batches([name], 1000))
-    cells = Contents().of(batch.columns[name].cast(pa.string()))
+    texts = table.head([name], 1000)[name].cast(pa.string()).drop_null()
+    cells, or_names = Contents().of(texts), "or if its values are names, give it as --categorical-columns."
     if cells.cells and (cells.spoilt or {pa.float64(), pa.list_(pa.float64())} & set(cells.types)):
+        raise InputError(f"{table.url}: column '{name}' is text that looks like numbers. Convert it, {or_names}")
+    if len(vectors := texts.filter(pc.match_substring_regex(texts, "(?s)" + _NUMBERS_IN_A_ROW))) > len(texts) / 2:
         raise InputError(
-            f"{batch.url}: column '{name}' is text that looks like numbers. Convert it, or if its values are names, "
-            "give it as --categorical-columns."
+            f"{table.url}: column '{name}' has several numbers in a cell, as in {str(vectors[0])[:40]!r}. Write a "
+            f"whole list, as [0.1, 0.2, 0.3], {or_names}"
         )
 
 

@@ -1,29 +1,37 @@
-"""How a text table is laid out, from its first lines: separator, header, and what stands above that."""
+"""How a text table is laid out: its separator, its header, and what stands above that.
+
+A header that names the columns that we need settles all three. Without one we go by the first rows, and refuse where
+those leave a doubt.
+"""
 
 import collections
 import csv
+import itertools
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from partitioning.errors import InputError
-from partitioning.progress import log
+from partitioning.tables.headerless import has_header, other_layout
 from partitioning.tables.pieces import Wanted
 
-COMMENT = r"^\s*[#%](\s|[#%]|$)"  # whereas #python may be an id
-BLANKS = " "
+COMMENT = r"^\s*[#%]+ +\S"  # whereas #python, ##ing and # alone may be ids
+BLANKS = ""  # as a separator: any run of them
+WHOLE_LINE = "\x1f"
 _SEPARATORS = ("\t", ";", "|", ",", BLANKS)
-_ONE_COLUMN = "\x1f"
-_LINES, _TITLE_LINES = 200, 10
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-_HEADER_WORDS = re.compile(r"(src|dst|source|target|from|to|node|id|.+[_. ]id)[_ ]?\d?", re.IGNORECASE)
+_TITLE_ROWS, _SEPARATOR_ROWS, _ROWS = 10, 200, 5000
 
 
 @dataclass(frozen=True)
 class Dialect:
     separator: str
-    skipped: int  # lines before the first row of data
-    header: tuple[str, ...] | None
+    quoting: str
     width: int
+    header: tuple[str, ...] | None
+    above: dict[str, int]  # the lines before the first row of data, by why they are none
+    doubt: str | None = None  # why the file cannot be read, unless another file of the table has the header
+    first: list[str] = field(default_factory=list)  # the first row, if there is no header
 
     @property
     def names(self) -> list[str]:
@@ -33,66 +41,106 @@ class Dialect:
         return [f"{name} ({at})" if name and counts[name] > 1 else name or str(at) for at, name in enumerate(given, 1)]
 
 
-def _cells(line: str, separator: str) -> list[str]:
-    try:
-        cells = line.split() if separator == BLANKS else next(csv.reader([line], delimiter=separator))
-    except csv.Error:
-        cells = [line]
-    return [cell.strip() for cell in cells]
+class Row(NamedTuple):
+    lines: range  # counted from 0
+    cells: list[str]
+
+
+def rows_of(lines: Iterable[str], separator: str, quoting: str, strict: bool = False) -> Iterator[Row]:
+    """The rows of `lines`, each of which ends in a line break. A quoted cell may span several."""
+    if len(separator) != 1 or quoting == "none":
+        yield from (Row(range(at, at + 1), line.split(separator or None)) for at, line in enumerate(lines))
+        return
+    csv.field_size_limit(2**31 - 1)
+    reader = csv.reader(lines, delimiter=separator, escapechar="\\" if quoting == "backslash" else None, strict=strict)
+    start = 0
+    for cells in reader:
+        yield Row(range(start, start := reader.line_num), cells)
 
 
 def find_dialect(url: str, head: str, wanted: Wanted) -> Dialect | None:
     """None for a file with no rows. `head` is its first whole lines."""
-    numbered = enumerate(re.split(r"\r\n|\r|\n", head))
-    lines = [(at, line) for at, line in numbered if line.strip(" \t,;|") and not re.match(COMMENT, line)][:_LINES]
-    if not lines:
+    lines = re.split(r"\r\n|\r|\n", head)
+    bare = ["\n" if re.match(COMMENT, line) or not line.strip(" \t,;|") else line + "\n" for line in lines]
+    if not (start := next((line.lstrip() for line in bare if line != "\n"), None)):
         return None
-    if lines[0][1].lstrip().startswith(('{"', "[{")):
-        raise InputError(f"{url} is JSON, which is not read. Export it as Parquet or CSV.")
-    separator, width = _separator([line for _, line in lines], wanted)
-    rows = [(at, _cells(line, separator)) for at, line in lines]
-    rows = [(at, cells) for at, cells in rows if len(cells) == width or not cells[0].startswith(("#", "%"))]
-    keys = {key.casefold() for key in wanted.keys if not key.isdecimal()}
-    for number, (at, cells) in enumerate(rows[:_TITLE_LINES] if keys and wanted.header != "no" else ()):
-        cells = [cells[0].lstrip("#%"), *cells[1:]]
-        if keys <= {cell.casefold() for cell in cells}:
-            if number:
-                log.warning("%s: the header is line %d, and what stands above it is passed over.", url, at + 1)
-            return Dialect(separator, at + 1, tuple(cells), len(cells))
-    at, first = rows[0]
-    if len(first) != width:
-        raise InputError(
-            f"{url}: line {at + 1} has {len(first)} columns, and most lines have {width}. If it is a title, "
-            "remove it or start it with '# '."
-        )
-    if wanted.header == "yes" or (wanted.header == "auto" and _is_header(first, [row for _, row in rows[1:]], wanted)):
-        return Dialect(separator, at + 1, tuple(first), width)
-    as_pandas = separator == "," and first == [str(column) for column in range(width)]  # its names for bare columns
-    if wanted.header == "auto" and (as_pandas or not any(map(_NUMBER.fullmatch, first))):
-        log.warning("%s is read as having no header, and %s as its first row. See --header.", url, first[:4])
-    return Dialect(separator, at, None, width)
+    if start.startswith(('{"', "[{", "<?xml")):
+        raise InputError(f"{url} is JSON or XML, which is not read. Export it as Parquet or CSV.")
+    separator = _separator(bare, wanted)
+    rows = _trimmed(bare, separator, wanted, _ROWS)
+    width = _usual_width(rows)[0]
+    rows = [row for row in rows if len(row.cells) == width or not row.cells[0].startswith(("#", "%"))] or rows
+
+    header = _naming(rows, wanted)
+    if not header and (at := rows[0].lines.start - 1) >= 0:  # NumPy writes a header as a comment
+        commented = [
+            Row(range(at, at + 1), row.cells) for row in _trimmed([lines[at].lstrip("#% ")], separator, wanted, 1)
+        ]
+        header = _naming([row for row in commented if len(row.cells) == width], wanted)
+    table, doubt = [row.cells for row in rows if len(row.cells) == width], None
+    if not header:
+        if len(rows[0].cells) != width:
+            raise InputError(
+                f"{url}: line {rows[0].lines.stop} has {len(rows[0].cells)} columns, and most lines have {width}. If "
+                f"it is a title, remove it or start it with '# '.{uneven_advice(wanted)}"
+            )
+        if (found := has_header(table, wanted)) is None:
+            doubt = (
+                f"{url}: the first line, {table[0][:6]}, may be a header or a row. If it is a header, name its columns "
+                f"with {'--src-column and --dst-column' if wanted.of_edges else '--id-column'}. If it is a row, give "
+                "--header no."
+            )
+        header = rows[0] if found else None
+    kinds = [_kind_of(line) for line in lines[: header.lines.stop if header else rows[0].lines.start]]
+    if not header:
+        doubt = other_layout(url, table, wanted) or doubt
+        return Dialect(separator, wanted.quoting, width, None, collections.Counter(kinds), doubt, table[0])
+    kinds[header.lines.start :] = ["header"] * len(header.lines)
+    names = header.cells[0].lstrip("#%"), *header.cells[1:]
+    return Dialect(separator, wanted.quoting, len(names), names, collections.Counter(kinds))
 
 
-def _separator(lines: list[str], wanted: Wanted) -> tuple[str, int]:
-    """That which gives the most lines one number of columns."""
-    if len(wanted.keys) == 1 and lines[0].strip(' "').casefold() == wanted.keys[0].casefold():
-        return ("," if lines[0].startswith('"') else _ONE_COLUMN), 1
-    found = []
-    for separator in _SEPARATORS:
-        widths = collections.Counter(len(_cells(line, separator)) for line in reversed(lines))
-        if (common := widths.most_common(1)[0])[0] > 1:
-            found.append((common[1] / (2 if separator == BLANKS else 1), separator, common[0]))  # text has blanks too
-    return max(found, key=lambda each: each[0])[1:] if found else (",", 1)
-
-
-def _is_header(first: list[str], rows: list[list[str]], wanted: Wanted) -> bool:
-    if any(cell.casefold() in wanted.names and not cell.isdecimal() for cell in first):
-        return True
-    for at, cell in enumerate(first):
-        below = [row[at] for row in rows if len(row) == len(first) and row[at]]
-        is_word = cell and not _NUMBER.fullmatch(cell) and cell.casefold() not in ("na", "nan", "null", "n/a")
-        if is_word and below and all(map(_NUMBER.fullmatch, below)):
-            return True
-    return all(map(_HEADER_WORDS.fullmatch, first[:2])) and not any(
-        map(_HEADER_WORDS.fullmatch, rows[0] if rows else [])
+def uneven_advice(wanted: Wanted) -> str:
+    listing = (
+        " If a line has a node and all its neighbours: an adjacency list is not an edge list. Write a line an edge."
     )
+    return listing if wanted.of_edges else ""
+
+
+def _kind_of(line: str) -> str:
+    return "empty" if not line.strip(" \t,;|") else "comment" if line.lstrip().startswith(("#", "%")) else "title"
+
+
+def _trimmed(lines: list[str], separator: str, wanted: Wanted, most: int) -> list[Row]:
+    rows = (Row(at, [cell.strip() for cell in cells]) for at, cells in rows_of(lines, separator, wanted.quoting))
+    return list(itertools.islice((row for row in rows if any(row.cells)), most))
+
+
+def _naming(rows: list[Row], wanted: Wanted) -> Row | None:
+    """The first of the rows near the top that has the name of every key column."""
+    keys = {key.casefold() for key in wanted.keys if not key.isdecimal()}
+    for row in rows[:_TITLE_ROWS] if keys and wanted.header != "no" else ():
+        if keys <= {cell.casefold() for cell in [row.cells[0].lstrip("#%"), *row.cells[1:]]}:
+            return row
+    return None
+
+
+def _usual_width(rows: list[Row]) -> tuple[int, float]:
+    """The most common number of columns, and the share of the rows that have it."""
+    width, count = collections.Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0]
+    return width, count / len(rows)
+
+
+def _separator(lines: list[str], wanted: Wanted) -> str:
+    """That of a header with the names that we need. Else that which gives the most rows one number of columns."""
+    if wanted.separator:
+        return wanted.separator
+    quoted = next(line for line in lines if line != "\n").startswith('"')
+    found = {}
+    for separator in (*_SEPARATORS[:-1], " ") if quoted else _SEPARATORS:  # R quotes its words, between single blanks
+        rows = _trimmed(lines, separator, wanted, _SEPARATOR_ROWS)
+        if header := _naming(rows, wanted):
+            return separator if len(header.cells) > 1 else "," if quoted else WHOLE_LINE
+        if rows and (usual := _usual_width(rows))[0] > 1:
+            found[separator] = usual[1] / (1 if separator.strip(" ") else 2)  # text has blanks too
+    return max(found, key=found.__getitem__, default=",")

@@ -22,29 +22,36 @@ _INDEX = "index"  # our name for a pandas index that has none
 @dataclass(frozen=True, kw_only=True)
 class ParquetPiece(Piece):
     groups: tuple[int, ...]
-    counted: tuple[str, int, int] | None  # a pandas RangeIndex, which is stored as only its name, start and step
+    sources: dict[str, str]  # for each column that the file has, its name in there
+    start: int = 0  # of its first group, among all the file's rows
 
     def joined(self, following: Piece) -> Piece | None:
         if following.file != self.file or not isinstance(following, ParquetPiece):
             return None
+        if following.groups[0] != self.groups[-1] + 1:  # all the rows between them are deleted
+            return None
         return replace(self, groups=self.groups + following.groups, rows=self.rows + following.rows)
 
     def stored(self, names: list[str], rows: int) -> Iterator[tuple[int, dict[str, pa.Array]]]:
+        sources, at = {name: self.sources[name] for name in names if name in self.sources}, self.start
+        deleted = self.file.deleted
         with reading_parquet(self.file.url, _FIX) as file:
-            there, row = set(file.schema_arrow.names), self.first_row
-            for batch in file.iter_batches(rows, self.groups, [n for n in names if n in there], use_threads=False):
-                columns = dict(zip(batch.schema.names, batch.columns, strict=True))
-                if self.counted:
-                    name, start, step = self.counted
-                    columns[name] = pa.array(start + step * np.arange(row, row := row + len(batch)))
-                yield len(batch), columns
+            for batch in file.iter_batches(rows, self.groups, list(sources.values()), use_threads=False):
+                gone = deleted[slice(*np.searchsorted(deleted, [at, at + len(batch)]))] - at
+                count, at = len(batch) - len(gone), at + len(batch)
+                if len(gone) and sources:
+                    batch = batch.take(np.delete(np.arange(len(batch)), gone))
+                yield count, {name: batch[source] for name, source in sources.items()}
 
 
 def parquet_pieces(table_file: TableFile, wanted: Wanted) -> list[Piece]:
     with reading_parquet(table_file.url, _FIX) as file:
         schema = file.schema_arrow
         sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
-    index: Any
+    sources = dict(zip(schema.names, schema.names, strict=True))
+    if table_file.overlay:
+        schema, sources = table_file.overlay.applied_to(schema, dict(table_file.hive))
+    index: Any  # pandas stores a RangeIndex as only its name, start and step
     index, *more = (schema.pandas_metadata or {}).get("index_columns") or [None]
     unnamed, counted = index if index == "__index_level_0__" and not more else None, None
     whole_range = isinstance(index, dict) and len(range(index["start"], index["stop"], index["step"])) == sum(sizes)
@@ -55,18 +62,32 @@ def parquet_pieces(table_file: TableFile, wanted: Wanted) -> list[Piece]:
     rivals = {field.name.casefold() for field in schema if field.name != unnamed and is_id(plain(field.type))}
     aliases = {"id": unnamed} if unnamed and rivals <= wanted.names else {}
     whole = ParquetPiece(
-        file=table_file, schema=schema.remove_metadata(), rows=0, groups=(), counted=counted, aliases=aliases
+        file=table_file,
+        schema=schema.remove_metadata(),
+        rows=0,
+        skipped={"deleted": len(table_file.deleted)} if len(table_file.deleted) else {},
+        groups=(),
+        sources=sources,
+        counted=counted,
+        aliases=aliases,
     )
-    firsts = np.cumsum([0, *sizes]).tolist()
-    return [replace(whole, groups=(n,), first_row=firsts[n], rows=rows) for n, rows in enumerate(sizes)] or [whole]
+    starts = np.cumsum([0, *sizes])
+    starts, firsts = starts.tolist(), (starts - np.searchsorted(table_file.deleted, starts)).tolist()
+    return [
+        replace(whole, groups=(n,), start=starts[n], first_row=firsts[n], rows=firsts[n + 1] - firsts[n])
+        for n in range(len(sizes))
+    ] or [whole]
 
 
 @contextlib.contextmanager
-def reading_parquet(url: str, fix: str) -> Iterator[pq.ParquetFile]:
-    """Opens a file to be streamed page by page, and turns damage found in it into an input error."""
+def reading_parquet(url: str, fix: str, data: bytes | None = None) -> Iterator[pq.ParquetFile]:
+    """Opens a file to be streamed page by page, and turns damage found in it into an input error.
+
+    `data` is the file's content, if that has been read already.
+    """
     fs, path = filesystem(url)
     try:
-        with pa.OSFile(path) if is_local(url) else fs.open(path, "rb") as raw:
+        with pa.BufferReader(data) if data else pa.OSFile(path) if is_local(url) else fs.open(path, "rb") as raw:
             yield pq.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
     except FileNotFoundError:
         raise InputError(f"{url} is missing. {fix}") from None

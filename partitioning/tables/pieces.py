@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
 import pyarrow as pa
 
 from partitioning.errors import InputError
@@ -17,11 +18,19 @@ class Wanted:
     keys: tuple[str, ...]  # the id, or an edge's two ends
     verbatim: tuple[str, ...] = ()  # others that are never numbers
     others: tuple[str, ...] = ()
+    label: str = ""
     header: str = "auto"
+    separator: str | None = None
+    quoting: str = "auto"
+    first_id: int | None = None  # if the ids are the rows' numbers
+
+    @property
+    def of_edges(self) -> bool:
+        return len(self.keys) == 2
 
     @property
     def names(self) -> set[str]:
-        return {name.casefold() for name in (*self.keys, *self.verbatim, *self.others)}
+        return {name.casefold() for name in (*self.keys, *self.verbatim, *self.others, self.label) if name}
 
 
 @dataclass(frozen=True)
@@ -42,7 +51,11 @@ class Piece:
     schema: pa.Schema  # the file's columns, and then those that its folders' names give
     rows: int
     first_row: int = 0
+    skipped: dict[str, int] = field(default_factory=dict)  # the file's other rows, by why they are not read
+    named: bool = True  # or else its columns have only their positions
     aliases: dict[str, str] = field(default_factory=dict)
+    pinned: dict[str, str] = field(default_factory=dict)  # the names that positions stand for, in all files
+    counted: tuple[str, int, int] | None = None  # a column that counts the file's rows: its name, start and step
 
     @cached_property
     def _spellings(self) -> dict[str, list[str]]:
@@ -53,6 +66,7 @@ class Piece:
 
     def find(self, name: str) -> str | None:
         """This file's own name for a column, which is asked for in any letter case, or by its position from 1."""
+        name = self.pinned.get(name, name) if self.named else name
         spellings = self._spellings.get(name.strip().casefold(), [])
         spellings = [name] if spellings.count(name) == 1 else spellings
         if len(spellings) > 1:
@@ -75,10 +89,12 @@ class Piece:
         self.file.check_unchanged()
         try:
             for count, stored in self.stored(list(dict.fromkeys(own.values())), rows):
+                if self.counted:
+                    name, start, step = self.counted
+                    stored[name] = pa.array(start + step * np.arange(first_row, first_row + count))
                 for name in set(own.values()) - set(stored):
-                    stored[name] = pa.repeat(pa.scalar(hive[name], pa.string()), count).cast(
-                        self.schema.field(name).type
-                    )
+                    same = pa.repeat(pa.scalar(hive[name], pa.string()), count) if name in hive else pa.nulls(count)
+                    stored[name] = same.cast(self.schema.field(name).type)
                 yield Batch(self.file.url, first_row, {name: stored[there] for name, there in own.items()})
                 first_row += count
         except InputError:

@@ -1,9 +1,14 @@
 """A CSV, TSV or blank-separated file as one piece, read by Arrow: once to count and type it, and once by a task."""
 
+import collections
 import contextlib
 import functools
+import io
+import itertools
+import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from csv import Error as CsvError
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,14 +19,20 @@ from fsspec.utils import infer_compression
 from pyarrow import csv
 
 from partitioning.errors import InputError
+from partitioning.progress import log
 from partitioning.storage import filesystem, is_store_fault
-from partitioning.tables.cells import Contents, convert
-from partitioning.tables.dialect import BLANKS, COMMENT, Dialect, find_dialect
+from partitioning.tables.cells import TOTALS, Contents, convert
+from partitioning.tables.dialect import COMMENT, WHOLE_LINE, Dialect, find_dialect, rows_of, uneven_advice
 from partitioning.tables.files import TableFile
+from partitioning.tables.headerless import NUMBER
 from partitioning.tables.pieces import Piece, Wanted
 
 _HEAD_BYTES, _BLOCK_BYTES = 4 << 20, 8 << 20
 _NOT_TEXT = "is neither Parquet nor UTF-8 text. Export it as Parquet, or as CSV in UTF-8, gzipped as .gz or not."
+_QUOTING = (
+    "If quotation marks are ordinary characters there, as in most TSV, give --quoting none. If a backslash escapes "
+    "them, as Spark writes, give --quoting backslash."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,33 +41,88 @@ class TextPiece(Piece):
     contents: dict[str, Contents]
 
     def stored(self, names: list[str], rows: int) -> Iterator[tuple[int, dict[str, pa.Array]]]:
-        for cells in _blocks(self.file.url, self.dialect):
+        for cells in _blocks(self.file.url, self.dialect, collections.Counter()):
             typed = {name: convert(cells[name], self.schema.field(name).type) for name in names if name in cells}
             for start in range(0, count := len(next(iter(cells.values()))), rows):
                 yield min(rows, count - start), {name: column.slice(start, rows) for name, column in typed.items()}
 
 
-def text_pieces(file: TableFile, wanted: Wanted) -> list[Piece]:
-    """Every column is a string until the table has seen the contents of all its files."""
+def read_dialect(file: TableFile, wanted: Wanted) -> Dialect | None:
     with _opened(file.url) as stream:
         head = stream.read(_HEAD_BYTES)
     if b"\0" in head:
         raise InputError(f"{file.url} {_NOT_TEXT}")
     head = head if len(head) < _HEAD_BYTES else head[: max(head.rfind(b"\n"), head.rfind(b"\r"))]
-    dialect = find_dialect(file.url, head.decode("utf-8-sig", "replace"), wanted)
-    if not dialect:
-        return []
-    contents, rows = dict.fromkeys(dialect.names, Contents()), 0
-    for cells in _blocks(file.url, dialect):
-        contents = {name: contents[name].of(column) for name, column in cells.items()}
-        rows += len(cells[dialect.names[0]])
+    if head.startswith(b"%%MatrixMarket"):
+        return _matrix_market(file.url, head.decode("utf-8", "replace"))
+    return find_dialect(file.url, head.decode("utf-8-sig", "replace"), wanted)
+
+
+def _matrix_market(url: str, head: str) -> Dialect:
+    """After its comments it has a line of sizes, and then an entry on each line."""
+    lines = [line.split() for line in head.splitlines()]
+    at = next((at for at, cells in enumerate(lines) if cells and not cells[0].startswith("%")), 0)
+    if "coordinate" not in lines[0] or len(lines[at]) != 3 or lines[at][0] != lines[at][1]:
+        raise InputError(
+            f"{url} is a Matrix Market file whose matrix is dense or not square (its size line is {lines[at]}). Write "
+            "it as an edge list, with different ids for rows and columns."
+        )
+    width = {"pattern": 2, "complex": 4}.get("".join(lines[0][3:4]), 3)
+    return Dialect("", "none", width, None, {"comment": at, "header": 1})
+
+
+def text_piece(file: TableFile, dialect: Dialect, wanted: Wanted) -> TextPiece:
+    """Every column is a string until the table has seen the contents of all its files."""
+    if dialect.doubt:
+        raise InputError(dialect.doubt)
+    _check_quotes(file.url, dialect)
+    contents, skipped = dict.fromkeys(dialect.names, Contents()), collections.Counter(dialect.above)
+    rows, last = 0, list[str | None]()
+    named = {name.casefold() for name in (*wanted.keys, wanted.label, "1", "2")}
+    spelt = {name for at, name in enumerate(dialect.names, 1) if {name.casefold(), str(at)} & named}
+    for cells in _blocks(file.url, dialect, skipped, uneven_advice(wanted)):
+        contents = {name: contents[name].of(column, name in spelt) for name, column in cells.items()}
+        if count := len(cells[dialect.names[0]]):
+            rows, last = rows + count, [column[-1].as_py() for column in cells.values()]
+    if wanted.first_id is not None and skipped["empty"] > dialect.above.get("empty", 0):
+        raise InputError(f"{file.url} has empty rows, so it is unclear which number a row has. Fill or remove them.")
+    _question_ends(file.url, dialect, wanted, rows, last)
     aliases = {} if dialect.header else {"id": "1", "src": "1"} | ({"dst": "2"} if dialect.width > 1 else {})
-    schema = pa.schema(dict.fromkeys(dialect.names, pa.string()))
-    return [TextPiece(file=file, schema=schema, rows=rows, aliases=aliases, dialect=dialect, contents=contents)]
+    return TextPiece(
+        file=file,
+        schema=pa.schema(dict.fromkeys(dialect.names, pa.string())),
+        rows=rows,
+        skipped=dict(+skipped),
+        named=bool(dialect.header),
+        aliases=aliases,
+        dialect=dialect,
+        contents=contents,
+    )
+
+
+def _question_ends(url: str, dialect: Dialect, wanted: Wanted, rows: int, last: list[str | None]) -> None:
+    """The first line and the last are those most likely to be no rows."""
+    if dialect.above.get("title"):
+        log.warning(
+            "%s: the header is line %d, and what stands above it is passed over.", url, sum(dialect.above.values())
+        )
+    if total := next((cell for cell in last[:2] if cell and re.fullmatch(TOTALS, cell)), None):
+        log.warning("%s ends in a row of %r, which is read as any other. If it has the totals, remove it.", url, total)
+    if dialect.header or wanted.header != "auto" or not (first := dialect.first):
+        return
+    sizes = [int(cell) for cell in (first[0], first[-1], *last[:2]) if cell and cell.isdecimal() and len(cell) < 20]
+    if wanted.of_edges and rows > 10 and len(sizes) == 4 and sizes[1] == rows - 1 and sizes[0] >= max(sizes[2:]):
+        raise InputError(
+            f"{url}: the first line, {first}, seems to be a size line with the numbers of nodes and edges. Remove it, "
+            "or if it is an edge, give --header no."
+        )
+    as_pandas = [cell for cell in first if cell] == [str(at) for at in range(sum(map(bool, first)))]  # its bare names
+    if as_pandas or not any(map(NUMBER.fullmatch, first)):
+        log.warning("%s is read as having no header, and %s as its first row. See --header.", url, first[:4])
 
 
 @contextlib.contextmanager
-def _opened(url: str) -> Iterator[Any]:
+def _opened(url: str, advice: str = "") -> Iterator[Any]:
     fs, path = filesystem(url)
     try:
         with fs.open(path, "rb") as raw:
@@ -66,57 +132,105 @@ def _opened(url: str) -> Iterator[Any]:
             raise
         if "UTF8" in str(error):
             raise InputError(f"{url} {_NOT_TEXT}") from None
+        advice *= "columns" in str(error)
         raise InputError(
-            f"{url} is cut off, damaged or uneven ({str(error)[:300]}). Mend it, or write it again."
+            f"{url} is cut off, damaged or uneven ({str(error)[:300]}). Mend it, or write it again.{advice}"
         ) from None
 
 
-def _blocks(url: str, dialect: Dialect) -> Iterator[dict[str, pa.Array]]:
-    """The rows of data, as trimmed strings. An empty cell is null."""
-    by_blanks = dialect.separator == BLANKS
-    names = ["line"] if by_blanks else dialect.names
-    reading = csv.ReadOptions(use_threads=False, block_size=_BLOCK_BYTES, skip_rows=dialect.skipped, column_names=names)
-    parsing = csv.ParseOptions(
-        delimiter="\x1f" if by_blanks else dialect.separator,
-        quote_char=not by_blanks and '"',
-        newlines_in_values=True,
-        invalid_row_handler=lambda row: "error" if row.text.strip(" \t,;|")[:1] not in ("", "#", "%") else "skip",
-    )
+def _check_quotes(url: str, dialect: Dialect) -> None:
+    """Arrow reads on past a stray quotation mark, and loses rows or characters. Python's strict reader does not."""
     with _opened(url) as stream:
+        if not _is_quoted(dialect) or not any(b'"' in block for block in iter(lambda: stream.read(_BLOCK_BYTES), b"")):
+            return
+    line = above = sum(dialect.above.values())
+    separators = re.compile(re.escape(dialect.separator) + "(?! )")  # whereas prose has a blank after a comma
+    with _opened(url) as stream:
+        lines = itertools.islice(io.TextIOWrapper(stream, "utf-8-sig", "replace"), above, None)
         try:
-            reader = csv.open_csv(
-                stream, reading, parsing, csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
-            )
+            for at, cells in rows_of(lines, dialect.separator, dialect.quoting, strict=True):
+                for cell in cells if len(at) > 1 and dialect.quoting == "auto" else ():
+                    if 0 < len(re.findall("\n+", cell)) * (dialect.width - 1) == len(separators.findall(cell)):
+                        raise InputError(
+                            f"{url}: the quotation mark on line {line + 1} opens a cell that runs to line "
+                            f"{above + at.stop}, over what look like rows. {_QUOTING} If it is one cell, give "
+                            "--quoting csv."
+                        )
+                line = above + at.stop
+        except CsvError:
+            raise InputError(
+                f"{url}: a quotation mark on line {line + 1} is never closed, or not at the end of its cell. {_QUOTING}"
+            ) from None
+
+
+def _is_quoted(dialect: Dialect) -> bool:
+    return len(dialect.separator) == 1 and dialect.separator != WHOLE_LINE and dialect.quoting != "none"
+
+
+def _blocks(
+    url: str, dialect: Dialect, skipped: collections.Counter[str], advice: str = ""
+) -> Iterator[dict[str, pa.Array]]:
+    """The rows of data, as trimmed strings. An empty cell is null. Every other row is counted in `skipped`."""
+
+    def uneven(text: str) -> str:
+        if (start := text.strip(" \t,;|")[:1]) not in ("", "#", "%"):
+            return "error"
+        skipped["comment" if start else "empty"] += 1
+        return "skip"
+
+    by_arrow = len(dialect.separator) == 1
+    names = dialect.names if by_arrow else ["line"]
+    reading = csv.ReadOptions(
+        use_threads=False, block_size=_BLOCK_BYTES, skip_rows=sum(dialect.above.values()), column_names=names
+    )
+    parsing = csv.ParseOptions(
+        delimiter=dialect.separator if by_arrow else WHOLE_LINE,
+        quote_char=_is_quoted(dialect) and '"',
+        escape_char=dialect.quoting == "backslash" and "\\",
+        newlines_in_values=True,
+        ignore_empty_lines=False,
+        invalid_row_handler=lambda row: uneven(row.text),
+    )
+    as_text = csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
+    with _opened(url, advice) as stream:
+        try:
+            reader = csv.open_csv(stream, reading, parsing, as_text)
         except pa.ArrowInvalid as error:
             if "Empty CSV file" in str(error) or "Could not skip initial" in str(error):  # a header, and no more
                 return
             raise
         for batch in reader:
-            columns = [pc.ascii_trim_whitespace(column) for column in batch.columns]
-            # Arrow lets a quotation mark that is never closed take the rest of the file as the last cell.
-            if len(batch) and batch.columns[-1][-1].as_py().endswith("\n"):
-                raise pa.ArrowInvalid(f"a quotation mark before {columns[-1][-1].as_py()[:40]!r} is never closed")
-            yield _data(_split(columns[0], dialect.width) if by_blanks else columns, dialect)
+            columns = batch.columns if by_arrow else _split(batch[0], dialect, uneven)
+            if _is_quoted(dialect) and any(pc.any(pc.starts_with(column, ' "')).as_py() for column in columns):
+                raise InputError(f"{url} has a blank before a quotation mark, which then quotes nothing. Remove those.")
+            yield _data([pc.ascii_trim_whitespace(column) for column in columns], dialect, skipped)
 
 
-def _split(lines: pa.Array, width: int) -> list[pa.Array]:
-    cells = pc.ascii_split_whitespace(lines)
-    even = pc.equal(pc.list_value_length(cells), width)
-    uneven = lines.filter(pc.invert(even))
-    if len(uneven := uneven.filter(pc.match_substring_regex(uneven, r"^[^#%]"))):
-        raise pa.ArrowInvalid(f"expected {width} columns: {uneven[0].as_py()}")
-    return [pc.list_element(cells.filter(even), at) for at in range(width)]
+def _split(lines: pa.Array, dialect: Dialect, uneven: Callable[[str], str]) -> list[pa.Array]:
+    """For what Arrow cannot take as a separator: a run of blanks, or several characters."""
+    lines = pc.ascii_trim_whitespace(lines)
+    cells = pc.split_pattern(lines, dialect.separator) if dialect.separator else pc.ascii_split_whitespace(lines)
+    even = pc.equal(pc.list_value_length(cells), dialect.width)
+    if not dialect.separator:
+        even = pc.and_not(even, pc.match_substring_regex(lines, COMMENT))
+    for line in lines.filter(pc.invert(even)).to_pylist():
+        if uneven(line) == "error":
+            raise pa.ArrowInvalid(f"expected {dialect.width} columns: {line}")
+    return [pc.list_element(cells.filter(even), at) for at in range(dialect.width)]
 
 
-def _data(columns: list[pa.Array], dialect: Dialect) -> dict[str, pa.Array]:
+def _data(columns: list[pa.Array], dialect: Dialect, skipped: collections.Counter[str]) -> dict[str, pa.Array]:
     """Without comments, empty rows, and the header where joining files has repeated it."""
     empty = [pc.equal(pc.binary_length(column), 0) for column in columns]
-    drop = pc.or_(pc.match_substring_regex(columns[0], COMMENT), functools.reduce(pc.and_, empty))
+    no_rows = {"empty": functools.reduce(pc.and_, empty), "comment": pc.match_substring_regex(columns[0], COMMENT)}
     if dialect.header and dialect.width > 1:
         repeats = (pc.equal(column, name) for column, name in zip(columns, dialect.header[:8], strict=False))
-        drop = pc.or_(drop, functools.reduce(pc.and_, repeats))
+        no_rows["header"] = functools.reduce(pc.and_, repeats)
+    skipped.update({why: rows.true_count for why, rows in no_rows.items()})
+    keep = pc.invert(functools.reduce(pc.or_, no_rows.values()))
     columns = [
         pc.if_else(no, None, column) if no.true_count else column for no, column in zip(empty, columns, strict=True)
     ]
-    kept = [column.filter(pc.invert(drop)) for column in columns] if drop.true_count else columns
-    return dict(zip(dialect.names, kept, strict=True))
+    return dict(
+        zip(dialect.names, [column.filter(keep) for column in columns] if keep.false_count else columns, strict=True)
+    )

@@ -10,7 +10,9 @@ from partitioning.tables.pieces import Batch
 from partitioning.tables.types import is_list, is_spark_vector, is_text, is_vector, plain
 
 MAX_ID_BYTES = 65_536
-_SPLIT_WORDS = {"train": TRAIN, "training": TRAIN, "val": VAL, "valid": VAL, "validation": VAL, "test": TEST}
+MAX_WEIGHT = 1e30  # so that float32 holds the sum over any node's neighbours
+_NO_ID = pa.array(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "(null)", "None", "\\N"])
+SPLIT_WORDS = {"train": TRAIN, "training": TRAIN, "val": VAL, "valid": VAL, "validation": VAL, "test": TEST}
 
 
 def _first(flags: pa.Array | np.ndarray) -> int:
@@ -37,6 +39,17 @@ def read_ids(batch: Batch, name: str) -> pa.Array:
     if is_text(ids.type) and pc.any(long := pc.greater(pc.binary_length(ids), MAX_ID_BYTES)).as_py():
         raise batch.refuse(_first(long), f"the id in '{name}' is longer than the limit of {MAX_ID_BYTES:,} bytes.")
     return ids
+
+
+def refuse_missing_ends(batch: Batch, name: str, ids: pa.Array) -> None:
+    """With no node table, the word that a writer put for a missing end would become a node."""
+    if is_text(ids.type) and pc.any(missing := pc.is_in(ids.cast(pa.string()), _NO_ID)).as_py():
+        row = _first(missing)
+        raise batch.refuse(
+            row,
+            f"column '{name}' is {ids[row].as_py()!r}, which stands for a missing value. Drop the rows that lack an "
+            "end, or if that is a node's id, list the nodes in a table and give it with --nodes.",
+        )
 
 
 def vector_lengths(column: pa.Array) -> pa.Array:
@@ -99,6 +112,8 @@ def read_labels(batch: Batch, name: str, kind: pa.DataType) -> pa.Array:
     if pa.types.is_floating(labels.type):
         labels = labels.cast(pa.float64())
         labels = pc.if_else(pc.is_nan(labels), None, labels)
+    if is_list(labels.type):
+        _refuse_flags(batch, name, labels)
     try:
         labels = labels.cast(kind)
     except pa.ArrowInvalid as error:
@@ -107,13 +122,13 @@ def read_labels(batch: Batch, name: str, kind: pa.DataType) -> pa.Array:
             f"column '{name}' holds fractions or huge numbers, which are no classes ({error}). sagepipe classifies: "
             "bin them, or ignore them with --label-column ''.",
         ) from None
-    if is_list(kind) and not is_text(kind.value_type):
-        _refuse_flags(batch, name, labels)
     if is_text(kind):
         labels = pc.if_else(pc.equal(labels, ""), None, labels)
-    if kind == pa.int64() and pc.any(minus_one := pc.equal(labels, -1).fill_null(False)).as_py():
+    classes = labels.flatten() if is_list(kind) else labels
+    if classes.type == pa.int64() and pc.any(minus_one := pc.equal(classes, -1).fill_null(False)).as_py():
+        at = _first(minus_one)
         raise batch.refuse(
-            _first(minus_one),
+            pc.list_parent_indices(labels)[at].as_py() if is_list(kind) else at,
             f"column '{name}' holds -1, which may mean a class or no label. Write null for no label, or give the "
             "class another value.",
         )
@@ -121,23 +136,39 @@ def read_labels(batch: Batch, name: str, kind: pa.DataType) -> pa.Array:
 
 
 def _refuse_flags(batch: Batch, name: str, labels: pa.Array) -> None:
-    flags = pc.all(pc.is_in(labels.flatten().cast(pa.int64()), pa.array([0, 1]))).as_py()
-    if flags and pc.any(long := pc.greater(pc.list_value_length(labels), 2).fill_null(False)).as_py():
+    """Lists of flags are all of one length. Lists of classes, of which there would be just two, are not, or short."""
+    words = pc.utf8_lower(pc.unique(labels.flatten().cast(pa.string()))).drop_null()
+    lengths = pc.list_value_length(labels).drop_null().to_numpy()
+    is_flag = pc.is_in(words, pa.array(["0", "1", "-1", "true", "false", "nan"]))
+    if len(words) and is_flag.false_count == 0 and (lengths.max() > 2 or (lengths.min() == 2 and len(lengths) > 3)):
         raise batch.refuse(
-            _first(long), f"column '{name}' holds a 0 or 1 for every class. List the classes that a node has instead."
+            _first(labels.is_valid()),
+            f"column '{name}' holds a 0 or 1 for every class, as one-hot labels do. Write a node's class instead, or "
+            "if it has several, a list of them.",
         )
 
 
 def read_split(batch: Batch, name: str) -> np.ndarray:
     words = pc.utf8_lower(pc.utf8_trim_whitespace(_column(batch, name).cast(pa.string()).fill_null("")))
-    places = pc.index_in(words, pa.array([*_SPLIT_WORDS, ""]))
+    places = pc.index_in(words, pa.array([*SPLIT_WORDS, ""]))
     if places.null_count:
         row = _first(places.is_null())
         raise batch.refuse(
             row, f"column '{name}' holds {words[row].as_py()!r}. Use train, val or test, or null for none of them."
         )
-    codes: np.ndarray = np.array([*_SPLIT_WORDS.values(), UNUSED], np.int8)[places.to_numpy()]
+    codes: np.ndarray = np.array([*SPLIT_WORDS.values(), UNUSED], np.int8)[places.to_numpy()]
     return codes
+
+
+def read_masks(batch: Batch, masks: dict[str, int]) -> np.ndarray:
+    """The split that columns such as train_mask give, as PyG and DGL keep it."""
+    flags = np.nan_to_num(np.stack([_floats(_column(batch, name)) for name in masks], 1))
+    if (bad := ~np.isin(flags, (0, 1)).all(axis=1) | (flags.sum(axis=1) > 1)).any():
+        found = ", ".join(f"{name} is {value:g}" for name, value in zip(masks, flags[_first(bad)], strict=True))
+        raise batch.refuse(
+            _first(bad), f"{found}. A mask is 0 or 1, and a node is in at most one. --split-column '' ignores them."
+        )
+    return np.where(flags.any(axis=1), np.array(list(masks.values()))[flags.argmax(axis=1)], UNUSED).astype(np.int8)
 
 
 def split_by_hash(keys: np.ndarray) -> np.ndarray:
@@ -147,11 +178,13 @@ def split_by_hash(keys: np.ndarray) -> np.ndarray:
 
 def read_weights(batch: Batch, name: str) -> np.ndarray:
     weights = _floats(_column(batch, name))
-    bad = ~(np.isfinite(weights) & (weights >= 0))
+    bad = ~(np.isfinite(weights) & (weights >= 0) & (weights <= MAX_WEIGHT))
     if bad.any():
         row = _first(bad)
-        value = "missing" if np.isnan(weights[row]) else weights[row]
+        value = "missing" if np.isnan(weights[row]) else f"{weights[row]:g}"
         raise batch.refuse(
-            row, f"the weight in column '{name}' is {value}. Weights must be finite, and neither negative nor missing."
+            row,
+            f"the weight in column '{name}' is {value}. Weights must be finite, neither negative nor missing, and at "
+            f"most {MAX_WEIGHT:g}. A weighted mean stays the same if all are divided by one number.",
         )
     return weights

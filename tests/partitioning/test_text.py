@@ -1,5 +1,7 @@
 """Text tables give the right values, or a message that names the cause."""
 
+import collections
+import random
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +24,11 @@ def read(edges, nodes=None, **settings):
     return stored("g")
 
 
+def ring(line):
+    """Twenty lines, each with a node and the three after it to choose from."""
+    return "".join(line.format(*((node + step) % 20 for step in range(4))) + "\n" for node in range(20))
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -33,6 +40,10 @@ def read(edges, nodes=None, **settings):
         '"src","dst"\r"1","2"\r"2","30"\r',
         "src, dst\n1, 2\n2, 30\n",
         "Follows,\n,\nsrc,dst\n1,2\n2,30\n",
+        "# edge,dst,src\n7,2,1\n8,30,2\n",
+        '"src" "dst" "note"\n1 2 "a b"\n2 30 "c"\n',
+        "%%MatrixMarket matrix coordinate pattern general\n% by hand\n30 30 2\n1 2\n2 30\n",
+        'src,dst,note\n1,2,"a, b\nc, d\ne"\n2,30,"f\ng\nh"\n',
         ',src,dst,note\n0,1,2,"two\nlines"\n1,2,30,\n',
     ],
 )
@@ -46,7 +57,8 @@ def test_an_edge_list_alone(text):
     [
         ["007", "7"],
         [2**53 + 1, 2**63 - 1],
-        ["#python", "NA"],
+        ["#python", "##ing"],
+        ["#", "%"],
         ["1.0", "1e3"],
         ["+1", "-0"],
         [str(2**64), "0x10"],
@@ -78,12 +90,35 @@ def test_numbers_lists_booleans_and_missing_values():
         ("from,to\nann,bo\n", None, "no column 'src'"),
         ("All of our follows\n1,2\n2,3\n", None, "line 1 has 1 columns.*title"),
         ("1,2\n2,3\n3\n", None, "uneven.*Expected 2 columns, got 1"),
-        ("1 2\n2 3\n3 4 5\n", None, "expected 2 columns: 3 4 5"),
+        ("1 2\n2 3\n3 4 5\n", None, "expected 2 columns: 3 4 5.*adjacency list"),
         ('src,dst\n1,"2\n2,3\n', None, "never closed"),
         ("src,dst\n1,\n", None, "row 1: column 'dst' is null"),
         ("src,dst\n1,2\n".encode("utf-16"), None, "UTF-8"),
         ("src,dst\nJosé,2\n".encode("latin-1"), None, "UTF-8"),
         ("", None, "is empty"),
+        ("fan,star\nann,bo\n", None, "may be a header or a row.*--src-column.*--header no"),
+        ("~from,~to\nn0,n1\nn1,n2\n", None, "may be a header"),
+        ("1::2\n2::3\n", None, "--separator '::'"),
+        ("1||2\n2||3\n", None, "--separator"),
+        (ring("e{0} -> e{1}"), None, "--src-column 1 --dst-column 3"),
+        (ring("e{0}\tnear\te{1}"), None, "--src-column 1 --dst-column 3"),
+        (ring("{0} {1} {2} {3}"), None, "adjacency list"),
+        ("20 20\n" + ring("{0} {1}"), None, "size line"),
+        ("%%MatrixMarket matrix coordinate real general\n3 2 1\n3 1 0.5\n", None, "not square"),
+        ("src,dst\n1,2.0\n2,3.0\n", None, "'2.0', where others are plain integers"),
+        ("src,dst\n1,2\n2,1e+05\n", None, "'1e\\+05', where others are plain integers"),
+        ("src,dst\na,b\nb,NA\n", None, "row 2: column 'dst' is 'NA'.*--nodes"),
+        ("src,dst\na,b\n\\N,b\n", None, "stands for a missing value"),
+        ('src,dst\na,b\n"7\\" disc",b\n', None, "line 3.*--quoting backslash"),
+        ('src\tdst\n"Weird Al" Y\tb\n', None, "line 2.*--quoting none"),
+        ('src,dst,note\n1,2,"best\n2,3,x\n3,4,a 12"\n4,5,y\n', None, "line 2 opens a cell that runs to line 4"),
+        ('src,dst\n"a", "b"\n', None, "a blank before a quotation mark"),
+        ("1 2", "id,features\n1,0.1 -2\n2,3 4e-1\n", r"\[0.1, 0.2, 0.3\]"),
+        ("1 2", 'id,features\n1,"tensor([0.1, 2.])"\n2,"tensor([3., 4.])"\n', "several numbers in a cell"),
+        ("1 2", 'id,label\n1,"[0,-1]"\n2,[2]\n', "holds -1"),
+        ("1 2", 'id,label\n1,"[0,nan,1]"\n2,"[1,1,0]"\n', "a 0 or 1 for every class"),
+        ("1 2", "id,label\n" + ring('{0},"[True, False]"'), "one-hot"),
+        ("1 2", "id,train_mask,test_mask\n1,1,0\n2,1,1\n", "row 2: train_mask is 1, test_mask is 1"),
         ("1 2", "id;features\n1;1,5\n2;2,5\n", "mostly numbers, but '1,5'"),
         ("1 2", "id,features\n1,1\n2,2\n3,?\n", "mostly numbers, but '\\?'"),
         ("1 2", "id,features\n1,1\n2,2\nTotal,3\n", "row of totals"),
@@ -98,7 +133,8 @@ def test_what_cannot_be_read_is_named(edges, nodes, message):
 
 
 def test_header_says_what_the_first_line_is(capfd):
-    assert read("fan,star\nann,bo\n")["id"] == ["ann", "bo", "fan", "star"]
+    assert read("fan,star\nann,bo\n", header="no")["id"] == ["ann", "bo", "fan", "star"]
+    assert read("ann,bo\nbo,cy\n")["id"] == ["ann", "bo", "cy"]
     assert "read as having no header" in capfd.readouterr().err
     assert read("fan,star\nann,bo\n", header="yes", src_column="2", dst_column="1")["edges"] == [("bo", "ann")]
 
@@ -116,6 +152,13 @@ def test_several_labels_as_pandas_duckdb_numpy_and_postgres_write_them(cells):
         ("1 2", "id,label\n1,a\n2,NA\n", "'NA' is taken for a class"),
         ("1 2", "id,label\n1,a\n2,a|b\n", "'a|b' is taken for one class"),
         ("1 2 0.5", None, "To use column 3 as theirs"),
+        ("1 2", "id,label\n1,1\n2,unknown\n", "'unknown' is taken for a class"),
+        ("1 2", "id,label\n1,1\n2,-100\n", "-100 is taken for a class"),
+        ("1 2", "id,label\n1,cat\n2,Cat\n", "differ only in letter case"),
+        ("a b\nb a", "id,features\na,1\nb,2\nTotal,3\n", "ends in a row of 'Total'"),
+        ("1 2", "id,is_train\n1,1\n2,0\n", "not by is_train"),
+        ("1 2", "id,features\n" + ring("{0},17000000000{0:02}"), "float32, which cannot tell the values of features"),
+        ("0\t1\n5\t6\n", None, "read as having no header"),
         ("0,1\n5,6\n", None, "read as having no header"),
         ("src,dst\n1.0,2.0\n", None, "spelt as 7.0"),
         ("1 2", "id,features\n" + "".join(f"{n},word{n}\n" for n in range(30)), "nearly all its values differ"),
@@ -129,3 +172,72 @@ def test_what_may_be_meant_otherwise_is_warned_of(capfd, edges, nodes, warning):
 def test_no_in_a_settings_file_is_a_word():
     Path("c.yaml").write_text("header: no\nquiet: yes\n")
     assert read("src,dst\n", config="c.yaml")["id"] == ["dst", "src"]
+
+
+@pytest.mark.parametrize(
+    ("text", "settings", "edge"),
+    [
+        ("a::b c::5\n", {"separator": "::"}, ("a", "b c")),
+        ("a,b\tc,d\n", {"separator": "\\t"}, ("a,b", "c,d")),
+        ('src,dst\n"7\\" disc",b\n', {"quoting": "backslash"}, ('7" disc', "b")),
+        ('src\tdst\n"Weird Al" Y\t"b\n', {"quoting": "none"}, ('"Weird Al" Y', '"b')),
+        ('src,dst\na,"b\nc,d"\n', {"quoting": "csv"}, ("a", "b\nc,d")),
+    ],
+)
+def test_the_flags_that_refusals_name(text, settings, edge):
+    assert read(text, **settings)["edges"] == [edge]
+
+
+def test_na_is_an_id_if_the_node_table_has_it_and_a_label_keeps_its_zeros():
+    graph = read("src,dst\nNA,ZA\n", "id,label\nNA,01\nZA,1\n")
+    assert (graph["edges"], graph["label"]) == ([("NA", "ZA")], ["01", "1"])
+
+
+def test_masks_give_the_split():
+    nodes = "id,x,Train_Mask,val_mask,test_mask\n1,0,True,0,0\n2,0,False,1,0\n3,0,False,0,1\n4,0,,0,0\n"
+    graph = read("1 2", nodes, feature_columns="*")
+    assert (graph["split"], graph["features"]) == ([0, 1, 2, 3], [[0]] * 4)
+
+
+@pytest.mark.parametrize(("names", "warned"), [("user_id,item_id", True), ("follower,followed", False), ("u,v", False)])
+def test_two_kinds_of_id_that_merge_are_warned_of(capfd, names, warned):
+    read(f"{names}\n1,1\n2,1\n1,3\n", **dict(zip(["src_column", "dst_column"], names.split(","), strict=True)))
+    assert ("1 ids are in both" in capfd.readouterr().err) == warned
+
+
+def test_later_files_take_the_header_of_the_first_and_positions_mean_its_names():
+    Path("edges").mkdir()
+    for name, text in {"a": "edge,src,dst\n7,1,2\n", "b": "8,2,3\n", "c": ""}.items():
+        Path("edges", name).write_text(text)
+    sagepipe.partition(edges="edges", out="g", directed=True)
+    assert stored("g")["edges"] == [(1, 2), (2, 3)]
+    Path("edges/b").write_text("dst,edge,src\n3,8,2\n")
+    sagepipe.partition(edges="edges", out="h", directed=True, src_column=2, dst_column=3)
+    assert stored("h")["edges"] == [(1, 2), (2, 3)]
+
+
+def test_row_numbers_as_ids():
+    Path("nodes").mkdir()
+    for number, text in {2: "0.5,1\n1.5,2\n", 10: "2.5,3\n"}.items():
+        Path(f"nodes/part-{number}").write_text(text)
+    Path("e").write_text("1,2\n2,3\n")
+    job = {"nodes": "nodes", "edges": "e", "out": "g", "feature_columns": "1-2", "directed": True}
+    with pytest.raises(sagepipe.InputError, match="--row-number-ids"):
+        sagepipe.partition(**job)
+    with pytest.raises(sagepipe.InputError, match="--first-row-number 1"):
+        sagepipe.partition(**job, row_number_ids=True, max_dangling=1)
+    sagepipe.partition(**job, row_number_ids=True, first_row_number=1)
+    graph = stored("g")
+    assert (graph["id"], graph["features"]) == ([1, 2, 3], [[0.5, 1], [1.5, 2], [2.5, 3]])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_every_line_is_read_or_skipped_for_a_reason(seed):
+    rng, separator = random.Random(seed), [",", "\t", " ", "::"][seed % 4]
+    lines = {"read": ["1 2", "#x 3", "% 4"][: 2 + (separator != " ")], "empty": ["", "\t"], "header": ["src dst"]}
+    lines["comment"] = ["#_a", "#_one_two_three", "%%note"]
+    kinds = ["title", "empty", "comment", "header", *["read"] * 60, *rng.choices(list(lines), k=40)]
+    text = "".join(rng.choice(lines.get(kind, ["Monday"])).replace(" ", separator) + "\r\n" for kind in kinds)
+    Path("e").write_text(text.replace("_", " "))
+    rows = sagepipe.partition(edges="e", out="g", separator=separator if separator == "::" else None)["rows"]["edges"]
+    assert rows["skipped"] | {"read": rows["read"]} == collections.Counter(kinds)

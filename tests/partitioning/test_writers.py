@@ -126,24 +126,6 @@ def test_a_range_index_is_the_id_unless_another_column_could_be(edges):
 
 
 @pytest.mark.parametrize(
-    ("marker", "url", "name"),
-    [
-        ("_delta_log/0.json", "t", "Delta"),
-        ("_delta_log/0.json", "t/data/day=1", "Delta"),
-        ("metadata/v1.metadata.json", "t", "Iceberg"),
-        ("metadata/v1.metadata.json", "t/data/*/*.parquet", "Iceberg"),
-        ("_temporary/0/attempt", "t", "still being written"),
-    ],
-)
-def test_managed_and_unfinished_tables_are_refused_by_name(edges, marker, url, name):
-    for path in (Path("t", marker), Path("t/data/day=1/a.parquet")):
-        path.parent.mkdir(parents=True)
-        pq.write_table(pa.table({"id": [1, 2]}), path)
-    with pytest.raises(sagepipe.InputError, match=name):
-        sagepipe.partition(nodes=url, **edges)
-
-
-@pytest.mark.parametrize(
     ("name", "flags"),
     [
         (

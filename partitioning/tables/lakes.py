@@ -1,0 +1,184 @@
+"""The current snapshot of a Delta or Iceberg table, as Parquet files with what its log says of each.
+
+The formats' own libraries read the logs. We read the data, as we do any Parquet, so only the driver needs them.
+"""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from urllib.parse import unquote, urlsplit
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from partitioning.errors import InputError, SagepipeError
+from partitioning.progress import log
+from partitioning.storage import Folder, absolute, filesystem, for_each, is_local, is_store_fault
+from partitioning.tables.files import Overlay, TableFile, version_of
+from partitioning.tables.parquet import reading_parquet
+
+DELTA_LOG, ICEBERG_METADATA = "_delta_log", ".metadata.json"
+_DELTA_FEATURES = {  # that a reader must know. Those that we do not handle here leave the Parquet as it would be read
+    "columnMapping",
+    "deletionVectors",
+    "timestampNtz",
+    "typeWidening",
+    "v2Checkpoint",
+    "vacuumProtocolCheck",
+    "variantType",
+}
+
+
+class _DataFile(NamedTuple):
+    constants: dict[str, Any]  # its partition's columns
+    deleted: list[np.ndarray]  # its rows
+
+
+def delta_files(url: str) -> list[TableFile]:
+    with _reading(url, "Delta"):
+        from deltalake import DeltaTable
+
+        on_http = os.environ.get("AWS_ENDPOINT_URL", "").startswith("http://")  # which s3fs takes as it is given
+        table = DeltaTable(url, storage_options={"allow_http": "true"} if on_http else None)
+        if unknown := set(table.protocol().reader_features or ()) - _DELTA_FEATURES:
+            raise NotImplementedError(f"it uses {', '.join(sorted(unknown))}")
+        added = pa.table(table.get_add_actions()).select(
+            ["path", *["partition"] * bool(table.metadata().partition_columns)]
+        )
+        files = {
+            _within(url, unquote(add["path"])): _DataFile(add.get("partition", {}), []) for add in added.to_pylist()
+        }
+        for batch in map(pa.record_batch, table.deletion_vectors()):
+            for path, kept in zip(batch["filepath"].to_pylist(), batch["selection_vector"], strict=True):
+                path = _within(url, unquote(path.removeprefix(table.table_uri.rstrip("/") + "/")))
+                files[path].deleted.append(np.flatnonzero(~kept.values.to_numpy(zero_copy_only=False)))
+        mode = table.metadata().configuration.get("delta.columnMapping.mode")
+        source = {"name": "delta.columnMapping.physicalName", "id": "delta.columnMapping.id"}.get(mode or "", "")
+        fields = json.loads(table.schema().to_json())["fields"]
+        columns = [(field["name"], field["metadata"].get(source, field["name"])) for field in fields]
+        return _table_files(url, files, columns, {"format": "delta", "version": table.version()})
+
+
+def iceberg_files(url: str) -> list[TableFile]:
+    """`url` is the table's folder, or one of its metadata files."""
+    with _reading(url, "Iceberg"):
+        from pyiceberg.catalog.noop import NoopCatalog
+        from pyiceberg.io.fsspec import FsspecInputFile
+        from pyiceberg.serializers import FromInputFile
+        from pyiceberg.table import StaticTable
+
+        newest = url if url.endswith(ICEBERG_METADATA) else _newest_metadata(Folder(url) / "metadata")
+        metadata = FromInputFile.table_metadata(FsspecInputFile(*reversed(filesystem(newest))))
+        root = newest.rsplit("/", 2)[0]
+
+        def place(location: str) -> str:
+            """A table's paths are absolute, and a copy of it must not be read where the original is."""
+            return _within(root, location.removeprefix(metadata.location.rstrip("/") + "/"))
+
+        class ThroughFsspec:
+            def new_input(self, location: str) -> FsspecInputFile:
+                return FsspecInputFile(*reversed(filesystem(place(location))))
+
+        table = StaticTable(("table",), metadata, newest, ThroughFsspec(), NoopCatalog("none"))
+        files, schema, deletes = {}, table.schema(), dict[str, dict[str, np.ndarray]]()
+        for task in table.scan().plan_files():
+            if task.file.file_format != "PARQUET":
+                raise NotImplementedError(f"its data files are {task.file.file_format.value}")
+            partition = enumerate(table.specs()[task.file.spec_id].fields)
+            constants = {
+                schema.find_column_name(field.source_id): task.file.partition[at]
+                for at, field in partition
+                if str(field.transform) == "identity" and schema.find_column_name(field.source_id)
+            }
+            for delete in {delete.file_path for delete in task.delete_files} - deletes.keys():
+                deletes[delete] = _iceberg_deletes(place(delete))
+            gone = (deletes[delete.file_path].get(task.file.file_path) for delete in task.delete_files)
+            files[place(task.file.file_path)] = _DataFile(constants, [rows for rows in gone if rows is not None])
+        if any(field.initial_default is not None for field in schema.fields):
+            raise NotImplementedError("a column was added with a default value")
+        # Files that were written without field ids go by the names of the table's name mapping.
+        mapped = {field.field_id: field.names for field in table.name_mapping() or ()}
+        columns = [
+            (field.name, source)
+            for field in schema.fields
+            for source in (*mapped.get(field.field_id, ()), field.field_id)
+        ]
+        snapshot = {"format": "iceberg", "snapshot_id": metadata.current_snapshot_id, "metadata": newest}
+        return _table_files(url, files, columns, snapshot)
+
+
+def _newest_metadata(folder: Folder) -> str:
+    """Only a catalog knows for certain. Without one, the highest number is the current version, unless two have it."""
+    names = [name for name in folder.names() if name.endswith(ICEBERG_METADATA)]
+    numbers = {name: int(found[1]) if (found := re.match(r"v?([0-9]+)[-.]", name)) else -1 for name in names}
+    newest = [name for name in names if numbers[name] == max(numbers.values())]
+    if len(newest) > 1:
+        raise InputError(
+            f"{folder} has {' and '.join(newest[:2])}, and only the table's catalog knows which is current. Give that "
+            "file as the table."
+        )
+    return folder.url_of(newest[0])
+
+
+def _iceberg_deletes(url: str) -> dict[str, np.ndarray]:
+    """The deleted rows of each data file, from a file of positions or of deletion vectors."""
+    if Folder(url).read("", 0, 4) == b"PFA1":
+        from pyiceberg.table.deletion_vector import deletion_vectors_from_puffin_file
+        from pyiceberg.table.puffin import PuffinFile
+
+        vectors = deletion_vectors_from_puffin_file(PuffinFile(Folder(url).read("")))
+        return {vector.referenced_data_file: vector.to_vector().to_numpy() for vector in vectors}
+    with reading_parquet(url, "Restore it.") as file:
+        rows = file.read(["file_path", "pos"])
+    paths = rows["file_path"].unique().to_pylist()
+    return {path: rows["pos"].filter(pc.equal(rows["file_path"], path)).to_numpy() for path in paths}
+
+
+def _within(root: str, location: str) -> str:
+    """The URL of a file that a log names. A log may not lead us to a store that the user did not give."""
+    if not re.match(r"[a-z0-9]+:/|/", location):
+        return f"{root}/{location}"
+    if is_local(root) != is_local(location) or (not is_local(root) and urlsplit(root)[1] != urlsplit(location)[1]):
+        raise NotImplementedError(f"it has files in another store, such as {location}")
+    return absolute(location)
+
+
+def _table_files(
+    url: str, files: dict[str, _DataFile], columns: list[tuple[str, Any]], snapshot: dict[str, Any]
+) -> list[TableFile]:
+    def table_file(file_url: str) -> TableFile:
+        (fs, path), (constants, deleted) = filesystem(file_url), files[file_url]
+        info, overlay = (
+            fs.info(path),
+            Overlay(snapshot, columns, np.unique(np.concatenate([[], *deleted]).astype(np.int64))),
+        )
+        hive = tuple((name, None if value is None else str(value)) for name, value in constants.items())
+        return TableFile(file_url, info["size"], version_of(info), hive, overlay)
+
+    log.info(
+        "%s is read at %s.", url, ", ".join(f"{key} {value}" for key, value in snapshot.items() if key != "format")
+    )
+    return for_each(table_file, sorted(files))
+
+
+@contextlib.contextmanager
+def _reading(url: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise InputError(
+            f"{url} is a table in {name}'s format, which needs sagepipe's extra '{name.lower()}' ({error}): "
+            f"pip install 'sagepipe[{name.lower()}]'."
+        ) from None
+    except SagepipeError:
+        raise
+    except Exception as error:  # each library has kinds of its own
+        if isinstance(error, OSError) or is_store_fault(error):
+            raise
+        raise InputError(
+            f"The {name} table {url} cannot be read: {str(error)[:500]}. Compact it, or export it as Parquet."
+        ) from error

@@ -1,0 +1,152 @@
+"""Which files a URL means. A folder that cannot be read, or that keeps stale files, is refused."""
+
+import contextlib
+import fnmatch
+import glob
+import re
+from typing import Any
+from urllib.parse import unquote
+
+from partitioning.errors import InputError
+from partitioning.storage import absolute, filesystem, for_each, is_local
+from partitioning.tables.files import TableFile, version_of
+from partitioning.tables.lakes import DELTA_LOG, ICEBERG_METADATA, delta_files, iceberg_files
+
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+_STALE = "whose folder keeps old files that would be read as current"
+_EXPORT = f"{_STALE}. Export its current rows as Parquet, Delta or Iceberg."
+_WHOLE = f"{_STALE}. Give the table's own folder, with no wildcard, and it is read by its log."
+_MARKERS = {  # a name in a folder, and what that makes it
+    DELTA_LOG: f"is a Delta table, {_WHOLE}",
+    r"\.hoodie(_partition_metadata.*)?": f"is a Hudi table, {_EXPORT}",
+    r"(base|delete_delta|delta_\d{7})_\d{7}(_.*)?|_orc_acid_version": f"is a Hive ACID table, {_EXPORT}",
+    r"ducklake-[0-9a-f-]+(-delete)?\.parquet": f"is a DuckLake table, {_EXPORT}",
+    "_spark_metadata": f"is a table of Spark's streaming, {_EXPORT}",
+    r"_temporary|\.spark-staging.*": "is still being written by Spark, or its job failed. Wait for it.",
+}
+
+Entries = dict[str, dict[str, Any]]  # paths, and what the store tells of each
+
+
+def list_files(url: str) -> list[TableFile]:
+    """The data files of a file, folder, glob, or Delta or Iceberg table, without markers and checksums."""
+    url = absolute(url)
+    fs, path = filesystem(url)
+    if not fs.exists(path) and not glob.has_magic(path):
+        raise InputError(f"{url} does not exist. Check the path.")
+    if fs.isdir(path) and fs.exists(f"{path}/{DELTA_LOG}"):
+        files = delta_files(url)
+    elif url.endswith(ICEBERG_METADATA) or (fs.isdir(path) and _is_iceberg(fs, path)):
+        files = iceberg_files(url)
+    else:
+        files = _plain_files(url)
+    if not files:
+        raise InputError(f"{url} holds no data files. Check the path.")
+    return files
+
+
+def _plain_files(url: str) -> list[TableFile]:
+    fs, path = filesystem(url)
+    steps = path.rstrip("/").split("/")
+    fixed = len(steps) if fs.exists(path) else next(at for at, step in enumerate(steps) if glob.has_magic(step))
+    root, files = "/".join(steps[:fixed]), []
+    if fs.isfile(path):
+        found = {path: fs.info(path)}
+    else:
+        _refuse_tables_above(fs, root)
+        found = _walk(fs, root, steps[fixed:]) if fs.isdir(root or "/") else {}
+    for name, info in sorted(found.items()):
+        pairs = [step.split("=", 1) for step in name[len(root) :].split("/")[:-1] if "=" in step]
+        hive = tuple((unquote(key), None if value == _HIVE_NULL else unquote(value)) for key, value in pairs)
+        files.append(
+            TableFile(name if is_local(url) else fs.unstrip_protocol(name), info["size"], version_of(info), hive)
+        )
+    return files
+
+
+def _walk(fs: Any, root: str, pattern: list[str]) -> Entries:
+    """The files that match `pattern`, or lie in a folder that does. fsspec's own walk omits what it cannot read."""
+    found: Entries = {}
+    level = {root: [pattern]}  # each folder, with the ways in which the pattern may go on in it
+    while level:
+        listings, below = for_each(lambda folder: _entries(fs, folder), level), {}
+        for patterns, entries in zip(level.values(), listings, strict=True):
+            for path, info in entries.items():
+                rests = [rest for each in patterns for rest in _after(path.rsplit("/", 1)[-1], each)]
+                if rests and info.get("islink"):
+                    info = _followed(fs, path)
+                if rests and info["type"] == "directory":
+                    below[path] = rests
+                elif [] in rests:
+                    found[path] = info
+        level = below
+    return found
+
+
+def _after(name: str, pattern: list[str]) -> list[list[str]]:
+    """What is left of the pattern for all that is below `name`: nothing, or one or more alternatives."""
+    if (name.startswith(("_", ".")) and "=" not in name) or name.endswith("$folder$"):
+        return []
+    if not pattern:
+        return [[]]
+    if pattern[0] == "**":
+        return [pattern, *_after(name, pattern[1:])]
+    return [pattern[1:]] if fnmatch.fnmatchcase(name, pattern[0]) else []
+
+
+def _followed(fs: Any, link: str) -> dict[str, Any]:
+    try:
+        return dict(fs.info(link))
+    except FileNotFoundError:
+        raise InputError(f"{link} is a link to nothing, so rows may be missing. Mend it, or remove it.") from None
+
+
+def _entries(fs: Any, folder: str) -> Entries:
+    listed = {info["name"].rstrip("/"): info for info in fs.ls(folder + "/", detail=True)}
+    listed.pop(folder, None)  # some stores list a folder's own marker
+    names = {path.rsplit("/", 1)[-1] for path in listed}
+    for marker, what in _MARKERS.items():
+        if any(map(re.compile(marker).fullmatch, names)):
+            raise _refusal(fs, folder, what)
+    if "metadata" in names and _is_iceberg(fs, folder):
+        raise _refusal(fs, folder, f"is an Iceberg table, {_WHOLE}")
+    if {"snapshot", "manifest", "schema"} <= names:
+        raise _refusal(fs, folder, f"is a Paimon table, {_EXPORT}")
+    _refuse_uncommitted(fs, folder, names)
+    return listed
+
+
+def _refuse_uncommitted(fs: Any, folder: str, names: set[str]) -> None:
+    """Databricks writes _started_N before a job's files, and after them _committed_N, which lists those it replaces."""
+    for name in sorted(names):
+        if name.startswith("_started_") and name.replace("_started_", "_committed_") not in names:
+            raise _refusal(fs, folder, f"has {name}, but Databricks has not committed that job. Wait, or VACUUM it.")
+        if name.startswith("_committed_"):
+            removed = re.search(
+                r'"removed"\s*:\s*\[(.*?)\]', fs.cat_file(f"{folder}/{name}").decode(errors="replace"), re.S
+            )
+            if removed and names & set(re.findall(r'"(.*?)"', removed[1])):
+                raise _refusal(fs, folder, f"still has files that Databricks replaced in {name}. VACUUM it.")
+
+
+def _refuse_tables_above(fs: Any, folder: str) -> None:
+    """A folder may be a partition of a table, whose markers are further up."""
+    parent, _, name = folder.rpartition("/")
+    if not parent or name.startswith(("_", ".")):
+        return
+    with contextlib.suppress(PermissionError):  # a role may see only its own prefix
+        for marker, what in {DELTA_LOG: f"a Delta table, {_WHOLE}", ".hoodie": f"a Hudi table, {_EXPORT}"}.items():
+            if fs.exists(f"{parent}/{marker}"):
+                raise _refusal(fs, parent, f"is {what}")
+        if name == "data" and _is_iceberg(fs, parent):
+            raise _refusal(fs, parent, f"is an Iceberg table, {_WHOLE}")
+        _refuse_tables_above(fs, parent)
+
+
+def _is_iceberg(fs: Any, folder: str) -> bool:
+    metadata = f"{folder}/metadata"
+    return fs.isdir(metadata) and any(name.endswith(ICEBERG_METADATA) for name in fs.ls(metadata, detail=False))
+
+
+def _refusal(fs: Any, folder: str, what: str) -> InputError:
+    return InputError(f"{fs.unstrip_protocol(folder).removeprefix('file://')} {what}")
