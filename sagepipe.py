@@ -1,7 +1,7 @@
 """GraphSAGE for graphs that live in Parquet.
 
-Each function but `load_model` is the command of the same name: it takes the flags as keyword arguments, and returns
-what `--json` prints. The packages `jobs`, `pipeline` and `partitioning` are private.
+Each function but `load_model` and `import_dgl` is the command of the same name: it takes the flags as keyword
+arguments, and returns what `--json` prints. The packages `jobs`, `pipeline` and `partitioning` are private.
 """
 
 import importlib
@@ -37,6 +37,7 @@ from jobs.commands.submit import submit  # noqa: E402
 from jobs.commands.train import train  # noqa: E402
 from jobs.load_model import load_model  # noqa: E402
 from partitioning.errors import BusyError, HeldBackError, InputError, SagepipeError  # noqa: E402
+from pipeline.sampling.dgl_import import import_dgl  # noqa: E402
 
 __all__ = [
     "BusyError",
@@ -48,6 +49,7 @@ __all__ = [
     "doctor",
     "embed",
     "evaluate",
+    "import_dgl",
     "info",
     "load_model",
     "nightly",

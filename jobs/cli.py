@@ -13,6 +13,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import click
 
+from jobs.console import printable
 from jobs.job import REQUESTS, Result
 from jobs.summary import summary
 from jobs.tuning import tuned_process
@@ -74,9 +75,9 @@ def _command(name: str, function: Callable[..., Result]) -> click.Command:
         except SagepipeError as error:
             if given["verbose"]:
                 traceback.print_exc()
-            click.echo(f"Error: {error}", err=True)
+            click.echo(printable(f"Error: {error}"), err=True)
             sys.exit(error.exit_status)
-        click.echo(json.dumps(result) if as_json else summary(name, result))
+        click.echo(json.dumps(result) if as_json else printable(summary(name, result)))
 
     fields = sorted(dataclasses.fields(REQUESTS[name]), key=lambda field: field.default is not dataclasses.MISSING)
     as_json = click.Option(["--json", "as_json"], is_flag=True, help="Print the result as one JSON object.")

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -10,10 +11,18 @@ from typing import Any
 from partitioning.progress import log
 
 _SECONDS_BETWEEN_LINES = 10
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str, kept: str = "\n\t") -> str:
+    """With control characters spelt out, so that an id or a name in it cannot give orders to a terminal."""
+    return _CONTROLS.sub(lambda found: found[0] if found[0] in kept else ascii(found[0])[1:-1], text)
 
 
 def _text(record: logging.LogRecord) -> str:
-    return ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+    if hasattr(record, "verbatim"):  # another process of ours wrote it
+        return record.getMessage()
+    return ("Warning: " if record.levelno >= logging.WARNING else "") + printable(record.getMessage())
 
 
 class Lines(logging.Handler):

@@ -5,8 +5,10 @@ import difflib
 import errno
 import functools
 import inspect
+import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from jobs.console import console
@@ -37,6 +39,8 @@ def job(request: Callable[P, R]) -> Callable[[Callable[[R], Result]], Callable[P
                     return timed(function(built), started)
                 except OSError as error:
                     raise _explained(error) from error
+                except MemoryError as error:
+                    raise InputError(f"This machine has too little memory for the job ({error}).") from error
 
         call.__signature__ = inspect.signature(request).replace(return_annotation=Result)  # type: ignore[attr-defined]
         return call
@@ -57,7 +61,9 @@ def build_request(request: Any, args: tuple[Any, ...], given: dict[str, Any]) ->
     for field in fields:
         if field.default is dataclasses.MISSING and field.name not in (*given, *positional[: len(args)]):
             raise InputError(f"{shown(field)} is required.")
-    return request(*args, **given)
+    built = request(*args, **given)
+    object.__setattr__(built, "given", frozenset(name for name, value in given.items() if value is not None))
+    return built
 
 
 def read_config(url: Any) -> dict[str, Any]:
@@ -78,8 +84,13 @@ def read_config(url: Any) -> dict[str, Any]:
         raise InputError(f"--config {url} is no file. Check the path.") from None
     except yaml.YAMLError as error:
         raise InputError(f"{url} is not valid YAML: {error}") from None
+    except RecursionError:
+        raise InputError(f"{url} is nested too deeply. It must hold lines such as `batch-size: 512`.") from None
     if not isinstance(settings, dict):
         raise InputError(f"{url} must hold lines such as `batch-size: 512`.")
+    for key, value in settings.items():
+        if isinstance(value, list) and any(isinstance(item, list | dict) for item in value):
+            raise InputError(f"{url}: '{key}' is nested too deeply. A list holds plain values, as in [25, 10].")
     # A mapping goes to the user's own code, and no setting knows the types of its values.
     settings |= {key: yaml.safe_load(text).get(key) for key, value in settings.items() if isinstance(value, dict)}
     settings = {str(key).replace("-", "_"): value for key, value in settings.items()}
@@ -92,11 +103,18 @@ def read_config(url: Any) -> dict[str, Any]:
     return {known[key]: value for key, value in settings.items()}
 
 
+def _disk_of(path: str | None) -> str:
+    if not path or not os.path.isabs(path):
+        return ""
+    return f", on the one mounted at {next(filter(os.path.ismount, [Path(path), *Path(path).parents]))}"
+
+
 def _explained(error: OSError) -> SagepipeError:
     where = f" at {error.filename}" if error.filename else ""
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return SagepipeError(
-            f"The disk is full{where}. Free some space, or move --out or --cache-dir; the same command then resumes."
+            f"The disk is full{where}{_disk_of(error.filename)}. Free some space there, or move whichever of --out, "
+            "--cache-dir and $TMPDIR is on it. The same command then resumes."
         )
     if isinstance(error, PermissionError | NotADirectoryError) or error.errno == errno.EROFS:
         return InputError(

@@ -2,6 +2,10 @@
 
 Claims are numbered files, each created only if it is absent, and the highest holds. So of two runs that both find a
 claim expired only one takes over, and a holder that was paused finds that its claim is no longer the highest.
+
+A check alone cannot stop a holder that is paused just after it. So every change to the output passes through the
+holder's *fence*, a folder of its own beside the claims, which the next holder removes before it does anything else.
+A late rename or copy from there then fails.
 """
 
 import contextlib
@@ -15,10 +19,11 @@ from typing import Any
 
 import psutil
 
-from partitioning.errors import BusyError
-from partitioning.storage import Folder, is_local
+from partitioning.errors import BusyError, InputError
+from partitioning.storage import TOMBSTONE, Folder, filesystem, for_each, is_local
 
 LOCK = "_lock"
+_GRAVE = "tombstone"
 
 
 def _machine() -> str:
@@ -40,8 +45,11 @@ def _died_here(claim: dict[str, Any]) -> bool:
 
 class Lease:
     def __init__(self, out: Folder, seconds: float) -> None:
-        self._out, self._folder, self._seconds = out, out / LOCK, seconds
-        self._token = uuid.uuid4().hex
+        self.out, self.token = out, uuid.uuid4().hex
+        self._folder, self._seconds = out / LOCK, seconds
+        self._fence = Folder(self._folder.url_of(self.token), staged=True)
+        self._tombstone = TOMBSTONE + f'"{self.token}"}}'.encode()
+        self._may_delete = False
         self._released = threading.Event()
         self._renewer = threading.Thread(target=self._renew, daemon=True)
 
@@ -50,58 +58,141 @@ class Lease:
         if before:
             self._refuse_if_held(before[-1])
         self._name = f"{int(before[-1].split('.')[0]) + 1 if before else 1:09}.claim"
-        claim = {"token": self._token, "host": socket.gethostname(), "machine": _machine(), "pid": os.getpid()}
+        claim = {"token": self.token, "host": socket.gethostname(), "machine": _machine(), "pid": os.getpid()}
         claim |= {"expires": time.time() + self._seconds}
-        self._folder.create(self._name, json.dumps(claim).encode())
-        if not self._held():
-            raise BusyError(f"Another run has just taken {self._out}. Wait for it to end.")
-        for name in self._folder.names():
-            if name != self._name:
-                self._folder.remove(name)
-        self._renewer.start()
-        return self
+        try:
+            self._folder.create(self._name, json.dumps(claim).encode())
+            self._fence.write(_GRAVE, self._tombstone)
+            earlier = set(self._folder.names()) - {self._name, self.token}  # before the check, so none is a later run's
+            if self._held():
+                for name in earlier:
+                    self._delete(name)
+                self._renewer.start()
+                return self
+        except FileNotFoundError:  # another run removed our fence while we made it
+            if self._held():
+                raise
+        except BaseException:
+            self._release()
+            raise
+        self._release()
+        raise BusyError(f"Another run has just taken {self.out}. Wait for it to end.")
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         self._released.set()
         self._renewer.join()
-        with contextlib.suppress(Exception):  # if the store is away, the claim expires by itself
-            if self._held():
-                self._folder.remove(f"{self._token}.renewal")
-                self._folder.remove(self._name)
-                if is_local(self._folder.url):
-                    os.rmdir(self._folder.url)
+        if self._release() and isinstance(error, Exception) and not isinstance(error, BusyError):
+            raise self._lost() from error  # whatever failed, that is the cause
 
     def check(self) -> None:
-        """Call this just before anything is published or removed."""
         if not self._held():
-            raise BusyError(
-                f"Another run took over {self._out} while this one was silent for more than {self._seconds:g} s "
-                "(--lock-seconds). This one publishes nothing."
-            )
+            raise self._lost()
 
-    def replace(self, name: str, data: bytes | None) -> None:
-        """Writes or removes a file of the output, unless the lease is lost.
+    def write(self, name: str, data: bytes) -> None:
+        """Writes a file of the output, unless the lease is lost."""
+        self._fence.write(draft := uuid.uuid4().hex, data)
+        self._through_fence(draft, name)
 
-        On a local disk, the file is renamed from the lock's folder, which a run that takes over empties. So not even
-        a pause just after the check lets it through.
-        """
-        draft, fenced = f"{self._token}.draft", data is not None and is_local(self._out.url)
-        if fenced:
-            self._folder.write(draft, data)
+    def write_json(self, name: str, value: Any) -> None:
+        self.write(name, json.dumps(value, indent=1).encode())
+
+    def copy(self, source: Folder, names: list[str], to: str = "") -> None:
+        """Copies files to the output, or its folder `to`. The next holder must remove `source` too."""
+        if not is_local(self.out.url):
+            self.check()
+            for_each(lambda name: source.copy(name, self.out / to), names)
+            return
+        draft = uuid.uuid4().hex
+        for name in names:
+            source.copy(name, self._fence / draft)
+            self._through_fence(f"{draft}/{name}", os.path.join(to, name))
+
+    def swap_folder(self, source: Folder, names: list[str], to: str) -> bool:
+        """Replaces the output's folder `to` by one of these files, all at once. Only a local disk can do that."""
+        if is_local(self.out.url):
+            draft = uuid.uuid4().hex
+            for name in names:
+                source.copy(name, Folder(self._fence.url_of(draft)))
+            self.remove(to)
+            self._through_fence(draft, to)
+        return is_local(self.out.url)
+
+    def require_deleting(self) -> None:
+        """Refuses a role that may write here but not delete, before it has withdrawn anything."""
+        if not self._may_delete:
+            self._folder.write(probe := f"{self.token}.probe", b"probe")
+            self._delete(probe)
+            self._may_delete = True
+
+    def remove(self, *names: str) -> None:
+        """Removes files or folders of the output, unless the lease is lost."""
+        if not is_local(self.out.url):
+            if files := [f"{name}/{file}".rstrip("/") for name in names for file in (self.out / name).files()]:
+                self.require_deleting()
+                for_each(self._remove_remote, files)
+            return
+        for name in filter(lambda name: os.path.lexists(self.out.url_of(name)), names):
+            self.check()
+            os.rename(self.out.url_of(name), self._fence.url_of(away := uuid.uuid4().hex))
+            self._fence.remove(away)
+
+    def _remove_remote(self, name: str) -> None:
+        """S3 cannot rename. So a tombstone from the fence replaces the file, which is deleted only if it is that."""
         self.check()
-        if fenced:
-            os.replace(f"{self._folder}/{draft}", f"{self._out}/{name}")
-        elif data is None:
-            self._out.remove(name)
+        fs, path = filesystem(self.out.url_of(name))
+        if not fs.is_s3:  # other stores have only the check
+            self.out.remove(name)
+            return
+        self._fence.copy(_GRAVE, self.out, name)
+        version = fs.info(path)["ETag"]
+        if self.out.read(name) != self._tombstone:
+            raise self._lost()
+        fs.rm_file_if_match(path, version)
+
+    def _delete(self, name: str) -> None:
+        try:
+            self._folder.remove(name)
+        except PermissionError as error:
+            raise InputError(
+                f"Deleting was refused at {error.filename}. To replace, resume or add to {self.out}, sagepipe needs "
+                "that right there. Grant it, or write somewhere else."
+            ) from error
+
+    def _through_fence(self, draft: str, name: str) -> None:
+        self.check()  # after the draft was written, which may have made a removed fence anew
+        if is_local(self.out.url):
+            os.makedirs(os.path.dirname(target := self.out.url_of(name)), exist_ok=True)
+            os.replace(self._fence.url_of(draft), target)
         else:
-            self._out.write(name, data)
+            self._fence.copy(draft, self.out, name)
+
+    def _lost(self) -> BusyError:
+        return BusyError(
+            f"Another run took over {self.out} while this one was silent for more than {self._seconds:g} s "
+            "(--lock-seconds). This one publishes nothing."
+        )
+
+    def _release(self) -> bool:
+        """Returns whether the lease had been lost."""
+        lost = False
+        with contextlib.suppress(Exception):  # if the store is away, the claim expires by itself
+            lost = not self._held()
+            self._fence.remove()
+            self._folder.remove(f"{self.token}.renewal")
+            if self._claimed():
+                self._folder.remove(self._name)
+            self._folder.remove_if_empty()
+        return lost
 
     def _claims(self) -> list[str]:
         return [name for name in self._folder.names() if name.endswith(".claim")]
 
     def _held(self) -> bool:
+        return self._claims()[-1:] == [self._name] and self._claimed()
+
+    def _claimed(self) -> bool:
         try:
-            return self._claims()[-1:] == [self._name] and self._folder.read_json(self._name)["token"] == self._token
+            return bool(self._folder.read_json(self._name)["token"] == self.token)
         except (FileNotFoundError, ValueError):
             return False
 
@@ -115,12 +206,12 @@ class Lease:
             expires = self._folder.read_json(f"{claim['token']}.renewal")
         if time.time() < expires and not _died_here(claim):
             raise BusyError(
-                f"Another run holds {self._out} (process {claim['pid']} on {claim['host']}). Wait for it to end; if "
+                f"Another run holds {self.out} (process {claim['pid']} on {claim['host']}). Wait for it to end; if "
                 f"it is dead, its hold expires in {expires - time.time():.0f} s."
             )
 
     def _renew(self) -> None:
-        while not self._released.wait(self._seconds / 4):
+        while not self._released.wait(min(self._seconds / 4, threading.TIMEOUT_MAX)):
             with contextlib.suppress(Exception):  # the store may be back by the next turn
                 if self._held():
-                    self._folder.write_json(f"{self._token}.renewal", time.time() + self._seconds)
+                    self._folder.write_json(f"{self.token}.renewal", time.time() + self._seconds)

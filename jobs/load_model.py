@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from partitioning.manifest import read_manifest
 from partitioning.settings import Location
 from partitioning.storage import Folder
-from pipeline.settings import TrainSettings
+from pipeline.settings import LayerSettings, TrainSettings
 
 if TYPE_CHECKING:
     from pipeline.model.export import DglModel
@@ -45,5 +45,5 @@ def load_model(path: Location, *, layer: str | None = None) -> TrainedModel:
 
     folder = Folder(path)
     manifest = read_manifest(folder, "model")
-    check_layer_named(layer, folder, manifest)
+    check_layer_named(LayerSettings(layer=layer).layer, folder, manifest)
     return TrainedModel(folder.url, manifest, Model.load(folder, manifest))

@@ -2,15 +2,19 @@
 
 import re
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from partitioning.errors import InputError
 from partitioning.settings import Location, Settings, about
 
-MAX_WORKERS = 4096
+MAX_WORKERS, MAX_THREADS = 4096, 1024
 
 
 @dataclass(frozen=True, kw_only=True)
 class JobSettings(Settings):
+    given: ClassVar[frozenset[str]] = (
+        frozenset()
+    )  # on a request: the settings that the user named, even at their defaults
     config: Location | None = field(
         default=None, metadata=about("A YAML file of settings, by the flags' names. Flags win.", metavar="FILE")
     )
@@ -30,7 +34,8 @@ class LaunchSettings(JobSettings):
         ),
     )
     threads: int | None = field(
-        default=None, metadata=about("CPU threads of each worker. [default: its share of the cores]", low=1)
+        default=None,
+        metadata=about("CPU threads of each worker. [default: its share of the cores]", low=1, high=MAX_THREADS),
     )
     address: str | None = field(
         default=None,

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from jobs.console import printable
 from jobs.job import Result
 
 
@@ -28,7 +29,9 @@ def summary(command: str, result: Result) -> str:
             return json.dumps(result["result"])
         return result.get("logs", "") + f"job {result['job_id']}: {result['status'].lower()}"
     if command == "similar":
-        return "\n".join(f"{node['similarity']:7.4f}  {node['id']}" for node in result["neighbours"])
+        return "\n".join(
+            f"{node['similarity']:7.4f}  {printable(str(node['id']), kept='')}" for node in result["neighbours"]
+        )
     if command == "nightly":
         feed = f"; feed: {in_words(result['changes'])}" if result["changes"] else "; a backfill"
         return "night       {path}: {nodes:,} nodes, {dim} wide ({seconds:.1f} s)".format(**result) + feed

@@ -3,19 +3,18 @@
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from partitioning.inventory import ROTATION, Inventory
 from partitioning.manifest import read_manifest
 from partitioning.storage import Folder
-from partitioning.tables.parquet import reading_parquet
 
-ROTATION = "_rotation.npy"
 _VALUES_AT_ONCE = 1 << 22
-_FIX = "Restore it, or make the embeddings again with --overwrite."
 
 
 def part_file(shard: int) -> str:
@@ -35,11 +34,6 @@ def write_part(folder: Folder, name: str, table: pa.Table) -> None:
             write_statistics=["id", "prediction", "score"],
             write_page_checksum=True,
         )
-
-
-def read_part(folder: Folder, name: str, columns: list[str] | None = None) -> pa.Table:
-    with reading_parquet(f"{folder}/{name}", _FIX) as file:
-        return file.read(columns, use_threads=False)
 
 
 def write_rotation(folder: Folder, rotation: np.ndarray) -> None:
@@ -66,11 +60,22 @@ class Embeddings:
     def open(cls, folder: Folder) -> "Embeddings":
         return cls(folder, read_manifest(folder, "embeddings"))
 
+    @cached_property
+    def inventory(self) -> Inventory:
+        return Inventory.of(self.folder, "embeddings", self.manifest)
+
     def rotation(self) -> np.ndarray | None:
         """The matrix that the model's own vectors were multiplied by, on the right."""
-        return np.load(io.BytesIO(self.folder.read(ROTATION)), allow_pickle=False) if self.manifest["rotated"] else None
+        if not self.manifest["rotated"]:
+            return None
+        rotation: np.ndarray = np.load(io.BytesIO(self.inventory.read(ROTATION)), allow_pickle=False)
+        return rotation
+
+    def read(self, name: str, columns: list[str] | None = None) -> pa.Table:
+        with self.inventory.parquet(name, whole=columns != ["id"]) as file:
+            return file.read(columns, use_threads=False)
 
     def batches(self, columns: list[str]) -> Iterator[pa.RecordBatch]:
         for name in self.manifest["files"]:
-            with reading_parquet(f"{self.folder}/{name}", _FIX) as file:
+            with self.inventory.parquet(name, whole=True) as file:
                 yield from file.iter_batches(max(_VALUES_AT_ONCE // self.manifest["dim"], 1), columns=columns)

@@ -13,6 +13,15 @@ class InputError(SagepipeError, ValueError):
     exit_status = 2
 
 
+class DamagedError(InputError):
+    """A file of a finished folder is missing, or is not as it was written."""
+
+    @property
+    def problem(self) -> str:
+        """The message without its advice."""
+        return str(self).partition(" Restore it")[0]
+
+
 class HeldBackError(SagepipeError):
     """A night failed its checks, and was not published."""
 

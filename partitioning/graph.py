@@ -15,17 +15,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from partitioning.errors import InputError
+from partitioning.inventory import Inventory
 from partitioning.manifest import read_manifest
 from partitioning.storage import Folder
-from partitioning.tables.parquet import reading_parquet
 
 TRAIN, VAL, TEST, UNUSED = 0, 1, 2, 3
 SPLITS = {"train": TRAIN, "val": VAL, "test": TEST}
 MAX_NODES = 2**31 - 1
 EDGES_PER_ROW_GROUP = 1 << 20
 _SAMPLED_PARTS = 16
-_FIX = "The graph is damaged: run `sagepipe partition` again with --overwrite."
 
 
 class Edges(NamedTuple):
@@ -69,6 +67,10 @@ class Graph:
     @classmethod
     def open(cls, url: str) -> "Graph":
         return cls(Folder(url), read_manifest(Folder(url), "graph"))
+
+    @cached_property
+    def inventory(self) -> Inventory:
+        return Inventory.of(self.folder, "graph", self.manifest)
 
     @property
     def nodes(self) -> int:
@@ -122,7 +124,7 @@ class Graph:
         return range(int(self.offsets[shards.start]), int(self.offsets[shards.stop]))
 
     def read_nodes(self, shard: int, columns: list[str] | None = None) -> pa.Table:
-        with self._reading("nodes", shard) as file:
+        with self._reading("nodes", shard, whole=columns is None or "features" in columns) as file:
             return file.read(columns, use_threads=False)
 
     def read_column(self, shards: range, name: str) -> pa.ChunkedArray:
@@ -160,15 +162,14 @@ class Graph:
         return np.concatenate([np.array(part[: -(-count // len(parts))], np.int64) for part in parts])
 
     def read_edges(self, shard: int) -> Iterator[Edges]:
-        with self._reading("edges", shard) as file:
+        with self._reading("edges", shard, whole=True) as file:
             for batch in file.iter_batches(EDGES_PER_ROW_GROUP):
                 weight = batch["weight"].to_numpy() if self.weighted else None
                 yield Edges(batch["dst"].to_numpy(), batch["src"].to_numpy(), weight)
 
     @contextlib.contextmanager
-    def _reading(self, table: str, shard: int) -> Iterator[pq.ParquetFile]:
-        url = f"{self.folder}/{shard_file(table, shard)}"
-        with reading_parquet(url, _FIX) as file:
+    def _reading(self, table: str, shard: int, whole: bool) -> Iterator[pq.ParquetFile]:
+        with self.inventory.parquet(name := shard_file(table, shard), whole) as file:
             if file.metadata.num_rows != self.manifest["shards"][shard][table]:
-                raise InputError(f"{url} is not the file that the manifest describes. {_FIX}")
+                raise self.inventory.error(name, "is not the file that the manifest describes")
             yield file

@@ -1,16 +1,28 @@
 """What this machine, or this container, has to work with."""
 
 import os
+import resource
 from pathlib import Path
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_CGROUP_LIMITS = {"": "/sys/fs/cgroup{}/memory.max", "memory": "/sys/fs/cgroup/memory{}/memory.limit_in_bytes"}
 
 
 def machine_memory() -> int:
-    """Bytes of memory in this machine, or in this container if that is less."""
-    limits = [Path(path).read_text().strip() for path in _CONTAINER_LIMITS if os.path.exists(path)]
+    """Bytes of memory in this machine, or what a container, another cgroup or `ulimit -v` allows if that is less."""
+    limits = [path.read_text().strip() for path in _limit_files() if path.exists()]
+    limits.append(str(resource.getrlimit(resource.RLIMIT_AS)[0]))
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([installed, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def _limit_files() -> list[Path]:
+    """Those of this process's cgroup, and of all above it."""
+    own, files = Path("/proc/self/cgroup"), []
+    groups = dict(line.split(":", 2)[1:] for line in own.read_text().splitlines()) if own.exists() else {}
+    for controller, pattern in _CGROUP_LIMITS.items():
+        group = Path(groups.get(controller, "/"))
+        files += [Path(pattern.format(folder)) for folder in (group, *group.parents)]
+    return files
 
 
 def cores() -> int:

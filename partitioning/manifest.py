@@ -4,12 +4,12 @@ import hashlib
 import json
 from typing import Any
 
-from partitioning.errors import InputError
+from partitioning.errors import DamagedError, InputError
 from partitioning.storage import Folder
 
 MANIFEST = "_manifest.json"
-# A model of version 2 may have a --layer. One of version 1 reads as if the settings that it lacks were the defaults.
-FORMAT_VERSIONS = {"graph": 1, "model": 2, "embeddings": 1, "tables": 1}
+# Version 2 has `contents`, and its models may have a --layer. docs/formats.md says how version 1 is read.
+FORMAT_VERSIONS = {"graph": 2, "model": 2, "embeddings": 2, "tables": 2}
 _MADE_BY = {"graph": "partition", "model": "train", "embeddings": "embed", "tables": "dataset"}
 _CHECKSUM = "checksum"
 
@@ -17,6 +17,10 @@ _CHECKSUM = "checksum"
 def fingerprint(value: Any) -> str:
     """A short digest of a JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def is_finished(folder: Folder) -> bool:
+    return folder.has_json(MANIFEST)
 
 
 def write_manifest(folder: Folder, kind: str, content: dict[str, Any]) -> dict[str, Any]:
@@ -35,7 +39,9 @@ def read_manifest(folder: Folder, kind: str | None = None) -> dict[str, Any]:
     except (FileNotFoundError, NotADirectoryError):
         raise InputError(_why_absent(folder, kind)) from None
     except (ValueError, KeyError, TypeError):
-        raise InputError(f"{folder}/{MANIFEST} is damaged or is not sagepipe's. Restore it or make it again.") from None
+        raise DamagedError(
+            f"{folder}/{MANIFEST} is damaged or is not sagepipe's. Restore it, or make it again with --overwrite."
+        ) from None
     if kind not in (None, found):
         raise InputError(f"{folder} holds {found} files, where the {kind} folder is needed. Check the path.")
     if newer:
@@ -44,7 +50,9 @@ def read_manifest(folder: Folder, kind: str | None = None) -> dict[str, Any]:
             f"{FORMAT_VERSIONS[found]}. Upgrade sagepipe."
         )
     if manifest.pop(_CHECKSUM, None) != fingerprint(manifest):
-        raise InputError(f"{folder}/{MANIFEST} is damaged or was edited. Restore it or make the {found} again.")
+        raise DamagedError(
+            f"{folder}/{MANIFEST} is damaged or was edited. Restore it, or make it again with --overwrite."
+        )
     return manifest
 
 
@@ -53,6 +61,6 @@ def _why_absent(folder: Folder, kind: str | None) -> str:
         return f"{folder} does not exist. Check the path."
     if kind is None:
         return f"{folder} holds no finished graph, model or embeddings: it has no {MANIFEST}."
-    if (folder / kind).exists(MANIFEST):
+    if is_finished(folder / kind):
         return f"{folder} is not itself the {kind} folder. Give {folder / kind}."
     return f"{folder} holds no finished {kind}: it has no {MANIFEST}. Run `sagepipe {_MADE_BY[kind]}` to make one."

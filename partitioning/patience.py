@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 from fsspec.spec import AbstractBufferedFile
@@ -12,18 +13,39 @@ from fsspec.spec import AbstractBufferedFile
 from partitioning.errors import InputError
 from partitioning.progress import log
 
-_ANSWERS = FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError
+_ANSWERS = FileExistsError, IsADirectoryError, NotADirectoryError
 _BLOCK_BYTES = 8 << 20
 
 
 class PatientFileSystem:
     """An fsspec file system whose calls are tried again for `$SAGEPIPE_STORAGE_SECONDS`."""
 
-    def __init__(self, fs: Any) -> None:
-        self._fs = fs
+    def __init__(self, fs: Any, url: str = "", path: str = "") -> None:
+        """`path` is `url` as the file system names it."""
+        self._fs, self._url, self._path = fs, url, path
+        self.is_s3 = hasattr(fs, "call_s3")
 
     def __getattr__(self, name: str) -> Any:
-        return functools.partial(self._call, name)
+        return lambda *args, **kwargs: self._call(
+            functools.partial(getattr(self._fs, name), *args, **kwargs), args[name == "put_file"]
+        )
+
+    def unstrip_protocol(self, path: str) -> str:
+        """The URL of another path in this store. fsspec's own form loses the host or the account."""
+        url, own = self._url.rstrip("/").split("/"), self._path.rstrip("/").split("/")
+        while own and url and own[-1] == url[-1]:
+            del own[-1], url[-1]
+        return "/".join([*url, *path.split("/")[len(own) :]])
+
+    def rm_file_if_match(self, path: str, etag: str) -> None:
+        """S3's conditional delete. A server that lacks it does a plain one."""
+        bucket, key, _ = self._fs.split_path(path)
+        try:
+            self._call(lambda: self._fs.call_s3("delete_object", Bucket=bucket, Key=key, IfMatch=etag), path)
+        except OSError as error:
+            if error.errno != errno.ENOSYS:
+                raise
+            self.rm_file(path)
 
     # fsspec's own forms of these three take a failure for a no.
     def exists(self, path: str) -> bool:
@@ -45,14 +67,14 @@ class PatientFileSystem:
         """For reading, by ranges that are each a patient call."""
         return AbstractBufferedFile(self, path, mode, _BLOCK_BYTES)
 
-    def _call(self, name: str, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, function: Callable[[], Any], path: str) -> Any:
         seconds = float(os.environ.get("SAGEPIPE_STORAGE_SECONDS", 120))
         deadline, pause = time.monotonic() + seconds, 0.5
         while True:
             try:
-                return getattr(self._fs, name)(*args, **kwargs)
+                return function()
             except Exception as error:  # each store's client has kinds of its own
-                url = self._fs.unstrip_protocol(args[name == "put_file"])
+                url = self.unstrip_protocol(path)
                 _raise_if_final(error, url)
                 if time.monotonic() > deadline:
                     raise OSError(errno.EIO, f"no answer for {seconds:g} s ({error})", url) from error
@@ -63,10 +85,13 @@ class PatientFileSystem:
 
 
 def _raise_if_final(error: Exception, url: str) -> None:
-    if isinstance(error, PermissionError | FileNotFoundError):
-        code = errno.EACCES if isinstance(error, PermissionError) else errno.ENOENT
-        raise OSError(code, str(error), url) from error
-    if isinstance(error, _ANSWERS) or (isinstance(error, OSError) and error.errno == errno.EINVAL):
+    # The clients of Azure and of GCS give an HTTP status, but for GCS's 403, which is a bare OSError.
+    status = getattr(error, "status_code", None) or getattr(error, "code", None)
+    if isinstance(error, PermissionError) or status in (401, 403) or str(error).startswith("Forbidden"):
+        raise OSError(errno.EACCES, str(error), url) from error
+    if isinstance(error, FileNotFoundError) or status == 404:
+        raise OSError(errno.ENOENT, str(error), url) from error
+    if isinstance(error, _ANSWERS) or (isinstance(error, OSError) and error.errno in (errno.EINVAL, errno.ENOSYS)):
         raise error
     aws = sys.modules.get("botocore.exceptions")
     setup = (aws.NoCredentialsError, aws.PartialCredentialsError, aws.ParamValidationError) if aws else ()

@@ -1,20 +1,67 @@
 """A folder at any fsspec URL, whose files appear whole or not at all."""
 
 import contextlib
+import contextvars
+import errno
+import functools
+import glob
+import hashlib
 import json
 import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, TypeVar
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from partitioning.errors import InputError
 from partitioning.patience import PatientFileSystem
+
+DRAFT = ".draft-"  # readers of a Parquet folder skip names that start with a dot
+TOMBSTONE = b'{"removed_by": '  # how a file starts that `Lease.remove` was cut off from deleting
+_STAGED = ".staged"
+_BLOCK_BYTES = 8 << 20
+_CALLS_AT_ONCE = 16
+
+T = TypeVar("T")
+
+
+class Digest(TypedDict):
+    bytes: int
+    sha256: str
+
+
+def digest_of(blocks: Iterable[bytes]) -> Digest:
+    sha256, size = hashlib.sha256(), 0
+    for block in blocks:
+        sha256.update(block)
+        size += len(block)
+    return {"bytes": size, "sha256": sha256.hexdigest()}
+
+
+_recorded: contextvars.ContextVar[dict[str, Digest]] = contextvars.ContextVar("recorded")
+
+
+def for_each(function: Callable[[str], T], names: Iterable[str]) -> list[T]:
+    """Calls `function` for several files at a time, since a remote store spends most of a call waiting."""
+    with ThreadPoolExecutor(_CALLS_AT_ONCE) as threads:
+        return list(threads.map(function, names))
+
+
+@contextlib.contextmanager
+def naming_the_disk(folder: str | Path) -> Iterator[None]:
+    """Gives the errors of writing under `folder` its name. That of a full disk has none."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and not error.filename:
+            error.filename = str(folder)
+        raise
 
 
 def filesystem(url: str) -> tuple[Any, str]:
@@ -23,7 +70,7 @@ def filesystem(url: str) -> tuple[Any, str]:
         fs, path = fsspec.core.url_to_fs(url, use_listings_cache=False)
     except (ImportError, ValueError) as error:
         raise InputError(f"Cannot open {url}: {error}.") from None
-    return fs if is_local(url) else PatientFileSystem(fs), path
+    return fs if is_local(url) else PatientFileSystem(fs, url, path), path
 
 
 def is_store_fault(error: Exception) -> bool:
@@ -47,17 +94,21 @@ def absolute(url: str) -> str:
 
 
 class Folder:
-    def __init__(self, url: str | os.PathLike[str]) -> None:
-        self.url = absolute(os.fspath(url))
+    def __init__(self, url: str | os.PathLike[str], staged: bool = False) -> None:
+        """A `staged` folder stores Parquet under another extension, so that a search for `**/*.parquet` misses it."""
+        self.url, self.staged = absolute(os.fspath(url)), staged
 
     def __str__(self) -> str:
         return self.url
 
     def __truediv__(self, name: str) -> "Folder":
-        return Folder(f"{self.url}/{name}")
+        return Folder(f"{self.url}/{name}", self.staged)
+
+    def url_of(self, name: str) -> str:
+        return f"{self.url}/{name}{_STAGED * (self.staged and name.endswith('.parquet'))}" if name else self.url
 
     def _at(self, name: str = "") -> tuple[Any, str]:
-        return filesystem(f"{self.url}/{name}" if name else self.url)
+        return filesystem(self.url_of(name))
 
     def exists(self, name: str = "") -> bool:
         fs, path = self._at(name)
@@ -79,15 +130,25 @@ class Folder:
     def files(self) -> list[str]:
         """The files at any depth, by their paths from here."""
         fs, path = self._at()
-        return sorted(name[len(path) :].lstrip("/") for name in fs.find(path))
+        names = [name[len(path) :].lstrip("/") for name in fs.find(path)]
+        return sorted(name.removesuffix(_STAGED * self.staged) for name in names)
 
-    def copy(self, name: str, to: "Folder") -> None:
+    def size(self, name: str) -> int:
+        fs, path = self._at(name)
+        return int(fs.info(path)["size"])
+
+    def digest(self, name: str) -> Digest:
+        fs, path = self._at(name)
+        with fs.open(path, "rb") as file:
+            return digest_of(iter(functools.partial(file.read, _BLOCK_BYTES), b""))
+
+    def copy(self, name: str, to: "Folder", new_name: str | None = None) -> None:
         """Within one store, and without reading the file: by a hard link, or on the server."""
-        (fs, path), (_, target) = self._at(name), to._at(name)
+        (fs, path), (_, target) = self._at(name), to._at(new_name or name)
         if not is_local(self.url):
             fs.cp_file(path, target)
             return
-        with to.writing(name) as draft:
+        with to._drafting(new_name or name) as draft:
             try:
                 os.link(path, draft)
             except OSError:  # a file system without links
@@ -99,18 +160,47 @@ class Folder:
         return data
 
     def read_json(self, name: str) -> Any:
-        return json.loads(self.read(name))
+        if (data := self.read(name)).startswith(TOMBSTONE):
+            raise FileNotFoundError(self.url_of(name))
+        return json.loads(data)
+
+    def has_json(self, name: str) -> bool:
+        """Whether `read_json` finds the file, be it damaged or not."""
+        try:
+            return not self.read(name).startswith(TOMBSTONE)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[dict[str, Digest]]:
+        """Yields a mapping that, once the block has ended, has each file that this thread wrote under the folder."""
+        by_url: dict[str, Digest] = {}
+        files: dict[str, Digest] = {}
+        token = _recorded.set(by_url)
+        try:
+            yield files
+        finally:
+            _recorded.reset(token)
+        files |= {url[len(self.url) + 1 :]: digest for url, digest in by_url.items() if url.startswith(f"{self}/")}
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Path]:
         """A local path to fill. It becomes `name` only if the block ends without an exception."""
+        with self._drafting(name) as draft:
+            yield draft
+            if (recorded := _recorded.get(None)) is not None:
+                recorded[f"{self}/{name}"] = Folder(draft.parent).digest(draft.name)
+
+    @contextlib.contextmanager
+    def _drafting(self, name: str) -> Iterator[Path]:
         fs, path = self._at(name)
         local = is_local(self.url)
         parent = Path(path).parent if local else Path(tempfile.gettempdir())
         parent.mkdir(parents=True, exist_ok=True)
-        draft = parent / f".draft-{uuid.uuid4().hex}"  # readers of a Parquet folder skip names that start with a dot
+        draft = parent / f"{DRAFT}{uuid.uuid4().hex}"
         try:
-            yield draft
+            with naming_the_disk(parent):
+                yield draft
             if local:
                 os.replace(draft, path)
             else:
@@ -132,21 +222,36 @@ class Folder:
         try:
             if is_local(self.url):
                 Path(path).parent.mkdir(parents=True, exist_ok=True)
-                with open(path, "xb") as file:
+                with naming_the_disk(path), open(path, "xb") as file:
                     file.write(data)
             else:
                 fs.pipe_file(path, data, mode="create")
-        except OSError:
-            if not fs.exists(path):  # stores report a lost race under various errors
+        except OSError as error:
+            if error.errno == errno.ENOSPC or not fs.exists(path):  # stores report a lost race under various errors
                 raise
 
     def remove(self, name: str = "") -> None:
-        """Removes a file or a whole folder, if it is there."""
+        """Removes a file or a whole folder, if it is there. What cannot be removed raises."""
         fs, path = self._at(name)
         with contextlib.suppress(FileNotFoundError):
             if not is_local(self.url):
-                fs.rm(path, recursive=True)
+                # One by one, because s3fs drops the errors of a bulk delete, and reads brackets as a pattern.
+                for_each(functools.partial(_remove_file, fs), fs.find(path))
+                if not glob.has_magic(path) and fs.isdir(path):  # some stores keep an emptied folder
+                    fs.rm(path, recursive=True)
             elif os.path.isdir(path) and not os.path.islink(path):
-                shutil.rmtree(path)  # `fs.rm` would read brackets in the path as a pattern
+                # Renamed first, so that it is gone in one step even for a process that still writes into it.
+                os.rename(path, away := os.path.join(os.path.dirname(path), f"{DRAFT}{uuid.uuid4().hex}"))
+                shutil.rmtree(away)
             else:
                 os.remove(path)
+
+    def remove_if_empty(self) -> None:
+        if is_local(self.url):
+            with contextlib.suppress(OSError):
+                os.rmdir(self.url)
+
+
+def _remove_file(fs: Any, path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        fs.rm_file(path)

@@ -26,6 +26,9 @@ class LayerSettings(Settings):
     )
 
     def __post_init__(self) -> None:
+        if isinstance(self.layer, type):
+            name = f"{self.layer.__module__}:{self.layer.__qualname__}"
+            raise InputError(f"Workers import a layer themselves. So give not the class but its name, {name!r}.")
         super().__post_init__()
         if self.layer is not None and not re.fullmatch(r"\w[\w.]*:\w[\w.]*", self.layer):
             raise InputError(f"--layer must be a module and a class, such as dgl.nn:SAGEConv, not {self.layer!r}.")
@@ -76,14 +79,14 @@ class TrainSettings(LayerSettings):
         default="none", metadata=about("log takes sign(x) log(1 + |x|) before scaling, for amounts and counts.")
     )
     learning_rate: float | None = field(
-        default=None, metadata=about("Adam's rate. [default: 0.01; 0.001 if unsupervised]", low=0)
+        default=None, metadata=about("Adam's rate. [default: 0.01; 0.001 if unsupervised]", low=0, high=1e30)
     )
     warmup_steps: int | None = field(
         default=None,
         metadata=about("Raise the rate evenly over this many steps. [default: 0, unless the rate is scaled]", low=0),
     )
     dropout: float = field(default=0.0, metadata=about("Share of hidden values dropped in training.", low=0, high=0.95))
-    weight_decay: float = field(default=0.0, metadata=about("Decoupled weight decay, as in AdamW.", low=0))
+    weight_decay: float = field(default=0.0, metadata=about("Decoupled weight decay, as in AdamW.", low=0, high=1e30))
     metric: Metric | None = field(
         default=None,
         metadata=about(
@@ -150,7 +153,9 @@ class WorkerSettings(CacheSettings):
     )
     memory_gb: float | None = field(
         default=None,
-        metadata=about("Memory to plan with on each machine. [default: all, or the container's limit]", low=0),
+        metadata=about(
+            "Memory to plan with on each machine. [default: all, or the container's limit]", low=0, high=10**9
+        ),
     )
 
     def on_workers(self) -> "WorkerSettings":

@@ -11,7 +11,7 @@ spec:
   startingDeadlineSeconds: 7200
   jobTemplate:
     spec:
-      activeDeadlineSeconds: 79200  # so that a night that hangs does not block the next
+      activeDeadlineSeconds: 75600  # this ends only the submitter: --deadline-seconds ends the job, before the next night
       backoffLimit: 3  # a new try has the same job id, so it attaches or resumes
       podFailurePolicy:
         rules:
@@ -26,7 +26,13 @@ spec:
           containers:
             - name: submit
               image: registry.example.com/sagepipe:cpu
-              command: [sagepipe, submit, --address, "http://sagepipe-head-svc:8265", --job-id, $(JOB), --]
+              command:
+                - sagepipe
+                - submit
+                - --address=http://sagepipe-head-svc:8265
+                - --job-id=$(JOB)
+                - --deadline-seconds=77400
+                - --
               args:
                 - nightly
                 - --nodes=s3://my-bucket/lake/nodes

@@ -2,12 +2,34 @@
 
 import json
 import os
+import signal
 import sys
+import threading
+import time
 
-PATHS = "SAGEPIPE_SUBMITTED_PATHS"  # local paths of the command that exist where it was submitted
+ABOUT = "SAGEPIPE_SUBMISSION"  # its first line, its deadline, and its local paths that exist where it was submitted
+_SECONDS_TO_CLEAN_UP = 30
+
+
+def end_at(deadline: float) -> None:
+    """Stops this process as a scheduler would. If it hangs even then, the kernel's alarm ends it."""
+
+    def stop() -> None:
+        time.sleep(seconds)
+        print("Error: its deadline has passed (--deadline-seconds). The same command resumes.", flush=True)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    seconds = max(deadline - time.time(), 0)
+    signal.alarm(int(seconds) + _SECONDS_TO_CLEAN_UP)
+    threading.Thread(target=stop, daemon=True).start()
+
 
 if __name__ == "__main__":
-    for path in json.loads(os.environ.get(PATHS, "[]")):
+    about = json.loads(os.environ[ABOUT])
+    print(about["first_line"], flush=True)
+    if about["deadline"]:
+        end_at(float(about["deadline"]))
+    for path in about["paths"]:
         if not os.path.exists(path):
             print(f"Error: {path} exists only where the job was submitted. Use shared storage, such as S3.")
             sys.exit(2)

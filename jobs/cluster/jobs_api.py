@@ -1,9 +1,13 @@
 """Ray's Jobs API, with its failures as ours."""
 
+import asyncio
 import contextlib
 import logging
 import os
+import queue
+import threading
 import time
+import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,35 +27,57 @@ class RayJob:
         """None if the cluster has no such job."""
         return next((job for job in self._client.list_jobs() if job.submission_id == self.id), None)
 
-    def start(self, submission: Submission) -> None:
-        """A job of this id that is running or has succeeded is left alone. One that has failed runs again."""
+    def start(self, submission: Submission, seconds: float | None) -> None:
+        """A job of this id that is running or has succeeded is left alone. One that has failed runs again.
+
+        The job ends itself after `seconds`, which count from its first try unless that deadline has passed.
+        """
+        deadline = seconds and time.time() + seconds
         if found := self.info():
             if (found.metadata or {}).get("sagepipe") != submission.fingerprint:
                 raise InputError(f"The cluster's job {self.id} is another command. Give this one its own --job-id.")
             if found.status not in ("FAILED", "STOPPED"):
                 log.info("Attaching to job %s.", self.id)
                 return
+            if deadline and (earlier := float(found.metadata.get("deadline") or 0)) > time.time():
+                deadline = min(deadline, earlier)
             self._client.delete_job(self.id)
-        with submission.packed() as arguments:
+        with submission.packed(f"This is try {uuid.uuid4().hex[:10]}.", deadline) as arguments:
             self._client.submit_job(submission_id=self.id, **arguments)
         log.info("Submitted job %s.", self.id)
 
     def follow(self) -> list[str]:
-        """Passes on the job's output until it ends, and returns its lines."""
-        shown = 0
-        while True:
-            ended = self._client.get_job_status(self.id).is_terminal()
-            *lines, rest = self.logs().split("\n")
-            lines += [rest] * bool(ended and rest)
-            for line in lines[shown:]:
-                log.info("%s", line, extra={"verbatim": True})
-            if ended:
-                return lines
-            shown = len(lines)
+        """Passes on the output of the job's current try until it ends, and returns its lines."""
+        chunks: queue.SimpleQueue[str] = queue.SimpleQueue()
+        threading.Thread(target=lambda: asyncio.run(self._stream(chunks)), daemon=True).start()
+        first_line, unread, shown = self._first_line(), "", 0
+        while not self._client.get_job_status(self.id).is_terminal():
             time.sleep(_POLL_SECONDS)
+            *lines, unread = (unread + "".join(chunks.get() for _ in range(chunks.qsize()))).split("\n")
+            for line in lines:
+                if not first_line:
+                    log.info("%s", line, extra={"verbatim": True})
+                    shown += 1
+                elif line.endswith(first_line):
+                    first_line = None
+        lines = self.logs().removesuffix("\n").split("\n")  # the stream may have broken, or lag
+        for line in lines[shown:]:
+            log.info("%s", line, extra={"verbatim": True})
+        return lines
+
+    async def _stream(self, chunks: "queue.SimpleQueue[str]") -> None:
+        with contextlib.suppress(Exception):
+            async for chunk in self._client.tail_job_logs(self.id):
+                chunks.put(chunk)
 
     def logs(self) -> str:
-        return str(self._client.get_job_logs(self.id))
+        """Those of the current try. Ray appends each try's to those of the last with that id."""
+        text, first_line = str(self._client.get_job_logs(self.id)), self._first_line()
+        return text.partition(f"{first_line}\n")[2] if first_line else text
+
+    def _first_line(self) -> str | None:
+        first_line: str | None = (self._client.get_job_info(self.id).metadata or {}).get("first_line")
+        return first_line
 
     def stop(self) -> None:
         self._client.stop_job(self.id)

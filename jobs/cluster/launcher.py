@@ -16,6 +16,7 @@ from partitioning.progress import log
 from pipeline.settings import TrainSettings, WorkerSettings
 
 _MAX_PARTITION_THREADS = 16  # each holds a few hundred megabytes
+_THREADS_PER_CORE = 4
 _TASKS_NEED = ["numpy", "pyarrow", "fsspec", "click", "psutil"]
 _GANGS_NEED = [*_TASKS_NEED, "torch", "safetensors"]
 
@@ -33,6 +34,8 @@ class Launcher(contextlib.ExitStack):
         self._wanted = settings.worker_range()
         self._said_spare = False
         self.restarts = 0
+        if not self._on_cluster and (settings.threads or 0) > (most := max(_THREADS_PER_CORE * cores(), 64)):
+            raise InputError(f"--threads must be at most {most} on this machine, which has {cores()} cores.")
 
     def check(self, device: str, settings: TrainSettings) -> None:
         """Refuses at once a device or a layer that a later job on this machine would."""

@@ -17,7 +17,7 @@ from typing import Any
 import click
 
 from jobs.cli import arguments, parser
-from jobs.cluster.entry import PATHS
+from jobs.cluster.entry import ABOUT
 from jobs.job import REQUESTS, build_request
 from partitioning.errors import InputError
 from partitioning.manifest import fingerprint
@@ -72,8 +72,9 @@ class Submission:
         return fingerprint([self.words, repr(self.settings_file)])
 
     @contextlib.contextmanager
-    def packed(self) -> Iterator[dict[str, Any]]:
-        """The arguments of Ray's `submit_job`."""
+    def packed(self, first_line: str, deadline: float | None) -> Iterator[dict[str, Any]]:
+        """The arguments of Ray's `submit_job`. The job will print `first_line`, and end by the time `deadline`."""
+        about = {"first_line": first_line, "deadline": str(deadline or "")}
         root = Path(__file__).parents[2]
         copy_package = functools.partial(shutil.copytree, ignore=shutil.ignore_patterns("__pycache__"))
         with tempfile.TemporaryDirectory() as folder:
@@ -88,8 +89,8 @@ class Submission:
                 Path(folder, _SETTINGS_FILE).write_bytes(self.settings_file)
             yield {
                 "entrypoint": shlex.join(["python", "-m", "jobs.cluster.entry", *self.words]),
-                "runtime_env": {"working_dir": folder, "env_vars": {PATHS: json.dumps(self.paths)}},
-                "metadata": {"sagepipe": self.fingerprint},
+                "runtime_env": {"working_dir": folder, "env_vars": {ABOUT: json.dumps(about | {"paths": self.paths})}},
+                "metadata": {"sagepipe": self.fingerprint} | about,
             }
 
 

@@ -37,6 +37,6 @@ def dataset(request: DatasetRequest) -> Result:
     out, source = Folder(request.out), None if request.from_ is None else absolute(str(request.from_))
     made_from = {"data set": request.name, "--from": source}
     manifest = produce(
-        out, "tables", made_from, request, lambda: convert(request.name, source, request.cache_folder, out)
+        out, "tables", made_from, request, lambda work: convert(request.name, source, request.cache_folder, work.staged)
     )
     return {"path": out.url, **{key: manifest[key] for key in ("name", "nodes", "edges")}}

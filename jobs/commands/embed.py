@@ -9,6 +9,7 @@ from jobs.cluster.launcher import Launcher, run_here
 from jobs.job import Result, job
 from jobs.output import produce, shared
 from jobs.settings import LaunchSettings, OutputSettings
+from jobs.work import Work
 from partitioning.errors import InputError
 from partitioning.manifest import fingerprint, read_manifest
 from partitioning.settings import Location, about
@@ -95,28 +96,30 @@ def make_embeddings(order: "Order", request: Embedding, launcher: Launcher) -> R
     for name, array in {"set of --only ids": order.only, "rotation": order.rotation}.items():
         made_from[name] = None if array is None else fingerprint(array.tolist())
 
-    def make() -> dict[str, Any]:
-        fill(order, request, launcher, shared(order.out, order.graph.folder, order.model_folder))
-        return order.describe()
+    def make(work: Work) -> dict[str, Any]:
+        urls = shared(work, order.graph.folder, order.model_folder)
+        return fill(dataclasses.replace(order, out=work.staged), request, launcher, urls)
 
     manifest = produce(order.out, "embeddings", made_from, request, make)
     return {"path": order.out.url, "nodes": manifest["nodes"], "dim": manifest["dim"]}
 
 
-def fill(order: "Order", request: Embedding, launcher: Launcher, urls: list[str]) -> None:
-    """Writes all but the manifest. A few nodes are not worth starting workers for."""
+def fill(order: "Order", request: Embedding, launcher: Launcher, urls: list[str]) -> dict[str, Any]:
+    """Writes all but the manifest, and returns the content of that. A few nodes are not worth starting workers for."""
     from partitioning.embeddings import write_rotation
 
-    work = functools.partial(_on_worker, order, request.on_workers())
+    function = functools.partial(_on_worker, order, request.on_workers())
     if order.only is None:
-        launcher.gang(work, request.device, urls, "embed")
+        parts = launcher.gang(function, request.device, urls, "embed")
     else:
-        run_here(work, request.threads)
-    if order.rotation is not None:
-        write_rotation(order.out, order.rotation)
+        parts = run_here(function, request.threads)
+    with order.out.recording() as files:
+        if order.rotation is not None:
+            write_rotation(order.out, order.rotation)
+    return order.describe() | {"contents": parts | files}
 
 
-def _on_worker(order: "Order", settings: WorkerSettings) -> None:
+def _on_worker(order: "Order", settings: WorkerSettings) -> Any:
     from pipeline.inference.embed import embed
 
-    embed(order, settings)
+    return embed(order, settings)

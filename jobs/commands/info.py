@@ -1,19 +1,26 @@
 """What a folder holds."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 from jobs.job import Result, job
 from jobs.settings import JobSettings
-from partitioning.manifest import MANIFEST, read_manifest
+from partitioning.errors import DamagedError
+from partitioning.inventory import Inventory
+from partitioning.manifest import is_finished, read_manifest
+from partitioning.progress import log
 from partitioning.settings import Location, about
 from partitioning.storage import Folder
 
-_TOO_LONG_TO_SHOW = ("shards", "files", "epochs")
+_TOO_LONG_TO_SHOW = ("shards", "files", "epochs", "contents")
 
 
 @dataclass(frozen=True)
 class InfoRequest(JobSettings):
     path: Location = field(metadata=about("A graph, a model, embeddings, or what `run` wrote."))
+    _: KW_ONLY
+    verify: bool = field(
+        default=False, metadata=about("Read every file, and compare it with its digest. Without, sizes are compared.")
+    )
 
 
 @job(InfoRequest)
@@ -23,6 +30,7 @@ def info(request: InfoRequest) -> Result:
     Examples:
       sagepipe info out/graph
       sagepipe info out --json
+      sagepipe info nights --verify
     """
     folder = Folder(request.path)
     if folder.exists("_latest.json") or folder.exists("_held"):
@@ -30,7 +38,11 @@ def info(request: InfoRequest) -> Result:
 
         root = Root(folder)
         nights = root.nights()
-        latest = _describe(root.place(nights[-1])) if nights else None
+        if (pointed := root.pointed_at()) and root.place(pointed).files():
+            root.open(pointed)
+        for date in nights[:-1] if request.verify else ():
+            _describe(root.place(date), verify=True)
+        latest = _describe(root.place(nights[-1]), request.verify) if nights else None
         forced = [date for date in nights if root.open(date).manifest["status"] == "forced"]
         return {
             "path": folder.url,
@@ -39,20 +51,25 @@ def info(request: InfoRequest) -> Result:
             "held": (folder / HELD).names(),
             "latest": latest,
         }
-    inside = [name for name in ("graph", "model", "embeddings") if (folder / name).exists(MANIFEST)]
-    if inside and not folder.exists(MANIFEST):
-        return {"path": folder.url, **{name: _describe(folder / name) for name in inside}}
-    return _describe(folder)
+    inside = [name for name in ("graph", "model", "embeddings") if is_finished(folder / name)]
+    if inside and not is_finished(folder):
+        return {"path": folder.url, **{name: _describe(folder / name, request.verify) for name in inside}}
+    return _describe(folder, request.verify)
 
 
-def _describe(folder: Folder) -> Result:
+def _describe(folder: Folder, verify: bool) -> Result:
     manifest = read_manifest(folder)
+    for problem in Inventory.of(folder, manifest["kind"], manifest).check(digests=verify):
+        if verify:
+            raise DamagedError(problem)
+        log.warning("%s", problem)
     if "measured" in manifest:  # a night
         manifest["changes"] = manifest.pop("measured")["changes"]
     return {
         "path": folder.url,
         **{
-            key: len(value) if key in _TOO_LONG_TO_SHOW and isinstance(value, list) else value
+            key: len(value) if key in _TOO_LONG_TO_SHOW and isinstance(value, list | dict) else value
             for key, value in manifest.items()
         },
+        "verified": verify,
     }

@@ -8,7 +8,8 @@ from jobs.cluster.launcher import Launcher
 from jobs.job import Result, job
 from jobs.output import produce, shared
 from jobs.settings import LaunchSettings, OutputSettings
-from partitioning.manifest import MANIFEST
+from jobs.work import Work
+from partitioning.manifest import is_finished
 from partitioning.settings import Location, PartitionSettings, Settings, about
 from partitioning.storage import Folder
 
@@ -64,11 +65,15 @@ def make_graph(
 
     inputs.refuse_overlap(out)
     plan = functools.cache(lambda: Plan.of(inputs, settings))
-    if output.overwrite or not out.exists(MANIFEST):
+    if output.overwrite or not is_finished(out):
         plan()  # so that a mistake in the flags leaves the output as it was
     made_from = inputs.versions() | settings.changed(PartitionSettings)
-    urls = [*shared(out), *(files[0].url for files in inputs.files.values())]
-    manifest = produce(out, "graph", made_from, output, lambda: build_graph(plan(), out, launcher.tasks(urls)))
+
+    def make(work: Work) -> dict[str, Any]:
+        urls = [*shared(work), *(files[0].url for files in inputs.files.values())]
+        return build_graph(plan(), work.staged, launcher.tasks(urls))
+
+    manifest = produce(out, "graph", made_from, output, make, only_judges=["--max-dangling"])
     log_profile(graph := Graph(out, manifest))
     features = graph.features + len(graph.categories)
     return {
@@ -77,4 +82,5 @@ def make_graph(
         "edges": graph.edges,
         "features": features,
         "dropped": manifest["dropped"],
+        **{key: manifest.get(key) for key in ("rows", "snapshots")},
     }

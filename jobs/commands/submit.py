@@ -25,6 +25,9 @@ class SubmitRequest(JobSettings):
     job_id: str | None = field(
         default=None, metadata=about("Names the job. Given again, it attaches, or reruns a failure.", metavar="ID")
     )
+    deadline_seconds: float | None = field(
+        default=None, metadata=about("The job ends itself after this long, whoever follows it.", low=1, high=10**9)
+    )
     detach: bool = field(default=False, metadata=about("Return once the job is submitted."))
     status: bool = field(default=False, metadata=about("Show the status of --job-id."))
     logs: bool = field(default=False, metadata=about("Show the output of --job-id so far."))
@@ -51,7 +54,7 @@ def submit(request: SubmitRequest) -> Result:
     job_id = request.job_id
     with ray_job(address, job_id or f"sagepipe-{uuid.uuid4().hex[:10]}", request.verbose) as running:
         if submission:
-            running.start(submission)
+            running.start(submission, request.deadline_seconds)
         elif not running.info():
             raise InputError(f"The cluster at {address} has no job {job_id}. Check --job-id.")
         extra: Result = {"logs": running.logs()} if request.logs else {}

@@ -1,5 +1,6 @@
 """A graph to a model."""
 
+import dataclasses
 import functools
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,7 @@ from jobs.cluster.launcher import Launcher
 from jobs.job import Result, job
 from jobs.output import produce, shared
 from jobs.settings import LaunchSettings, OutputSettings
+from jobs.work import Work
 from partitioning.errors import InputError
 from partitioning.manifest import fingerprint, read_manifest
 from partitioning.progress import log
@@ -51,7 +53,7 @@ def make_model(graph_folder: Folder, out: Folder, request: Training, launcher: L
     from jobs.report.training import write_metrics, write_report
     from partitioning.graph import Graph
     from pipeline.model.fit import check_fit, continuing
-    from pipeline.training.order import TrainOrder
+    from pipeline.training.order import CHECKPOINTS, TrainOrder
 
     graph, settings, start = Graph.open(graph_folder.url), request.subset(TrainSettings), None
     if request.init_from is not None:
@@ -59,7 +61,7 @@ def make_model(graph_folder: Folder, out: Folder, request: Training, launcher: L
         if start[0].url == out.url:
             raise InputError(f"--init-from and --out are both {out}. Give the new model a folder of its own.")
         check_fit(graph, *start)
-        settings = continuing(settings, *start)
+        settings = continuing(settings, request.given, *start)
     origins = {"graph": graph.fingerprint, "init_from": start and start[1]["fingerprint"]}
     made_from = {"graph": graph.fingerprint, "--init-from": origins["init_from"]} | settings.changed(TrainSettings)
     order = TrainOrder(
@@ -71,20 +73,26 @@ def make_model(graph_folder: Folder, out: Folder, request: Training, launcher: L
         start,
         not request.no_report,
         not request.no_cuda_graph,
+        out / CHECKPOINTS,
     )
 
-    def make() -> dict[str, Any]:
-        restarts, work = launcher.restarts, functools.partial(_on_worker, order, request.on_workers())
-        useful_gpus = functools.partial(order.useful_gpus, request)
-        content, embedded = launcher.gang(work, request.device, shared(out, graph.folder), "train", useful_gpus)
+    def make(work: Work) -> dict[str, Any]:
+        restarts, useful_gpus = launcher.restarts, functools.partial(order.useful_gpus, request)
+        function = functools.partial(_on_worker, dataclasses.replace(order, out=work.staged), request.on_workers())
+        content, embedded = launcher.gang(function, request.device, shared(work, graph.folder), "train", useful_gpus)
         content |= {key: graph.manifest[key] for key in ("tables", "feature_widths")}
+        content |= {"column_names": graph.manifest.get("column_names")}
         content |= origins | {"restarts": launcher.restarts - restarts}
-        write_metrics(out, content)
+        write_metrics(work.staged, content)
         if order.report:
-            write_report(out, content, embedded)
+            write_report(work.staged, content, embedded)
         return dict(content)
 
     model = produce(out, "model", made_from, request, make)
+    if settings.layer:
+        from pipeline.model.imported import warn_if_edited
+
+        warn_if_edited(out, model)
     log.info("Kept epoch %d of %d.", model["best_epoch"], len(model["epochs"]))
     return {
         "path": out.url,

@@ -1,35 +1,37 @@
 """A root of nights. Every change to it leaves the pointer at a whole night, wherever it is cut off."""
 
+import contextlib
+import datetime
 import fnmatch
 import json
-import os
-import re
-import uuid
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from jobs.lease import Lease
-from jobs.output import CLAIM
+from jobs.work import CLAIM, Work, earlier_work
 from partitioning.embeddings import Embeddings
-from partitioning.errors import InputError
-from partitioning.manifest import MANIFEST
+from partitioning.errors import DamagedError, InputError
+from partitioning.manifest import MANIFEST, is_finished
 from partitioning.progress import log
 from partitioning.storage import Folder, is_local
 
-LATEST, METRICS, WORK, HELD = "_latest.json", "_metrics.jsonl", "_work", "_held"
+LATEST, METRICS, HELD = "_latest.json", "_metrics.jsonl", "_held"
+HELD_BACK = "held back"
 NIGHT_CLAIM = {"format_version": 1, "kind": "night", "made_from": {}}
 _POINTER_VERSION = 1
-_OUR_WORK = re.compile(r"(removed|[0-9-]{10})-[0-9a-f]{32}")
 _PART = "part-?????.parquet"
-_OURS = [CLAIM, MANIFEST, _PART, f"_changes/{_PART}", f"_state/{_PART}", "_rotation.npy", "*.draft-*"]
-_OURS += ["_report/report.html", "_report/metrics.jsonl"]
+_DATA = [_PART, f"_changes/{_PART}", f"_state/{_PART}", "_rotation.npy", "_report/report.html", "_report/metrics.jsonl"]
+_OURS = [CLAIM, MANIFEST, *_DATA, "*.draft-*"]
+_UNREADABLE = FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError
 
 
 def open_embeddings(folder: Folder) -> Embeddings:
     """A folder of embeddings, or a root's latest night."""
-    if folder.exists(HELD) and not folder.exists(LATEST):
+    root = Root(folder)
+    if date := root.pointed_at():
+        return root.open(date)
+    if folder.exists(HELD):
         raise InputError(f"{folder} has no published night. Those that were held back are in {folder / HELD}.")
-    return Embeddings.open(folder / f"date={folder.read_json(LATEST)['date']}" if folder.exists(LATEST) else folder)
+    return Embeddings.open(folder)
 
 
 class Root:
@@ -39,13 +41,25 @@ class Root:
     def place(self, date: str) -> Folder:
         return self.folder / f"date={date}"
 
+    def pointed_at(self) -> str | None:
+        """The date in `_latest.json`, if there is that file."""
+        try:
+            return datetime.date.fromisoformat(self.folder.read_json(LATEST)["date"]).isoformat()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (ValueError, KeyError, TypeError):
+            raise DamagedError(
+                f"{self.folder}/{LATEST} is cut off or damaged. Restore it, or run `sagepipe nightly` for the latest "
+                "date again, which writes it anew."
+            ) from None
+
     def _claimed(self) -> list[str]:
         dates = [name.removeprefix("date=") for name in self.folder.names() if name.startswith("date=")]
         return [date for date in dates if _is_night(self.place(date))]
 
     def nights(self) -> list[str]:
-        """The dates of the whole nights, in order."""
-        return [date for date in self._claimed() if self.place(date).exists(MANIFEST)]
+        """The dates of the published nights, in order."""
+        return [date for date in self._claimed() if is_finished(self.place(date))]
 
     def open(self, date: str) -> Embeddings:
         return Embeddings.open(self.place(date))
@@ -63,36 +77,68 @@ class Root:
 class Publisher(Root):
     """A root whose lease we hold."""
 
-    def __init__(self, folder: Folder, lease: Lease) -> None:
-        super().__init__(folder)
-        self._lease = lease
+    def __init__(self, lease: Lease) -> None:
+        super().__init__(lease.out)
+        self.lease = lease
 
-    def settle(self) -> list[str]:
-        """Finishes what a run that was cut off left: the pointer names the newest whole night. Returns their dates."""
+    def recover(self, but: str) -> None:
+        """Publishes a night that was cut off on its way out, and refuses to go on from one that has lost its manifest.
+
+        `but` is the date that is about to be made.
+        """
+        try:
+            pointed = self.pointed_at()
+        except DamagedError:  # it is written anew
+            pointed = None
+        if pointed and pointed not in (but, *self.nights()) and self.place(pointed).files():
+            raise DamagedError(
+                f"The latest night, {self.place(pointed)}, has lost its {MANIFEST}, so tonight cannot be checked "
+                f"against it. Restore it, or make that night again with --date {pointed}, or delete its folder."
+            )
+        for work in earlier_work(self.lease):
+            night = work.sealed()
+            if night and night["status"] != HELD_BACK and night["date"] not in self.nights():
+                self.refuse_foreign(night["date"])
+                self.publish(work, night)
+
+    def whole(self, date: str) -> bool:
+        """Whether that night is published, with every file as it was written."""
+        if date not in self.nights():
+            return False
+        try:
+            for problem in self.open(date).inventory.check(digests=True):
+                log.warning("%s", problem)
+        except DamagedError as error:
+            log.warning("%s So that night is made again.", error.problem)
+            return False
+        return True
+
+    def settle(self, but: str | None = None) -> None:
+        """Mends what a run that was cut off left: the pointer names the newest night, and half nights are gone."""
         dates = self.nights()
         self._point_at(dates[-1] if dates else None)
-        for date in set(self._claimed()) - set(dates):
+        for date in set(self._claimed()) - {*dates, but}:
             self._remove(date)
-        return dates
 
     def refuse_foreign(self, date: str) -> None:
         if foreign := self._foreign(date):
             raise InputError(f"{self.place(date)} holds {foreign}, which `nightly` did not write. Move it away.")
 
-    def publish(self, staged: Folder, date: str) -> None:
-        dates = self.nights()
+    def publish(self, work: Work, night: dict[str, Any]) -> None:
+        date, dates = night["date"], self.nights()
+        self.refuse_foreign(date)
         if date in dates:
+            self.lease.require_deleting()
             self._point_at(max(set(dates) - {date}, default=None))
-            self._remove(date)
-        self._move(staged, self.place(date))
+        work.publish(self.lease, night, _DATA, f"date={date}")
         self._point_at(max([date, *dates]))
-        (self.folder / HELD).remove(date)
+        self.record(night)
+        self.lease.remove(f"{HELD}/{date}")
 
-    def hold(self, staged: Folder, date: str) -> Folder:
-        self._lease.check()
-        (self.folder / HELD).remove(date)
-        self._move(staged, held := self.folder / HELD / date)
-        return held
+    def hold(self, work: Work, night: dict[str, Any]) -> Folder:
+        work.publish(self.lease, night, _DATA, place := f"{HELD}/{night['date']}")
+        self.record(night)
+        return self.folder / place
 
     def prune(self, keep: int, but: str) -> None:
         dates = self.nights()
@@ -103,62 +149,47 @@ class Publisher(Root):
                 self._remove(date)
         for date in (self.folder / HELD).names():
             if date < dates[-keep:][0] and _is_night(self.folder / HELD / date):
-                (self.folder / HELD).remove(date)
+                self.lease.remove(f"{HELD}/{date}")
 
-    def record(self, metrics: dict[str, Any]) -> None:
+    def record(self, night: dict[str, Any]) -> None:
+        from jobs.report.night import metrics_of
+
         before = self.folder.read(METRICS) if self.folder.exists(METRICS) else b""
-        if (line := json.dumps(metrics).encode() + b"\n") not in before:
-            self.folder.write(METRICS, before, line)
-
-    def clear_work(self, but: str | None = None) -> None:
-        for name in (self.folder / WORK).names():
-            if name != but and _OUR_WORK.fullmatch(name):
-                self._lease.check()
-                (self.folder / WORK / name).remove(CLAIM)  # without it, what is left is never resumed
-                (self.folder / WORK).remove(name)
+        if (line := json.dumps(metrics_of(night)).encode() + b"\n") not in before:
+            self.lease.write(METRICS, before + line)
 
     def _foreign(self, date: str) -> str | None:
         patterns = _OURS if _is_night(self.place(date)) else []
         return next((f for f in self.place(date).files() if not any(fnmatch.fnmatch(f, p) for p in patterns)), None)
 
     def _point_at(self, date: str | None) -> None:
-        pointer = date and {"date": date, "path": self.place(date).url, "format_version": _POINTER_VERSION}
-        data = json.dumps(pointer).encode() if pointer else None
-        if data != (self.folder.read(LATEST) if self.folder.exists(LATEST) else None):
-            self._lease.replace(LATEST, data)
-
-    def _move(self, source: Folder, target: Folder) -> None:
-        """One rename on a local disk. Elsewhere the claim goes first and the manifest last."""
-        self._lease.check()
-        if is_local(source.url):
-            Folder(os.path.dirname(source.url)).remove(CLAIM)  # the work has no result left to resume from
-            os.makedirs(os.path.dirname(target.url), exist_ok=True)
-            os.rename(source.url, target.url)
+        if not date:
+            self.lease.remove(LATEST)
             return
-        source.copy(CLAIM, target)
-
-        def copy(name: str) -> None:
-            self._lease.check()
-            source.copy(name, target)
-
-        with ThreadPoolExecutor(16) as threads:
-            list(threads.map(copy, set(source.files()) - {CLAIM, MANIFEST}))
-        copy(MANIFEST)
+        data = json.dumps({"date": date, "path": self.place(date).url, "format_version": _POINTER_VERSION}).encode()
+        if not self.folder.exists(LATEST) or data != self.folder.read(LATEST):
+            self.lease.write(LATEST, data)
 
     def _remove(self, date: str) -> None:
-        night = self.place(date)
+        """One rename on a local disk. Elsewhere the manifest goes first and the claim last."""
+        night, name = self.place(date), f"date={date}"
         if self._foreign(date):
             return
-        self._lease.check()
-        if is_local(night.url):
-            os.renames(night.url, f"{self.folder}/{WORK}/removed-{uuid.uuid4().hex}")
-            return
-        for name in sorted(night.files(), key=lambda name: (name != MANIFEST, name == CLAIM)):
-            night.remove(name)
+        if not is_local(night.url):
+            self.lease.remove(f"{name}/{MANIFEST}")
+            self.lease.remove(*(f"{name}/{inner}" for inner in night.names() if inner != CLAIM))
+        self.lease.remove(name)
 
 
 def _is_night(folder: Folder) -> bool:
-    try:
-        return bool(folder.read_json(CLAIM)["kind"] == NIGHT_CLAIM["kind"])
-    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
-        return False
+    """Either file will do, so that damage to one does not hide a night from the checks of the next."""
+    with contextlib.suppress(*_UNREADABLE):
+        if folder.read_json(CLAIM)["kind"] == NIGHT_CLAIM["kind"]:
+            return True
+    with contextlib.suppress(*_UNREADABLE):
+        return "measured" in folder.read_json(MANIFEST)
+    return _is_being_removed(folder)
+
+
+def _is_being_removed(folder: Folder) -> bool:
+    return not is_local(folder.url) and folder.files() == [CLAIM] and not folder.has_json(CLAIM)

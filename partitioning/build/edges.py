@@ -59,7 +59,7 @@ class Numbering:
 def write_keys(_name: str, numbering: Numbering, out: Folder, group: int) -> None:
     keys = []
     for shard in range(len(numbering.offsets) - 1)[group * numbering.shards_per_group :][: numbering.shards_per_group]:
-        with reading_parquet(f"{out}/{shard_file('nodes', shard)}", "Run again with --overwrite.") as file:
+        with reading_parquet(out.url_of(shard_file("nodes", shard)), "Run the same command again.") as file:
             keys.append(file.read(["key"])["key"].to_numpy())
     numbering.scratch.write(f"keys-{group}", *keys)
 

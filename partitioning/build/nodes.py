@@ -9,14 +9,22 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from partitioning.build.shuffle import BUCKET, Slice, Spill, collect, scatter
-from partitioning.build.tasks import digest
 from partitioning.errors import InputError
 from partitioning.graph import SPLITS, UNUSED, category_column, pack_rows, shard_file, unpack_rows
 from partitioning.keys import keys_of, shard_of
 from partitioning.storage import Folder
 from partitioning.tables.columns import EdgeColumns, NodeColumns
-from partitioning.tables.pieces import Piece
-from partitioning.tables.values import read_category, read_features, read_ids, read_labels, read_split, split_by_hash
+from partitioning.tables.pieces import Batch, Piece
+from partitioning.tables.values import (
+    read_category,
+    read_features,
+    read_ids,
+    read_labels,
+    read_masks,
+    read_split,
+    refuse_missing_ends,
+    split_by_hash,
+)
 
 _BATCH_VALUES = 1 << 21
 
@@ -43,15 +51,30 @@ def scatter_nodes(name: str, scratch: Folder, pieces: list[Piece], columns: Node
             for batch in piece.batches(columns.names, _BATCH_VALUES // (columns.width + 16)):
                 ids = read_ids(batch, columns.id).cast(columns.id_type)
                 keys = keys_of(ids)
-                values = [keys, ids, read_split(batch, columns.split) if columns.split else split_by_hash(keys)]
+                values = [keys, ids, _split(batch, columns, keys)]
                 if columns.width:
                     values.append(pack_rows(read_features(batch, columns.features, ids)))
                 values += [read_category(batch, category) for category in columns.categories]
                 if columns.label:
-                    values.append(read_labels(batch, columns.label, columns.label_type))
+                    values.append(_labels(batch, columns.label, columns))
                 yield _addressed(values, columns, batch.url, shards)
 
     return scatter(scratch, name, tables())
+
+
+def _split(batch: Batch, columns: NodeColumns, keys: np.ndarray) -> np.ndarray:
+    if columns.masks:
+        return read_masks(batch, columns.masks)
+    return read_split(batch, columns.split) if columns.split else split_by_hash(keys)
+
+
+def _labels(batch: Batch, name: str, columns: NodeColumns) -> pa.Array:
+    try:
+        return read_labels(batch, name, columns.label_type)
+    except InputError:
+        if columns.labels_needed:
+            raise
+        return pa.nulls(len(batch.columns[name]), columns.label_type)
 
 
 def scatter_ends(
@@ -62,7 +85,10 @@ def scatter_ends(
     def tables() -> Iterator[pa.Table]:
         for piece in pieces:
             for batch in piece.batches([ends.src, ends.dst], _BATCH_VALUES):
-                ids = pc.unique(pa.chunked_array([read_ids(batch, end).cast(columns.id_type) for end in batch.columns]))
+                both = {end: read_ids(batch, end) for end in batch.columns}
+                for end, ids in both.items():
+                    refuse_missing_ends(batch, end, ids)
+                ids = pc.unique(pa.chunked_array([ids.cast(columns.id_type) for ids in both.values()]))
                 yield _addressed([keys := keys_of(ids), ids, split_by_hash(keys)], columns, batch.url, shards)
 
     return scatter(scratch, name, tables())
@@ -102,7 +128,8 @@ def _distinct(table: pa.Table, may_repeat: bool) -> pa.Table:
     if not may_repeat:
         where = " and ".join(sorted(set(table["file"].slice(repeats[0], 2).to_pylist())))
         raise InputError(
-            f"Node id {table['id'][repeats[0]].as_py()!r} is repeated in {where}. Keep one row for each id."
+            f"Node id {table['id'][repeats[0]].as_py()!r} is repeated in {where}. Keep one row for each id, or if "
+            "that column is no id, see --id-column and --row-number-ids."
         )
     return table.take(np.delete(np.arange(len(table)), repeats))
 
@@ -118,7 +145,7 @@ def _joined(tables: list[pa.Table], owns: list[NodeColumns], columns: NodeColumn
         rows = pc.index_in(ids["key"], table["key"])
         for name in [*map(category_column, own.categories), *["label"] * bool(own.label)]:
             joined[name] = table[name].take(rows)
-        if own.split:
+        if own.split or own.masks:
             joined["split"] = table["split"].take(rows).fill_null(UNUSED)
         if own.width:
             places = np.concatenate([starts[name] + np.arange(width) for name, width in own.features.items()])
@@ -132,12 +159,10 @@ def _write(out: Folder, shard: int, table: pa.Table) -> dict[str, Any]:
         pq.write_table(
             table, path, compression="lz4", use_dictionary=["split"], write_statistics=False, write_page_checksum=True
         )
-        file_digest = digest(path)
     split = table["split"].to_numpy()
     has_features = "features" in table.column_names
     return {
         "nodes": len(table),
-        "nodes_digest": file_digest,
         "split": {word: int((split == code).sum()) for word, code in SPLITS.items()},
         "missing_values": int(np.isnan(unpack_rows(table["features"])).sum()) if has_features else 0,
     }

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from partitioning.build import edges as edge_tasks
 from partitioning.build import metis
@@ -12,34 +13,35 @@ from partitioning.build.runs import EDGES_PER_RUN, Run, merge_edges, stretches
 from partitioning.build.shuffle import SPILL_BYTES, Spill, by_bucket
 from partitioning.build.tasks import RunTasks, Stages, in_threads
 from partitioning.errors import InputError
-from partitioning.graph import SPLITS, Graph
+from partitioning.graph import SPLITS, Graph, shard_file
+from partitioning.keys import keys_of
 from partitioning.manifest import fingerprint
 from partitioning.progress import log
+from partitioning.receipts import SCRATCH
 from partitioning.settings import PartitionSettings, TableSettings
-from partitioning.storage import Folder
+from partitioning.storage import Digest, Folder
 from partitioning.tables.columns import NodeColumns
 
-SCRATCH = "_scratch"
 _SLICES_PER_TASK = 256
 
 
 def build_graph(plan: Plan, out: Folder, run_tasks: RunTasks) -> dict[str, Any]:
     """Writes the shards under `out`, and returns the content of their manifest. Resumes from `out`'s scratch."""
     if plan.settings.method == "hash":
-        return _by_hash(plan, out, Stages(out / SCRATCH, run_tasks))
+        return _by_hash(plan, out, Stages(out, run_tasks))
     hashed = out / SCRATCH / "hashed"
-    graph = Graph(hashed, _by_hash(plan, hashed, Stages(hashed / SCRATCH, run_tasks)))
-    return _by_metis(plan, graph, out, Stages(out / SCRATCH, run_tasks))
+    graph = Graph(hashed, _by_hash(plan, hashed, Stages(hashed, run_tasks)))
+    return _by_metis(plan, graph, out, Stages(out, run_tasks))
 
 
 def _by_metis(plan: Plan, graph: Graph, out: Folder, stages: Stages) -> dict[str, Any]:
-    here = Stages(stages.scratch, in_threads(1))  # the machine whose memory was checked
+    here = Stages(out, in_threads(1))  # the machine whose memory was checked
     offsets = np.array(here.run("cut with METIS", metis.cut, [(stages.scratch, graph, plan.settings.parts)])[0])
     moves = [(stages.scratch, graph, shard, offsets) for shard in graph.shards]
     nodes = _sort_nodes(plan, out, stages, [(plan.node_columns, stages.run("move nodes", metis.move_nodes, moves))])
     runs = [run for runs in stages.run("move edges", metis.move_edges, moves) for run in runs]
     edges = _write_edges(out, stages, runs, offsets, plan.settings)
-    return _describe(plan, nodes, edges, graph.manifest["dropped"])
+    return _describe(plan, nodes, edges, graph.manifest["dropped"], stages.written)
 
 
 def _by_hash(plan: Plan, out: Folder, stages: Stages) -> dict[str, Any]:
@@ -50,7 +52,7 @@ def _by_hash(plan: Plan, out: Folder, stages: Stages) -> dict[str, Any]:
     plan.inputs.check_unchanged()
     distinct = sum(shard["edges"] for shard in edges) // (1 if plan.settings.directed else 2)
     dropped["duplicate"] = plan.edges.rows - sum(dropped.values()) - distinct
-    return _describe(plan, nodes, edges, dropped)
+    return _describe(plan, nodes, edges, dropped, stages.written)
 
 
 def _write_nodes(plan: Plan, out: Folder, stages: Stages) -> list[dict[str, Any]]:
@@ -114,6 +116,12 @@ def _judge_dangling(plan: Plan, count: int, example_key: int) -> None:
     found = (
         f"{count:,} of {plan.edges.rows:,} edge rows ({share:.2%}) name a node that is not in {plan.where_nodes_are}"
     )
+    first, rows = plan.settings.first_row_number, plan.nodes[0].rows
+    if plan.settings.row_number_ids and example_key == keys_of(pa.array([beyond := 0 if first else rows]))[0]:
+        raise InputError(
+            f"An edge names node {beyond}, and the rows are numbered from {first} to {first + rows - 1}. If the edges "
+            f"count from {1 - first}, give --first-row-number {1 - first}."
+        )
     if share <= allowed:
         log.warning("%s. They are dropped.", found)
         return
@@ -139,9 +147,15 @@ def _write_edges(
 
 
 def _describe(
-    plan: Plan, nodes: list[dict[str, Any]], edges: list[dict[str, Any]], dropped: dict[str, int]
+    plan: Plan,
+    nodes: list[dict[str, Any]],
+    edges: list[dict[str, Any]],
+    dropped: dict[str, int],
+    files: dict[str, Digest],
 ) -> dict[str, Any]:
     columns, shards = plan.node_columns, [a | b for a, b in zip(nodes, edges, strict=True)]
+    for number, shard in enumerate(shards):
+        shard |= {f"{table}_digest": files[shard_file(table, number)]["sha256"][:32] for table in ("nodes", "edges")}
     counts = [[shard["nodes"], shard["edges"], shard["split"]["train"]] for shard in shards]
     loads = np.reshape(counts, (plan.settings.parts, -1, 3)).sum(1)
     balance = np.where(loads.any(0), loads.max(0) / loads.mean(0).clip(min=1e-9), 1)  # the fullest part over the mean
@@ -162,10 +176,14 @@ def _describe(
         "dropped": dropped,
         "lacking": {table.url: sum(shard["nodes"] for shard in shards) - table.rows for table in plan.nodes},
         "inputs": {"nodes": plan.where_nodes_are, "edges": plan.edges.url},
+        "rows": plan.rows,
+        "snapshots": plan.inputs.snapshots(),
         "tables": tables,
+        "column_names": plan.column_names,
         "parts": plan.settings.parts,
         "method": plan.settings.method,
         "cut": sum(shard["cut"] for shard in shards) / max(int(loads[:, 1].sum()), 1),
         "balance": dict(zip(["nodes", "edges", "training_nodes"], balance.tolist(), strict=True)),
         "shards": shards,
+        "contents": files,
     }

@@ -1,18 +1,22 @@
 """The tables that a graph is to be made from, found and checked."""
 
+import itertools
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from partitioning.build import metis
 from partitioning.errors import InputError
 from partitioning.graph import MAX_NODES
 from partitioning.manifest import fingerprint
-from partitioning.progress import log
 from partitioning.settings import PartitionSettings
 from partitioning.storage import Folder, absolute
 from partitioning.tables import columns as roles
-from partitioning.tables.files import TableFile, changed_mid_job, list_files
+from partitioning.tables.doubts import question_edges, question_nodes
+from partitioning.tables.files import TableFile, changed_mid_job
+from partitioning.tables.listing import list_files
 from partitioning.tables.table import Table
 
 SHARD_BYTES = 24 << 20
@@ -37,9 +41,13 @@ class Inputs:
     def versions(self) -> dict[str, str]:
         tables = {"node table": self.node_urls, "edge table": [self.edges_url]}
         return {
-            name: fingerprint([(file.url, file.version) for url in urls for file in self.files[url]])
+            name: fingerprint([file.identity for url in urls for file in self.files[url]])
             for name, urls in tables.items()
         }
+
+    def snapshots(self) -> dict[str, dict[str, Any]]:
+        """Which snapshot is read of each Delta or Iceberg table."""
+        return {url: files[0].overlay.snapshot for url, files in self.files.items() if files[0].overlay}
 
     def refuse_overlap(self, out: Folder) -> None:
         for url in self.files:
@@ -48,7 +56,8 @@ class Inputs:
 
     def check_unchanged(self) -> None:
         for url, files in self.files.items():
-            if changed := set(files) ^ set(list_files(url)):
+            # A snapshot of Delta or Iceberg stays as it is, whatever is committed after it.
+            if not files[0].overlay and (changed := set(files) ^ set(list_files(url))):
                 raise changed_mid_job(min(file.url for file in changed))
 
 
@@ -64,22 +73,37 @@ class Plan:
     edge_columns: roles.EdgeColumns
 
     @classmethod
-    def of(cls, inputs: Inputs, settings: PartitionSettings) -> "Plan":
-        nodes = [Table.open(url, inputs.files[url], roles.wanted_of_nodes(settings)) for url in inputs.node_urls]
+    def of(cls, inputs: Inputs, settings: PartitionSettings, names: dict[str, Any] | None = None) -> "Plan":
+        """`names` are the `column_names` of an earlier plan, whose positions are to mean the same columns now."""
+        names, wanted = names or {}, roles.wanted_of_nodes(settings)
+        pinned = itertools.chain(names.get("nodes", []), itertools.repeat(None))
+        nodes = [Table.open(url, inputs.files[url], wanted, next(pinned)) for url in inputs.node_urls]
         columns = roles.node_columns(nodes, settings) if nodes else None
-        edges = Table.open(inputs.edges_url, inputs.files[inputs.edges_url], roles.wanted_of_edges(settings))
+        edges = Table.open(
+            inputs.edges_url, inputs.files[inputs.edges_url], roles.wanted_of_edges(settings), names.get("edges")
+        )
         ends = roles.edge_columns(edges, settings)
-        plan = cls(inputs, settings, nodes, edges, columns or roles.columns_of_ends(edges, settings), ends)
+        plan = cls(inputs, settings, nodes, edges, columns or roles.columns_of_ends(edges, ends, settings), ends)
         plan.check_size(max((table.rows for table in nodes), default=0))
-        if unused := [name for table in nodes for name in roles.unused_numbers(table, plan.node_columns)]:
-            log.warning(
-                "Numeric columns that are not used as features: %s. See --feature-columns.", roles.listed(unused)
-            )
-        if not ends.weight and (unused := roles.unused_numbers(edges, ends)):
-            log.warning(
-                "The edges have no weights. To use %s as theirs, give --weight-column.", roles.listed(unused, 3)
-            )
+        question_nodes(nodes, plan.node_columns, settings)
+        question_edges(edges, plan.edge_columns)
         return plan
+
+    @property
+    def column_names(self) -> dict[str, Any]:
+        """For each table, the names of the columns that were given by their positions."""
+        return {"nodes": [table.pieces[0].pinned for table in self.nodes], "edges": self.edges.pieces[0].pinned}
+
+    @property
+    def rows(self) -> dict[str, Any]:
+        """Every row of the files, as read or as skipped for a reason."""
+        return {
+            name: {
+                "read": sum(table.rows for table in tables),
+                "skipped": dict(sum((Counter(table.skipped) for table in tables), Counter[str]())),
+            }
+            for name, tables in {"nodes": self.nodes, "edges": [self.edges]}.items()
+        }
 
     def check_size(self, nodes: int) -> None:
         if nodes > MAX_NODES:

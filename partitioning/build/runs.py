@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from partitioning.build.tasks import digest
 from partitioning.graph import EDGES_PER_ROW_GROUP, shard_file
 from partitioning.storage import Folder
 
@@ -153,8 +152,9 @@ def merge_edges(
     degrees = np.zeros(len(nodes), np.int64)
     firsts = np.arange(nodes.start, nodes.stop + 1, dtype=np.int64) << 32
     cut = 0
-    with out.writing(shard_file("edges", shard)) as path:
-        with pq.ParquetWriter(
+    with (
+        out.writing(shard_file("edges", shard)) as path,
+        pq.ParquetWriter(
             path,
             schema,
             compression="none",
@@ -162,19 +162,18 @@ def merge_edges(
             column_encoding=dict.fromkeys(["dst", "src"], "DELTA_BINARY_PACKED"),
             write_statistics=False,
             write_page_checksum=True,
-        ) as writer:
-            for edges, weights in _in_row_groups(_merged(scratch, of_shard, weighted)):
-                src = edges.astype(np.int32)
-                columns = [(edges >> 32).astype(np.int32), src]
-                if weights is not None:
-                    columns.append(weights.clip(max=np.finfo(np.float32).max).astype(np.float32))
-                writer.write_table(pa.table(columns, schema=schema), EDGES_PER_ROW_GROUP)
-                degrees += np.diff(np.searchsorted(edges, firsts))
-                cut += int(np.count_nonzero((src < part.start) | (src >= part.stop)))
-        file_digest = digest(path)
+        ) as writer,
+    ):
+        for edges, weights in _in_row_groups(_merged(scratch, of_shard, weighted)):
+            src = edges.astype(np.int32)
+            columns = [(edges >> 32).astype(np.int32), src]
+            if weights is not None:
+                columns.append(weights.clip(max=np.finfo(np.float32).max).astype(np.float32))
+            writer.write_table(pa.table(columns, schema=schema), EDGES_PER_ROW_GROUP)
+            degrees += np.diff(np.searchsorted(edges, firsts))
+            cut += int(np.count_nonzero((src < part.start) | (src >= part.stop)))
     return {
         "edges": int(degrees.sum()),
-        "edges_digest": file_digest,
         "cut": cut,
         "isolated": int((degrees == 0).sum()),
         "max_degree": int(degrees.max(initial=0)),

@@ -1,16 +1,14 @@
 """Stages of independent tasks that talk through storage, and are not run again once they have finished."""
 
 import functools
-import hashlib
-import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
 from partitioning.progress import track
-from partitioning.storage import Folder
+from partitioning.receipts import SCRATCH, once
+from partitioning.storage import Digest, Folder
 
 Task = Callable[[], Any]
 RunTasks = Callable[[Sequence[Task]], Iterable[Any]]
@@ -32,28 +30,23 @@ def in_threads(threads: int) -> RunTasks:
 
 @dataclass(frozen=True)
 class Stages:
-    scratch: Folder
+    folder: Folder  # the tasks write under it
     run_tasks: RunTasks
+    written: dict[str, Digest] = field(default_factory=dict)  # their files so far, but for those in the scratch folder
+
+    @property
+    def scratch(self) -> Folder:
+        return self.folder / SCRATCH
 
     def run(self, stage: str, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         """`function(name, *each)` for each of `arguments`. `name` is the task's own; results are JSON values."""
-        prefix = stage.replace(" ", "-")
+        names = [f"{stage.replace(' ', '-')}-{number:06}" for number in range(len(arguments))]
         tasks = [
-            functools.partial(_once, self.scratch, f"{prefix}-{number:06}", function, each)
-            for number, each in enumerate(arguments)
+            functools.partial(once, self.folder, name, functools.partial(function, name, *each))
+            for name, each in zip(names, arguments, strict=True)
         ]
-        return list(track(self.run_tasks(tasks), stage, len(tasks)))
-
-
-def _once(scratch: Folder, name: str, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    try:
-        return scratch.read_json(f"{name}.done")
-    except (FileNotFoundError, ValueError):
-        receipt = json.dumps(function(name, *arguments))
-        scratch.write(f"{name}.done", receipt.encode())
-        return json.loads(receipt)
-
-
-def digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+        results = []
+        for receipt in track(self.run_tasks(tasks), stage, len(tasks)):
+            self.written.update({name: d for name, d in receipt.files.items() if not name.startswith(f"{SCRATCH}/")})
+            results.append(receipt.result)
+        return results

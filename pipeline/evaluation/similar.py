@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from partitioning.embeddings import Embeddings, as_rows, read_part
+from partitioning.embeddings import Embeddings, as_rows
 from partitioning.errors import InputError
 from partitioning.ids import as_json
 from partitioning.keys import keys_of
@@ -26,7 +26,7 @@ def nearest(embeddings: Embeddings, node_id: str, count: int) -> dict[str, Any]:
 
 def _find(embeddings: Embeddings, key: np.uint64, node_id: str) -> tuple[Any, np.ndarray]:
     for name in embeddings.manifest["files"]:
-        ids = read_part(embeddings.folder, name, ["id"])["id"].combine_chunks()
+        ids = embeddings.read(name, ["id"])["id"].combine_chunks()
         if len(rows := np.flatnonzero(keys_of(ids) == key)):
-            return as_json(ids[rows[0]]), as_rows(read_part(embeddings.folder, name, ["embedding"])[0])[rows[0]]
+            return as_json(ids[rows[0]]), as_rows(embeddings.read(name, ["embedding"])[0])[rows[0]]
     raise InputError(f"{embeddings.folder} has no node {node_id!r}. Check its spelling.")

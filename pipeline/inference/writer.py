@@ -12,7 +12,8 @@ from torch import Tensor
 from partitioning.embeddings import as_lists, write_part
 from partitioning.errors import InputError
 from partitioning.graph import Graph
-from partitioning.storage import Folder
+from partitioning.receipts import perform
+from partitioning.storage import Digest, Folder
 from pipeline.device import to_host_later
 from pipeline.model.sage import Sage
 from pipeline.training.labels import Classes
@@ -36,8 +37,8 @@ class Writer:
             columns["probabilities"] = to_host_later(self.classes.probabilities(network.head(z)))
         return columns
 
-    def write(self, name: str, nodes: np.ndarray, pending: Pending) -> None:
-        """The host's part, for any thread."""
+    def write(self, name: str, nodes: np.ndarray, pending: Pending) -> dict[str, Digest]:
+        """The host's part, for any thread. Returns the file's name and digest."""
         ids, values = self.graph.take(nodes, "id"), {column: rows().numpy() for column, rows in pending.items()}
         if self.finite_only and not np.isfinite(values["embedding"]).all():
             node = ids[int(np.argmin(np.isfinite(values["embedding"]).all(axis=1)))].as_py()
@@ -51,4 +52,4 @@ class Writer:
             columns["probabilities"] = as_lists(values["probabilities"])
             if self.classes.positive is not None:
                 columns["score"] = values["probabilities"][:, self.classes.positive]
-        write_part(self.out, name, pa.table(columns))
+        return perform(self.out, name, lambda: write_part(self.out, name, pa.table(columns))).files

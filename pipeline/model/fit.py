@@ -1,5 +1,6 @@
 """Whether a model can be used on a graph, from their manifests alone."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +22,12 @@ def check_fit(graph: Graph, folder: Folder, model: dict[str, Any]) -> None:
         for name in found
         if found[name].casefold() != wanted[name].casefold()
     ]
+    ours, theirs = _names_of_positions(graph.manifest), _names_of_positions(model)
+    differences += [
+        f"column {position} was '{theirs[position]}' in training, and is '{ours[position]}' in the graph"
+        for position in ours.keys() & theirs.keys()
+        if ours[position].casefold() != theirs[position].casefold()
+    ]
     if differences:
         raise InputError(
             f"The model {folder} does not fit the graph {graph.folder}: {'; '.join(differences)}. "
@@ -36,13 +43,13 @@ def check_layer_named(layer: str | None, folder: Folder, model: dict[str, Any]) 
     if layer != needed:
         raise InputError(
             f"The model {folder} was made with the layer {needed!r}, whose code would run. If you trust it, name it "
-            "again with --layer (in Python, layer=)."
+            "again with --layer (in Python, layer=)." + f" You named {layer!r}." * bool(layer)
         )
 
 
-def continuing(settings: TrainSettings, folder: Folder, model: dict[str, Any]) -> TrainSettings:
-    """`settings`, with the shape of the model that they go on from wherever they leave it at the default."""
-    before, changed, inherited = TrainSettings(**model["settings"]), settings.changed(TrainSettings), {}
+def continuing(settings: TrainSettings, named: Collection[str], folder: Folder, model: dict[str, Any]) -> TrainSettings:
+    """`settings`, with the shape of the model that they go on from, but for those that the user `named`."""
+    before, inherited = TrainSettings(**model["settings"]), {}
     shape = _SHAPE
     if before.layer:
         check_layer_named(settings.layer, folder, model)
@@ -51,11 +58,18 @@ def continuing(settings: TrainSettings, folder: Folder, model: dict[str, Any]) -
         shape = tuple(name for name in shape if name != "aggregator")
     for name in shape:
         given, needed = getattr(settings, name), getattr(before, name)
-        if flag(name) not in changed:
+        if name not in named:
             inherited[name] = needed
         elif len(given) != len(needed) if name == "fanouts" else given != needed:
             raise InputError(f"--init-from {folder} has {flag(name)} {needed}, not {given}. Leave that flag out.")
     return replace(settings, **inherited)
+
+
+def _names_of_positions(manifest: dict[str, Any]) -> dict[str, str]:
+    """The names of those features that were given by their positions."""
+    tables, names = manifest["tables"], manifest.get("column_names") or {"nodes": []}
+    features = {*tables["feature_columns"], *tables["categorical_columns"]}
+    return {position: name for table in names["nodes"] for position, name in table.items() if position in features}
 
 
 def _reading(manifest: dict[str, Any]) -> dict[str, str]:

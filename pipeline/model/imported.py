@@ -4,10 +4,12 @@ Shapes: N nodes that the layer computes, S rows of its input (the N first), I an
 """
 
 import contextlib
+import importlib
 import inspect
 import os
 import pkgutil
 import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from partitioning.errors import InputError
+from partitioning.manifest import fingerprint
+from partitioning.progress import log
 from pipeline.inference.sweep import Rows, Sweep
 from pipeline.kernels.plain import TINY
 from pipeline.model.layer import Layer
@@ -33,7 +37,10 @@ class ImportedLayer(Layer):
         assert settings.layer
         options = settings.layer_options if isinstance(settings.layer_options, dict) else {}
         kind = _import_class(settings.layer)
-        with _blamed(settings.layer, f"cannot be built as {kind.__name__}(inputs, outputs, **{options})"):
+        with _blamed(
+            settings.layer,
+            f"cannot be built as {kind.__name__}(inputs, outputs, **options) with the --layer-options {options}",
+        ):
             self.module = _build(kind, inputs, self.outputs, options)
         self.takes_weights = "edge_weight" in inspect.signature(self.module.forward).parameters
         self._try_out(settings.layer)
@@ -114,6 +121,8 @@ def _import_class(name: str) -> type[nn.Module]:
     if os.getcwd() not in sys.path:  # where users keep a module of their own, and `python -m` would look
         sys.path.append(os.getcwd())
     with _blamed(name, "cannot be imported. Its module must be installed, or be in the working directory"):
+        importlib.import_module(name.partition(":")[0])
+    with _blamed(name, "is not in its module. Check the class's spelling"):
         kind = pkgutil.resolve_name(name)
     if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
         raise InputError(f"--layer {name} is not a subclass of torch.nn.Module.")
@@ -136,4 +145,23 @@ def _blamed(name: str, what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the user's code may raise anything
-        raise InputError(f"--layer {name} {what} ({type(error).__name__}: {error}).") from error
+        module = getattr(sys.modules.get(name.partition(":")[0]), "__file__", None)
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == module]
+        where = f", at line {lines[-1]} of {module}" if lines else ""
+        raise InputError(f"--layer {name} {what} ({type(error).__name__}: {error}{where}).") from error
+
+
+def source_digest(layer: str | None) -> str | None:
+    """A digest of the file that defines the class. One that was made in a notebook has none."""
+    try:
+        return layer and fingerprint(inspect.getsource(sys.modules[_import_class(layer).__module__]))
+    except (OSError, TypeError):
+        return None
+
+
+def warn_if_edited(folder: object, model: dict[str, Any]) -> None:
+    """The caller must have had the user name the model's layer, since this imports it."""
+    if (trained := model.get("layer_source")) and trained != source_digest(layer := model["settings"]["layer"]):
+        log.warning(
+            "The file of %s has changed since %s was trained. If the class has, train with --overwrite.", layer, folder
+        )

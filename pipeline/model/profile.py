@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from partitioning.graph import Graph, category_column
 
+PROFILE = "input.profile"  # its name among a model's tensors
 _MOST_NODES, _MOST_VALUES = 16_384, 1 << 22
 _STANDARD_ERRORS = 4  # of a difference, which are put down to chance
 _FEWEST_VALUES = 10

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from partitioning.build.tasks import Stages
-from partitioning.embeddings import Embeddings, as_lists, as_rows, read_part, write_part, write_rotation
+from partitioning.embeddings import Embeddings, as_lists, as_rows, write_part, write_rotation
 from partitioning.storage import Folder
 from pipeline.nights.keyed import read_vectors
 
@@ -22,7 +22,7 @@ def align(new: Embeddings, old: Embeddings, out: Folder, stages: Stages) -> dict
         common += count
     left, _, right = np.linalg.svd(cross + 1e-9 * np.eye(dim))  # directions that no node uses stay as they are
     rotation = (left @ right).astype(np.float32)
-    stages.run("rotate", _rotate, [(new.folder, name, rotation, out) for name in new.manifest["files"]])
+    stages.run("rotate", _rotate, [(new, name, rotation, out) for name in new.manifest["files"]])
     write_rotation(out, rotation)
     cosines = np.array([np.trace(cross), np.sum(rotation * cross)]) / max(common, 1)
     return {"common_nodes": common, "cosine_before": float(cosines[0]), "cosine_after": float(cosines[1])}
@@ -39,6 +39,6 @@ def _cross(name: str, scratch: Folder, new: Embeddings, old: Embeddings, shards:
     return name, common
 
 
-def _rotate(_name: str, source: Folder, name: str, rotation: np.ndarray, out: Folder) -> None:
-    table = read_part(source, name)
+def _rotate(_name: str, source: Embeddings, name: str, rotation: np.ndarray, out: Folder) -> None:
+    table = source.read(name)
     write_part(out, name, table.set_column(1, "embedding", as_lists(as_rows(table["embedding"]) @ rotation)))

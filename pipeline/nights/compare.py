@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from partitioning.build.tasks import Stages
-from partitioning.embeddings import Embeddings, part_file, read_part, write_part
+from partitioning.embeddings import Embeddings, part_file, write_part
 from partitioning.graph import Graph, pack_rows
 from partitioning.ids import as_json
 from pipeline.nights.keyed import STATE, Vectors, read_state, read_vectors
@@ -34,7 +34,7 @@ class Comparison:
     def id_type(self) -> pa.DataType:
         """That of tonight's ids, unless those that are gone need a wider one."""
         nights = filter(None, [self.tonight, self.follows])
-        schemas = [read_part(night.folder, night.manifest["files"][0], ["id"]).schema for night in nights]
+        schemas = [night.read(night.manifest["files"][0], ["id"]).schema for night in nights]
         try:
             return pa.unify_schemas(schemas, promote_options="permissive")[0].type
         except pa.ArrowTypeError:

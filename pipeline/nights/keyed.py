@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from partitioning.embeddings import Embeddings, as_rows, part_file, read_part
+from partitioning.embeddings import Embeddings, as_rows, part_file
 from partitioning.graph import unpack_rows
 from partitioning.keys import KeyIndex, keys_of, shard_of
 
@@ -43,7 +43,7 @@ def _read(
     ends = np.array([-(-(at << 32) // shards) for at in (shard, shard + 1)]) - [0, 1]  # top halves of keys
     first, last = shard_of(ends.astype(np.uint64) << np.uint64(32), stored)
     for name in sorted({part_file(number) for number in range(first, last + 1)} & set(night.manifest["files"])):
-        table = read_part(night.folder, folder + name, ["id", "embedding"])
+        table = night.read(folder + name, ["id", "embedding"])
         ids, rows = table["id"].combine_chunks(), unpack(table["embedding"])
         keys = keys_of(ids)
         inside = shard_of(keys, shards) == shard

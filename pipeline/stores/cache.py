@@ -20,14 +20,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from partitioning.errors import InputError
+from partitioning.errors import InputError, SagepipeError
 from partitioning.manifest import fingerprint
 from partitioning.progress import log
+from partitioning.storage import naming_the_disk
 from pipeline.settings import CacheSettings
 
 Chunks = Iterable[dict[str, np.ndarray]]
 _INDEX = "index.json"
 _CHECKED_AT_ONCE = 1 << 25
+_TRIES = 3
 _mappings: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()  # by address
 
 
@@ -49,6 +51,9 @@ class Cache:
     def __init__(self, settings: CacheSettings) -> None:
         self.folder, self._limit = settings.cache_folder, int(settings.cache_gb * 1e9)
         self._entries, self._locks = self.folder / "arrays-1", self.folder / "locks"
+        self._make_folders()
+
+    def _make_folders(self) -> None:
         try:
             self._entries.mkdir(parents=True, exist_ok=True)
             self._locks.mkdir(exist_ok=True)
@@ -57,7 +62,18 @@ class Cache:
 
     def get(self, key: Any, size: int, build: Callable[[], Chunks]) -> dict[str, Tensor]:
         """The arrays named by a JSON `key`. If need be, `build` yields their rows, about `size` bytes in all."""
-        entry = self._entries / fingerprint(key)
+        for _ in range(_TRIES):
+            try:
+                with naming_the_disk(self.folder):
+                    return self._get(self._entries / fingerprint(key), size, build)
+            except FileNotFoundError as error:
+                if not Path(error.filename or "").is_relative_to(self.folder):
+                    raise
+                log.warning("The cache %s was deleted while it was in use, and is being filled again.", self.folder)
+                self._make_folders()
+        raise SagepipeError(f"The cache {self.folder} keeps being deleted. Set --cache-dir; the same command resumes.")
+
+    def _get(self, entry: Path, size: int, build: Callable[[], Chunks]) -> dict[str, Tensor]:
         self._evict(self._limit - size, but=entry)
         with self._lock(entry, fcntl.LOCK_EX):
             if (entry / _INDEX).exists():
@@ -100,8 +116,10 @@ def _write(entry: Path, chunks: Chunks) -> None:
     index: dict[str, dict[str, Any]] = {}
     for chunk in chunks:
         for name, rows in chunk.items():
+            mode = "r+b" if name in index else "wb"  # appending would make a deleted file anew, without its first rows
             index.setdefault(name, {"dtype": rows.dtype.str, "shape": [0, *rows.shape[1:]]})["shape"][0] += len(rows)
-            with open(entry / name, "ab") as file:
+            with open(entry / name, mode) as file:
+                file.seek(0, os.SEEK_END)
                 file.write(np.ascontiguousarray(rows).data)
     for name, described in index.items():
         described["sum"] = _checksum(_map(entry / name, described))

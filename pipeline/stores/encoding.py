@@ -15,9 +15,8 @@ from partitioning.progress import log
 from pipeline.group import Group
 from pipeline.stores.adjacency import Adjacency
 from pipeline.stores.cache import as_tensor
+from pipeline.stores.sizing import DEGREE_BUCKETS, MAX_VOCABULARY
 
-DEGREE_BUCKETS = 16
-MAX_VOCABULARY = 1000
 _COUNTED = 100_000  # the most values of a column that a worker keeps count of
 _CHUNK_VALUES = 1 << 18
 

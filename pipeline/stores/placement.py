@@ -1,11 +1,12 @@
-"""What lives on the GPU and what stays in host memory, and what to say when the GPU is full after all."""
+"""What lives on the GPU and what stays in host memory, and what to say when either is full after all."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 
 import torch
 
-from partitioning.errors import SagepipeError
+from partitioning.errors import InputError, SagepipeError
 from partitioning.progress import log
 from pipeline.worker import Worker
 
@@ -43,3 +44,7 @@ def explaining_out_of_memory(worker: Worker, others: str) -> Iterator[None]:
             f"and its features {4 * graph.nodes * graph.features / 1e9:.2f} GB in float32. {advice}{others}. "
             f"torch said: {str(error).split(' If reserved')[0]}"
         ) from None
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search("can't allocate memory|std::bad_alloc", str(error)):
+            raise
+        raise InputError(f"This machine has too little memory for these settings. Please {others}.") from error

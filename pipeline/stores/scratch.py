@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from partitioning.progress import log
+from partitioning.storage import naming_the_disk
 
 _LINE = 64
 
@@ -35,7 +36,9 @@ class Scratch:
         if not self._spilled:
             self._spilled = True
             log.info("The layers do not fit in memory, and spill to %s.", self._folder)
-        with tempfile.TemporaryFile(dir=self._folder) as file:  # it has no name, so no crash can leave it behind
+        self._folder.mkdir(parents=True, exist_ok=True)  # the cache may have been deleted
+        # The file has no name, so no crash can leave it behind.
+        with naming_the_disk(self._folder), tempfile.TemporaryFile(dir=self._folder) as file:
             if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(file.fileno(), 0, size)  # a full disk fails here, and not as a signal later
             return torch.from_numpy(np.memmap(file, np.float32, "w+", shape=shape))

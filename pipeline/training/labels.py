@@ -69,6 +69,24 @@ class Labels:
     def nodes(self, split: int) -> Tensor:
         return (self.split == split).nonzero().flatten()
 
+    def of_unseen_classes(self, nodes: Tensor) -> Tensor:
+        """Those of `nodes` whose one class the model cannot predict."""
+        return nodes[:0] if self.classes.multilabel else nodes[self.values[nodes] >= len(self.classes.names)]
+
+    def flaw_of(self, nodes: Tensor, split: str) -> str | None:
+        """Why scores on these nodes cannot tell a good model from a bad one, if they cannot."""
+        if not len(nodes):
+            return f"No {split} node has a label"
+        none = f"None of the {len(nodes):,} {split} nodes"
+        if len(self.of_unseen_classes(nodes)) == len(nodes):
+            return f"{none} has a class that a training node has"
+        if self.classes.multilabel:
+            return None if self.values[nodes].any() else f"{none} has any of the classes"
+        if (positive := self.classes.positive) is not None and len((self.values[nodes] == positive).unique()) == 1:
+            lacking = "negative" if self.values[nodes[0]] == positive else "positive"
+            return f"{none} is {lacking} (the positive class is {self.classes.names[positive]!r})"
+        return None
+
 
 def read_labels(graph: Graph, shards: range, group: Group, classes: Classes | None = None) -> Labels:
     """A collective, in which each worker reads its own `shards`. Without `classes`, the training labels define them."""

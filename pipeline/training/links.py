@@ -10,7 +10,7 @@ from torch import Tensor
 from partitioning.progress import track
 from pipeline.hashing import key_of
 from pipeline.model.sage import Sage
-from pipeline.stores.view import View, pair_hashes
+from pipeline.stores.view import View
 from pipeline.training.scores import Scores
 from pipeline.worker import Worker
 
@@ -55,7 +55,7 @@ def link_judges(worker: Worker, view: View, degrees: Tensor) -> dict[str, LinkJu
     found = [np.empty((0, 3), np.int64)]
     for shard in track(worker.shards, "hold out edges", len(worker.shards)):
         for edges in map(view.held_out_edges, worker.graph.read_edges(shard)):
-            hashes = pair_hashes(edges)
+            hashes = view.pair_hashes(edges)
             found.append(np.stack([edges.dst, edges.src, (hashes % 2).astype(np.int64)], 1)[hashes < below])
     held = worker.group.concat(torch.from_numpy(np.concatenate(found))).numpy()
     linked = degrees.nonzero().flatten().numpy()

@@ -12,7 +12,7 @@ from partitioning.errors import SagepipeError
 from partitioning.progress import log, track
 from pipeline.hashing import key_of
 from pipeline.settings import TrainSettings
-from pipeline.training.checkpoint import Checkpoint, Checkpoints
+from pipeline.training.checkpoint import Checkpoint
 from pipeline.training.scores import Scores
 from pipeline.training.step import Step
 
@@ -38,11 +38,11 @@ class Loop:
         settings: TrainSettings,
         validate: Callable[[], Scores] | None,
         metric: str,
-        checkpoints: Checkpoints,
+        save: Callable[[int, dict[str, torch.Tensor], dict[str, Any]], None],
         checkpoint_seconds: float,
     ) -> None:
         self._step, self._settings, self._validate, self._metric = step, settings, validate, metric
-        self._checkpoints, self._checkpoint_seconds = checkpoints, checkpoint_seconds
+        self._save_checkpoint, self._checkpoint_seconds = save, checkpoint_seconds
         self._learner, self._group = step.learner, step.learner.group
         self._best, self._batch_size = self._learner.snapshot(), step.learner.schedule.batch_size
         self._saved_at = time.monotonic()
@@ -52,7 +52,7 @@ class Loop:
     def run(self, checkpoint: Checkpoint | None) -> None:
         """Trains to the end, from `checkpoint` if there is one, and leaves the best epoch's weights in the network."""
         if checkpoint:
-            self._resume(*checkpoint)
+            self._resume(checkpoint.tensors, checkpoint.position)
         while not self._finished():
             self._train_epoch()
             self._close_epoch()
@@ -125,7 +125,7 @@ class Loop:
     def _save(self) -> None:
         if self._group.rank == 0:
             steps = len(self.position.epochs) * self.steps_per_epoch + self.position.step
-            self._checkpoints.save(steps, self._learner.state | {"best": self._best}, asdict(self.position))
+            self._save_checkpoint(steps, self._learner.state | {"best": self._best}, asdict(self.position))
         self._saved_at = time.monotonic()
 
     def _resume(self, tensors: dict[str, torch.Tensor], position: dict[str, Any]) -> None:

@@ -38,6 +38,8 @@ def can_capture(network: Sage, store: Store, seeds: int) -> bool:
     }
     if lacking := [need for need, met in needs.items() if not met]:
         log.info("The step runs without a CUDA graph, which would need %s.", " and ".join(lacking))
+    else:
+        log.info("The step is replayed as a CUDA graph.")
     return not lacking
 
 

@@ -66,7 +66,7 @@ class LabelJudge:
             return torch.cat([_losses(logits, targets)[:, None], classes.probabilities(logits)], 1)
         known = targets < len(classes.names)
         confidence = classes.probabilities(logits)[:, classes.positive or 0]
-        return torch.stack([_losses(logits, targets * known) * known, logits.argmax(1).float(), confidence], 1)
+        return torch.stack([_losses(logits, targets * known), logits.argmax(1).float(), confidence], 1)
 
     def score(self, observed: np.ndarray) -> Scores:
         classes, truth = self._labels.classes, self._labels.values[self.nodes].numpy()
@@ -74,4 +74,5 @@ class LabelJudge:
             scores = classification_scores(truth, classes.decide(observed[:, 1:]))
         else:
             scores = classification_scores(truth, observed[:, 1].astype(np.int64), classes.positive, observed[:, 2])
-        return scores | {"loss": float(observed[:, 0].mean(dtype=np.float64))}
+        losses = observed[:, 0] if classes.multilabel else observed[truth < len(classes.names), 0]
+        return scores | {"loss": float(losses.mean(dtype=np.float64)) if len(losses) else None}

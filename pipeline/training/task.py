@@ -3,10 +3,12 @@
 import functools
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from partitioning.errors import InputError
 from partitioning.graph import TEST, VAL
+from partitioning.progress import log
 from pipeline.settings import TrainSettings
 from pipeline.stores.adjacency import load_adjacency
 from pipeline.stores.view import View
@@ -18,6 +20,7 @@ from pipeline.training.unsupervised import Both, PaperLoss, SoftmaxLoss
 from pipeline.worker import Worker
 
 _MOST_VALIDATED = 200_000  # nodes after each epoch; the final scores are of all
+_NO_EARLY_STOPPING = "the last epoch's weights are kept. See --epochs."
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ def plan_task(worker: Worker, settings: TrainSettings) -> Task:
         split = worker.everywhere("split")
         hidden = ((split == VAL) | (split == TEST)).numpy()
     if name == "unsupervised":
-        return _without_labels(worker, settings, View(hidden, hold_out=True))
+        return _without_labels(worker, settings, View(hidden, worker.everywhere("key").numpy().astype(np.uint32)))
     if not graph.labelled:
         raise InputError(
             f"--objective {name} needs labels, and {graph.folder} has none. Partition it with --label-column, or use "
@@ -67,8 +70,17 @@ def _with_labels(worker: Worker, settings: TrainSettings, view: View, name: str)
     splits = {"val": labels.nodes(VAL), "test": labels.nodes(TEST)}
     judge = functools.partial(LabelJudge, labels, device=worker.device)
     judges: dict[str, Judge] = {name: judge(nodes) for name, nodes in splits.items() if len(nodes)}
-    val = splits["val"]
-    epoch_judge = judge(val[:: -(-len(val) // _MOST_VALIDATED)].contiguous()) if len(val) else None
+    val = splits["val"][:: max(-(-len(splits["val"]) // _MOST_VALIDATED), 1)].contiguous()
+    if flaw := labels.flaw_of(val, "validation"):
+        log.warning("%s, so %s", flaw, _NO_EARLY_STOPPING)
+    epoch_judge = None if flaw else judge(val)
+    if len(splits["test"]) and (flaw := labels.flaw_of(splits["test"], "test")):
+        log.warning("%s, so the test scores say little.", flaw)
+    if unseen := len(labels.of_unseen_classes(torch.cat(list(splits.values())))):
+        log.warning(
+            f"{unseen:,} validation and test nodes have a class that no training node has. They count as wrong, and "
+            "the loss is that of the others."
+        )
     supervised = Supervised(labels, settings.class_weight == "balanced", worker.device)
     objective: Objective = supervised
     if name == "both":
@@ -83,6 +95,8 @@ def _without_labels(worker: Worker, settings: TrainSettings, view: View) -> Task
         raise InputError("--class-weight needs labels to learn from, and the objective is unsupervised. Leave it out.")
     degrees = _degrees(worker, view)
     judges: dict[str, Judge] = {**link_judges(worker, view, degrees)}
+    if "val" not in judges:
+        log.warning("There are too few edges to hold any out, so %s", _NO_EARLY_STOPPING)
     return Task("unsupervised", _walks(worker, settings, degrees), view, view, judges, judges.get("val"), metric)
 
 
