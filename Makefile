@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-gpu test-cluster test-rest lint
+.PHONY: install demo test test-gpu test-cluster test-rest test-lowest lint
 
 install: .venv/.installed
 
@@ -24,8 +24,16 @@ lint: install
 .venv/seaweedfs: | install
 	if command -v micromamba; then micromamba create -q -y -p $(CURDIR)/$@ -c conda-forge seaweedfs=4.18; fi
 
-test: lint .venv/seaweedfs
-	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 test-rest test-cluster test-gpu
+# Azure's emulator. Without npm, its test is skipped.
+.venv/azurite: | install
+	if command -v npm; then npm install --silent --no-audit --no-fund --prefix $@ azurite@3.37.0; fi
+
+test: lint .venv/seaweedfs .venv/azurite
+	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 test-rest test-cluster test-gpu test-lowest
+
+# A short job on the oldest Python and libraries that pyproject.toml admits. It needs micromamba.
+test-lowest: install
+	$(BIN)/python -m tests.lowest .venv/lowest
 
 # On this machine's GPUs. With none, on a stand-in device, which needs a C++ compiler.
 test-gpu: install

@@ -59,7 +59,11 @@ def test_every_command_parses_and_no_pod_is_root():
     names = ["RunRequest", "SubmitRequest", "DatasetRequest", "NightlyRequest"]
     assert [type(request).__name__ for request in requests] == names
     assert all(part["securityContext"]["runAsNonRoot"] for part in parts if "containers" in part)
-    assert load("kuberay/nightly.yaml")["spec"]["concurrencyPolicy"] == "Forbid"
+    cron = load("kuberay/nightly.yaml")["spec"]
+    assert cron["concurrencyPolicy"] == "Forbid"
+    # The job outlives Kubernetes' retries, and is gone before the next night starts.
+    retries_end, job_ends = cron["jobTemplate"]["spec"]["activeDeadlineSeconds"], requests[1].deadline_seconds
+    assert retries_end < job_ends < 24 * 3600 - cron["startingDeadlineSeconds"]
 
 
 def test_the_images_copy_what_exists_and_end_as_a_user():

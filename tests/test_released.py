@@ -42,6 +42,21 @@ def test_a_root_takes_another_night(old, tmp_path):
     assert (night["follows"], night["changes"]) == ("2026-01-01", {"new": 0, "moved": 0, "gone": 0})
 
 
+@pytest.mark.parametrize(
+    ("folder", "file"),
+    [
+        ("graph", "edges/shard-00000.parquet"),
+        ("model", "model.safetensors"),
+        ("root", "date=2026-01-01/part-00000.parquet"),
+    ],
+)
+def test_verify_passes_it_and_finds_a_cut_off_file(old, folder, file):
+    sagepipe.info(old / folder, verify=True)
+    (old / folder / file).write_bytes((old / folder / file).read_bytes()[:-9])
+    with pytest.raises(sagepipe.InputError, match=file):
+        sagepipe.info(old / folder, verify=True)
+
+
 def test_a_model_made_with_a_dgl_layer_gives_the_embeddings_that_it_gave(tmp_path):
     old = Path(__file__).parent / "released" / "version-2"
     sagepipe.embed(graph=old / "graph", model=old / "layer-model", out=tmp_path, layer="dgl.nn:GATConv")

@@ -1,5 +1,6 @@
 """Processes and hosts are killed at random moments. `pytest --full -s tests/cluster/test_recovery.py` kills twenty."""
 
+import glob
 import json
 import random
 import signal
@@ -67,7 +68,8 @@ class Drill:
     def progress(self, job, out):
         if job == "train":
             return max((int(path.name[5:17]) for path in (out / job).glob("_checkpoints/step-*")), default=0)
-        return len(list((out / job).glob("*/shard-*" if job == "partition" else "part-*")))
+        pattern = "_work/*/out/" + ("[ne]*/shard-*" if job == "partition" else "part-*")
+        return len({path.split("/out/")[1] for path in glob.glob(pattern, root_dir=out / job)})
 
     def await_moment(self, driver, job, out):
         goal = self.progress(job, out) + self.random.randint(*{"train": (40, 120), "embed": (1, 30)}.get(job, (1, 150)))

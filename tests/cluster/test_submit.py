@@ -76,12 +76,25 @@ def test_the_reddit_sequence(network, tmp_path, full):
     assert "did not provide 1 worker with 1 CPU and a GPU within 1 s" in late
     assert "and 0 GPUs" in late
     unshared = submit(network, "--", "partition", *tables, "--out", f"{network.home}/graph", status=2).stderr
-    assert f"does not see {network.home}/graph/_job.json" in unshared
+    assert f"does not see {network.home}/graph/_work/" in unshared
 
     submit(network, "--job-id", "waits", "--detach", *on_gpus)
     wait_for(lambda: "Starting 1 worker" in submit(network, "--job-id", "waits", "--logs").stdout, "its start")
     assert submit(network, "--job-id", "waits", "--status").stdout == "job waits: running\n"
     assert submit(network, "--job-id", "waits", "--stop").stdout == "job waits: stopped\n"
+
+
+def test_a_job_ends_itself_at_its_deadline_and_a_rerun_has_only_its_own_output(network):
+    edges = f"{network.home}/edges"
+    network.laptop.run("touch", edges).check_returncode()
+    job = "--job-id", "again", "--deadline-seconds", 8, "--", "info", edges
+    assert "exists only where" in submit(network, *job, status=2).stderr
+    network.head.run(
+        "sh", "-c", f"mkdir {edges} && mkfifo {edges}/_manifest.json"
+    ).check_returncode()  # reading it hangs
+    hung = submit(network, *job, status=1).stderr
+    assert "Job again failed: its deadline has passed" in hung
+    assert "exists only where" not in hung + submit(network, "--job-id", "again", "--logs").stdout
 
 
 def test_paths_of_the_laptop_and_a_wrong_token_are_refused(network):

@@ -56,7 +56,7 @@ def test_a_range_of_workers_in_yaml_is_no_number_in_base_60(tmp_path):
 )
 def test_the_gpus_that_training_gains_from(tmp_path, settings, memory, useful):
     graph, request = Graph.open(str(Sample().partition(tmp_path))), Training(**settings)
-    assert TrainOrder(graph, None, request, "", 0, None, False, True).useful_gpus(request, memory) == useful
+    assert TrainOrder(graph, None, request, "", 0, None, False, True, None).useful_gpus(request, memory) == useful
 
 
 @pytest.fixture

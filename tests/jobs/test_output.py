@@ -44,9 +44,9 @@ def test_a_job_that_was_cut_off_resumes(command, tables, monkeypatch):
         patch.setattr(partition, "_write_edges", interrupt)
         assert command("partition", *tables, "--out", "out").returncode == 1
     assert command("info", "out").returncode == 2
-    before = snapshot("out/nodes")
+    before = sorted(snapshot(next(Path("out").glob("_work/*/out/nodes"))).values())
     assert command("partition", *tables, "--out", "out").returncode == 0
-    assert snapshot("out/nodes") == before != {}
+    assert sorted(snapshot("out/nodes").values()) == before != []
     assert Folder("out").names() == ["_job.json", "_manifest.json", "edges", "nodes"]
 
 

@@ -1,6 +1,7 @@
 """Joined tables, categories, awkward labels and splits, the profile, and what breaks on disk."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -96,6 +97,7 @@ def test_a_class_of_test_nodes_only_and_no_validation_nodes(tmp_path):
     nodes["split"][nodes["split"] == "val"] = "train"
     nodes["label"] = np.where(nodes["split"] == "test", 9, nodes["label"])
     result = sagepipe.run(**write_tables(tmp_path, nodes, edges), out=tmp_path / "out", dim=16)["train"]
+    assert result["test"]["loss"] is None
     assert (result["val"], result["test"]["micro_f1"], result["best_epoch"]) == (None, 0, len(result["losses"]))
 
 
@@ -124,19 +126,38 @@ def test_limits(tmp_path, nodes, message):
 
 
 @pytest.mark.parametrize(
-    ("options", "status", "message"), [("size=48k", 1, "The disk is full"), ("ro", 2, "Read-only")]
+    ("options", "flag", "status", "message"),
+    [
+        ("size=48k", "--out", 1, "is full at .*mounted at .*/disk[.]"),
+        ("size=8k", "--cache-dir", 1, "mounted at .*/disk[.]"),
+        ("ro", "--out", 2, "Read-only"),
+    ],
 )
-def test_a_full_disk_and_a_read_only_one(tables, options, status, message):
+def test_a_full_disk_and_a_read_only_one(tables, options, flag, status, message):
     if not shutil.which("unshare") or subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
         pytest.skip("a mount of its own needs root and util-linux")
     Path("disk").mkdir()
     mounted = "unshare", "--mount", "sh", "-c", f'mount -t tmpfs -o {options} none disk && exec "$@"', "sh"
     result = subprocess.run(
-        [*mounted, sys.executable, "-m", "sagepipe", "partition", *tables, "--out", "disk/g"],
+        [
+            *mounted,
+            sys.executable,
+            "-m",
+            "sagepipe",
+            "run",
+            *tables,
+            flag,
+            "disk/g",
+            *["--out", "g"] * (flag != "--out"),
+        ],
         capture_output=True,
         text=True,
     )
-    assert (result.returncode, message in result.stderr, "Traceback" in result.stderr) == (status, True, False)
+    assert (result.returncode, bool(re.search(message, result.stderr)), "Traceback" in result.stderr) == (
+        status,
+        True,
+        False,
+    )
 
 
 def flip_a_byte(path):
@@ -152,9 +173,9 @@ def make_newer(path):
 @pytest.mark.parametrize(
     ("name", "damage", "message"),
     [
-        ("graph/nodes/shard-00001.parquet", flip_a_byte, "graph is damaged"),
-        ("graph/edges/shard-00001.parquet", Path.unlink, "graph is damaged"),
-        ("model/model.safetensors", flip_a_byte, "damaged or another model's"),
+        ("graph/nodes/shard-00001.parquet", flip_a_byte, "shard-00001.parquet is "),
+        ("graph/edges/shard-00001.parquet", Path.unlink, "shard-00001.parquet is missing"),
+        ("model/model.safetensors", flip_a_byte, "model.safetensors is damaged"),
         ("model/_manifest.json", flip_a_byte, "damaged"),
         ("graph/_manifest.json", make_newer, "Upgrade sagepipe"),
         ("model/_manifest.json", make_newer, "Upgrade sagepipe"),

@@ -11,6 +11,7 @@ from jobs.lease import Lease
 from partitioning.storage import Folder
 from pipeline.training.checkpoint import Checkpoints
 from tests.graphs import cli, communities, read_embeddings, write_tables
+from tests.s3 import KEEPER
 
 SETTINGS = {"epochs": 3, "dim": 16, "parts": 2, "device": "cpu"}
 
@@ -44,6 +45,16 @@ def test_the_whole_job(remote, tmp_path):
     assert_as_local(remote, tmp_path)
     with Lease(out / "other", 60), pytest.raises(sagepipe.BusyError):
         sagepipe.train(graph=f"{out}/graph", out=f"{out}/other")
+
+
+def test_a_role_that_may_not_delete_makes_an_output_but_replaces_none(remote, s3):
+    keys = {"AWS_ACCESS_KEY_ID": KEEPER["accessKey"], "AWS_SECRET_ACCESS_KEY": KEEPER["secretKey"]}
+    line = "partition", "--nodes", remote["nodes"], "--edges", remote["edges"], "--out"
+    assert [cli(*line, f"{s3}/new", env=keys).returncode for _ in range(2)] == [0, 0]
+    sagepipe.partition(**remote)
+    refused = cli(*line, remote["out"], "--parts", 2, "--overwrite", env=keys)
+    assert (refused.returncode, "Deleting was refused" in refused.stderr) == (2, True), refused.stderr
+    assert sagepipe.info(remote["out"], verify=True)["parts"] == 8
 
 
 def test_a_server_that_goes_away_for_a_while(remote, s3_server, tmp_path, monkeypatch, capfd):

@@ -1,5 +1,6 @@
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -111,3 +112,41 @@ def test_a_night_in_the_future_does_not_freeze_the_root_in_silence(lake):
         sagepipe.nightly(**common)
     shutil.rmtree(lake.root / "date=2962-01-01")
     assert not sagepipe.nightly(**common)["backfill"]
+
+
+def test_a_damaged_night_is_never_reused_and_can_be_made_again(lake):
+    part = Path(lake.night(1)["path"], "part-00003.parquet")
+    whole = part.read_bytes()
+    part.write_bytes(whole[:-100])
+    with pytest.raises(sagepipe.InputError, match=r"part-00003\.parquet is damaged.*--date 2026-03-01"):
+        lake.night(2)
+    lake.night(1)
+    assert Path(lake.night(2)["path"], part.name).read_bytes() == whole
+
+
+@pytest.mark.parametrize(
+    ("name", "error"), [("_job.json", sagepipe.HeldBackError), ("_manifest.json", sagepipe.InputError)]
+)
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("")], ids=["deleted", "emptied"])
+def test_no_damage_to_the_last_night_turns_the_checks_off(lake, name, error, damage):
+    damage(Path(lake.night(1)["path"], name))
+    lake.edges = {end: column[:300] for end, column in lake.edges.items()}
+    lake.write()
+    with pytest.raises(error, match=r"edge_change|_manifest\.json"):
+        lake.night(2)
+    assert (lake.latest(), lake.days()) == (1, [1])
+
+
+def test_a_damaged_pointer_is_named_and_written_anew(lake):
+    lake.night(1)
+    (lake.root / "_latest.json").write_text('{"date": "2026-')
+    with pytest.raises(sagepipe.InputError, match=r"_latest\.json is cut off"):
+        sagepipe.similar(0, embeddings=lake.root)
+    lake.night(1)
+    assert lake.latest() == 1
+
+
+def test_a_label_that_a_night_does_not_use_cannot_stop_it(lake):
+    lake.nodes["label"][:5] = -1
+    lake.write()
+    assert lake.night(1)["status"] == "passed"

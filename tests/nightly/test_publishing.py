@@ -1,5 +1,7 @@
 """What readers of a root can see, whatever becomes of a run."""
 
+import functools
+import itertools
 import json
 import os
 import random
@@ -8,17 +10,21 @@ import subprocess
 import sys
 import time
 
+import duckdb
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
 import sagepipe
 from jobs.lease import Lease
+from jobs.nightly import making
+from jobs.nightly import night as night_module
 from jobs.nightly.root import Root, open_embeddings
+from partitioning.build.plan import Plan
 from partitioning.embeddings import as_rows
-from partitioning.storage import Folder
+from partitioning.storage import Folder, is_local
 from tests.cluster.hosts import wait_for
-from tests.graphs import read_embeddings
+from tests.schedule import Run, schedule_storage
 
 
 def test_again_unchanged_backfilled_and_replaced(lake):
@@ -26,6 +32,7 @@ def test_again_unchanged_backfilled_and_replaced(lake):
     assert (first["nodes"], first["dim"], first["changes"]) == (600, 16, {"new": 600, "moved": 0, "gone": 0})
     assert json.loads((lake.root / "_latest.json").read_text())["path"] == first["path"]
     assert lake.night(5) | {"seconds": 0} == first | {"seconds": 0}
+    assert len(duckdb.read_parquet(f"{first['path']}/*.parquet")) == len(pq.read_table(first["path"])) == 600
 
     same = lake.night(6)
     assert os.path.samefile(*(f"{night['path']}/part-00000.parquet" for night in (first, same)))
@@ -68,7 +75,7 @@ def test_a_second_run_is_refused_and_a_paused_one_cannot_publish(lake):
     lake.change()
     paused = start(lake, lake.root, 2, "--lock-seconds", 2)
     try:
-        wait_for(lambda: any(lake.root.glob("_work/*/graph/_manifest.json")), "partitioning", pause=0.005)
+        wait_for(lambda: any(lake.root.glob("_work/*/graph/edges")), "partitioning", pause=0.005)
         paused.send_signal(signal.SIGSTOP)
         with pytest.raises(sagepipe.BusyError):
             lake.night(3)
@@ -81,11 +88,10 @@ def test_a_second_run_is_refused_and_a_paused_one_cannot_publish(lake):
 
 
 def test_a_pause_just_after_the_check_cannot_move_the_pointer(tmp_path, monkeypatch):
-    with Lease(Folder(tmp_path), 60) as stale:
+    with pytest.raises(sagepipe.BusyError), Lease(Folder(tmp_path), 60) as stale:
         monkeypatch.setattr(Lease, "_refuse_if_held", lambda *_: None)
-        monkeypatch.setattr(stale, "check", lambda: Lease(Folder(tmp_path), 60).__enter__().__exit__())
-        with pytest.raises(FileNotFoundError):
-            stale.replace("_latest.json", b"{}")
+        monkeypatch.setattr(stale, "check", lambda: Lease(Folder(tmp_path), 60).__enter__().__exit__(None, None, None))
+        stale.write("_latest.json", b"{}")
     assert not (tmp_path / "_latest.json").exists()
 
 
@@ -95,56 +101,55 @@ def whole(embeddings):
     return np.concatenate([as_rows(batch["embedding"]) for batch in batches])[order]
 
 
-KILLED_AT_A_WRITE = """
-import itertools, os, signal, sys
-from partitioning.storage import Folder
-import sagepipe
+@pytest.fixture(params=["local", "s3"])
+def roots(lake, trained, request, monkeypatch):
+    """Gives new roots, each with the nights 1 and 2 of a small graph, where the test schedules the runs."""
+    base = Folder(lake.folder / "roots" if request.param == "local" else request.getfixturevalue("s3"))
+    monkeypatch.setattr(night_module, "write_report", lambda *_: None)
+    monkeypatch.setattr(Plan, "shards", 1)
+    monkeypatch.setattr(making, "PartitionSettings", functools.partial(making.PartitionSettings, parts=1))
+    for day in (1, 2):
+        lake.night(day, root=(base / "first").url)
+    files = (base / "first").files()
+    schedule_storage(monkeypatch, request.param == "local")
 
-count, fatal = itertools.count(1), int(sys.argv.pop(1))
+    def copies():
+        for number in itertools.count():
+            for name in files:
+                (base / "first").copy(name, base / str(number))
+            yield base / str(number)
 
-def mortal(function):
-    def call(*args):
-        if next(count) == fatal:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return function(*args)
-    return call
-
-os.rename, os.replace = mortal(os.rename), mortal(os.replace)
-Folder.writing, Folder.copy, Folder.remove = map(mortal, [Folder.writing, Folder.copy, Folder.remove])
-try:
-    sagepipe.main()
-finally:
-    print(next(count))
-"""
+    return copies()
 
 
-@pytest.mark.parametrize("store", ["local", "s3"])
-def test_killed_at_random_moments(lake, request, full, store):
-    """A moment is one of the run's changes to the store. Half are among the last, which publish and prune."""
-    root = lake.root if store == "local" else request.getfixturevalue("s3")
+def assert_whole(root, expected):
+    """Readers find only whole nights, by the pointer or by their manifests."""
+    assert sagepipe.info(root.url, verify=True)["nights"]
+    np.testing.assert_array_equal(whole(open_embeddings(root)), expected)
+    if is_local(root.url):
+        assert len(pq.read_table(root.url)) == 600 * len(Root(root).nights())
 
-    def run(day, fatal):
-        lake.change()
-        flags = "--nodes", lake.tables["nodes"], "--edges", lake.tables["edges"], "--model", lake.model, "--root", root
-        flags += "--date", f"2026-03-{day:02}", "--keep", 1
-        return subprocess.run(
-            [sys.executable, "-c", KILLED_AT_A_WRITE, *map(str, (fatal, "nightly", *flags))], capture_output=True
-        )
 
-    lake.night(1, root=root)
-    changes, moments = int(run(2, 0).stdout.split()[-1]), random.Random(0)
-    for day in range(3, 13 if full else 5):
-        late = changes - (12 if store == "local" else 65)
-        assert run(day, moments.randrange(late if day % 2 else 1, changes - 1)).returncode == -signal.SIGKILL
-        assert whole(open_embeddings(Folder(root))).shape == (600, 16)
-        if store == "local":
-            assert len(pq.read_table(root)) == 600 * len(lake.days())
-        assert lake.night(day, root=root, keep=1)["follows"] == f"2026-03-{day - 1:02}"
-        assert Root(Folder(root)).nights() == [f"2026-03-{day:02}"]
-        assert {name.split("/")[0] for name in Folder(root).files()} == {
-            f"date=2026-03-{day:02}",
-            "_latest.json",
-            "_metrics.jsonl",
-        }
-        unbroken = lake.night(day, root=lake.folder / "unbroken")["path"]
-        np.testing.assert_array_equal(whole(open_embeddings(Folder(root))), read_embeddings(unbroken)[1])
+@pytest.mark.parametrize("fate", ["killed", "paused"])
+@pytest.mark.parametrize("day", [2, 3], ids=["replacing a night", "adding one"])
+def test_a_run_that_stops_at_any_call_to_storage(lake, roots, full, day, fate):
+    def start(root, day, **settings):
+        return Run(lambda: lake.night(day, root=root.url, keep=2, quiet=True, **settings))
+
+    calls = start(root := next(roots), day, overwrite=True).advance().calls
+    expected, local = whole(open_embeddings(root)), is_local(root.url)
+    tried = (calls if local else 40) if full else (6 if local else 1)
+    for moment in random.Random(fate).sample(range(calls // 10, calls), min(tried, calls - calls // 10)):
+        stopped = start(root := next(roots), day, overwrite=True).advance(moment)
+        if fate == "killed":
+            stopped.kill()
+        assert_whole(root, expected)
+        follows = start(root, 4).advance().result["follows"]
+        assert follows in ("2026-03-02", f"2026-03-{day:02}")
+        holds = not stopped.ended and moment > 20
+        stopped.advance()
+        assert_whole(root, expected)
+        if holds or fate == "killed":
+            assert Root(root).nights() == [follows, "2026-03-04"]
+            kept = {name.split("/")[0] for name in root.files()}
+            assert kept == {f"date={follows}", "date=2026-03-04", "_latest.json", "_metrics.jsonl"}

@@ -10,8 +10,8 @@ from scipy.linalg import orthogonal_procrustes
 import sagepipe
 from benchmarks.nights import downstream_scores, live_a_week
 from partitioning.build import plan
-from tests.graphs import read_embeddings, shared
-from tests.pipeline.helpers import manifest, train, weights
+from tests.graphs import communities, read_embeddings, shared, write_tables
+from tests.pipeline.helpers import QUICK, manifest, train, weights
 
 
 def replay(index, night, threshold):
@@ -90,5 +90,20 @@ def test_init_from_goes_on_from_the_weights_in_their_shape(trained, tmp_path):
     sagepipe.train(**common, out=tmp_path / "model", learning_rate=1e-9)
     for name, tensor in weights(trained / "model").items():
         np.testing.assert_allclose(weights(tmp_path / "model")[name], tensor, atol=1e-6)
-    with pytest.raises(sagepipe.InputError, match="has --dim 16, not 32"):
-        sagepipe.train(**common, out=tmp_path / "other", dim=32)
+    with pytest.raises(sagepipe.InputError, match="has --dim 16, not 256"):  # the default, but it was asked for
+        sagepipe.train(**common, out=tmp_path / "other", dim=256)
+    sagepipe.train(**common, out=tmp_path / "few", fanouts="2,2")
+    sagepipe.train(**common | {"init_from": tmp_path / "few"}, out=tmp_path / "many", fanouts="25,10")
+    assert manifest(tmp_path / "many")["settings"]["fanouts"] == [25, 10]
+
+
+def test_a_column_that_was_given_by_position_is_remembered_by_name(tmp_path):
+    nodes, edges = communities()
+    columns = {"id": nodes["id"], "a": nodes["features"][:, 0], "b": nodes["features"][:, 1], "label": nodes["label"]}
+    sagepipe.run(**write_tables(tmp_path, columns, edges), out=tmp_path / "out", feature_columns="2,3", **QUICK)
+    swapped = write_tables(tmp_path, {name: columns[name] for name in ("id", "b", "a")}, edges)
+    night = sagepipe.nightly(**swapped, model=tmp_path / "out/model", root=tmp_path / "root")
+    np.testing.assert_array_equal(read_embeddings(night["path"])[1], read_embeddings(tmp_path / "out/embeddings")[1])
+    sagepipe.partition(**swapped, out=tmp_path / "graph", feature_columns="2,3")
+    with pytest.raises(sagepipe.InputError, match="column 2 was 'a' in training, and is 'b'"):
+        sagepipe.embed(graph=tmp_path / "graph", model=tmp_path / "out/model", out=tmp_path / "e")

@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -67,3 +68,16 @@ def test_a_build_that_fails_leaves_no_entry(tmp_path):
         cache.get("a", ROWS.nbytes, build)
     assert not list(tmp_path.rglob("rows"))
     assert built(cache, "a")
+
+
+@pytest.mark.parametrize("pattern", ["*", "*/*/rows"], ids=["all of it", "one file"])
+def test_a_cache_that_is_deleted_in_mid_build_is_filled_again(tmp_path, pattern):
+    patterns = [pattern]
+
+    def build():
+        yield {"rows": ROWS[:10]}
+        for path in tmp_path.glob(patterns.pop()) if patterns else ():
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        yield {"rows": ROWS[10:]}
+
+    np.testing.assert_array_equal(Cache(CacheSettings(cache_dir=tmp_path)).get("a", ROWS.nbytes, build)["rows"], ROWS)

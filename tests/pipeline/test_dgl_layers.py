@@ -1,5 +1,6 @@
 """--layer trains DGL's layers and the user's own, and `to_dgl` hands any model back as such layers."""
 
+import inspect
 import json
 import sys
 
@@ -164,18 +165,32 @@ def test_a_module_in_the_working_directory_through_run_nightly_and_submit(tmp_pa
     np.testing.assert_allclose(read_embeddings(night["path"])[1], read_embeddings("out/embeddings")[1], atol=1e-5)
     sagepipe.train(graph="out/graph", out="next", init_from="out/model", layer="my_layers:Mixer", epochs=1)
     assert manifest(tmp_path / "next")["settings"]["layer_options"] == {"dropout": 0.5}
-    with Submission.of(["train", "--graph", "s3://a/g", "--out", "s3://a/m", "--config", "c.yaml"]).packed() as job:
+    with Submission.of(["train", "--graph", "s3://a/g", "--out", "s3://a/m", "--config", "c.yaml"]).packed(
+        "", None
+    ) as job:
         assert "Mixer" in (tmp_path / job["runtime_env"]["working_dir"] / "my_layers.py").read_text()
+
+
+def test_a_layer_that_was_edited_is_warned_of_and_resumes_no_checkpoint(graph, tmp_path, monkeypatch, said):
+    job = {"layer": "tests.pipeline.own_layers:Mixer"}
+    train(graph, tmp_path / "model", **job)
+    train_until_its_first_checkpoint(graph, tmp_path / "cut-off", **job)
+    monkeypatch.setattr(inspect, "getsource", lambda _: "edited")
+    train(graph, tmp_path / "model", **job)
+    embed(graph, tmp_path / "model", tmp_path / "embeddings", **job)
+    train(graph, tmp_path / "cut-off", **job)
+    assert (said.text.count("has changed since"), "Resuming" in said.text) == (2, False)
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"layer": "SAGEConv"}, "a module and a class"),
+        ({"layer": torch.nn.Linear}, "its name, 'torch.nn.modules.linear:Linear'"),
         ({"layer": "no_such_module:Layer"}, "cannot be imported.*no_such_module"),
-        ({"layer": "dgl.nn:SageConv"}, "cannot be imported.*SageConv"),
+        ({"layer": "dgl.nn:SageConv"}, "is not in its module.*SageConv"),
         ({"layer": "os:system"}, "not a subclass of torch.nn.Module"),
-        ({"layer": "dgl.nn:SAGEConv"}, "cannot be built.*aggregator_type"),
+        ({"layer": "dgl.nn:SAGEConv"}, "cannot be built.*--layer-options.*aggregator_type"),
         ({"layer": "torch.nn:Linear"}, "fails when called"),
         ({"layer": "tests.pipeline.own_layers:TooWide"}, r"gave the shape \(4, 512\)"),
         ({"layer": "dgl.nn:GraphConv"}, "depends on the other nodes.*norm: right"),

@@ -13,10 +13,12 @@ from pipeline.sampling.dgl_sampler import DglSampler
 from pipeline.sampling.keyed import KeyedSampler
 from pipeline.sampling.keys import Keys
 from pipeline.sampling.walks import walk_ends
-from pipeline.settings import TrainSettings
+from pipeline.settings import TrainSettings, WorkerSettings
 from pipeline.stores.view import View
 from pipeline.training.links import LinkJudge
+from pipeline.training.task import plan_task
 from pipeline.training.unsupervised import PaperLoss, SoftmaxLoss
+from pipeline.worker import Worker
 from tests.gang import on_gang
 from tests.graphs import write_tables
 from tests.pipeline.helpers import Sample, assert_same_weights, embed, manifest, store_of, train, weights
@@ -82,7 +84,8 @@ def test_a_graph_with_no_labels_is_judged_on_held_out_edges(tmp_path):
 
 
 def test_sampling_sees_neither_direction_of_a_held_out_edge(graph):
-    opened, view = Graph.open(str(graph)), View(hold_out=True)
+    opened = Graph.open(str(graph))
+    view = View(None, opened.read_column(opened.shards, "key").to_numpy().astype(np.uint32))
     pieces = [edges for shard in opened.shards for edges in opened.read_edges(shard)]
     seen, held = (
         {pair for edges in map(select, pieces) for pair in zip(edges.dst, edges.src, strict=True)}
@@ -91,6 +94,19 @@ def test_sampling_sees_neither_direction_of_a_held_out_edge(graph):
     assert len(seen) + len(held) == opened.edges
     assert 0.03 < len(held) / opened.edges < 0.07
     assert not seen & (held | {(src, dst) for dst, src in held})
+
+
+def test_the_same_edges_are_held_out_of_a_graph_that_has_grown(tmp_path):
+    def held_out(sample, folder):
+        graph = Graph.open(str(sample.partition(folder)))
+        task = plan_task(Worker.join(graph, WorkerSettings(device="cpu"), 16), TrainSettings(objective="unsupervised"))
+        ids = graph.read_column(graph.shards, "id").to_numpy()
+        held = [task.view.held_out_edges(edges) for shard in graph.shards for edges in graph.read_edges(shard)]
+        return {pair for edges in held for pair in zip(ids[edges.src], ids[edges.dst], strict=True)}
+
+    today, tomorrow = Sample(), Sample(nodes=330)
+    tomorrow.src, tomorrow.dst = today.src, today.dst
+    assert held_out(today, tmp_path / "a") == held_out(tomorrow, tmp_path / "b") != set()
 
 
 def test_link_scores_are_those_of_a_brute_force():

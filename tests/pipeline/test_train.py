@@ -5,9 +5,21 @@ import pytest
 import torch
 
 import sagepipe
+from pipeline.stores.features import Scaler
 from pipeline.training.checkpoint import Checkpoints
 from tests.gang import on_gang
-from tests.pipeline.helpers import Sample, assert_same_weights, embed, manifest, on, train, weights
+from tests.graphs import communities, write_tables
+from tests.pipeline.helpers import (
+    QUICK,
+    Sample,
+    assert_same_weights,
+    embed,
+    manifest,
+    on,
+    train,
+    train_until_its_first_checkpoint,
+    weights,
+)
 
 samplers = pytest.mark.parametrize("sampler", ["dgl", "keyed"])
 
@@ -144,3 +156,39 @@ def test_a_resumed_run_ends_as_an_unbroken_one(graph, tmp_path, said, sampler, s
     assert train(graph, out, **settings)["losses"] == unbroken["losses"]
     assert f"Resuming at {place}." in said.text
     assert_same_weights(out, tmp_path / "unbroken")
+
+
+def test_a_resumed_run_scales_its_input_as_it_did(graph, tmp_path, monkeypatch):
+    train(graph, tmp_path / "unbroken")
+    train_until_its_first_checkpoint(graph, tmp_path / "resumed")
+    monkeypatch.delattr(Scaler, "fit")
+    train(graph, tmp_path / "resumed")
+    assert_same_weights(tmp_path / "resumed", tmp_path / "unbroken")
+
+
+def test_the_loss_leaves_out_classes_that_training_never_saw(tmp_path, said):
+    sample, losses = Sample(), []
+    others = (sample.split != "train") & (np.arange(300) < 150)
+    for name, value in {"unseen": 7, "unlabelled": None}.items():
+        sample.labels = np.where(others, value, sample.labels)
+        losses.append(train(sample.partition(tmp_path / name), tmp_path / name / "model", epochs=1)["val"]["loss"])
+    assert losses[0] == pytest.approx(losses[1])
+    assert f"{others.sum()} validation and test nodes have a class that no training node has" in said.text
+
+
+@pytest.mark.parametrize(("label", "lacking"), [(0, "positive"), (1, "negative")])
+def test_a_validation_split_of_one_class_is_named_and_picks_no_epoch(tmp_path, said, label, lacking):
+    sample = Sample(classes=2)
+    sample.labels[sample.split == "val"] = label
+    result = train(sample.partition(tmp_path), tmp_path / "model", epochs=None, batch_size=16)
+    assert result["best_epoch"] == len(result["losses"]) == 10
+    assert said.text.index(f"validation nodes is {lacking}") < said.text.index("Epoch 1:")
+
+
+def test_the_choice_of_a_store_counts_the_width_of_categories(tmp_path, said):
+    nodes, edges = communities(nodes=2000)
+    tables = write_tables(tmp_path, nodes | {"city": nodes["id"] % 500}, edges)
+    for name, columns in {"narrow": "", "wide": "city"}.items():
+        said.clear()
+        sagepipe.run(**tables, out=tmp_path / name, categorical_columns=columns, memory_gb=0.003, **QUICK)
+        assert said.text.count("The graph and its layers take") == 2 * bool(columns)
