@@ -65,14 +65,15 @@ class Work:
         return manifest if self.job() and not damaged else None
 
     def publish(self, lease: Lease, manifest: dict[str, Any], ours: Sequence[str], to: str = "") -> None:
-        """Copies the sealed result to the output, or its folder `to`. Other files that match `ours` are removed."""
+        """Copies the sealed result to the output, or its folder `to`. The files there that match `ours` go first."""
         target, names, at = lease.out / to, list(manifest["contents"]), f"{to}/" * bool(to)
         if to and lease.swap_folder(self.staged, [CLAIM, *names, MANIFEST], to):
             return
         if is_finished(target):
             lease.remove(at + MANIFEST)
         lease.copy(self.staged, [CLAIM], to)
-        lease.remove(*(at + name for name in set(matching(target, ours)) - set(names)))
+        # All old files go before a new one comes, so that a reader never finds some of each.
+        lease.remove(*(at + name for name in matching(target, ours)))
         lease.copy(self.staged, names, to)
         lease.copy(self.staged, [MANIFEST], to)
 

@@ -5,14 +5,13 @@ import fnmatch
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
-import pyarrow.parquet as pq
+from typing import TYPE_CHECKING, Any
 
 from partitioning.errors import DamagedError, InputError
 from partitioning.storage import Digest, Folder, digest_of, for_each
-from partitioning.tables.parquet import reading_parquet
+
+if TYPE_CHECKING:  # the command imports this module before it has tuned NumPy
+    import pyarrow.parquet as pq
 
 WEIGHTS, ROTATION = "model.safetensors", "_rotation.npy"
 _PARTS = "part-?????.parquet"
@@ -40,7 +39,8 @@ class Inventory:
         return cls(folder, files, mend_night if night else _FIXES[kind])
 
     def error(self, name: str, problem: str) -> DamagedError:
-        return DamagedError(f"{self.folder.url_of(name)} {problem}. {self.fix}")
+        fix = "Restore it, or run the job again with --overwrite." if name.endswith(_REPORTS) else self.fix
+        return DamagedError(f"{self.folder.url_of(name)} {problem}. {fix}")
 
     def read(self, name: str) -> bytes:
         with self._present(name):
@@ -51,8 +51,10 @@ class Inventory:
         return data
 
     @contextlib.contextmanager
-    def parquet(self, name: str, whole: bool) -> Iterator[pq.ParquetFile]:
+    def parquet(self, name: str, whole: bool) -> Iterator["pq.ParquetFile"]:
         """If the `whole` file is needed, its digest is checked. Else its size is, and each page's checksum."""
+        from partitioning.tables.parquet import reading_parquet
+
         if not whole:
             self._check_size(name)
         with reading_parquet(self.folder.url_of(name), self.fix, self.read(name) if whole else None) as file:
@@ -130,6 +132,8 @@ def _of_version_1(folder: Folder, kind: str, manifest: dict[str, Any]) -> dict[s
 
 
 def _is_rotation(data: bytes) -> bool:
+    import numpy as np
+
     try:
         matrix = np.load(io.BytesIO(data), allow_pickle=False).astype(np.float64)
         return np.allclose(matrix @ matrix.T, np.eye(len(matrix)), atol=1e-4)

@@ -59,6 +59,10 @@ def read_manifest(folder: Folder, kind: str | None = None) -> dict[str, Any]:
 def _why_absent(folder: Folder, kind: str | None) -> str:
     if not folder.exists():
         return f"{folder} does not exist. Check the path."
+    if folder.is_file():
+        return f"{folder} is a file. Give the folder that holds it."
+    if folder.exists("_job.json"):
+        return f"{folder} has no {MANIFEST}: its job is running or was cut off. The same command finishes it."
     if kind is None:
         return f"{folder} holds no finished graph, model or embeddings: it has no {MANIFEST}."
     if is_finished(folder / kind):

@@ -208,6 +208,8 @@ class TableSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.first_row_number and not self.row_number_ids:
+            raise InputError("--first-row-number needs --row-number-ids.")
         if self.separator is not None:
             object.__setattr__(self, "separator", separator := self.separator.replace("\\t", "\t"))
             if not separator or not separator.isascii() or set(separator) & set('"\r\n\0\\'):

@@ -40,6 +40,9 @@ def info(request: InfoRequest) -> Result:
         nights = root.nights()
         if (pointed := root.pointed_at()) and root.place(pointed).files():
             root.open(pointed)
+        for name in folder.names():
+            if name.startswith("date=") and not is_finished(folder / name) and (folder / name).files():
+                log.warning("%s has no manifest, so it is no published night.", folder / name)
         for date in nights[:-1] if request.verify else ():
             _describe(root.place(date), verify=True)
         latest = _describe(root.place(nights[-1]), request.verify) if nights else None
@@ -51,10 +54,18 @@ def info(request: InfoRequest) -> Result:
             "held": (folder / HELD).names(),
             "latest": latest,
         }
-    inside = [name for name in ("graph", "model", "embeddings") if is_finished(folder / name)]
-    if inside and not is_finished(folder):
-        return {"path": folder.url, **{name: _describe(folder / name, request.verify) for name in inside}}
-    return _describe(folder, request.verify)
+    stages = {name: folder / name for name in ("graph", "model", "embeddings")}
+    if is_finished(folder) or not any(map(is_finished, stages.values())):
+        return _describe(folder, request.verify)
+    found = {
+        name: _describe(stage, request.verify)
+        for name, stage in stages.items()
+        if is_finished(stage) or (request.verify and stage.files())
+    }
+    for stage, source in (("model", "graph"), ("embeddings", "graph"), ("embeddings", "model")):
+        if stage in found and source in found and found[stage].get(source) != found[source].get("fingerprint"):
+            log.warning("%s was made from another %s than %s.", stages[stage], source, stages[source])
+    return {"path": folder.url, **found}
 
 
 def _describe(folder: Folder, verify: bool) -> Result:

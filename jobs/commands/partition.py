@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Tables(Settings):
-    nodes: Location | tuple[Location, ...] | list[Any] = field(
+    nodes: Location | tuple[Location, ...] | list[Any] | None = field(
         default=(),
         metadata=about(
             "The node table; given again, tables are joined on the id. [default: the ends of the edges]", metavar="URL"
@@ -32,8 +32,7 @@ class Tables(Settings):
     def find(self) -> "Inputs":
         from partitioning.build.plan import Inputs
 
-        assert isinstance(self.nodes, tuple)
-        return Inputs.find(list(map(str, self.nodes)), str(self.edges))
+        return Inputs.find(list(map(str, self.nodes)) if isinstance(self.nodes, tuple) else [], str(self.edges))
 
 
 @dataclass(frozen=True, kw_only=True)

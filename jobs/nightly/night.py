@@ -55,6 +55,10 @@ def _past(root: Publisher, date: str, model: str, date_given: bool, replacing: b
     """A night of this very date counts only if we are `replacing` a whole one."""
     dates = [other for other in root.nights() if other != date or replacing]
     before = [other for other in dates if other < date]
+    if date in root.nights() and not replacing:
+        # It is being mended. The nights before it may be links to the same damaged files, and must not stop that.
+        while before and not root.whole(before[-1]):
+            dates.remove(before.pop())
     baseline, latest = (root.open(some[-1]) if some else None for some in (before, dates))
     if backfill := bool(dates and date < dates[-1]):
         if not date_given:
@@ -66,7 +70,7 @@ def _past(root: Publisher, date: str, model: str, date_given: bool, replacing: b
     past = Past(baseline, latest, root.aligned(model) if backfill else unchanged, backfill)
     if not latest and date in root.nights():  # the only night is damaged, and its successor must stay in its space
         past = dataclasses.replace(past, same_model=root.aligned(model))
-    for night in {night.folder.url: night for night in (baseline, latest) if night}.values():
+    for night in {night.folder.url: night for night in (baseline, None if backfill else latest) if night}.values():
         night.inventory.check(digests=True)
     return past
 

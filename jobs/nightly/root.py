@@ -109,7 +109,7 @@ class Publisher(Root):
             for problem in self.open(date).inventory.check(digests=True):
                 log.warning("%s", problem)
         except DamagedError as error:
-            log.warning("%s So that night is made again.", error.problem)
+            log.warning("%s So that night is not used.", error.problem)
             return False
         return True
 

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 MISSING = ("na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n")  # among numbers, and in lower case
-TOTALS = r"(?i)(grand |sub)?(totals?|sum|summe|gesamt):?"
+TOTALS = r"(?i)(grand |sub)?(totals?|totale|totaal|total g.n.ral|sum|summe|gesamt(ergebnis|summe)?):?"
 _MISSING = pa.array(MISSING)
 _WHOLE, _AS_FLOAT = r"^-?[0-9]+$", r"^-?[0-9]+(\.0+|(\.[0-9]+)?[eE]\+[0-9]+)$"
 _CODE = r"(^|[\[{,\s])(0[0-9]+|[0-9]+[eE][0-9]+)($|[\]},\s])"  # as a name, it is not that number

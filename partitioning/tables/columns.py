@@ -266,7 +266,7 @@ def _question_text_ids(columns: list[tuple[Table, str]], some_are_integers: bool
             log.warning("%s: the ids in '%s' are read as text, because one is %r.", url, name, cells.odd)
         elif cells.cells and cells.type(verbatim=False) == pa.float64():
             log.warning(
-                "%s: the ids in '%s' are read as text, because some are spelt as 7.0 or 007 is. Neither is the node 7.",
+                "%s: the ids in '%s' are read as text, because one is spelt as 7.0, 007 or NA is. None is the node 7.",
                 url,
                 name,
             )

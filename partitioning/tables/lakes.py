@@ -34,6 +34,7 @@ _DELTA_FEATURES = {  # that a reader must know. Those that we do not handle here
 
 
 class _DataFile(NamedTuple):
+    size: int  # in bytes, as the log has it
     constants: dict[str, Any]  # its partition's columns
     deleted: list[np.ndarray]  # its rows
 
@@ -47,10 +48,11 @@ def delta_files(url: str) -> list[TableFile]:
         if unknown := set(table.protocol().reader_features or ()) - _DELTA_FEATURES:
             raise NotImplementedError(f"it uses {', '.join(sorted(unknown))}")
         added = pa.table(table.get_add_actions()).select(
-            ["path", *["partition"] * bool(table.metadata().partition_columns)]
+            ["path", "size_bytes", *["partition"] * bool(table.metadata().partition_columns)]
         )
         files = {
-            _within(url, unquote(add["path"])): _DataFile(add.get("partition", {}), []) for add in added.to_pylist()
+            _within(url, unquote(add["path"])): _DataFile(add["size_bytes"], add.get("partition", {}), [])
+            for add in added.to_pylist()
         }
         for batch in map(pa.record_batch, table.deletion_vectors()):
             for path, kept in zip(batch["filepath"].to_pylist(), batch["selection_vector"], strict=True):
@@ -97,7 +99,8 @@ def iceberg_files(url: str) -> list[TableFile]:
             for delete in {delete.file_path for delete in task.delete_files} - deletes.keys():
                 deletes[delete] = _iceberg_deletes(place(delete))
             gone = (deletes[delete.file_path].get(task.file.file_path) for delete in task.delete_files)
-            files[place(task.file.file_path)] = _DataFile(constants, [rows for rows in gone if rows is not None])
+            deleted = [rows for rows in gone if rows is not None]
+            files[place(task.file.file_path)] = _DataFile(task.file.file_size_in_bytes, constants, deleted)
         if any(field.initial_default is not None for field in schema.fields):
             raise NotImplementedError("a column was added with a default value")
         # Files that were written without field ids go by the names of the table's name mapping.
@@ -116,10 +119,12 @@ def _newest_metadata(folder: Folder) -> str:
     names = [name for name in folder.names() if name.endswith(ICEBERG_METADATA)]
     numbers = {name: int(found[1]) if (found := re.match(r"v?([0-9]+)[-.]", name)) else -1 for name in names}
     newest = [name for name in names if numbers[name] == max(numbers.values())]
+    if len(first := [name for name in names if numbers[name] == 0]) > 1:  # it was dropped, and created again
+        newest = first
     if len(newest) > 1:
         raise InputError(
-            f"{folder} has {' and '.join(newest[:2])}, and only the table's catalog knows which is current. Give that "
-            "file as the table."
+            f"{folder} has {' and '.join(newest[:2])}, and only the table's catalog knows which is current. Give the "
+            "current metadata file as the table."
         )
     return folder.url_of(newest[0])
 
@@ -151,11 +156,10 @@ def _table_files(
     url: str, files: dict[str, _DataFile], columns: list[tuple[str, Any]], snapshot: dict[str, Any]
 ) -> list[TableFile]:
     def table_file(file_url: str) -> TableFile:
-        (fs, path), (constants, deleted) = filesystem(file_url), files[file_url]
-        info, overlay = (
-            fs.info(path),
-            Overlay(snapshot, columns, np.unique(np.concatenate([[], *deleted]).astype(np.int64))),
-        )
+        (fs, path), (size, constants, deleted) = filesystem(file_url), files[file_url]
+        if (info := fs.info(path))["size"] != size:
+            raise InputError(f"{file_url} has {info['size']:,} bytes, and the table's log says {size:,}. Restore it.")
+        overlay = Overlay(snapshot, columns, np.unique(np.concatenate([[], *deleted]).astype(np.int64)))
         hive = tuple((name, None if value is None else str(value)) for name, value in constants.items())
         return TableFile(file_url, info["size"], version_of(info), hive, overlay)
 

@@ -41,7 +41,7 @@ def list_files(url: str) -> list[TableFile]:
     else:
         files = _plain_files(url)
     if not files:
-        raise InputError(f"{url} holds no data files. Check the path.")
+        raise InputError(f"{url} holds no data files. Check the path, and that the table is not empty.")
     return files
 
 

@@ -11,6 +11,7 @@ from typing import TypeVar
 import pyarrow as pa
 
 from partitioning.errors import InputError
+from partitioning.progress import log
 from partitioning.storage import Folder
 from partitioning.tables.cells import Contents
 from partitioning.tables.dialect import Dialect
@@ -34,10 +35,18 @@ class Table:
     @classmethod
     def open(cls, url: str, files: list[TableFile], wanted: Wanted, pinned: dict[str, str] | None = None) -> "Table":
         """`pinned` has the names that positions stood for in an earlier table. Else the first file says."""
-        files = sorted(files, key=lambda file: natural_order(file.url)) if wanted.first_id is not None else files
+        if wanted.first_id is not None:
+            if files[0].overlay or len({file.hive for file in files}) > 1:
+                raise InputError(
+                    f"{url} is a Delta, Iceberg or partitioned table, whose rows have no order for --row-number-ids to "
+                    "count in. Give it an id column."
+                )
+            files = sorted(files, key=lambda file: natural_order(file.url))
         if not (pieces := _pieces(files, wanted)):
             raise InputError(f"{url} is empty: it has neither a header nor a row.")
         by_file = {piece.file: piece for piece in pieces}
+        if empty := [file.url for file in files if file not in by_file]:
+            log.warning("%d of the %d files of %s are empty, such as %s.", len(empty), len(files), url, empty[0])
         skipped = sum((Counter(piece.skipped) for piece in by_file.values()), Counter[str]())
         pieces = [piece for piece in pieces if piece.rows] or pieces[:1]
         contents, pinned = _contents(pieces), _names_of_positions(pieces[0], wanted) | (pinned or {})

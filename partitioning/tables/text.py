@@ -12,6 +12,7 @@ from csv import Error as CsvError
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from fsspec.compression import compr
@@ -80,6 +81,7 @@ def text_piece(file: TableFile, dialect: Dialect, wanted: Wanted) -> TextPiece:
     rows, last = 0, list[str | None]()
     named = {name.casefold() for name in (*wanted.keys, wanted.label, "1", "2")}
     spelt = {name for at, name in enumerate(dialect.names, 1) if {name.casefold(), str(at)} & named}
+    cells: dict[str, pa.Array] = {}
     for cells in _blocks(file.url, dialect, skipped, uneven_advice(wanted)):
         contents = {name: contents[name].of(column, name in spelt) for name, column in cells.items()}
         if count := len(cells[dialect.names[0]]):
@@ -87,6 +89,8 @@ def text_piece(file: TableFile, dialect: Dialect, wanted: Wanted) -> TextPiece:
     if wanted.first_id is not None and skipped["empty"] > dialect.above.get("empty", 0):
         raise InputError(f"{file.url} has empty rows, so it is unclear which number a row has. Fill or remove them.")
     _question_ends(file.url, dialect, wanted, rows, last)
+    if rows > 4 and len(cells[dialect.names[0]]) == rows and _ends_in_sums(cells):  # a spreadsheet is one block
+        log.warning("%s ends in a row of its columns' sums, which is read as any other. Remove it.", file.url)
     aliases = {} if dialect.header else {"id": "1", "src": "1"} | ({"dst": "2"} if dialect.width > 1 else {})
     return TextPiece(
         file=file,
@@ -119,6 +123,16 @@ def _question_ends(url: str, dialect: Dialect, wanted: Wanted, rows: int, last: 
     as_pandas = [cell for cell in first if cell] == [str(at) for at in range(sum(map(bool, first)))]  # its bare names
     if as_pandas or not any(map(NUMBER.fullmatch, first)):
         log.warning("%s is read as having no header, and %s as its first row. See --header.", url, first[:4])
+
+
+def _ends_in_sums(cells: dict[str, pa.Array]) -> bool:
+    """Whether the last row holds the sum of the rows above it in at least half of the numeric columns."""
+    is_sum = []
+    for column in cells.values():
+        with contextlib.suppress(pa.ArrowInvalid):
+            numbers = convert(column, pa.float64()).fill_null(0).to_numpy()
+            is_sum.append(np.count_nonzero(numbers) > 4 and np.isclose(numbers[:-1].sum(), numbers[-1], rtol=1e-4))
+    return any(is_sum) and 2 * sum(is_sum) >= len(is_sum)
 
 
 @contextlib.contextmanager
@@ -224,7 +238,11 @@ def _data(columns: list[pa.Array], dialect: Dialect, skipped: collections.Counte
     empty = [pc.equal(pc.binary_length(column), 0) for column in columns]
     no_rows = {"empty": functools.reduce(pc.and_, empty), "comment": pc.match_substring_regex(columns[0], COMMENT)}
     if dialect.header and dialect.width > 1:
-        repeats = (pc.equal(column, name) for column, name in zip(columns, dialect.header[:8], strict=False))
+        spellings = (
+            pa.array([name, name.lower(), name.upper(), name.title(), f"\ufeff{name}", f'\ufeff"{name}"'])
+            for name in dialect.header[:8]
+        )
+        repeats = (pc.is_in(column, names) for column, names in zip(columns, spellings, strict=False))
         no_rows["header"] = functools.reduce(pc.and_, repeats)
     skipped.update({why: rows.true_count for why, rows in no_rows.items()})
     keep = pc.invert(functools.reduce(pc.or_, no_rows.values()))

@@ -68,6 +68,13 @@ def test_a_rerun_refuses_a_damaged_model_but_needs_no_report(made, out, capfd):
         sagepipe.run(**made[0], out=out, **SETTINGS)
 
 
+def test_verify_misses_no_stage_of_a_run(out):
+    (out / "model" / "_manifest.json").unlink()
+    assert "model" not in sagepipe.info(out)
+    with pytest.raises(sagepipe.InputError, match=r"model has no _manifest\.json"):
+        sagepipe.info(out, verify=True)
+
+
 def test_a_part_of_other_embeddings_is_not_read(out):
     parts = out / "embeddings"
     sagepipe.train(graph=out / "graph", out=out / "other", dim=8, epochs=1, seed=1, no_report=True)

@@ -11,7 +11,7 @@ from partitioning.build.tasks import Stages
 from partitioning.embeddings import part_file
 from partitioning.errors import InputError
 from partitioning.manifest import is_finished, read_manifest
-from partitioning.storage import Folder, is_local
+from partitioning.storage import TOMBSTONE, Folder, is_local
 from tests.schedule import Run, schedule_storage
 
 PARTS = {"a": 3, "b": 2, "c": 1}
@@ -40,6 +40,8 @@ def start(out, job, overwrite=True, fails=False):
 def finished_job(out):
     """Whose result a reader finds, if any. All that lies there as Parquet must then be that job's."""
     if not is_finished(out):
+        parts = [out.read(name) for name in out.files() if name.endswith(".parquet")]
+        assert len({data[:1] for data in parts if not data.startswith(TOMBSTONE)}) <= 1
         return None
     job = read_manifest(out)["job"]
     found = {name: out.read(name).decode() for name in out.files() if name.endswith(".parquet")}

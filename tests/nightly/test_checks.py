@@ -137,6 +137,16 @@ def test_no_damage_to_the_last_night_turns_the_checks_off(lake, name, error, dam
     assert (lake.latest(), lake.days()) == (1, [1])
 
 
+@pytest.mark.parametrize("mended", [[3], [1, 2, 3]])
+def test_nights_that_share_a_damaged_file_can_be_mended(lake, mended):
+    for day in (1, 2, 3):
+        night = lake.night(day)
+    Path(night["path"], "part-00000.parquet").write_bytes(b"the three nights link to this")
+    for day in mended:
+        assert sagepipe.info(lake.night(day)["path"], verify=True)["space"] == night["space"]
+    assert lake.night(4)["follows"] == "2026-03-03"
+
+
 def test_a_damaged_pointer_is_named_and_written_anew(lake):
     lake.night(1)
     (lake.root / "_latest.json").write_text('{"date": "2026-')

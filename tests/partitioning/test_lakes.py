@@ -56,6 +56,20 @@ def test_a_delta_table_is_read_at_its_current_version(request, tmp_path, store, 
     assert result["snapshots"] == sagepipe.info("g")["snapshots"] == {url: {"format": "delta", "version": 1}}
 
 
+def test_a_data_file_that_is_not_the_logs_is_refused():
+    deltalake.write_deltalake("t", NODES)
+    pq.write_table(NODES.slice(5), next(Path("t").glob("*.parquet")))
+    with pytest.raises(sagepipe.InputError, match="the table's log says"):
+        read("t")
+
+
+@pytest.mark.parametrize("write", [deltalake.write_deltalake, lambda url, t: pq.write_to_dataset(t, url, ["label"])])
+def test_rows_that_have_no_order_are_not_numbered(write):
+    write("t", NODES.drop_columns("id"))
+    with pytest.raises(sagepipe.InputError, match="no order for --row-number-ids"):
+        sagepipe.partition(nodes="t", edges="e", out="g", row_number_ids=True)
+
+
 def test_deletion_vectors_of_delta():
     """deltalake reads them and does not write them, so this one is written as the protocol describes."""
     deltalake.write_deltalake("t", NODES, configuration={"delta.enableDeletionVectors": "true"})
@@ -63,6 +77,7 @@ def test_deletion_vectors_of_delta():
         line["add"] for line in map(json.loads, next(Path("t/_delta_log").glob("*.json")).open()) if "add" in line
     )
     pq.write_table(NODES, Path("t", add["path"]), row_group_size=2)
+    add["size"] = Path("t", add["path"]).stat().st_size
     vector = struct.pack("<I", 1681511377) + BitMap64([0, 2, 3, 7]).serialize()
     Path("t/v.bin").write_bytes(b"\1" + struct.pack(">I", len(vector)) + vector + struct.pack(">I", zlib.crc32(vector)))
     deleted = {"storageType": "p", "pathOrInlineDv": Path("t/v.bin").absolute().as_uri(), "offset": 1}
@@ -106,6 +121,13 @@ def test_an_iceberg_table_is_read_at_its_current_snapshot_and_by_field_ids(icebe
     )
     with pytest.raises(sagepipe.InputError, match="only the table's catalog knows"):
         read("moved")
+
+
+def test_an_iceberg_folder_that_also_has_a_dropped_table_is_refused(iceberg):
+    iceberg.catalog.drop_table(iceberg.name())
+    iceberg.catalog.create_table(iceberg.name(), NODES.schema, location=iceberg.location())
+    with pytest.raises(sagepipe.InputError, match="only the table's catalog knows"):
+        read("lake/t")
 
 
 @pytest.mark.parametrize("content", [DataFileContent.POSITION_DELETES, DataFileContent.EQUALITY_DELETES])

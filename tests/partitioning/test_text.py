@@ -36,6 +36,7 @@ def ring(line):
         "# Directed graph\n# FromNodeId\tToNodeId\n1\t2\n2\t30\n",
         "%sym unweighted network\n% 2 3\n  1   2 \n\n#end of the day\n2\t 30\n",
         "#src,dst\n1,2\n2,30\n",
+        "\ufeffsrc,dst\n1,2\n\ufeffsrc,dst\n2,30\nSRC,DST\n",
         "dst;src;note\r\n2;1;a,b\r\n30;2;c,d\r\n",
         '"src","dst"\r"1","2"\r"2","30"\r',
         "src, dst\n1, 2\n2, 30\n",
@@ -156,6 +157,7 @@ def test_several_labels_as_pandas_duckdb_numpy_and_postgres_write_them(cells):
         ("1 2", "id,label\n1,1\n2,-100\n", "-100 is taken for a class"),
         ("1 2", "id,label\n1,cat\n2,Cat\n", "differ only in letter case"),
         ("a b\nb a", "id,features\na,1\nb,2\nTotal,3\n", "ends in a row of 'Total'"),
+        ("1 2", "id,features\n1,.5\n2,2\n3,1\n4,7\n10,10.5\n", "ends in a row of its columns' sums"),
         ("1 2", "id,is_train\n1,1\n2,0\n", "not by is_train"),
         ("1 2", "id,features\n" + ring("{0},17000000000{0:02}"), "float32, which cannot tell the values of features"),
         ("0\t1\n5\t6\n", None, "read as having no header"),
@@ -214,6 +216,14 @@ def test_later_files_take_the_header_of_the_first_and_positions_mean_its_names()
     Path("edges/b").write_text("dst,edge,src\n3,8,2\n")
     sagepipe.partition(edges="edges", out="h", directed=True, src_column=2, dst_column=3)
     assert stored("h")["edges"] == [(1, 2), (2, 3)]
+
+
+def test_an_empty_file_among_others_is_named(capfd):
+    Path("e").mkdir()
+    Path("e/1.csv").write_text("src,dst\n1,2\n")
+    Path("e/2.csv").touch()
+    sagepipe.partition(nodes=None, edges="e", out="g")
+    assert "1 of the 2 files" in capfd.readouterr().err
 
 
 def test_row_numbers_as_ids():
