@@ -132,7 +132,7 @@ def _ends_in_sums(cells: dict[str, pa.Array]) -> bool:
         with contextlib.suppress(pa.ArrowInvalid):
             numbers = convert(column, pa.float64()).fill_null(0).to_numpy()
             is_sum.append(np.count_nonzero(numbers) > 4 and np.isclose(numbers[:-1].sum(), numbers[-1], rtol=1e-4))
-    return any(is_sum) and 2 * sum(is_sum) >= len(is_sum)
+    return 2 * is_sum.count(True) >= len(is_sum) > 0
 
 
 @contextlib.contextmanager
