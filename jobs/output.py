@@ -8,12 +8,11 @@ from jobs.lease import LOCK, Lease
 from jobs.settings import OutputSettings
 from jobs.work import CLAIM, WORK, Work, earlier_work, matching, tidy, working
 from partitioning.errors import BusyError, DamagedError, InputError
-from partitioning.inventory import Inventory
+from partitioning.inventory import CHECKPOINTS, Inventory
 from partitioning.manifest import MANIFEST, fingerprint, is_finished, read_manifest
 from partitioning.progress import log
 from partitioning.receipts import SCRATCH
 from partitioning.storage import DRAFT, Folder, is_local
-from pipeline.training.order import CHECKPOINTS
 
 _CLAIM_VERSION = 1
 _LEFT_OVER = [CHECKPOINTS, SCRATCH, f"{DRAFT}*"]

@@ -14,6 +14,7 @@ if TYPE_CHECKING:  # the command imports this module before it has tuned NumPy
     import pyarrow.parquet as pq
 
 WEIGHTS, ROTATION = "model.safetensors", "_rotation.npy"
+CHECKPOINTS = "_checkpoints"
 _PARTS = "part-?????.parquet"
 _REPORTS = ("report.html", "metrics.jsonl")
 _FIXES = {

@@ -13,19 +13,20 @@ import pytest
 
 KEYS = {"AWS_ACCESS_KEY_ID": "test-key", "AWS_SECRET_ACCESS_KEY": "test-secret"}
 KEEPER = {"accessKey": "keeper-key", "secretKey": "keeper-secret"}  # a role that may not delete
-_ALL_BUT_DELETING = {
-    "Version": "2012-10-17",
-    "Statement": [
-        {"Effect": "Allow", "Action": ["s3:*"], "Resource": ["*"]},
-        {"Effect": "Deny", "Action": ["s3:DeleteObject"], "Resource": ["*"]},
-    ],
+_NO_DELETING = {
+    "Effect": "Deny",
+    "Principal": "arn:aws:iam::*:user/keeper",
+    "Action": "s3:DeleteObject",
+    "Resource": "arn:aws:s3:::lake/*",
 }
 _PORTS = [f"{server}.port{kind}" for server in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
-_AWAIT = """
+_AWAIT = f"""
 from partitioning.patience import PatientFileSystem
 import s3fs
 fs = PatientFileSystem(s3fs.S3FileSystem())
 fs.exists("lake") or fs.mkdir("lake")
+policy = {json.dumps({"Version": "2012-10-17", "Statement": [_NO_DELETING]})!r}
+fs.call_s3("put_bucket_policy", Bucket="lake", Policy=policy)
 fs.pipe_file("lake/ready", bytes(10_000))
 """
 
@@ -51,9 +52,8 @@ class S3Server:
             pytest.skip("SeaweedFS's `weed` is absent: micromamba create -p .venv/seaweedfs -c conda-forge seaweedfs")
         keys = dict(zip(["accessKey", "secretKey"], KEYS.values(), strict=True))
         identities = [{"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}]
-        identities.append({"name": "keeper", "credentials": [KEEPER], "policyNames": ["keep"]})
-        policies = [{"name": "keep", "content": json.dumps(_ALL_BUT_DELETING)}]
-        Path(folder, "s3.json").write_text(json.dumps({"identities": identities, "policies": policies}))
+        identities.append({"name": "keeper", "credentials": [KEEPER], "actions": ["Read", "Write", "List"]})
+        Path(folder, "s3.json").write_text(json.dumps({"identities": identities}))
         ports = dict(zip(_PORTS, _free_ports(len(_PORTS)), strict=True))
         flags = ports | {"dir": folder, "ip": ip, "s3.config": f"{folder}/s3.json", "s3.port.iceberg": 0}
         flags |= {"master.telemetry": "false", "master.electionTimeout": "1s", "master.volumeSizeLimitMB": 256}

@@ -11,6 +11,7 @@ from jobs.output import produce, shared
 from jobs.settings import LaunchSettings, OutputSettings
 from jobs.work import Work
 from partitioning.errors import InputError
+from partitioning.inventory import CHECKPOINTS
 from partitioning.manifest import fingerprint, read_manifest
 from partitioning.progress import log
 from partitioning.settings import Location, about
@@ -53,7 +54,7 @@ def make_model(graph_folder: Folder, out: Folder, request: Training, launcher: L
     from jobs.report.training import write_metrics, write_report
     from partitioning.graph import Graph
     from pipeline.model.fit import check_fit, continuing
-    from pipeline.training.order import CHECKPOINTS, TrainOrder
+    from pipeline.training.order import TrainOrder
 
     graph, settings, start = Graph.open(graph_folder.url), request.subset(TrainSettings), None
     if request.init_from is not None:

@@ -8,7 +8,6 @@ from partitioning.storage import Folder
 from pipeline.settings import TrainSettings, WorkerSettings
 from pipeline.stores.sizing import fits_one_machine, input_width
 
-CHECKPOINTS = "_checkpoints"
 SEEDS_PER_GPU = 512  # a step of fewer is mostly launches and the all-reduce, which more GPUs do not shorten
 
 

@@ -50,7 +50,9 @@ def test_the_whole_job(remote, tmp_path):
 def test_a_role_that_may_not_delete_makes_an_output_but_replaces_none(remote, s3):
     keys = {"AWS_ACCESS_KEY_ID": KEEPER["accessKey"], "AWS_SECRET_ACCESS_KEY": KEEPER["secretKey"]}
     line = "partition", "--nodes", remote["nodes"], "--edges", remote["edges"], "--out"
-    assert [cli(*line, f"{s3}/new", env=keys).returncode for _ in range(2)] == [0, 0]
+    for _ in range(2):
+        made = cli(*line, f"{s3}/new", env=keys)
+        assert made.returncode == 0, made.stderr
     sagepipe.partition(**remote)
     refused = cli(*line, remote["out"], "--parts", 2, "--overwrite", env=keys)
     assert (refused.returncode, "Deleting was refused" in refused.stderr) == (2, True), refused.stderr
