@@ -120,6 +120,8 @@ def tidy(lease: Lease, left_over: Sequence[str] = ()) -> None:
 def working(lease: Lease, job: str) -> Iterator[Work]:
     """This run's folder, with what an earlier run of the same `job` has done. It stays, for the next to take over."""
     earlier, work = earlier_work(lease), Work(Folder(lease.out.url_of(WORK), staged=True) / lease.token)
+    if earlier:
+        lease.require_deleting()
     try:
         if source := next((other.folder for other in earlier if other.job() == job), None):
             names = [name for name in source.files() if DRAFT not in name]
