@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-gpu test-cluster test-rest test-lowest lint
+.PHONY: install demo test test-gpu test-multi-host test-rest test-lowest lint
 
 install: .venv/.installed
 
@@ -29,7 +29,7 @@ lint: install
 	if command -v npm; then npm install --silent --no-audit --no-fund --prefix $@ azurite@3.37.0; fi
 
 test: lint .venv/seaweedfs .venv/azurite
-	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 test-rest test-cluster test-gpu test-lowest
+	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 test-rest test-multi-host test-gpu test-lowest
 
 # A short job on the oldest Python and libraries that pyproject.toml admits. It needs micromamba.
 test-lowest: install
@@ -39,8 +39,8 @@ test-lowest: install
 test-gpu: install
 	$(BIN)/python -m tests.gpu -q
 
-test-cluster:
-	$(BIN)/pytest -q tests/cluster
+test-multi-host:
+	$(BIN)/pytest -q tests/multi_host
 
 test-rest:
-	$(BIN)/pytest -q --ignore tests/cluster
+	$(BIN)/pytest -q --ignore tests/multi_host

@@ -22,21 +22,21 @@ try:
 finally:
     sys.path.remove(_HERE)
 
-from jobs.cli import main  # noqa: E402
+from jobs.cli.main import main  # noqa: E402
 from jobs.commands.dataset import dataset  # noqa: E402
 from jobs.commands.demo import demo  # noqa: E402
 from jobs.commands.doctor import doctor  # noqa: E402
 from jobs.commands.embed import embed  # noqa: E402
 from jobs.commands.evaluate import evaluate  # noqa: E402
 from jobs.commands.info import info  # noqa: E402
-from jobs.commands.nightly import nightly  # noqa: E402
+from jobs.commands.load_model import load_model  # noqa: E402
 from jobs.commands.partition import partition  # noqa: E402
 from jobs.commands.run import run  # noqa: E402
 from jobs.commands.similar import similar  # noqa: E402
 from jobs.commands.submit import submit  # noqa: E402
 from jobs.commands.train import train  # noqa: E402
-from jobs.load_model import load_model  # noqa: E402
-from partitioning.errors import BusyError, HeldBackError, InputError, SagepipeError  # noqa: E402
+from jobs.nightly.command import nightly  # noqa: E402
+from partitioning.io.errors import BusyError, HeldBackError, InputError, SagepipeError  # noqa: E402
 from pipeline.sampling.dgl_import import import_dgl  # noqa: E402
 
 __all__ = [

@@ -26,7 +26,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from partitioning.machine import cores
+from partitioning.io.machine import cores
 from pipeline.sampling.dgl_import import import_dgl
 
 BATCH_SIZE = 512

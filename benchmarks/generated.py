@@ -7,18 +7,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from partitioning.graph import TEST, TRAIN
-from pipeline.group import Group
-from pipeline.inference.sweep import Sweep
-from pipeline.model.sage import Sage
-from pipeline.sampling.block import Sampler
-from pipeline.sampling.keyed import KeyedSampler
-from pipeline.stores.adjacency import Adjacency
-from pipeline.stores.owners import Owners
+from partitioning.formats.graph import EDGE_TYPE, NODE_TYPE, TEST, TRAIN
+from pipeline.inference.layerwise import LayerwiseInference
+from pipeline.inference.scratch import Scratch
+from pipeline.nn.model import Model
+from pipeline.runtime.process_group import ProcessGroup
+from pipeline.sampling.samplers import KeyedSampler
+from pipeline.stores import Adjacency, FeatureTable, PartitionBook, Sampler
 from pipeline.stores.replicated import ReplicatedStore
-from pipeline.stores.scratch import Scratch
-from pipeline.stores.table import FeatureTable
-from pipeline.training.labels import Classes, Labels
+from pipeline.tasks.classification import Classes, Labels
 
 NODES, EDGES, FEATURES, CLASSES = 232_965, 114_615_892, 602, 41
 TRAINING_SHARE, HOMOPHILY = 0.6586, 0.76
@@ -48,7 +45,7 @@ class Generated:
             label = community.where(torch.rand(nodes) > WRONG_LABELS, torch.randint(CLASSES, (nodes,)))
         split = torch.where(torch.rand(nodes) < TRAINING_SHARE, TRAIN, TEST)
         labels = Labels(Classes(list(range(CLASSES)), False, None), label.int().cpu(), split)
-        return cls(Adjacency(0, indptr, (edges & (2**32 - 1)).int(), None), features, labels)
+        return cls(Adjacency(0, indptr, (edges & (2**32 - 1)).int()), features, labels)
 
     @property
     def device(self) -> torch.device:
@@ -56,19 +53,23 @@ class Generated:
 
     def store(self, dtype: torch.dtype, on_host: bool = False, sampler: Sampler | None = None) -> ReplicatedStore:
         table = FeatureTable(self.features.to("cpu" if on_host else self.device, dtype), self.device)
-        return ReplicatedStore(sampler or KeyedSampler(self.adjacency), table, Group(), self.adjacency.max_degree())
+        samplers, books = {EDGE_TYPE: sampler or KeyedSampler(self.adjacency)}, {NODE_TYPE: self._book()}
+        return ReplicatedStore(samplers, {NODE_TYPE: table}, books, self.adjacency.max_degree(), self.device)
+
+    def _book(self) -> PartitionBook:
+        return PartitionBook([range(self.adjacency.num_nodes)], ProcessGroup())
 
     @torch.no_grad()
-    def embed(self, network: Sage) -> Tensor:
-        nodes, scratch = range(self.adjacency.nodes), Scratch(Path(tempfile.gettempdir()), 2**62, self.device)
-        sweep = Sweep(self.adjacency, Owners([nodes], Group()), lambda: torch.arange(len(nodes)), scratch, self.device)
-        rows = network.infer(self.features, sweep)
-        return torch.cat([rows(chunk) for chunk in sweep.chunks(network.dim)])
+    def embed(self, model: Model) -> Tensor:
+        scratch, id_hashes = Scratch(Path(tempfile.gettempdir()), 2**62, self.device), torch.arange(len(self.features))
+        inference = LayerwiseInference(self.adjacency, self._book(), lambda: id_hashes, scratch, self.device)
+        rows = inference.run(model.layers, self.features)
+        return torch.cat([rows(chunk) for chunk in inference.chunks(model.layers.dim)])
 
     @torch.no_grad()
-    def test_score(self, network: Sage) -> float:
-        assert network.head is not None
-        right = network.head(self.embed(network)).argmax(1).cpu() == self.labels.values
+    def test_score(self, model: Model) -> float:
+        assert model.head is not None
+        right = model.head(self.embed(model)).argmax(1).cpu() == self.labels.values
         return float(right[self.labels.nodes(TEST)].float().mean())
 
 

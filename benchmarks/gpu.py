@@ -18,22 +18,22 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.generated import CLASSES, FEATURES, Generated
 from benchmarks.tables import table
-from partitioning.graph import TEST, TRAIN
+from partitioning.formats.graph import NODE_TYPE, TEST, TRAIN
+from partitioning.formats.manifest import Encoding
 from pipeline import kernels
-from pipeline.device import choose_device, has_bfloat16, to_host_later
-from pipeline.group import Group
-from pipeline.hashing import key_of
 from pipeline.kernels import plain
-from pipeline.model.sage import Sage
-from pipeline.sampling.block import Sampler
-from pipeline.sampling.choice import dgl_obstacle
-from pipeline.sampling.dgl_sampler import DglSampler
-from pipeline.sampling.keyed import KeyedSampler
+from pipeline.kernels.plain import EdgeCursor
+from pipeline.nn.encoder import FeatureEncoder
+from pipeline.nn.model import GraphSAGE, Model
+from pipeline.runtime.device import choose_device, has_bfloat16, to_host_later
+from pipeline.runtime.hashing import random_key
+from pipeline.runtime.process_group import ProcessGroup
+from pipeline.sampling.samplers import DglSampler, KeyedSampler, dgl_obstacle
 from pipeline.settings import TrainSettings
-from pipeline.training.learner import Learner
-from pipeline.training.schedule import Schedule
-from pipeline.training.step import Step
-from pipeline.training.supervised import Supervised
+from pipeline.stores import Sampler, Seeds
+from pipeline.tasks.classification import NodeClassification
+from pipeline.training.optimizer import DataParallelOptimizer, Schedule
+from pipeline.training.step import TrainStep
 
 SETTINGS = TrainSettings()
 MOST_HOST_OPERATIONS = 10  # of a captured step: its seeds, weights and key, and their copies into the graph's buffers
@@ -46,17 +46,20 @@ def gap(ours: Tensor, reference: Tensor) -> float:
 
 def check_kernels(graph: Generated, full_scale: bool) -> Iterator[Row]:
     fast, adjacency, device = kernels.on(graph.device), graph.adjacency, graph.device
-    nodes, key = torch.arange(adjacency.nodes, device=device), torch.tensor(-7, device=device)
-    picks = [each.sample(nodes, 25, key, 0, adjacency.indptr, adjacency.indices, None)[0] for each in (fast, plain)]
+    nodes, key = torch.arange(adjacency.num_nodes, device=device), torch.tensor(-7, device=device)
+    picks = [each.sample(nodes, 25, key, 0, adjacency.indptr, adjacency.indices, False)[0] for each in (fast, plain)]
     yield "samples that differ from the plain kernel's", float((picks[0] != picks[1]).sum()), 0
     block = KeyedSampler(adjacency)(nodes[:5632], 25, key)
-    sums = [each.sum_rows(graph.features.half(), block.index, block.shares()) for each in (fast, plain)]
+    sums = [
+        each.sum_rows(graph.features.half(), block.index, kernels.mean_coefficients(block)) for each in (fast, plain)
+    ]
     yield "gather and reduce, error", gap(*sums), 1e-5
     rows, weights = graph.features[:, :67].contiguous(), torch.rand(len(adjacency.indices), device=device)
     for name, given in {"sum": (None, False), "weighted sum": (weights, False), "maximum": (None, True)}.items():
         outs = [torch.zeros_like(rows) for _ in range(2)]
         for each, out in zip((fast, plain), outs, strict=True):
-            each.accumulate(out, rows, 0, adjacency.indptr[:-1].clone(), adjacency.indptr, adjacency.indices, *given)
+            edges = EdgeCursor(adjacency.indptr[:-1].clone(), adjacency.indptr, adjacency.indices, given[0])
+            each.accumulate(out, rows, 0, edges, given[1])
         yield f"whole-graph {name}, error", gap(*outs), 1e-5
     yield "copy to the host, error", gap(to_host_later(rows)(), rows.cpu()), 0
     if full_scale:
@@ -69,12 +72,15 @@ def check_kernels(graph: Generated, full_scale: bool) -> Iterator[Row]:
 
 def new_step(
     graph: Generated, capture: bool, narrow: bool = False, on_host: bool = False, sampler: Sampler | None = None
-) -> Step:
+) -> TrainStep:
     torch.manual_seed(0)
-    network, device = Sage(SETTINGS, FEATURES, CLASSES).to(graph.device), graph.device
+    encoder, device = FeatureEncoder(Encoding(), torch.zeros(FEATURES), torch.ones(FEATURES)), graph.device
+    model = Model(encoder, GraphSAGE(FEATURES, SETTINGS), NodeClassification.new_head(SETTINGS.dim, CLASSES)).to(device)
     store = graph.store(torch.float16 if narrow else torch.float32, on_host, sampler)
-    learner = Learner(network, Schedule(SETTINGS.batch_size, 0.01), 0, Group(), narrow and has_bfloat16(device))
-    return Step(learner, Supervised(graph.labels, False, device), store, capture)
+    optimizer = DataParallelOptimizer(
+        model, Schedule(SETTINGS.batch_size, 0.01), 0, ProcessGroup(), narrow and has_bfloat16(device)
+    )
+    return TrainStep(optimizer, NodeClassification(graph.labels, False, device), store, capture)
 
 
 def timed(action: Callable[[], object]) -> float:
@@ -96,23 +102,23 @@ class HostOperations(TorchDispatchMode):
         return result
 
 
-def host_operations(graph: Generated, step: Step) -> int:
+def host_operations(graph: Generated, step: TrainStep) -> int:
     """In one step, after the first."""
-    seeds = graph.labels.nodes(TRAIN)[: SETTINGS.batch_size].to(graph.device)
+    seeds = step.task.seeds[: SETTINGS.batch_size].to(graph.device)
     step(seeds, 0)
     with HostOperations() as operations:
         step(seeds, 1)
     return operations.count
 
 
-def run_epochs(graph: Generated, step: Callable[[Tensor, int], None], epochs: int, steps: int | None = None) -> float:
+def run_epochs(graph: Generated, step: Callable[[Seeds, int], None], epochs: int, steps: int | None = None) -> float:
     """The seconds of the last epoch. The first pays for compiling."""
-    seeds = graph.labels.nodes(TRAIN)
+    seeds = Seeds(NODE_TYPE, graph.labels.nodes(TRAIN))
 
     def epoch() -> None:
         order = seeds[torch.randperm(len(seeds), generator=generator)].to(graph.device)
         for number, batch in enumerate(order.split(SETTINGS.batch_size)[:steps]):
-            step(batch, key_of(generator.initial_seed(), number))
+            step(batch, random_key(generator.initial_seed(), number))
 
     for number in range(epochs):
         generator = torch.Generator().manual_seed(number)
@@ -129,9 +135,9 @@ def check_steps(graph: Generated) -> Iterator[Row]:
     }
     for step in steps.values():
         run_epochs(graph, step, 1, steps=10)
-    eager = steps.pop("eager").learner.loss_sum
+    eager = steps.pop("eager").optimizer.loss_sum
     for name, step in steps.items():
-        yield f"{name}, loss against the eager step's", gap(step.learner.loss_sum, eager), 1e-3
+        yield f"{name}, loss against the eager step's", gap(step.optimizer.loss_sum, eager), 1e-3
     operations = host_operations(graph, steps["captured step"])
     yield "captured step, operations that the host still launches", operations, MOST_HOST_OPERATIONS
 
@@ -163,19 +169,17 @@ def main() -> int:
         parser.error("torch finds no GPU.")
     graph = Generated.on(device := choose_device("cuda"), args.scale)
     name = torch.cuda.get_device_name(device)
-    print(
-        f"{graph.adjacency.nodes:,} nodes, {len(graph.adjacency.indices):,} edges, {name}, torch {torch.__version__}\n"
-    )
+    print(f"{len(graph.features):,} nodes, {len(graph.adjacency.indices):,} edges, {name}, torch {torch.__version__}\n")
 
     checks = [*check_kernels(graph, args.scale >= 1), *check_steps(graph)]
     ours, wide = new_step(graph, capture=True, narrow=True), new_step(graph, capture=False)
     epoch, eager = (run_epochs(graph, step, args.epochs) for step in (ours, wide))
-    scores = [graph.test_score(step.learner.network) for step in (ours, wide)]
+    scores = [graph.test_score(step.optimizer.model) for step in (ours, wide)]
     chance = max(0.005, len(graph.labels.nodes(TEST)) ** -0.5)  # more only at a small --scale
     checks.append((f"test score {scores[0]:.4f}, against float32's", abs(scores[0] - scores[1]), chance))
     print(table(["check", "value", "at most", "met"], rows_of(checks)), end="\n\n")
 
-    embedding = timed(lambda: graph.embed(ours.learner.network))
+    embedding = timed(lambda: graph.embed(ours.optimizer.model))
     times: list[Row] = [("an epoch, seconds", epoch, 0.15), ("all embeddings, seconds", embedding, 0.3)]
     notes = [f"Without capture and in float32, an epoch takes {eager:.3g} s."]
     if not dgl_obstacle(device):

@@ -23,7 +23,7 @@ from typing import Any
 
 import psutil
 
-from partitioning.machine import cores
+from partitioning.io.machine import cores
 
 ROOT = Path(__file__).resolve().parent.parent
 _CGROUPS = Path("/sys/fs/cgroup")

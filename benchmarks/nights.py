@@ -20,7 +20,7 @@ import sagepipe
 from benchmarks.measure import machine
 from benchmarks.speed import Bench, link_shards, shards
 from benchmarks.tables import table
-from partitioning.embeddings import as_rows
+from partitioning.formats.embeddings import as_rows
 
 
 def cost(tables: Path, work: Path) -> str:

@@ -15,7 +15,7 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,12 +24,11 @@ from matplotlib.figure import Figure
 import sagepipe
 from benchmarks.measure import machine
 from benchmarks.tables import table
-from partitioning.graph import TEST, VAL, Graph
-from pipeline.evaluation.deepwalk import DeepWalk
-from pipeline.settings import Aggregator, CacheSettings
-from pipeline.stores.adjacency import load_adjacency
-from pipeline.stores.cache import Cache
-from pipeline.stores.view import View
+from partitioning.formats.graph import TEST, VAL, Graph
+from partitioning.io import Folder
+from pipeline.analysis.deepwalk import DeepWalk
+from pipeline.settings import AGGREGATORS, CacheSettings
+from pipeline.stores import Cache, View, load_adjacency
 
 SECTIONS = ("methods", "depth", "samples", "unseen")
 DEPTHS = ("25", "25,10", "25,10,10")
@@ -104,12 +103,14 @@ def plot(scores: list[float], seconds: list[float], name: str, path: Path) -> No
 def unseen(study: Study) -> str:
     """Both have learnt without the validation and test nodes. We embed every node, and DeepWalk only those."""
     ours = study.embed(study.graph, study.train(inductive=True, epochs=1))["seconds"]
-    graph, cache = Graph.open(str(study.graph)), Cache(CacheSettings(cache_dir=study.common["cache_dir"]))
-    hidden = np.isin(graph.read_column(graph.shards, "split").to_numpy(), [VAL, TEST])
-    walker, whole = DeepWalk(0), load_adjacency(graph, graph.shards, View(), cache)
-    walker.learn(load_adjacency(graph, graph.shards, View(hidden), cache), torch.from_numpy(np.flatnonzero(~hidden)))
+    graph, cache = Graph.open(Folder(study.graph)), Cache(CacheSettings(cache_dir=study.common["cache_dir"]))
+    hidden = np.isin(graph.nodes.read_column("split").to_numpy(), [VAL, TEST])
+    walker, whole = DeepWalk(0), load_adjacency(graph.edges, graph.edges.shards, View(), cache)
+    walker.fit(
+        load_adjacency(graph.edges, graph.edges.shards, View(hidden), cache), torch.from_numpy(np.flatnonzero(~hidden))
+    )
     started = time.perf_counter()
-    walker.learn(whole, torch.from_numpy(np.flatnonzero(hidden)))
+    walker.fit(whole, torch.from_numpy(np.flatnonzero(hidden)))
     theirs = time.perf_counter() - started
     cells = [f"{hidden.sum():,}", f"{ours:.2f} s", f"{theirs:.2f} s", f"{theirs / ours:.1f}"]
     return table(["unseen nodes", "sagepipe", "DeepWalk", "ratio"], [cells])
@@ -128,7 +129,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("tables", type=Path)
     parser.add_argument("--only", nargs="*", choices=SECTIONS, default=SECTIONS)
-    parser.add_argument("--aggregators", nargs="+", choices=get_args(Aggregator), default=get_args(Aggregator))
+    parser.add_argument("--aggregators", nargs="+", choices=AGGREGATORS, default=list(AGGREGATORS))
     parser.add_argument("--others", nargs="+", type=Path, default=[])
     parser.add_argument("--config", type=Path)
     parser.add_argument("--plot", type=Path)

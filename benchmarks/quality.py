@@ -18,9 +18,10 @@ import yaml
 
 import sagepipe
 from benchmarks.tables import table
-from partitioning.graph import TRAIN, Graph
+from partitioning.formats.graph import TRAIN, Graph
+from partitioning.io import Folder
 from pipeline.settings import TrainSettings
-from pipeline.training.schedule import plan_schedule
+from pipeline.training.optimizer import plan_schedule
 
 # Test scores of DGL's mean SAGEConv and sampler, with the paper's settings, at the best validation epoch.
 REFERENCES = {
@@ -41,8 +42,8 @@ def train_seeds(
         work = Path(folder)
         sagepipe.partition(nodes=tables / "nodes", edges=tables / "edges", out=work / "graph", quiet=True)
         if as_workers:
-            graph = Graph.open(str(work / "graph"))
-            training = int((graph.read_column(graph.shards, "split").to_numpy() == TRAIN).sum())
+            graph = Graph.open(Folder(work / "graph"))
+            training = int((graph.nodes.read_column("split").to_numpy() == TRAIN).sum())
             settings = (
                 vars(plan_schedule(TrainSettings(batch_size_per_worker=512), 0.01, as_workers, training)) | settings
             )

@@ -22,18 +22,18 @@ import sagepipe
 from benchmarks.measure import machine
 from benchmarks.speed import Bench
 from benchmarks.tables import table
-from partitioning.graph import Graph
-from pipeline.model.sage import Sage
+from partitioning.formats.graph import Graph
+from partitioning.formats.manifest import Encoding
+from partitioning.io import Folder
+from pipeline.nn.encoder import FeatureEncoder
+from pipeline.nn.model import GraphSAGE, Model
+from pipeline.sampling.samplers import SamplerChoice
 from pipeline.settings import TrainSettings, WorkerSettings
-from pipeline.stores.encoding import Encoding
-from pipeline.stores.features import Scaler
-from pipeline.stores.opening import open_store
-from pipeline.stores.partitioned import Exchange
-from pipeline.training.learner import Learner
-from pipeline.training.schedule import Schedule
-from pipeline.training.step import Step
-from pipeline.training.task import plan_task
-from pipeline.worker import Worker
+from pipeline.stores import Seeds, View, Worker, open_store
+from pipeline.stores.partitioned import Exchange, PartitionedStore
+from pipeline.tasks.classification import NodeClassification
+from pipeline.training.optimizer import DataParallelOptimizer, Schedule
+from pipeline.training.step import TrainStep
 
 SETTINGS = TrainSettings()
 WORKERS = 4
@@ -55,21 +55,21 @@ def _serve(rank: int, count: int, folder: str, function: Callable[..., Any], arg
     torch.distributed.destroy_process_group()
 
 
-def _step(work: Path, method: str, store: Any, sampler: str, exchange: Exchange = "auto") -> tuple[Worker, Step]:
-    graph = Graph.open(str(work / method))
-    worker = Worker.join(graph, WorkerSettings(cache_dir=work / "cache", device="cpu", store=store), SETTINGS.dim)
-    task, scaler = (
-        plan_task(worker, SETTINGS),
-        Scaler(Encoding(), torch.zeros(graph.features), torch.ones(graph.features)),
-    )
-    opened = open_store(worker, task.view, scaler, sampler, torch.float16, exchange)
+def _step(work: Path, method: str, store: Any, sampler: str, exchange: Exchange = "auto") -> tuple[Worker, TrainStep]:
+    graph = Graph.open(Folder(work / method))
+    worker = Worker(graph, WorkerSettings(cache_dir=work / "cache", device="cpu", store=store), SETTINGS.dim)
+    task, width = NodeClassification.from_graph(worker, SETTINGS), graph.nodes.num_features
+    encoder = FeatureEncoder(Encoding(), torch.zeros(width), torch.ones(width))
+    opened = open_store(worker, View(), encoder, SamplerChoice(sampler, "").new_sampler, torch.float16)
+    if isinstance(opened, PartitionedStore):
+        opened.exchange = exchange
     torch.manual_seed(0)
-    network = Sage(SETTINGS, graph.features, len(task.classes.names) if task.classes else 0)
-    return worker, Step(Learner(network, Schedule(512, 0.01), 0, worker.group), task.objective, opened)
+    model = Model(encoder, GraphSAGE(width, SETTINGS), task.new_head(SETTINGS.dim, len(task.labels.classes.names)))
+    return worker, TrainStep(DataParallelOptimizer(model, Schedule(512, 0.01), 0, worker.group), task, opened)
 
 
-def _batches(step: Step, count: int) -> tuple[torch.Tensor, ...]:
-    seeds = step.objective.seeds
+def _batches(step: TrainStep, count: int) -> list[Seeds]:
+    seeds = step.task.seeds
     return seeds[torch.randperm(len(seeds), generator=torch.Generator().manual_seed(0))].split(512)[:count]
 
 
@@ -80,7 +80,7 @@ def _traffic(work: Path, method: str) -> dict[str, float]:
         worker, step = _step(work, method, "partitioned", "keyed", exchange)
         for key, batch in enumerate(batches := _batches(step, 10)):
             step.loader.load(batch, key)
-        result[exchange] = sum(worker.group.sizes(worker.group.bytes_sent)) / len(batches)
+        result[exchange] = sum(worker.group.all_gather_int(worker.group.bytes_sent)) / len(batches)
     return result
 
 
@@ -88,7 +88,7 @@ def _held(work: Path, method: str, store: str) -> int:
     """Bytes of the cached arrays that the fullest worker has mapped."""
     worker, _alive = _step(work, method, store, "keyed")
     lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(worker.cache.folder) in line]
-    return max(worker.group.sizes(sum(os.path.getsize(path) for path in {line.split()[-1] for line in lines})))
+    return max(worker.group.all_gather_int(sum(os.path.getsize(path) for path in {line.split()[-1] for line in lines})))
 
 
 def _step_seconds(work: Path) -> float:

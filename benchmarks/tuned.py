@@ -6,7 +6,7 @@ Runs a peer's module in a process that is tuned exactly as the `sagepipe` comman
 import runpy
 import sys
 
-from jobs.tuning import tuned_process
+from jobs.cli.tuning import tuned_process
 
 if __name__ == "__main__":
     del sys.argv[0]

@@ -1,1 +1,4 @@
-"""The user's tables become a partitioned graph; that format, its reader, and storage access. Private."""
+"""Turns the user's tables into a partitioned graph, and defines all stored formats.
+
+It imports neither torch nor Ray.
+"""

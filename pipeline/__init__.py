@@ -1,1 +1,1 @@
-"""The learning: stores, samplers, layers, objectives, the training loop and inference. Private."""
+"""The machine learning: stores, samplers, layers, tasks, training, inference and analysis. It imports no Ray."""

@@ -1,28 +1,48 @@
-"""What to learn, and on what. This module imports no torch, so that `--help` stays quick."""
+"""The settings of the model, its training and its workers. This module imports no torch, so that `--help` is quick."""
 
 import os
+import pkgutil
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from partitioning.errors import InputError
-from partitioning.settings import Location, Settings, about
+from partitioning.io import InputError, Location, Settings, setting
 
-Aggregator = Literal["mean", "gcn", "pool", "meanpool", "lstm", "attention"]
-Objective = Literal["supervised", "unsupervised", "both"]
+# What a flag may name, and the class that implements it. They are imported only when used, by `resolve`.
+AGGREGATORS = {
+    "mean": "pipeline.nn.mean:MeanLayer",
+    "gcn": "pipeline.nn.gcn:GcnLayer",
+    "pool": "pipeline.nn.pool:MaxPoolLayer",
+    "meanpool": "pipeline.nn.pool:MeanPoolLayer",
+    "lstm": "pipeline.nn.lstm:LstmLayer",
+    "attention": "pipeline.nn.attention:AttentionLayer",
+}
+TASKS = {
+    "supervised": "pipeline.tasks.classification:NodeClassification",
+    "unsupervised": "pipeline.tasks.unsupervised:RandomWalkTask",
+    "both": "pipeline.tasks.joint:JointTask",
+}
+STORES = {
+    "replicated": "pipeline.stores.replicated:ReplicatedStore",
+    "partitioned": "pipeline.stores.partitioned:PartitionedStore",
+}
 Metric = Literal["micro_f1", "macro_f1", "roc_auc", "average_precision", "mrr"]
 MAX_FANOUT = 100_000
 
 
-@dataclass(frozen=True, kw_only=True)
+def resolve(table: dict[str, str], name: str) -> Any:
+    """Imports the class that one of the tables above has under `name`."""
+    return pkgutil.resolve_name(table[name])
+
+
 class LayerSettings(Settings):
-    layer: str | None = field(
+    """--layer alone, which every command that loads a model takes."""
+
+    layer: str | None = setting(
+        "A DGL layer, or your own, in place of an aggregator. Name it again to load a model made with it.",
         default=None,
-        metadata=about(
-            "A DGL layer, or your own, in place of an aggregator. Name it again to load a model made with it.",
-            metavar="MODULE:CLASS",
-        ),
+        metavar="MODULE:CLASS",
     )
 
     def __post_init__(self) -> None:
@@ -34,75 +54,69 @@ class LayerSettings(Settings):
             raise InputError(f"--layer must be a module and a class, such as dgl.nn:SAGEConv, not {self.layer!r}.")
 
 
-@dataclass(frozen=True, kw_only=True)
 class TrainSettings(LayerSettings):
     """Everything that decides the weights. A model keeps these, and a resumed run must have the same."""
 
-    epochs: int | None = field(
-        default=None, metadata=about("Run exactly this many. [default: until validation stops improving]", low=1)
+    epochs: int | None = setting(
+        "Run exactly this many. [default: until validation stops improving]", default=None, low=1
     )
-    patience: int = field(
-        default=5, metadata=about("Stop after this many epochs, and 100 steps, with no better validation score.", low=1)
+    patience: int = setting(
+        "Stop after this many epochs, and 100 steps, with no better validation score.", default=5, low=1
     )
-    max_steps: int | None = field(
-        default=None, metadata=about("End each epoch after this many steps. [default: all seeds once]", low=1)
+    max_steps: int | None = setting(
+        "End each epoch after this many steps. [default: all seeds once]", default=None, low=1
     )
-    batch_size: int = field(default=512, metadata=about("Seeds a step, over all workers together.", low=1))
-    batch_size_per_worker: int | None = field(
+    batch_size: int = setting("Seeds a step, over all workers together.", default=512, low=1)
+    batch_size_per_worker: int | None = setting(
+        "Seeds a step on each worker, so that more workers take fewer steps, at a higher rate.", default=None, low=1
+    )
+    fanouts: str | tuple[int, ...] | list[int] = setting(
+        "Neighbours sampled, one number a layer, input first.", default=(25, 10), low=1, high=MAX_FANOUT, metavar="N,N"
+    )
+    aggregator: str = setting("How a node combines its neighbours.", default="mean", choices=AGGREGATORS)
+    layer_options: str | dict[str, Any] | None = setting(
+        "Keyword arguments of --layer, such as '{aggregator_type: mean}'.", default=None, metavar="YAML"
+    )
+    dim: int = setting("Width of the layers and the embeddings.", default=256, low=1, high=16_384)
+    lstm_dim: int = setting(
+        "Hidden size of the lstm aggregator; 0 is its input's width.", default=128, low=0, high=16_384
+    )
+    objective: str | None = setting(
+        "Learn from labels, random walks or both. [default: supervised, if labelled]", default=None, choices=TASKS
+    )
+    walk_loss: Literal["softmax", "paper"] = setting(
+        "Tell a walk's end from the batch's other ends, or from sampled negatives.", default="softmax"
+    )
+    walk_length: int = setting("A random walk takes up to this many steps.", default=5, low=1, high=100)
+    temperature: float = setting("Of the softmax loss.", default=0.5, low=0.01, high=100)
+    negatives: int = setting("Nodes drawn for the paper's loss.", default=20, low=1, high=100_000)
+    inductive: bool = setting("Hide the validation and test nodes from training.", default=False)
+    degree_features: bool = setting("Add each node's degree to its features.", default=False)
+    feature_transform: Literal["none", "log"] = setting(
+        "log takes sign(x) log(1 + |x|) before scaling, for amounts and counts.", default="none"
+    )
+    learning_rate: float | None = setting(
+        "Adam's rate. [default: 0.01; 0.001 if unsupervised]", default=None, low=0, high=1e30
+    )
+    warmup_steps: int | None = setting(
+        "Raise the rate evenly over this many steps. [default: 0, unless the rate is scaled]", default=None, low=0
+    )
+    dropout: float = setting("Share of hidden values dropped in training.", default=0.0, low=0, high=0.95)
+    weight_decay: float = setting("Decoupled weight decay, as in AdamW.", default=0.0, low=0, high=1e30)
+    metric: Metric | None = setting(
+        "What picks the best epoch. [default: micro_f1; average_precision for two classes; mrr if unsupervised]",
         default=None,
-        metadata=about("Seeds a step on each worker, so that more workers take fewer steps, at a higher rate.", low=1),
     )
-    fanouts: str | tuple[int, ...] | list[int] = field(
-        default=(25, 10),
-        metadata=about("Neighbours sampled, one number a layer, input first.", low=1, high=MAX_FANOUT, metavar="N,N"),
+    class_weight: Literal["balanced"] | None = setting(
+        "Weigh each class by the inverse of its share of the training labels.", default=None
     )
-    aggregator: Aggregator = field(default="mean", metadata=about("How a node combines its neighbours."))
-    layer_options: str | dict[str, Any] | None = field(
-        default=None, metadata=about("Keyword arguments of --layer, such as '{aggregator_type: mean}'.", metavar="YAML")
+    sampler: Literal["auto", "dgl", "keyed"] = setting(
+        "auto takes DGL's wherever it can sample on the training device.", default="auto"
     )
-    dim: int = field(default=256, metadata=about("Width of the layers and the embeddings.", low=1, high=16_384))
-    lstm_dim: int = field(
-        default=128, metadata=about("Hidden size of the lstm aggregator; 0 is its input's width.", low=0, high=16_384)
+    precision: Literal["auto", "float32"] = setting(
+        "auto trains from a 16-bit feature table, and in bfloat16 on a GPU.", default="auto"
     )
-    objective: Objective | None = field(
-        default=None, metadata=about("Learn from labels, random walks or both. [default: supervised, if labelled]")
-    )
-    walk_loss: Literal["softmax", "paper"] = field(
-        default="softmax", metadata=about("Tell a walk's end from the batch's other ends, or from sampled negatives.")
-    )
-    walk_length: int = field(default=5, metadata=about("A random walk takes up to this many steps.", low=1, high=100))
-    temperature: float = field(default=0.5, metadata=about("Of the softmax loss.", low=0.01, high=100))
-    negatives: int = field(default=20, metadata=about("Nodes drawn for the paper's loss.", low=1, high=100_000))
-    inductive: bool = field(default=False, metadata=about("Hide the validation and test nodes from training."))
-    degree_features: bool = field(default=False, metadata=about("Add each node's degree to its features."))
-    feature_transform: Literal["none", "log"] = field(
-        default="none", metadata=about("log takes sign(x) log(1 + |x|) before scaling, for amounts and counts.")
-    )
-    learning_rate: float | None = field(
-        default=None, metadata=about("Adam's rate. [default: 0.01; 0.001 if unsupervised]", low=0, high=1e30)
-    )
-    warmup_steps: int | None = field(
-        default=None,
-        metadata=about("Raise the rate evenly over this many steps. [default: 0, unless the rate is scaled]", low=0),
-    )
-    dropout: float = field(default=0.0, metadata=about("Share of hidden values dropped in training.", low=0, high=0.95))
-    weight_decay: float = field(default=0.0, metadata=about("Decoupled weight decay, as in AdamW.", low=0, high=1e30))
-    metric: Metric | None = field(
-        default=None,
-        metadata=about(
-            "What picks the best epoch. [default: micro_f1; average_precision for two classes; mrr if unsupervised]"
-        ),
-    )
-    class_weight: Literal["balanced"] | None = field(
-        default=None, metadata=about("Weigh each class by the inverse of its share of the training labels.")
-    )
-    sampler: Literal["auto", "dgl", "keyed"] = field(
-        default="auto", metadata=about("auto takes DGL's wherever it can sample on the training device.")
-    )
-    precision: Literal["auto", "float32"] = field(
-        default="auto", metadata=about("auto trains from a 16-bit feature table, and in bfloat16 on a GPU.")
-    )
-    seed: int = field(default=0, metadata=about("Seeds the weights, batches and samples.", low=0, high=2**63 - 1))
+    seed: int = setting("Seeds the weights, batches and samples.", default=0, low=0, high=2**63 - 1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -122,13 +136,13 @@ class TrainSettings(LayerSettings):
         return tuple(map(int, self.fanouts))
 
 
-@dataclass(frozen=True, kw_only=True)
 class CacheSettings(Settings):
-    cache_dir: Location | None = field(
-        default=None,
-        metadata=about("Local folder for decoded graphs and downloads. [default: ~/.cache/sagepipe]", metavar="DIR"),
+    """Where a machine keeps decoded graphs, and how many."""
+
+    cache_dir: Location | None = setting(
+        "Local folder for decoded graphs and downloads. [default: ~/.cache/sagepipe]", default=None, metavar="DIR"
     )
-    cache_gb: float = field(default=50, metadata=about("The cache drops its oldest graphs above this size.", low=0))
+    cache_gb: float = setting("The cache drops its oldest graphs above this size.", default=50, low=0)
 
     @property
     def cache_folder(self) -> Path:
@@ -137,29 +151,24 @@ class CacheSettings(Settings):
         return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sagepipe"
 
 
-@dataclass(frozen=True, kw_only=True)
 class WorkerSettings(CacheSettings):
     """How each worker uses its machine. These may change when a run resumes."""
 
-    device: Literal["auto", "cpu", "cuda"] = field(
-        default="auto", metadata=about("auto takes GPUs where there are any.")
-    )
-    store: Literal["auto", "replicated", "partitioned"] = field(
+    device: Literal["auto", "cpu", "cuda"] = setting("auto takes GPUs where there are any.", default="auto")
+    store: str = setting(
+        "Each machine holds the whole graph, or each worker its parts. auto replicates if that fits.",
         default="auto",
-        metadata=about("Each machine holds the whole graph, or each worker its parts. auto replicates if that fits."),
+        choices=["auto", *STORES],
     )
-    placement: Literal["auto", "device", "host"] = field(
-        default="auto", metadata=about("Where a GPU's graph lives. auto puts on it what fits, the edges first.")
+    placement: Literal["auto", "device", "host"] = setting(
+        "Where a GPU's graph lives. auto puts on it what fits, the edges first.", default="auto"
     )
-    memory_gb: float | None = field(
-        default=None,
-        metadata=about(
-            "Memory to plan with on each machine. [default: all, or the container's limit]", low=0, high=10**9
-        ),
+    memory_gb: float | None = setting(
+        "Memory to plan with on each machine. [default: all, or the container's limit]", default=None, low=0, high=10**9
     )
 
     def on_workers(self) -> "WorkerSettings":
-        """These settings alone, as workers that run in another directory must be given them."""
+        """Returns just these settings, with a cache folder that means the same in a worker's own working directory."""
         cache_dir = self.cache_dir and os.path.join(os.getcwd(), self.cache_dir)
         at_home = str(self.cache_dir).startswith("~")
         return replace(self.subset(WorkerSettings), cache_dir=self.cache_dir if at_home else cache_dir)

@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
-from partitioning.graph import Graph
+from partitioning.formats.graph import Graph
+from partitioning.io.storage import Folder
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -74,12 +75,15 @@ def cli(*args, cwd=None, env=None):
 
 def stored(graph):
     """A graph's content in the user's ids: each column as a list in id order, and the sorted (src, dst) pairs."""
-    opened = Graph.open(str(graph))
-    table = pa.concat_tables(opened.read_nodes(shard) for shard in opened.shards)
+    opened = Graph.open(Folder(graph))
+    table = pa.concat_tables(opened.nodes.read(shard) for shard in opened.nodes.shards)
     ids, order = table["id"].to_pylist(), pc.sort_indices(table["id"]).to_numpy()
     columns = {name: table[name].take(order).to_pylist() for name in {"id", "label", "split"} & set(table.column_names)}
     edges = [
-        pair for s in opened.shards for part in opened.read_edges(s) for pair in zip(part.src, part.dst, strict=True)
+        pair
+        for s in opened.nodes.shards
+        for part in opened.edges.read(s)
+        for pair in zip(part.src, part.dst, strict=True)
     ]
-    features = opened.features_of(np.arange(opened.nodes))[order].tolist()
+    features = opened.nodes.take_features(np.arange(opened.nodes.num_nodes))[order].tolist()
     return columns | {"features": features, "edges": sorted((ids[src], ids[dst]) for src, dst in edges)}

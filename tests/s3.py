@@ -21,9 +21,9 @@ _NO_DELETING = {
 }
 _PORTS = [f"{server}.port{kind}" for server in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
 _AWAIT = f"""
-from partitioning.patience import PatientFileSystem
+from partitioning.io.retry import RetryingFileSystem
 import s3fs
-fs = PatientFileSystem(s3fs.S3FileSystem())
+fs = RetryingFileSystem(s3fs.S3FileSystem())
 fs.exists("lake") or fs.mkdir("lake")
 policy = {json.dumps({"Version": "2012-10-17", "Statement": [_NO_DELETING]})!r}
 fs.call_s3("put_bucket_policy", Bucket="lake", Policy=policy)

@@ -5,11 +5,11 @@ import os
 import threading
 from types import SimpleNamespace
 
-from jobs.lease import Lease
-from partitioning import storage
-from partitioning.errors import SagepipeError
-from partitioning.patience import PatientFileSystem
-from partitioning.storage import Folder
+from jobs.output.lease import Lease
+from partitioning.io import storage
+from partitioning.io.errors import SagepipeError
+from partitioning.io.retry import RetryingFileSystem
+from partitioning.io.storage import Folder
 
 TO_THE_END = float("inf")
 
@@ -70,7 +70,7 @@ def _stepping(function):
 
 def schedule_storage(monkeypatch, local):
     """From here on, a `Run` obeys its test, and a run that starts finds that every earlier lease has expired."""
-    calls = [(PatientFileSystem, "_call")]
+    calls = [(RetryingFileSystem, "_call")]
     if local:
         calls = [(os, name) for name in ("rename", "replace", "link", "remove", "unlink", "rmdir")]
         calls += [(Folder, name) for name in ("names", "files", "read", "create")]

@@ -10,9 +10,9 @@ import pytest
 from click.testing import CliRunner
 
 from benchmarks.archives import write_reddit
-from jobs.cli import parser
-from jobs.cluster.submission import parse
-from partitioning.datasets.layouts import DATASETS
+from jobs.cli.main import parser
+from jobs.common.flags import parse
+from partitioning.datasets.convert import DATASETS
 from tests.graphs import ROOT, communities, write_tables
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -45,7 +45,7 @@ def test_what_the_docs_show_runs(files):
         for words in (
             shlex.split(line, comments=True)[1:] for line in text.splitlines() if line.startswith("sagepipe ")
         ):
-            if words[0] == "submit":  # tests/cluster runs these
+            if words[0] == "submit":  # tests/multi_host runs these
                 parse(parse(words).command)
             elif language == "console":
                 parse(words)
@@ -62,3 +62,12 @@ def test_links_and_flags_exist(page):
     assert [link for link in re.findall(r"[a-z]\]\(([^)#]+)", text) if not (page.parent / link).exists()] == []
     flags = {flag for command in parser().commands.values() for option in command.params for flag in option.opts}
     assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]*", text)) - flags - {"--help", "--full"} == set()
+
+
+def test_the_architecture_names_only_files_and_classes_that_exist():
+    text = (ROOT / "docs" / "architecture.md").read_text()
+    paths = re.findall(r"`((?:jobs|pipeline|partitioning|tests)/[\w/.]*)`", text)
+    assert len(paths) > 30
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+    for name, path in re.findall(r"`(\w+)[.\w]*`,? (?:in|of|from)\s+`(\S+\.py)`", text):
+        assert re.search(rf"^(class|def) {name}\b", (ROOT / path).read_text(), re.M), (name, path)

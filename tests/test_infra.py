@@ -11,7 +11,7 @@ import jsonschema
 import pytest
 import yaml
 
-from jobs.cluster.submission import parse
+from jobs.common.flags import parse
 from tests.graphs import ROOT
 
 INFRA = ROOT / "infra"

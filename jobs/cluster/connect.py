@@ -1,4 +1,4 @@
-"""Reaching Ray: the user's cluster, or a private one on this machine that ends with the job."""
+"""Connects to Ray: to the user's cluster, or to a private one on this machine that ends with the job."""
 
 import contextlib
 import functools
@@ -11,23 +11,25 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from partitioning.errors import InputError, SagepipeError
-from partitioning.progress import log
+from partitioning.io import InputError, SagepipeError, log
 
 NO_REPORTS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
+SUBMISSION_VARIABLE = "SAGEPIPE_SUBMISSION"  # JSON for a submitted job: its first line, deadline and local paths
 _OBJECT_STORE_BYTES = 200 << 20  # only small messages go through it
 
 
 def already_connected() -> bool:
+    """Returns whether the calling program has called `ray.init` itself."""
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 
 @contextlib.contextmanager
 def environment(**values: str) -> Iterator[None]:
+    """Sets environment variables while the block runs."""
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:
@@ -56,13 +58,19 @@ def _logging(verbose: bool) -> dict[str, Any]:
 
 @functools.cache
 def _token() -> str:
-    """One for the process, because Ray remembers the first that it sees."""
+    """Returns the private cluster's auth token.
+
+    There is one for the process, because Ray remembers the first that it sees.
+    """
     return os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
 
 
 @contextlib.contextmanager
 def private_cluster(cpus: int, verbose: bool, gpus: int = 0) -> Iterator[dict[str, str]]:
-    """A cluster on loopback that asks nothing of the network. Yields variables that its workers must set."""
+    """Runs a cluster on loopback that makes no request to the network.
+
+    Yields the variables that its workers must set.
+    """
     log.info("Starting Ray on this machine.")
     home = str(Path.home())
     with (
@@ -99,6 +107,7 @@ def private_cluster(cpus: int, verbose: bool, gpus: int = 0) -> Iterator[dict[st
 
 @contextlib.contextmanager
 def attached(address: str, verbose: bool) -> Iterator[dict[str, str]]:
+    """Joins the running cluster at `address` while the block runs."""
     if "://" in address:
         raise InputError(
             f"--address {address}: give the head's HOST:PORT, or auto, from a machine of the cluster. "

@@ -1,4 +1,4 @@
-"""Ray's Jobs API, with its failures as ours."""
+"""A client of Ray's Jobs API, for `submit`."""
 
 import asyncio
 import contextlib
@@ -13,24 +13,26 @@ from typing import Any
 
 from jobs.cluster.connect import NO_REPORTS, environment, import_ray
 from jobs.cluster.submission import Submission
-from partitioning.errors import InputError, SagepipeError
-from partitioning.progress import log
+from partitioning.io import InputError, SagepipeError, log
 
 _POLL_SECONDS = 1
 
 
 class RayJob:
+    """One job on a cluster, by its submission id. It need not exist yet."""
+
     def __init__(self, client: Any, job_id: str) -> None:
         self._client, self.id = client, job_id
 
     def info(self) -> Any:
-        """None if the cluster has no such job."""
+        """Returns Ray's details of the job, or None if the cluster has no such job."""
         return next((job for job in self._client.list_jobs() if job.submission_id == self.id), None)
 
     def start(self, submission: Submission, seconds: float | None) -> None:
-        """A job of this id that is running or has succeeded is left alone. One that has failed runs again.
+        """Submits the job.
 
-        The job ends itself after `seconds`, which count from its first try unless that deadline has passed.
+        One of this id that is running or has succeeded is left alone, and one that has failed runs again. The job ends
+        itself after `seconds`, which count from its first try unless that deadline has passed.
         """
         deadline = seconds and time.time() + seconds
         if found := self.info():
@@ -47,7 +49,7 @@ class RayJob:
         log.info("Submitted job %s.", self.id)
 
     def follow(self) -> list[str]:
-        """Passes on the output of the job's current try until it ends, and returns its lines."""
+        """Logs the output of the job's current try until it ends, and returns its lines."""
         chunks: queue.SimpleQueue[str] = queue.SimpleQueue()
         threading.Thread(target=lambda: asyncio.run(self._stream(chunks)), daemon=True).start()
         first_line, unread, shown = self._first_line(), "", 0
@@ -71,7 +73,7 @@ class RayJob:
                 chunks.put(chunk)
 
     def logs(self) -> str:
-        """Those of the current try. Ray appends each try's to those of the last with that id."""
+        """Returns the output of the current try. Ray appends each try's to that of the last with the same id."""
         text, first_line = str(self._client.get_job_logs(self.id)), self._first_line()
         return text.partition(f"{first_line}\n")[2] if first_line else text
 
@@ -87,6 +89,7 @@ class RayJob:
 
 @contextlib.contextmanager
 def ray_job(address: str, job_id: str, verbose: bool) -> Iterator[RayJob]:
+    """Yields a job of the cluster at `address`, and turns the API's failures into our errors."""
     if not address.startswith(("http://", "https://")):
         raise InputError("--address or $RAY_API_SERVER_ADDRESS must be the Jobs API's URL, such as http://head:8265.")
     has_token = os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")

@@ -1,4 +1,4 @@
-"""Decides where work runs. One worker with no cluster is this process; anything more is Ray, started when needed."""
+"""Decides where work runs. One worker without a cluster is this process, and anything more is Ray."""
 
 import contextlib
 import functools
@@ -7,24 +7,25 @@ from collections.abc import Callable
 from typing import Any
 
 from jobs.cluster.connect import already_connected, attached, private_cluster
-from jobs.cluster.gang import Gang, Machine, plan_gang
-from jobs.settings import LaunchSettings
-from partitioning.build.tasks import RunTasks, in_threads
-from partitioning.errors import InputError, SagepipeError
-from partitioning.machine import cores, machine_memory
-from partitioning.progress import log
+from jobs.cluster.worker_group import Machine, WorkerGroup, plan_worker_group
+from jobs.common import LaunchSettings
+from partitioning.io import InputError, SagepipeError, log
+from partitioning.io.machine import cores, machine_memory
+from partitioning.io.tasks import RunTasks, in_threads
 from pipeline.settings import TrainSettings, WorkerSettings
 
 _MAX_PARTITION_THREADS = 16  # each holds a few hundred megabytes
 _THREADS_PER_CORE = 4
 _TASKS_NEED = ["numpy", "pyarrow", "fsspec", "click", "psutil"]
-_GANGS_NEED = [*_TASKS_NEED, "torch", "safetensors"]
+_WORKERS_NEED = [*_TASKS_NEED, "torch", "safetensors"]
 
 UsefulGpus = Callable[[float], int | None]
 """From a machine's memory to the most GPUs that a job gains from, or None if it gains from all."""
 
 
 class Launcher(contextlib.ExitStack):
+    """Runs a command's tasks and worker groups. It connects to Ray when first needed, and disconnects on exit."""
+
     def __init__(self, settings: LaunchSettings) -> None:
         super().__init__()
         self._settings = settings
@@ -38,19 +39,19 @@ class Launcher(contextlib.ExitStack):
             raise InputError(f"--threads must be at most {most} on this machine, which has {cores()} cores.")
 
     def check(self, device: str, settings: TrainSettings) -> None:
-        """Refuses at once a device or a layer that a later job on this machine would."""
+        """Refuses at once a device or a --layer that a later stage on this machine would refuse."""
         if self._on_cluster:
             return
         if device == "cuda":
             self._local_workers(device)
         if settings.layer:
-            from pipeline.device import choose_device
-            from pipeline.model.sage import try_layer
+            from pipeline.nn.model import try_layer
+            from pipeline.runtime.device import choose_device
 
             try_layer(settings, choose_device(device))
 
-    def tasks(self, urls: list[str]) -> RunTasks:
-        """`urls` are files that every machine must see."""
+    def task_runner(self, urls: list[str]) -> RunTasks:
+        """Returns a runner of independent tasks, in threads or on Ray. `urls` are files that every machine must see."""
         settings, workers = self._settings, self._wanted[1] if self._wanted else 1
         if not self._on_cluster and workers == 1:
             return in_threads(settings.threads or min(cores(), _MAX_PARTITION_THREADS))
@@ -61,7 +62,7 @@ class Launcher(contextlib.ExitStack):
             remote.check_machines(_TASKS_NEED, urls, environment)
         return functools.partial(remote.run_tasks, workers=workers, settings=settings, environment=environment)
 
-    def gang(
+    def run_on_workers(
         self,
         function: Callable[[], Any],
         device: str,
@@ -69,9 +70,10 @@ class Launcher(contextlib.ExitStack):
         name: str,
         useful_gpus: UsefulGpus | None = None,
     ) -> Any:
-        """Runs `function` on all workers at once, and returns the first's result. After a loss, it runs again.
+        """Runs `function` on all workers at once, and returns the first one's result.
 
-        `name` is for Ray's dashboard. `useful_gpus` limits the default number of workers.
+        If workers are lost, it runs again. `name` is for Ray's dashboard. `useful_gpus` limits the default number of
+        workers.
         """
         settings, wanted, threads = self._settings, self._wanted, self._settings.threads
         useful_gpus = None if wanted else useful_gpus
@@ -87,21 +89,25 @@ class Launcher(contextlib.ExitStack):
         from jobs.cluster import remote
 
         if self._on_cluster:
-            remote.check_machines(_GANGS_NEED, urls, environment)
+            remote.check_machines(_WORKERS_NEED, urls, environment)
             device = remote.check_gpus(device, environment)
 
-        def plan(machines: list[Machine]) -> Gang:
-            gang = plan_gang(machines, wanted, threads, device)
-            if wanted or not gang.gpu or gang.workers == 1:
-                return gang
+        def plan(machines: list[Machine]) -> WorkerGroup:
+            group = plan_worker_group(machines, wanted, threads, device)
+            if wanted or not group.gpu or group.workers == 1:
+                return group
             memory = min(machine.get("memory", 0) for machine in machines if machine.get("GPU"))
-            return plan_gang(machines, (1, self._worth_taking(gang.workers, useful_gpus, memory)), threads, device)
+            return plan_worker_group(
+                machines, (1, self._worth_taking(group.workers, useful_gpus, memory)), threads, device
+            )
 
         restarts = 0
         while True:
             try:
-                return remote.run_gang(function, plan, settings, environment, name if self._on_cluster else None)
-            except remote.GangLost as lost:
+                return remote.run_worker_group(
+                    function, plan, settings, environment, name if self._on_cluster else None
+                )
+            except remote.WorkersLost as lost:
                 restarts += 1
                 if restarts > settings.max_restarts:
                     raise SagepipeError(
@@ -112,10 +118,11 @@ class Launcher(contextlib.ExitStack):
                     "%s Going on from what was saved (restart %d of %d).", lost, restarts, settings.max_restarts
                 )
                 # Other threads or another device would round differently.
-                threads, device = lost.gang.threads, "cuda" if lost.gang.gpu else "cpu"
+                threads, device = lost.group.threads, "cuda" if lost.group.gpu else "cpu"
                 self.restarts += 1
 
     def _worth_taking(self, gpus: int, useful_gpus: UsefulGpus | None, memory: float) -> int:
+        """Returns how many of `gpus` make the job faster, and says once if that leaves some idle."""
         useful = min(gpus, (useful_gpus and useful_gpus(memory)) or gpus)
         if useful < gpus and not self._said_spare:
             self._said_spare = True
@@ -135,6 +142,7 @@ class Launcher(contextlib.ExitStack):
         return max(low, min(high, gpus or cores() // (self._settings.threads or 1)))
 
     def _connect(self, workers: int) -> dict[str, str]:
+        """Connects to Ray, or starts it, and returns the variables that its workers must set."""
         if self._environment is None:
             verbose = self._settings.verbose
             if already_connected():
@@ -149,12 +157,12 @@ class Launcher(contextlib.ExitStack):
 
 
 def _local_gpus(device: str) -> int:
-    """Those that torch can use, whatever Ray would count."""
+    """Counts the GPUs that torch can use on this machine, whatever Ray would count."""
     if device == "cpu":
         return 0
     import torch
 
-    from pipeline.device import gpu_obstacle, require_gpu
+    from pipeline.runtime.device import gpu_obstacle, require_gpu
 
     if device == "cuda":
         require_gpu()
@@ -162,6 +170,7 @@ def _local_gpus(device: str) -> int:
 
 
 def run_here(function: Callable[[], Any], threads: int | None) -> Any:
+    """Runs a worker's function in this process, on so many threads."""
     import torch
 
     before = torch.get_num_threads()

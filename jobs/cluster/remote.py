@@ -1,4 +1,4 @@
-"""Work on a Ray cluster that we are connected to: independent tasks, or a gang of Ray Train workers."""
+"""Runs work on a Ray cluster that is already connected: independent tasks, or a group of Ray Train workers."""
 
 import collections
 import contextlib
@@ -12,27 +12,26 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from jobs.cluster import shipped
-from jobs.cluster.gang import Gang, Machine, total
-from jobs.cluster.watch import Watch, WorkerState
-from jobs.settings import LaunchSettings
-from partitioning.errors import InputError, SagepipeError
-from partitioning.progress import log
-from partitioning.storage import first_missing
+from jobs.cluster import bootstrap
+from jobs.cluster.monitor import WorkerMonitor, WorkerState
+from jobs.cluster.worker_group import Machine, WorkerGroup, total
+from jobs.common import LaunchSettings
+from partitioning.io import InputError, SagepipeError, log
+from partitioning.io.storage import first_missing
 
 _POLL_SECONDS = 0.1
 _CHECK_SECONDS = 120
 _LOG_SECONDS = 10
 
-ray.cloudpickle.register_pickle_by_value(shipped)
+ray.cloudpickle.register_pickle_by_value(bootstrap)
 
 
-class GangLost(Exception):
-    """The workers ended in a way that need not repeat."""
+class WorkersLost(Exception):
+    """The workers ended in a way that a restart may mend."""
 
-    def __init__(self, message: str, gang: Gang) -> None:
+    def __init__(self, message: str, group: WorkerGroup) -> None:
         super().__init__(message)
-        self.gang = gang
+        self.group = group
 
 
 def _nodes() -> list[dict[str, Any]]:
@@ -40,18 +39,18 @@ def _nodes() -> list[dict[str, Any]]:
 
 
 def machines() -> list[Machine]:
-    """The resources of each live machine that can work."""
+    """Returns the resources of each live machine that has a CPU."""
     return [node["Resources"] for node in _nodes()]
 
 
-def _parcel(function: Callable[[], Any], environment: dict[str, str]) -> shipped.Parcel:
-    return shipped.Parcel(pickle.dumps(function), str(Path(__file__).parents[2]), environment)
+def _pickled(function: Callable[[], Any], environment: dict[str, str]) -> bootstrap.PickledCall:
+    return bootstrap.PickledCall(pickle.dumps(function), str(Path(__file__).parents[2]), environment)
 
 
 def _ask_each(
     nodes: list[dict[str, Any]], function: Any, *arguments: Any, seconds: float = _CHECK_SECONDS
 ) -> dict[str, Any]:
-    """What a remote `function` returns on each machine, by address. A machine that has just died gives no answer."""
+    """Runs a remote function on each machine, and returns the results by address. One that has just died gives none."""
     asked = {
         function.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote(
             *arguments
@@ -67,18 +66,18 @@ def _ask_each(
 
 def check_machines(modules: list[str], urls: list[str], environment: dict[str, str]) -> None:
     """Refuses a cluster on which a machine lacks a dependency or cannot see the storage."""
-    check, parcel = ray.remote(num_cpus=0)(shipped.check), _parcel(functools.partial(first_missing, urls), environment)
-    for address, problem in _ask_each(_nodes(), check, modules, parcel).items():
+    check, call = ray.remote(num_cpus=0)(bootstrap.check), _pickled(functools.partial(first_missing, urls), environment)
+    for address, problem in _ask_each(_nodes(), check, modules, call).items():
         if problem:
             raise InputError(f"The cluster's machine {address} {problem}")
 
 
 def check_gpus(device: str, environment: dict[str, str]) -> str:
-    """`device`, or cpu in place of auto if Ray counts GPUs of which torch can use none."""
+    """Returns `device`, or cpu in place of auto if Ray counts GPUs of which torch can use none."""
     nodes = [node for node in _nodes() if node["Resources"].get("GPU") and device != "cpu"]
     # In a process of its own, since CUDA keeps the first CUDA_VISIBLE_DEVICES that it sees.
-    probe = ray.remote(num_cpus=0, max_calls=1)(shipped.run_task)
-    answers = _ask_each(nodes, probe, _parcel(_gpu_obstacle, environment))
+    probe = ray.remote(num_cpus=0, max_calls=1)(bootstrap.run_task)
+    answers = _ask_each(nodes, probe, _pickled(_gpu_obstacle, environment))
     for address, obstacle in answers.items():
         if obstacle:
             reason = f"Ray counts GPUs on {address}, but torch there {obstacle}"
@@ -90,7 +89,7 @@ def check_gpus(device: str, environment: dict[str, str]) -> str:
 
 
 def _gpu_obstacle() -> str | None:
-    from pipeline.device import gpu_obstacle
+    from pipeline.runtime.device import gpu_obstacle
 
     return gpu_obstacle()
 
@@ -98,8 +97,11 @@ def _gpu_obstacle() -> str | None:
 def run_tasks(
     tasks: Sequence[Callable[[], Any]], workers: int, settings: LaunchSettings, environment: dict[str, str]
 ) -> Iterator[Any]:
-    """Yields the results in order. Ray runs a task again if its process or machine is lost."""
-    remote = ray.remote(num_cpus=1, max_retries=settings.max_restarts)(shipped.run_task)
+    """Runs tasks on the cluster, and yields their results in order.
+
+    Ray runs one again if its process or machine is lost.
+    """
+    remote = ray.remote(num_cpus=1, max_retries=settings.max_restarts)(bootstrap.run_task)
     waiting = collections.deque(tasks)
     running: list[Any] = []
     started: collections.deque[Any] = collections.deque()
@@ -111,7 +113,7 @@ def run_tasks(
             elif time.monotonic() - seen_cpus > settings.wait_seconds:
                 raise _not_provided("a CPU", settings.wait_seconds)
             while waiting and len(running) < max(cpus, workers):
-                started.append(remote.remote(_parcel(waiting.popleft(), environment)))
+                started.append(remote.remote(_pickled(waiting.popleft(), environment)))
                 running.append(started[-1])
             _, running = ray.wait(running, timeout=1)
             while started and started[0] not in running:
@@ -129,49 +131,49 @@ def run_tasks(
             ray.wait(running, num_returns=len(running), timeout=30)
 
 
-def run_gang(
+def run_worker_group(
     function: Callable[[], Any],
-    plan: Callable[[list[Machine]], Gang],
+    plan: Callable[[list[Machine]], WorkerGroup],
     settings: LaunchSettings,
     environment: dict[str, str],
     name: str | None,
 ) -> Any:
-    """Runs `function` on every worker of one `torch.distributed` group, and returns the first's result.
+    """Runs `function` on every worker of one `torch.distributed` group, and returns the first one's result.
 
-    Until the workers have started, machines may come and go, and the plan with them. With a `name`, the run and its
+    Until the workers have started, machines may come and go, and `plan` is asked again. With a `name`, the run and its
     epochs are reported to Ray Train's dashboard.
     """
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    deadline, parcel = time.monotonic() + settings.wait_seconds, _parcel(function, environment)
+    deadline, call = time.monotonic() + settings.wait_seconds, _pickled(function, environment)
     while True:
-        log.info("Starting %s.", gang := plan(machines()))
-        foreman = ray.remote(num_cpus=0, max_concurrency=4, scheduling_strategy=here)(shipped.Foreman).remote()
-        watch = Watch(settings.stall_seconds, settings.verbose)
+        log.info("Starting %s.", group := plan(machines()))
+        trainer = ray.remote(num_cpus=0, max_concurrency=4, scheduling_strategy=here)(bootstrap.TrainerActor).remote()
+        monitor = WorkerMonitor(settings.stall_seconds, settings.verbose)
         try:
-            fit = foreman.fit.remote(
-                shipped.Launch(parcel, gang.workers, gang.threads, gang.gpu, watch.beat_seconds, name)
+            fit = trainer.fit.remote(
+                bootstrap.LaunchSpec(call, group.workers, group.threads, group.gpu, monitor.beat_seconds, name)
             )
-            while watch.workers or plan(machines()) == gang:
+            while monitor.workers or plan(machines()) == group:
                 ended = bool(ray.wait([fit], timeout=_POLL_SECONDS)[0])
-                watch.take(map(pickle.loads, ray.get(foreman.collect.remote())))
+                monitor.take(map(pickle.loads, ray.get(trainer.collect.remote())))
                 if ended and (failure := ray.get(fit)):
-                    raise GangLost(watch.why_lost(failure[0], failure[1], _last_errors), gang)
+                    raise WorkersLost(monitor.why_lost(failure[0], failure[1], _last_errors), group)
                 if ended:
-                    return watch.result
-                if stall := watch.stall():
-                    raise GangLost(stall, gang)
-                if not watch.workers and time.monotonic() > deadline:
-                    raise _not_provided(str(gang), settings.wait_seconds)
+                    return monitor.result
+                if stall := monitor.stall():
+                    raise WorkersLost(stall, group)
+                if not monitor.workers and time.monotonic() > deadline:
+                    raise _not_provided(str(group), settings.wait_seconds)
         except ray.exceptions.RayError as error:
-            raise GangLost(f"Ray lost the process that runs the workers ({error}).", gang) from error
+            raise WorkersLost(f"Ray lost the process that runs the workers ({error}).", group) from error
         finally:
-            ray.kill(foreman)
+            ray.kill(trainer)
 
 
 def _last_errors(worker: WorkerState) -> str:
-    """What a dead worker wrote to standard error, if its machine still lives."""
+    """Returns what a dead worker wrote to standard error, if its machine still lives."""
     nodes = [node for node in _nodes() if node["NodeID"] == worker.node]
-    read = ray.remote(num_cpus=0)(shipped.error_lines)
+    read = ray.remote(num_cpus=0)(bootstrap.error_lines)
     return "".join(filter(None, _ask_each(nodes, read, worker.error_file, seconds=_LOG_SECONDS).values()))
 
 

@@ -1,4 +1,4 @@
-"""A command of ours as a Ray job: checked here, then shipped with our code and its settings file."""
+"""Prepares a command for Ray's Jobs API: it is checked here, and then uploaded with our code and its settings file."""
 
 import contextlib
 import dataclasses
@@ -14,35 +14,21 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-import click
-
-from jobs.cli import arguments, parser
-from jobs.cluster.entry import ABOUT
-from jobs.job import REQUESTS, build_request
-from partitioning.errors import InputError
-from partitioning.manifest import fingerprint
-from partitioning.settings import alternatives, shown
-from partitioning.storage import absolute, filesystem, is_local
+from jobs.cluster.connect import SUBMISSION_VARIABLE
+from jobs.common.flags import parse
+from partitioning.io import InputError, filesystem, fingerprint, is_local
+from partitioning.io.settings import alternatives, shown
+from partitioning.io.storage import absolute
 
 _CODE = ("jobs", "partitioning", "pipeline")
 _SETTINGS_FILE = "settings.yaml"
 _OF_EACH_MACHINE = ("config", "cache_dir")
 
 
-def parse(command: Sequence[str]) -> Any:
-    """The request that a command line makes. A mistake in it is refused before it reaches a cluster."""
-    name, commands = command[0], parser().commands
-    if name not in commands:
-        raise InputError(f"'{name}' is no command to submit. Give one after --, such as: -- train --graph ...")
-    try:
-        given = commands[name].make_context(name, list(command[1:])).params
-        return build_request(REQUESTS[name], (), arguments(name, given))
-    except click.ClickException as error:
-        raise InputError(f"{name}: {error.format_message()}") from None
-
-
 @dataclasses.dataclass(frozen=True)
 class Submission:
+    """A command line that has been checked, and the files that must travel with it."""
+
     words: list[str]
     settings_file: bytes | None
     paths: list[str]  # local ones, which the cluster must have too
@@ -50,6 +36,7 @@ class Submission:
 
     @classmethod
     def of(cls, command: Sequence[str]) -> "Submission":
+        """Checks a command line, and refuses one that names paths which the cluster cannot see."""
         words = list(command[1:] if command[0] == "sagepipe" and command[1:] else command)
         if words[0] == "submit":
             raise InputError("Give `submit` another command to run.")
@@ -73,8 +60,12 @@ class Submission:
 
     @contextlib.contextmanager
     def packed(self, first_line: str, deadline: float | None) -> Iterator[dict[str, Any]]:
-        """The arguments of Ray's `submit_job`. The job will print `first_line`, and end by the time `deadline`."""
+        """Yields the arguments of Ray's `submit_job`.
+
+        The job will print `first_line`, and end by the time `deadline`.
+        """
         about = {"first_line": first_line, "deadline": str(deadline or "")}
+        variables = {SUBMISSION_VARIABLE: json.dumps(about | {"paths": self.paths})}
         root = Path(__file__).parents[2]
         copy_package = functools.partial(shutil.copytree, ignore=shutil.ignore_patterns("__pycache__"))
         with tempfile.TemporaryDirectory() as folder:
@@ -88,13 +79,14 @@ class Submission:
             if self.settings_file is not None:
                 Path(folder, _SETTINGS_FILE).write_bytes(self.settings_file)
             yield {
-                "entrypoint": shlex.join(["python", "-m", "jobs.cluster.entry", *self.words]),
-                "runtime_env": {"working_dir": folder, "env_vars": {ABOUT: json.dumps(about | {"paths": self.paths})}},
+                "entrypoint": shlex.join(["python", "-m", "jobs.cli.submitted", *self.words]),
+                "runtime_env": {"working_dir": folder, "env_vars": variables},
                 "metadata": {"sagepipe": self.fingerprint} | about,
             }
 
 
 def _own_code(layer: str | None) -> Path | None:
+    """Returns the module or package of --layer, if it lies in the working directory and so must be uploaded."""
     if not layer:
         return None
     name = layer.partition(":")[0].partition(".")[0]
@@ -106,7 +98,7 @@ def _own_code(layer: str | None) -> Path | None:
 
 
 def _local_paths(request: Any) -> Iterator[str]:
-    """As much of each as exists here: an output's folder may be yet to be made."""
+    """Yields each local path of the request as far as it exists here, since an output may be yet to be made."""
     for field in dataclasses.fields(request):
         value = getattr(request, field.name)
         if field.name in _OF_EACH_MACHINE or os.PathLike[str] not in alternatives(field.type):

@@ -1,1 +1,1 @@
-"""One job a file. Each imports what is heavy only when it runs, so that `--help` stays quick."""
+"""The public functions, one file each. Each imports what is heavy only when it runs, so that `--help` is quick."""

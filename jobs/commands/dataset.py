@@ -1,26 +1,22 @@
-"""A public graph as two tables."""
+"""`sagepipe dataset`: converts a public graph to a node table and an edge table."""
 
-from dataclasses import dataclass, field
 from typing import Literal
 
-from jobs.job import Result, job
-from jobs.output import produce
-from jobs.settings import JobSettings, OutputSettings
-from partitioning.settings import Location, about
-from partitioning.storage import Folder, absolute
+from jobs.common import JobSettings, OutputSettings, Result, job
+from jobs.output.produce import produce
+from partitioning.formats.manifest import TablesManifest
+from partitioning.io import Folder, Location, setting
+from partitioning.io.storage import absolute
 from pipeline.settings import CacheSettings
 
 Name = Literal["reddit", "ppi", "ogbn-arxiv", "ogbn-products", "cora"]
 
 
-@dataclass(frozen=True)
 class DatasetRequest(JobSettings, OutputSettings, CacheSettings):
-    name: Name = field(metadata=about("The data set."))
-    out: Location = field(kw_only=True, metadata=about("Gets the folders nodes and edges.", metavar="DIR"))
-    from_: Location | None = field(
-        default=None,
-        kw_only=True,
-        metadata=about("A copy of its archive, or the folder it unpacks to. [default: download it]", metavar="PATH"),
+    name: Name = setting("The data set.", kw_only=False)
+    out: Location = setting("Gets the folders nodes and edges.", metavar="DIR")
+    from_: Location | None = setting(
+        "A copy of its archive, or the folder it unpacks to. [default: download it]", default=None, metavar="PATH"
     )
 
 
@@ -37,6 +33,10 @@ def dataset(request: DatasetRequest) -> Result:
     out, source = Folder(request.out), None if request.from_ is None else absolute(str(request.from_))
     made_from = {"data set": request.name, "--from": source}
     manifest = produce(
-        out, "tables", made_from, request, lambda work: convert(request.name, source, request.cache_folder, work.staged)
+        out,
+        TablesManifest,
+        made_from,
+        request,
+        lambda staging: convert(request.name, source, request.cache_folder, staging.staged),
     )
-    return {"path": out.url, **{key: manifest[key] for key in ("name", "nodes", "edges")}}
+    return {"path": out.url, **manifest.as_json("name", "nodes", "edges")}

@@ -1,22 +1,16 @@
-"""The whole job on a small synthetic graph."""
-
-from dataclasses import dataclass, field
+"""`sagepipe demo`: the whole job on a small synthetic graph."""
 
 from jobs.commands.run import run
-from jobs.job import Result, job
-from jobs.settings import LaunchSettings, OutputSettings
-from partitioning.progress import log
-from partitioning.settings import Location, about
-from partitioning.storage import Folder
+from jobs.common import LaunchSettings, OutputSettings, Result, job
+from partitioning.io import Folder, Location, log, setting
 from pipeline.settings import WorkerSettings
 
 _NODES, _EDGES, _FEATURES = 4000, 24_000, 32
 _TOPICS = ["art", "food", "music", "science", "sport"]
 
 
-@dataclass(frozen=True, kw_only=True)
 class DemoRequest(LaunchSettings, OutputSettings, WorkerSettings):
-    out: Location = field(default="sagepipe-demo", metadata=about("Gets the tables and all results.", metavar="DIR"))
+    out: Location = setting("Gets the tables and all results.", default="sagepipe-demo", metavar="DIR")
 
 
 @job(DemoRequest)
@@ -37,7 +31,7 @@ def demo(request: DemoRequest) -> Result:
 
 
 def _write_tables(folder: Folder) -> None:
-    """Nodes with a topic that their own features only hint at, and that most of their neighbours share."""
+    """Writes nodes with a topic that their own features only hint at, and that most of their neighbours have too."""
     import numpy as np
     import pyarrow as pa
     import pyarrow.parquet as pq

@@ -1,14 +1,12 @@
-"""What this machine can do, and how to mend what it cannot."""
+"""`sagepipe doctor`: shows what this machine can do, and how to mend what it cannot."""
 
 import importlib.metadata
 import platform
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
 
-from jobs.job import Result, job
-from jobs.settings import JobSettings
-from partitioning.machine import cores, machine_memory
+from jobs.common import JobSettings, Result, job
+from partitioning.io.machine import cores, machine_memory
 from pipeline.settings import WorkerSettings
 
 _PACKAGES = {
@@ -22,7 +20,6 @@ _PACKAGES = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
 class DoctorRequest(JobSettings, WorkerSettings):
     pass
 
@@ -53,9 +50,9 @@ def _version(name: str) -> str | None:
 def _devices(request: DoctorRequest, fixes: list[str]) -> Result:
     import torch
 
-    from pipeline.device import gpu_obstacle
-    from pipeline.sampling.choice import choose_sampler
-    from pipeline.stores.cache import Cache
+    from pipeline.runtime.device import gpu_obstacle
+    from pipeline.sampling.samplers import choose_sampler
+    from pipeline.stores import Cache
 
     gpus = [torch.cuda.get_device_properties(number) for number in range(torch.cuda.device_count())]
     obstacle = gpu_obstacle()

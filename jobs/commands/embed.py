@@ -1,50 +1,46 @@
-"""A graph and a model to embeddings."""
+"""`sagepipe embed`: from a graph and a model to embeddings."""
 
 import dataclasses
 import functools
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from jobs.cluster.launcher import Launcher, run_here
-from jobs.job import Result, job
-from jobs.output import produce, shared
-from jobs.settings import LaunchSettings, OutputSettings
-from jobs.work import Work
-from partitioning.errors import InputError
-from partitioning.manifest import fingerprint, read_manifest
-from partitioning.settings import Location, about
-from partitioning.storage import Folder
+from jobs.common import LaunchSettings, OutputSettings, Result, job
+from jobs.output.produce import produce, shared_files
+from jobs.output.staging import StagingArea
+from partitioning.formats.manifest import EmbeddingsManifest, ModelManifest
+from partitioning.io import Folder, InputError, Location, fingerprint, setting
 from pipeline.settings import LayerSettings, WorkerSettings
 
 if TYPE_CHECKING:
-    from pipeline.inference.order import Order
+    from pipeline.inference.spec import EmbedSpec
 
 
-@dataclass(frozen=True, kw_only=True)
-class Embedding(LaunchSettings, OutputSettings, WorkerSettings, LayerSettings):
-    predictions: bool = field(default=False, metadata=about("Add each node's predicted label and probabilities."))
+class EmbedSettings(LaunchSettings, OutputSettings, WorkerSettings, LayerSettings):
+    """The settings of embedding, which `run` and `nightly` have too."""
 
-    def check_model(self, folder: Folder, model: dict[str, Any]) -> None:
-        from pipeline.model.fit import check_layer_named
+    predictions: bool = setting("Add each node's predicted label and probabilities.", default=False)
+
+    def check_model(self, folder: Folder, model: ModelManifest) -> None:
+        """Refuses a model that these settings do not fit."""
+        from pipeline.inference.spec import check_layer_named
 
         check_layer_named(self.layer, folder, model)
-        if self.predictions and not model["classes"]:
+        if self.predictions and not model.classes:
             raise InputError(
                 f"--predictions needs a model that learnt from labels, and {folder} did not. Leave it out."
             )
 
 
-@dataclass(frozen=True, kw_only=True)
-class EmbedRequest(Embedding):
-    graph: Location = field(metadata=about("What `partition` wrote. The model need not have seen it.", metavar="GRAPH"))
-    model: Location = field(metadata=about("What `train` wrote.", metavar="MODEL"))
-    out: Location = field(metadata=about("The embeddings' folder.", metavar="EMBEDDINGS"))
-    only: Location | tuple[str | int, ...] | list[Any] | None = field(
-        default=None,
-        metadata=about("Just these nodes: a,b,c, or a table of ids, or a .txt of one a line.", metavar="IDS"),
+class EmbedRequest(EmbedSettings):
+    graph: Location = setting("What `partition` wrote. The model need not have seen it.", metavar="GRAPH")
+    model: Location = setting("What `train` wrote.", metavar="MODEL")
+    out: Location = setting("The embeddings' folder.", metavar="EMBEDDINGS")
+    only: Location | tuple[str | int, ...] | list[Any] | None = setting(
+        "Just these nodes: a,b,c, or a table of ids, or a .txt of one a line.", default=None, metavar="IDS"
     )
-    align_to: Location | None = field(
-        default=None, metadata=about("Rotate them into the space of this root of `nightly`.", metavar="ROOT")
+    align_to: Location | None = setting(
+        "Rotate them into the space of this root of `nightly`.", default=None, metavar="ROOT"
     )
 
 
@@ -57,69 +53,72 @@ def embed(request: EmbedRequest) -> Result:
       sagepipe embed --graph tomorrow --model model --out scored --predictions --workers 2
       sagepipe embed --graph graph --model model --out two --only 17,42 --align-to nights
     """
-    from jobs.nightly.root import Root
-    from partitioning.ids import find_nodes, named_ids
+    from partitioning.formats.nights import Root
+    from partitioning.tables.ids import find_nodes, named_ids
 
-    order = order_for(Folder(request.graph), Folder(request.model), Folder(request.out), request)
+    spec = embed_spec(Folder(request.graph), Folder(request.model), Folder(request.out), request)
     if isinstance(request.only, tuple):
-        ids = named_ids(list(map(str, request.only)), order.model["tables"]["id_column"])
-        order = dataclasses.replace(order, only=find_nodes(order.graph, ids))
+        ids = named_ids(list(map(str, request.only)), spec.model.tables.id_column)
+        spec = dataclasses.replace(spec, only=find_nodes(spec.graph, ids))
     if request.align_to is not None:
-        night = Root(Folder(request.align_to)).aligned(order.model["fingerprint"])
+        night = Root(Folder(request.align_to)).newest_by_model(spec.model.fingerprint)
         if not night:
             raise InputError(
-                f"No current night of {request.align_to} was made by {order.model_folder}, so there is no rotation for "
+                f"No current night of {request.align_to} was made by {spec.model_folder}, so there is no rotation for "
                 "it. Run `sagepipe nightly` with that model first."
             )
-        order = dataclasses.replace(order, rotation=night.rotation(), space=night.manifest["space"])
+        spec = dataclasses.replace(spec, rotation=night.rotation(), space=night.manifest.space)
     with Launcher(request) as launcher:
-        return make_embeddings(order, request, launcher)
+        return make_embeddings(spec, request, launcher)
 
 
-def order_for(graph_folder: Folder, model_folder: Folder, out: Folder, request: Embedding) -> "Order":
-    from partitioning.graph import Graph
-    from pipeline.inference.order import Order
-    from pipeline.model.fit import check_fit
+def embed_spec(graph_folder: Folder, model_folder: Folder, out: Folder, request: EmbedSettings) -> "EmbedSpec":
+    """Opens the graph and the model, checks that they fit, and returns the spec for embedding every node."""
+    from partitioning.formats.graph import Graph
+    from pipeline.inference.spec import EmbedSpec, check_fit
 
-    graph, model = Graph.open(graph_folder.url), read_manifest(model_folder, "model")
+    graph, model = Graph.open(graph_folder), ModelManifest.read(model_folder)
     check_fit(graph, model_folder, model)
     request.check_model(model_folder, model)
-    return Order(graph, model_folder, model, out, request.predictions)
+    return EmbedSpec(graph, model_folder, model, out, request.predictions)
 
 
-def make_embeddings(order: "Order", request: Embedding, launcher: Launcher) -> Result:
-    made_from = {
-        "graph": order.graph.fingerprint,
-        "model": order.model["fingerprint"],
-        "--predictions": order.predictions,
+def make_embeddings(spec: "EmbedSpec", request: EmbedSettings, launcher: Launcher) -> Result:
+    """Produces the embeddings' folder, and returns the command's result."""
+    made_from: dict[str, Any] = {
+        "graph": spec.graph.manifest.fingerprint,
+        "model": spec.model.fingerprint,
+        "--predictions": spec.predictions,
     }
-    for name, array in {"set of --only ids": order.only, "rotation": order.rotation}.items():
+    for name, array in {"set of --only ids": spec.only, "rotation": spec.rotation}.items():
         made_from[name] = None if array is None else fingerprint(array.tolist())
 
-    def make(work: Work) -> dict[str, Any]:
-        urls = shared(work, order.graph.folder, order.model_folder)
-        return fill(dataclasses.replace(order, out=work.staged), request, launcher, urls)
+    def make(staging: StagingArea) -> EmbeddingsManifest:
+        urls = shared_files(staging, spec.graph.folder, spec.model_folder)
+        return write_embeddings(dataclasses.replace(spec, out=staging.staged), request, launcher, urls)
 
-    manifest = produce(order.out, "embeddings", made_from, request, make)
-    return {"path": order.out.url, "nodes": manifest["nodes"], "dim": manifest["dim"]}
+    manifest = produce(spec.out, EmbeddingsManifest, made_from, request, make)
+    return {"path": spec.out.url, "nodes": manifest.nodes, "dim": manifest.dim}
 
 
-def fill(order: "Order", request: Embedding, launcher: Launcher, urls: list[str]) -> dict[str, Any]:
-    """Writes all but the manifest, and returns the content of that. A few nodes are not worth starting workers for."""
-    from partitioning.embeddings import write_rotation
+def write_embeddings(
+    spec: "EmbedSpec", request: EmbedSettings, launcher: Launcher, urls: list[str]
+) -> EmbeddingsManifest:
+    """Writes the files of `spec`, and returns their manifest. A few nodes are not worth starting workers for."""
+    from partitioning.formats.embeddings import write_rotation
 
-    function = functools.partial(_on_worker, order, request.on_workers())
-    if order.only is None:
-        parts = launcher.gang(function, request.device, urls, "embed")
+    function = functools.partial(_on_worker, spec, request.on_workers())
+    if spec.only is None:
+        parts = launcher.run_on_workers(function, request.device, urls, "embed")
     else:
         parts = run_here(function, request.threads)
-    with order.out.recording() as files:
-        if order.rotation is not None:
-            write_rotation(order.out, order.rotation)
-    return order.describe() | {"contents": parts | files}
+    with spec.out.recording() as files:
+        if spec.rotation is not None:
+            write_rotation(spec.out, spec.rotation)
+    return spec.manifest(parts | files)
 
 
-def _on_worker(order: "Order", settings: WorkerSettings) -> Any:
+def _on_worker(spec: "EmbedSpec", settings: WorkerSettings) -> Any:
     from pipeline.inference.embed import embed
 
-    return embed(order, settings)
+    return embed(spec, settings)

@@ -1,21 +1,16 @@
-"""Embeddings against the paper's baselines."""
+"""`sagepipe evaluate`: scores embeddings beside the paper's baselines."""
 
-from dataclasses import dataclass, field
-
-from jobs.job import Result, job
-from jobs.settings import JobSettings
-from partitioning.settings import Location, about
-from partitioning.storage import Folder
+from jobs.common import JobSettings, Result, job
+from partitioning.io import Folder, Location, setting
 from pipeline.settings import CacheSettings
 
 
-@dataclass(frozen=True, kw_only=True)
 class EvaluateRequest(JobSettings, CacheSettings):
-    graph: Location = field(metadata=about("Has the labels, the split and the raw features.", metavar="GRAPH"))
-    embeddings: Location = field(metadata=about("What `embed` wrote.", metavar="EMBEDDINGS"))
-    deepwalk: bool = field(default=False, metadata=about("Add DeepWalk, alone and with the features. Needs gensim."))
-    max_nodes: int = field(default=200_000, metadata=about("Sample each split down to this many nodes.", low=100))
-    seed: int = field(default=0, metadata=about("Seeds the random baseline and the walks.", low=0, high=2**63 - 1))
+    graph: Location = setting("Has the labels, the split and the raw features.", metavar="GRAPH")
+    embeddings: Location = setting("What `embed` wrote.", metavar="EMBEDDINGS")
+    deepwalk: bool = setting("Add DeepWalk, alone and with the features. Needs gensim.", default=False)
+    max_nodes: int = setting("Sample each split down to this many nodes.", default=200_000, low=100)
+    seed: int = setting("Seeds the random baseline and the walks.", default=0, low=0, high=2**63 - 1)
 
 
 @job(EvaluateRequest)
@@ -26,12 +21,12 @@ def evaluate(request: EvaluateRequest) -> Result:
       sagepipe evaluate --graph out/graph --embeddings out/embeddings
       sagepipe evaluate --graph out/graph --embeddings out/embeddings --deepwalk --json
     """
-    from jobs.nightly.root import open_embeddings
-    from partitioning.graph import Graph
+    from partitioning.formats.graph import Graph
+    from partitioning.formats.nights import open_embeddings
 
-    graph, embeddings = Graph.open(str(request.graph)), open_embeddings(Folder(request.embeddings))
-    from pipeline.evaluation import evaluate as evaluation
-    from pipeline.stores.cache import Cache
+    graph, embeddings = Graph.open(Folder(request.graph)), open_embeddings(Folder(request.embeddings))
+    from pipeline.analysis import evaluate as evaluation
+    from pipeline.stores import Cache
 
     scores = evaluation.evaluate(graph, embeddings, request.max_nodes, request.deepwalk, request.seed, Cache(request))
     return {"path": embeddings.folder.url, "scores": scores}

@@ -1,25 +1,16 @@
-"""What a folder holds."""
+"""`sagepipe info`: describes and verifies what a folder holds."""
 
-from dataclasses import KW_ONLY, dataclass, field
-
-from jobs.job import Result, job
-from jobs.settings import JobSettings
-from partitioning.errors import DamagedError
-from partitioning.inventory import Inventory
-from partitioning.manifest import is_finished, read_manifest
-from partitioning.progress import log
-from partitioning.settings import Location, about
-from partitioning.storage import Folder
+from jobs.common import JobSettings, Result, job
+from partitioning.formats.manifest import Manifest, is_finished, read_stored_manifest
+from partitioning.io import DamagedError, Folder, Location, log, setting
 
 _TOO_LONG_TO_SHOW = ("shards", "files", "epochs", "contents")
 
 
-@dataclass(frozen=True)
 class InfoRequest(JobSettings):
-    path: Location = field(metadata=about("A graph, a model, embeddings, or what `run` wrote."))
-    _: KW_ONLY
-    verify: bool = field(
-        default=False, metadata=about("Read every file, and compare it with its digest. Without, sizes are compared.")
+    path: Location = setting("A graph, a model, embeddings, or what `run` wrote.", kw_only=False)
+    verify: bool = setting(
+        "Read every file, and compare it with its digest. Without, sizes are compared.", default=False
     )
 
 
@@ -34,19 +25,19 @@ def info(request: InfoRequest) -> Result:
     """
     folder = Folder(request.path)
     if folder.exists("_latest.json") or folder.exists("_held"):
-        from jobs.nightly.root import HELD, Root
+        from partitioning.formats.nights import HELD, Root
 
         root = Root(folder)
-        nights = root.nights()
-        if (pointed := root.pointed_at()) and root.place(pointed).files():
+        nights = root.dates()
+        if (pointed := root.latest_date()) and root.folder_of(pointed).files():
             root.open(pointed)
         for name in folder.names():
             if name.startswith("date=") and not is_finished(folder / name) and (folder / name).files():
                 log.warning("%s has no manifest, so it is no published night.", folder / name)
         for date in nights[:-1] if request.verify else ():
-            _describe(root.place(date), verify=True)
-        latest = _describe(root.place(nights[-1]), request.verify) if nights else None
-        forced = [date for date in nights if root.open(date).manifest["status"] == "forced"]
+            _describe(root.folder_of(date), verify=True)
+        latest = _describe(root.folder_of(nights[-1]), request.verify) if nights else None
+        forced = [date for date in nights if root.open(date).manifest.status == "forced"]
         return {
             "path": folder.url,
             "nights": nights,
@@ -69,8 +60,8 @@ def info(request: InfoRequest) -> Result:
 
 
 def _describe(folder: Folder, verify: bool) -> Result:
-    manifest = read_manifest(folder)
-    for problem in Inventory.of(folder, manifest["kind"], manifest).check(digests=verify):
+    manifest = read_stored_manifest(folder)  # it is shown as it is, in whichever format version
+    for problem in Manifest.read(folder).inventory(folder).check(digests=verify):
         if verify:
             raise DamagedError(problem)
         log.warning("%s", problem)

@@ -1,43 +1,38 @@
-"""Tables to a graph."""
+"""`sagepipe partition`: from tables to a graph."""
 
 import functools
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from jobs.cluster.launcher import Launcher
-from jobs.job import Result, job
-from jobs.output import produce, shared
-from jobs.settings import LaunchSettings, OutputSettings
-from jobs.work import Work
-from partitioning.manifest import is_finished
-from partitioning.settings import Location, PartitionSettings, Settings, about
-from partitioning.storage import Folder
+from jobs.common import LaunchSettings, OutputSettings, Result, job
+from jobs.output.produce import produce, shared_files
+from jobs.output.staging import StagingArea
+from partitioning.formats.manifest import GraphManifest, is_finished
+from partitioning.io import Folder, Location, PartitionSettings, Settings, setting
 
 if TYPE_CHECKING:
-    from partitioning.build.plan import Inputs
+    from partitioning.build.plan import InputTables
 
 
-@dataclass(frozen=True, kw_only=True)
-class Tables(Settings):
-    nodes: Location | tuple[Location, ...] | list[Any] | None = field(
+class TableInputs(Settings):
+    """Where the node and edge tables are."""
+
+    nodes: Location | tuple[Location, ...] | list[Any] | None = setting(
+        "The node table; given again, tables are joined on the id. [default: the ends of the edges]",
         default=(),
-        metadata=about(
-            "The node table; given again, tables are joined on the id. [default: the ends of the edges]", metavar="URL"
-        ),
+        metavar="URL",
     )
-    edges: Location = field(
-        metadata=about("The edge table: a file, folder or glob, of Parquet or text.", metavar="URL")
-    )
+    edges: Location = setting("The edge table: a file, folder or glob, of Parquet or text.", metavar="URL")
 
-    def find(self) -> "Inputs":
-        from partitioning.build.plan import Inputs
+    def find(self) -> "InputTables":
+        """Lists the tables' files."""
+        from partitioning.build.plan import InputTables
 
-        return Inputs.find(list(map(str, self.nodes)) if isinstance(self.nodes, tuple) else [], str(self.edges))
+        return InputTables.find(list(map(str, self.nodes)) if isinstance(self.nodes, tuple) else [], str(self.edges))
 
 
-@dataclass(frozen=True, kw_only=True)
-class PartitionRequest(LaunchSettings, OutputSettings, PartitionSettings, Tables):
-    out: Location = field(metadata=about("The graph's folder.", metavar="GRAPH"))
+class PartitionRequest(LaunchSettings, OutputSettings, PartitionSettings, TableInputs):
+    out: Location = setting("The graph's folder.", metavar="GRAPH")
 
 
 @job(PartitionRequest)
@@ -55,31 +50,26 @@ def partition(request: PartitionRequest) -> Result:
 
 
 def make_graph(
-    inputs: "Inputs", out: Folder, settings: PartitionSettings, output: OutputSettings, launcher: Launcher
+    inputs: "InputTables", out: Folder, settings: PartitionSettings, output: OutputSettings, launcher: Launcher
 ) -> Result:
+    """Produces the graph's folder, and returns the command's result."""
     from partitioning.build.partition import build_graph
-    from partitioning.build.plan import Plan
-    from partitioning.graph import Graph
-    from partitioning.profile import log_profile
+    from partitioning.build.plan import BuildPlan
+    from partitioning.build.profile import log_profile
+    from partitioning.formats.graph import Graph
 
     inputs.refuse_overlap(out)
-    plan = functools.cache(lambda: Plan.of(inputs, settings))
+    plan = functools.cache(lambda: BuildPlan.of(inputs, settings))
     if output.overwrite or not is_finished(out):
         plan()  # so that a mistake in the flags leaves the output as it was
     made_from = inputs.versions() | settings.changed(PartitionSettings)
 
-    def make(work: Work) -> dict[str, Any]:
-        urls = [*shared(work), *(files[0].url for files in inputs.files.values())]
-        return build_graph(plan(), work.staged, launcher.tasks(urls))
+    def make(staging: StagingArea) -> GraphManifest:
+        urls = [*shared_files(staging), *(files[0].url for files in inputs.files.values())]
+        return build_graph(plan(), staging.staged, launcher.task_runner(urls))
 
-    manifest = produce(out, "graph", made_from, output, make, only_judges=["--max-dangling"])
-    log_profile(graph := Graph(out, manifest))
-    features = graph.features + len(graph.categories)
-    return {
-        "path": out.url,
-        "nodes": graph.nodes,
-        "edges": graph.edges,
-        "features": features,
-        "dropped": manifest["dropped"],
-        **{key: manifest.get(key) for key in ("rows", "snapshots")},
-    }
+    manifest = produce(out, GraphManifest, made_from, output, make, only_validates=["--max-dangling"])
+    log_profile(Graph(out, manifest))
+    features = manifest.features + len(manifest.tables.categorical_columns)
+    counts = {"path": out.url, "nodes": manifest.nodes, "edges": manifest.edges, "features": features}
+    return counts | manifest.as_json("dropped", "rows", "snapshots")

@@ -1,22 +1,18 @@
-"""The three jobs in a row, on one cluster."""
+"""`sagepipe run`: partition, train and embed in a row, on one cluster."""
 
 import time
-from dataclasses import dataclass, field
 
 from jobs.cluster.launcher import Launcher
-from jobs.commands.embed import Embedding, make_embeddings, order_for
-from jobs.commands.partition import Tables, make_graph
-from jobs.commands.train import Training, make_model
-from jobs.job import Result, job, timed
-from partitioning.errors import InputError
-from partitioning.settings import Location, PartitionSettings, about
-from partitioning.storage import Folder
+from jobs.commands.embed import EmbedSettings, embed_spec, make_embeddings
+from jobs.commands.partition import TableInputs, make_graph
+from jobs.commands.train import TrainJobSettings, make_model
+from jobs.common import Result, job, timed
+from partitioning.io import Folder, InputError, Location, PartitionSettings, setting
 from pipeline.settings import TrainSettings
 
 
-@dataclass(frozen=True, kw_only=True)
-class RunRequest(Embedding, Training, PartitionSettings, Tables):
-    out: Location = field(metadata=about("Gets the folders graph, model and embeddings.", metavar="DIR"))
+class RunRequest(EmbedSettings, TrainJobSettings, PartitionSettings, TableInputs):
+    out: Location = setting("Gets the folders graph, model and embeddings.", metavar="DIR")
 
 
 @job(RunRequest)
@@ -37,7 +33,7 @@ def run(request: RunRequest) -> Result:
         for name, make in {
             "partition": lambda: make_graph(request.find(), graph, settings, request, launcher),
             "train": lambda: make_model(graph, model, request, launcher),
-            "embed": lambda: make_embeddings(order_for(graph, model, out / "embeddings", request), request, launcher),
+            "embed": lambda: make_embeddings(embed_spec(graph, model, out / "embeddings", request), request, launcher),
         }.items():
             started = time.monotonic()
             result[name] = timed(make(), started)

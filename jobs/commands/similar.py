@@ -1,19 +1,13 @@
-"""The nodes nearest to one."""
+"""`sagepipe similar`: the nodes whose embeddings are nearest to one node's."""
 
-from dataclasses import KW_ONLY, dataclass, field
-
-from jobs.job import Result, job
-from jobs.settings import JobSettings
-from partitioning.settings import Location, about
-from partitioning.storage import Folder
+from jobs.common import JobSettings, Result, job
+from partitioning.io import Folder, Location, setting
 
 
-@dataclass(frozen=True)
 class SimilarRequest(JobSettings):
-    id: str | int = field(metadata=about("The node."))
-    _: KW_ONLY
-    embeddings: Location = field(metadata=about("What `embed` wrote, or a root of `nightly`.", metavar="EMBEDDINGS"))
-    top: int = field(default=10, metadata=about("How many to show.", low=1, high=100_000))
+    id: str | int = setting("The node.", kw_only=False)
+    embeddings: Location = setting("What `embed` wrote, or a root of `nightly`.", metavar="EMBEDDINGS")
+    top: int = setting("How many to show.", default=10, low=1, high=100_000)
 
 
 @job(SimilarRequest)
@@ -24,8 +18,8 @@ def similar(request: SimilarRequest) -> Result:
       sagepipe similar --embeddings out/embeddings 42
       sagepipe similar --embeddings nights --top 3 --json 42
     """
-    from jobs.nightly.root import open_embeddings
-    from pipeline.evaluation.similar import nearest
+    from partitioning.formats.nights import open_embeddings
+    from pipeline.analysis.similar import nearest
 
     embeddings = open_embeddings(Folder(request.embeddings))
     return {"path": embeddings.folder.url, **nearest(embeddings, str(request.id), request.top)}

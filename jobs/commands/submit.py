@@ -1,37 +1,31 @@
-"""Any other command, as a job on a Ray cluster."""
+"""`sagepipe submit`: runs any other command as a job on a Ray cluster."""
 
 import contextlib
 import json
 import os
 import uuid
-from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from jobs.job import Result, job
-from jobs.settings import JobSettings
-from partitioning.errors import InputError, error_for
-from partitioning.progress import log
-from partitioning.settings import about
+from jobs.common import JobSettings, Result, job
+from partitioning.io import InputError, log, setting
+from partitioning.io.errors import error_for
 
 
-@dataclass(frozen=True)
 class SubmitRequest(JobSettings):
-    command: tuple[str, ...] | list[str] = field(default=(), metadata=about("Its words.", metavar="COMMAND"))
-    _: KW_ONLY
-    address: str | None = field(
-        default=None,
-        metadata=about("The Jobs API, as http://HEAD:8265. [default: $RAY_API_SERVER_ADDRESS]", metavar="URL"),
+    command: tuple[str, ...] | list[str] = setting("Its words.", default=(), metavar="COMMAND", kw_only=False)
+    address: str | None = setting(
+        "The Jobs API, as http://HEAD:8265. [default: $RAY_API_SERVER_ADDRESS]", default=None, metavar="URL"
     )
-    job_id: str | None = field(
-        default=None, metadata=about("Names the job. Given again, it attaches, or reruns a failure.", metavar="ID")
+    job_id: str | None = setting(
+        "Names the job. Given again, it attaches, or reruns a failure.", default=None, metavar="ID"
     )
-    deadline_seconds: float | None = field(
-        default=None, metadata=about("The job ends itself after this long, whoever follows it.", low=1, high=10**9)
+    deadline_seconds: float | None = setting(
+        "The job ends itself after this long, whoever follows it.", default=None, low=1, high=10**9
     )
-    detach: bool = field(default=False, metadata=about("Return once the job is submitted."))
-    status: bool = field(default=False, metadata=about("Show the status of --job-id."))
-    logs: bool = field(default=False, metadata=about("Show the output of --job-id so far."))
-    stop: bool = field(default=False, metadata=about("Stop --job-id."))
+    detach: bool = setting("Return once the job is submitted.", default=False)
+    status: bool = setting("Show the status of --job-id.", default=False)
+    logs: bool = setting("Show the output of --job-id so far.", default=False)
+    stop: bool = setting("Stop --job-id.", default=False)
 
 
 @job(SubmitRequest)
@@ -72,6 +66,7 @@ def submit(request: SubmitRequest) -> Result:
 
 
 def _see_through(running: Any, named: bool) -> Result:
+    """Follows a job to its end, and returns its JSON result or raises its error."""
     try:
         lines = running.follow()
     except KeyboardInterrupt:

@@ -1,27 +1,25 @@
-"""One night from start to end: hold the root, make the night, check it, then publish it or hold it back."""
+"""One night from start to end: take the root's lease, make the night, check it, then publish it or hold it back."""
 
 import dataclasses
 from typing import Any
 
 from jobs.cluster.launcher import Launcher
-from jobs.lease import Lease
-from jobs.nightly.making import Making, Past
-from jobs.nightly.root import HELD_BACK, NIGHT_CLAIM, Publisher
+from jobs.nightly.builder import EarlierNights, NightBuilder, NightPlan
+from jobs.nightly.publisher import HELD_BACK, Publisher
+from jobs.nightly.report import write_report
 from jobs.nightly.settings import NightlyRequest, today
-from jobs.output import refuse_if_different
-from jobs.report.night import write_report
-from jobs.work import clear_work, tidy, working
-from partitioning.build.plan import Inputs
-from partitioning.errors import HeldBackError, InputError
-from partitioning.manifest import fingerprint, read_manifest
-from partitioning.progress import log
-from partitioning.storage import Folder
-from pipeline.nights.checks import run_checks
+from jobs.output.lease import Lease
+from jobs.output.produce import refuse_if_different
+from jobs.output.staging import clear_staging, staging_area, tidy
+from partitioning.formats.manifest import ModelManifest, NightManifest
+from partitioning.formats.nights import NIGHT_CLAIM
+from partitioning.io import Folder, HeldBackError, InputError, log
+from pipeline.analysis.nights.checks import run_checks
 
 
-def run_night(request: NightlyRequest) -> tuple[Folder, dict[str, Any]]:
-    """The published night, and its manifest."""
-    date, folder, model = request.day(), Folder(request.root), read_manifest(Folder(request.model), "model")
+def run_night(request: NightlyRequest) -> tuple[Folder, NightManifest]:
+    """Returns the published night's folder and manifest. Raises `HeldBackError` if it fails its checks."""
+    date, folder, model = request.day(), Folder(request.root), ModelManifest.read(Folder(request.model))
     request.check_model(Folder(request.model), model)
     if date > today():
         log.warning("--date %s lies in the future. Until then, every night will be a backfill.", date)
@@ -29,33 +27,35 @@ def run_night(request: NightlyRequest) -> tuple[Folder, dict[str, Any]]:
     inputs.refuse_overlap(folder)
     if folder.is_file():
         raise InputError(f"{folder} is a file. Give a folder as the root.")
-    made_from = inputs.versions() | {"model": model["fingerprint"], "--predictions": request.predictions}
+    made_from: dict[str, Any] = inputs.versions() | {"model": model.fingerprint, "--predictions": request.predictions}
     made_from["--move-threshold"] = request.move_threshold
     with Lease(folder, request.lock_seconds) as lease:
         root = Publisher(lease)
         root.recover(but=date)
         published = root.whole(date)
-        if date in root.nights() and not request.overwrite:
-            refuse_if_different(root.place(date), root.open(date).manifest["made_from"], made_from)
+        if date in root.dates() and not request.overwrite:
+            refuse_if_different(root.folder_of(date), root.open(date).manifest.made_from, made_from)
         if published and not request.overwrite:
-            log.info("%s is already published.", root.place(date))
-            clear_work(lease)
+            log.info("%s is already published.", root.folder_of(date))
+            clear_staging(lease)
             root.settle()
         else:
-            _make_and_publish(root, date, request, model, inputs, made_from, replacing=published)
+            root.refuse_foreign(date)
+            past = _earlier_nights(root, date, model.fingerprint, request.date is not None, replacing=published)
+            _make_and_publish(root, NightPlan(request, model, inputs, past, date, made_from))
         manifest = root.open(date).manifest
         root.record(manifest)
         if request.keep:
             root.prune(request.keep, but=date)
         tidy(lease)
-    return root.place(date), manifest
+    return root.folder_of(date), manifest
 
 
-def _past(root: Publisher, date: str, model: str, date_given: bool, replacing: bool) -> Past:
-    """A night of this very date counts only if we are `replacing` a whole one."""
-    dates = [other for other in root.nights() if other != date or replacing]
+def _earlier_nights(root: Publisher, date: str, model: str, date_given: bool, replacing: bool) -> EarlierNights:
+    """Finds and verifies the nights that this one depends on. One of the same date counts only if `replacing` it."""
+    dates = [other for other in root.dates() if other != date or replacing]
     before = [other for other in dates if other < date]
-    if date in root.nights() and not replacing:
+    if date in root.dates() and not replacing:
         # It is being mended. The nights before it may be links to the same damaged files, and must not stop that.
         while before and not root.whole(before[-1]):
             dates.remove(before.pop())
@@ -63,56 +63,37 @@ def _past(root: Publisher, date: str, model: str, date_given: bool, replacing: b
     if backfill := bool(dates and date < dates[-1]):
         if not date_given:
             raise InputError(
-                f"{root.place(dates[-1])} lies in the future, and keeps the pointer. Delete it, or give --date."
+                f"{root.folder_of(dates[-1])} lies in the future, and keeps the pointer. Delete it, or give --date."
             )
         log.warning("%s is before the latest night, %s. So it is a backfill, with no feed.", date, dates[-1])
-    unchanged = latest if latest and latest.manifest["model"] == model else None
-    past = Past(baseline, latest, root.aligned(model) if backfill else unchanged, backfill)
-    if not latest and date in root.nights():  # the only night is damaged, and its successor must stay in its space
-        past = dataclasses.replace(past, same_model=root.aligned(model))
+    unchanged = latest if latest and latest.manifest.model == model else None
+    past = EarlierNights(baseline, latest, root.newest_by_model(model) if backfill else unchanged, backfill)
+    if not latest and date in root.dates():  # the only night is damaged, and its successor must stay in its space
+        past = dataclasses.replace(past, same_model=root.newest_by_model(model))
     for night in {night.folder.url: night for night in (baseline, None if backfill else latest) if night}.values():
         night.inventory.check(digests=True)
     return past
 
 
-def _make_and_publish(
-    root: Publisher,
-    date: str,
-    request: NightlyRequest,
-    model: dict[str, Any],
-    inputs: Inputs,
-    made_from: dict[str, Any],
-    replacing: bool,
-) -> None:
-    root.refuse_foreign(date)
-    past = _past(root, date, model["fingerprint"], request.date is not None, replacing)
-    night_id = fingerprint(
-        [date, made_from, [night and night.manifest["id"] for night in (past.baseline, past.latest)]]
-    )
-    follows = past.follows
-    with working(root.lease, night_id) as work:
+def _make_and_publish(root: Publisher, plan: NightPlan) -> None:
+    request, past, date = plan.request, plan.past, plan.date
+    with staging_area(root.lease, plan.night_id) as staging:
         root.settle(but=date)
         with Launcher(request) as launcher:
-            making = Making(request, model, past, work, launcher)
-            if follows and follows.manifest["date"] != date and follows.manifest["made_from"] == made_from:
-                content, embedded = making.repeat(follows), None
-            else:
-                content, embedded = making.compute(inputs)
-        content |= {"date": date, "id": night_id, "made_from": made_from, "backfill": past.backfill}
-        content |= {"snapshots": inputs.snapshots()}
-        content |= {"follows": follows and follows.manifest["date"], "follows_id": follows and follows.manifest["id"]}
-        checks = run_checks(content, past.baseline.manifest if past.baseline else None, request)
+            builder = NightBuilder(**vars(plan), staging=staging, launcher=launcher)
+            night, projection = builder.build()
+        checks = run_checks(night, past.baseline.manifest if past.baseline else None, request)
         problems = "; ".join(f"{name}: {check['problem']}" for name, check in checks.items() if not check["passed"])
         status = "passed" if not problems else "forced" if request.force else HELD_BACK
-        content |= {"checks": checks, "status": status, "stage_seconds": making.clock.laps}
-        with work.staged.recording() as reports:
-            write_report(work.staged, content, model, embedded)
-        manifest = work.seal("embeddings", content | {"contents": content["contents"] | reports}, NIGHT_CLAIM)
+        night = dataclasses.replace(night, checks=checks, status=status, stage_seconds=builder.clock.laps)
+        with staging.staged.recording() as reports:
+            write_report(staging.staged, night, plan.model, projection)
+        manifest = staging.seal(dataclasses.replace(night, contents=night.contents | reports), NIGHT_CLAIM)
         if status != HELD_BACK:
             if problems:
                 log.warning("--force publishes a night that failed its checks. %s.", problems)
-            root.publish(work, manifest)
+            root.publish(staging, manifest)
             return
-        held = root.hold(work, manifest)
+        held = root.hold(staging, manifest)
     tidy(root.lease)
     raise HeldBackError(f"{date} is held back by its checks. {problems}. It is in {held}; --force publishes anyway.")

@@ -9,14 +9,15 @@ from matplotlib import colormaps, colors, rc_context, ticker
 from matplotlib.figure import Figure
 
 from jobs.report.page import legend, section
-from pipeline.evaluation.layout import Map
+from partitioning.formats.manifest import ModelManifest
+from pipeline.analysis.projection import Projection
 
 _BLUE, _GREY = "#2f6fb3", "#c4c8cf"
 _PALETTE = [colors.to_hex(colormaps["tab10"](number)) for number in (0, 1, 2, 3, 4, 5, 6, 8, 9)]
 
 
 def _figure(height: float, columns: int = 1, **margins: float) -> tuple[Figure, Any]:
-    """Margins are fixed, because fitting them would draw everything twice."""
+    """Returns a figure and its axes. The margins are fixed, because fitting them would draw everything twice."""
     figure = Figure(figsize=(6, height))
     spaces = {"left": 0.11, "right": 0.98, "top": 0.97, "bottom": 0.5 / height, "wspace": 0.38} | margins
     axes = figure.subplots(1, columns, gridspec_kw=spaces)
@@ -33,26 +34,30 @@ def _svg(figure: Figure) -> str:
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 
-def curves(model: dict[str, Any]) -> str:
-    epochs, metric = model["epochs"], model["metric"]
-    series = {"training loss": [epoch["loss"] for epoch in epochs]}
-    series[f"validation {metric}"] = [epoch["val"] and epoch["val"][metric] for epoch in epochs]
+def curves(model: ModelManifest) -> str:
+    """Returns the section with each epoch's training loss and validation score."""
+    epochs, metric = model.epochs, model.metric
+    series: dict[str, list[Any]] = {"training loss": [epoch.loss for epoch in epochs]}
+    series[f"validation {metric}"] = [epoch.val and epoch.val[metric] for epoch in epochs]
     figure, axes = _figure(2.6, 2)
     for each, (name, values) in zip(axes, series.items(), strict=True):
         each.plot(range(1, len(epochs) + 1), np.array(values, float), ".-", color=_BLUE)
-        each.axvline(model["best_epoch"], color=_GREY, linestyle="--", zorder=0)
+        each.axvline(model.best_epoch, color=_GREY, linestyle="--", zorder=0)
         each.set(xlabel="epoch", ylabel=name)
         each.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True, min_n_ticks=1))
-    return section("Training", _svg(figure), f"The dashed line is the epoch that was kept, {model['best_epoch']}.")
+    return section("Training", _svg(figure), f"The dashed line is the epoch that was kept, {model.best_epoch}.")
 
 
-def embedding_map(embedded: Map) -> str:
-    common = collections.Counter(label for label in embedded.labels if label is not None).most_common(len(_PALETTE))
+def embedding_map(projection: Projection) -> str:
+    """Returns the section with a scatter plot of some embeddings, coloured by label."""
+    common = collections.Counter(label for label in projection.labels if label is not None).most_common(len(_PALETTE))
     colour_of: dict[Any, str] = dict(zip(sorted(label for label, _ in common), _PALETTE, strict=False))
-    painted = np.array([colour_of.get(label, _GREY) for label in embedded.labels])
+    painted = np.array([colour_of.get(label, _GREY) for label in projection.labels])
     figure, axes = _figure(3.3, left=0.01, bottom=0.01)
     for colour in (_GREY, *colour_of.values()):
-        axes.plot(*embedded.points[painted == colour].T, ".", color=colour, alpha=0.6, markeredgewidth=0, markersize=7)
+        axes.plot(
+            *projection.points[painted == colour].T, ".", color=colour, alpha=0.6, markeredgewidth=0, markersize=7
+        )
     axes.axis("off")
     keys = [*colour_of.items(), *([("other or none", _GREY)] if _GREY in painted else [])]
     note = f"{len(painted):,} sampled nodes along their two principal components, coloured by label."
@@ -60,6 +65,7 @@ def embedding_map(embedded: Map) -> str:
 
 
 def drift(counts: list[int], bins: np.ndarray, threshold: float) -> str:
+    """Returns the section with a histogram of how far nodes have moved since the night before."""
     figure, axes = _figure(2.6)
     axes.stairs(counts, np.log10(bins), fill=True, color=_BLUE)
     axes.axvline(np.log10(max(threshold, bins[0])), color="#1c2430", linestyle="--")
@@ -69,6 +75,7 @@ def drift(counts: list[int], bins: np.ndarray, threshold: float) -> str:
 
 
 def times(seconds: dict[str, float]) -> str:
+    """Returns the section with the seconds of each stage."""
     figure, axes = _figure(0.7 + 0.4 * len(seconds), left=0.29)
     axes.bar_label(axes.barh(list(seconds)[::-1], list(seconds.values())[::-1], color=_BLUE), fmt="%.1f", padding=3)
     axes.set(xlabel="seconds")

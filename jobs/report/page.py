@@ -1,11 +1,11 @@
-"""HTML from sections. All text passes through `escape` here, and none of the user's reaches a figure."""
+"""Builds an HTML page from sections. All text is escaped here, and none of the user's text reaches a figure."""
 
 import json
 from collections.abc import Iterable, Sequence
 from html import escape
 from typing import Any
 
-from jobs.summary import in_words
+from jobs.common import in_words
 
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; background: #f4f5f7; max-width: 1150px; margin: auto;

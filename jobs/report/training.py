@@ -1,41 +1,45 @@
-"""A model's report and metrics."""
+"""A training run's HTML report and its `metrics.jsonl`."""
 
-from typing import Any
+from dataclasses import asdict
 
 from jobs.report.page import json_lines, page, section, table
-from partitioning.storage import Folder
-from pipeline.evaluation.layout import Map
+from partitioning.formats.manifest import ModelManifest
+from partitioning.io import Folder
+from pipeline.analysis.projection import Projection
 
 
-def write_metrics(out: Folder, model: dict[str, Any]) -> None:
-    epochs = [{"epoch": number, **epoch} for number, epoch in enumerate(model["epochs"], 1)]
-    final = {key: model[key] for key in ("best_epoch", "val", "test", "baselines", "stage_seconds")}
+def write_metrics(out: Folder, model: ModelManifest) -> None:
+    epochs = [{"epoch": number, **asdict(epoch)} for number, epoch in enumerate(model.epochs, 1)]
+    final = model.as_json("best_epoch", "val", "test", "baselines", "stage_seconds")
     out.write("metrics.jsonl", json_lines([*epochs, final]))
 
 
-def write_report(out: Folder, model: dict[str, Any], embedded: Map) -> None:
+def write_report(out: Folder, model: ModelManifest, projection: Projection) -> None:
     from jobs.report import figures
 
-    settings = model["settings"]
-    lead = f"{settings['layer']} layers" if settings["layer"] else f"{settings['aggregator']} aggregator"
+    settings = model.settings
+    lead = f"{model.layer} layers" if model.layer else f"{settings['aggregator']} aggregator"
     lead += ", fanouts {fanouts}, {dim} wide. ".format(**settings)
-    lead += "Objective: {objective}. Workers: {workers}, on {device}, with the {sampler} sampler.".format(**model)
+    lead += (
+        f"Objective: {model.objective}. Workers: {model.workers}, on {model.device}, with the {model.sampler} sampler."
+    )
     sections = [
         figures.curves(model),
         scores(model),
-        figures.embedding_map(embedded),
-        figures.times(model["stage_seconds"]),
+        figures.embedding_map(projection),
+        figures.times(model.stage_seconds),
     ]
-    out.write("report.html", page(f"Model {model['fingerprint'][:8]}", lead, sections))
+    out.write("report.html", page(f"Model {model.fingerprint[:8]}", lead, sections))
 
 
-def scores(model: dict[str, Any]) -> str:
-    rows = {f"model, {split}": model[split] for split in ("val", "test") if model[split]}
-    rows |= {f"{name.replace('_', ' ')}, test": scores for name, scores in model["baselines"].items()}
+def scores(model: ModelManifest) -> str:
+    """Returns the section with the model's scores beside its baselines."""
+    rows = {name: scores for name, scores in (("model, val", model.val), ("model, test", model.test)) if scores}
+    rows |= {f"{name.replace('_', ' ')}, test": scores for name, scores in model.baselines.items()}
     note = "The baselines are fitted on a small sample, and so may score low. sagepipe evaluate has them in full."
-    if model["objective"] == "unsupervised":
+    if model.objective == "unsupervised":
         note = "On edges that training did not see."
-        if test := model["test"]:
+        if test := model.test:
             rows["degree alone, test"] = {name: test[f"degree_{name}"] for name in ("roc_auc", "mrr")}
     metrics = [name for name in next(iter(rows.values()), {}) if name != "loss" and not name.startswith("degree_")]
     cells = [[name, *(row.get(metric) for metric in metrics)] for name, row in rows.items()]

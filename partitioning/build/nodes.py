@@ -1,4 +1,4 @@
-"""The node tasks: scatter each table's rows to their shards by key, then sort, join and write each shard."""
+"""The node tasks: shuffle each table's rows to their shards by id hash, then sort, join and write each shard."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,29 +8,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from partitioning.build.shuffle import BUCKET, Slice, Spill, collect, scatter
-from partitioning.errors import InputError
-from partitioning.graph import SPLITS, UNUSED, category_column, pack_rows, shard_file, unpack_rows
-from partitioning.keys import keys_of, shard_of
-from partitioning.storage import Folder
+from partitioning.build.shuffle import BUCKET, ShuffleBlock, ShuffleFile, collect, scatter
+from partitioning.formats.graph import ID_HASH, SPLITS, UNUSED, category_column, pack_rows, shard_file, unpack_rows
+from partitioning.formats.id_hashes import hash_ids, shard_of
+from partitioning.io import Folder, InputError
+from partitioning.tables import values
 from partitioning.tables.columns import EdgeColumns, NodeColumns
-from partitioning.tables.pieces import Batch, Piece
-from partitioning.tables.values import (
-    read_category,
-    read_features,
-    read_ids,
-    read_labels,
-    read_masks,
-    read_split,
-    refuse_missing_ends,
-    split_by_hash,
-)
+from partitioning.tables.fragments import Batch, Fragment
 
 _BATCH_VALUES = 1 << 21
 
 
 def node_schema(columns: NodeColumns) -> pa.Schema:
-    fields = [("key", pa.uint64()), ("id", columns.id_type), ("split", pa.int8())]
+    """Returns the Arrow schema of a node shard."""
+    fields = [(ID_HASH, pa.uint64()), ("id", columns.id_type), ("split", pa.int8())]
     if columns.width:
         fields.append(("features", pa.binary(4 * columns.width)))
     fields += [(category_column(name), pa.string()) for name in columns.categories]
@@ -39,38 +30,43 @@ def node_schema(columns: NodeColumns) -> pa.Schema:
     return pa.schema(fields)
 
 
-def _addressed(values: list[Any], columns: NodeColumns, url: str, shards: int) -> pa.Table:
-    origin = pa.DictionaryArray.from_arrays(np.zeros(len(values[0]), np.int32), [url])
-    table = pa.table(values, schema=node_schema(columns))
-    return table.append_column("file", origin).append_column(BUCKET, [shard_of(values[0], shards)])
+def _addressed(arrays: list[Any], columns: NodeColumns, url: str, shards: int) -> pa.Table:
+    """Returns nodes as a table, with the file that they came from and the shard that each goes to."""
+    origin = pa.DictionaryArray.from_arrays(np.zeros(len(arrays[0]), np.int32), [url])
+    table = pa.table(arrays, schema=node_schema(columns))
+    return table.append_column("file", origin).append_column(BUCKET, [shard_of(arrays[0], shards)])
 
 
-def scatter_nodes(name: str, scratch: Folder, pieces: list[Piece], columns: NodeColumns, shards: int) -> list[Spill]:
+def scatter_nodes(
+    name: str, scratch: Folder, fragments: list[Fragment], columns: NodeColumns, shards: int
+) -> list[ShuffleFile]:
+    """The task that reads part of a node table, and shuffles its rows to their shards."""
+
     def tables() -> Iterator[pa.Table]:
-        for piece in pieces:
-            for batch in piece.batches(columns.names, _BATCH_VALUES // (columns.width + 16)):
-                ids = read_ids(batch, columns.id).cast(columns.id_type)
-                keys = keys_of(ids)
-                values = [keys, ids, _split(batch, columns, keys)]
+        for fragment in fragments:
+            for batch in fragment.batches(columns.names, _BATCH_VALUES // (columns.width + 16)):
+                ids = values.read_ids(batch, columns.id).cast(columns.id_type)
+                hashes = hash_ids(ids)
+                arrays = [hashes, ids, _split(batch, columns, hashes)]
                 if columns.width:
-                    values.append(pack_rows(read_features(batch, columns.features, ids)))
-                values += [read_category(batch, category) for category in columns.categories]
+                    arrays.append(pack_rows(values.read_features(batch, columns.features, ids)))
+                arrays += [values.read_category(batch, category) for category in columns.categories]
                 if columns.label:
-                    values.append(_labels(batch, columns.label, columns))
-                yield _addressed(values, columns, batch.url, shards)
+                    arrays.append(_labels(batch, columns.label, columns))
+                yield _addressed(arrays, columns, batch.url, shards)
 
     return scatter(scratch, name, tables())
 
 
-def _split(batch: Batch, columns: NodeColumns, keys: np.ndarray) -> np.ndarray:
+def _split(batch: Batch, columns: NodeColumns, hashes: np.ndarray) -> np.ndarray:
     if columns.masks:
-        return read_masks(batch, columns.masks)
-    return read_split(batch, columns.split) if columns.split else split_by_hash(keys)
+        return values.read_masks(batch, columns.masks)
+    return values.read_split(batch, columns.split) if columns.split else values.split_by_hash(hashes)
 
 
 def _labels(batch: Batch, name: str, columns: NodeColumns) -> pa.Array:
     try:
-        return read_labels(batch, name, columns.label_type)
+        return values.read_labels(batch, name, columns.label_type)
     except InputError:
         if columns.labels_needed:
             raise
@@ -78,18 +74,20 @@ def _labels(batch: Batch, name: str, columns: NodeColumns) -> pa.Array:
 
 
 def scatter_ends(
-    name: str, scratch: Folder, pieces: list[Piece], ends: EdgeColumns, columns: NodeColumns, shards: int
-) -> list[Spill]:
-    """The nodes of a graph that has only edges. Each comes many times."""
+    name: str, scratch: Folder, fragments: list[Fragment], ends: EdgeColumns, columns: NodeColumns, shards: int
+) -> list[ShuffleFile]:
+    """The task that shuffles the ends of some edges as nodes, where there is no node table. A node comes many times."""
 
     def tables() -> Iterator[pa.Table]:
-        for piece in pieces:
-            for batch in piece.batches([ends.src, ends.dst], _BATCH_VALUES):
-                both = {end: read_ids(batch, end) for end in batch.columns}
+        for fragment in fragments:
+            for batch in fragment.batches([ends.src, ends.dst], _BATCH_VALUES):
+                both = {end: values.read_ids(batch, end) for end in batch.columns}
                 for end, ids in both.items():
-                    refuse_missing_ends(batch, end, ids)
+                    values.refuse_missing_ends(batch, end, ids)
                 ids = pc.unique(pa.chunked_array([ids.cast(columns.id_type) for ids in both.values()]))
-                yield _addressed([keys := keys_of(ids), ids, split_by_hash(keys)], columns, batch.url, shards)
+                yield _addressed(
+                    [hashes := hash_ids(ids), ids, values.split_by_hash(hashes)], columns, batch.url, shards
+                )
 
     return scatter(scratch, name, tables())
 
@@ -99,26 +97,27 @@ def sort_nodes(
     scratch: Folder,
     out: Folder,
     shard: int,
-    sources: list[tuple[NodeColumns, list[Slice]]],
+    sources: list[tuple[NodeColumns, list[ShuffleBlock]]],
     columns: NodeColumns,
     may_repeat: bool,
 ) -> dict[str, Any]:
-    """Writes one shard's nodes in key order, from its slices of each table, and returns their counts."""
-    tables = [_sorted(scratch, slices, own, may_repeat) for own, slices in sources]
+    """The task that writes one shard's nodes in the order of their id hashes, and returns their counts."""
+    tables = [_sorted(scratch, blocks, own, may_repeat) for own, blocks in sources]
     table = tables[0] if len(tables) == 1 else _joined(tables, [own for own, _ in sources], columns)
     return _write(out, shard, table.select(node_schema(columns).names))
 
 
-def _sorted(scratch: Folder, slices: list[Slice], columns: NodeColumns, may_repeat: bool) -> pa.Table:
-    if not slices:
+def _sorted(scratch: Folder, blocks: list[ShuffleBlock], columns: NodeColumns, may_repeat: bool) -> pa.Table:
+    if not blocks:
         return node_schema(columns).empty_table()
-    return _distinct(pa.concat_tables(collect(scratch, slices)), may_repeat)
+    return _distinct(pa.concat_tables(collect(scratch, blocks)), may_repeat)
 
 
 def _distinct(table: pa.Table, may_repeat: bool) -> pa.Table:
-    table = table.take(np.argsort(table["key"].to_numpy(), kind="stable"))
-    keys = table["key"].to_numpy()
-    repeats = np.flatnonzero(keys[1:] == keys[:-1])
+    """Sorts nodes by id hash. A repeated id is dropped if it `may_repeat`, and otherwise refused."""
+    table = table.take(np.argsort(table[ID_HASH].to_numpy(), kind="stable"))
+    hashes = table[ID_HASH].to_numpy()
+    repeats = np.flatnonzero(hashes[1:] == hashes[:-1])
     if not len(repeats):
         return table
     same = pc.equal(table["id"].take(repeats), table["id"].take(repeats + 1)).to_numpy()
@@ -135,14 +134,14 @@ def _distinct(table: pa.Table, may_repeat: bool) -> pa.Table:
 
 
 def _joined(tables: list[pa.Table], owns: list[NodeColumns], columns: NodeColumns) -> pa.Table:
-    """Every id of any table. What a table lacks is missing."""
-    ids = _distinct(pa.concat_tables(table.select(["key", "id"]) for table in tables), may_repeat=True)
-    keys = ids["key"].to_numpy()
-    joined = {"key": keys, "id": ids["id"], "split": split_by_hash(keys)}
+    """Returns the outer join of several node tables on the id. The columns of a table that lacks a node are missing."""
+    ids = _distinct(pa.concat_tables(table.select([ID_HASH, "id"]) for table in tables), may_repeat=True)
+    hashes = ids[ID_HASH].to_numpy()
+    joined = {ID_HASH: hashes, "id": ids["id"], "split": values.split_by_hash(hashes)}
     features = np.full((len(ids), columns.width), np.nan, np.float32)
     starts = dict(zip(columns.features, np.cumsum([0, *columns.features.values()]), strict=False))
     for table, own in zip(tables, owns, strict=True):
-        rows = pc.index_in(ids["key"], table["key"])
+        rows = pc.index_in(ids[ID_HASH], table[ID_HASH])
         for name in [*map(category_column, own.categories), *["label"] * bool(own.label)]:
             joined[name] = table[name].take(rows)
         if own.split or own.masks:

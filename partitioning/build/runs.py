@@ -1,6 +1,6 @@
-"""An external sort of edges, each packed as `dst << 32 | src`: sorted runs, then a streaming merge for each shard.
+"""An external merge sort of edges, each packed as `dst << 32 | src`: sorted runs, then a merge for each shard.
 
-Neither side holds more than a fixed number of edges, however many one node has.
+Neither phase holds more than a fixed number of edges in memory, however many one node has.
 """
 
 from collections.abc import Iterator
@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from partitioning.graph import EDGES_PER_ROW_GROUP, shard_file
-from partitioning.storage import Folder
+from partitioning.formats.graph import EDGES_PER_ROW_GROUP, shard_file
+from partitioning.io import Folder
 
 EDGES_PER_RUN = 1 << 22
 EDGES_PER_MERGE = 1 << 22
 Run = dict[str, Any]  # a file, and where each shard's edges start in it
-Stretch = tuple[str, int, int]  # a run's file, first edge, end edge
+RunRange = tuple[str, int, int]  # a run's file, first edge, end edge
 Packed = tuple[np.ndarray, np.ndarray | None]  # packed edges, and their weights
 
 
@@ -38,7 +38,10 @@ def _sorted(edges: np.ndarray, weights: np.ndarray | None) -> Packed:
 
 
 def _distinct(edges: np.ndarray, weights: np.ndarray | None) -> Packed:
-    """Sorts, and collapses repeats. Weights add up in float64, where the order of float32 terms hardly ever shows."""
+    """Sorts edges, and merges repeats.
+
+    Their weights add up in float64, where the order of the terms hardly ever shows.
+    """
     edges, weights = _sorted(edges, weights)
     new = np.concatenate([[True], edges[1:] != edges[:-1]])
     if not len(edges) or new.all():
@@ -47,7 +50,7 @@ def _distinct(edges: np.ndarray, weights: np.ndarray | None) -> Packed:
 
 
 class RunWriter:
-    """With `mirrored`, an edge stands for both directions. Its repeats collapse before it is turned round."""
+    """Collects edges, and writes them as sorted runs. If they are `mirrored`, each is written in both directions."""
 
     def __init__(self, scratch: Folder, name: str, offsets: np.ndarray, mirrored: bool = False) -> None:
         self._mirrored = mirrored
@@ -72,6 +75,7 @@ class RunWriter:
                 self._weights.append(weight[rows])
 
     def finish(self) -> list[Run]:
+        """Writes the last run, and returns all of them."""
         if self._filled:
             self._flush()
         return self._runs
@@ -95,20 +99,21 @@ class RunWriter:
         self._runs.append({"file": name, "starts": np.searchsorted(edges, self._bounds).tolist()})
 
 
-def stretches(runs: list[Run], shard: int) -> list[Stretch]:
+def ranges_of_shard(runs: list[Run], shard: int) -> list[RunRange]:
+    """Returns the range of each run that belongs to one shard."""
     found = ((run["file"], run["starts"][shard], run["starts"][shard + 1]) for run in runs)
     return [(name, start, stop) for name, start, stop in found if start < stop]
 
 
-def _merged(scratch: Folder, of_shard: list[Stretch], weighted: bool) -> Iterator[Packed]:
-    """Each round takes from all runs up to the last edge that is sure to have no unread edge before it."""
-    share = max(EDGES_PER_MERGE // max(len(of_shard), 1), 1024)
+def _merged(scratch: Folder, of_shard: list[RunRange], weighted: bool) -> Iterator[Packed]:
+    """Merges runs in rounds. Each round takes, from all runs, the edges that no unread edge can come before."""
+    per_run = max(EDGES_PER_MERGE // max(len(of_shard), 1), 1024)
     unread = {name: range(start, stop) for name, start, stop in of_shard}
     held: dict[str, Packed] = {}
     while unread or held:
         for name, rest in list(unread.items()):
-            if (have := len(held[name][0]) if name in held else 0) <= share // 2:
-                start, stop = 8 * rest.start, 8 * min(rest.start + share - have, rest.stop)
+            if (have := len(held[name][0]) if name in held else 0) <= per_run // 2:
+                start, stop = 8 * rest.start, 8 * min(rest.start + per_run - have, rest.stop)
                 weights = np.frombuffer(scratch.read(f"{name}.weights", start, stop)) if weighted else None
                 more = np.frombuffer(scratch.read(name, start, stop), np.int64), weights
                 held[name] = _joined([held[name], more]) if have else more
@@ -123,7 +128,7 @@ def _merged(scratch: Folder, of_shard: list[Stretch], weighted: bool) -> Iterato
 
 
 def _in_row_groups(rounds: Iterator[Packed]) -> Iterator[Packed]:
-    """Equal row groups, so that a file's bytes do not show the order in which its edges came."""
+    """Regroups edges into equal row groups, so that a file's bytes do not depend on how the work was divided."""
     rest: Packed | None = None
     for packed in rounds:
         rest = packed if rest is None else _joined([rest, packed])
@@ -139,12 +144,15 @@ def merge_edges(
     scratch: Folder,
     out: Folder,
     shard: int,
-    of_shard: list[Stretch],
+    of_shard: list[RunRange],
     nodes: range,
     part: range,
     weighted: bool,
 ) -> dict[str, Any]:
-    """Writes the in-edges of one shard's `nodes`, and returns their counts. `part` is the nodes of its part."""
+    """The task that writes the in-edges of one shard's `nodes`, and returns their counts.
+
+    `part` has its part's nodes.
+    """
     schema = pa.schema(
         [pa.field(name, pa.int32(), nullable=False) for name in ("dst", "src")]
         + [pa.field("weight", pa.float32(), nullable=False)] * weighted

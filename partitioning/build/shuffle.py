@@ -1,4 +1,4 @@
-"""A shuffle through storage: each task scatters its rows over buckets, and another collects one bucket from all."""
+"""A shuffle through storage, as in MapReduce: tasks scatter rows over buckets, and others each collect one bucket."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -6,29 +6,29 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from partitioning.storage import Folder
+from partitioning.io import Folder
 
-Spill = dict[str, Any]  # a file, and its buckets: {bucket: [first byte, end byte, rows]}
-Slice = tuple[str, int, int, int]  # a file, first byte, end byte, rows
+ShuffleFile = dict[str, Any]  # a file, and its buckets: {bucket: [first byte, end byte, rows]}
+ShuffleBlock = tuple[str, int, int, int]  # a file, first byte, end byte, rows
 BUCKET = "bucket"
 SPILL_BYTES = 48 << 20
 
 
-def scatter(scratch: Folder, name: str, tables: Iterable[pa.Table]) -> list[Spill]:
-    """Writes rows grouped by their `bucket` column, in files of bounded size."""
-    spills: list[Spill] = []
+def scatter(scratch: Folder, name: str, tables: Iterable[pa.Table]) -> list[ShuffleFile]:
+    """Writes rows grouped by their `bucket` column, in files of bounded size, and returns where each bucket lies."""
+    files: list[ShuffleFile] = []
     held: list[pa.Table] = []
     for table in tables:
         held.append(table)
         if sum(table.nbytes for table in held) >= SPILL_BYTES:
-            spills.append(_spill(scratch, f"{name}-{len(spills)}", held))
+            files.append(_write_file(scratch, f"{name}-{len(files)}", held))
             held = []
     if held:
-        spills.append(_spill(scratch, f"{name}-{len(spills)}", held))
-    return spills
+        files.append(_write_file(scratch, f"{name}-{len(files)}", held))
+    return files
 
 
-def _spill(scratch: Folder, name: str, held: list[pa.Table]) -> Spill:
+def _write_file(scratch: Folder, name: str, held: list[pa.Table]) -> ShuffleFile:
     table = pa.concat_tables(held).combine_chunks()
     held.clear()
     buckets = table[BUCKET].to_numpy()
@@ -46,15 +46,17 @@ def _spill(scratch: Folder, name: str, held: list[pa.Table]) -> Spill:
     return {"file": name, "buckets": places}
 
 
-def by_bucket(results: list[list[Spill]], buckets: int) -> list[list[Slice]]:
-    slices: list[list[Slice]] = [[] for _ in range(buckets)]
-    for spills in results:
-        for spill in spills:
+def by_bucket(results: list[list[ShuffleFile]], buckets: int) -> list[list[ShuffleBlock]]:
+    """Regroups what all `scatter` tasks returned into the byte ranges of each bucket."""
+    blocks: list[list[ShuffleBlock]] = [[] for _ in range(buckets)]
+    for files in results:
+        for spill in files:
             for bucket, (start, stop, rows) in spill["buckets"].items():
-                slices[int(bucket)].append((spill["file"], start, stop, rows))
-    return slices
+                blocks[int(bucket)].append((spill["file"], start, stop, rows))
+    return blocks
 
 
-def collect(scratch: Folder, slices: list[Slice]) -> Iterator[pa.Table]:
-    for name, start, stop, _ in slices:
+def collect(scratch: Folder, blocks: list[ShuffleBlock]) -> Iterator[pa.Table]:
+    """Reads the rows of one bucket."""
+    for name, start, stop, _ in blocks:
         yield pa.ipc.open_stream(scratch.read(name, start, stop)).read_all()

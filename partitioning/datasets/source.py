@@ -12,10 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from partitioning.errors import InputError, SagepipeError
-from partitioning.manifest import fingerprint
-from partitioning.progress import log, track
-from partitioning.storage import Folder, filesystem, is_local, naming_the_disk
+from partitioning.io import Folder, InputError, SagepipeError, filesystem, fingerprint, is_local, log, track
+from partitioning.io.storage import disk_errors_named
 
 _MEGABYTE = 1_000_000
 _TIMEOUT_SECONDS = 60
@@ -23,11 +21,13 @@ _TIMEOUT_SECONDS = 60
 
 @dataclass(frozen=True)
 class Files:
+    """An unpacked data set. `origin` is where it came from, for error messages."""
+
     origin: str
     folder: Path
 
     def find(self, name: str) -> Path:
-        """The file whose path ends in `name`, gzipped or not, however deep the archive keeps it."""
+        """Returns the file whose path ends in `name`, gzipped or not, however deep the archive keeps it."""
         found = [*self.folder.rglob(name), *self.folder.rglob(f"{name}.gz")]
         if not found:
             raise InputError(f"{self.origin} has no {name}. Give this data set's archive, or the folder it unpacks to.")
@@ -36,6 +36,7 @@ class Files:
 
 @contextlib.contextmanager
 def published_files(url: str, cache: Path) -> Iterator[Files]:
+    """Yields the files of a folder or an archive. An archive at a remote URL is first downloaded into the cache."""
     if is_local(url) and not Path(url).exists():
         raise InputError(f"{url} does not exist. Check --from.")
     if is_local(url) and Path(url).is_dir():
@@ -46,7 +47,7 @@ def published_files(url: str, cache: Path) -> Iterator[Files]:
     with tempfile.TemporaryDirectory(prefix="unpacked-", dir=cache) as folder:
         log.info("Unpacking %s.", archive)
         try:
-            with naming_the_disk(folder):
+            with disk_errors_named(folder):
                 _unpack(archive, folder)
         except (zipfile.BadZipFile, tarfile.TarError, shutil.ReadError, EOFError):
             if not is_local(url):

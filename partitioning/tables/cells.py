@@ -1,4 +1,4 @@
-"""What a column of text cells holds, judged from all of them, and its values as that type."""
+"""Infers the type of a column of text from all of its cells, and converts the cells to it."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ _TYPES = (pa.int64(), pa.float64(), pa.bool_(), _LIST, _WORDS)  # the first that
 
 
 def convert(cells: pa.Array, kind: pa.DataType) -> pa.Array:
-    """Raises ArrowInvalid if a cell is not of that type."""
+    """Casts text to `kind`, with words such as NA as null. Raises ArrowInvalid if a cell is not of that type."""
     if kind == pa.string():
         return cells
     try:
@@ -37,8 +37,8 @@ def _lists(cells: pa.Array, kind: pa.DataType) -> pa.Array:
 
 
 @dataclass(frozen=True)
-class Contents:
-    """Those of several batches, or files, add up."""
+class CellStats:
+    """What has been seen in a column of text. The statistics of several batches or files can be added."""
 
     types: tuple[pa.DataType, ...] = _TYPES  # that every cell fits
     cells: int = 0
@@ -48,12 +48,15 @@ class Contents:
     as_float: str | None = None  # a whole number that is spelt as 7.0 or 1e+05 is
     code: str | None = None  # a cell with a number that is spelt as 007 or 1E3 is
 
-    def of(self, cells: pa.Array, spellings: bool = True) -> "Contents":
-        """These contents, with more cells. Their `spellings` are slow to find, and matter only for ids and labels."""
+    def of(self, cells: pa.Array, spellings: bool = True) -> "CellStats":
+        """Returns these statistics with more cells counted.
+
+        Odd `spellings` are slow to find, and matter only for ids and labels.
+        """
         cells = cells.drop_null()
         if pa.int64() in self.types and _plain_integers(cells):
             few = pa.bool_() in self.types and _fits(cells, pa.bool_())
-            return self + Contents(
+            return self + CellStats(
                 _TYPES[: 2 + few] if len(cells) else _TYPES,
                 len(cells),
                 len(cells),
@@ -62,25 +65,28 @@ class Contents:
         spelt = [_first_match(cells, pattern) if spellings else None for pattern in (_WHOLE, _AS_FLOAT, _CODE)]
         types = tuple(kind for kind in self.types if kind != pa.int64() and _fits(cells, kind))
         if types:
-            return self + Contents(types, len(cells), len(cells) * (pa.float64() in types), None, *spelt)
+            return self + CellStats(types, len(cells), len(cells) * (pa.float64() in types), None, *spelt)
         numbers = pc.sum(pc.match_substring_regex(cells, _LIKE_A_NUMBER), min_count=0).as_py()
         words = cells.filter(pc.invert(pc.match_substring_regex(cells, r"^[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?$")))
         words = words.filter(pc.invert(pc.is_in(pc.ascii_lower(words), _MISSING)))
-        return self + Contents((), len(cells), numbers, words[0].as_py() if len(words) else None, *spelt)
+        return self + CellStats((), len(cells), numbers, words[0].as_py() if len(words) else None, *spelt)
 
-    def __add__(self, other: "Contents") -> "Contents":
+    def __add__(self, other: "CellStats") -> "CellStats":
         types = tuple(kind for kind in self.types if kind in other.types)
         examples = (getattr(self, name) or getattr(other, name) for name in ("odd", "whole", "as_float", "code"))
-        return Contents(types, self.cells + other.cells, self.numbers + other.numbers, *examples)
+        return CellStats(types, self.cells + other.cells, self.numbers + other.numbers, *examples)
 
     def type(self, verbatim: bool, label: bool = False) -> pa.DataType:
-        """A `verbatim` column is of integers only if that changes no cell's spelling. In a `label`, 01 is not 1."""
+        """Returns the first type that fits every cell.
+
+        A `verbatim` column is of integers only if that changes no cell's spelling. In a `label`, 01 is not the class 1.
+        """
         types = [kind for kind in self.types if not (label and self.code and kind in (pa.float64(), _LIST))]
         return next((kind for kind in types if not verbatim or kind == pa.int64()), pa.string())
 
     @property
-    def spoilt(self) -> bool:
-        """Mostly numbers, but not all."""
+    def mostly_numbers(self) -> bool:
+        """Whether more than half of the cells look like numbers, while some cell cannot be read as one."""
         return self.odd is not None and self.numbers > self.cells / 2
 
 

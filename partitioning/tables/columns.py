@@ -1,4 +1,4 @@
-"""Which columns of the tables play which role, and of what type, decided once for all files."""
+"""Decides which columns of the tables play which role, and with what type, once for all their files."""
 
 import fnmatch
 import re
@@ -8,11 +8,9 @@ from dataclasses import dataclass, field, replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from partitioning.errors import InputError
-from partitioning.progress import log
-from partitioning.settings import TableSettings
-from partitioning.tables.cells import TOTALS, Contents
-from partitioning.tables.pieces import Piece, Wanted
+from partitioning.io import InputError, TableSettings, listed, log
+from partitioning.tables.cells import TOTALS, CellStats
+from partitioning.tables.fragments import Fragment, ReadOptions
 from partitioning.tables.table import Table, natural_order
 from partitioning.tables.types import is_id, is_list, is_number, is_text, is_vector, plain
 from partitioning.tables.values import SPLIT_WORDS, vector_lengths
@@ -28,7 +26,7 @@ PANDAS_INDEX = {"index", "__index_level_0__"}
 
 @dataclass(frozen=True)
 class NodeColumns:
-    """Those of one node table, or of all of them joined."""
+    """The roles and types of the columns of one node table, or of several that are joined on the id."""
 
     id: str
     id_type: pa.DataType
@@ -49,6 +47,7 @@ class NodeColumns:
         return [self.id, *self.features, *self.categories, *filter(None, [self.label, self.split]), *self.masks]
 
     def within(self, table: Table) -> "NodeColumns":
+        """Returns just the columns that one of the joined tables has."""
         features = {name: width for name, width in self.features.items() if _has(table, name)}
         label, split = (name if name and _has(table, name) else None for name in (self.label, self.split))
         categories = [name for name in self.categories if _has(table, name)]
@@ -58,6 +57,8 @@ class NodeColumns:
 
 @dataclass(frozen=True)
 class EdgeColumns:
+    """The roles of the edge table's columns."""
+
     src: str
     dst: str
     weight: str | None
@@ -68,22 +69,31 @@ class EdgeColumns:
         return [self.src, self.dst, *filter(None, [self.weight])]
 
 
-def wanted_of_nodes(settings: TableSettings) -> Wanted:
+def node_read_options(settings: TableSettings) -> ReadOptions:
+    """Returns what the reader of a node table must know before it has seen the columns."""
     verbatim = (settings.split_column or "split", *settings.categorical_columns)
-    wanted = _wanted((settings.id_column,), verbatim, (*(settings.feature_columns or ["features"]), *_MASKS), settings)
+    options = _read_options(
+        (settings.id_column,), verbatim, (*(settings.feature_columns or ["features"]), *_MASKS), settings
+    )
     first_id = settings.first_row_number if settings.row_number_ids else None
-    return replace(wanted, label=settings.label_column or "label", first_id=first_id)
+    return replace(options, label=settings.label_column or "label", first_id=first_id)
 
 
-def wanted_of_edges(settings: TableSettings) -> Wanted:
-    return _wanted((settings.src_column, settings.dst_column), (), (settings.weight_column or "weight",), settings)
+def edge_read_options(settings: TableSettings) -> ReadOptions:
+    """Returns what the reader of the edge table must know before it has seen the columns."""
+    return _read_options(
+        (settings.src_column, settings.dst_column), (), (settings.weight_column or "weight",), settings
+    )
 
 
-def _wanted(keys: tuple[str, ...], verbatim: tuple[str, ...], others: tuple[str, ...], of: TableSettings) -> Wanted:
-    return Wanted(keys, verbatim, others, header=of.header, separator=of.separator, quoting=of.quoting)
+def _read_options(
+    id_columns: tuple[str, ...], verbatim: tuple[str, ...], others: tuple[str, ...], of: TableSettings
+) -> ReadOptions:
+    return ReadOptions(id_columns, verbatim, others, header=of.header, separator=of.separator, quoting=of.quoting)
 
 
 def node_columns(tables: list[Table], settings: TableSettings) -> NodeColumns:
+    """Finds the id, features, label and split in the node tables, and refuses a missing or mistyped one."""
     for table in tables:
         if not table.rows:
             raise InputError(f"{table.url} has no rows. A graph needs at least one node.")
@@ -97,14 +107,17 @@ def node_columns(tables: list[Table], settings: TableSettings) -> NodeColumns:
         given = ["features"] if _optional(tables, None, "features") else []
     masks = {} if split or settings.split_column == "" else _masks(tables)
     roles = filter(None, [settings.id_column, label, split, *masks])
-    taken = {table.pieces[0].find(name) for name in roles for table in tables}
+    taken = {table.fragments[0].find(name) for name in roles for table in tables}
     forced = _expanded(tables, list(settings.categorical_columns), taken)
     features, categories = {}, []
     for name in dict.fromkeys([*_expanded(tables, list(given), taken), *forced]):
-        table = _home(tables, name)
-        if label and table.pieces[0].find(name) == (table.pieces[0].find(label) or ""):
+        table = _table_with(tables, name)
+        if label and table.fragments[0].find(name) == (table.fragments[0].find(label) or ""):
             raise InputError(f"Column '{label}' is both the label and a feature. Take it out of --feature-columns.")
-        if not table.pieces[0].named and table.pieces[0].find(name) == table.pieces[0].find(settings.id_column) == "1":
+        if (
+            not table.fragments[0].named
+            and table.fragments[0].find(name) == table.fragments[0].find(settings.id_column) == "1"
+        ):
             raise InputError(f"{table.url}: column 1 is both the id and a feature. {_OR_ROW_NUMBERS}")
         if width := _feature_width(table, name, name in forced):
             features[name] = width
@@ -115,25 +128,26 @@ def node_columns(tables: list[Table], settings: TableSettings) -> NodeColumns:
             f"{tables[0].url} has {sum(features.values()):,} features a node, and the limit is {MAX_FEATURES:,}. "
             "Reduce them first."
         )
-    label_type = _label_type(_home(tables, label), label) if label else None
+    label_type = _label_type(_table_with(tables, label), label) if label else None
     if split:
-        _types(_home(tables, split), split, "--split-column", is_text, "the words train, val and test")
+        _types(_table_with(tables, split), split, "--split-column", is_text, "the words train, val and test")
     return NodeColumns(
         settings.id_column, id_type, features, categories, label if label_type else None, label_type, split, masks
     )
 
 
 def _masks(tables: list[Table]) -> dict[str, int]:
+    """Finds columns such as train_mask, each with the split that it marks."""
     masks = {name: code for name, code in _MASKS.items() if any(_has(table, name) for table in tables)}
-    if len({_home(tables, name).url for name in masks}) > 1:
+    if len({_table_with(tables, name).url for name in masks}) > 1:
         raise InputError(f"The columns {listed(list(masks))} are in different tables. Put them in one.")
     for name in masks:
-        _types(_home(tables, name), name, "--split-column", is_number, "true or false, for one split")
+        _types(_table_with(tables, name), name, "--split-column", is_number, "true or false, for one split")
     return masks
 
 
 def columns_of_ends(edges: Table, ends: EdgeColumns, settings: TableSettings) -> NodeColumns:
-    """Those of a graph with no node table, whose nodes are the ends of its edges."""
+    """Returns the node columns of a graph with no node table, whose nodes are the ends of its edges."""
     if named := [
         *(settings.feature_columns or []),
         *settings.categorical_columns,
@@ -148,31 +162,30 @@ def columns_of_ends(edges: Table, ends: EdgeColumns, settings: TableSettings) ->
 
 
 def edge_columns(table: Table, settings: TableSettings) -> EdgeColumns:
+    """Finds the source, destination and weight in the edge table, and refuses a missing or mistyped one."""
     if settings.src_column.casefold() == settings.dst_column.casefold():
         raise InputError(f"--src-column and --dst-column are both '{settings.src_column}'. Name two columns.")
     id_type = pa.int64()
     if table.rows:
         id_type = _id_type([(table, settings.src_column, "--src-column"), (table, settings.dst_column, "--dst-column")])
         if settings.weight_column:
-            _refuse_spoilt(table, settings.weight_column, "")
+            _refuse_unreadable_numbers(table, settings.weight_column, "")
             _types(table, settings.weight_column, "--weight-column", is_number, "numbers")
     return EdgeColumns(settings.src_column, settings.dst_column, settings.weight_column or None, id_type)
 
 
-def listed(names: list[str], most: int = 20) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
-
-
 def _expanded(tables: list[Table], given: list[str], taken: set[str | None]) -> list[str]:
-    """With 2-5 as those positions, and a pattern such as f* as its matches, in an order that no file can change."""
+    """Expands a range such as 2-5 and a pattern such as f* into column names, in an order that no file can change."""
     names = []
     for name in given:
         matches = [name]
         if not any(_has(table, name) for table in tables):
             if span := re.fullmatch(r"([0-9]{1,6})-([0-9]{1,6})", name):
-                matches = [tables[0].pieces[0].find(str(at)) or str(at) for at in range(int(span[1]), int(span[2]) + 1)]
+                matches = [
+                    tables[0].fragments[0].find(str(at)) or str(at) for at in range(int(span[1]), int(span[2]) + 1)
+                ]
             elif "*" in name:
-                free = {column for table in tables for column in table.pieces[0].schema.names} - taken
+                free = {column for table in tables for column in table.fragments[0].schema.names} - taken
                 free -= PANDAS_INDEX
                 matches = [column for column in free if fnmatch.fnmatchcase(column.casefold(), name.casefold())]
                 matches.sort(key=natural_order)
@@ -180,8 +193,8 @@ def _expanded(tables: list[Table], given: list[str], taken: set[str | None]) -> 
     return names
 
 
-def _home(tables: list[Table], name: str) -> Table:
-    """The node table that has a column, or if none does, the one to complain about."""
+def _table_with(tables: list[Table], name: str) -> Table:
+    """Returns the node table that has a column. If none has it, returns the first, for the error to name."""
     homes = [table for table in tables if _has(table, name)] or tables[:1]
     if len(homes) > 1:
         raise InputError(
@@ -192,55 +205,60 @@ def _home(tables: list[Table], name: str) -> Table:
 
 
 def _has(table: Table, name: str) -> bool:
-    return any(piece.find(name) for piece in table.pieces)
+    return any(fragment.find(name) for fragment in table.fragments)
 
 
 def _optional(tables: list[Table], given: str | None, default: str) -> str | None:
+    """Resolves a flag such as --label-column: if it is not given, the `default` column counts where there is one."""
     if given is None:
         return default if any(_has(table, default) for table in tables) else None
     return given or None
 
 
 def _types(
-    table: Table, name: str, flag: str, fits: Callable[[pa.DataType], bool], wanted: str
-) -> dict[pa.DataType, Piece]:
-    """The types that a column has across the files, each with a file that has it. All-null files say nothing."""
-    found: dict[pa.DataType, Piece] = {}
-    for piece in table.pieces:
-        there = piece.find(name)
+    table: Table, name: str, flag: str, fits: Callable[[pa.DataType], bool], expected: str
+) -> dict[pa.DataType, Fragment]:
+    """Returns the types that a column has across the files, each with a file that has it.
+
+    Refuses a file that lacks the column or has a type that `fits` rejects. A file in which it is all null is passed
+    over.
+    """
+    found: dict[pa.DataType, Fragment] = {}
+    for fragment in table.fragments:
+        there = fragment.find(name)
         if there is None:
             raise InputError(
-                f"{piece.file.url} has no column '{piece.pinned.get(name, name)}'. It has: "
-                f"{listed(piece.schema.names)}. Name the right one with {flag}."
+                f"{fragment.file.url} has no column '{fragment.pinned.get(name, name)}'. It has: "
+                f"{listed(fragment.schema.names)}. Name the right one with {flag}."
                 + f" {_OR_ROW_NUMBERS}"
                 * (flag == "--id-column")
             )
-        kind = plain(piece.schema.field(there).type)
+        kind = plain(fragment.schema.field(there).type)
         if pa.types.is_null(kind):
             continue
         if not fits(kind):
             raise InputError(
-                f"{piece.file.url}: column '{name}' is {kind}, and must hold {wanted}. "
+                f"{fragment.file.url}: column '{name}' is {kind}, and must hold {expected}. "
                 f"Convert it, or name another with {flag}."
             )
-        found.setdefault(kind, piece)
+        found.setdefault(kind, fragment)
     return found
 
 
-def _clash(name: str, types: dict[pa.DataType, Piece]) -> InputError:
-    where = " and ".join(f"{kind} in {piece.file.url}" for kind, piece in types.items())
+def _clash(name: str, types: dict[pa.DataType, Fragment]) -> InputError:
+    where = " and ".join(f"{kind} in {fragment.file.url}" for kind, fragment in types.items())
     return InputError(f"Column '{name}' is {where}. Write all files of the table with one type.")
 
 
 def _id_type(columns: list[tuple[Table, str, str]]) -> pa.DataType:
-    """One that holds the ids of all the columns, each given by its table, name and flag."""
+    """Returns a type that holds the ids of all the columns, each of which is given by its table, name and flag."""
     types: set[pa.DataType] = set()
     for table, name, flag in columns:
         found = _types(table, name, flag, is_id, "integers or strings")
         if len(set(map(is_text, found))) > 1:
             raise _clash(name, found)
         types |= found.keys()
-    _question_text_ids([(table, name) for table, name, _ in columns], any(map(pa.types.is_integer, types)))
+    _check_text_ids([(table, name) for table, name, _ in columns], any(map(pa.types.is_integer, types)))
     if len(types) <= 1:
         return next(iter(types), pa.int64())
     if any(map(is_text, types)):
@@ -252,10 +270,11 @@ def _id_type(columns: list[tuple[Table, str, str]]) -> pa.DataType:
     return pa.decimal128(38, 0)
 
 
-def _question_text_ids(columns: list[tuple[Table, str]], some_are_integers: bool) -> None:
-    found = [(table.url, name, table.contents_of(name)) for table, name in columns]
+def _check_text_ids(columns: list[tuple[Table, str]], some_are_integers: bool) -> None:
+    """Refuses, or warns of, ids in text whose spelling would make one node into two."""
+    found = [(table.url, name, table.stats_of(name)) for table, name in columns]
     for url, name, cells in found:
-        if cells.odd and cells.spoilt and re.fullmatch(TOTALS, cells.odd):
+        if cells.odd and cells.mostly_numbers and re.fullmatch(TOTALS, cells.odd):
             raise InputError(f"{url} has a row of totals, {cells.odd!r} in column '{name}'. Remove it.")
         if cells.as_float and (some_are_integers or any(other.whole for _, _, other in found)):
             raise InputError(
@@ -272,8 +291,8 @@ def _question_text_ids(columns: list[tuple[Table, str]], some_are_integers: bool
             )
 
 
-def _refuse_spoilt(table: Table, name: str, or_else: str) -> None:
-    if (cells := table.contents_of(name)).spoilt:
+def _refuse_unreadable_numbers(table: Table, name: str, or_else: str) -> None:
+    if (cells := table.stats_of(name)).mostly_numbers:
         raise InputError(
             f"{table.url}: column '{name}' is mostly numbers, but {cells.odd!r} is not one that can be read. Write "
             f"numbers as 1234.5, several as [0.1, 0.2, 0.3], and leave a missing one empty{or_else}."
@@ -281,7 +300,7 @@ def _refuse_spoilt(table: Table, name: str, or_else: str) -> None:
 
 
 def _feature_width(table: Table, name: str, categorical: bool) -> int:
-    """0 for a categorical column."""
+    """Returns the number of values in a feature column, or 0 if it is categorical."""
     if categorical:
         _types(table, name, "--categorical-columns", lambda kind: is_id(kind) or kind == pa.bool_(), "text or integers")
         return 0
@@ -289,7 +308,7 @@ def _feature_width(table: Table, name: str, categorical: bool) -> int:
     def family(kind: pa.DataType) -> int | None:
         return next((at for at, fits in enumerate([is_text, is_number, is_vector]) if fits(kind)), None)
 
-    _refuse_spoilt(table, name, "; or name it in --categorical-columns")
+    _refuse_unreadable_numbers(table, name, "; or name it in --categorical-columns")
     types = _types(
         table, name, "--feature-columns", lambda kind: family(kind) is not None, "numbers, lists of them or text"
     )
@@ -300,8 +319,8 @@ def _feature_width(table: Table, name: str, categorical: bool) -> int:
         return 0
     if not any(map(is_vector, types)):
         return 1
-    for piece in table.pieces:
-        for batch in piece.batches([name], 64):
+    for fragment in table.fragments:
+        for batch in fragment.batches([name], 64):
             if len(present := batch.columns[name].drop_null()):
                 if not (width := int(vector_lengths(present)[0].as_py())):
                     raise batch.refuse(0, f"column '{name}' holds an empty list. Give every node the same features.")
@@ -310,9 +329,10 @@ def _feature_width(table: Table, name: str, categorical: bool) -> int:
 
 
 def _refuse_numbers_as_text(table: Table, name: str) -> None:
+    """Refuses a text column that holds numbers, which would otherwise become categories in silence."""
     texts = table.head([name], 1000)[name].cast(pa.string()).drop_null()
-    cells, or_names = Contents().of(texts), "or if its values are names, give it as --categorical-columns."
-    if cells.cells and (cells.spoilt or {pa.float64(), pa.list_(pa.float64())} & set(cells.types)):
+    cells, or_names = CellStats().of(texts), "or if its values are names, give it as --categorical-columns."
+    if cells.cells and (cells.mostly_numbers or {pa.float64(), pa.list_(pa.float64())} & set(cells.types)):
         raise InputError(f"{table.url}: column '{name}' is text that looks like numbers. Convert it, {or_names}")
     if len(vectors := texts.filter(pc.match_substring_regex(texts, "(?s)" + _NUMBERS_IN_A_ROW))) > len(texts) / 2:
         raise InputError(
@@ -322,7 +342,10 @@ def _refuse_numbers_as_text(table: Table, name: str) -> None:
 
 
 def _label_type(table: Table, name: str) -> pa.DataType | None:
-    """int64, string or bool, or a list of one of them. Whole floats, as pandas makes of a null, count as integers."""
+    """Returns int64, string or bool, or a list of one of them.
+
+    Whole floats, which pandas makes beside a null, are int64.
+    """
 
     def stored(kind: pa.DataType) -> pa.DataType | None:
         if is_list(kind):
@@ -332,8 +355,8 @@ def _label_type(table: Table, name: str) -> pa.DataType | None:
             return kind
         return pa.string() if is_text(kind) else pa.int64() if is_number(kind) else None
 
-    wanted = "integers, strings or booleans, or lists of them"
-    types = _types(table, name, "--label-column", lambda kind: stored(kind) is not None, wanted)
+    expected = "integers, strings or booleans, or lists of them"
+    types = _types(table, name, "--label-column", lambda kind: stored(kind) is not None, expected)
     if len({stored(kind) for kind in types}) > 1:
         raise _clash(name, types)
     return stored(next(iter(types))) if types else None

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from partitioning.errors import InputError
-from partitioning.storage import filesystem
+from partitioning.io import InputError, filesystem
 
 
 @dataclass(frozen=True)
-class Overlay:
+class SnapshotEntry:
     """What the log of a Delta or Iceberg table says of one of its Parquet files."""
 
     snapshot: dict[str, Any]
@@ -21,7 +20,10 @@ class Overlay:
     deleted: np.ndarray  # rows of the file, sorted
 
     def applied_to(self, schema: pa.Schema, constants: dict[str, Any]) -> tuple[pa.Schema, dict[str, str]]:
-        """The table's columns, and the file's names for them. One that was added after the file is null."""
+        """Returns the table's schema for a file that has `schema`, and the file's own name for each column.
+
+        A column that was added to the table after the file was written is null.
+        """
         stored: dict[str | int, pa.Field] = {own.name: own for own in schema}
         stored |= {
             int(own.metadata[b"PARQUET:field_id"]): own for own in schema if b"PARQUET:field_id" in (own.metadata or {})
@@ -34,23 +36,29 @@ class Overlay:
 
 @dataclass(frozen=True)
 class TableFile:
+    """One data file of a table. `version` changes when the file is rewritten."""
+
     url: str
     size: int
     version: str
     hive: tuple[tuple[str, str | None], ...]  # columns that folder names such as split=train give
-    overlay: Overlay | None = field(default=None, compare=False)
+    snapshot_entry: SnapshotEntry | None = field(default=None, compare=False)
 
     @property
     def deleted(self) -> np.ndarray:
-        return self.overlay.deleted if self.overlay else np.empty(0, np.int64)
+        """The sorted numbers of the file's rows that a Delta or Iceberg table has deleted."""
+        return self.snapshot_entry.deleted if self.snapshot_entry else np.empty(0, np.int64)
 
     @property
     def identity(self) -> list[Any]:
         """A JSON value that changes when the file's rows do."""
-        overlay = [self.overlay.columns, hashlib.sha256(self.deleted.data).hexdigest()] if self.overlay else []
-        return [self.url, self.version, *overlay]
+        snapshot_entry = (
+            [self.snapshot_entry.columns, hashlib.sha256(self.deleted.data).hexdigest()] if self.snapshot_entry else []
+        )
+        return [self.url, self.version, *snapshot_entry]
 
     def check_unchanged(self) -> None:
+        """Refuses a file that has been rewritten or removed since it was listed."""
         fs, path = filesystem(self.url)
         try:
             same = version_of(fs.info(path)) == self.version
@@ -65,7 +73,7 @@ def changed_mid_job(url: str) -> InputError:
 
 
 def version_of(info: dict[str, Any]) -> str:
-    """What a store tells of a file's content without reading it. Each store has its own word for that."""
+    """Returns a stamp that changes with a file's content, from whichever field of fsspec's `info` its store fills."""
     stamps = (info[key] for key in ("ETag", "etag", "generation", "mtime", "created") if info.get(key))
     stamp = next(stamps, "")  # a listing and a look-up may give one time in two forms
     return f"{info['size']}:{stamp.timestamp() if isinstance(stamp, datetime) else stamp}"

@@ -15,11 +15,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from partitioning.errors import InputError, SagepipeError
-from partitioning.progress import log
-from partitioning.storage import Folder, absolute, filesystem, for_each, is_local, is_store_fault
-from partitioning.tables.files import Overlay, TableFile, version_of
-from partitioning.tables.parquet import reading_parquet
+from partitioning.io import Folder, InputError, SagepipeError, filesystem, for_each, is_local, log
+from partitioning.io.storage import absolute, is_store_fault, reading_parquet
+from partitioning.tables.files import SnapshotEntry, TableFile, version_of
 
 DELTA_LOG, ICEBERG_METADATA = "_delta_log", ".metadata.json"
 _DELTA_FEATURES = {  # that a reader must know. Those that we do not handle here leave the Parquet as it would be read
@@ -40,6 +38,7 @@ class _DataFile(NamedTuple):
 
 
 def delta_files(url: str) -> list[TableFile]:
+    """Lists the files of a Delta table's current version, each with its deleted rows and its partition's values."""
     with _reading(url, "Delta"):
         from deltalake import DeltaTable
 
@@ -66,7 +65,7 @@ def delta_files(url: str) -> list[TableFile]:
 
 
 def iceberg_files(url: str) -> list[TableFile]:
-    """`url` is the table's folder, or one of its metadata files."""
+    """Lists the files of an Iceberg table's current snapshot. `url` is its folder, or one of its metadata files."""
     with _reading(url, "Iceberg"):
         from pyiceberg.catalog.noop import NoopCatalog
         from pyiceberg.io.fsspec import FsspecInputFile
@@ -78,7 +77,7 @@ def iceberg_files(url: str) -> list[TableFile]:
         root = newest.rsplit("/", 2)[0]
 
         def place(location: str) -> str:
-            """A table's paths are absolute, and a copy of it must not be read where the original is."""
+            """Moves one of the table's absolute paths to where the table is now, so that a copy reads its own files."""
             return _within(root, location.removeprefix(metadata.location.rstrip("/") + "/"))
 
         class ThroughFsspec:
@@ -115,7 +114,10 @@ def iceberg_files(url: str) -> list[TableFile]:
 
 
 def _newest_metadata(folder: Folder) -> str:
-    """Only a catalog knows for certain. Without one, the highest number is the current version, unless two have it."""
+    """Returns the metadata file with the highest number.
+
+    Where two compete only a catalog knows, and that is refused.
+    """
     names = [name for name in folder.names() if name.endswith(ICEBERG_METADATA)]
     numbers = {name: int(found[1]) if (found := re.match(r"v?([0-9]+)[-.]", name)) else -1 for name in names}
     newest = [name for name in names if numbers[name] == max(numbers.values())]
@@ -130,7 +132,7 @@ def _newest_metadata(folder: Folder) -> str:
 
 
 def _iceberg_deletes(url: str) -> dict[str, np.ndarray]:
-    """The deleted rows of each data file, from a file of positions or of deletion vectors."""
+    """Reads a file of positions or of deletion vectors, and returns the deleted rows of each data file."""
     if Folder(url).read("", 0, 4) == b"PFA1":
         from pyiceberg.table.deletion_vector import deletion_vectors_from_puffin_file
         from pyiceberg.table.puffin import PuffinFile
@@ -144,7 +146,7 @@ def _iceberg_deletes(url: str) -> dict[str, np.ndarray]:
 
 
 def _within(root: str, location: str) -> str:
-    """The URL of a file that a log names. A log may not lead us to a store that the user did not give."""
+    """Returns the URL of a file that a log names. A log may not lead to a store that the user did not give."""
     if not re.match(r"[a-z0-9]+:/|/", location):
         return f"{root}/{location}"
     if is_local(root) != is_local(location) or (not is_local(root) and urlsplit(root)[1] != urlsplit(location)[1]):
@@ -159,9 +161,9 @@ def _table_files(
         (fs, path), (size, constants, deleted) = filesystem(file_url), files[file_url]
         if (info := fs.info(path))["size"] != size:
             raise InputError(f"{file_url} has {info['size']:,} bytes, and the table's log says {size:,}. Restore it.")
-        overlay = Overlay(snapshot, columns, np.unique(np.concatenate([[], *deleted]).astype(np.int64)))
+        snapshot_entry = SnapshotEntry(snapshot, columns, np.unique(np.concatenate([[], *deleted]).astype(np.int64)))
         hive = tuple((name, None if value is None else str(value)) for name, value in constants.items())
-        return TableFile(file_url, info["size"], version_of(info), hive, overlay)
+        return TableFile(file_url, info["size"], version_of(info), hive, snapshot_entry)
 
     log.info(
         "%s is read at %s.", url, ", ".join(f"{key} {value}" for key, value in snapshot.items() if key != "format")
@@ -171,6 +173,7 @@ def _table_files(
 
 @contextlib.contextmanager
 def _reading(url: str, name: str) -> Iterator[None]:
+    """Turns a missing library, or its failure on the table's log, into an input error."""
     try:
         yield
     except ImportError as error:

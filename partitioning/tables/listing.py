@@ -1,4 +1,7 @@
-"""Which files a URL means. A folder that cannot be read, or that keeps stale files, is refused."""
+"""Lists the files that a table's URL stands for.
+
+A folder that cannot be read, or that keeps stale files, is refused.
+"""
 
 import contextlib
 import fnmatch
@@ -7,8 +10,8 @@ import re
 from typing import Any
 from urllib.parse import unquote
 
-from partitioning.errors import InputError
-from partitioning.storage import absolute, filesystem, for_each, is_local
+from partitioning.io import InputError, filesystem, for_each, is_local
+from partitioning.io.storage import absolute
 from partitioning.tables.files import TableFile, version_of
 from partitioning.tables.lakes import DELTA_LOG, ICEBERG_METADATA, delta_files, iceberg_files
 
@@ -29,7 +32,7 @@ Entries = dict[str, dict[str, Any]]  # paths, and what the store tells of each
 
 
 def list_files(url: str) -> list[TableFile]:
-    """The data files of a file, folder, glob, or Delta or Iceberg table, without markers and checksums."""
+    """Lists the data files of a file, folder, glob, or Delta or Iceberg table, without markers and checksums."""
     url = absolute(url)
     fs, path = filesystem(url)
     if not fs.exists(path) and not glob.has_magic(path):
@@ -65,7 +68,10 @@ def _plain_files(url: str) -> list[TableFile]:
 
 
 def _walk(fs: Any, root: str, pattern: list[str]) -> Entries:
-    """The files that match `pattern`, or lie in a folder that does. fsspec's own walk omits what it cannot read."""
+    """Finds the files that match `pattern`, or lie in a folder that does.
+
+    fsspec's own walk omits what it cannot read.
+    """
     found: Entries = {}
     level = {root: [pattern]}  # each folder, with the ways in which the pattern may go on in it
     while level:
@@ -84,7 +90,7 @@ def _walk(fs: Any, root: str, pattern: list[str]) -> Entries:
 
 
 def _after(name: str, pattern: list[str]) -> list[list[str]]:
-    """What is left of the pattern for all that is below `name`: nothing, or one or more alternatives."""
+    """Matches `name` against the pattern's first step, and returns each way in which the pattern can go on below it."""
     if (name.startswith(("_", ".")) and "=" not in name) or name.endswith("$folder$"):
         return []
     if not pattern:
@@ -102,6 +108,7 @@ def _followed(fs: Any, link: str) -> dict[str, Any]:
 
 
 def _entries(fs: Any, folder: str) -> Entries:
+    """Lists one folder, and refuses it if its names show a table format that cannot be read as plain files."""
     listed = {info["name"].rstrip("/"): info for info in fs.ls(folder + "/", detail=True)}
     listed.pop(folder, None)  # some stores list a folder's own marker
     names = {path.rsplit("/", 1)[-1] for path in listed}
@@ -117,7 +124,10 @@ def _entries(fs: Any, folder: str) -> Entries:
 
 
 def _refuse_uncommitted(fs: Any, folder: str, names: set[str]) -> None:
-    """Databricks writes _started_N before a job's files, and after them _committed_N, which lists those it replaces."""
+    """Refuses files of Databricks that are not committed, or were replaced.
+
+    It writes _started_N before a job's files, and after them _committed_N, which lists those that the job replaces.
+    """
     for name in sorted(names):
         if name.startswith("_started_") and name.replace("_started_", "_committed_") not in names:
             raise _refusal(fs, folder, f"has {name}, but Databricks has not committed that job. Wait, or VACUUM it.")
@@ -130,7 +140,7 @@ def _refuse_uncommitted(fs: Any, folder: str, names: set[str]) -> None:
 
 
 def _refuse_tables_above(fs: Any, folder: str) -> None:
-    """A folder may be a partition of a table, whose markers are further up."""
+    """Refuses a folder that is a partition of a Delta, Hudi or Iceberg table, whose markers are further up."""
     parent, _, name = folder.rpartition("/")
     if not parent or name.startswith(("_", ".")):
         return

@@ -1,18 +1,15 @@
-"""Parquet files as pieces: one for each row group."""
+"""Reads Parquet files as fragments, one for each row group."""
 
-import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from partitioning.errors import InputError
-from partitioning.storage import filesystem, is_local, is_store_fault
+from partitioning.io.storage import reading_parquet
 from partitioning.tables.files import TableFile
-from partitioning.tables.pieces import Piece, Wanted
+from partitioning.tables.fragments import Fragment, ReadOptions
 from partitioning.tables.types import is_id, plain
 
 _FIX = "Write it again, or move it out of the table's folder."
@@ -20,13 +17,15 @@ _INDEX = "index"  # our name for a pandas index that has none
 
 
 @dataclass(frozen=True, kw_only=True)
-class ParquetPiece(Piece):
+class ParquetFragment(Fragment):
+    """Consecutive row groups of one Parquet file."""
+
     groups: tuple[int, ...]
     sources: dict[str, str]  # for each column that the file has, its name in there
     start: int = 0  # of its first group, among all the file's rows
 
-    def joined(self, following: Piece) -> Piece | None:
-        if following.file != self.file or not isinstance(following, ParquetPiece):
+    def joined(self, following: Fragment) -> Fragment | None:
+        if following.file != self.file or not isinstance(following, ParquetFragment):
             return None
         if following.groups[0] != self.groups[-1] + 1:  # all the rows between them are deleted
             return None
@@ -44,13 +43,14 @@ class ParquetPiece(Piece):
                 yield count, {name: batch[source] for name, source in sources.items()}
 
 
-def parquet_pieces(table_file: TableFile, wanted: Wanted) -> list[Piece]:
+def parquet_fragments(table_file: TableFile, options: ReadOptions) -> list[Fragment]:
+    """Reads a file's footer, and returns a fragment for each row group. A pandas index counts as a column."""
     with reading_parquet(table_file.url, _FIX) as file:
         schema = file.schema_arrow
         sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
     sources = dict(zip(schema.names, schema.names, strict=True))
-    if table_file.overlay:
-        schema, sources = table_file.overlay.applied_to(schema, dict(table_file.hive))
+    if table_file.snapshot_entry:
+        schema, sources = table_file.snapshot_entry.applied_to(schema, dict(table_file.hive))
     index: Any  # pandas stores a RangeIndex as only its name, start and step
     index, *more = (schema.pandas_metadata or {}).get("index_columns") or [None]
     unnamed, counted = index if index == "__index_level_0__" and not more else None, None
@@ -60,8 +60,8 @@ def parquet_pieces(table_file: TableFile, wanted: Wanted) -> list[Piece]:
         unnamed = None if index["name"] else name
     # Every pandas table has an index. It is the id only if no other column could be.
     rivals = {field.name.casefold() for field in schema if field.name != unnamed and is_id(plain(field.type))}
-    aliases = {"id": unnamed} if unnamed and rivals <= wanted.names else {}
-    whole = ParquetPiece(
+    aliases = {"id": unnamed} if unnamed and rivals <= options.names else {}
+    whole = ParquetFragment(
         file=table_file,
         schema=schema.remove_metadata(),
         rows=0,
@@ -77,22 +77,3 @@ def parquet_pieces(table_file: TableFile, wanted: Wanted) -> list[Piece]:
         replace(whole, groups=(n,), start=starts[n], first_row=firsts[n], rows=firsts[n + 1] - firsts[n])
         for n in range(len(sizes))
     ] or [whole]
-
-
-@contextlib.contextmanager
-def reading_parquet(url: str, fix: str, data: bytes | None = None) -> Iterator[pq.ParquetFile]:
-    """Opens a file to be streamed page by page, and turns damage found in it into an input error.
-
-    `data` is the file's content, if that has been read already.
-    """
-    fs, path = filesystem(url)
-    try:
-        with pa.BufferReader(data) if data else pa.OSFile(path) if is_local(url) else fs.open(path, "rb") as raw:
-            yield pq.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
-    except FileNotFoundError:
-        raise InputError(f"{url} is missing. {fix}") from None
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        if is_store_fault(error):
-            raise
-        reason = str(error).strip().splitlines()[0].rstrip(".")
-        raise InputError(f"{url} is cut off, damaged or not Parquet ({reason}). {fix}") from None

@@ -1,4 +1,4 @@
-"""A table: the pieces of its files, with one type for each column that text leaves open."""
+"""One of the user's tables, as the fragments of all its files, with one type for each column."""
 
 import functools
 import re
@@ -10,15 +10,13 @@ from typing import TypeVar
 
 import pyarrow as pa
 
-from partitioning.errors import InputError
-from partitioning.progress import log
-from partitioning.storage import Folder
-from partitioning.tables.cells import Contents
+from partitioning.io import Folder, InputError, log
+from partitioning.tables.cells import CellStats
 from partitioning.tables.dialect import Dialect
 from partitioning.tables.files import TableFile
-from partitioning.tables.parquet import parquet_pieces
-from partitioning.tables.pieces import Piece, Wanted
-from partitioning.tables.text import TextPiece, read_dialect, text_piece
+from partitioning.tables.fragments import Fragment, ReadOptions
+from partitioning.tables.parquet import parquet_fragments
+from partitioning.tables.text import TextFragment, read_dialect, text_fragment
 from partitioning.tables.types import is_text, plain
 
 _SAMPLED_ROWS = 1 << 16
@@ -27,67 +25,74 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Table:
+    """An opened table. Its files' layouts and its columns' types are known, and its rows can be streamed."""
+
     url: str
-    pieces: list[Piece]  # those that have rows, or one without if there is none
-    contents: dict[str, Contents]  # of the columns that came as text, by their names in lower case
+    fragments: list[Fragment]  # those that have rows, or one without if there is none
+    stats: dict[str, CellStats]  # of the columns that came as text, by their names in lower case
     skipped: dict[str, int]  # the files' other rows, by why they are not read
 
     @classmethod
-    def open(cls, url: str, files: list[TableFile], wanted: Wanted, pinned: dict[str, str] | None = None) -> "Table":
-        """`pinned` has the names that positions stood for in an earlier table. Else the first file says."""
-        if wanted.first_id is not None:
-            if files[0].overlay or len({file.hive for file in files}) > 1:
+    def open(
+        cls, url: str, files: list[TableFile], options: ReadOptions, pinned: dict[str, str] | None = None
+    ) -> "Table":
+        """Reads the Parquet footers, or all of the text.
+
+        `pinned` has the names that column positions stood for in an earlier table. Without it, the first file decides.
+        """
+        if options.first_id is not None:
+            if files[0].snapshot_entry or len({file.hive for file in files}) > 1:
                 raise InputError(
                     f"{url} is a Delta, Iceberg or partitioned table, whose rows have no order for --row-number-ids to "
                     "count in. Give it an id column."
                 )
             files = sorted(files, key=lambda file: natural_order(file.url))
-        if not (pieces := _pieces(files, wanted)):
+        if not (fragments := _fragments(files, options)):
             raise InputError(f"{url} is empty: it has neither a header nor a row.")
-        by_file = {piece.file: piece for piece in pieces}
+        by_file = {fragment.file: fragment for fragment in fragments}
         if empty := [file.url for file in files if file not in by_file]:
             log.warning("%d of the %d files of %s are empty, such as %s.", len(empty), len(files), url, empty[0])
-        skipped = sum((Counter(piece.skipped) for piece in by_file.values()), Counter[str]())
-        pieces = [piece for piece in pieces if piece.rows] or pieces[:1]
-        contents, pinned = _contents(pieces), _names_of_positions(pieces[0], wanted) | (pinned or {})
-        typed = {piece.file: _typed(replace(piece, pinned=pinned), contents, wanted) for piece in pieces}
-        pieces = [replace(piece, schema=typed[piece.file], pinned=pinned) for piece in pieces]
-        return cls(url, _numbered(pieces, wanted), contents, dict(skipped))
+        skipped = sum((Counter(fragment.skipped) for fragment in by_file.values()), Counter[str]())
+        fragments = [fragment for fragment in fragments if fragment.rows] or fragments[:1]
+        stats, pinned = _cell_stats(fragments), _names_of_positions(fragments[0], options) | (pinned or {})
+        typed = {fragment.file: _typed(replace(fragment, pinned=pinned), stats, options) for fragment in fragments}
+        fragments = [replace(fragment, schema=typed[fragment.file], pinned=pinned) for fragment in fragments]
+        return cls(url, _numbered(fragments, options), stats, dict(skipped))
 
     @property
     def rows(self) -> int:
-        return sum(piece.rows for piece in self.pieces)
+        return sum(fragment.rows for fragment in self.fragments)
 
-    def contents_of(self, name: str) -> Contents:
-        """Those of a column of text. For Parquet, they are of its first rows."""
-        there = self.pieces[0].find(name) or ""
+    def stats_of(self, name: str) -> CellStats:
+        """Returns the statistics of a column of text. For Parquet they are of its first rows."""
+        there = self.fragments[0].find(name) or ""
         if (
-            there.casefold() in self.contents
+            there.casefold() in self.stats
             or not there
-            or not is_text(plain(self.pieces[0].schema.field(there).type))
+            or not is_text(plain(self.fragments[0].schema.field(there).type))
         ):
-            return self.contents.get(there.casefold(), Contents())
-        return Contents().of(self.head([name], _SAMPLED_ROWS)[name].cast(pa.string()))
+            return self.stats.get(there.casefold(), CellStats())
+        return CellStats().of(self.head([name], _SAMPLED_ROWS)[name].cast(pa.string()))
 
     def head(self, names: list[str], rows: int) -> dict[str, pa.Array]:
-        """Up to so many of the first file's first rows."""
-        batches = (batch.columns for batch in self.pieces[0].batches(names, rows))
+        """Reads up to `rows` of the first file's first rows."""
+        batches = (batch.columns for batch in self.fragments[0].batches(names, rows))
         return next((columns for columns in batches if len(columns[names[0]])), {name: pa.nulls(0) for name in names})
 
-    def tasks(self, rows: int) -> list[list[Piece]]:
-        """The pieces in lots of about `rows` rows."""
-        lots: list[list[Piece]] = []
+    def split(self, rows: int) -> list[list[Fragment]]:
+        """Groups the fragments into lists of about `rows` rows, one for each task."""
+        groups: list[list[Fragment]] = []
         filled = rows
-        for piece in self.pieces:
-            if not lots or filled + piece.rows > rows:
-                lots.append([piece])
+        for fragment in self.fragments:
+            if not groups or filled + fragment.rows > rows:
+                groups.append([fragment])
                 filled = 0
-            elif both := lots[-1][-1].joined(piece):
-                lots[-1][-1] = both
+            elif both := groups[-1][-1].joined(fragment):
+                groups[-1][-1] = both
             else:
-                lots[-1].append(piece)
-            filled += piece.rows
-        return lots
+                groups[-1].append(fragment)
+            filled += fragment.rows
+        return groups
 
 
 def _is_parquet(file: TableFile) -> bool:
@@ -95,11 +100,11 @@ def _is_parquet(file: TableFile) -> bool:
 
 
 def natural_order(name: str) -> str:
-    """A key by which part-2 comes before part-10."""
+    """Returns a sort key by which part-2 comes before part-10."""
     return re.sub("[0-9]+", lambda number: number[0].zfill(20), name.casefold())
 
 
-def _pieces(files: list[TableFile], wanted: Wanted) -> list[Piece]:
+def _fragments(files: list[TableFile], options: ReadOptions) -> list[Fragment]:
     def each(function: Callable[[TableFile], T], threads: int = 16) -> list[T]:
         with ThreadPoolExecutor(threads) as pool:
             return list(pool.map(functools.partial(_unless_changed, function), files))
@@ -110,14 +115,17 @@ def _pieces(files: list[TableFile], wanted: Wanted) -> list[Piece]:
     if len(kinds) > 1:
         raise InputError(f"{kinds[False].url} is not Parquet, as {kinds[True].url} is. Move it, or give a glob.")
     if True in kinds:
-        found = each(lambda file: parquet_pieces(file, wanted) if file.size or _is_parquet(file) else [])
-        return [piece for of_file in found for piece in of_file]
-    dialects = _sharing_a_header(dict(zip(files, each(lambda file: read_dialect(file, wanted)), strict=True)))
-    pieces = each(lambda file: text_piece(file, dialect, wanted) if (dialect := dialects[file]) else None, threads=4)
-    return [piece for piece in pieces if piece]
+        found = each(lambda file: parquet_fragments(file, options) if file.size or _is_parquet(file) else [])
+        return [fragment for of_file in found for fragment in of_file]
+    dialects = _sharing_a_header(dict(zip(files, each(lambda file: read_dialect(file, options)), strict=True)))
+    fragments = each(
+        lambda file: text_fragment(file, dialect, options) if (dialect := dialects[file]) else None, threads=4
+    )
+    return [fragment for fragment in fragments if fragment]
 
 
 def _unless_changed(function: Callable[[TableFile], T], file: TableFile) -> T:
+    """Calls `function`. If that refuses a file which has been rewritten meanwhile, the rewrite is reported instead."""
     try:
         return function(file)
     except InputError:
@@ -126,9 +134,9 @@ def _unless_changed(function: Callable[[TableFile], T], file: TableFile) -> T:
 
 
 def _sharing_a_header(dialects: dict[TableFile, Dialect | None]) -> dict[TableFile, Dialect | None]:
-    """A table that was cut into files may have its header in only one of them."""
+    """Gives files without a header that of their table, since one that was cut into files may have it only once."""
     headers = {dialect.header: file for file, dialect in dialects.items() if dialect and dialect.header}
-    shared = dict(dialects)
+    completed = dict(dialects)
     for file, dialect in dialects.items() if headers else ():
         if dialect and not dialect.header:
             header, *others = headers
@@ -137,47 +145,52 @@ def _sharing_a_header(dialects: dict[TableFile, Dialect | None]) -> dict[TableFi
                     f"{file.url} has no header, and cannot take that of {headers[header].url}. Give all files of the "
                     "table a header, or the same columns."
                 )
-            shared[file] = replace(dialect, header=header, doubt=None)
-    return shared
+            completed[file] = replace(dialect, header=header, doubt=None)
+    return completed
 
 
-def _names_of_positions(piece: Piece, wanted: Wanted) -> dict[str, str]:
-    found = {name: piece.find(name) for name in wanted.names if name.isdecimal() and piece.named}
+def _names_of_positions(fragment: Fragment, options: ReadOptions) -> dict[str, str]:
+    """Returns the names of the columns that were asked for by position, so that other files are read by name."""
+    found = {name: fragment.find(name) for name in options.names if name.isdecimal() and fragment.named}
     return {position: name for position, name in sorted(found.items()) if name and not name.isdecimal()}
 
 
-def _numbered(pieces: list[Piece], wanted: Wanted) -> list[Piece]:
-    """With a column of row numbers as the ids, if those are wanted."""
-    if (first := wanted.first_id) is None:
-        return pieces
-    numbered, name = [], wanted.keys[0]
-    for piece in pieces:
-        if name.casefold() in (column.casefold() for column in piece.schema.names):
-            raise InputError(f"{piece.file.url} has a column '{name}'. Leave out --row-number-ids, or rename it.")
-        kept = [field for field in piece.schema if not piece.counted or field.name != piece.counted[0]]
+def _numbered(fragments: list[Fragment], options: ReadOptions) -> list[Fragment]:
+    """Adds a column of row numbers as the ids, under --row-number-ids."""
+    if (first := options.first_id) is None:
+        return fragments
+    numbered, name = [], options.id_columns[0]
+    for fragment in fragments:
+        if name.casefold() in (column.casefold() for column in fragment.schema.names):
+            raise InputError(f"{fragment.file.url} has a column '{name}'. Leave out --row-number-ids, or rename it.")
+        kept = [field for field in fragment.schema if not fragment.counted or field.name != fragment.counted[0]]
         schema = pa.schema([*kept, pa.field(name, pa.int64())])
-        numbered.append(replace(piece, schema=schema, counted=(name, first - piece.first_row, 1)))
-        first += piece.rows
+        numbered.append(replace(fragment, schema=schema, counted=(name, first - fragment.first_row, 1)))
+        first += fragment.rows
     return numbered
 
 
-def _contents(pieces: list[Piece]) -> dict[str, Contents]:
-    contents: dict[str, Contents] = {}
-    for piece in pieces:
-        of_folders = {name: Contents().of(pa.array([value], pa.string())) for name, value in _hive(piece).items()}
-        for name, more in (of_folders | (piece.contents if isinstance(piece, TextPiece) else {})).items():
-            contents[name.casefold()] = contents.get(name.casefold(), Contents()) + more
-    return contents
+def _cell_stats(fragments: list[Fragment]) -> dict[str, CellStats]:
+    stats: dict[str, CellStats] = {}
+    for fragment in fragments:
+        of_folders = {name: CellStats().of(pa.array([value], pa.string())) for name, value in _hive(fragment).items()}
+        for name, more in (of_folders | (fragment.stats if isinstance(fragment, TextFragment) else {})).items():
+            stats[name.casefold()] = stats.get(name.casefold(), CellStats()) + more
+    return stats
 
 
-def _hive(piece: Piece) -> dict[str, str | None]:
-    stored = {name.casefold() for name in piece.schema.names} if piece.file.hive else set()
-    return {name: value for name, value in piece.file.hive if name.casefold() not in stored}
+def _hive(fragment: Fragment) -> dict[str, str | None]:
+    """Returns the columns that come from folder names such as split=train, and that the file does not store itself."""
+    stored = {name.casefold() for name in fragment.schema.names} if fragment.file.hive else set()
+    return {name: value for name, value in fragment.file.hive if name.casefold() not in stored}
 
 
-def _typed(piece: Piece, contents: dict[str, Contents], wanted: Wanted) -> pa.Schema:
-    verbatim = {piece.find(name) or name for name in (*wanted.keys * (wanted.first_id is None), *wanted.verbatim)}
-    label = piece.find(wanted.label) or wanted.label
-    as_text = [*(piece.schema.names if isinstance(piece, TextPiece) else []), *_hive(piece)]
-    fields = [pa.field(name, contents[name.casefold()].type(name in verbatim, name == label)) for name in as_text]
-    return pa.schema([*([] if isinstance(piece, TextPiece) else piece.schema), *fields])
+def _typed(fragment: Fragment, stats: dict[str, CellStats], options: ReadOptions) -> pa.Schema:
+    """Returns a fragment's schema, with the types that the whole table's statistics give to its columns of text."""
+    verbatim = {
+        fragment.find(name) or name for name in (*options.id_columns * (options.first_id is None), *options.verbatim)
+    }
+    label = fragment.find(options.label) or options.label
+    as_text = [*(fragment.schema.names if isinstance(fragment, TextFragment) else []), *_hive(fragment)]
+    fields = [pa.field(name, stats[name.casefold()].type(name in verbatim, name == label)) for name in as_text]
+    return pa.schema([*([] if isinstance(fragment, TextFragment) else fragment.schema), *fields])

@@ -1,4 +1,4 @@
-"""A CSV, TSV or blank-separated file as one piece, read by Arrow: once to count and type it, and once by a task."""
+"""Reads a CSV, TSV or blank-separated file with Arrow: once to count and type it, and once more in a task."""
 
 import collections
 import contextlib
@@ -19,14 +19,12 @@ from fsspec.compression import compr
 from fsspec.utils import infer_compression
 from pyarrow import csv
 
-from partitioning.errors import InputError
-from partitioning.progress import log
-from partitioning.storage import filesystem, is_store_fault
-from partitioning.tables.cells import TOTALS, Contents, convert
-from partitioning.tables.dialect import COMMENT, WHOLE_LINE, Dialect, find_dialect, rows_of, uneven_advice
+from partitioning.io import InputError, filesystem, log
+from partitioning.io.storage import is_store_fault
+from partitioning.tables.cells import TOTALS, CellStats, convert
+from partitioning.tables.dialect import COMMENT, NUMBER, WHOLE_LINE, Dialect, find_dialect, rows_of, uneven_advice
 from partitioning.tables.files import TableFile
-from partitioning.tables.headerless import NUMBER
-from partitioning.tables.pieces import Piece, Wanted
+from partitioning.tables.fragments import Fragment, ReadOptions
 
 _HEAD_BYTES, _BLOCK_BYTES = 4 << 20, 8 << 20
 _NOT_TEXT = "is neither Parquet nor UTF-8 text. Export it as Parquet, or as CSV in UTF-8, gzipped as .gz or not."
@@ -37,9 +35,11 @@ _QUOTING = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextPiece(Piece):
+class TextFragment(Fragment):
+    """One whole text file."""
+
     dialect: Dialect
-    contents: dict[str, Contents]
+    stats: dict[str, CellStats]
 
     def stored(self, names: list[str], rows: int) -> Iterator[tuple[int, dict[str, pa.Array]]]:
         for cells in _blocks(self.file.url, self.dialect, collections.Counter()):
@@ -48,7 +48,8 @@ class TextPiece(Piece):
                 yield min(rows, count - start), {name: column.slice(start, rows) for name, column in typed.items()}
 
 
-def read_dialect(file: TableFile, wanted: Wanted) -> Dialect | None:
+def read_dialect(file: TableFile, options: ReadOptions) -> Dialect | None:
+    """Finds a file's layout from its first megabytes. Returns None if it has no rows."""
     with _opened(file.url) as stream:
         head = stream.read(_HEAD_BYTES)
     if b"\0" in head:
@@ -56,11 +57,11 @@ def read_dialect(file: TableFile, wanted: Wanted) -> Dialect | None:
     head = head if len(head) < _HEAD_BYTES else head[: max(head.rfind(b"\n"), head.rfind(b"\r"))]
     if head.startswith(b"%%MatrixMarket"):
         return _matrix_market(file.url, head.decode("utf-8", "replace"))
-    return find_dialect(file.url, head.decode("utf-8-sig", "replace"), wanted)
+    return find_dialect(file.url, head.decode("utf-8-sig", "replace"), options)
 
 
 def _matrix_market(url: str, head: str) -> Dialect:
-    """After its comments it has a line of sizes, and then an entry on each line."""
+    """Returns the layout of a Matrix Market file: comments, a line of sizes, and then an entry on each line."""
     lines = [line.split() for line in head.splitlines()]
     at = next((at for at, cells in enumerate(lines) if cells and not cells[0].startswith("%")), 0)
     if "coordinate" not in lines[0] or len(lines[at]) != 3 or lines[at][0] != lines[at][1]:
@@ -72,27 +73,30 @@ def _matrix_market(url: str, head: str) -> Dialect:
     return Dialect("", "none", width, None, {"comment": at, "header": 1})
 
 
-def text_piece(file: TableFile, dialect: Dialect, wanted: Wanted) -> TextPiece:
-    """Every column is a string until the table has seen the contents of all its files."""
+def text_fragment(file: TableFile, dialect: Dialect, options: ReadOptions) -> TextFragment:
+    """Reads a whole file, to count its rows and gather its statistics.
+
+    Its columns stay text until `Table` types them.
+    """
     if dialect.doubt:
         raise InputError(dialect.doubt)
     _check_quotes(file.url, dialect)
-    contents, skipped = dict.fromkeys(dialect.names, Contents()), collections.Counter(dialect.above)
+    stats, skipped = dict.fromkeys(dialect.names, CellStats()), collections.Counter(dialect.above)
     rows, last = 0, list[str | None]()
-    named = {name.casefold() for name in (*wanted.keys, wanted.label, "1", "2")}
+    named = {name.casefold() for name in (*options.id_columns, options.label, "1", "2")}
     spelt = {name for at, name in enumerate(dialect.names, 1) if {name.casefold(), str(at)} & named}
     cells: dict[str, pa.Array] = {}
-    for cells in _blocks(file.url, dialect, skipped, uneven_advice(wanted)):
-        contents = {name: contents[name].of(column, name in spelt) for name, column in cells.items()}
+    for cells in _blocks(file.url, dialect, skipped, uneven_advice(options)):
+        stats = {name: stats[name].of(column, name in spelt) for name, column in cells.items()}
         if count := len(cells[dialect.names[0]]):
             rows, last = rows + count, [column[-1].as_py() for column in cells.values()]
-    if wanted.first_id is not None and skipped["empty"] > dialect.above.get("empty", 0):
+    if options.first_id is not None and skipped["empty"] > dialect.above.get("empty", 0):
         raise InputError(f"{file.url} has empty rows, so it is unclear which number a row has. Fill or remove them.")
-    _question_ends(file.url, dialect, wanted, rows, last)
+    _warn_about_first_and_last_rows(file.url, dialect, options, rows, last)
     if rows > 4 and len(cells[dialect.names[0]]) == rows and _ends_in_sums(cells):  # a spreadsheet is one block
         log.warning("%s ends in a row of its columns' sums, which is read as any other. Remove it.", file.url)
     aliases = {} if dialect.header else {"id": "1", "src": "1"} | ({"dst": "2"} if dialect.width > 1 else {})
-    return TextPiece(
+    return TextFragment(
         file=file,
         schema=pa.schema(dict.fromkeys(dialect.names, pa.string())),
         rows=rows,
@@ -100,22 +104,24 @@ def text_piece(file: TableFile, dialect: Dialect, wanted: Wanted) -> TextPiece:
         named=bool(dialect.header),
         aliases=aliases,
         dialect=dialect,
-        contents=contents,
+        stats=stats,
     )
 
 
-def _question_ends(url: str, dialect: Dialect, wanted: Wanted, rows: int, last: list[str | None]) -> None:
-    """The first line and the last are those most likely to be no rows."""
+def _warn_about_first_and_last_rows(
+    url: str, dialect: Dialect, options: ReadOptions, rows: int, last: list[str | None]
+) -> None:
+    """Warns of, or refuses, a first or last line that seems not to be data: a title, a size line or totals."""
     if dialect.above.get("title"):
         log.warning(
             "%s: the header is line %d, and what stands above it is passed over.", url, sum(dialect.above.values())
         )
     if total := next((cell for cell in last[:2] if cell and re.fullmatch(TOTALS, cell)), None):
         log.warning("%s ends in a row of %r, which is read as any other. If it has the totals, remove it.", url, total)
-    if dialect.header or wanted.header != "auto" or not (first := dialect.first):
+    if dialect.header or options.header != "auto" or not (first := dialect.first):
         return
     sizes = [int(cell) for cell in (first[0], first[-1], *last[:2]) if cell and cell.isdecimal() and len(cell) < 20]
-    if wanted.of_edges and rows > 10 and len(sizes) == 4 and sizes[1] == rows - 1 and sizes[0] >= max(sizes[2:]):
+    if options.of_edges and rows > 10 and len(sizes) == 4 and sizes[1] == rows - 1 and sizes[0] >= max(sizes[2:]):
         raise InputError(
             f"{url}: the first line, {first}, seems to be a size line with the numbers of nodes and edges. Remove it, "
             "or if it is an edge, give --header no."
@@ -126,7 +132,7 @@ def _question_ends(url: str, dialect: Dialect, wanted: Wanted, rows: int, last: 
 
 
 def _ends_in_sums(cells: dict[str, pa.Array]) -> bool:
-    """Whether the last row holds the sum of the rows above it in at least half of the numeric columns."""
+    """Returns whether the last row holds the sum of the rows above it in at least half of the numeric columns."""
     is_sum = []
     for column in cells.values():
         with contextlib.suppress(pa.ArrowInvalid):
@@ -137,6 +143,7 @@ def _ends_in_sums(cells: dict[str, pa.Array]) -> bool:
 
 @contextlib.contextmanager
 def _opened(url: str, advice: str = "") -> Iterator[Any]:
+    """Opens a file, decompressed, and turns what goes wrong in reading its bytes into an input error."""
     fs, path = filesystem(url)
     try:
         with fs.open(path, "rb") as raw:
@@ -153,7 +160,7 @@ def _opened(url: str, advice: str = "") -> Iterator[Any]:
 
 
 def _check_quotes(url: str, dialect: Dialect) -> None:
-    """Arrow reads on past a stray quotation mark, and loses rows or characters. Python's strict reader does not."""
+    """Refuses a stray quotation mark with Python's strict reader. Arrow would read on, and lose rows or characters."""
     with _opened(url) as stream:
         if not _is_quoted(dialect) or not any(b'"' in block for block in iter(lambda: stream.read(_BLOCK_BYTES), b"")):
             return
@@ -184,7 +191,10 @@ def _is_quoted(dialect: Dialect) -> bool:
 def _blocks(
     url: str, dialect: Dialect, skipped: collections.Counter[str], advice: str = ""
 ) -> Iterator[dict[str, pa.Array]]:
-    """The rows of data, as trimmed strings. An empty cell is null. Every other row is counted in `skipped`."""
+    """Yields the rows of data as trimmed strings, with null for an empty cell.
+
+    All other rows are counted in `skipped`.
+    """
 
     def uneven(text: str) -> str:
         if (start := text.strip(" \t,;|")[:1]) not in ("", "#", "%"):
@@ -221,7 +231,7 @@ def _blocks(
 
 
 def _split(lines: pa.Array, dialect: Dialect, uneven: Callable[[str], str]) -> list[pa.Array]:
-    """For what Arrow cannot take as a separator: a run of blanks, or several characters."""
+    """Splits lines at a separator that Arrow's reader cannot take: a run of blanks, or several characters."""
     lines = pc.ascii_trim_whitespace(lines)
     cells = pc.split_pattern(lines, dialect.separator) if dialect.separator else pc.ascii_split_whitespace(lines)
     even = pc.equal(pc.list_value_length(cells), dialect.width)
@@ -234,7 +244,7 @@ def _split(lines: pa.Array, dialect: Dialect, uneven: Callable[[str], str]) -> l
 
 
 def _data(columns: list[pa.Array], dialect: Dialect, skipped: collections.Counter[str]) -> dict[str, pa.Array]:
-    """Without comments, empty rows, and the header where joining files has repeated it."""
+    """Drops comments, empty rows, and the header where joining files has repeated it."""
     empty = [pc.equal(pc.binary_length(column), 0) for column in columns]
     no_rows = {"empty": functools.reduce(pc.and_, empty), "comment": pc.match_substring_regex(columns[0], COMMENT)}
     if dialect.header and dialect.width > 1:

@@ -1,10 +1,10 @@
-"""Families of Arrow types that mean the same to us, whichever a writer chose."""
+"""Families of Arrow types that mean the same here, whichever of them a writer chose."""
 
 import pyarrow as pa
 
 
 def plain(kind: pa.DataType) -> pa.DataType:
-    """The type of the values, without a dictionary or a view around them."""
+    """Returns the type of a column's values, without a dictionary or a view around them."""
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind
     return pa.string() if pa.types.is_string_view(kind) else kind
 

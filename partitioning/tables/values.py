@@ -1,12 +1,12 @@
-"""A batch's columns as the values that a graph stores. Whatever cannot be right is refused by file and row."""
+"""Converts a batch's columns to the values that a graph stores. What cannot be right is refused by file and row."""
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from partitioning.graph import TEST, TRAIN, UNUSED, VAL
-from partitioning.keys import mix
-from partitioning.tables.pieces import Batch
+from partitioning.formats.graph import TEST, TRAIN, UNUSED, VAL
+from partitioning.formats.id_hashes import mix
+from partitioning.tables.fragments import Batch
 from partitioning.tables.types import is_list, is_spark_vector, is_text, is_vector, plain
 
 MAX_ID_BYTES = 65_536
@@ -25,7 +25,7 @@ def _column(batch: Batch, name: str) -> pa.Array:
 
 
 def _floats(column: pa.Array) -> np.ndarray:
-    """float32, with NaN for null. A number too large for it becomes infinite."""
+    """Converts to float32, with NaN for null. A number that is too large becomes infinite."""
     if pa.types.is_decimal(column.type):
         column = column.cast(pa.float64())
     values: np.ndarray = column.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)
@@ -33,6 +33,7 @@ def _floats(column: pa.Array) -> np.ndarray:
 
 
 def read_ids(batch: Batch, name: str) -> pa.Array:
+    """Returns a column of ids, none of which may be null or too long."""
     ids = _column(batch, name)
     if ids.null_count:
         raise batch.refuse(_first(ids.is_null()), f"column '{name}' is null. Drop the rows that have no id.")
@@ -42,7 +43,7 @@ def read_ids(batch: Batch, name: str) -> pa.Array:
 
 
 def refuse_missing_ends(batch: Batch, name: str, ids: pa.Array) -> None:
-    """With no node table, the word that a writer put for a missing end would become a node."""
+    """Refuses an edge's end such as NA, which would become a node where there is no node table."""
     if is_text(ids.type) and pc.any(missing := pc.is_in(ids.cast(pa.string()), _NO_ID)).as_py():
         row = _first(missing)
         raise batch.refuse(
@@ -53,6 +54,7 @@ def refuse_missing_ends(batch: Batch, name: str, ids: pa.Array) -> None:
 
 
 def vector_lengths(column: pa.Array) -> pa.Array:
+    """Returns the length of each list, or of each of Spark's dense or sparse vectors."""
     if not is_spark_vector(column.type):
         return pc.list_value_length(column)
     dense, size, _, values = column.flatten()
@@ -77,7 +79,7 @@ def read_category(batch: Batch, name: str) -> pa.Array:
 
 
 def read_features(batch: Batch, widths: dict[str, int], ids: pa.Array) -> np.ndarray:
-    """[rows, features] in float32, with NaN where a value is missing."""
+    """Returns [rows, features] in float32, with NaN where a value is missing. `ids` are for error messages."""
     features = np.empty((len(ids), sum(widths.values())), np.float32)
     start = 0
     for name, width in widths.items():
@@ -108,6 +110,7 @@ def read_features(batch: Batch, widths: dict[str, int], ids: pa.Array) -> np.nda
 
 
 def read_labels(batch: Batch, name: str, kind: pa.DataType) -> pa.Array:
+    """Returns the labels as `kind`, with null for an unlabelled node."""
     labels = _column(batch, name)
     if pa.types.is_floating(labels.type):
         labels = labels.cast(pa.float64())
@@ -136,7 +139,10 @@ def read_labels(batch: Batch, name: str, kind: pa.DataType) -> pa.Array:
 
 
 def _refuse_flags(batch: Batch, name: str, labels: pa.Array) -> None:
-    """Lists of flags are all of one length. Lists of classes, of which there would be just two, are not, or short."""
+    """Refuses one-hot labels.
+
+    Those are lists of 0 and 1 of one length, whereas lists of two classes vary, or are short.
+    """
     words = pc.utf8_lower(pc.unique(labels.flatten().cast(pa.string()))).drop_null()
     lengths = pc.list_value_length(labels).drop_null().to_numpy()
     is_flag = pc.is_in(words, pa.array(["0", "1", "-1", "true", "false", "nan"]))
@@ -149,6 +155,7 @@ def _refuse_flags(batch: Batch, name: str, labels: pa.Array) -> None:
 
 
 def read_split(batch: Batch, name: str) -> np.ndarray:
+    """Returns each row's split, from a column of words such as train."""
     words = pc.utf8_lower(pc.utf8_trim_whitespace(_column(batch, name).cast(pa.string()).fill_null("")))
     places = pc.index_in(words, pa.array([*SPLIT_WORDS, ""]))
     if places.null_count:
@@ -161,7 +168,7 @@ def read_split(batch: Batch, name: str) -> np.ndarray:
 
 
 def read_masks(batch: Batch, masks: dict[str, int]) -> np.ndarray:
-    """The split that columns such as train_mask give, as PyG and DGL keep it."""
+    """Returns each row's split, from columns such as train_mask, as PyG and DGL keep it."""
     flags = np.nan_to_num(np.stack([_floats(_column(batch, name)) for name in masks], 1))
     if (bad := ~np.isin(flags, (0, 1)).all(axis=1) | (flags.sum(axis=1) > 1)).any():
         found = ", ".join(f"{name} is {value:g}" for name, value in zip(masks, flags[_first(bad)], strict=True))
@@ -171,12 +178,14 @@ def read_masks(batch: Batch, masks: dict[str, int]) -> np.ndarray:
     return np.where(flags.any(axis=1), np.array(list(masks.values()))[flags.argmax(axis=1)], UNUSED).astype(np.int8)
 
 
-def split_by_hash(keys: np.ndarray) -> np.ndarray:
-    codes: np.ndarray = np.array([TRAIN] * 8 + [VAL, TEST], np.int8)[mix(keys) % np.uint64(10)]
+def split_by_hash(hashes: np.ndarray) -> np.ndarray:
+    """Returns a split of 80, 10 and 10 percent that depends only on each node's id."""
+    codes: np.ndarray = np.array([TRAIN] * 8 + [VAL, TEST], np.int8)[mix(hashes) % np.uint64(10)]
     return codes
 
 
 def read_weights(batch: Batch, name: str) -> np.ndarray:
+    """Returns edge weights in float32, none of which may be missing, negative or huge."""
     weights = _floats(_column(batch, name))
     bad = ~(np.isfinite(weights) & (weights >= 0) & (weights <= MAX_WEIGHT))
     if bad.any():

@@ -1,1 +1,1 @@
-"""Exact, layer-wise inference over all neighbours, and the embeddings that it writes."""
+"""Exact, layer-wise inference over all neighbours with a saved model, and the embeddings that it writes."""

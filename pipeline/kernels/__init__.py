@@ -1,4 +1,4 @@
-"""The few loops that decide our speed. `plain` defines them in torch; the other modules compute the same, faster."""
+"""The few loops that decide our speed. `plain` defines them in torch, and `cpu` and `gpu` compute the same, faster."""
 
 import functools
 import importlib
@@ -6,13 +6,16 @@ import importlib.util
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from partitioning.progress import log
+from partitioning.formats.graph import WEIGHT
+from partitioning.io import log
 from pipeline.kernels import plain
+from pipeline.runtime.block import Block
 
 
 class Triton:
-    """Triton's kernels, until one of them fails to load or compile. From then on, the plain ones.
+    """Calls the Triton kernels in `gpu` until one fails to load or compile, and from then on those in `plain`.
 
     The plain kernel repeats the call that failed. So no function of `gpu` may change its arguments before its last
     launch.
@@ -38,8 +41,14 @@ class Triton:
 
 @functools.cache
 def on(device: torch.device) -> Any:
-    """The fastest kernels for tensors on `device`."""
+    """Returns the fastest kernels for tensors on `device`, as an object with the functions of `plain`."""
     if device.type == "cuda":
         return Triton()
     compiled = device.type == "cpu" and importlib.util.find_spec("numba")
     return importlib.import_module("pipeline.kernels.cpu") if compiled else plain
+
+
+def mean_coefficients(block: Block) -> Tensor:
+    """Returns [N, K]: each sampled edge's part in its node's mean, by edge weight if the block has that attribute."""
+    out: Tensor = on(block.counts.device).coefficients(block.counts, block.index.shape[1], block.edata.get(WEIGHT))
+    return out

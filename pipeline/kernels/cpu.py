@@ -11,10 +11,11 @@ from numba import prange, types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from partitioning.keys import GOLDEN, MIX_1, MIX_2
+from partitioning.formats.id_hashes import GOLDEN, MIX_1, MIX_2
 from pipeline.kernels import plain
+from pipeline.kernels.plain import EdgeCursor
 
-mix, shares, normalize = plain.mix, plain.shares, plain.normalize  # these gain from fusing only on a GPU
+mix, coefficients, normalize = plain.mix, plain.coefficients, plain.normalize  # these gain from fusing only on a GPU
 
 _LINE = 64  # bytes in a cache line
 _NODES_PER_TASK = 64
@@ -30,7 +31,7 @@ _inline = numba.njit(inline="always")
 
 @intrinsic
 def _value(_context: Any, stored: Any) -> Any:
-    """A table's entry as float32. numba has no float16, so those come as their 16 bits."""
+    """Converts a table's entry to float32. numba has no float16, so such entries come as their 16 bits."""
 
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         if stored == types.float32:
@@ -42,6 +43,8 @@ def _value(_context: Any, stored: Any) -> Any:
 
 @intrinsic
 def _prefetch(_context: Any, address: Any) -> Any:
+    """Asks the CPU to start loading the cache line at an address."""
+
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
         pointer, int32 = ir.IntType(8).as_pointer(), ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [pointer, int32, int32, int32])
@@ -67,6 +70,7 @@ def _mix(x: Any) -> Any:
 
 
 def _threads() -> int:
+    """Gives numba as many threads as torch has, and returns their number."""
     wanted = torch.get_num_threads()
     threads: int = min(wanted, numba.config.NUMBA_NUM_THREADS)
     numba.set_num_threads(threads)
@@ -76,6 +80,7 @@ def _threads() -> int:
 
 
 def _array(tensor: Tensor) -> np.ndarray:
+    """Returns a tensor as the contiguous NumPy array that a kernel takes, with float16 as int16."""
     return (tensor.view(torch.int16) if tensor.dtype == torch.float16 else tensor).contiguous().numpy()
 
 
@@ -106,54 +111,46 @@ def _pick(picks: Any, nodes: Any, degrees: Any, key: int) -> None:
             picks[i, draw] = place
 
 
-def sum_rows(table: Tensor, index: Tensor, shares: Tensor) -> Tensor:
+def sum_rows(table: Tensor, index: Tensor, coefficients: Tensor) -> Tensor:
     out = torch.empty(len(index), table.shape[1])
-    _sum_rows(out.numpy(), _array(table), _array(index), _array(shares), _threads())
+    _sum_rows(out.numpy(), _array(table), _array(index), _array(coefficients), _threads())
     return out
 
 
 @_kernel
-def _sum_rows(out: Any, table: Any, index: Any, shares: Any, threads: int) -> None:
+def _sum_rows(out: Any, table: Any, index: Any, coefficients: Any, threads: int) -> None:
     count, fanout = index.shape
-    rows, parts, ahead = index.reshape(-1), shares.reshape(-1), 4
+    rows, factors, ahead = index.reshape(-1), coefficients.reshape(-1), 4
     for thread in prange(threads):
         for i in range(count * thread // threads, count * (thread + 1) // threads):
             total = out[i]
             total[:] = 0
             for place in range(i * fanout, (i + 1) * fanout):
-                if place + ahead < len(rows) and parts[place + ahead] != 0:
+                if place + ahead < len(rows) and factors[place + ahead] != 0:
                     _prefetch_row(table, rows[place + ahead])
-                share = parts[place]
-                if share != 0:
+                coefficient = factors[place]
+                if coefficient != 0:
                     row = table[rows[place]]
                     for column in range(len(total)):
-                        total[column] += share * _value(row[column])
+                        total[column] += coefficient * _value(row[column])
 
 
-def accumulate(
-    out: Tensor,
-    table: Tensor,
-    first: int,
-    cursor: Tensor,
-    indptr: Tensor,
-    indices: Tensor,
-    weights: Tensor | None,
-    largest: bool,
-) -> None:
+def accumulate(out: Tensor, table: Tensor, first: int, edges: EdgeCursor, largest: bool) -> None:
+    cursor, indptr, indices, edge_weights = edges
     if not len(out) or not len(table):
         return
     degree = int(indptr[-1] - indptr[0]) / len(out)
     blocks = -(-table.nbytes // _BLOCK_BYTES)
     step = -(-len(table) // blocks) if degree >= _EDGES_PER_VISIT * blocks else len(table)
-    edges = _array(indptr), _array(indices), np.empty(0, np.float32) if weights is None else _array(weights)
+    arrays = _array(indptr), _array(indices), np.empty(0, np.float32) if edge_weights is None else _array(edge_weights)
     for start in range(0, len(table), step):
         block = _array(table[start : start + step])
-        _accumulate(out.numpy(), block, first + start, cursor.numpy(), *edges, largest, _threads())
+        _accumulate(out.numpy(), block, first + start, cursor.numpy(), *arrays, largest, _threads())
 
 
 @_kernel
 def _accumulate(
-    out: Any, table: Any, first: int, cursor: Any, indptr: Any, indices: Any, weights: Any, largest: bool, threads: int
+    out: Any, table: Any, first: int, cursor: Any, indptr: Any, indices: Any, factors: Any, largest: bool, threads: int
 ) -> None:
     limit = first + len(table)
     for thread in prange(threads):
@@ -172,32 +169,35 @@ def _accumulate(
                 if largest:
                     _fold_max(total, table, first, indices, begin, end)
                 elif indptr[i + 1] - indptr[i] <= _HUB_DEGREE:
-                    _fold_sum(total, table, first, indices, weights, begin, end)
+                    _fold_sum(total, table, first, indices, factors, begin, end)
                 else:
                     for piece in range(begin, end, _HUB_DEGREE):
                         partial[:] = 0
-                        _fold_sum(partial, table, first, indices, weights, piece, min(piece + _HUB_DEGREE, end))
+                        _fold_sum(partial, table, first, indices, factors, piece, min(piece + _HUB_DEGREE, end))
                         for column in range(len(total)):
                             total[column] += partial[column]
 
 
 @_inline
-def _fold_sum(total: Any, table: Any, first: int, indices: Any, weights: Any, begin: int, end: int) -> None:
-    """Four rows to each pass over `total`, added in their order, so that where a block ends changes no bit."""
+def _fold_sum(total: Any, table: Any, first: int, indices: Any, factors: Any, begin: int, end: int) -> None:
+    """Adds some edges' rows to `total`, four in each pass.
+
+    They are added in order, so no bit depends on where a block ends.
+    """
     wa = wb = wc = wd = np.float32(1)
     edge = begin
     while edge + 4 <= end:
         a, b = table[indices[edge] - first], table[indices[edge + 1] - first]
         c, d = table[indices[edge + 2] - first], table[indices[edge + 3] - first]
-        if len(weights):
-            wa, wb, wc, wd = weights[edge], weights[edge + 1], weights[edge + 2], weights[edge + 3]
+        if len(factors):
+            wa, wb, wc, wd = factors[edge], factors[edge + 1], factors[edge + 2], factors[edge + 3]
         for column in range(len(total)):
             total[column] = total[column] + wa * a[column] + wb * b[column] + wc * c[column] + wd * d[column]
         edge += 4
     while edge < end:
         a = table[indices[edge] - first]
-        if len(weights):
-            wa = weights[edge]
+        if len(factors):
+            wa = factors[edge]
         for column in range(len(total)):
             total[column] = total[column] + wa * a[column]
         edge += 1

@@ -11,29 +11,31 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from partitioning import keys
+from partitioning.formats.id_hashes import GOLDEN, MIX_1, MIX_2
 from pipeline.kernels import plain
+from pipeline.kernels.plain import EdgeCursor
 
 EDGES_PER_SEGMENT = 1024  # the most that one program reads, so that a hub holds up no other node
 _WIDEST_SAMPLE = 256  # a node's picks stay in registers
-_GOLDEN, _MIX_1, _MIX_2 = (tl.constexpr(value) for value in (keys.GOLDEN, keys.MIX_1, keys.MIX_2))
+_GOLDEN, _MIX_1, _MIX_2 = (tl.constexpr(value) for value in (GOLDEN, MIX_1, MIX_2))
 _TINY, _SHORTEST = tl.constexpr(plain.TINY), tl.constexpr(plain.SHORTEST)
 
 
 def tile_constants(width: int) -> dict[str, Any]:
-    """For a kernel whose programs each hold a few whole rows."""
+    """Returns the compile-time constants of a kernel whose programs each hold a few whole rows."""
     padded = triton.next_power_of_2(width)
     return {"WIDTH": width, "COLUMNS": padded, "ROWS": min(max(1024 // padded, 1), 128)}
 
 
 def _over_rows(kernel: Any, shape: Sequence[int], *arguments: Any, **flags: bool) -> None:
-    """Launches such a kernel over a matrix of `shape`."""
+    """Launches a kernel that takes `tile_constants` over a matrix of `shape`."""
     count, constants = shape[0], tile_constants(shape[1])
     if count:
         kernel[(triton.cdiv(count, constants["ROWS"]),)](*arguments, count, **flags, **constants)
 
 
 def row_constants(width: int) -> dict[str, Any]:
+    """Returns the compile-time constants of a kernel whose programs each sum up to 128 columns for one node."""
     return {"WIDTH": width, "COLUMNS": min(triton.next_power_of_2(width), 128), "ROWS": 32}
 
 
@@ -60,22 +62,22 @@ def mix_kernel(out: tl.tensor, x: tl.tensor, count: tl.tensor, VALUES: tl.conste
 
 
 def sample(
-    nodes: Tensor, fanout: int, key: Tensor, first: int, indptr: Tensor, indices: Tensor, weights: Tensor | None
+    nodes: Tensor, fanout: int, key: Tensor, first: int, indptr: Tensor, indices: Tensor, with_positions: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     if fanout > _WIDEST_SAMPLE:
-        return plain.sample(nodes, fanout, key, first, indptr, indices, weights)
+        return plain.sample(nodes, fanout, key, first, indptr, indices, with_positions)
     index, counts = nodes.new_empty(len(nodes), fanout), nodes.new_empty(len(nodes))
-    taken = None if weights is None else weights.new_empty(index.shape)
-    arguments = index, counts, taken, nodes.contiguous(), key, first, indptr, indices, weights, len(indices) - 1
-    _over_rows(sample_kernel, index.shape, *arguments, WEIGHTED=weights is not None)
-    return index, counts, taken
+    positions = torch.empty_like(index) if with_positions else None
+    arguments = index, counts, positions, nodes.contiguous(), key, first, indptr, indices, len(indices) - 1
+    _over_rows(sample_kernel, index.shape, *arguments, POSITIONS=with_positions)
+    return index, counts, positions
 
 
 @triton.jit
 def sample_kernel(
-    index: tl.tensor, counts: tl.tensor, taken: tl.tensor, nodes: tl.tensor, key: tl.tensor, first: tl.tensor,
-    indptr: tl.tensor, indices: tl.tensor, weights: tl.tensor, last_edge: tl.tensor, count: tl.tensor,
-    WEIGHTED: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
+    index: tl.tensor, counts: tl.tensor, positions: tl.tensor, nodes: tl.tensor, key: tl.tensor, first: tl.tensor,
+    indptr: tl.tensor, indices: tl.tensor, last_edge: tl.tensor, count: tl.tensor,
+    POSITIONS: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     i = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     node = tl.load(nodes + i, mask=i < count, other=0)
@@ -94,27 +96,29 @@ def sample_kernel(
     places, inside = i[:, None] * WIDTH + draws, (i[:, None] < count) & (draws < WIDTH)
     tl.store(index + places, tl.load(indices + edges, mask=inside, other=0).to(tl.int64), mask=inside)
     tl.store(counts + i, tl.minimum(degree, WIDTH), mask=i < count)
-    if WEIGHTED:
-        tl.store(taken + places, tl.load(weights + edges, mask=inside, other=0.0), mask=inside)
+    if POSITIONS:
+        tl.store(positions + places, edges, mask=inside)
 
 
-def shares(counts: Tensor, fanout: int, weights: Tensor | None) -> Tensor:
+def coefficients(counts: Tensor, fanout: int, edge_weights: Tensor | None) -> Tensor:
     if fanout > _WIDEST_SAMPLE:
-        return plain.shares(counts, fanout, weights)
+        return plain.coefficients(counts, fanout, edge_weights)
     out = counts.new_empty(len(counts), fanout, dtype=torch.float32)
-    weights = None if weights is None else weights.contiguous()
-    _over_rows(shares_kernel, out.shape, out, counts.contiguous(), weights, WEIGHTED=weights is not None)
+    edge_weights = None if edge_weights is None else edge_weights.contiguous()
+    _over_rows(
+        coefficients_kernel, out.shape, out, counts.contiguous(), edge_weights, WEIGHTED=edge_weights is not None
+    )
     return out
 
 
 @triton.jit
-def shares_kernel(
-    out: tl.tensor, counts: tl.tensor, weights: tl.tensor, count: tl.tensor,
+def coefficients_kernel(
+    out: tl.tensor, counts: tl.tensor, edge_weights: tl.tensor, count: tl.tensor,
     WEIGHTED: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     i, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
     places, counted = i[:, None] * WIDTH + columns, columns < tl.load(counts + i, mask=i < count, other=0)[:, None]
-    values = tl.load(weights + places, mask=counted, other=0.0) if WEIGHTED else counted.to(tl.float32)
+    values = tl.load(edge_weights + places, mask=counted, other=0.0) if WEIGHTED else counted.to(tl.float32)
     totals = tl.maximum(tl.sum(values, 1), _TINY)[:, None]
     tl.store(out + places, values / totals, mask=(i[:, None] < count) & (columns < WIDTH))
 
@@ -160,72 +164,57 @@ def normalize_kernel(
     tl.store(out + places, result.to(out.dtype.element_ty), mask=inside)
 
 
-def sum_rows(table: Tensor, index: Tensor, shares: Tensor) -> Tensor:
+def sum_rows(table: Tensor, index: Tensor, coefficients: Tensor) -> Tensor:
     (count, fanout), constants = index.shape, row_constants(table.shape[1])
     out = torch.empty(count, table.shape[1], dtype=torch.float32, device=table.device)
     constants |= {"FANOUT": fanout, "ROWS": min(constants["ROWS"], triton.next_power_of_2(fanout))}
     if count:
         grid = (count, triton.cdiv(table.shape[1], constants["COLUMNS"]))
-        sum_rows_kernel[grid](out, table.contiguous(), index.contiguous(), shares.contiguous(), **constants)
+        sum_rows_kernel[grid](out, table.contiguous(), index.contiguous(), coefficients.contiguous(), **constants)
     return out
 
 
 @triton.jit
 def sum_rows_kernel(
-    out: tl.tensor, table: tl.tensor, index: tl.tensor, shares: tl.tensor,
+    out: tl.tensor, table: tl.tensor, index: tl.tensor, coefficients: tl.tensor,
     FANOUT: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     i, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, FANOUT, ROWS):
         places = start + tl.arange(0, ROWS)
-        share = tl.load(shares + i * FANOUT + places, mask=places < FANOUT, other=0.0)[:, None]
+        coefficient = tl.load(coefficients + i * FANOUT + places, mask=places < FANOUT, other=0.0)[:, None]
         rows = tl.load(index + i * FANOUT + places, mask=places < FANOUT, other=0).to(tl.int64)[:, None]
-        wanted = (share != 0) & (columns[None, :] < WIDTH)
-        total += share * tl.load(table + rows * WIDTH + columns[None, :], mask=wanted, other=0.0).to(tl.float32)
+        wanted = (coefficient != 0) & (columns[None, :] < WIDTH)
+        total += coefficient * tl.load(table + rows * WIDTH + columns[None, :], mask=wanted, other=0.0).to(tl.float32)
     tl.store(out + i * WIDTH + columns, tl.sum(total, 0), mask=columns < WIDTH)
 
 
-def accumulate(
-    out: Tensor,
-    table: Tensor,
-    first: int,
-    cursor: Tensor,
-    indptr: Tensor,
-    indices: Tensor,
-    weights: Tensor | None,
-    largest: bool,
-) -> None:
-    ends = cursor.clone()
-    begins = plain.advance(ends, indptr, indices, first + len(table))
+def accumulate(out: Tensor, table: Tensor, first: int, edges: EdgeCursor, largest: bool) -> None:
+    ends = edges.cursor.clone()
+    begins = plain.advance(ends, edges.indptr, edges.indices, first + len(table))
     nodes = (begins < ends).nonzero().flatten()
-    _fold(out, nodes, begins[nodes], ends[nodes], table.contiguous(), first, indices, weights, largest)
-    cursor.copy_(ends)
+    _fold(out, nodes, edges._replace(cursor=begins[nodes]), ends[nodes], table.contiguous(), first, largest)
+    edges.cursor.copy_(ends)
 
 
 def _fold(
-    out: Tensor,
-    targets: Tensor,
-    begins: Tensor,
-    ends: Tensor,
-    table: Tensor,
-    first: int,
-    indices: Tensor,
-    weights: Tensor | None,
-    largest: bool,
+    out: Tensor, targets: Tensor, edges: EdgeCursor, ends: Tensor, table: Tensor, first: int, largest: bool
 ) -> None:
-    """A node's first segment goes straight to `out`. A hub's others each make a row, and those are folded in turn.
+    """Aggregates the edges from the cursors to `ends` into the rows `targets` of `out`.
 
-    Only the last launch writes to `out`, so that one which fails to compile leaves it as it was.
+    A node's first segment of edges goes straight to `out`. A hub's other segments each make a partial row, and those
+    are aggregated in turn. Only the last launch writes to `out`, so one that fails to compile leaves it as it was.
     """
     if not len(targets):
         return None
-    constants = row_constants(out.shape[1]) | {"WEIGHTED": weights is not None, "LARGEST": largest}
+    begins, _, indices, edge_weights = edges
+    constants = row_constants(out.shape[1]) | {"WEIGHTED": edge_weights is not None, "LARGEST": largest}
 
     def launch(into: Tensor, rows: Tensor, starts: Tensor, limits: Tensor) -> None:
         grid, stops = (len(rows), triton.cdiv(out.shape[1], constants["COLUMNS"])), starts + EDGES_PER_SEGMENT
-        shares = table if weights is None else weights
-        fold_kernel[grid](into, rows, starts, stops.minimum(limits), table, first, indices, shares, **constants)
+        factors = table if edge_weights is None else edge_weights  # a kernel must be given some pointer
+        fold_kernel[grid](into, rows, starts, stops.minimum(limits), table, first, indices, factors, **constants)
 
     hubs = (ends - begins > EDGES_PER_SEGMENT).nonzero().flatten()
     if not len(hubs):
@@ -236,7 +225,7 @@ def _fold(
     starts = begins[hubs][hub] + (1 + rows - (stops - further)[hub]) * EDGES_PER_SEGMENT
     partial, rest = (out.new_full((len(each), out.shape[1]), -torch.inf if largest else 0) for each in (rows, hubs))
     launch(partial, rows, starts, ends[hubs][hub])
-    _fold(rest, rows[: len(hubs)], stops - further, stops, partial, 0, rows.int(), None, largest)
+    _fold(rest, rows[: len(hubs)], EdgeCursor(stops - further, stops, rows.int()), stops, partial, 0, largest)
     launch(out, targets, begins, ends)
     out[targets[hubs]] = (torch.maximum if largest else torch.add)(out[targets[hubs]], rest)
     return None
@@ -245,7 +234,7 @@ def _fold(
 @triton.jit
 def fold_kernel(
     out: tl.tensor, targets: tl.tensor, begins: tl.tensor, ends: tl.tensor,
-    table: tl.tensor, first: tl.tensor, indices: tl.tensor, weights: tl.tensor,
+    table: tl.tensor, first: tl.tensor, indices: tl.tensor, edge_weights: tl.tensor,
     WEIGHTED: tl.constexpr, LARGEST: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     segment, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
@@ -258,7 +247,7 @@ def fold_kernel(
         wanted = (edges[:, None] < end) & (columns[None, :] < WIDTH)
         values = tl.load(table + rows * WIDTH + columns[None, :], mask=wanted, other=nothing)
         if WEIGHTED:
-            values *= tl.load(weights + edges, mask=edges < end, other=0.0)[:, None]
+            values *= tl.load(edge_weights + edges, mask=edges < end, other=0.0)[:, None]
         total = tl.maximum(total, values) if LARGEST else total + values
         start += ROWS
     place = out + tl.load(targets + segment) * WIDTH + columns

@@ -1,26 +1,35 @@
-"""The kernels in plain torch, for any device. This is what the compiled ones are tested against.
+"""The kernels in plain torch, for any device. They are the definitions that the compiled ones are tested against.
 
-Shapes: N nodes, K a fanout, W a row's width, E edges.
+Shapes: N nodes, K a fanout, W the width of a row.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pipeline.hashing import below
-from pipeline.hashing import mix as mix
+from pipeline.runtime.hashing import below, mix
 
 TINY = torch.finfo(torch.float32).tiny
 SHORTEST = 1e-12  # a row shorter than this is divided by it, and not by its length
 _CHUNK_VALUES = 1 << 24
 
 
-def pick(nodes: Tensor, degrees: Tensor, fanout: int, key: Tensor) -> Tensor:
-    """[N, K]: distinct, uniform places in each node's neighbour list, or 0, 1, 2... where it has no more than K.
+class EdgeCursor(NamedTuple):
+    """The neighbour lists of some nodes, and how far `accumulate` has read each of them."""
 
-    Floyd's algorithm: draw j takes a place up to `degree - K + j`, or that last place if its own is taken.
+    cursor: Tensor  # [N] positions in `indices`
+    indptr: Tensor
+    indices: Tensor
+    edge_weights: Tensor | None = None
+
+
+def pick(nodes: Tensor, degrees: Tensor, fanout: int, key: Tensor) -> Tensor:
+    """Returns [N, K] distinct, uniform positions in each node's neighbour list, or 0, 1, 2... if it has no more than K.
+
+    This is Floyd's algorithm: draw j takes a position up to `degree - K + j`, or that last one if its own is taken.
     """
     draws = torch.arange(fanout, device=nodes.device)
     last = (degrees[:, None] - fanout).clamp(min=0) + draws
@@ -38,73 +47,69 @@ def sample(
     first: int,
     indptr: Tensor,
     indices: Tensor,
-    weights: Tensor | None,
-    pick: Callable[[Tensor, Tensor, int, Tensor], Tensor] = pick,
+    with_positions: bool,
+    pick: Callable[..., Tensor] = pick,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The sources [N, K] of the edges that `pick` chooses, how many of each row count, and the edges' weights.
+    """Samples neighbours. Returns their numbers [N, K], how many of each row count, and perhaps the edges' positions.
 
-    Node `first + i` has the neighbours `indices[indptr[i] : indptr[i + 1]]`, and `indices` is not empty.
+    Node `first + i` has the neighbours `indices[indptr[i] : indptr[i + 1]]`, and `indices` must not be empty.
     """
     rows = nodes - first if first else nodes
     starts = indptr[rows]
     degrees = indptr[1:][rows] - starts
     edges = (starts[:, None] + pick(nodes, degrees, fanout, key)).clamp_(max=len(indices) - 1)
-    return indices.take(edges).long(), degrees.clamp(max=fanout), None if weights is None else weights.take(edges)
+    return indices.take(edges).long(), degrees.clamp(max=fanout), edges if with_positions else None
 
 
-def shares(counts: Tensor, fanout: int, weights: Tensor | None) -> Tensor:
-    """[N, K]: the first `counts[i]` weights of row i, or ones, scaled to sum to one. The rest of the row is zero."""
+def coefficients(counts: Tensor, fanout: int, edge_weights: Tensor | None) -> Tensor:
+    """Returns [N, K]: the first `counts[i]` edge weights of row i, or ones, scaled to sum to one, and then zeros."""
     mask = torch.arange(fanout, device=counts.device) < counts[:, None]
-    weights = mask.float() if weights is None else weights * mask
-    return weights / weights.sum(1, keepdim=True).clamp(min=TINY)
+    masked = mask.float() if edge_weights is None else edge_weights * mask
+    return masked / masked.sum(1, keepdim=True).clamp(min=TINY)
 
 
 def normalize(rows: Tensor, relu: bool) -> Tensor:
-    """[N, W] in float32: each row, after ReLU if `relu`, scaled to unit length. It has a gradient."""
+    """Returns [N, W] in float32: each row, after ReLU if `relu`, scaled to unit length. It has a gradient."""
     return F.normalize(rows.float().relu() if relu else rows.float(), eps=SHORTEST)
 
 
-def sum_rows(table: Tensor, index: Tensor, shares: Tensor) -> Tensor:
-    """[N, W] in float32: `sum(shares[i, j] * table[index[i, j]])` over j, from a float32 or float16 table."""
+def sum_rows(table: Tensor, index: Tensor, coefficients: Tensor) -> Tensor:
+    """Returns [N, W] in float32: the sum over j of `coefficients[i, j] * table[index[i, j]]`.
+
+    The table may be float16.
+    """
     out = torch.zeros(len(index), table.shape[1], device=table.device)
     for column in range(index.shape[1]):
-        out.addcmul_(table.index_select(0, index[:, column]).float(), shares[:, column, None])
+        out.addcmul_(table.index_select(0, index[:, column]).float(), coefficients[:, column, None])
     return out
 
 
-def accumulate(
-    out: Tensor,
-    table: Tensor,
-    first: int,
-    cursor: Tensor,
-    indptr: Tensor,
-    indices: Tensor,
-    weights: Tensor | None,
-    largest: bool,
-) -> None:
-    """Folds the rows of the source nodes from `first` on, which `table` holds, into the nodes that they lead to.
+def accumulate(out: Tensor, table: Tensor, first: int, edges: EdgeCursor, largest: bool) -> None:
+    """Adds one range of source nodes into the aggregates `out`: a sparse-dense matrix product, a piece at a time.
 
-    `out[i]` gains the weighted sum, or with `largest` the maximum, over node i's edges from `cursor[i]` up to the first
-    whose source is past the table. The cursor moves there, ready for the table of the next sources.
+    `table` has the rows of the sources from `first` on. `out[i]` gains the weighted sum, or with `largest` the maximum,
+    over node i's edges from `cursor[i]` up to the first whose source is past the table. The cursor moves there, ready
+    for the table of the next sources.
     """
+    cursor, indptr, indices, edge_weights = edges
     begin = advance(cursor, indptr, indices, first + len(table))
     ends = (cursor - begin).cumsum(0)
     total, step = int(ends[-1]) if len(ends) else 0, max(_CHUNK_VALUES // table.shape[1], 1)
     for start in range(0, total, step):
         numbers = torch.arange(start, min(start + step, total), device=out.device)
         nodes = torch.searchsorted(ends, numbers, right=True)
-        edges = numbers + (cursor - ends)[nodes]
-        rows = table.index_select(0, indices[edges] - first)
+        positions = numbers + (cursor - ends)[nodes]
+        rows = table.index_select(0, indices[positions] - first)
         if largest:
             out.scatter_reduce_(0, nodes[:, None].expand_as(rows), rows, "amax")
         else:
             low, high = int(nodes[0]), int(nodes[-1]) + 1
-            rows = rows.double() if weights is None else rows.double() * weights[edges, None]
+            rows = rows.double() if edge_weights is None else rows.double() * edge_weights[positions, None]
             out[low:high] += rows.new_zeros(high - low, rows.shape[1]).index_add_(0, nodes - low, rows)
 
 
 def advance(cursor: Tensor, indptr: Tensor, indices: Tensor, limit: int) -> Tensor:
-    """Moves each cursor to its node's first source of `limit` or more, by bisection. Returns where they were."""
+    """Moves each cursor to its node's first source of `limit` or more, by bisection, and returns where they were."""
     begin, high = cursor.clone(), indptr[1:]
     if not len(indices) or not len(cursor):
         return begin

@@ -1,1 +1,1 @@
-"""Seeds become blocks of sampled neighbours."""
+"""Neighbour sampling: the samplers, and the `NeighborLoader` that turns seeds into a mini-batch."""

@@ -11,7 +11,7 @@ from typing import Any
 
 @functools.cache
 def import_dgl() -> Any:
-    """The `dgl` module. Raises ImportError or OSError where it is missing or cannot load."""
+    """Imports and returns the `dgl` module. Raises ImportError or OSError where it is missing or cannot load."""
     if "dgl" not in sys.modules:
         os.environ.setdefault("DGLBACKEND", "pytorch")
         # GraphBolt, which we do not use, loads only beside the torch that it was built for. From 2.3 on, DGL pins that.

@@ -20,10 +20,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from partitioning.errors import InputError, SagepipeError
-from partitioning.manifest import fingerprint
-from partitioning.progress import log
-from partitioning.storage import naming_the_disk
+from partitioning.io import InputError, SagepipeError, fingerprint, log
+from partitioning.io.storage import disk_errors_named
 from pipeline.settings import CacheSettings
 
 Chunks = Iterable[dict[str, np.ndarray]]
@@ -34,20 +32,22 @@ _mappings: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictio
 
 
 def as_tensor(array: np.ndarray) -> Tensor:
-    """Shares the memory of an array that we will only read."""
+    """Returns a tensor over the memory of a NumPy array that may be read-only, and must not be written to."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         return torch.from_numpy(array)
 
 
 def release(rows: Tensor) -> None:
-    """Says that some rows have been read for now. If they are a cached array's, their pages leave this process."""
+    """Drops the pages of some cached rows from this process, to keep its memory small. They can still be read again."""
     for address, mapping in list(_mappings.items()):
         if rows.is_cpu and rows.nbytes and 0 <= (start := rows.data_ptr() - address) < len(mapping):
             mapping.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, rows.nbytes + start % mmap.PAGESIZE)
 
 
 class Cache:
+    """A folder of arrays on local disk, with checksums, from which the least recently used are evicted."""
+
     def __init__(self, settings: CacheSettings) -> None:
         self.folder, self._limit = settings.cache_folder, int(settings.cache_gb * 1e9)
         self._entries, self._locks = self.folder / "arrays-1", self.folder / "locks"
@@ -60,12 +60,15 @@ class Cache:
         except OSError as error:
             raise InputError(f"Cannot keep a cache in {self.folder}: {error.strerror}. Set --cache-dir.") from None
 
-    def get(self, key: Any, size: int, build: Callable[[], Chunks]) -> dict[str, Tensor]:
-        """The arrays named by a JSON `key`. If need be, `build` yields their rows, about `size` bytes in all."""
+    def get(self, cache_key: Any, size: int, build: Callable[[], Chunks]) -> dict[str, Tensor]:
+        """Returns the arrays that a JSON `cache_key` names.
+
+        If they are absent, `build` yields their rows, about `size` bytes.
+        """
         for _ in range(_TRIES):
             try:
-                with naming_the_disk(self.folder):
-                    return self._get(self._entries / fingerprint(key), size, build)
+                with disk_errors_named(self.folder):
+                    return self._get(self._entries / fingerprint(cache_key), size, build)
             except FileNotFoundError as error:
                 if not Path(error.filename or "").is_relative_to(self.folder):
                     raise
@@ -98,7 +101,7 @@ class Cache:
             yield
 
     def _evict(self, room: int, but: Path) -> None:
-        """Removes the entries used longest ago until the rest fit in `room` bytes."""
+        """Removes the least recently used entries until the rest fit in `room` bytes."""
         entries = []
         for entry in self._entries.iterdir():
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):  # another job is evicting too
@@ -127,6 +130,7 @@ def _write(entry: Path, chunks: Chunks) -> None:
 
 
 def _open(entry: Path) -> dict[str, Tensor]:
+    """Maps an entry's arrays, and raises ValueError if any has changed."""
     index = json.loads((entry / _INDEX).read_text())
     if index["checksum"] != fingerprint(index["arrays"]):
         raise ValueError("the index has changed")

@@ -1,25 +1,30 @@
-"""The store of a worker that holds every node it is asked about."""
+"""The store for a graph that fits one machine."""
+
+from dataclasses import replace
 
 from torch import Tensor
 
-from pipeline.group import Group
-from pipeline.sampling.block import Block, Sampler
-from pipeline.stores.table import FeatureTable
+from partitioning.formats.graph import EdgeType, NodeType
+from pipeline import kernels
+from pipeline.runtime.block import Block
+from pipeline.stores.store import Seeds, Store
 
 
-class ReplicatedStore:
-    def __init__(self, sampler: Sampler, table: FeatureTable, group: Group, max_degree: int) -> None:
-        self.device, self.max_degree, self.table = table.device, max_degree, table
-        self.sampler, self._group = sampler, group
+class ReplicatedStore(Store):
+    """Every worker holds the whole graph, so that loading a batch needs no communication."""
 
-    def share(self, nodes: Tensor) -> Tensor:
-        return nodes.tensor_split(self._group.size)[self._group.rank]
+    partitioned = False
 
-    def sample(self, nodes: Tensor, fanout: int, key: Tensor) -> Block:
-        return self.sampler(nodes, fanout, key).to(self.device)
+    def local_seeds(self, seeds: Seeds) -> Seeds:
+        """Returns an equal slice of the batch."""
+        group = self.books[seeds.node_type].group
+        return replace(seeds, nodes=seeds.nodes.tensor_split(group.size)[group.rank])
 
-    def gather(self, nodes: Tensor) -> Tensor:
-        return self.table.gather(nodes)
+    def sample(self, edge_type: EdgeType, nodes: Tensor, fanout: int, key: Tensor) -> Block:
+        return self.samplers[edge_type](nodes, fanout, key).to(self.device)
 
-    def reduce(self, block: Block) -> Tensor:
-        return self.table.sum(block.index, block.shares())
+    def gather(self, node_type: NodeType, nodes: Tensor) -> Tensor:
+        return self.features[node_type].gather(nodes)
+
+    def mean(self, node_type: NodeType, block: Block) -> Tensor:
+        return self.features[node_type].sum(block.index, kernels.mean_coefficients(block))

@@ -1,1 +1,1 @@
-"""The training loop and what it is made of."""
+"""Data-parallel training: the step, the loop around it, validation and checkpoints."""

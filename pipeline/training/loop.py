@@ -1,20 +1,21 @@
-"""Epochs of steps, with validation, early stopping and checkpoints. Every worker runs it, and decides alike."""
+"""The training loop: epochs of steps, with validation, early stopping and checkpoints."""
 
 import math
 import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import NamedTuple
 
+import safetensors.torch
 import torch
+from torch import Tensor
 
-from partitioning.errors import SagepipeError
-from partitioning.progress import log, track
-from pipeline.hashing import key_of
-from pipeline.settings import TrainSettings
-from pipeline.training.checkpoint import Checkpoint
-from pipeline.training.scores import Scores
-from pipeline.training.step import Step
+from partitioning.formats.checkpoint import CheckpointFiles, CheckpointHeader, LoopPosition
+from partitioning.formats.manifest import Epoch
+from partitioning.io import SagepipeError, log, track
+from pipeline.nn.encoder import FeatureEncoder
+from pipeline.runtime.hashing import random_key
+from pipeline.training.evaluation import Validation
+from pipeline.training.spec import TrainSpec
+from pipeline.training.step import TrainStep
 
 MAX_EPOCHS = 500
 PATIENCE_STEPS = 100  # an epoch of a small graph is a few steps, too few to tell that learning has ended
@@ -22,52 +23,64 @@ EPOCHS_WITHOUT_VALIDATION = 10
 _STEPS_BETWEEN_CHECKS = 100  # reading the loss makes the host wait for a GPU
 
 
-@dataclass
-class Position:
-    epochs: list[dict[str, Any]] = field(default_factory=list)  # the finished ones: loss, seconds, val
-    step: int = 0  # within the next epoch
-    seconds: float = 0.0  # spent on those steps
-    best_epoch: int = 0  # counted from 1
-    workers: int = 1  # at the run's start, which is what --batch-size-per-worker is multiplied by
+class Checkpoint(NamedTuple):
+    """All that a resumed run needs in order to end with the weights of an unbroken one."""
+
+    tensors: dict[str, Tensor]
+    position: LoopPosition
+    encoder: FeatureEncoder | None  # kept because another number of workers would fit a slightly different one
 
 
-class Loop:
-    def __init__(
-        self,
-        step: Step,
-        settings: TrainSettings,
-        validate: Callable[[], Scores] | None,
-        metric: str,
-        save: Callable[[int, dict[str, torch.Tensor], dict[str, Any]], None],
-        checkpoint_seconds: float,
-    ) -> None:
-        self._step, self._settings, self._validate, self._metric = step, settings, validate, metric
-        self._save_checkpoint, self._checkpoint_seconds = save, checkpoint_seconds
-        self._learner, self._group = step.learner, step.learner.group
-        self._best, self._batch_size = self._learner.snapshot(), step.learner.schedule.batch_size
+class Checkpoints(CheckpointFiles):
+    """One run's checkpoints, as tensors."""
+
+    def save(self, encoder: FeatureEncoder, steps: int, tensors: dict[str, Tensor], position: LoopPosition) -> None:
+        header = bytearray(CheckpointHeader(self.run, position, encoder.encoding).to_bytes())
+        tensors = {name: tensor.cpu() for name, tensor in tensors.items()} | encoder.tensors
+        self.write(steps, safetensors.torch.save(tensors | {"header": torch.frombuffer(header, dtype=torch.uint8)}))
+
+    def latest(self) -> Checkpoint | None:
+        """Returns the run's newest undamaged checkpoint, if it has one."""
+        for url, data in self.newest_first():
+            tensors = safetensors.torch.load(data)
+            header = CheckpointHeader.parse(tensors.pop("header").numpy().tobytes(), url)
+            if header.run == self.run:
+                encoder = FeatureEncoder.from_tensors(header.encoding, tensors) if header.encoding else None
+                return Checkpoint(tensors, header.position, encoder)
+        return None
+
+
+class TrainingLoop:
+    """Runs on every worker. All see the same losses and scores, so all decide alike when to stop."""
+
+    def __init__(self, step: TrainStep, spec: TrainSpec, validate: Validation | None, checkpoints: Checkpoints) -> None:
+        self._step, self._settings, self._validate, self._metric = step, spec.settings, validate, step.task.metric
+        self._checkpoints, self._checkpoint_seconds = checkpoints, spec.checkpoint_seconds
+        self._optimizer, self._group = step.optimizer, step.optimizer.group
+        self._best, self._batch_size = self._optimizer.snapshot(), step.optimizer.schedule.batch_size
         self._saved_at = time.monotonic()
-        self.steps_per_epoch = min(-(-len(step.objective.seeds) // self._batch_size), settings.max_steps or 2**62)
-        self.position = Position(workers=self._group.size)
+        self.steps_per_epoch = min(-(-len(step.task.seeds) // self._batch_size), self._settings.max_steps or 2**62)
+        self.position = LoopPosition(workers=self._group.size)
 
     def run(self, checkpoint: Checkpoint | None) -> None:
-        """Trains to the end, from `checkpoint` if there is one, and leaves the best epoch's weights in the network."""
+        """Trains to the end, from `checkpoint` if there is one, and leaves the best epoch's weights in the model."""
         if checkpoint:
-            self._resume(checkpoint.tensors, checkpoint.position)
+            self._resume(checkpoint)
         while not self._finished():
             self._train_epoch()
-            self._close_epoch()
+            self._end_epoch()
             self._save()
-        self._learner.load_snapshot(self._best)
+        self._optimizer.load_snapshot(self._best)
 
     def _train_epoch(self) -> None:
-        settings, position, seeds = self._settings, self.position, self._step.objective.seeds
+        settings, position, seeds = self._settings, self.position, self._step.task.seeds
         epoch, size = len(position.epochs), self._batch_size
-        generator = torch.Generator().manual_seed(key_of(settings.seed, "order", epoch))
-        order = seeds[torch.randperm(len(seeds), generator=generator)].to(self._learner.weights.device)
+        generator = torch.Generator().manual_seed(random_key(settings.seed, "order", epoch))
+        shuffled = seeds[torch.randperm(len(seeds), generator=generator)].to(self._optimizer.weights.device)
         steps = range(position.step, self.steps_per_epoch)
         started = time.perf_counter() - position.seconds
         for step in track(steps, f"epoch {epoch + 1}", self.steps_per_epoch, position.step):
-            self._step(order[step * size : (step + 1) * size], key_of(settings.seed, "step", epoch, step))
+            self._step(shuffled[step * size : (step + 1) * size], random_key(settings.seed, "step", epoch, step))
             position.step = step + 1
             if position.step % _STEPS_BETWEEN_CHECKS == 0 or position.step == self.steps_per_epoch:
                 self._check_finite()
@@ -75,30 +88,32 @@ class Loop:
             if position.step < self.steps_per_epoch and time.monotonic() - self._saved_at > self._checkpoint_seconds:
                 self._save()
 
-    def _close_epoch(self) -> None:
+    def _end_epoch(self) -> None:
+        """Validates, keeps the weights if they are the best so far, and logs the epoch."""
         position = self.position
-        loss = float(self._learner.loss_sum) / self.steps_per_epoch
-        self._learner.share_buffers()
+        loss = float(self._optimizer.loss_sum) / self.steps_per_epoch
+        self._optimizer.broadcast_buffers()
         scores = self._validate() if self._validate else None
-        position.epochs.append({"loss": loss, "seconds": position.seconds, "val": scores})
+        position.epochs.append(Epoch(loss, position.seconds, scores))
         position.step, position.seconds = 0, 0.0
-        self._learner.loss_sum.zero_()
+        self._optimizer.loss_sum.zero_()
         if not position.best_epoch or not scores or self._rank(-1) > self._rank(position.best_epoch - 1):
             position.best_epoch = len(position.epochs)
-            self._best = self._learner.snapshot()
+            self._best = self._optimizer.snapshot()
         score = scores and scores[self._metric]
         shown = "" if score is None else f", val {self._metric} {score:.4f}"
-        number, seconds = len(position.epochs), position.epochs[-1]["seconds"]
+        number, seconds = len(position.epochs), position.epochs[-1].seconds
         metrics = {"epoch": number, "loss": loss, "seconds": seconds}
         metrics |= {f"val_{name}": value for name, value in (scores or {}).items() if value is not None}
         log.info("Epoch %d: loss %.4f%s (%.1f s)", number, loss, shown, seconds, extra={"metrics": metrics})
 
     def _rank(self, epoch: int) -> tuple[float, float]:
-        """By the metric; where it ties or is undefined, by the validation loss."""
-        scores = self.position.epochs[epoch]["val"]
-        return scores[self._metric] or 0.0, -scores["loss"]
+        """Returns what epochs are compared by: the metric, and where that ties or is undefined, the validation loss."""
+        scores = self.position.epochs[epoch].val or {}
+        return scores[self._metric] or 0.0, -(scores["loss"] or 0.0)
 
     def _finished(self) -> bool:
+        """Returns whether --epochs are done, or without that flag, whether to stop early."""
         done, best = len(self.position.epochs), self.position.best_epoch
         if self._settings.epochs:
             return done >= self._settings.epochs
@@ -110,12 +125,13 @@ class Loop:
         return done >= MAX_EPOCHS or done - reached >= max(self._settings.patience, enough_steps)
 
     def _progress(self, epoch: int) -> float:
-        scores = self.position.epochs[epoch]["val"]
-        return float(-scores["loss"] if scores[self._metric] is None else scores[self._metric])
+        """Returns what early stopping watches: the metric, or minus the validation loss if the metric is undefined."""
+        score = (self.position.epochs[epoch].val or {})[self._metric]
+        return self._rank(epoch)[1] if score is None else score
 
     def _check_finite(self) -> None:
-        """The loss is summed over the workers, so all of them stop together."""
-        if not (self._learner.loss_sum.isfinite() and self._learner.weights.isfinite().all()):
+        """Stops a run that has diverged. The loss is summed over the workers, so all of them stop together."""
+        if not (self._optimizer.loss_sum.isfinite() and self._optimizer.weights.isfinite().all()):
             raise SagepipeError(
                 f"The loss is no longer finite, by step {self.position.step} of epoch {len(self.position.epochs) + 1}. "
                 "Lower --learning-rate or --weight-decay, or look for extreme features or weights, and run again with "
@@ -125,11 +141,12 @@ class Loop:
     def _save(self) -> None:
         if self._group.rank == 0:
             steps = len(self.position.epochs) * self.steps_per_epoch + self.position.step
-            self._save_checkpoint(steps, self._learner.state | {"best": self._best}, asdict(self.position))
+            tensors = self._optimizer.state_dict() | {"best": self._best}
+            self._checkpoints.save(self._optimizer.model.encoder, steps, tensors, self.position)
         self._saved_at = time.monotonic()
 
-    def _resume(self, tensors: dict[str, torch.Tensor], position: dict[str, Any]) -> None:
-        self._learner.restore(tensors)
-        self._best.copy_(tensors["best"])
-        self.position = Position(**position)
+    def _resume(self, checkpoint: Checkpoint) -> None:
+        self._optimizer.load_state_dict(checkpoint.tensors)
+        self._best.copy_(checkpoint.tensors["best"])
+        self.position = checkpoint.position
         log.info("Resuming at epoch %d, step %d.", len(self.position.epochs) + 1, self.position.step + 1)

@@ -1,40 +1,43 @@
-"""How batches get to a computation: in turn on a CPU, and on a GPU a batch ahead, into a CUDA graph where it can be.
+"""Runners load a mini-batch and compute on it: in turn on a CPU, and on a GPU a batch ahead or in a CUDA graph.
 
-A GPU's work is queued, and the host does not wait for it. So a batch that is loaded on a stream of its own is loaded
-while the one before still computes, even if loading has to wait for that stream.
+A GPU's work is queued, and the host does not wait for it. So a batch that is loaded on a side stream is loaded while
+the one before it still computes, even if loading has to wait for that side stream.
 """
 
+import contextlib
 import dataclasses
 import functools
+import gc
 import math
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from partitioning.progress import log
-from pipeline.group import Group
-from pipeline.model.sage import Sage
+from partitioning.io import SagepipeError, log
+from pipeline.nn.model import GraphSAGE
+from pipeline.runtime.process_group import ProcessGroup
+from pipeline.sampling.loader import MiniBatch, NeighborLoader
+from pipeline.stores import Seeds, Store
 from pipeline.stores.replicated import ReplicatedStore
-from pipeline.stores.store import Store
-from pipeline.training.cuda_graph import Recording
-from pipeline.training.loader import Loaded, Loader
 
 T = TypeVar("T")
 _MOST_UNROLLED_BYTES = 1 << 30
+_WARM_UPS = 3
 
 
-def can_capture(network: Sage, store: Store, seeds: int) -> bool:
-    """Whether steps of `seeds` on each worker can be CUDA graphs. On a GPU, the log says why not."""
+def can_capture(layers: GraphSAGE, store: Store, num_seeds: int) -> bool:
+    """Returns whether steps of `num_seeds` on each worker can be CUDA graphs. On a GPU, it logs why not."""
     if store.device.type != "cuda":
         return False
-    recipe = network.recipe(store.max_degree)
-    rows = seeds * math.prod(1 + fanout for fanout in recipe.fanouts[1:])
+    loader, width = layers.loader(store), max(layers.stack[0].in_feats, layers.dim)
+    rows = num_seeds * math.prod(1 + fanout for fanout in loader.fanouts[1:])
     needs = {
-        "--aggregator mean or gcn": recipe.means_suffice,
+        "--aggregator mean or gcn": loader.averages_outer_hop,
         "--store replicated": isinstance(store, ReplicatedStore),
-        "a smaller batch or fanouts": 4 * rows * max(store.table.rows.shape[1], network.dim) <= _MOST_UNROLLED_BYTES,
+        "a smaller batch or fanouts": 4 * rows * width <= _MOST_UNROLLED_BYTES,
     }
     if lacking := [need for need, met in needs.items() if not met]:
         log.info("The step runs without a CUDA graph, which would need %s.", " and ".join(lacking))
@@ -44,18 +47,23 @@ def can_capture(network: Sage, store: Store, seeds: int) -> bool:
 
 
 def make_runner(
-    loader: Loader, compute: Callable[[Loaded], T], group: Group, batch_size: int | None, state: Iterable[Tensor] = ()
-) -> Callable[[Tensor, int], T]:
-    """A function from a global batch, which the device has finished writing, and its key to `compute`'s result.
+    loader: NeighborLoader,
+    compute: Callable[[MiniBatch], T],
+    group: ProcessGroup,
+    batch_size: int | None,
+    state: Iterable[Tensor] = (),
+) -> Callable[[Seeds, int], T]:
+    """Returns a function from a global batch of seeds and its random key to `compute` of this worker's mini-batch.
 
-    With `batch_size`, `compute` is captured for batches of up to that size. Its result then has rows for the padding
-    too, and lasts only until the next call. `state` are the tensors that it changes.
+    The device must have finished writing the seeds. With a `batch_size`, `compute` is captured for batches of up to
+    that size. Its result then has rows for the padding too, and lasts only until the next call. `state` are the tensors
+    that it changes.
     """
     if batch_size:
-        return Captured(loader.with_fixed_shapes(-(-batch_size // group.size)), compute, group, list(state))
+        return CudaGraphRunner(replace(loader, padded_size=-(-batch_size // group.size)), compute, group, list(state))
     if loader.store.device.type == "cuda":
-        return Prefetched(loader, compute)
-    return lambda batch, key: compute(loader.load(batch, key))
+        return PrefetchingRunner(loader, compute)
+    return lambda seeds, step_key: compute(loader.load(seeds, step_key))
 
 
 def _side_stream() -> torch.cuda.Stream:
@@ -64,41 +72,48 @@ def _side_stream() -> torch.cuda.Stream:
     return stream
 
 
-class Prefetched(Generic[T]):
-    def __init__(self, loader: Loader, compute: Callable[[Loaded], T]) -> None:
+class PrefetchingRunner(Generic[T]):
+    """Loads each batch on a side stream, while the GPU still computes the one before."""
+
+    def __init__(self, loader: NeighborLoader, compute: Callable[[MiniBatch], T]) -> None:
         self._loader, self._compute = loader, compute
         self._side, self._computed = _side_stream(), torch.cuda.Event()
-        self._computing: Loaded | None = None
+        self._computing: MiniBatch | None = None
 
-    def __call__(self, batch: Tensor, key: int) -> T:
+    def __call__(self, seeds: Seeds, step_key: int) -> T:
         with torch.cuda.stream(self._side):
-            loaded = self._loader.load(batch, key)
+            batch = self._loader.load(seeds, step_key)
         torch.cuda.current_stream().wait_stream(self._side)
         # The batch before goes back to the side stream's allocator now, which may reuse it only once it has been read.
         self._side.wait_event(self._computed)
-        self._computing = loaded
-        result = self._compute(loaded)
+        self._computing = batch
+        result = self._compute(batch)
         self._computed.record()
         return result
 
 
-class Captured(Generic[T]):
-    """The loader's stages that need the host run ahead, into fixed buffers. The graph holds the rest, and `compute`."""
+class CudaGraphRunner(Generic[T]):
+    """Replays `compute` as a CUDA graph, together with every stage of the loader that does not need the host.
 
-    def __init__(self, loader: Loader, compute: Callable[[Loaded], T], group: Group, state: list[Tensor]) -> None:
-        store = loader.store
-        assert isinstance(store, ReplicatedStore)
-        stages: list[Callable[[Any], Any]] = [loader.sample, loader.read, compute]
-        ahead = 2 if store.table.rows.is_cpu else 0 if store.sampler.capturable else 1
-        self._share, self._ahead, self._inside = loader.share, stages[:ahead], stages[ahead:]
+    The other stages run ahead on a side stream, and their results are copied into the graph's fixed input buffers.
+    """
+
+    def __init__(
+        self, loader: NeighborLoader, compute: Callable[[MiniBatch], T], group: ProcessGroup, state: list[Tensor]
+    ) -> None:
+        store, edge_type = loader.store, loader.edge_type
+        stages: list[Callable[[Any], Any]] = [loader.sample, loader.fetch_features, compute]
+        ahead = 2 if store.features[edge_type[0]].rows.is_cpu else 0 if store.samplers[edge_type].capturable else 1
+        self._take_seeds, self._ahead, self._inside = loader.take_seeds, stages[:ahead], stages[ahead:]
         self._group, self._state = group, state
         self._side, self._computed = _side_stream(), torch.cuda.Event()
         self._buffers: list[Tensor] = []
-        self._recording: Recording[T] | None = None
+        self._recording: CudaGraphRecording[T] | None = None
 
-    def __call__(self, batch: Tensor, key: int) -> T:
+    def __call__(self, seeds: Seeds, step_key: int) -> T:
         with torch.cuda.stream(self._side):
-            inputs = _through(self._ahead, self._share(batch.clone(), key))  # no buffer may be the caller's
+            seeds = replace(seeds, nodes=seeds.nodes.clone())  # no buffer may be the caller's
+            inputs = _run_stages(self._ahead, self._take_seeds(seeds, step_key))
             if self._recording is None:
                 self._buffers = list(_tensors(inputs))
             else:
@@ -107,21 +122,80 @@ class Captured(Generic[T]):
                     buffer.copy_(tensor)
         torch.cuda.current_stream().wait_stream(self._side)
         if self._recording is None:
-            self._recording = Recording(functools.partial(_through, self._inside, inputs), self._group, self._state)
+            self._recording = CudaGraphRecording(
+                functools.partial(_run_stages, self._inside, inputs), self._group, self._state
+            )
         result = self._recording.replay()
         self._computed.record()
         return result
 
 
-def _through(stages: list[Callable[[Any], Any]], value: Any) -> Any:
+def _run_stages(stages: list[Callable[[Any], Any]], value: Any) -> Any:
     for stage in stages:
         value = stage(value)
     return value
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
-    """Those inside nested dataclasses and lists, in a fixed order."""
+    """Yields the tensors inside nested dataclasses, lists and dicts, in a fixed order."""
     if isinstance(value, Tensor):
         yield value
-    for part in vars(value).values() if dataclasses.is_dataclass(value) else value if isinstance(value, list) else ():
+    value = vars(value) if dataclasses.is_dataclass(value) else value
+    for part in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
         yield from _tensors(part)
+
+
+class CudaGraphRecording(Generic[T]):
+    """A function's CUDA graphs, with its all-reduces between them, so that NCCL is never captured."""
+
+    def __init__(self, function: Callable[[], T], group: ProcessGroup, state: list[Tensor]) -> None:
+        """Warms `function` up and captures it. A collective.
+
+        It must have fixed shapes, and never wait for the host. The tensors in `state`, which it changes, are put back.
+        """
+        self._pieces: list[Callable[[], object]] = []
+        main, side, before = torch.cuda.current_stream(), torch.cuda.Stream(), [tensor.clone() for tensor in state]
+        side.wait_stream(main)
+        with torch.cuda.stream(side):  # which also brings the main stream back if the capture fails
+            for _ in range(_WARM_UPS):  # Triton compiles and cuBLAS sets itself up, as neither may while captured
+                function()
+            self._result = self._record(function, group, side)
+        main.wait_stream(side)
+        for tensor, values in zip(state, before, strict=True):
+            tensor.copy_(values)
+
+    def replay(self) -> T:
+        """Runs the function again. It returns the same tensors each time, with new values."""
+        for piece in self._pieces:
+            piece()
+        return self._result
+
+    def _record(self, function: Callable[[], T], group: ProcessGroup, stream: torch.cuda.Stream) -> T:
+        pool, capturing = torch.cuda.graph_pool_handle(), contextlib.ExitStack()
+
+        def begin() -> None:
+            graph = torch.cuda.CUDAGraph()
+            capturing.enter_context(torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"))
+            self._pieces.append(graph.replay)
+
+        def interrupt(collective: Callable[[], object]) -> None:
+            capturing.close()
+            self._pieces.append(collective)
+            begin()
+
+        gc.collect()  # freeing an earlier run's graph during the capture would break it
+        group.defer = interrupt
+        try:
+            with capturing:
+                begin()
+                return function()
+        except torch.cuda.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            # On torch 2.4, a failed capture leaves the allocator and the random generator capturing: no going on.
+            causes = "; before that: ".join(str(each).strip() for each in (error, error.__context__) if each)
+            raise SagepipeError(
+                f"The step could not be captured in a CUDA graph. Run again with --no-cuda-graph. torch said: {causes}"
+            ) from error
+        finally:
+            group.defer = None

@@ -1,37 +1,46 @@
 """One training step, from seeds to loss to new weights."""
 
 import functools
+from dataclasses import replace
 
 import torch
-from torch import Tensor
 
-from pipeline.hashing import key_of
-from pipeline.stores.store import Store
-from pipeline.training.learner import Learner
-from pipeline.training.loader import Loaded, Loader
-from pipeline.training.objective import Objective
+from pipeline.runtime.hashing import random_key
+from pipeline.sampling.loader import MiniBatch
+from pipeline.stores import Seeds, Store
+from pipeline.tasks.task import Task
+from pipeline.training.optimizer import DataParallelOptimizer
 from pipeline.training.runners import make_runner
 
 
-class Step:
-    def __init__(self, learner: Learner, objective: Objective, store: Store, capture: bool = False) -> None:
+class TrainStep:
+    """Trains on one global batch. Every worker takes every step, even one that gets none of the batch's seeds.
+
+    1. The `NeighborLoader` takes this worker's seeds, asks the task which other nodes the loss needs, samples their
+       neighbourhood, and fetches its features.
+    2. The model embeds those nodes, and the task turns the embeddings into a loss.
+    3. The optimizer all-reduces the gradients and updates the weights.
+
+    On a CPU that is `train_on(optimizer, task, loader.load(seeds, key))`. On a GPU, a runner overlaps or captures it.
+    """
+
+    def __init__(self, optimizer: DataParallelOptimizer, task: Task, store: Store, capture: bool = False) -> None:
         """With `capture`, the step is recorded as a CUDA graph. `can_capture` says whether it can be."""
-        self.learner, self.objective = learner, objective
-        network, self.learn = learner.network, functools.partial(_learn, learner, objective)
-        self.loader = Loader(store, network.recipe(store.max_degree), objective.expand)
-        batch_size = learner.schedule.batch_size if capture else None
-        self._run = make_runner(self.loader, self.learn, learner.group, batch_size, learner.state.values())
+        self.optimizer, self.task = optimizer, task
+        self.loader = replace(optimizer.model.layers.loader(store), nodes_to_embed=task.nodes_to_embed)
+        compute, state = functools.partial(train_on, optimizer, task), optimizer.state_dict().values()
+        captured_size = optimizer.schedule.batch_size if capture else None
+        self._run = make_runner(self.loader, compute, optimizer.group, captured_size, state)
 
-    def __call__(self, batch: Tensor, key: int) -> None:
-        """Trains on a global batch of seeds. A worker whose share is empty takes the step too."""
-        if self.learner.network.stack[0].may_draw:
-            torch.manual_seed(key_of(key, self.learner.group.rank))
-        self._run(batch, key)
+    def __call__(self, global_seeds: Seeds, step_key: int) -> None:
+        if self.optimizer.model.layers.stack[0].uses_torch_rng:
+            torch.manual_seed(random_key(step_key, self.optimizer.group.rank))
+        self._run(global_seeds, step_key)
 
 
-def _learn(learner: Learner, objective: Objective, loaded: Loaded) -> None:
-    def loss() -> Tensor:
-        embeddings = learner.network(loaded.batch, loaded.keys)
-        return objective.loss(learner.network, embeddings, loaded.seeds, loaded.weights)
-
-    learner.learn(loss)
+def train_on(optimizer: DataParallelOptimizer, task: Task, batch: MiniBatch) -> None:
+    """Runs the forward pass, the backward pass and the update on a loaded mini-batch. A collective."""
+    model = optimizer.model
+    if not model.layers.training:
+        model.train()
+    optimizer.step(lambda: task.loss(model.head, model(batch), batch.seeds, batch.loss_weights))

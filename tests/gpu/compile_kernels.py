@@ -7,13 +7,13 @@ from triton.compiler import ASTSource
 from pipeline.kernels import gpu
 
 FOLD = "*fp32 *i64 *i64 *i64 *fp32 i32 *i32 *fp32"
-SAMPLE = "*i64 *i64 {0} *i64 *i64 i32 *i64 *i32 {0} i64 i32"
+SAMPLE = "*i64 *i64 {0} *i64 *i64 i32 *i64 *i32 i64 i32"
 VARIANTS = [
     (gpu.mix_kernel, "*i64 *i64 i32", {"VALUES": 1024}),
-    (gpu.sample_kernel, SAMPLE.format("None"), gpu.tile_constants(25) | {"WEIGHTED": False}),
-    (gpu.sample_kernel, SAMPLE.format("*fp32"), gpu.tile_constants(1) | {"WEIGHTED": True}),
-    (gpu.shares_kernel, "*fp32 *i64 None i32", gpu.tile_constants(25) | {"WEIGHTED": False}),
-    (gpu.shares_kernel, "*fp32 *i64 *fp32 i32", gpu.tile_constants(1) | {"WEIGHTED": True}),
+    (gpu.sample_kernel, SAMPLE.format("None"), gpu.tile_constants(25) | {"POSITIONS": False}),
+    (gpu.sample_kernel, SAMPLE.format("*i64"), gpu.tile_constants(1) | {"POSITIONS": True}),
+    (gpu.coefficients_kernel, "*fp32 *i64 None i32", gpu.tile_constants(25) | {"WEIGHTED": False}),
+    (gpu.coefficients_kernel, "*fp32 *i64 *fp32 i32", gpu.tile_constants(1) | {"WEIGHTED": True}),
     (gpu.normalize_kernel, "*fp32 *bf16 None i32", gpu.tile_constants(256) | {"RELU": True, "BACKWARD": False}),
     (gpu.normalize_kernel, "*bf16 *bf16 *fp32 i32", gpu.tile_constants(256) | {"RELU": True, "BACKWARD": True}),
     (gpu.sum_rows_kernel, "*fp32 *fp16 *i64 *fp32", gpu.row_constants(602) | {"FANOUT": 25}),

@@ -33,7 +33,7 @@ def workers(request):
 @pytest.fixture(params=["DGL for CUDA", "DGL for CPUs"])
 def dgl_build(request, monkeypatch):
     """Whether DGL can use the GPU. The stand-in acts as either build, and a real machine has the one that it has."""
-    from pipeline.sampling.choice import dgl_obstacle
+    from pipeline.sampling.samplers import dgl_obstacle
 
     if obstacle := dgl_obstacle(torch.device("cpu")):
         pytest.skip(obstacle)

@@ -11,14 +11,16 @@ import torch
 
 import sagepipe
 from jobs.cluster.launcher import Launcher
-from jobs.settings import LaunchSettings
-from pipeline.device import to_host_later
-from pipeline.model.sage import AGGREGATORS, Sage
-from pipeline.stores import opening, placement
-from tests.gang import on_gang
+from jobs.common.settings import LaunchSettings
+from pipeline.nn.model import Model
+from pipeline.runtime.device import to_host_later
+from pipeline.settings import AGGREGATORS
+from pipeline.stores import store as store_module
+from pipeline.stores import worker as worker_module
 from tests.graphs import cli, read_embeddings, shared
 from tests.jobs.on_workers import count_gpus
 from tests.pipeline.helpers import Sample, embed, manifest, train, train_until_its_first_checkpoint, weights
+from tests.worker_group import on_worker_group
 
 OBJECTIVES = {
     "supervised": {},
@@ -37,7 +39,7 @@ def graph(tmp_path_factory):
 
 
 def on_gpus(workers):
-    return on_gang(workers, gpus=True) if workers > 1 else contextlib.nullcontext()
+    return on_worker_group(workers, gpus=True) if workers > 1 else contextlib.nullcontext()
 
 
 def assert_as_on_the_cpu(graph, folder, workers, places, **settings):
@@ -135,16 +137,16 @@ def test_some_nodes(graph, tmp_path):
 
 @pytest.mark.parametrize("degrees", [False, True])
 def test_hiding_nodes_puts_the_features_on_the_device_once(graph, tmp_path, monkeypatch, degrees):
-    table, tables = opening.FeatureTable, []
+    table, tables = store_module.FeatureTable, []
     monkeypatch.setattr(
-        opening, "FeatureTable", lambda rows, *rest: (tables.append(rows.is_cuda), table(rows, *rest))[1]
+        store_module, "FeatureTable", lambda rows, *rest: (tables.append(rows.is_cuda), table(rows, *rest))[1]
     )
     train(graph, tmp_path / "model", device="cuda", inductive=True, degree_features=degrees, **SMALL)
     assert sum(tables) == 1
 
 
 def test_what_does_not_fit_stays_on_the_host(graph, tmp_path, monkeypatch, said):
-    monkeypatch.setattr(placement, "free_memory", lambda device: 1000)
+    monkeypatch.setattr(worker_module, "free_memory", lambda device: 1000)
     assert_as_on_the_cpu(graph, tmp_path, 1, [("auto", "replicated")])
     assert "The edges (0.0 GB) stay in host memory" in said.text
 
@@ -153,7 +155,7 @@ def test_a_full_gpu_names_the_sizes_and_the_settings(graph, tmp_path, monkeypatc
     def full(*_):
         raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
 
-    monkeypatch.setattr(Sage, "forward", full)
+    monkeypatch.setattr(Model, "forward", full)
     with pytest.raises(sagepipe.SagepipeError, match=r"edges take .* GB.*--placement host.*--batch-size.*2\.00 GiB"):
         train(graph, tmp_path / "model", device="cuda")
 
@@ -165,8 +167,8 @@ def gpus_touched_by_a_writer():
 
 
 def test_a_worker_and_its_threads_touch_no_other_gpu(stand_in):
-    with on_gang(2, gpus=True) as gang:
-        assert gang.run(gpus_touched_by_a_writer) == [[0], [1]]
+    with on_worker_group(2, gpus=True) as group:
+        assert group.run(gpus_touched_by_a_writer) == [[0], [1]]
 
 
 def test_a_gpu_that_torch_has_no_kernels_for(stand_in, graph, tmp_path, monkeypatch):
@@ -192,7 +194,7 @@ def test_ray_workers_on_cpus_see_no_gpu():
     pytest.importorskip("ray")
     with Launcher(LaunchSettings(workers=2)) as launcher, pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", "0")
-        assert launcher.gang(count_gpus, "cpu", [], "test") == 0
+        assert launcher.run_on_workers(count_gpus, "cpu", [], "test") == 0
 
 
 def test_the_main_job_on_a_real_graph(tmp_path, workers):

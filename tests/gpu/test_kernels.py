@@ -9,12 +9,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from partitioning import keys
+from partitioning.formats import id_hashes as keys
 from pipeline.kernels import Triton, gpu, plain
+from pipeline.kernels.plain import EdgeCursor
 from tests.gpu import standin
 from tests.graphs import ROOT
 from tests.pipeline.helpers import adjacency_of
-from tests.pipeline.test_kernels import test_accumulate, test_sample, test_sum_rows  # noqa: F401
+from tests.pipeline.kernels.test_kernels import test_accumulate, test_sample, test_sum_rows  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("triton_kernels")
 
@@ -25,18 +26,20 @@ def kernels():
         yield gpu
 
 
-def test_mix(kernels):
+def test_mix_is_the_stored_formats_hash(kernels):
     values = np.random.default_rng(0).integers(2**64, size=(50, 30), dtype=np.uint64)
     mixed = kernels.mix(torch.tensor(values.view(np.int64)).T).cpu().numpy()
     np.testing.assert_array_equal(mixed.view(np.uint64), keys.mix(values.T))
 
 
 @pytest.mark.parametrize("fanout", [1, 10, 300])
-def test_shares(kernels, fanout):
+def test_coefficients_are_the_plain_kernels(kernels, fanout):
     counts, weights = torch.arange(150) % (fanout + 1), torch.rand(150, fanout)
     weights[1] = 0
     for given in (None, weights):
-        torch.testing.assert_close(kernels.shares(counts, fanout, given), plain.shares(counts, fanout, given))
+        torch.testing.assert_close(
+            kernels.coefficients(counts, fanout, given), plain.coefficients(counts, fanout, given)
+        )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -54,7 +57,7 @@ def test_normalize_and_its_gradient(kernels, dtype, count, width, relu):
 def hubs():
     """Under segments of 4 edges, the second node's partial sums are a hub themselves."""
     graph, table, out = adjacency_of([range(5), range(90), range(4)]), torch.rand(90, 130), torch.zeros(3, 130)
-    arguments = out, table, 0, graph.indptr[:-1].clone(), graph.indptr, graph.indices, None, False
+    arguments = out, table, 0, EdgeCursor(graph.indptr[:-1].clone(), graph.indptr, graph.indices), False
     return arguments, table.cumsum(0)[[4, 89, 3]]
 
 
@@ -96,7 +99,7 @@ def test_offsets_past_2_to_the_31(kernels, tmp_path):
         table = adopt(table, 0)
     table, graph, out = table.cuda(), adjacency_of([[rows - 1]]), torch.zeros(1, 602)
     assert torch.equal(kernels.sum_rows(table, graph.indices[None], torch.ones(1, 1)), table[-1:])
-    kernels.accumulate(out, table, 0, graph.indptr[:-1].clone(), graph.indptr, graph.indices, None, False)
+    kernels.accumulate(out, table, 0, EdgeCursor(graph.indptr[:-1].clone(), graph.indptr, graph.indices), False)
     assert torch.equal(out, table[-1:])
 
 
@@ -106,6 +109,6 @@ def test_every_triton_kernel_compiles_for_ampere_and_hopper(tmp_path):
     printed = subprocess.run(command, cwd=ROOT, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
     assert set(printed.splitlines()) == {
         f"{name}_kernel sm_{sm}"
-        for name in ("mix", "sample", "shares", "normalize", "sum_rows", "fold")
+        for name in ("mix", "sample", "coefficients", "normalize", "sum_rows", "fold")
         for sm in (80, 90)
     }

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from partitioning.errors import SagepipeError
-from pipeline.device import to_host_later
-from pipeline.model.sage import Sage
+from partitioning.io.errors import SagepipeError
+from pipeline.nn.model import GraphSAGE
+from pipeline.runtime.device import to_host_later
 from tests.gpu.steps import new_step, take_steps
 
 pytestmark = pytest.mark.usefixtures("stand_in")
@@ -28,8 +28,8 @@ def test_tensors_of_two_gpus():
     "wait", [lambda h: h.sum().item(), lambda h: h[h > 0], torch.Tensor.cpu, lambda h: h + torch.ones(1).cuda()]
 )
 def test_a_wait_for_the_host_during_capture(monkeypatch, wait):
-    activate = Sage._activate
-    monkeypatch.setattr(Sage, "_activate", lambda self, h, depth: (wait(h), activate(self, h, depth))[1])
+    activate = GraphSAGE.activate
+    monkeypatch.setattr(GraphSAGE, "activate", lambda self, h, depth: (wait(h), activate(self, h, depth))[1])
     take_steps(new_step("cuda"))
     with pytest.raises(SagepipeError, match=r"--no-cuda-graph.*not permitted when stream is capturing"):
         take_steps(new_step("cuda", capture=True))

@@ -1,5 +1,6 @@
 """The step on a GPU, captured or not, against the CPU's."""
 
+import dataclasses
 import functools
 import subprocess
 import sys
@@ -9,28 +10,29 @@ import torch
 
 from benchmarks import gpu as benchmark
 from benchmarks.generated import Generated
-from pipeline.sampling.block import Block
-from pipeline.sampling.dgl_sampler import DglSampler
-from pipeline.training.unsupervised import PaperLoss, SoftmaxLoss
-from tests.gang import on_gang
+from pipeline.runtime.block import Block
+from pipeline.sampling.samplers import DglSampler
+from pipeline.training.step import train_on
 from tests.gpu import standin
 from tests.gpu.steps import BATCHES, assert_same_steps, new_step, take_steps
 from tests.graphs import ROOT
+from tests.pipeline.helpers import seeds_of
+from tests.worker_group import on_worker_group
 
 CASES = [
     {},
     {"aggregator": "gcn", "warmup_steps": 3},
-    {"loss": SoftmaxLoss},
-    {"loss": PaperLoss, "host": "features"},
-    {"loss": SoftmaxLoss, "host": "edges and features"},
+    {"loss": "softmax"},
+    {"loss": "paper", "host": "features"},
+    {"loss": "softmax", "host": "edges and features"},
 ]
 
 
 def on_each(workers, function, *arguments):
     if workers == 1:
         return [function(*arguments)]
-    with on_gang(workers, gpus=True) as gang:
-        return gang.run(functools.partial(function, *arguments))
+    with on_worker_group(workers, gpus=True) as group:
+        return group.run(functools.partial(function, *arguments))
 
 
 def as_on_the_cpu(case):
@@ -44,10 +46,10 @@ def test_the_captured_step_gives_the_cpus_loss_and_gradients(case, workers):
 
 
 def test_it_does_so_with_tritons_own_kernels(triton_kernels):
-    as_on_the_cpu({"fanouts": "3"} if standin.active() else {"loss": SoftmaxLoss})
+    as_on_the_cpu({"fanouts": "3"} if standin.active() else {"loss": "softmax"})
 
 
-@pytest.mark.parametrize("loss", [None, SoftmaxLoss])
+@pytest.mark.parametrize("loss", [None, "softmax"])
 def test_dgls_sampler_feeds_the_captured_step(dgl_build, loss):
     """The reference computes eagerly on the CPU, from the very samples that the captured step was given."""
     samples = []
@@ -63,11 +65,13 @@ def test_dgls_sampler_feeds_the_captured_step(dgl_build, loss):
 
     ours = take_steps(new_step("cuda", capture=True, loss=loss, sampler=Recording, host="" if dgl_build else "edges"))
     reference = new_step("cpu", loss=loss, sampler=repeating)
-    loader = reference.loader.with_fixed_shapes(32)
+    loader = dataclasses.replace(reference.loader, padded_size=32)
     for key, batch in enumerate(BATCHES):
-        reference.learn(loader.load(batch, key))
+        train_on(reference.optimizer, reference.task, loader.load(batch, key))
     assert not samples
-    torch.testing.assert_close(ours, (reference.learner.loss_sum, reference.learner.weights.grad), rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(
+        ours, (reference.optimizer.loss_sum, reference.optimizer.weights.grad), rtol=1e-3, atol=1e-4
+    )
 
 
 def test_sampling_with_dgl_never_waits_for_the_step_just_launched(stand_in, dgl_build):
@@ -75,7 +79,7 @@ def test_sampling_with_dgl_never_waits_for_the_step_just_launched(stand_in, dgl_
 
     step, batch = (
         new_step("cuda", capture=True, sampler=DglSampler, host="" if dgl_build else "edges"),
-        BATCHES[0].cuda(),
+        BATCHES[0].to("cuda"),
     )
     main = torch.cuda.current_stream()
     for key in range(4):
@@ -85,7 +89,7 @@ def test_sampling_with_dgl_never_waits_for_the_step_just_launched(stand_in, dgl_
 
 
 def steps_without_a_wait(loss):
-    step, batch = new_step("cuda", capture=True, loss=loss), BATCHES[0].cuda()
+    step, batch = new_step("cuda", capture=True, loss=loss), BATCHES[0].to("cuda")
     step(batch, 0)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -96,14 +100,14 @@ def steps_without_a_wait(loss):
     return operations.count
 
 
-@pytest.mark.parametrize("loss", [None, SoftmaxLoss])
+@pytest.mark.parametrize("loss", [None, "softmax"])
 def test_a_captured_step_neither_waits_nor_launches_its_operations_one_by_one(loss, workers):
     assert max(on_each(workers, steps_without_a_wait, loss)) <= benchmark.MOST_HOST_OPERATIONS
 
 
 def test_the_default_step_is_under_80_operations(stand_in, triton_kernels):
     step = new_step("cuda", capture=True, bfloat16=True, dropout=0, fanouts="2,1")
-    step(BATCHES[0].cuda(), 0)
+    step(BATCHES[0].to("cuda"), 0)
     (replay,) = step._run._recording._pieces
     names = [name for name, _ in replay.__self__.launches]
     assert {"sample_kernel", "sum_rows_kernel", "normalize_kernel", "_fused_adamw_"} < set(names)
@@ -112,10 +116,10 @@ def test_the_default_step_is_under_80_operations(stand_in, triton_kernels):
 
 @pytest.mark.parametrize("aggregator", ["mean", "gcn", "pool", "meanpool", "lstm", "attention"])
 def test_bfloat16_stays_close_to_float32(aggregator):
-    steps = [new_step("cuda", aggregator=aggregator, loss=SoftmaxLoss, bfloat16=each) for each in (True, False)]
+    steps = [new_step("cuda", aggregator=aggregator, loss="softmax", bfloat16=each) for each in (True, False)]
     for step in steps:
-        step(torch.arange(100).cuda(), 0)
-    narrow, wide = (step.learner for step in steps)
+        step(seeds_of(torch.arange(100).cuda()), 0)
+    narrow, wide = (step.optimizer for step in steps)
     assert 0 < abs(narrow.loss_sum / wide.loss_sum - 1) < 0.01
     assert torch.cosine_similarity(narrow.weights.grad, wide.weights.grad, 0) > 0.95
 

@@ -3,7 +3,7 @@ import subprocess
 import pytest
 from click.testing import CliRunner
 
-from jobs.cli import parser
+from jobs.cli.main import parser
 from tests.graphs import communities, write_tables
 
 

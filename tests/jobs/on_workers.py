@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from partitioning.progress import log
+from partitioning.io.progress import log
 
 
 def fail_as_nccl_does():

@@ -11,14 +11,20 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 import sagepipe
-from pipeline.group import Group
+from partitioning.formats.graph import EDGE_TYPE, NODE_TYPE
+from partitioning.formats.manifest import Encoding
+from pipeline.nn.encoder import FeatureEncoder
+from pipeline.nn.model import GraphSAGE, Model
+from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sampling.dgl_import import import_dgl
 from pipeline.stores.adjacency import Adjacency
 from pipeline.stores.replicated import ReplicatedStore
-from pipeline.stores.table import FeatureTable
-from pipeline.training.checkpoint import Checkpoints
-from tests.gang import on_gang
+from pipeline.stores.store import FeatureTable, Seeds
+from pipeline.stores.worker import PartitionBook
+from pipeline.tasks.classification import NodeClassification
+from pipeline.training.loop import Checkpoints
 from tests.graphs import write_tables
+from tests.worker_group import on_worker_group
 
 QUICK = {"dim": 16, "epochs": 2, "device": "cpu", "no_report": True}
 
@@ -74,7 +80,7 @@ def weights(model):
 
 
 def on(workers):
-    return on_gang(workers) if workers > 1 else contextlib.nullcontext()
+    return on_worker_group(workers) if workers > 1 else contextlib.nullcontext()
 
 
 def assert_same_weights(one, other):
@@ -102,12 +108,31 @@ def embed(graph, model, out, **settings):
 
 def adjacency_of(lists):
     indptr = torch.tensor([0, *map(len, lists)]).cumsum(0)
-    return Adjacency(0, indptr, torch.tensor([node for row in lists for node in sorted(row)], dtype=torch.int32), None)
+    return Adjacency(0, indptr, torch.tensor([node for row in lists for node in sorted(row)], dtype=torch.int32))
 
 
-def store_of(sampler, lists, table):
-    adjacency = adjacency_of(lists)
-    return ReplicatedStore(sampler(adjacency), FeatureTable(table, table.device), Group(), adjacency.max_degree())
+def store_of(sampler, lists, table, device=None):
+    """A store of neighbour `lists` and a `table` of features, without files."""
+    adjacency, device = adjacency_of(lists), device or table.device
+    group = ProcessGroup()
+    features, books = (
+        {NODE_TYPE: FeatureTable(table, device)},
+        {NODE_TYPE: PartitionBook([range(len(lists))] * group.size, group)},
+    )
+    return ReplicatedStore({EDGE_TYPE: sampler(adjacency)}, features, books, adjacency.max_degree(), device)
+
+
+def seeds_of(nodes):
+    return Seeds(NODE_TYPE, nodes)
+
+
+def unscaled(width):
+    """An encoder that changes nothing."""
+    return FeatureEncoder(Encoding(), torch.zeros(width), torch.ones(width))
+
+
+def new_model(settings, width, classes):
+    return Model(unscaled(width), GraphSAGE(width, settings), NodeClassification.new_head(settings.dim, classes))
 
 
 def ragged(nodes=200):

@@ -21,7 +21,8 @@ def each(function, value):
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(each(function, item) for item in value)
+        rebuild = getattr(value, "_make", list if isinstance(value, list) else tuple)  # a named tuple stays one
+        return rebuild(each(function, item) for item in value)
     return {name: each(function, item) for name, item in value.items()} if isinstance(value, dict) else value
 
 

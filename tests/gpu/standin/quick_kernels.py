@@ -19,6 +19,8 @@ def install(kernels):
         function = getattr(importlib.import_module("pipeline.kernels.cpu"), name)
         if name == "normalize":  # which autograd must see
             return function(*arguments)
-        return launch(name, function, arguments, written=[arguments[0], arguments[3]] if name == "accumulate" else [])
+        return launch(
+            name, function, arguments, written=[arguments[0], arguments[3].cursor] if name == "accumulate" else []
+        )
 
     kernels.Triton._call = quickly

@@ -1,0 +1,58 @@
+"""Formats a command's result for a person to read, where --json is not given."""
+
+import json
+from typing import Any
+
+from jobs.common import Result, in_words, printable
+
+
+def summary(command: str, result: Result) -> str:
+    if command == "demo":
+        return f"{summary('run', result)}\nNext, open {result['path']}/model/report.html."
+    if command == "run":
+        return "\n".join(summary(name, result[name]) for name in ("partition", "train", "embed"))
+    if command == "partition":
+        return "graph       {path}: {nodes:,} nodes, {edges:,} edges, {features:,} features ({seconds:.1f} s)".format(
+            **result
+        )
+    if command == "train":
+        kept = f"epoch {result['best_epoch']} of {len(result['losses'])}"
+        lines = [f"model       {result['path']}: {kept} ({result['seconds']:.1f} s)"]
+        return "\n".join(
+            lines + [f"  {split:<10}{in_words(result[split])}" for split in ("val", "test") if result[split]]
+        )
+    if command == "embed":
+        return "embeddings  {path}: {nodes:,} nodes, {dim} wide ({seconds:.1f} s)".format(**result)
+    if command == "submit":
+        if "result" in result:  # the submitted command had --json
+            return json.dumps(result["result"])
+        return result.get("logs", "") + f"job {result['job_id']}: {result['status'].lower()}"
+    if command == "similar":
+        return "\n".join(
+            f"{node['similarity']:7.4f}  {printable(str(node['id']), kept='')}" for node in result["neighbours"]
+        )
+    if command == "nightly":
+        feed = f"; feed: {in_words(result['changes'])}" if result["changes"] else "; a backfill"
+        return "night       {path}: {nodes:,} nodes, {dim} wide ({seconds:.1f} s)".format(**result) + feed
+    if command == "dataset":
+        return "tables      {path}: {nodes:,} nodes, {edges:,} edge rows ({seconds:.1f} s)".format(**result)
+    if command == "evaluate":
+        metrics = list(result["scores"]["embeddings"])
+        rows = [["test", *metrics]]
+        rows += [
+            [name, *(in_words(scores.get(metric)) for metric in metrics)] for name, scores in result["scores"].items()
+        ]
+        return "\n".join("".join(f"{cell:<19}" for cell in row).rstrip() for row in rows)
+    return "\n".join(_outline({key: value for key, value in result.items() if key != "seconds"}))
+
+
+def _outline(values: dict[str, Any], indent: str = "") -> list[str]:
+    lines = []
+    for key, value in values.items():
+        if isinstance(value, dict) and len(in_words(value)) > 90:
+            lines += [f"{indent}{key}:", *_outline(value, indent + "  ")]
+        elif key == "fixes":
+            lines += [f"fix: {fix}" for fix in value] or ["Nothing is missing."]
+        else:
+            lines.append(f"{indent}{key}: {in_words(value)}")
+    return lines

@@ -1,0 +1,136 @@
+"""The `@job` decorator, which makes a public function: keyword arguments in, one JSON object out.
+
+A job's *request* is the dataclass of all its settings.
+"""
+
+import dataclasses
+import difflib
+import errno
+import functools
+import inspect
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+from jobs.common.console import console
+from jobs.common.settings import JobSettings
+from partitioning.io import InputError, SagepipeError
+from partitioning.io.settings import shown
+
+P = ParamSpec("P")
+R = TypeVar("R", bound=JobSettings)
+Result = dict[str, Any]
+
+REQUESTS: dict[str, Any] = {}
+"""Each job's name, and the dataclass that declares its settings."""
+
+
+def job(request: Callable[P, R]) -> Callable[[Callable[[R], Result]], Callable[P, Result]]:
+    """Decorates a function of a request.
+
+    The result takes the request's fields as arguments, as `help` and mypy can see.
+    """
+
+    def publish(function: Callable[[R], Result]) -> Callable[P, Result]:
+        REQUESTS[function.__name__] = request
+
+        @functools.wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> Result:
+            started = time.monotonic()
+            built = build_request(request, args, kwargs)
+            with console(built.quiet):
+                try:
+                    return timed(function(built), started)
+                except OSError as error:
+                    raise _explained(error) from error
+                except MemoryError as error:
+                    raise InputError(f"This machine has too little memory for the job ({error}).") from error
+
+        call.__signature__ = inspect.signature(request).replace(return_annotation=Result)  # type: ignore[attr-defined]
+        return call
+
+    return publish
+
+
+def timed(result: Result, started: float) -> Result:
+    """Adds the seconds since `started` to a result."""
+    return {**result, "seconds": round(time.monotonic() - started, 3)}
+
+
+def build_request(request: Any, args: tuple[Any, ...], given: dict[str, Any]) -> Any:
+    """Builds a request from arguments, with those of --config beneath them, and notes which the user named."""
+    fields = dataclasses.fields(request)
+    if given.get("config"):
+        names = {field.name for field in fields}
+        given = {name: value for name, value in read_config(given["config"]).items() if name in names} | given
+    positional = [field.name for field in fields if not field.kw_only]
+    for field in fields:
+        if field.default is dataclasses.MISSING and field.name not in (*given, *positional[: len(args)]):
+            raise InputError(f"{shown(field)} is required.")
+    built = request(*args, **given)
+    object.__setattr__(built, "given", frozenset(name for name, value in given.items() if value is not None))
+    return built
+
+
+def read_config(url: Any) -> dict[str, Any]:
+    """Reads a YAML file of settings. It may serve several commands, so any command's key is allowed."""
+    import yaml
+
+    from partitioning.io import filesystem
+
+    class Loader(yaml.SafeLoader):
+        """Values stay text until a setting reads them. YAML would take `2:4` for 124, and `no` for false."""
+
+    for kind in ("int", "float", "timestamp", "bool"):
+        Loader.add_constructor(f"tag:yaml.org,2002:{kind}", lambda _, node: node.value)
+    fs, path = filesystem(str(url))
+    try:
+        settings = yaml.load(text := fs.cat_file(path), Loader) or {}
+    except (FileNotFoundError, IsADirectoryError):
+        raise InputError(f"--config {url} is no file. Check the path.") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{url} is not valid YAML: {error}") from None
+    except RecursionError:
+        raise InputError(f"{url} is nested too deeply. It must hold lines such as `batch-size: 512`.") from None
+    if not isinstance(settings, dict):
+        raise InputError(f"{url} must hold lines such as `batch-size: 512`.")
+    for key, value in settings.items():
+        if isinstance(value, list) and any(isinstance(item, list | dict) for item in value):
+            raise InputError(f"{url}: '{key}' is nested too deeply. A list holds plain values, as in [25, 10].")
+    # A mapping goes to the user's own code, and no setting knows the types of its values.
+    settings |= {key: yaml.safe_load(text).get(key) for key, value in settings.items() if isinstance(value, dict)}
+    settings = {str(key).replace("-", "_"): value for key, value in settings.items()}
+    known = {
+        field.name.rstrip("_"): field.name for request in REQUESTS.values() for field in dataclasses.fields(request)
+    }
+    for key in settings.keys() - known:
+        close = difflib.get_close_matches(key, known, 1)
+        raise InputError(f"{url}: '{key}' is no setting. " + (f"Is it '{close[0]}'?" if close else "See --help."))
+    return {known[key]: value for key, value in settings.items()}
+
+
+def _disk_of(path: str | None) -> str:
+    if not path or not os.path.isabs(path):
+        return ""
+    return f", on the one mounted at {next(filter(os.path.ismount, [Path(path), *Path(path).parents]))}"
+
+
+def _explained(error: OSError) -> SagepipeError:
+    """Turns an OSError into an error that names the path, and says what to do."""
+    where = f" at {error.filename}" if error.filename else ""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return SagepipeError(
+            f"The disk is full{where}{_disk_of(error.filename)}. Free some space there, or move whichever of --out, "
+            "--cache-dir and $TMPDIR is on it. The same command then resumes."
+        )
+    if isinstance(error, PermissionError | NotADirectoryError) or error.errno == errno.EROFS:
+        return InputError(
+            f"Access was refused{where}: {error.strerror or error}. Check the path, and your rights or keys."
+        )
+    if isinstance(error, FileNotFoundError):
+        return InputError(
+            f"Nothing is found{where}: {error.strerror or error}. Check the path, and that its bucket exists."
+        )
+    return SagepipeError(f"Storage failed{where}: {error.strerror or error}. The same command resumes.")

@@ -1,0 +1,66 @@
+"""The settings that several jobs have: how much they log, where they run, and how they treat their output."""
+
+import re
+from typing import ClassVar
+
+from partitioning.io import InputError, Location, Settings, setting
+
+MAX_WORKERS, MAX_THREADS = 4096, 1024
+
+
+class JobSettings(Settings):
+    """The settings that every command has."""
+
+    given: ClassVar[frozenset[str]] = (
+        frozenset()
+    )  # on a request: the settings that the user named, even at their defaults
+    config: Location | None = setting(
+        "A YAML file of settings, by the flags' names. Flags win.", default=None, metavar="FILE"
+    )
+    verbose: bool = setting("Show every worker's log, Ray's own output, and tracebacks.", default=False)
+    quiet: bool = setting("Show only warnings and errors.", default=False)
+
+
+class LaunchSettings(JobSettings):
+    """How many workers run, where, and for how long a job tries."""
+
+    workers: int | str | None = setting(
+        "More than one run on Ray; MIN:MAX takes what there is. [default: one a useful GPU, or one a machine]",
+        default=None,
+        low=1,
+        high=MAX_WORKERS,
+        metavar="N|MIN:MAX",
+    )
+    threads: int | None = setting(
+        "CPU threads of each worker. [default: its share of the cores]", default=None, low=1, high=MAX_THREADS
+    )
+    address: str | None = setting(
+        "A running Ray cluster: HOST:PORT or auto. [default: $RAY_ADDRESS]", default=None, metavar="ADDRESS"
+    )
+    wait_seconds: float = setting("How long a cluster gets to provide the workers.", default=600, low=1)
+    stall_seconds: float = setting(
+        "Workers on Ray are restarted when none has made progress for this long.", default=600, low=1
+    )
+    max_restarts: int = setting("How often a job goes on after losing a worker.", default=3, low=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.worker_range()
+
+    def worker_range(self) -> tuple[int, int] | None:
+        """Returns the least and the most workers that --workers allows, or None if it is not given."""
+        if self.workers is None:
+            return None
+        found = re.fullmatch(r"([0-9]+)(?::([0-9]+))?", str(self.workers))
+        if not found or not 1 <= int(found[1]) <= int(found[2] or found[1]) <= MAX_WORKERS:
+            raise InputError(
+                f"--workers must be a whole number from 1 to {MAX_WORKERS}, or MIN:MAX, not {self.workers!r}."
+            )
+        return int(found[1]), int(found[2] or found[1])
+
+
+class OutputSettings(Settings):
+    """How a job treats what is already at its output."""
+
+    overwrite: bool = setting("Replace what sagepipe wrote at the output before.", default=False)
+    lock_seconds: float = setting("A run that is silent for this long loses its hold on the output.", default=60, low=1)

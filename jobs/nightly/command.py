@@ -1,0 +1,20 @@
+"""`sagepipe nightly`: from tonight's tables and a model to a published night."""
+
+from jobs.common import Result, job
+from jobs.nightly.settings import NightlyRequest
+
+_SHOWN = ("date", "nodes", "dim", "status", "backfill", "follows", "model", "space", "alignment", "checks")
+
+
+@job(NightlyRequest)
+def nightly(request: NightlyRequest) -> Result:
+    """Embed tonight's tables, check the result, and publish it with a change feed.
+
+    Examples:
+      sagepipe nightly --nodes lake/nodes --edges lake/edges --model out/model --root nights --keep 14
+      sagepipe nightly --nodes old/nodes --edges old/edges --model out/model --root nights --date 2026-01-31
+    """
+    from jobs.nightly.night import run_night
+
+    folder, manifest = run_night(request)
+    return {"path": folder.url, **manifest.as_json(*_SHOWN), "changes": manifest.measured.changes}

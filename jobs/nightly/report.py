@@ -1,0 +1,42 @@
+"""A night's HTML report and its line of metrics."""
+
+from typing import Any
+
+from jobs.common import in_words
+from jobs.report import figures
+from jobs.report.page import json_lines, page, section, table
+from jobs.report.training import scores
+from partitioning.formats.manifest import ModelManifest, NightManifest
+from partitioning.io import Folder
+from pipeline.analysis.nights.compare import DRIFT_BINS
+from pipeline.analysis.projection import Projection
+
+_METRICS = ("date", "id", "status", "backfill", "model", "space", "nodes", "edges", "checks", "alignment")
+
+
+def metrics_of(night: NightManifest) -> dict[str, Any]:
+    return night.as_json(*_METRICS, "stage_seconds") | {"changes": night.measured.changes}
+
+
+def write_report(out: Folder, night: NightManifest, model: ModelManifest, projection: Projection | None) -> None:
+    """Writes both under `_report/`, which readers of the night's Parquet pass over."""
+    measured = night.measured
+    lead = f"{night.nodes:,} nodes and {night.edges:,} edges, by model {night.model[:8]}. "
+    lead += f"Change feed: {in_words(measured.changes)}."
+    if alignment := night.alignment:
+        lead += " The model is new: its rotation takes the mean cosine with the night before"
+        lead += f" from {alignment.cosine_before:.3f} to {alignment.cosine_after:.3f}."
+    rows = [[name, c["value"], c["limit"], "passed" if c["passed"] else "FAILED"] for name, c in night.checks.items()]
+    problems = " ".join(f"{name}: {check['problem']}." for name, check in night.checks.items() if not check["passed"])
+    sections = [section("Checks", table(["", "value", "limit", ""], rows), problems)]
+    if measured.histogram:
+        sections.append(figures.drift(measured.histogram, DRIFT_BINS, night.made_from["--move-threshold"]))
+    if projection:
+        sections.append(figures.embedding_map(projection))
+    else:
+        lead += f" Nothing has changed since {night.follows}, whose files these are."
+    if farthest := [[str(node), distance] for node, distance in measured.farthest if distance > 0]:
+        sections.append(section("Nodes that moved most", table(["id", "cosine distance"], farthest)))
+    sections += [figures.curves(model), scores(model), figures.times(night.stage_seconds)]
+    out.write("_report/report.html", page(f"Night of {night.date}: {night.status}", lead, sections))
+    out.write("_report/metrics.jsonl", json_lines([metrics_of(night)]))

@@ -1,0 +1,167 @@
+"""Produces a job's output folder: reuses a finished result, resumes or replaces one, or refuses a foreign folder."""
+
+import contextlib
+from collections.abc import Callable, Collection
+from dataclasses import asdict, replace
+from typing import Any, TypeVar
+
+from jobs.common import OutputSettings
+from jobs.output.lease import LOCK, Lease
+from jobs.output.staging import WORK, StagingArea, earlier_staging, matching, staging_area, tidy
+from partitioning.formats.checkpoint import CHECKPOINTS
+from partitioning.formats.inventory import PARTS, ROTATION, WEIGHTS
+from partitioning.formats.manifest import CLAIM, MANIFEST, Claim, Manifest, is_finished
+from partitioning.io import BusyError, DamagedError, Folder, InputError, fingerprint, is_local, log
+from partitioning.io.storage import DRAFT
+from partitioning.io.tasks import SCRATCH
+
+M = TypeVar("M", bound=Manifest)
+_LEFT_OVER = [CHECKPOINTS, SCRATCH, f"{DRAFT}*"]
+_OURS = {
+    "tables": ["nodes/*", "edges/*"],
+    "graph": ["nodes/*", "edges/*"],
+    "model": [WEIGHTS, "report.html", "metrics.jsonl"],
+    "embeddings": [PARTS, ROTATION],
+}
+
+
+def produce(
+    out: Folder,
+    manifest_class: type[M],
+    made_from: dict[str, Any],
+    settings: OutputSettings,
+    make: Callable[[StagingArea], M],
+    only_validates: Collection[str] = (),
+) -> M:
+    """Returns the manifest of `out`. Unless that is finished and whole, `make` first stages a result to replace it.
+
+    `made_from` is all that decides the result, under the names that a user knows it by. The entries in `only_validates`
+    decide just whether the input is refused, so work that was done under other values of them is resumed.
+
+    `make` returns the manifest. Files that it writes in other threads or processes must be in that manifest's
+    `contents`.
+    """
+    kind = manifest_class.kind
+    job = fingerprint([kind, {name: value for name, value in made_from.items() if name not in only_validates}])
+    if manifest := _reusable(out, manifest_class, made_from, settings.overwrite):
+        _tidy_if_free(out, job, settings)
+        return manifest
+    try:
+        with Lease(out, settings.lock_seconds) as lease:
+            _finish_publishing(lease, kind)
+            manifest = _reusable(out, manifest_class, made_from, settings.overwrite)  # it may have changed meanwhile
+            if not manifest:
+                with staging_area(lease, job) as staging:
+                    claim = Claim(kind, made_from)
+                    manifest = staging.seal(_make(lease, claim, staging, make), claim)
+                    staging.publish(lease, manifest, _OURS[kind])
+            tidy(lease, _LEFT_OVER)
+            return manifest
+    except BusyError:
+        _tidy_if_free(out, job, settings)  # this run may have gone on writing checkpoints
+        raise
+
+
+def shared_files(staging: StagingArea, *inputs: Folder) -> list[str]:
+    """Returns files by which to check that another machine sees the job's staging area and its inputs."""
+    return [staging.marker, *(folder.url_of(MANIFEST) for folder in inputs)]
+
+
+def _make(lease: Lease, claim: Claim, staging: StagingArea, make: Callable[[StagingArea], M]) -> M:
+    """Claims an unfinished output, runs `make`, and completes the manifest that it returns."""
+    out = lease.out
+    if replacing := is_finished(out):
+        lease.require_deleting()  # now, and not after the work
+    else:
+        lease.write_json(CLAIM, asdict(claim))
+    try:
+        with staging.staged.recording() as files:
+            manifest = make(staging)
+    except InputError:
+        # The work is kept. But the input may well change, and the claim must not stand in the way of the next try.
+        if not replacing and not matching(out, [CHECKPOINTS, *_OURS[claim.kind]]):
+            with contextlib.suppress(InputError):  # a role that may not delete
+                lease.remove(CLAIM)
+        raise
+    return replace(manifest, contents=manifest.contents | files, made_from=claim.made_from)
+
+
+def _finish_publishing(lease: Lease, kind: str) -> None:
+    """Publishes the result of a run that died while publishing, since that run has withdrawn the old result."""
+    for staging in () if is_finished(lease.out) else earlier_staging(lease):
+        if (manifest := staging.sealed()) and manifest.kind == kind:
+            staging.publish(lease, manifest, _OURS[kind])
+            return
+
+
+def _tidy_if_free(out: Folder, job: str, settings: OutputSettings) -> None:
+    """Removes what a late or killed run left in a finished folder, but not the work of an --overwrite to be resumed."""
+    if matching(out, [WORK, *_LEFT_OVER]) and is_finished(out):
+        with contextlib.suppress(BusyError, InputError, OSError), Lease(out, settings.lock_seconds) as lease:
+            if is_finished(out) and all(staging.job() in (job, None) for staging in earlier_staging(lease)):
+                tidy(lease, _LEFT_OVER)
+
+
+def _reusable(out: Folder, manifest_class: type[M], made_from: dict[str, Any], overwrite: bool) -> M | None:
+    """Returns the manifest of `out` if that is this very job's finished result.
+
+    Refuses a folder that may not be written.
+    """
+    before = _made_from(out, manifest_class.kind)
+    if before is None or overwrite:
+        return None
+    refuse_if_different(out, before, made_from)
+    if not is_finished(out):
+        return None
+    manifest = manifest_class.read(out)
+    try:
+        for problem in manifest.inventory(out).check(digests=True):
+            log.warning("%s", problem)
+    except DamagedError as error:
+        if manifest.kind == "model":  # training again need not give the weights that embeddings were made with
+            raise
+        log.warning("%s So it is made again.", error.problem)
+        return None
+    log.info("%s is already finished.", out)
+    return manifest
+
+
+def _made_from(out: Folder, kind: str) -> dict[str, Any] | None:
+    """Returns what the folder's files were made from, or None if it has none."""
+    if out.is_file():
+        raise InputError(f"{out} is a file. Give a folder as the output.")
+    names = [name for name in out.names() if name not in (LOCK, WORK) and not name.startswith(".")]
+    if CLAIM not in names and not is_local(out.url):
+        names = [name for name in names if (out / name).files()]  # some stores go on listing an emptied folder
+    if not names or (names == [CLAIM] and not out.has_json(CLAIM)):
+        return None
+    if claim := Claim.read(out):
+        if claim.kind != kind:
+            raise InputError(f"{out} holds {claim.kind} files. Give the {kind} a folder of its own.")
+        return claim.made_from
+    if CLAIM in names:
+        raise InputError(f"{out}/{CLAIM} is damaged. Give another folder, or remove this one.")
+    raise InputError(f"{out} holds files that this job did not write, such as {names[0]}. Give a new or empty folder.")
+
+
+def refuse_if_different(out: Folder, before: dict[str, Any], made_from: dict[str, Any]) -> None:
+    """Refuses an output that was made from other inputs or settings, and names those that differ."""
+    names_used = sorted(before.keys() | made_from.keys())
+    changed = [
+        _change(name, before.get(name), made_from.get(name))
+        for name in names_used
+        if before.get(name) != made_from.get(name)
+    ]
+    if changed:
+        raise InputError(
+            f"{out} was made from other inputs or settings ({'; '.join(changed)}). Add --overwrite to replace "
+            "it, or write somewhere else."
+        )
+
+
+def _change(name: str, before: Any, now: Any) -> str:
+    if not name.startswith("--"):
+        return f"another {name}"
+    return (
+        f"{name} was {'the default' if before is None else before}, and is now {'the default' if now is None else now}"
+    )

@@ -1,0 +1,100 @@
+"""Tells the user what graph their tables made, and warns of what looks unintended, before they train on it."""
+
+import re
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from partitioning.formats.graph import Graph, NodeSet, category_column
+from partitioning.io import listed, log
+from partitioning.tables.cells import MISSING
+
+_LABELS, _VALUES = 100_000, 1 << 21  # the most that are sampled
+_FEW = 20
+_NO_LABEL = {*MISSING, "?", "-", "-1", "unknown", "unk", "unlabelled", "unlabeled", "missing", "undefined", "tbd"}
+_HEAVY = 30  # a column's largest value over its median one
+
+
+def log_profile(graph: Graph) -> None:
+    """Logs the graph's size, degrees, dropped rows, split and classes."""
+    facts, nodes = graph.manifest, graph.nodes
+    columns = f" and {len(nodes.categorical_columns)} categorical" * bool(nodes.categorical_columns)
+    features = f"{facts.features:,} feature{'s' * (facts.features != 1)}{columns}"
+    log.info(f"Graph: {facts.nodes:,} nodes, {facts.edges:,} directed edges, {features}.")
+    mean = facts.edges / facts.nodes
+    log.info(f"Degrees: mean {mean:.1f}, largest {facts.max_degree:,}; {facts.isolated:,} isolated nodes.")
+    log.info(
+        "Dropped edge rows: {dangling:,} dangling, {duplicate:,} duplicate, {self_loop:,} self-loops.".format(
+            **facts.dropped
+        )
+    )
+    for table, rows in (facts.rows or {}).items():
+        if skipped := ", ".join(f"{count:,} {why}" for why, count in rows["skipped"].items()):
+            log.info(f"Rows of the {table}' files: {rows['read']:,} read. Skipped: {skipped}.")
+    counts, balance = _classes(nodes)
+    log.info("Split: {train:,} train, {val:,} val, {test:,} test. ".format(**facts.split) + balance)
+    _warn_about_classes(counts)
+    _warn_about_categories(nodes)
+    for url, lacking in facts.lacking.items():
+        if lacking:
+            log.warning("%s lacks %s of the ids. Its columns are missing for those.", url, f"{lacking:,}")
+    if not facts.edges:
+        log.warning("The graph has no edges. Check %s.", facts.inputs["edges"])
+    if facts.missing_values:
+        log.warning(f"{facts.missing_values:,} feature values are missing. They take their column's training mean.")
+    if heavy := _heavy_tails(nodes):
+        log.info("Heavy tails in %s. Training with --feature-transform log may serve them better.", listed(heavy, 5))
+
+
+def _classes(nodes: NodeSet) -> tuple[dict[Any, int], str]:
+    """Returns the count of each class in a sample of the nodes, and a sentence about them."""
+    if not nodes.label_type:
+        return {}, "There are no labels."
+    labels = nodes.take(nodes.sample(_LABELS), "label").combine_chunks()
+    values = (labels.flatten() if pa.types.is_list(labels.type) else labels).drop_null()
+    counts = sorted(pc.value_counts(values).to_pylist(), key=lambda entry: -entry["counts"])
+    shares = [
+        f"{entry['values']!r} {100 * entry['counts'] / (len(labels) - labels.null_count):.3g}%" for entry in counts
+    ]
+    sampled = f" among {len(labels):,} sampled nodes" * (len(labels) < nodes.num_nodes)
+    words = f"{1 - labels.null_count / len(labels):.0%} are labelled. Classes{sampled}: {listed(shares, 6)}."
+    return {entry["values"]: entry["counts"] for entry in counts}, words
+
+
+def _warn_about_classes(counts: dict[Any, int]) -> None:
+    """Warns of labels that seem to mean no label, several labels, or another class in another spelling."""
+    names = [name for name in counts if isinstance(name, str)]
+    negative = [name for name in counts if isinstance(name, int) and name < 0]
+    for name in [name for name in names if name.strip().casefold() in _NO_LABEL] + negative * (len(negative) == 1):
+        log.warning("%r is taken for a class. If it means no label, write null or an empty cell.", name)
+    spellings = Counter(name.strip().casefold() for name in names)
+    if alike := [name for name in names if spellings[name.strip().casefold()] > 1]:
+        log.warning("The classes %s differ only in letter case or blanks. Each is a class of its own.", alike[:4])
+    if joined := [
+        name
+        for name in names
+        if name.startswith("[") or "|" in name or ";" in name or re.fullmatch(r"\d+([, ]+\d+)+", name)
+    ]:
+        log.warning("%r is taken for one class. For several labels a node, write a list, as in [a, b].", joined[0])
+    if len(counts) > max(sum(counts.values()) / 2, _FEW):
+        log.warning("Most labels belong to a single node. Check --label-column.")
+
+
+def _warn_about_categories(nodes: NodeSet) -> None:
+    for name in nodes.categorical_columns:
+        values = nodes.take(nodes.sample(_LABELS), category_column(name)).drop_null()
+        if len(values.unique()) > max(0.9 * len(values), _FEW):
+            log.warning("Column '%s' is categorical, and nearly all its values differ, so it adds little.", name)
+
+
+def _heavy_tails(nodes: NodeSet) -> list[str]:
+    """Lists the features whose largest value in a sample is far above their median."""
+    if not nodes.num_features:
+        return []
+    features = nodes.take_features(nodes.sample(max(_VALUES // nodes.num_features, 100)))
+    sizes = np.sort(np.nan_to_num(np.abs(features)), axis=0)
+    medians = sizes[len(sizes) - 1 - np.count_nonzero(sizes, axis=0) // 2, np.arange(nodes.num_features)]
+    return [nodes.feature_name(int(column)) for column in np.flatnonzero(sizes[-1] / _HEAVY > medians.clip(min=1))]

@@ -1,0 +1,85 @@
+"""The names and headers of checkpoint files.
+
+Each is one safetensors file, with its header as a tensor of JSON bytes.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from partitioning.formats.manifest import Encoding, Epoch, from_json
+from partitioning.io import Folder, InputError, log
+
+CHECKPOINTS = "_checkpoints"  # their folder, in a model's
+FORMAT_VERSION = 2  # version 1 had no encoder, no buffers, and no `workers` in its position
+_KEPT = 2
+
+
+@dataclass
+class LoopPosition:
+    """How far the training loop has come."""
+
+    epochs: list[Epoch] = field(default_factory=list)  # the finished ones
+    step: int = 0  # within the next epoch
+    seconds: float = 0.0  # spent on those steps
+    best_epoch: int = 0  # counted from 1
+    workers: int = 1  # at the run's start, which is what --batch-size-per-worker is multiplied by
+
+
+@dataclass(frozen=True)
+class CheckpointHeader:
+    """What a checkpoint holds beside its tensors. `run` is the fingerprint of the graph and the settings."""
+
+    run: str
+    position: LoopPosition
+    encoding: Encoding | None = None
+    format_version: int = FORMAT_VERSION
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(dataclasses.asdict(self)).encode()
+
+    @classmethod
+    def parse(cls, data: bytes, url: str) -> "CheckpointHeader":
+        """Reads the header of the checkpoint at `url`, and refuses one from a later release."""
+        if (stored := json.loads(data))["format_version"] > FORMAT_VERSION:
+            raise InputError(f"{url} was written by a newer sagepipe. Upgrade sagepipe.")
+        header: CheckpointHeader = from_json(cls, stored)
+        return header
+
+
+@dataclass(frozen=True)
+class CheckpointFiles:
+    """The checkpoints of one run. A file's name has its step, its run and a digest of its bytes."""
+
+    folder: Folder
+    run: str
+
+    def write(self, steps: int, data: bytes) -> None:
+        """Writes a checkpoint, and removes all but the newest two."""
+        self.folder.write(f"step-{steps:012}-{self.run[:8]}-{_digest(data)}.safetensors", data)
+        with contextlib.suppress(PermissionError):  # a role that may not delete keeps them all
+            for name in self._names()[:-_KEPT]:
+                self.folder.remove(name)
+
+    def newest_first(self) -> Iterator[tuple[str, bytes]]:
+        """Yields the URL and bytes of each undamaged checkpoint. Only its header tells for sure whose it is."""
+        for name in reversed(self._names()):
+            data = self.folder.read(name)
+            if name.endswith(f"-{_digest(data)}.safetensors"):
+                yield self.folder.url_of(name), data
+            else:
+                log.warning("The checkpoint %s/%s is damaged, and is passed over.", self.folder, name)
+                self.folder.remove(name)
+
+    def _names(self) -> list[str]:
+        """Lists this run's files, and those of format version 1, whose names do not include their run."""
+        ours = re.compile(rf"step-[0-9]+-({self.run[:8]}-)?[0-9a-f]+\.safetensors")
+        return list(filter(ours.fullmatch, self.folder.names()))
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]

@@ -1,0 +1,119 @@
+"""The 64-bit hash of a node's id, which decides the node's shard and its position there.
+
+An integer and its plain decimal text have one hash, so 7 matches "7" and not "007". Distinct 64-bit integers never
+collide. Stored graphs depend on these functions, so they must never change.
+"""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+GOLDEN, MIX_1, MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+_INT64_MAX, _INT64_MIN = str(2**63 - 1), str(-(2**63))
+
+
+def mix(values: np.ndarray) -> np.ndarray:
+    """Applies SplitMix64, a bijection of uint64 whose output bits all look independent."""
+    x = values + np.uint64(GOLDEN)
+    x ^= x >> np.uint64(30)
+    x *= np.uint64(MIX_1)
+    x ^= x >> np.uint64(27)
+    x *= np.uint64(MIX_2)
+    x ^= x >> np.uint64(31)
+    return x
+
+
+def hash_ids(ids: pa.Array) -> np.ndarray:
+    """Returns the uint64 hashes of integer, whole decimal or string ids, none of which may be null."""
+    if pa.types.is_integer(ids.type):
+        values = ids.to_numpy()
+        if values.dtype != np.uint64 or values.max(initial=0) < 2**63:
+            return mix(values.astype(np.int64, copy=False).view(np.uint64))
+    text = ids.cast(pa.large_string())
+    hashes = _hash_text(text)
+    whole = _is_int64(text)
+    hashes[whole.to_numpy(zero_copy_only=False)] = hash_ids(text.filter(whole).cast(pa.int64()))
+    return hashes
+
+
+def shard_of(hashes: np.ndarray, shards: int) -> np.ndarray:
+    """Returns the shard of each hash.
+
+    Shards are equal ranges of hashes, so the nodes' order does not depend on their number.
+    """
+    return (((hashes >> np.uint64(32)) * np.uint64(shards)) >> np.uint64(32)).astype(np.int64)
+
+
+def _is_int64(text: pa.Array) -> pa.Array:
+    """Returns which strings are the plain decimal spelling of an int64."""
+    plain = pc.match_substring_regex(text, r"\A(0|-?[1-9][0-9]{0,18})\z")
+    limit = pc.if_else(pc.starts_with(text, "-"), _INT64_MIN, _INT64_MAX)
+    fits = pc.or_(pc.less(pc.binary_length(text), pc.binary_length(limit)), pc.less_equal(text, limit))
+    return pc.and_(plain, fits)
+
+
+def _hash_text(text: pa.Array) -> np.ndarray:
+    """Hashes all strings at once, eight bytes of each at a time, so that a long id costs only its own length."""
+    if not len(text):
+        return np.empty(0, np.uint64)
+    _, offset_buffer, data_buffer = text.buffers()
+    offsets = np.frombuffer(offset_buffer, np.int64)[text.offset : text.offset + len(text) + 1]
+    data = np.zeros(offsets[-1] - offsets[0] + 8, np.uint8)
+    data[:-8] = np.frombuffer(data_buffer or b"", np.uint8)[offsets[0] : offsets[-1]]
+    word_at: np.ndarray = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
+    left = np.diff(offsets)
+    hashes = mix(mix(left.astype(np.uint64)))
+    rows = np.flatnonzero(left)
+    at, left = offsets[rows] - offsets[0], left[rows]
+    while len(rows):
+        past_end = (8 * np.maximum(8 - left, 0)).astype(np.uint64)
+        hashes[rows] = mix(hashes[rows] ^ (word_at[at] << past_end))
+        more = left > 8
+        rows, at, left = rows[more], at[more] + 8, left[more] - 8
+    return hashes
+
+
+class HashIndex:
+    """Finds id hashes in a sorted array of them, mostly with one read of memory.
+
+    Hashes are uniform, so their top bits pick a slot that leads to the position or just before it. From its high bits
+    to its low ones, a slot holds the other bits of its first hash, a bit that is set if it has none, and the position.
+    """
+
+    def __init__(self, hashes: np.ndarray) -> None:
+        self._count = len(hashes)
+        self._hashes = np.append(hashes, np.uint64(2**64 - 1))
+        self._low, high = np.uint64(hashes[0] if len(hashes) else 0), np.uint64(hashes[-1] if len(hashes) else 0)
+        shift = max(int(high - self._low).bit_length() - len(hashes).bit_length() - 1, 0)
+        self._shift, self._rest = np.uint64(shift), np.uint64(64 - shift)
+        self._empty = np.uint64(1 << len(hashes).bit_length())
+        slots = ((hashes - self._low) >> self._shift).view(np.int64)
+        self._slots = np.full(
+            slots.max(initial=0) + 2, self._empty | np.uint64(len(hashes))
+        )  # the last is for outliers
+        firsts = np.flatnonzero(np.diff(slots, prepend=-1))
+        self._slots[slots[firsts]] = ((hashes[firsts] - self._low) << self._rest) | firsts.view(np.uint64)
+
+    def find(self, hashes: np.ndarray) -> np.ndarray:
+        """Returns the position of each hash in the array, or -1."""
+        rests = hashes - self._low
+        slots = rests >> self._shift
+        places = self._slots.take(np.minimum(slots, len(self._slots) - 1, out=slots).view(np.int64))
+        rests <<= self._rest
+        rests ^= places
+        others = np.flatnonzero(rests >= self._empty)
+        found: np.ndarray = rests.view(np.int64)
+        found[others] = self._scan(hashes.take(others), (places.take(others) & (self._empty - 1)).view(np.int64))
+        return found
+
+    def _scan(self, hashes: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """Searches for each hash linearly, from just after the position given."""
+        np.minimum(places + 1, self._count, out=places)
+        there = self._hashes.take(places)
+        behind = np.flatnonzero(there < hashes)
+        while len(behind):
+            places[behind] += 1
+            there[behind] = self._hashes.take(places[behind])
+            behind = behind[there[behind] < hashes[behind]]
+        places[(there != hashes) | (places == self._count)] = -1
+        return places

@@ -1,0 +1,92 @@
+"""The reader of a root: the folder in which `nightly` publishes one folder of embeddings for each date."""
+
+import contextlib
+import datetime
+from dataclasses import dataclass
+
+from partitioning.formats.embeddings import Embeddings
+from partitioning.formats.manifest import CLAIM, MANIFEST, Claim, EmbeddingsManifest, NightManifest, is_finished
+from partitioning.io import DamagedError, Folder, InputError, is_local
+
+LATEST, METRICS, HELD = "_latest.json", "_metrics.jsonl", "_held"  # in a root
+CHANGES, STATE = "_changes", "_state"  # in a night: its change feed, and each vector as the feed last reported it
+NIGHT_CLAIM = Claim("night", {})
+_UNREADABLE = FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError
+
+
+@dataclass(frozen=True)
+class Night(Embeddings):
+    """The embeddings of one night."""
+
+    manifest: NightManifest
+
+
+def open_embeddings(folder: Folder) -> Embeddings:
+    """Opens a folder of embeddings, or if it is a root, its latest night."""
+    root = Root(folder)
+    if date := root.latest_date():
+        return root.open(date)
+    if folder.exists(HELD):
+        raise InputError(f"{folder} has no published night. Those that were held back are in {folder / HELD}.")
+    return Embeddings(folder, EmbeddingsManifest.read(folder))
+
+
+class Root:
+    """A folder of nights: one `date=...` folder for each, and `_latest.json`, which points at the newest."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+
+    def folder_of(self, date: str) -> Folder:
+        """Returns where the night of `date` is, or would be."""
+        return self.folder / f"date={date}"
+
+    def latest_date(self) -> str | None:
+        """Returns the date in `_latest.json`, or None if there is no such file."""
+        try:
+            return datetime.date.fromisoformat(self.folder.read_json(LATEST)["date"]).isoformat()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (ValueError, KeyError, TypeError):
+            raise DamagedError(
+                f"{self.folder}/{LATEST} is cut off or damaged. Restore it, or run `sagepipe nightly` for the latest "
+                "date again, which writes it anew."
+            ) from None
+
+    def claimed_dates(self) -> list[str]:
+        """Lists the dates of all folders that `nightly` wrote, be they finished or not."""
+        dates = [name.removeprefix("date=") for name in self.folder.names() if name.startswith("date=")]
+        return [date for date in dates if is_night(self.folder_of(date))]
+
+    def dates(self) -> list[str]:
+        """Lists the dates of the published nights, in order."""
+        return [date for date in self.claimed_dates() if is_finished(self.folder_of(date))]
+
+    def open(self, date: str) -> Night:
+        return Night(self.folder_of(date), NightManifest.read(self.folder_of(date)))
+
+    def newest_by_model(self, model: str) -> Night | None:
+        """Returns the newest night that a model made in the current space. It has the rotation for that model."""
+        space = None
+        for night in map(self.open, reversed(self.dates())):
+            space = space or night.manifest.space
+            if (night.manifest.model, night.manifest.space) == (model, space):
+                return night
+        return None
+
+
+def is_night(folder: Folder) -> bool:
+    """Returns whether `nightly` wrote a folder.
+
+    The claim or the manifest will do, so that damage to one hides no night.
+    """
+    with contextlib.suppress(*_UNREADABLE):
+        if folder.read_json(CLAIM)["kind"] == NIGHT_CLAIM.kind:
+            return True
+    with contextlib.suppress(*_UNREADABLE):
+        return "measured" in folder.read_json(MANIFEST)
+    return _is_being_removed(folder)
+
+
+def _is_being_removed(folder: Folder) -> bool:
+    return not is_local(folder.url) and folder.files() == [CLAIM] and not folder.has_json(CLAIM)

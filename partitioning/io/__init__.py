@@ -1,0 +1,6 @@
+"""What every package builds on: storage at any URL, retries, resumable tasks, errors, settings and progress."""
+
+from partitioning.io.errors import BusyError, DamagedError, HeldBackError, InputError, SagepipeError, listed
+from partitioning.io.progress import Stopwatch, log, track
+from partitioning.io.settings import Location, PartitionSettings, Settings, TableSettings, setting
+from partitioning.io.storage import Digest, Folder, filesystem, fingerprint, for_each, is_local

@@ -1,0 +1,235 @@
+"""How settings are declared, and those that say how tables become a graph.
+
+A setting is one dataclass field. Flags, YAML keys and the Python functions' arguments all derive from it, and its
+type and bounds are checked when the dataclass is built.
+"""
+
+import dataclasses
+import json
+import numbers
+import os
+import reprlib
+import types
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar, Union, dataclass_transform, get_args, get_origin
+
+from partitioning.io.errors import InputError
+
+MAX_PARTS = 4096
+_LARGEST = {int: 2**63 - 1, float: 1e290}  # of a setting that has no bound of its own
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+S = TypeVar("S", bound="Settings")
+Location = str | os.PathLike[str]
+Names = str | tuple[str, ...] | list[str]
+
+
+def setting(
+    help: str,
+    *,
+    default: Any = dataclasses.MISSING,
+    low: float | None = None,
+    high: float | None = None,
+    metavar: str = "",
+    choices: Iterable[str] = (),
+    kw_only: bool = True,
+) -> Any:
+    """Declares a field of a `Settings` class, with its help, and its inclusive bounds or its allowed words."""
+    metadata = {"help": help, "low": low, "high": high, "metavar": metavar, "choices": tuple(choices)}
+    return dataclasses.field(default=default, kw_only=kw_only, metadata=metadata)
+
+
+def choices(field: dataclasses.Field[Any]) -> tuple[str, ...]:
+    """Returns the words that a setting may be, from its `Literal` type or its metadata. Most settings have none."""
+    kind = alternatives(field.type)[0]
+    return get_args(kind) if get_origin(kind) is Literal else field.metadata["choices"]
+
+
+def flag(name: str) -> str:
+    """Returns the command-line flag of a setting. A Python keyword such as `from_` loses its underscore."""
+    return "--" + name.rstrip("_").replace("_", "-")
+
+
+def shown(field: dataclasses.Field[Any]) -> str:
+    """Returns a setting's name for a message: its flag, or for a positional argument its name in capitals."""
+    return flag(field.name) if field.kw_only else field.name.upper()
+
+
+def repeatable(field: dataclasses.Field[Any]) -> bool:
+    """Returns whether a setting takes several values by repeating its flag, because a value may hold commas."""
+    several = any(get_origin(kind) is tuple for kind in alternatives(field.type))
+    return several and field.metadata["metavar"] in ("URL", "IDS", "COMMAND")
+
+
+def alternatives(annotation: Any) -> tuple[Any, ...]:
+    """Returns the members of a union type, or else the one type."""
+    return get_args(annotation) if get_origin(annotation) in (Union, types.UnionType) else (annotation,)
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(setting,))
+@dataclass(frozen=True)
+class Settings:
+    """The base of all settings. A subclass becomes a frozen dataclass, whose fields are declared by `setting`.
+
+    Building one checks each field, and converts text from a flag or from YAML to its type.
+    """
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True)(cls)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            object.__setattr__(self, field.name, _checked(field, getattr(self, field.name)))
+
+    def values(self, of: type["Settings"]) -> dict[str, Any]:
+        """Returns the settings that the class `of` declares, as JSON values."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(of)}
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+    def changed(self, of: type["Settings"]) -> dict[str, Any]:
+        """Returns, by flag, those settings of the class `of` that are not at their defaults.
+
+        A run is identified by these, so adding a new setting leaves old runs resumable.
+        """
+        defaults = of().values(of)
+        return {flag(name): value for name, value in self.values(of).items() if value != defaults[name]}
+
+    def subset(self, of: type[S]) -> S:
+        """Returns just the settings that the class `of` declares, as an instance of it."""
+        return of(**self.values(of))
+
+
+def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
+    """Returns `value` as the field's type, or refuses it."""
+    kinds = alternatives(field.type)
+    if value is None and type(None) in kinds:
+        return None
+    for kind in kinds:
+        if get_origin(kind) is dict:
+            return _mapping(field, value)
+        if get_origin(kind) is tuple:
+            return tuple(_one_of(field, alternatives(get_args(kind)[0]), item) for item in _items(field, value))
+    return _one_of(field, kinds, value)
+
+
+def _mapping(field: dataclasses.Field[Any], value: Any) -> dict[str, Any] | None:
+    """Reads a dict, or YAML text, that holds only what JSON can."""
+    import yaml
+
+    try:
+        mapping = yaml.safe_load(value) if isinstance(value, str) else value
+        if isinstance(mapping, dict):
+            return json.loads(json.dumps(mapping, allow_nan=False)) or None
+    except (yaml.YAMLError, TypeError, ValueError, RecursionError):
+        pass
+    raise InputError(
+        f"{shown(field)} must map names to plain values, as '{{name: value}}' does, not {reprlib.repr(value)}."
+    )
+
+
+def _one_of(field: dataclasses.Field[Any], kinds: tuple[Any, ...], value: Any) -> Any:
+    if int in kinds and not (str in kinds and isinstance(value, str | os.PathLike)):
+        return _scalar(field, int, value)
+    return _scalar(field, str if str in kinds else kinds[0], value)
+
+
+def _items(field: dataclasses.Field[Any], value: Any) -> list[Any]:
+    if isinstance(value, tuple | list):
+        return list(value)
+    if isinstance(value, str) and not repeatable(field):
+        return [item.strip() for item in value.split(",")] if value else []
+    return [value]
+
+
+def _scalar(field: dataclasses.Field[Any], kind: Any, value: Any) -> Any:
+    def refuse(wanted: str) -> InputError:
+        return InputError(f"{shown(field)} must be {wanted}, not {reprlib.repr(value)}.")
+
+    if allowed := choices(field):
+        if value not in allowed:
+            raise refuse("one of " + ", ".join(allowed))
+        return value
+    if kind is bool:
+        if str(value).lower() not in _TRUTHS:
+            raise refuse("true or false")
+        return _TRUTHS[str(value).lower()]
+    if kind is str:
+        if type(value) is int:  # a column's position
+            return str(value)
+        if not isinstance(value, str | os.PathLike):
+            raise InputError(
+                f"{shown(field)} must be a name or a path, not a {type(value).__name__}. Save a table first."
+            )
+        return os.fspath(value)
+    wanted = "a whole number" if kind is int else "a number"
+    if isinstance(value, bool) or not isinstance(value, str | (numbers.Integral if kind is int else numbers.Real)):
+        raise refuse(wanted)
+    try:
+        number = kind(value)
+    except (ValueError, OverflowError):
+        raise refuse(wanted) from None
+    low, high = field.metadata["low"], field.metadata["high"]
+    if low is None:  # an id
+        return number
+    if not low <= number <= (high or _LARGEST[kind]):
+        raise refuse(
+            f"{wanted} from {low} " + ("up" if high is None and not number > low else f"to {high or _LARGEST[kind]}")
+        )
+    return number
+
+
+class TableSettings(Settings):
+    """How the tables are read. A model keeps these."""
+
+    id_column: str = setting("Node ids: integers or strings.", default="id", metavar="NAME")
+    row_number_ids: bool = setting("The node table has no ids: a node's id is the number of its row.", default=False)
+    first_row_number: int = setting("With --row-number-ids, the first row's.", default=0, low=0, high=1)
+    feature_columns: Names | None = setting(
+        "Numbers, lists of them, or text; by name, pattern (f*) or position (2-9). [default: features, if there]",
+        default=None,
+        metavar="A,B",
+    )
+    categorical_columns: Names = setting(
+        "More features, whose values are names even if they are numbers.", default=(), metavar="A,B"
+    )
+    label_column: str | None = setting(
+        "Labels; '' ignores them. [default: label, if there]", default=None, metavar="NAME"
+    )
+    split_column: str | None = setting(
+        "train, val or test; '' ignores it. [default: split, or train_mask, val_mask and test_mask; "
+        "else 80/10/10 by a hash of the id]",
+        default=None,
+        metavar="NAME",
+    )
+    src_column: str = setting("Where an edge starts.", default="src", metavar="NAME")
+    dst_column: str = setting("Where an edge ends.", default="dst", metavar="NAME")
+    weight_column: str | None = setting(
+        "Edge weights, for a weighted mean of neighbours.", default=None, metavar="NAME"
+    )
+    header: Literal["auto", "yes", "no"] = setting(
+        "Whether text tables have one. Without, columns go by position, from 1.", default="auto"
+    )
+    separator: str | None = setting(
+        "Between the columns of text tables. [default: a tab, ; | , or blanks]", default=None, metavar="TEXT"
+    )
+    quoting: Literal["auto", "csv", "backslash", "none"] = setting(
+        'A " in a quoted cell is doubled (csv) or escaped, or quotes nothing. auto is csv, with checks.', default="auto"
+    )
+    directed: bool = setting("A node aggregates from the sources of its in-edges only.", default=False)
+    max_dangling: float = setting("Share of edge rows that may name unknown nodes.", default=0.01, low=0, high=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.first_row_number and not self.row_number_ids:
+            raise InputError("--first-row-number needs --row-number-ids.")
+        if self.separator is not None:
+            object.__setattr__(self, "separator", separator := self.separator.replace("\\t", "\t"))
+            if not separator or not separator.isascii() or set(separator) & set('"\r\n\0\\'):
+                raise InputError(f"--separator must be ASCII, with no quote, backslash or line break: {separator!r}.")
+
+
+class PartitionSettings(TableSettings):
+    """How the tables are read, and how the graph is cut into parts."""
+
+    parts: int = setting("Parts to cut the graph into.", default=8, low=1, high=MAX_PARTS)
+    method: Literal["hash", "metis"] = setting("metis keeps neighbours in one part, and needs pymetis.", default="hash")

@@ -1,0 +1,99 @@
+"""Resumable tasks. A finished task leaves a receipt with its result and its files, and is not run again."""
+
+import functools
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from partitioning.io.progress import track
+from partitioning.io.storage import Digest, Folder, fingerprint
+
+SCRATCH = "_scratch"
+
+
+class Receipt(NamedTuple):
+    """What a finished task returned, and the digests of the files that it wrote."""
+
+    result: Any
+    files: dict[str, Digest]
+
+
+def once(folder: Folder, task: str, function: Callable[[], Any]) -> Receipt:
+    """Runs a task, unless an earlier try finished it. `function` writes under `folder` and returns a JSON value."""
+    return finished(folder, task) or perform(folder, task, function)
+
+
+def perform(folder: Folder, task: str, function: Callable[[], Any]) -> Receipt:
+    """Runs a task whatever earlier tries did, and writes its receipt."""
+    with folder.recording() as files:
+        result = json.loads(json.dumps(function()))
+    folder.write(_file(task), json.dumps([result, files, fingerprint([result, files])]).encode())
+    return Receipt(result, files)
+
+
+def finished(folder: Folder, task: str) -> Receipt | None:
+    """Returns the task's receipt, if it has one and all its files are still as it wrote them.
+
+    This reads those files.
+    """
+    try:
+        receipt = read_receipt(folder, task)
+        return receipt if all(folder.digest(name) == digest for name, digest in receipt.files.items()) else None
+    except (FileNotFoundError, ValueError, TypeError):
+        return None
+
+
+def read_receipt(folder: Folder, task: str) -> Receipt:
+    result, files, checksum = folder.read_json(_file(task))
+    if checksum != fingerprint([result, files]):
+        raise ValueError(f"{folder}/{_file(task)} is damaged.")
+    return Receipt(result, files)
+
+
+def _file(task: str) -> str:
+    return f"{SCRATCH}/{task}.done"
+
+
+RunTasks = Callable[[Sequence[Callable[[], Any]]], Iterable[Any]]
+"""Runs tasks somewhere, and yields their results in order."""
+
+
+def in_threads(threads: int) -> RunTasks:
+    """Returns a runner of tasks on this machine. Threads suffice, since NumPy and Arrow release the GIL."""
+
+    def run(tasks: Sequence[Callable[[], Any]]) -> Iterator[Any]:
+        pool = ThreadPoolExecutor(threads)
+        try:
+            yield from pool.map(lambda task: task(), tasks)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    return run
+
+
+@dataclass(frozen=True)
+class StageRunner:
+    """Runs a job as stages of independent, resumable tasks, in threads or on Ray."""
+
+    folder: Folder  # the tasks write under it
+    run_tasks: RunTasks
+    written: dict[str, Digest] = field(default_factory=dict)  # their files so far, but for those in the scratch folder
+
+    @property
+    def scratch(self) -> Folder:
+        return self.folder / SCRATCH
+
+    def run(self, stage: str, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """Returns `function(task_name, *each)` for each of `arguments`. The results must be JSON values."""
+        names = [f"{stage.replace(' ', '-')}-{number:06}" for number in range(len(arguments))]
+        tasks = [
+            functools.partial(once, self.folder, name, functools.partial(function, name, *each))
+            for name, each in zip(names, arguments, strict=True)
+        ]
+        results = []
+        for receipt in track(self.run_tasks(tasks), stage, len(tasks)):
+            self.written.update({name: d for name, d in receipt.files.items() if not name.startswith(f"{SCRATCH}/")})
+            results.append(receipt.result)
+        return results

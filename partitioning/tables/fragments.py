@@ -1,0 +1,107 @@
+"""A fragment is as much of one file as a task reads, in batches, whatever the file's format."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from partitioning.io import InputError
+from partitioning.tables.files import TableFile
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What a reader is told of the columns beforehand, so that it can find a header and leave ids as they are spelt."""
+
+    id_columns: tuple[str, ...]  # the id, or an edge's two ends
+    verbatim: tuple[str, ...] = ()  # others that are never numbers
+    others: tuple[str, ...] = ()
+    label: str = ""
+    header: str = "auto"
+    separator: str | None = None
+    quoting: str = "auto"
+    first_id: int | None = None  # if the ids are the rows' numbers
+
+    @property
+    def of_edges(self) -> bool:
+        return len(self.id_columns) == 2
+
+    @property
+    def names(self) -> set[str]:
+        return {name.casefold() for name in (*self.id_columns, *self.verbatim, *self.others, self.label) if name}
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some rows of one file, with the columns under the names that were asked for."""
+
+    url: str
+    first_row: int
+    columns: dict[str, pa.Array]
+
+    def refuse(self, row: int, problem: str) -> InputError:
+        """Returns an error that names the file and the row."""
+        return InputError(f"{self.url}, row {self.first_row + int(row) + 1}: {problem}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fragment:
+    """A range of one file's rows. `ParquetFragment` and `TextFragment` know how to read theirs."""
+
+    file: TableFile
+    schema: pa.Schema  # the file's columns, and then those that its folders' names give
+    rows: int
+    first_row: int = 0
+    skipped: dict[str, int] = field(default_factory=dict)  # the file's other rows, by why they are not read
+    named: bool = True  # or else its columns have only their positions
+    aliases: dict[str, str] = field(default_factory=dict)
+    pinned: dict[str, str] = field(default_factory=dict)  # the names that positions stand for, in all files
+    counted: tuple[str, int, int] | None = None  # a column that counts the file's rows: its name, start and step
+
+    @cached_property
+    def _spellings(self) -> dict[str, list[str]]:
+        spellings: dict[str, list[str]] = {}
+        for name in self.schema.names:
+            spellings.setdefault(name.strip().casefold(), []).append(name)
+        return spellings
+
+    def find(self, name: str) -> str | None:
+        """Returns this file's name for a column that is asked for in any letter case, or by its position from 1."""
+        name = self.pinned.get(name, name) if self.named else name
+        spellings = self._spellings.get(name.strip().casefold(), [])
+        spellings = [name] if spellings.count(name) == 1 else spellings
+        if len(spellings) > 1:
+            raise InputError(f"{self.file.url} has more than one column '{name}': {spellings}. Rename all but one.")
+        if not spellings and name.isdecimal() and 1 <= int(name) <= len(self.schema):
+            return str(self.schema[int(name) - 1].name)
+        return spellings[0] if spellings else self.aliases.get(name)
+
+    def joined(self, following: "Fragment") -> "Fragment | None":
+        """Returns this and the following fragment as one, if they can be read in one pass."""
+        return None
+
+    def stored(self, names: list[str], rows: int) -> Iterator[tuple[int, dict[str, pa.Array]]]:
+        """Yields each batch's length, with those of the named columns that the file itself stores."""
+        raise NotImplementedError
+
+    def batches(self, names: Sequence[str], rows: int) -> Iterator[Batch]:
+        """Yields the named columns, `rows` at a time, including any that come from folder names or row numbers."""
+        own = {name: self.find(name) or name for name in names}
+        first_row, hive = self.first_row, dict(self.file.hive)
+        self.file.check_unchanged()
+        try:
+            for count, stored in self.stored(list(dict.fromkeys(own.values())), rows):
+                if self.counted:
+                    name, start, step = self.counted
+                    stored[name] = pa.array(start + step * np.arange(first_row, first_row + count))
+                for name in set(own.values()) - set(stored):
+                    same = pa.repeat(pa.scalar(hive[name], pa.string()), count) if name in hive else pa.nulls(count)
+                    stored[name] = same.cast(self.schema.field(name).type)
+                yield Batch(self.file.url, first_row, {name: stored[there] for name, there in own.items()})
+                first_row += count
+        except InputError:
+            self.file.check_unchanged()  # a rewrite is the likelier cause
+            raise
+        self.file.check_unchanged()

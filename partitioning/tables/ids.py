@@ -1,0 +1,65 @@
+"""Finds the nodes whose ids a user names as text, whatever type the ids have in the graph."""
+
+import os
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from partitioning.formats.graph import ID_HASH, Graph
+from partitioning.formats.id_hashes import HashIndex, hash_ids
+from partitioning.io import Folder, InputError, is_local
+from partitioning.tables.fragments import ReadOptions
+from partitioning.tables.listing import list_files
+from partitioning.tables.table import Table
+from partitioning.tables.values import read_ids
+
+
+def as_json(node_id: pa.Scalar) -> Any:
+    """Returns an id as a JSON value."""
+    value = node_id.as_py()
+    return int(value) if isinstance(value, Decimal) else value
+
+
+def named_ids(given: Sequence[str], id_column: str) -> list[str]:
+    """Returns the distinct ids of --only.
+
+    Each item is a table, a .txt file with an id a line, or ids between commas.
+    """
+    ids: list[str] = []
+    for item in given:
+        if not _is_path(item):
+            ids += item.split(",")
+        elif item.endswith(".txt"):
+            ids += filter(None, Folder(item).read("").decode("utf-8-sig", "replace").splitlines())
+        else:
+            for fragment in Table.open(item, list_files(item), ReadOptions((id_column,), ("id", "1"))).fragments:
+                name = fragment.find(id_column) or fragment.find("id") or fragment.schema.names[0]
+                for batch in fragment.batches([name], 1 << 16):
+                    ids += read_ids(batch, name).cast(pa.string()).to_pylist()
+    return sorted(set(ids))
+
+
+def _is_path(item: str) -> bool:
+    """Returns whether an item names a file. Ids are often web addresses, and those must not be fetched."""
+    return os.path.exists(item) if is_local(item) else not item.lower().startswith(("http://", "https://"))
+
+
+def find_nodes(graph: Graph, ids: list[str]) -> np.ndarray:
+    """Returns the sorted node numbers of distinct ids, and refuses an id that the graph lacks."""
+    hashes = hash_ids(pa.array(ids, pa.string()))
+    order = np.argsort(hashes)
+    index, nodes = HashIndex(hashes[order]), np.full(len(ids), -1)
+    for shard in graph.nodes.shards:
+        found = index.find(graph.nodes.read(shard, [ID_HASH])[0].to_numpy())
+        nodes[order[found[found >= 0]]] = graph.nodes.offsets[shard] + np.flatnonzero(found >= 0)
+    if not ids:
+        raise InputError("--only names no ids.")
+    if len(absent := np.flatnonzero(nodes < 0)):
+        raise InputError(
+            f"--only: {len(absent):,} of {len(ids):,} ids are not in {graph.folder}, such as {ids[absent[0]]!r}. Check "
+            "their spelling, or the path if that is meant as a file."
+        )
+    return np.sort(nodes)

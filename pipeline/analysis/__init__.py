@@ -1,0 +1,1 @@
+"""What can be learnt from finished embeddings: their scores beside baselines, nearest nodes, and drift."""

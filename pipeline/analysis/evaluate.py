@@ -1,0 +1,111 @@
+"""Scores embeddings and the baselines on one graph's test labels, in this process."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from partitioning.formats.embeddings import Embeddings, as_rows
+from partitioning.formats.graph import ID_HASH, TEST, TRAIN, VAL, Graph
+from partitioning.formats.id_hashes import HashIndex, hash_ids
+from partitioning.formats.manifest import Encoding, Scores
+from partitioning.io import InputError, log, track
+from pipeline.analysis.deepwalk import DeepWalk
+from pipeline.analysis.probe import Probe
+from pipeline.nn.encoder import fit_encoding, unscaled_reader
+from pipeline.runtime.process_group import ProcessGroup
+from pipeline.stores import Cache, View, load_adjacency
+from pipeline.tasks.classification import Classes, Labels, classification_scores, read_labels
+
+_QUICK_NODES, _QUICK_VALUES, _QUICK_CLASSES = 5000, 1 << 22, 200  # the most that `quick_baselines` takes on
+
+
+def evaluate(
+    graph: Graph, embeddings: Embeddings, most: int, deepwalk: bool, seed: int, cache: Cache
+) -> dict[str, Scores]:
+    """Returns a linear probe's test scores on the embeddings and each baseline, from `most` nodes of a split."""
+    if not graph.nodes.label_type:
+        raise InputError(f"{graph.folder} has no labels to score against. Partition it with --label-column.")
+    if embeddings.manifest.graph != graph.manifest.fingerprint:
+        log.warning("%s was made from another graph than %s. Nodes are matched by id.", embeddings.folder, graph.folder)
+    walker = DeepWalk(seed) if deepwalk else None
+    nodes, probe = probe_of(labels := read_labels(graph, graph.nodes.shards, ProcessGroup()), most)
+    if len(nodes) < (labels.split >= 0).sum():
+        log.info("Scoring on %d nodes: at most %d of each split (--max-nodes).", len(nodes), most)
+    if not probe.possible:
+        raise InputError(
+            f"{graph.folder} needs labelled test nodes, and training nodes of two classes. Check its split."
+        )
+    features = raw_features(graph, nodes, fit_encoding(graph.nodes, graph.nodes.shards, View(), ProcessGroup()), cache)
+    vectors = {"embeddings": _rows_of(embeddings, "embedding", graph, nodes), "raw_features": features}
+    if walker:
+        walker.fit(load_adjacency(graph.edges, graph.edges.shards, View(), cache), torch.arange(graph.nodes.num_nodes))
+        vectors |= {
+            "deepwalk": walker.vectors(nodes),
+            "deepwalk_features": np.hstack([walker.vectors(nodes), features]),
+        }
+    scores = {name: probe.score_vectors(vectors[name]) for name in track(list(vectors), "fit", len(vectors))}
+    return (
+        _own_predictions(graph, embeddings, nodes[probe.split == TEST]) | scores | {"random": probe.score_random(seed)}
+    )
+
+
+def probe_of(labels: Labels, most: int) -> tuple[Tensor, Probe]:
+    """Returns up to `most` labelled nodes of each split, sorted, and a probe with their labels."""
+    splits = [labels.nodes(split) for split in (TRAIN, VAL, TEST)]
+    nodes = torch.cat([part[torch.arange(min(len(part), most)) * max(len(part), most) // most] for part in splits])
+    nodes = nodes.sort().values
+    return nodes, Probe(labels.classes, labels.values[nodes].numpy(), labels.split[nodes].numpy())
+
+
+def quick_baselines(graph: Graph, labels: Labels, encoding: Encoding, cache: Cache) -> dict[str, Scores]:
+    """Scores random guesses and raw features for a training run's report, on a sample that takes seconds at most."""
+    width = (encoding := replace(encoding, degrees=False)).width(graph.nodes.num_features)
+    nodes, probe = probe_of(labels, min(_QUICK_NODES, max(_QUICK_VALUES // max(width, 1), 500)))
+    if not probe.possible:
+        return {}
+    scores = {"random": probe.score_random(0)}
+    if len(labels.classes.names) <= _QUICK_CLASSES and width and not labels.classes.multilabel:
+        scores["raw_features"] = probe.score_vectors(raw_features(graph, nodes, encoding, cache))
+    return scores
+
+
+def raw_features(graph: Graph, nodes: Tensor, encoding: Encoding, cache: Cache) -> np.ndarray:
+    """Returns the encoded but unscaled features of sorted `nodes`."""
+    adjacency = load_adjacency(graph.edges, graph.edges.shards, View(), cache) if encoding.degrees else None
+    parts = []
+    for shard, rows in graph.nodes.by_shard(nodes.numpy()):
+        degrees = adjacency.slice(graph.nodes.span(shard)).degrees() if adjacency else None
+        parts.append(unscaled_reader(encoding, graph.nodes, shard, degrees)(rows).numpy())
+    return np.concatenate(parts)
+
+
+def _own_predictions(graph: Graph, embeddings: Embeddings, test: Tensor) -> dict[str, Scores]:
+    """Scores the predictions that `embed` wrote, if it wrote any. That needs no training label of this graph."""
+    if not embeddings.manifest.classes:
+        return {}
+    classes = Classes.from_manifest(embeddings.manifest)
+    if not classes.match(graph.nodes.label_type):
+        log.warning("The predictions are not scored: their classes are of another type than this graph's labels.")
+        return {}
+    truth = read_labels(graph, graph.nodes.shards, ProcessGroup(), classes).values[test].numpy()
+    probabilities = _rows_of(embeddings, "probabilities", graph, test)
+    confidence = probabilities[:, classes.positive or 0]
+    return {"predictions": classification_scores(truth, classes.decide(probabilities), classes.positive, confidence)}
+
+
+def _rows_of(embeddings: Embeddings, column: str, graph: Graph, nodes: Tensor) -> np.ndarray:
+    """Reads a column of the embeddings for some of the graph's nodes, which are matched by id."""
+    id_hashes = graph.nodes.take(nodes.numpy(), ID_HASH).to_numpy()
+    order = np.argsort(id_hashes)
+    index, places, rows = HashIndex(id_hashes[order]), [], []
+    for batch in embeddings.batches(["id", column]):
+        found = index.find(hash_ids(batch["id"]))
+        places.append(order[found[found >= 0]])
+        rows.append(as_rows(batch[column])[found >= 0])
+    if missing := len(nodes) - sum(map(len, places)):
+        raise InputError(
+            f"{embeddings.folder} lacks {missing:,} of the labelled nodes of {graph.folder}. Embed that graph."
+        )
+    return np.concatenate(rows)[np.argsort(np.concatenate(places))]

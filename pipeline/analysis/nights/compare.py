@@ -1,0 +1,223 @@
+"""Compares tonight's embeddings with earlier nights': alignment, drift and the change feed.
+
+Two nights are joined by id a shard at a time. Shards are ranges of id hashes, so a task needs only the few files whose
+ranges meet its own. The distance of two vectors is half their squared difference, which for unit vectors is one minus
+their cosine.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from partitioning.formats.embeddings import Embeddings, as_lists, as_rows, part_file, write_part, write_rotation
+from partitioning.formats.graph import ID_HASH, Graph, pack_rows, unpack_rows
+from partitioning.formats.id_hashes import HashIndex, hash_ids, shard_of
+from partitioning.formats.manifest import Alignment, Measurements
+from partitioning.formats.nights import CHANGES, STATE, Night
+from partitioning.io import Folder
+from partitioning.io.tasks import StageRunner
+from partitioning.tables.ids import as_json
+
+CHANGE_KINDS = ("new", "moved", "gone")
+DRIFT_BINS = np.logspace(-6, np.log10(2), 39)  # smaller distances count in the first
+_FARTHEST = 10
+_MOST_TASKS = 64  # each returns a square matrix
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """Some nodes' ids and vectors, sorted by id hash."""
+
+    id_hashes: np.ndarray
+    ids: pa.Array
+    rows: np.ndarray
+
+    def rows_of(self, other: "Vectors") -> np.ndarray:
+        """Returns the row of each of `other`'s nodes among these, or -1."""
+        return HashIndex(self.id_hashes).find(other.id_hashes)
+
+
+def read_vectors(night: Embeddings, shard: int, shards: int) -> Vectors:
+    """Returns the embeddings of the night's nodes that would be in `shard` of so many `shards`."""
+    return _read(night, shard, shards, "", as_rows)
+
+
+def read_state(night: Embeddings, shard: int, shards: int) -> Vectors:
+    """Returns the same nodes, each with the vector that it had when the change feed last reported it."""
+    return _read(night, shard, shards, f"{STATE}/", unpack_rows)
+
+
+def _read(
+    night: Embeddings, shard: int, shards: int, folder: str, unpack: Callable[[pa.ChunkedArray], np.ndarray]
+) -> Vectors:
+    # Tonight's embeddings are not a `Night` yet, and have the shards of tonight's graph.
+    stored, pieces = night.manifest.shards if isinstance(night, Night) else shards, []
+    ends = np.array([-(-(at << 32) // shards) for at in (shard, shard + 1)]) - [0, 1]  # the top halves of the id hashes
+    first, last = shard_of(ends.astype(np.uint64) << np.uint64(32), stored)
+    for name in sorted({part_file(number) for number in range(first, last + 1)} & set(night.manifest.files)):
+        table = night.read(folder + name, ["id", "embedding"])
+        ids, rows = table["id"].combine_chunks(), unpack(table["embedding"])
+        id_hashes = hash_ids(ids)
+        inside = shard_of(id_hashes, shards) == shard
+        pieces.append((id_hashes, ids, rows) if inside.all() else (id_hashes[inside], ids.filter(inside), rows[inside]))
+    if len(pieces) == 1:
+        return Vectors(*pieces[0])
+    if not pieces:
+        return Vectors(np.empty(0, np.uint64), pa.nulls(0), np.empty((0, night.manifest.dim), np.float32))
+    all_hashes, all_ids, all_rows = zip(*pieces, strict=True)
+    return Vectors(np.concatenate(all_hashes), pa.concat_arrays(all_ids), np.concatenate(all_rows))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Tonight's graph and embeddings, and the nights that they are compared with."""
+
+    graph: Graph
+    tonight: Embeddings
+    baseline: Night | None  # what drift is measured from
+    follows: Night | None  # whose state the feed goes on from
+    threshold: float | None  # None writes no feed
+
+    @functools.cached_property
+    def id_type(self) -> pa.DataType:
+        """The type of the ids in the feed: tonight's, unless the ids that are gone need a wider one."""
+        nights = filter(None, [self.tonight, self.follows])
+        schemas = [night.read(night.manifest.files[0], ["id"]).schema for night in nights]
+        try:
+            return pa.unify_schemas(schemas, promote_options="permissive")[0].type
+        except pa.ArrowTypeError:
+            return pa.string()
+
+
+def compare(comparison: Comparison, stages: StageRunner) -> Measurements:
+    """Measures tonight's embeddings and writes the feed, with one task for each shard."""
+    shards = stages.run("compare", _compare_shard, [(comparison, shard) for shard in comparison.graph.nodes.shards])
+
+    def total(name: str) -> Any:
+        return np.sum([shard[name] for shard in shards if name in shard], axis=0)
+
+    finite, common = max(comparison.graph.nodes.num_nodes - int(total("not_finite")), 1), int(total("common"))
+    farthest = sorted((node for shard in shards for node in shard.get("farthest", [])), key=lambda node: -node[1])
+    return Measurements(
+        not_once=int(total("not_once")),
+        not_finite=int(total("not_finite")),
+        spread=max(float(total("squares") / finite - np.square(total("sum") / finite).sum()), 0.0),
+        drift=float(total("drift") / common) if common else None,
+        histogram=total("histogram").tolist() if common else None,
+        farthest=farthest[:_FARTHEST],
+        changes=None if comparison.threshold is None else {kind: int(total(kind)) for kind in CHANGE_KINDS},
+    )
+
+
+def _distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    gaps = a - b
+    distances: np.ndarray = np.nan_to_num(np.einsum("ij,ij->i", gaps, gaps) / 2, nan=2).clip(max=2)
+    return distances
+
+
+def _compare_shard(_name: str, comparison: Comparison, shard: int) -> dict[str, Any]:
+    shards = len(comparison.graph.nodes.shards)
+    tonight = read_vectors(comparison.tonight, shard, shards)
+    expected = comparison.graph.nodes.read(shard, [ID_HASH])[0].to_numpy()
+    squares = np.einsum("ij,ij->i", tonight.rows, tonight.rows)
+    finite = np.isfinite(squares)
+    result = {
+        "not_once": 0 if np.array_equal(expected, tonight.id_hashes) else _not_once(expected, tonight.id_hashes),
+        "not_finite": int((~finite).sum()),
+        "squares": float(squares.sum(dtype=np.float64, where=finite)),
+        "sum": (tonight.rows if finite.all() else tonight.rows[finite]).sum(0, np.float64).tolist(),
+    }
+    if comparison.baseline:
+        result |= _drift(tonight, read_vectors(comparison.baseline, shard, shards))
+    if comparison.threshold is not None:
+        result |= _write_feed(comparison, tonight, shard)
+    return result
+
+
+def _not_once(expected: np.ndarray, found: np.ndarray) -> int:
+    """Counts the nodes that are missing, repeated or unknown."""
+    id_hashes, counts = np.unique(found, return_counts=True)
+    return len(np.setxor1d(expected, id_hashes)) + int((counts > 1).sum())
+
+
+def _drift(tonight: Vectors, last: Vectors) -> dict[str, Any]:
+    places = last.rows_of(tonight)
+    rows = np.flatnonzero(places >= 0)
+    distances = _distances(tonight.rows[rows], last.rows[places[rows]])
+    return {
+        "common": len(rows),
+        "drift": float(distances.sum(dtype=np.float64)),
+        "histogram": np.histogram(distances.astype(float).clip(*DRIFT_BINS[[0, -1]]), DRIFT_BINS)[0].tolist(),
+        "farthest": [
+            [as_json(tonight.ids[rows[at]]), float(distances[at])] for at in np.argsort(distances)[-_FARTHEST:]
+        ],
+    }
+
+
+def _write_feed(comparison: Comparison, tonight: Vectors, shard: int) -> dict[str, int]:
+    """Writes a shard's new, moved and gone ids, and its state. Returns their counts.
+
+    A node has moved when it is far from the vector that it had when the feed last reported it, so slow drift is caught
+    too.
+    """
+    follows, out = comparison.follows, comparison.tonight.folder
+    known = Vectors(tonight.id_hashes[:0], tonight.ids[:0], tonight.rows[:0])
+    known = read_state(follows, shard, len(comparison.graph.nodes.shards)) if follows else known
+    places, state = known.rows_of(tonight), tonight.rows.copy()
+    moved = places >= 0
+    if known.rows.shape[1] == state.shape[1]:
+        rows = np.flatnonzero(moved)
+        stayed = rows[_distances(state[rows], known.rows[places[rows]]) <= comparison.threshold]
+        moved[stayed], state[stayed] = False, known.rows[places[stayed]]
+    changed = [tonight.ids.filter(places < 0), tonight.ids.filter(moved), known.ids.filter(tonight.rows_of(known) < 0)]
+    ids = pa.concat_arrays([each.cast(comparison.id_type) for each in changed])
+    change = pa.array(CHANGE_KINDS).take(np.repeat(range(len(CHANGE_KINDS)), list(map(len, changed))))
+    if len(ids) or not shard:  # an empty feed still has a file, for readers to open
+        write_part(out / CHANGES, part_file(shard), pa.table({"id": ids, "change": change}))
+    if len(state):
+        write_part(out / STATE, part_file(shard), pa.table({"id": tonight.ids, "embedding": pack_rows(state)}))
+    return dict(zip(CHANGE_KINDS, map(len, changed), strict=True))
+
+
+def align(new: Embeddings, shards: int, old: Night, out: Folder, stages: StageRunner) -> Alignment:
+    """Writes `new` to `out`, rotated into the space of `old`, and returns how well they match.
+
+    The rotation is that of orthogonal Procrustes. `new` was made from a graph of so many `shards`.
+    """
+    dim, tasks = (
+        new.manifest.dim,
+        [(stages.scratch, new, old, task, shards) for task in range(min(_MOST_TASKS, shards))],
+    )
+    cross, common = np.zeros((dim, dim)), 0
+    for name, count in stages.run("match spaces", _cross_covariance, tasks):
+        cross += np.frombuffer(stages.scratch.read(name)).reshape(dim, dim)
+        common += count
+    left, _, right = np.linalg.svd(cross + 1e-9 * np.eye(dim))  # directions that no node uses stay as they are
+    rotation = (left @ right).astype(np.float32)
+    stages.run("rotate", _rotate, [(new, name, rotation, out) for name in new.manifest.files])
+    write_rotation(out, rotation)
+    cosines = np.array([np.trace(cross), np.sum(rotation * cross)]) / max(common, 1)
+    return Alignment(common, *cosines.tolist())
+
+
+def _cross_covariance(
+    name: str, scratch: Folder, new: Embeddings, old: Night, first: int, shards: int
+) -> tuple[str, int]:
+    """The task that sums the outer products of new and old vectors, over the common nodes of some shards."""
+    cross, common = np.zeros((new.manifest.dim,) * 2), 0
+    for shard in range(first, shards, _MOST_TASKS):
+        ours, theirs = (read_vectors(night, shard, shards) for night in (new, old))
+        places = theirs.rows_of(ours)
+        cross += np.nan_to_num(ours.rows[places >= 0]).T @ np.nan_to_num(theirs.rows[places[places >= 0]])
+        common += int((places >= 0).sum())
+    scratch.write(name, cross)
+    return name, common
+
+
+def _rotate(_name: str, source: Embeddings, name: str, rotation: np.ndarray, out: Folder) -> None:
+    table = source.read(name)
+    write_part(out, name, table.set_column(1, "embedding", as_lists(as_rows(table["embedding"]) @ rotation)))

@@ -1,0 +1,70 @@
+"""Detects input features that have shifted since training, by comparing two profiles of them.
+
+A profile has three figures for each column, from a sample of the nodes: its mean, the mean log2 of the size of its
+values that are not zero, and the fraction of those. The second sees a change of units, but not a change in how rare a
+word is. A categorical column counts as 1 where the model knows its value, and 0 where it does not.
+"""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import safetensors.numpy
+
+from partitioning.formats.graph import NodeSet, category_column
+from partitioning.formats.inventory import PROFILE, WEIGHTS
+from partitioning.formats.manifest import FeatureShift, ModelManifest
+from partitioning.io import Folder
+
+_MOST_NODES, _MOST_VALUES = 16_384, 1 << 22
+_STANDARD_ERRORS = 4  # of a difference, which are put down to chance
+_FEWEST_VALUES = 10
+_ASPECTS = ("its mean", "the size of its values", "its share of zero, missing or unknown values")
+
+
+def feature_profile(
+    node_set: NodeSet, vocabularies: dict[str, list[str]], hidden: np.ndarray | None = None
+) -> np.ndarray:
+    """Returns [3 figures, (count, mean, variance), numeric and then categorical columns] in float64."""
+    nodes = node_set.sample(min(_MOST_NODES, max(_MOST_VALUES // max(node_set.num_features, 1), 1000)))
+    known = [
+        pc.is_in(node_set.take(nodes, category_column(name)), pa.array(words, pa.string())).to_numpy()
+        for name, words in vocabularies.items()
+    ]
+    x = np.column_stack([node_set.take_features(nodes), *known])
+    x = x if hidden is None else x[~hidden[nodes]]
+    filled = np.abs(x) > 0
+    sizes = np.log2(np.abs(x), out=np.zeros_like(x), where=filled)
+    return np.array([_moments(x, ~np.isnan(x)), _moments(sizes, filled), _moments(filled, np.ones_like(filled))])
+
+
+def _moments(values: np.ndarray, there: np.ndarray) -> list[np.ndarray]:
+    count = there.sum(0)
+    mean = values.sum(0, np.float64, where=there) / count.clip(min=1)
+    return [count, mean, np.square(values - mean).sum(0, where=there) / count.clip(min=1)]
+
+
+def feature_shift(node_set: NodeSet, model_folder: Folder, model: ModelManifest) -> FeatureShift:
+    """Finds the feature of `node_set` that differs most from those that the model was trained on."""
+    vocabularies, numeric = model.encoding.vocabularies, node_set.num_features
+    if not numeric and not vocabularies:
+        return FeatureShift()
+    training = safetensors.numpy.load(model.inventory(model_folder).read(WEIGHTS))[PROFILE]
+    value, column, aspect = _largest_shift(training, feature_profile(node_set, vocabularies))
+    name = node_set.feature_name(column) if column < numeric else list(vocabularies)[column - numeric]
+    return FeatureShift(value, name, aspect)
+
+
+def _largest_shift(training: np.ndarray, tonight: np.ndarray) -> tuple[float, int, str]:
+    """Returns the largest shift, its column and its aspect.
+
+    1 is a standard deviation, a factor of two, or half of the nodes.
+    """
+    (count, mean, variance), (count_now, mean_now, variance_now) = training.swapaxes(0, 1), tonight.swapaxes(0, 1)
+    chance = _STANDARD_ERRORS * np.sqrt(variance / count.clip(min=1) + variance_now / count_now.clip(min=1))
+    # A sparse column's deviation is that of its values that are not zero, as in the scaler.
+    deviation = np.sqrt(variance[0] / mean[2].clip(min=1e-9))
+    deviation = np.where(deviation > 1e-9 * np.abs(mean[0]), deviation, np.abs(mean[0]).clip(min=1))
+    units = np.array([deviation, np.ones_like(deviation), np.full_like(deviation, 0.5)])
+    shifts = (np.abs(mean_now - mean) - chance).clip(min=0) / units * (np.minimum(count, count_now) >= _FEWEST_VALUES)
+    aspect, column = np.unravel_index(shifts.argmax(), shifts.shape)
+    return float(shifts.max()), int(column), _ASPECTS[aspect]

@@ -1,0 +1,26 @@
+"""Projects some embeddings onto their first two principal components, for the reports' scatter plot."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from partitioning.formats.graph import NodeSet
+
+PROJECTED_NODES = 1500
+
+
+class Projection(NamedTuple):
+    """The points of a scatter plot, each with its node's label as text."""
+
+    points: np.ndarray  # [nodes, 2]
+    labels: list[str | None]
+
+
+def project(node_set: NodeSet, nodes: np.ndarray, vectors: np.ndarray) -> Projection:
+    """Returns the projection of the `vectors` of some sorted nodes. A node with several labels shows its first."""
+    centred = np.nan_to_num(vectors, posinf=0, neginf=0).astype(np.float64)
+    centred = np.pad(centred - centred.mean(0), (0, 1))  # so that there are always two directions
+    directions = np.linalg.svd(centred, full_matrices=False)[2][:2].T
+    labels = node_set.take(nodes, "label").to_pylist() if node_set.label_type else [None] * len(nodes)
+    firsts = [next(iter(label), None) if isinstance(label, list) else label for label in labels]
+    return Projection(centred[:-1] @ directions, [None if label is None else str(label) for label in firsts])

@@ -1,0 +1,33 @@
+"""Exact nearest-neighbour search by cosine, streaming over the files of a folder of embeddings."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from partitioning.formats.embeddings import Embeddings, as_rows
+from partitioning.formats.id_hashes import hash_ids
+from partitioning.io import InputError
+from partitioning.tables.ids import as_json
+
+
+def nearest(embeddings: Embeddings, node_id: str, count: int) -> dict[str, Any]:
+    """Returns the `count` nodes whose embeddings are nearest to that of `node_id`, as the JSON of `similar`."""
+    id_hash = hash_ids(pa.array([node_id]))[0]
+    found, vector = _find(embeddings, id_hash, node_id)
+    best: list[dict[str, Any]] = []
+    for batch in embeddings.batches(["id", "embedding"]):
+        cosines = as_rows(batch["embedding"]) @ vector
+        others = np.flatnonzero(hash_ids(batch["id"]) != id_hash)
+        rows = others[np.argsort(-cosines[others], kind="stable")[:count]]
+        best += [{"id": as_json(batch["id"][row]), "similarity": float(cosines[row])} for row in rows]
+        best = sorted(best, key=lambda neighbour: -neighbour["similarity"])[:count]
+    return {"id": found, "neighbours": best}
+
+
+def _find(embeddings: Embeddings, id_hash: np.uint64, node_id: str) -> tuple[Any, np.ndarray]:
+    for name in embeddings.manifest.files:
+        ids = embeddings.read(name, ["id"])["id"].combine_chunks()
+        if len(rows := np.flatnonzero(hash_ids(ids) == id_hash)):
+            return as_json(ids[rows[0]]), as_rows(embeddings.read(name, ["embedding"])[0])[rows[0]]
+    raise InputError(f"{embeddings.folder} has no node {node_id!r}. Check its spelling.")

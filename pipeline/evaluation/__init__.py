@@ -1,1 +1,0 @@
-"""How good embeddings are for predicting labels, beside the paper's baselines."""

@@ -1,0 +1,57 @@
+"""Scratch space for layer-wise inference: on the device or in memory while its tables fit, and in files after that."""
+
+import math
+import os
+import tempfile
+import weakref
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from partitioning.io import log
+from partitioning.io.storage import disk_errors_named
+from pipeline.stores import Worker
+
+_LINE = 64  # bytes in a cache line
+_FRACTION_FOR_LAYERS = 0.4  # of a worker's memory; the rest is for the mapped graph, and for what else runs there
+
+
+class Scratch:
+    """Allocates float32 tables, and counts the host memory that the living ones take."""
+
+    def __init__(self, folder: Path, memory: int, device: torch.device) -> None:
+        """Tables live on `device`. If that is the CPU, they take at most `memory` bytes of it at once."""
+        self.memory, self.device, self._folder = memory, device, folder
+        self._used = 0
+        self._spilled = False
+
+    @classmethod
+    def of(cls, worker: Worker, device: torch.device) -> "Scratch":
+        """Returns a worker's scratch space, which spills to its cache folder."""
+        return cls(worker.cache.folder, int(_FRACTION_FOR_LAYERS * worker.memory), device)
+
+    def zeros(self, *shape: int) -> Tensor:
+        """Returns a table of zeros. Its memory is given back when the last reference to it goes."""
+        size = 4 * math.prod(shape)
+        if self.device.type != "cpu" or not size:
+            return torch.zeros(shape, device=self.device)
+        if self._used + size <= self.memory:
+            # NumPy asks for huge pages, and we start on a cache line. Both speed up reading rows at random.
+            array = np.zeros(size + _LINE, np.uint8)
+            self._used += size
+            weakref.finalize(array, self._release, size)
+            return torch.from_numpy(array[-array.ctypes.data % _LINE :][:size].view(np.float32).reshape(shape))
+        if not self._spilled:
+            self._spilled = True
+            log.info("The layers do not fit in memory, and spill to %s.", self._folder)
+        self._folder.mkdir(parents=True, exist_ok=True)  # the cache may have been deleted
+        # The file has no name, so no crash can leave it behind.
+        with disk_errors_named(self._folder), tempfile.TemporaryFile(dir=self._folder) as file:
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(file.fileno(), 0, size)  # a full disk fails here, and not as a signal later
+            return torch.from_numpy(np.memmap(file, np.float32, "w+", shape=shape))
+
+    def _release(self, size: int) -> None:
+        self._used -= size

@@ -1,1 +1,0 @@
-"""The layers, one aggregator a file, and their stack."""

@@ -1,0 +1,1 @@
+"""The model: its feature encoder, its layers, and the stack of them."""

@@ -1,0 +1,176 @@
+"""The feature encoder: from a node's stored columns to the first layer's input.
+
+It has no trained parameters. It is fitted before training, and the stores apply it once, as they fill their tables.
+A node's row is its numeric features, then its categories one-hot, then its degree features, all standardised.
+"""
+
+import collections
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+
+from partitioning.formats.graph import NodeSet, category_column
+from partitioning.formats.manifest import DEGREE_BUCKETS, Encoding
+from partitioning.io import log, track
+from pipeline.runtime.process_group import ProcessGroup
+from pipeline.sizing import MAX_VOCABULARY
+from pipeline.stores import Adjacency, View, Worker, as_tensor
+
+_COUNTED = 100_000  # the most values of a column that a worker keeps count of
+_CHUNK_VALUES = 1 << 18
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Statistics of each column, in float64, over the values that are not missing. Those of two chunks can be added."""
+
+    count: Tensor
+    mean: Tensor
+    squares: Tensor  # the sum of squared deviations from the mean
+    nonzero: Tensor
+
+    @classmethod
+    def of(cls, rows: Tensor) -> "Moments":
+        rows = rows.double()
+        count = torch.full(rows.shape[1:], len(rows), dtype=torch.float64)
+        total, nonzero = rows.sum(0), rows.sign().abs_().sum(0)  # the sign of NaN is 0
+        if total.isnan().any():
+            count, total = count - rows.isnan().sum(0), rows.nansum(0)
+        mean = total / count.clamp(min=1)
+        return cls(count, mean, (rows - mean).square_().nansum(0), nonzero)
+
+    def __add__(self, other: "Moments") -> "Moments":
+        count, gap = self.count + other.count, other.mean - self.mean
+        fraction = other.count / count.clamp(min=1)
+        squares = self.squares + other.squares + gap.square() * self.count * fraction
+        return Moments(count, self.mean + gap * fraction, squares, self.nonzero + other.nonzero)
+
+
+@dataclass(frozen=True)
+class FeatureEncoder:
+    """Makes the columns x that `encoding` describes, and returns `(x - mean) / scale`, with 0 for a missing value."""
+
+    encoding: Encoding
+    mean: Tensor
+    scale: Tensor
+
+    @classmethod
+    def fit(cls, encoding: Encoding, worker: Worker, view: View) -> "FeatureEncoder":
+        """Fits the mean and scale to the nodes that `view` shows. A collective; each worker reads its own shards."""
+        node_set, adjacency = worker.graph.nodes, worker.load_adjacency(worker.graph.edges, view)
+        nothing = moments = Moments.of(torch.empty(0, encoding.width(node_set.num_features)))
+        for shard in track(shards := worker.own_shards(node_set), "fit scaler", len(shards)):
+            for nodes, rows in _unscaled_chunks(encoding, node_set, shard, adjacency):
+                moments += Moments.of(rows if view.hidden is None else rows[~view.hidden[nodes.start : nodes.stop]])
+        return cls.from_moments(encoding, sum(worker.group.all_gather_object(moments), nothing))
+
+    @classmethod
+    def from_moments(cls, encoding: Encoding, moments: Moments) -> "FeatureEncoder":
+        # Dividing by the values that are not zero, and not by all, gives a dense column its standard deviation and
+        # leaves a rare word's 1 near 1, where standardising would blow it up to the root of the number of nodes.
+        scale = (moments.squares / moments.nonzero.clamp(min=1)).sqrt()
+        constant = scale <= 1e-12 * moments.mean.abs() + 1e-30
+        scale = torch.where(constant, moments.mean.abs().clamp(min=1), scale)
+        return cls(encoding, moments.mean.float(), scale.float())
+
+    @classmethod
+    def from_tensors(cls, encoding: Encoding, tensors: dict[str, Tensor]) -> "FeatureEncoder":
+        """Takes the encoder's `tensors` out of those of a saved model or a checkpoint."""
+        return cls(encoding, tensors.pop("input.mean"), tensors.pop("input.scale"))
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """Its tensors, under the names that they are saved with."""
+        return {"input.mean": self.mean, "input.scale": self.scale}
+
+    @property
+    def out_feats(self) -> int:
+        return len(self.mean)
+
+    @property
+    def cache_key(self) -> list[object]:
+        return [repr(self.encoding), hashlib.sha256(torch.cat([self.mean, self.scale]).numpy().data).hexdigest()]
+
+    def standardize(self, rows: Tensor) -> Tensor:
+        return (rows - self.mean).div_(self.scale).nan_to_num_(0.0)
+
+    def encode_shard(self, node_set: NodeSet, shard: int, adjacency: Adjacency) -> Iterator[Tensor]:
+        return (self.standardize(rows) for _, rows in _unscaled_chunks(self.encoding, node_set, shard, adjacency))
+
+
+def unscaled_reader(
+    encoding: Encoding, node_set: NodeSet, shard: int, degrees: Tensor | None
+) -> Callable[[slice | np.ndarray], Tensor]:
+    """Returns a function from some row numbers of a shard to their encoded columns, before those are standardised.
+
+    A missing value is NaN, and so is an unknown category. `degrees` are the shard's, if the encoding has them.
+    """
+    numeric, codes = as_tensor(node_set.read_features(shard)), []
+    for name, words in encoding.vocabularies.items():
+        found = pc.index_in(node_set.read(shard, [category_column(name)])[0], pa.array(words, pa.string()))
+        codes.append((as_tensor(found.fill_null(-1).to_numpy()), len(words)))
+
+    def read(rows: slice | np.ndarray) -> Tensor:
+        parts = [signed_log(numeric[rows]) if encoding.log else numeric[rows]]
+        parts += [one_hot(code[rows], words) for code, words in codes]
+        parts += [] if degrees is None else [degree_features(degrees[rows])]
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+
+    return read
+
+
+def _unscaled_chunks(
+    encoding: Encoding, node_set: NodeSet, shard: int, adjacency: Adjacency
+) -> Iterator[tuple[range, Tensor]]:
+    """Yields a shard's nodes with their unscaled rows, a few at a time."""
+    span, step = node_set.span(shard), max(_CHUNK_VALUES // encoding.width(node_set.num_features), 1)
+    read = unscaled_reader(encoding, node_set, shard, adjacency.slice(span).degrees() if encoding.degrees else None)
+    for start in range(0, len(span), step):
+        yield span[start : start + step], read(slice(start, start + step))
+
+
+def fit_encoding(
+    node_set: NodeSet, shards: range, view: View, group: ProcessGroup, degrees: bool = False, log_scale: bool = False
+) -> Encoding:
+    """Finds each categorical column's vocabulary in `view`. A collective, in which each worker reads its `shards`."""
+    vocabularies = {name: _vocabulary(node_set, shards, view, group, name) for name in node_set.categorical_columns}
+    if featureless := not node_set.num_features and not any(vocabularies.values()):
+        log.warning("There are no features, so degrees stand in. They describe a node's role, not its community.")
+    return Encoding(degrees or featureless, log_scale, vocabularies)
+
+
+def _vocabulary(node_set: NodeSet, shards: range, view: View, group: ProcessGroup, name: str) -> list[str]:
+    """Returns a column's most common values. One that only a single node has could teach nothing about another."""
+    counts: collections.Counter[str] = collections.Counter()
+    for shard in shards:
+        values, span = node_set.read(shard, [category_column(name)])[0], slice(*node_set.offsets[shard : shard + 2])
+        found = pc.value_counts((values if view.hidden is None else values.filter(~view.hidden[span])).drop_null())
+        counts.update(dict(zip(found.field("values").to_pylist(), found.field("counts").to_pylist(), strict=True)))
+        counts = collections.Counter(dict(counts.most_common(_COUNTED)))
+    counts = sum(group.all_gather_object(counts), collections.Counter())
+    words = sorted((word for word, count in counts.items() if count > 1), key=lambda word: (-counts[word], word))
+    if (kept := min(len(words), MAX_VOCABULARY)) < len(counts):
+        log.info("Of the values of '%s', the %d most common are features, and the others count as missing.", name, kept)
+    return sorted(words[:MAX_VOCABULARY])
+
+
+def signed_log(x: Tensor) -> Tensor:
+    """Returns sign(x) log(1 + |x|)."""
+    return x.abs().log1p().copysign(x)
+
+
+def one_hot(codes: Tensor, words: int) -> Tensor:
+    """Returns [codes, words]. A negative code stands for an unknown word, and gives a row of NaN."""
+    return (codes[:, None] == torch.arange(words)).float().where(codes[:, None] >= 0, torch.nan)
+
+
+def degree_features(degrees: Tensor) -> Tensor:
+    """Returns, for each node, log(1 + degree) and then a one-hot of the power of two that the degree has reached."""
+    buckets = torch.bucketize(degrees, 2 ** torch.arange(DEGREE_BUCKETS - 1), right=True)
+    return torch.cat([degrees.float().log1p()[:, None], torch.eye(DEGREE_BUCKETS)[buckets]], 1)

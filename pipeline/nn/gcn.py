@@ -1,0 +1,38 @@
+"""The paper's convolutional aggregator, which equals DGL's `SAGEConv` with "gcn"."""
+
+import torch
+from torch import Tensor, nn
+
+from pipeline.nn.layer import AveragingLayer, FullGraph, LazyRows
+from pipeline.nn.linear import Linear
+from pipeline.settings import TrainSettings
+
+
+class GcnLayer(AveragingLayer):
+    """h'(v) = W mean(h(u) for v itself and its neighbours u) + b
+
+    With edge weights, the neighbours divide their part of that mean by weight.
+    """
+
+    def __init__(self, in_feats: int, settings: TrainSettings) -> None:
+        super().__init__(in_feats, settings)
+        self.fc_neigh = Linear(in_feats, self.out_feats, bias=False)
+        self.bias = nn.Parameter(torch.zeros(self.out_feats))
+
+    def combine(self, h_dst: Tensor, mean: Tensor, counts: Tensor) -> Tensor:
+        return self.fc_neigh(_mean_with_self(h_dst, mean, counts)) + self.bias
+
+    def infer(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:
+        counts = graph.read(graph.degrees)
+        if self.out_feats >= self.in_feats:
+            own, mean = graph.read(h_dst), graph.mean(h_src)
+            return lambda rows: self.combine(own(rows), mean(rows), counts(rows))
+        # The map is linear, so applying it first gives the same, and sends narrower rows along the edges.
+        src = graph.map(self.fc_neigh, h_src, self.out_feats)
+        dst = src if h_dst is h_src else graph.map(self.fc_neigh, h_dst, self.out_feats)
+        own, mean = graph.read(dst), graph.mean(src)
+        return lambda rows: _mean_with_self(own(rows), mean(rows), counts(rows)) + self.bias
+
+
+def _mean_with_self(h_dst: Tensor, mean: Tensor, counts: Tensor) -> Tensor:
+    return torch.lerp(mean.float(), h_dst.float(), 1 / (counts[:, None] + 1))

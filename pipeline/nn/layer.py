@@ -1,0 +1,96 @@
+"""The base classes of GraphSAGE layers.
+
+To add an aggregator, subclass `Layer` in a file of its own and name it in `AGGREGATORS` in `pipeline/settings.py`.
+
+Shapes: N destination nodes, S source nodes, I and O the widths of the input and the output.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from torch import Tensor, nn
+
+from pipeline import kernels
+from pipeline.runtime.block import Block
+from pipeline.settings import TrainSettings
+from pipeline.stores import Adjacency
+
+LazyRows = Callable[[slice], Tensor]
+"""Computes a slice of a table's rows on demand, on the device, so that the whole table need never exist."""
+
+
+class FullGraph(Protocol):
+    """Message passing over all edges, from which a layer builds its `infer`. `LayerwiseInference` implements it.
+
+    A *table* is a tensor with one row for each node that this worker owns. It may be too large for the device, so it is
+    touched only through these methods. Those that pass messages are collectives.
+    """
+
+    degrees: Tensor
+
+    def read(self, table: Tensor) -> LazyRows:
+        """Returns the table's own rows."""
+
+    def map(self, function: Callable[[Tensor], Tensor], table: Tensor, width: int) -> Tensor:
+        """Returns a new table, `width` wide, of `function` applied to the rows."""
+
+    def mean(self, table: Tensor, edge_weights: Tensor | None = None) -> LazyRows:
+        """Returns each node's mean over its neighbours, by `edge_weights` or else the graph's own; 0 if it has none."""
+
+    def linear_of_mean(self, linear: nn.Linear, table: Tensor, edge_weights: Tensor | None = None) -> LazyRows:
+        """Returns `linear(mean(table))` for a map without bias. If the map narrows the rows, it is applied first."""
+
+    def relu_max(self, table: Tensor) -> LazyRows:
+        """Returns ReLU of each node's maximum over its neighbours, column by column."""
+
+    def edge_exp(self, logit: Callable[[Tensor, Tensor], Tensor], of_src: Tensor, of_dst: Tensor) -> Tensor:
+        """Returns edge weights with which `mean` is a softmax over `logit(of_src[u], of_dst[v])` for edges u to v."""
+
+    def over_sample(
+        self, function: Callable[[Tensor, Block], Tensor], table: Tensor, fanout: int, width: int
+    ) -> LazyRows:
+        """Returns `function(h_src, block)` over a sample of each node's neighbours that depends only on their ids."""
+
+    def over_neighbours(
+        self, function: Callable[[Tensor, Tensor, Adjacency], Tensor], h_src: Tensor, h_dst: Tensor, width: int
+    ) -> LazyRows:
+        """Returns `function(h_src, h_dst, adjacency)`, called for a few nodes at a time with all their neighbours."""
+
+
+class Layer(nn.Module):
+    """One round of aggregating and combining, before the non-linearity, on a sampled block or on the full graph."""
+
+    takes_edge_weights = False
+    depends_on_order = False  # of the neighbours, which the loader then shuffles
+    uses_torch_rng = False  # as nn.Dropout does, so that each step must seed it
+
+    def __init__(self, in_feats: int, settings: TrainSettings) -> None:
+        super().__init__()
+        self.in_feats, self.out_feats = in_feats, settings.dim
+        self.scratch_width = 2 * self.out_feats  # of the tables that `infer` makes, together
+
+    @property
+    def saved_module(self) -> nn.Module:
+        """The module whose parameters and buffers are trained, and saved under their names in it."""
+        return self
+
+    def forward(self, h_src: Tensor, h_dst: Tensor, block: Block) -> Tensor:
+        """Maps `h_src` [S, I] and `h_dst` [N, I] to [N, O], over the block's sampled edges."""
+        raise NotImplementedError
+
+    def infer(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:
+        """Computes the same from two tables, for all of a worker's nodes and over all their edges."""
+        raise NotImplementedError
+
+
+class AveragingLayer(Layer):
+    """A layer that sees its neighbours only through their mean, which a store can take without copying their rows."""
+
+    takes_edge_weights = True
+
+    def combine(self, h_dst: Tensor, mean: Tensor, counts: Tensor) -> Tensor:
+        """Maps the nodes' own rows [N, I], their neighbours' mean [N, I] and the number of those [N] to [N, O]."""
+        raise NotImplementedError
+
+    def forward(self, h_src: Tensor, h_dst: Tensor, block: Block) -> Tensor:
+        return self.combine(h_dst, block.sum(h_src, kernels.mean_coefficients(block)), block.counts)

@@ -1,0 +1,64 @@
+"""The paper's LSTM aggregator. With --lstm-dim 0 it equals DGL's `SAGEConv` with "lstm".
+
+Shapes: N destination nodes, S source nodes, K the fanout, H the LSTM's hidden size.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pipeline.nn.layer import FullGraph, Layer, LazyRows
+from pipeline.nn.linear import Linear, linear
+from pipeline.runtime.block import Block
+from pipeline.settings import TrainSettings
+
+
+class LstmLayer(Layer):
+    """h'(v) = W_self h(v) + b + W_neigh LSTM(h(u) for the neighbours u of v, in random order)
+
+    `nn.LSTM` holds the weights but is not called, because it would multiply a node's input again for each time that the
+    node was sampled.
+    """
+
+    depends_on_order = True
+
+    def __init__(self, in_feats: int, settings: TrainSettings) -> None:
+        super().__init__(in_feats, settings)
+        self.hidden = settings.lstm_dim or in_feats
+        self.scratch_width = 5 * self.hidden
+        self.lstm: Any = nn.LSTM(in_feats, self.hidden)
+        self.fc_neigh = Linear(self.hidden, self.out_feats, bias=False)
+        self.fc_self = Linear(in_feats, self.out_feats)
+
+    def forward(self, h_src: Tensor, h_dst: Tensor, block: Block) -> Tensor:
+        return self.fc_self(h_dst) + self.fc_neigh(self._last_states(self._input_gates(h_src), block))
+
+    def infer(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:
+        """Reads a sample of the neighbours, since an LSTM cannot take a hub's in pieces or in reasonable time."""
+        gates = graph.map(self._input_gates, h_src, 4 * self.hidden)
+        own, states = graph.read(h_dst), graph.over_sample(self._last_states, gates, fanout, self.hidden)
+        return lambda rows: self.fc_self(own(rows)) + self.fc_neigh(states(rows))
+
+    def _input_gates(self, h_src: Tensor) -> Tensor:
+        """Returns [S, 4H]: what each source node adds to the four gates, wherever in a sequence it comes."""
+        return linear(h_src, self.lstm.weight_ih_l0, self.lstm.bias_ih_l0 + self.lstm.bias_hh_l0)
+
+    def _last_states(self, gates: Tensor, block: Block) -> Tensor:
+        """Returns [N, H]: each node's hidden state after its last neighbour.
+
+        As in a `PackedSequence`, the longest sequences go first, so that no padding is computed.
+        """
+        counts, order = block.counts.sort(descending=True, stable=True)
+        running = replace(block, counts=counts).mask().T  # [K, N]
+        steps = gates.index_select(0, block.index[order].T[running]).split(running.sum(1).tolist())
+        state = cell = gates.new_zeros(block.num_dst_nodes, self.hidden)
+        ended = []
+        for step in filter(len, steps):
+            ended.append(state[len(step) :])
+            recurrent = linear(state[: len(step)], self.lstm.weight_hh_l0, None)
+            input_gate, forget_gate, candidate, output_gate = (step + recurrent).chunk(4, 1)
+            cell = forget_gate.sigmoid() * cell[: len(step)] + input_gate.sigmoid() * candidate.tanh()
+            state = output_gate.sigmoid() * cell.tanh()
+        return torch.cat([state, *reversed(ended)]).index_select(0, order.argsort())

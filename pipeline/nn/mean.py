@@ -1,0 +1,23 @@
+"""The mean aggregator, which equals DGL's and PyG's `SAGEConv` with "mean"."""
+
+from torch import Tensor
+
+from pipeline.nn.layer import AveragingLayer, FullGraph, LazyRows
+from pipeline.nn.linear import Linear
+from pipeline.settings import TrainSettings
+
+
+class MeanLayer(AveragingLayer):
+    """h'(v) = W_self h(v) + b + W_neigh mean(h(u) for the neighbours u of v)"""
+
+    def __init__(self, in_feats: int, settings: TrainSettings) -> None:
+        super().__init__(in_feats, settings)
+        self.fc_neigh = Linear(in_feats, self.out_feats, bias=False)
+        self.fc_self = Linear(in_feats, self.out_feats)
+
+    def combine(self, h_dst: Tensor, mean: Tensor, counts: Tensor) -> Tensor:
+        return self.fc_self(h_dst) + self.fc_neigh(mean)
+
+    def infer(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:
+        own, neighbours = graph.read(h_dst), graph.linear_of_mean(self.fc_neigh, h_src)
+        return lambda rows: self.fc_self(own(rows)) + neighbours(rows)

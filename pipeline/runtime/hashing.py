@@ -1,0 +1,37 @@
+"""Counter-based random numbers: each is a hash of a *random key*, so it is the same on any device, worker and restart.
+
+The hash is that of `partitioning.formats.id_hashes.mix`, on int64 tensors that hold its unsigned bits.
+"""
+
+import hashlib
+
+from torch import Tensor
+
+from partitioning.formats.id_hashes import GOLDEN, MIX_1, MIX_2
+
+
+def _signed(value: int) -> int:
+    return value - 2**64 if value >= 2**63 else value
+
+
+def top_bits(x: Tensor, bits: int) -> Tensor:
+    """Returns the highest `bits` bits. This is a logical shift, which torch has only for unsigned types."""
+    return (x >> (64 - bits)) & ((1 << bits) - 1)
+
+
+def mix(x: Tensor) -> Tensor:
+    """Hashes each value with SplitMix64."""
+    x = x + _signed(GOLDEN)
+    x = (x ^ top_bits(x, 34)) * _signed(MIX_1)
+    x = (x ^ top_bits(x, 37)) * _signed(MIX_2)
+    return x ^ top_bits(x, 33)
+
+
+def below(hashes: Tensor, bounds: Tensor | int) -> Tensor:
+    """Turns hashes into uniform integers from 0 up to, but without, `bounds`, which must be less than 2^31."""
+    return (top_bits(hashes, 32) * bounds) >> 32
+
+
+def random_key(*parts: int | str) -> int:
+    """Returns a non-negative 63-bit random key for a tuple such as (seed, "step", 17)."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little") >> 1

@@ -1,0 +1,120 @@
+"""The two uniform neighbour samplers, DGL's and our own, and the choice between them."""
+
+import functools
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from partitioning.io import InputError
+from pipeline import kernels
+from pipeline.runtime.block import Block
+from pipeline.runtime.hashing import random_key
+from pipeline.sampling.dgl_import import import_dgl
+from pipeline.stores import HOST, Adjacency, Sampler, Worker
+
+MAX_DGL_EDGES = 2**31 - 1  # DGL wants offsets as narrow as the indices, and wider indices would be a copy
+
+
+class KeyedSampler:
+    """Our sampler.
+
+    A node's sample depends only on the random key and the node, whatever the device, store or worker.
+    """
+
+    def __init__(self, adjacency: Adjacency) -> None:
+        self._adjacency, self.capturable = adjacency, adjacency.indices.is_cuda
+
+    def __call__(self, nodes: Tensor, fanout: int, key: Tensor) -> Block:
+        graph, device = self._adjacency, self._adjacency.indices.device
+        if not len(graph.indices):
+            index = torch.zeros(len(nodes), fanout, dtype=torch.int64, device=device)
+            return Block(index, index.new_zeros(len(nodes)), graph.edata_at(index))
+        index, counts, positions = kernels.on(device).sample(
+            nodes.to(device), fanout, key.to(device), graph.first, graph.indptr, graph.indices, bool(graph.edata)
+        )
+        return Block(index, counts, graph.edata_at(positions))
+
+
+class DglSampler:
+    """DGL's `sample_neighbors` over our arrays.
+
+    The blocks of its `NeighborSampler` do not repeat on several threads.
+    """
+
+    capturable = False  # DGL sizes its output on the host
+
+    def __init__(self, adjacency: Adjacency, rank: int = 0, device: torch.device | None = None) -> None:
+        """Samples on `device`. A GPU reads an `adjacency` that is in host memory through a pinned copy (UVA)."""
+        self._dgl, self._adjacency, self._rank = import_dgl(), adjacency, rank
+        self._device = device or adjacency.indices.device
+        pinned = self._device.type == "cuda" and adjacency.indices.is_cpu
+        indices = adjacency.indices.clone() if pinned else adjacency.indices  # a mapped file cannot be pinned
+        csc = "csc", (adjacency.indptr.int(), indices, indices.new_empty(0))
+        self._graph = self._dgl.graph(csc, num_nodes=adjacency.num_nodes, idtype=torch.int32).formats("csc")
+        if pinned:
+            self._graph.pin_memory_()
+        self._degrees = adjacency.degrees().to(self._device)
+
+    def __call__(self, nodes: Tensor, fanout: int, key: Tensor) -> Block:
+        nodes, has_edata = nodes.to(self._device), bool(self._adjacency.edata)
+        block = Block(nodes.new_zeros(len(nodes), fanout), self._degrees[nodes].clamp(max=fanout))
+        positions = torch.zeros_like(block.index)
+        if len(nodes) and len(self._adjacency.indices):
+            self._dgl.seed(random_key(int(key), self._rank) % 2**31)
+            sampled = self._dgl.sampling.sample_neighbors(
+                self._graph, nodes.int(), fanout, copy_ndata=False, copy_edata=has_edata
+            )
+            # The edges come node by node, in the order asked, and an edge's id is its position in our arrays.
+            block.index.masked_scatter_(mask := block.mask(), sampled.edges(order="eid")[0].long())
+            if has_edata:
+                positions.masked_scatter_(mask, sampled.edata[self._dgl.EID].long())
+        return replace(block, edata=self._adjacency.edata_at(positions))
+
+
+class SamplerChoice(NamedTuple):
+    """The sampler that a run uses, "dgl" or "keyed", and the reason, for its log."""
+
+    name: str
+    reason: str
+
+    def new_sampler(self, adjacency: Adjacency, worker: Worker, home: torch.device) -> Sampler:
+        """Builds the sampler, with the edges on `home` if it can use them there."""
+        if self.name == "keyed":
+            return KeyedSampler(adjacency.to(home))
+        if dgl_obstacle(worker.device):
+            return DglSampler(adjacency, worker.group.rank, HOST)
+        return DglSampler(adjacency.to(home), worker.group.rank, worker.device)
+
+
+def choose_sampler(wanted: str, device: torch.device, num_edges: int = 0, partitioned: bool = False) -> SamplerChoice:
+    """Resolves --sampler. auto takes DGL's wherever it can sample on `device`."""
+    if wanted == "keyed":
+        return SamplerChoice("keyed", "--sampler asks for it")
+    if partitioned:
+        obstacle: str | None = "the store is partitioned"
+    elif num_edges > MAX_DGL_EDGES:
+        obstacle = f"the graph has more than {MAX_DGL_EDGES:,} edges"
+    else:
+        obstacle = dgl_obstacle(device if wanted == "auto" else HOST)
+    if obstacle is None:
+        return SamplerChoice("dgl", "--sampler asks for it" if wanted == "dgl" else f"DGL can sample on {device.type}")
+    if wanted == "dgl":
+        raise InputError(f"--sampler dgl cannot run: {obstacle}. Use --sampler keyed, or see `sagepipe doctor`.")
+    return SamplerChoice("keyed", obstacle)
+
+
+@functools.cache
+def dgl_obstacle(device: torch.device) -> str | None:
+    """Tries DGL's sampler on `device`. Returns None if it works, and otherwise why it does not."""
+    try:
+        dgl = import_dgl()
+    except (ImportError, OSError, RuntimeError) as error:
+        return f"DGL cannot be imported ({str(error).splitlines()[0]})"
+    try:
+        graph = dgl.graph(([0], [1])).to(device)
+        dgl.sampling.sample_neighbors(graph, torch.tensor([1], device=device), 1)
+    except dgl.DGLError:
+        return f"this build of DGL {dgl.__version__} cannot sample on {device.type}"
+    return None

@@ -1,0 +1,184 @@
+"""One worker's resources in a job, which nodes it owns, and where it keeps them: on its GPU or in host memory."""
+
+import contextlib
+import re
+import socket
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from partitioning.formats.graph import EdgeSet, Graph, NodeSet
+from partitioning.formats.manifest import Encoding
+from partitioning.io import InputError, SagepipeError, log, track
+from partitioning.io.machine import machine_memory
+from pipeline.runtime.device import choose_device
+from pipeline.runtime.process_group import ProcessGroup
+from pipeline.settings import STORES, WorkerSettings, resolve
+from pipeline.sizing import fits_one_machine, whole_graph_bytes
+from pipeline.stores.adjacency import Adjacency, View, load_adjacency
+from pipeline.stores.cache import Cache, as_tensor
+
+_FLOAT16_MAX = 65504.0
+HOST = torch.device("cpu")
+_FRACTION_FOR_GRAPH = 0.7  # of a GPU's free memory; the rest is for a batch, or for the chunks of a layer
+
+
+class Encoder(Protocol):
+    """Turns the stored columns of nodes into a model's input rows. `pipeline.nn.encoder` implements it."""
+
+    @property
+    def encoding(self) -> Encoding: ...
+
+    @property
+    def cache_key(self) -> list[object]:
+        """A JSON value that differs between any two encoders that could give different rows."""
+
+    def encode_shard(self, node_set: NodeSet, shard: int, adjacency: Adjacency) -> Iterator[Tensor]:
+        """Yields the float32 rows of a shard's nodes, a few at a time. Degree features come from `adjacency`."""
+
+
+class PartitionBook:
+    """Maps the nodes of one type to the workers that own them, as DistDGL's does, and calls those workers.
+
+    `spans` has each worker's range of nodes, which may be empty.
+    """
+
+    def __init__(self, spans: list[range], group: ProcessGroup) -> None:
+        self.group, self.spans, self.own_span = group, spans, spans[group.rank]
+        self._ends = torch.tensor([span.stop for span in spans])
+
+    def owners(self, nodes: Tensor) -> Tensor:
+        """Returns the rank of the worker that owns each node."""
+        return torch.bucketize(nodes.contiguous(), self._ends.to(nodes.device), right=True)
+
+    def request(self, owners: Tensor, arguments: list[Tensor], serve: Callable[..., list[Tensor]]) -> list[Tensor]:
+        """Sends row i of each of `arguments` to worker `owners[i]`, and returns the replies in the same order.
+
+        A collective. Each worker calls `serve` on the rows that it receives, and must return a row for each of them.
+        """
+        group = self.group
+        order = torch.argsort(owners, stable=True)
+        send = torch.bincount(owners, minlength=group.size).cpu()
+        receive = group.all_to_all(send, [1] * group.size, [1] * group.size).tolist()
+        received = [group.all_to_all(rows[order], send.tolist(), receive) for rows in arguments]
+        replies = [group.all_to_all(rows, receive, send.tolist()) for rows in serve(*received)]
+        inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+        return [rows.index_select(0, inverse.to(rows.device)) for rows in replies]
+
+    def fetch(self, table: Tensor, nodes: Tensor) -> Tensor:
+        """Returns the rows of any `nodes`, given that each worker's `table` has those of its own. A collective."""
+
+        def serve(wanted: Tensor) -> list[Tensor]:
+            return [table.index_select(0, (wanted - self.own_span.start).to(table.device)).to(nodes.device)]
+
+        return (serve(nodes) if self.group.size == 1 else self.request(self.owners(nodes), [nodes.int()], serve))[0]
+
+
+class Worker:
+    """One process of a data-parallel job: its process group, device, cache, memory and shards of the graph."""
+
+    def __init__(self, graph: Graph, settings: WorkerSettings, dim: int, in_feats: int | None = None) -> None:
+        """A collective. The widths of the model's layers and input decide whether --store auto replicates."""
+        self.graph, self.settings, self.group, host = graph, settings, ProcessGroup(), socket.gethostname()
+        self.device, self.cache = choose_device(settings.device), Cache(settings)
+        machine = machine_memory() if settings.memory_gb is None else int(settings.memory_gb * 1e9)
+        self.memory = machine // self.group.all_gather_object(host).count(host)  # its part of the machine's, in bytes
+        self.books = {
+            name: PartitionBook([nodes.span(self.own_shards(nodes, r)) for r in range(self.group.size)], self.group)
+            for name, nodes in graph.node_sets.items()
+        }
+        smallest = min(self.group.all_gather_int(machine))
+        self.store_name = self._choose_store(dim, in_feats or graph.nodes.num_features, smallest)
+        self.partitioned: bool = resolve(STORES, self.store_name).partitioned
+
+    def own_shards(self, node_set: NodeSet, rank: int | None = None) -> range:
+        """Returns the shards that this worker, or that of `rank`, owns.
+
+        With more workers than shards, some own none.
+        """
+        rank, shards = self.group.rank if rank is None else rank, len(node_set.shards)
+        return range(shards * rank // self.group.size, shards * (rank + 1) // self.group.size)
+
+    def load_adjacency(self, edge_set: EdgeSet, view: View) -> Adjacency:
+        """Returns the in-edges of the nodes that it holds: its own if the store is partitioned, and otherwise all."""
+        return load_adjacency(edge_set, self._held_shards(edge_set.dst), view, self.cache)
+
+    def load_features(
+        self, node_set: NodeSet, encoder: Encoder, view: View, adjacency: Adjacency, dtype: torch.dtype
+    ) -> Tensor:
+        """Returns the encoded features of the nodes that it holds, memory-mapped from the cache.
+
+        `adjacency` has their in-edges in `view`.
+        """
+        shards, width = self._held_shards(node_set), encoder.encoding.width(node_set.num_features)
+
+        def build() -> Iterator[dict[str, np.ndarray]]:
+            yield {"rows": torch.empty(0, width, dtype=dtype).numpy()}
+            for shard in track(shards, "load features", len(shards)):
+                for rows in encoder.encode_shard(node_set, shard, adjacency):
+                    yield {
+                        "rows": (rows.clamp_(-_FLOAT16_MAX, _FLOAT16_MAX) if dtype == torch.float16 else rows)
+                        .to(dtype)
+                        .numpy()
+                    }
+
+        span, by_view = node_set.span(shards), encoder.encoding.degrees and view.cache_key  # only degrees depend on it
+        cache_key = [node_set.type, node_set.fingerprint, span.start, span.stop, encoder.cache_key, str(dtype), by_view]
+        return self.cache.get(cache_key, len(span) * width * dtype.itemsize, build)["rows"]
+
+    def all_gather_column(self, node_set: NodeSet, column: str) -> Tensor:
+        """Returns a numeric column for all nodes, of which each worker reads its own. A collective."""
+        values = node_set.read_column(column, self.own_shards(node_set)).to_numpy()
+        return self.group.all_gather(as_tensor(values.view(np.int64) if values.dtype == np.uint64 else values))
+
+    def place(self, what: str, size: int) -> torch.device:
+        """Returns where `size` more bytes should live: on the device or on the `HOST`. A collective; all agree."""
+        placement, free = self.settings.placement, free_memory(self.device)
+        if placement != "auto":
+            return self.device if placement == "device" else HOST
+        if all(self.group.all_gather_object(size <= _FRACTION_FOR_GRAPH * free)):
+            return self.device
+        log.info("The %s (%.1f GB) stay in host memory: the GPU has %.1f GB free.", what, size / 1e9, free / 1e9)
+        return HOST
+
+    @contextlib.contextmanager
+    def explaining_out_of_memory(self, advice: str) -> Iterator[None]:
+        """Turns running out of GPU or host memory into an error that says what to change. `advice` names the flags."""
+        try:
+            yield
+        except torch.cuda.OutOfMemoryError as error:
+            nodes, edges = self.graph.nodes, self.graph.edges
+            first = "Use --placement host, or" if self.settings.placement != "host" else "Please"
+            raise SagepipeError(
+                f"The GPU ran out of memory. The graph's edges take {edges.bytes_per_edge * edges.num_edges / 1e9:.2f} "
+                f"GB and its features {4 * nodes.num_nodes * nodes.num_features / 1e9:.2f} GB in float32. {first} "
+                f"{advice}. torch said: {str(error).split(' If reserved')[0]}"
+            ) from None
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and not re.search("can't allocate memory|std::bad_alloc", str(error)):
+                raise
+            raise InputError(f"This machine has too little memory for these settings. Please {advice}.") from error
+
+    def _held_shards(self, node_set: NodeSet) -> range:
+        return self.own_shards(node_set) if self.partitioned else node_set.shards
+
+    def _choose_store(self, dim: int, in_feats: int, memory: int) -> str:
+        if self.settings.store != "auto":
+            return self.settings.store
+        if fits_one_machine(self.graph, dim, in_feats, memory):
+            return "replicated"
+        size, several = whole_graph_bytes(self.graph, dim, in_feats), self.group.size > 1
+        outcome = "so each worker holds only its parts" if several else "so it works from disk. More would be faster"
+        log.info("The graph and its layers take %.1f GB and a machine has %.1f, %s.", size / 1e9, memory / 1e9, outcome)
+        return "partitioned" if several else "replicated"
+
+
+def free_memory(device: torch.device) -> float:
+    """Returns the bytes that are free on a GPU. For the CPU it is infinite, since tables there may live on disk."""
+    if device.type != "cuda":
+        return torch.inf
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]

@@ -1,0 +1,134 @@
+"""Data-parallel AdamW: from each worker's loss to new weights that are the same on all, and its learning rate."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from partitioning.io import log
+from pipeline.nn.model import Model
+from pipeline.runtime.device import autocast
+from pipeline.runtime.process_group import ProcessGroup
+from pipeline.settings import TrainSettings
+
+WARMUP_STEPS = 20  # of a scaled rate
+_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A run's global batch size and learning rate."""
+
+    batch_size: int
+    learning_rate: float
+    warmup_steps: int = 0  # over which the rate rises linearly to `learning_rate`
+
+
+def plan_schedule(settings: TrainSettings, default_rate: float, workers: int, num_seeds: int) -> Schedule:
+    """Returns the schedule. With --batch-size-per-worker, the batch grows with `workers`, and the rate with its root.
+
+    Square-root scaling is the rule for Adam, whose steps do not shrink as the gradient's noise does. A batch stops
+    growing once it holds all seeds, and so does the rate.
+    """
+    rate, each = settings.learning_rate or default_rate, settings.batch_size_per_worker
+    if not each:
+        return Schedule(settings.batch_size, rate, settings.warmup_steps or 0)
+    batch_size = min(each * workers, max(num_seeds, each))
+    warmup = WARMUP_STEPS * (batch_size > each) if settings.warmup_steps is None else settings.warmup_steps
+    schedule = Schedule(batch_size, rate * math.sqrt(batch_size / each), warmup)
+    log.info("A batch is %d seeds, at a rate of %.3g after %d steps of warm-up.", *vars(schedule).values())
+    return schedule
+
+
+class DataParallelOptimizer:
+    """Does the work of `DistributedDataParallel` and `AdamW` together.
+
+    All parameters are views of one flat vector, `weights`. So a step has one all-reduce and one fused update.
+    """
+
+    def __init__(
+        self, model: Model, schedule: Schedule, weight_decay: float, group: ProcessGroup, bfloat16: bool = False
+    ) -> None:
+        """With `bfloat16`, the forward and backward passes run in mixed precision."""
+        self.model, self.schedule, self.group = model, schedule, group
+        self._parameters = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
+        self.weights = nn.utils.parameters_to_vector(self._parameters.values()).detach()
+        nn.utils.vector_to_parameters(self.weights, self._parameters.values())
+        self._bucket = self.weights.new_zeros(len(self.weights) + 1)  # what is all-reduced: the gradient, then the loss
+        self.weights.grad = self._bucket[:-1]
+        self.loss_sum = self.weights.new_zeros((), dtype=torch.float64)  # since it was last set to zero
+        self._decay, self._bfloat16 = weight_decay, bfloat16
+        self._moments = {name: torch.zeros_like(self.weights) for name in ("exp_avg", "exp_avg_sq")}
+        self._steps = self.weights.new_zeros(())
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Returns the tensors that a step changes, themselves and not copies."""
+        buffers = {f"buffer.{name}": tensor for name, tensor in self.model.named_buffers()}
+        return {"weights": self.weights, "loss_sum": self.loss_sum, "step": self._steps, **self._moments, **buffers}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        for name, tensor in self.state_dict().items():
+            tensor.copy_(state[name])
+
+    def snapshot(self) -> Tensor:
+        """Returns a flat copy of the model's weights and buffers, such as BatchNorm's statistics."""
+        return torch.cat([self.weights, *(tensor.flatten().float() for tensor in self.model.buffers())])
+
+    def load_snapshot(self, snapshot: Tensor) -> None:
+        tensors = [self.weights, *self.model.buffers()]
+        for tensor, values in zip(tensors, snapshot.split([tensor.numel() for tensor in tensors]), strict=True):
+            tensor.copy_(values.view_as(tensor))
+
+    def broadcast_buffers(self) -> None:
+        """Gives every worker the first one's buffers, as `DistributedDataParallel` does. A collective."""
+        for tensor in self.model.buffers():
+            self.group.broadcast(tensor, 0)
+
+    def step(self, loss: Callable[[], Tensor]) -> None:
+        """Takes one step down the sum of all workers' `loss()`, which must run the model. A collective."""
+        value, gradients = (self._forward_backward_in_bfloat16 if self._bfloat16 else self._forward_backward)(loss)
+        torch.cat([part.detach().flatten() for part in (*gradients, value)], out=self._bucket)
+        self.group.all_reduce(self._bucket)
+        self.update()
+
+    def _forward_backward(self, loss: Callable[[], Tensor]) -> tuple[Tensor, tuple[Tensor, ...]]:
+        value, parameters = loss(), list(self._parameters.values())
+        return value, torch.autograd.grad(value, parameters, allow_unused=True, materialize_grads=True)
+
+    def _forward_backward_in_bfloat16(self, loss: Callable[[], Tensor]) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """Casts the flat weights once. Autocast alone would cast each parameter, and each gradient back."""
+        cast = self.weights.bfloat16().requires_grad_()
+        parts = cast.split([tensor.numel() for tensor in self._parameters.values()])
+        swapped = {
+            f"model.{name}": part.view_as(tensor)
+            for (name, tensor), part in zip(self._parameters.items(), parts, strict=True)
+        }
+        with autocast(cast.device, True):
+            value = torch.func.functional_call(_Caller(self.model), swapped, (loss,))
+        return value, (torch.autograd.grad(value, cast)[0].float(),)
+
+    def update(self) -> None:
+        """Applies AdamW to `weights.grad`."""
+        rate: float | Tensor = self.schedule.learning_rate
+        if warmup := self.schedule.warmup_steps:
+            rate = (self._steps + 1).clamp_(max=warmup).mul_(rate / warmup)  # on the device, so that it is captured
+        # The function and not the class, which imports torch's compiler: two seconds and 140 MB in every worker.
+        weights, gradient, (mean, squares) = self.weights, self._bucket[:-1], self._moments.values()
+        options: Any = {"lr": rate, "weight_decay": self._decay, "capturable": weights.is_cuda, "fused": True}
+        adamw([weights], [gradient], [mean], [squares], [], [self._steps], **options, **_ADAM)
+        self.loss_sum += self._bucket[-1]
+
+
+class _Caller(nn.Module):
+    """Runs any function as its `forward`, because `functional_call` swaps parameters only while a `forward` runs."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[[], Tensor]) -> Tensor:
+        return function()

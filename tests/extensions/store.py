@@ -1,0 +1,11 @@
+"""A new store, which tests/test_extending.py copies to pipeline/stores/."""
+
+from pipeline.stores.replicated import ReplicatedStore
+
+
+class InterleavedStore(ReplicatedStore):
+    """Deals the seeds out to the workers in turn."""
+
+    def local_seeds(self, seeds):
+        group = self.books[seeds.node_type].group
+        return seeds[group.rank :: group.size]

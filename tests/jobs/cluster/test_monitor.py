@@ -1,0 +1,70 @@
+"""What the driver makes of its workers' messages. test_launcher.py has real workers send them."""
+
+import errno
+import logging
+import pickle
+
+import pytest
+
+import sagepipe
+from jobs.cluster import monitor as watching
+from jobs.cluster.bootstrap import error_lines
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(watching, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    return now
+
+
+def started(verbose=False):
+    watch = watching.WorkerMonitor(100, verbose)
+    watch.take([("started", rank, (f"host{rank}", "", "")) for rank in range(3)])
+    return watch
+
+
+def error(rank, value):
+    return "error", rank, (f"{type(value).__name__}: {value}", pickle.dumps(value))
+
+
+@pytest.mark.parametrize("verbose", [False, True])
+def test_the_first_worker_speaks_for_all_but_every_warning_is_shown(said, verbose):
+    lines = [(0, logging.INFO, "a"), (1, logging.INFO, "a"), (2, logging.WARNING, "b"), (0, logging.WARNING, "b")]
+    started(verbose).take([("log", rank, (level, text, {})) for rank, level, text in lines])
+    quiet = ["a", "b (worker 2 on host2)"]
+    assert said.messages == (["a", "a (worker 1 on host1)", quiet[1], "b"] if verbose else quiet)
+
+
+@pytest.mark.parametrize("lasting", [sagepipe.InputError("bad"), OSError(errno.ENOSPC, "full"), PermissionError()])
+def test_a_fault_that_would_repeat_is_raised_as_itself(lasting):
+    with pytest.raises(type(lasting)):
+        started().take([error(1, RuntimeError("no news")), error(2, lasting)])
+
+
+def test_the_cause_is_a_death_or_else_the_first_error(tmp_path):
+    (tmp_path / "worker.err").write_text("loading\nwhat():  NCCL watchdog: ncclRemoteError\n  frame 1\n")
+    watch = started()
+    assert "Ray said: no port" in watch.why_lost("no port", {}, str)
+    watch.take([error(2, RuntimeError("NCCL error\nLast error: no route")), error(0, RuntimeError("closed by peer"))])
+    assert watch.why_lost("", {}, str).endswith("worker 2 on host2: RuntimeError: NCCL error\nLast error: no route")
+    lost = watch.why_lost("", {1: "The actor died"}, lambda worker: error_lines(f"{tmp_path}/*"))
+    assert lost.endswith("worker 1 on host1 died. Its log ends with:\nwhat():  NCCL watchdog: ncclRemoteError")
+    assert "short of memory" in watch.why_lost("", {1: "killed due to the node running low on memory"}, str)
+
+
+def test_one_slow_worker_may_take_hours_and_a_stuck_one_is_named_first(clock):
+    watch = started()
+
+    def beat(work):
+        clock[0] += 10
+        watch.take(
+            [("beat", 0, (0, ["all_reduce"])), ("beat", 1, (work, ["read", "load"])), ("beat", 2, (0, ["all_reduce"]))]
+        )
+        return watch.stall()
+
+    assert not any(beat(work) for work in range(1000))
+    assert not any(beat(999) for _ in range(9))
+    assert beat(999).endswith("worker 1 on host1 is in read < load; worker 0 on host0, like 1 more, is in all_reduce.")
+    clock[0] += 60
+    assert "does not answer" in watch.stall()
