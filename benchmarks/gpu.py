@@ -55,7 +55,7 @@ def check_kernels(graph: Generated, full_scale: bool) -> Iterator[Row]:
     ]
     yield "gather and reduce, error", gap(*sums), 1e-5
     rows, weights = graph.features[:, :67].contiguous(), torch.rand(len(adjacency.indices), device=device)
-    for name, given in {"sum": (None, False), "weighted sum": (weights, False), "maximum": (None, True)}.items():
+    for name, given in {"sum": (None, "sum"), "weighted sum": (weights, "sum"), "maximum": (None, "max")}.items():
         outs = [torch.zeros_like(rows) for _ in range(2)]
         for each, out in zip((fast, plain), outs, strict=True):
             edges = EdgeCursor(adjacency.indptr[:-1].clone(), adjacency.indptr, adjacency.indices, given[0])

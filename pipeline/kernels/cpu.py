@@ -1,67 +1,71 @@
-"""The kernels of `plain`, compiled by numba for the CPU. They run on as many threads as torch does."""
+"""The kernels of `plain`, compiled by numba for the CPU. They run on as many threads as torch does.
+
+Each compiled function takes a range of rows and releases the GIL. Our own threads take such ranges in turn and sleep
+when there are none, so a core that another process is using holds nothing up.
+"""
 
 import functools
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numba
 import numpy as np
 import torch
-from llvmlite import ir
-from numba import prange, types
-from numba.extending import intrinsic
 from torch import Tensor
 
 from partitioning.formats.id_hashes import GOLDEN, MIX_1, MIX_2
 from pipeline.kernels import plain
 from pipeline.kernels.plain import EdgeCursor
+from pipeline.kernels.simd import add_scaled, lanes_for, load, maximum, prefetch, store, zeros
 
 mix, coefficients, normalize = plain.mix, plain.coefficients, plain.normalize  # these gain from fusing only on a GPU
 
 _LINE = 64  # bytes in a cache line
-_NODES_PER_TASK = 64
-# Sources are swept in blocks that stay in the last-level cache, if a node has enough edges into each to pay for it.
+_VALUES_PER_RANGE = 1 << 19  # the least work that is worth waking a thread for
+_RANGES_PER_THREAD = 8
+# Sources are taken in blocks that stay in the last-level cache, if a node has enough edges into each to pay for it.
 _BLOCK_BYTES = 6 << 20
 _EDGES_PER_VISIT = 6
 # A hub's sum goes through partial sums. Else its terms would become small beside it, and be rounded all one way.
 _HUB_DEGREE = 1024
 
-_kernel = numba.njit(cache=True, parallel=True, nogil=True, fastmath={"contract"}, error_model="numpy")
-_inline = numba.njit(inline="always")
+_kernel = numba.njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
 
 
-@intrinsic
-def _value(_context: Any, stored: Any) -> Any:
-    """Converts a table's entry to float32. numba has no float16, so such entries come as their 16 bits."""
-
-    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        if stored == types.float32:
-            return arguments[0]
-        return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), ir.FloatType())
-
-    return types.float32(stored), generate
+@functools.cache
+def _pool(_process: int, threads: int) -> ThreadPoolExecutor:
+    """Returns this process's helper threads. A forked process has none of its parent's."""
+    return ThreadPoolExecutor(threads)
 
 
-@intrinsic
-def _prefetch(_context: Any, address: Any) -> Any:
-    """Asks the CPU to start loading the cache line at an address."""
+def _run(kernel: Callable[..., None], count: int, values: int, *arguments: Any) -> None:
+    """Calls `kernel(start, stop, *arguments)` on ranges that cover `count` rows. `values` measures all their work."""
+    threads = torch.get_num_threads()
+    ranges = max(min(values // _VALUES_PER_RANGE, _RANGES_PER_THREAD * threads), 1)
+    numbers = iter(range(ranges))
 
-    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
-        pointer, int32 = ir.IntType(8).as_pointer(), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [pointer, int32, int32, int32])
-        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
-        builder.call(function, [builder.inttoptr(arguments[0], pointer), int32(0), int32(3), int32(1)])
+    def work() -> None:
+        for number in numbers:
+            kernel(count * number // ranges, count * (number + 1) // ranges, *arguments)
 
-    return types.void(types.int64), generate
-
-
-@_inline
-def _prefetch_row(table: Any, row: Any) -> None:
-    start = np.int64(table.ctypes.data) + row * table.strides[0]
-    for offset in range(0, table.strides[0], _LINE):
-        _prefetch(start + offset)
+    helpers = [_pool(os.getpid(), threads - 1).submit(work) for _ in range(min(threads, ranges) - 1)]
+    try:
+        work()
+    finally:
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
 
 
-@_inline
+def _array(tensor: Tensor) -> np.ndarray:
+    """Returns a tensor as the contiguous NumPy array that a kernel takes, with float16 as uint16."""
+    array = tensor.detach().contiguous().numpy()
+    return array.view(np.uint16) if tensor.dtype == torch.float16 else array
+
+
+@numba.njit(inline="always")
 def _mix(x: Any) -> Any:
     x = x + np.uint64(GOLDEN)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(MIX_1)
@@ -69,25 +73,9 @@ def _mix(x: Any) -> Any:
     return x ^ (x >> np.uint64(31))
 
 
-def _threads() -> int:
-    """Gives numba as many threads as torch has, and returns their number."""
-    wanted = torch.get_num_threads()
-    threads: int = min(wanted, numba.config.NUMBA_NUM_THREADS)
-    numba.set_num_threads(threads)
-    if torch.get_num_threads() != wanted:  # the two share OpenMP, and numba's start resets it
-        torch.set_num_threads(wanted)
-    return threads
-
-
-def _array(tensor: Tensor) -> np.ndarray:
-    """Returns a tensor as the contiguous NumPy array that a kernel takes, with float16 as int16."""
-    return (tensor.view(torch.int16) if tensor.dtype == torch.float16 else tensor).contiguous().numpy()
-
-
 def pick(nodes: Tensor, degrees: Tensor, fanout: int, key: Tensor) -> Tensor:
     picks = torch.empty(len(nodes), fanout, dtype=torch.int64)
-    _threads()
-    _pick(picks.numpy(), _array(nodes), _array(degrees), int(key))
+    _run(_pick, len(nodes), picks.numel() * fanout, picks.numpy(), _array(nodes), _array(degrees), int(key))
     return picks
 
 
@@ -95,118 +83,141 @@ sample = functools.partial(plain.sample, pick=pick)
 
 
 @_kernel
-def _pick(picks: Any, nodes: Any, degrees: Any, key: int) -> None:
+def _pick(start: int, stop: int, picks: Any, nodes: Any, degrees: Any, key: int) -> None:
     fanout = picks.shape[1]
-    for i in prange(len(nodes)):
+    for i in range(start, stop):
         stream = _mix(np.uint64(nodes[i] ^ key))
         for draw in range(fanout):
-            place = draw
+            position = draw
             if degrees[i] > fanout:
                 last = degrees[i] - fanout + draw
-                place = (np.int64(_mix(stream + np.uint64(draw)) >> np.uint64(32)) * (last + 1)) >> 32
+                position = (np.int64(_mix(stream + np.uint64(draw)) >> np.uint64(32)) * (last + 1)) >> 32
                 taken = False
                 for earlier in range(draw):
-                    taken |= picks[i, earlier] == place
-                place = last if taken else place
-            picks[i, draw] = place
+                    taken |= picks[i, earlier] == position
+                position = last if taken else position
+            picks[i, draw] = position
 
 
 def sum_rows(table: Tensor, index: Tensor, coefficients: Tensor) -> Tensor:
-    out = torch.empty(len(index), table.shape[1])
-    _sum_rows(out.numpy(), _array(table), _array(index), _array(coefficients), _threads())
+    out, width = torch.empty(len(index), table.shape[1]), table.shape[1]
+    arrays = out.numpy(), _array(table), _array(index), _array(coefficients)
+    _run(_sum_rows(min(lanes_for(width), 64)), len(index), index.numel() * width, *arrays)
     return out
 
 
+@functools.cache
+def _sum_rows(lanes: int) -> Callable[..., None]:
+    """Compiles the kernel for vectors of `lanes` values. A row's last vector overlaps the one before it."""
+
+    @_kernel
+    def sum_rows(start: int, stop: int, out: Any, table: Any, index: Any, factors: Any) -> None:
+        width, fanout, line = out.shape[1], index.shape[1], _LINE // table.itemsize
+        ahead = 1 + 8 // fanout  # the node whose rows are fetched from memory while this one's are added
+        for i in range(start, stop):
+            later = min(i + ahead, stop - 1)
+            for tile in range(0, width, lanes):
+                column, total = min(tile, width - lanes), zeros(lanes)
+                for j in range(fanout):
+                    if factors[later, j] != 0:
+                        for offset in range(0, lanes, line):
+                            prefetch(table, index[later, j], min(tile + offset, width - 1))
+                    if factors[i, j] != 0:
+                        total = add_scaled(total, factors[i, j], load(table, index[i, j], column, total))
+                store(out, i, column, total, 0)
+
+    return sum_rows
+
+
+def max_rows(table: Tensor, index: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    largest = torch.zeros(len(index), table.shape[1])
+    argmax = torch.zeros(largest.shape, dtype=torch.int32)
+    arrays = largest.numpy(), argmax.numpy(), _array(table), _array(index), _array(counts)
+    _run(_max_rows, len(index), index.numel() * table.shape[1], *arrays)
+    return largest, argmax
+
+
 @_kernel
-def _sum_rows(out: Any, table: Any, index: Any, coefficients: Any, threads: int) -> None:
-    count, fanout = index.shape
-    rows, factors, ahead = index.reshape(-1), coefficients.reshape(-1), 4
-    for thread in prange(threads):
-        for i in range(count * thread // threads, count * (thread + 1) // threads):
-            total = out[i]
-            total[:] = 0
-            for place in range(i * fanout, (i + 1) * fanout):
-                if place + ahead < len(rows) and factors[place + ahead] != 0:
-                    _prefetch_row(table, rows[place + ahead])
-                coefficient = factors[place]
-                if coefficient != 0:
-                    row = table[rows[place]]
-                    for column in range(len(total)):
-                        total[column] += coefficient * _value(row[column])
+def _max_rows(start: int, stop: int, largest: Any, argmax: Any, table: Any, index: Any, counts: Any) -> None:
+    for i in range(start, stop):
+        best, whose = largest[i], argmax[i]
+        for j in range(counts[i]):
+            for offset in range(0, len(best), _LINE // 4):
+                prefetch(table, index[i, j + 1] if j + 1 < counts[i] else index[min(i + 1, stop - 1), 0], offset)
+            row, source = table[index[i, j]], np.int32(index[i, j])
+            for column in range(len(best)):
+                wins = (j == 0) | (row[column] > best[column])
+                best[column] = row[column] if wins else best[column]
+                whose[column] = source if wins else whose[column]
 
 
-def accumulate(out: Tensor, table: Tensor, first: int, edges: EdgeCursor, largest: bool) -> None:
-    cursor, indptr, indices, edge_weights = edges
+def accumulate(out: Tensor, table: Tensor, first: int, edges: EdgeCursor, reduction: plain.Reduction) -> None:
     if not len(out) or not len(table):
         return
-    degree = int(indptr[-1] - indptr[0]) / len(out)
-    blocks = -(-table.nbytes // _BLOCK_BYTES)
-    step = -(-len(table) // blocks) if degree >= _EDGES_PER_VISIT * blocks else len(table)
-    arrays = _array(indptr), _array(indices), np.empty(0, np.float32) if edge_weights is None else _array(edge_weights)
+    width, num_edges, rounded = out.shape[1], int(edges.indptr[-1] - edges.indptr[0]), reduction == "rounded sum"
+    blocks = -(-table.nbytes // (1 + rounded) // _BLOCK_BYTES)
+    step = -(-len(table) // blocks) if num_edges >= _EDGES_PER_VISIT * blocks * len(out) else len(table)
+    nothing = np.empty(0, np.float32)
+    lists = *map(_array, edges[:3]), nothing if edges.edge_weights is None else _array(edges.edge_weights)
+    kernel, work = _accumulate(lanes_for(width), reduction == "max"), num_edges * width * step // len(table)
     for start in range(0, len(table), step):
-        block = _array(table[start : start + step])
-        _accumulate(out.numpy(), block, first + start, cursor.numpy(), *arrays, largest, _threads())
+        rows = table[start : start + step]
+        rows, scales = _to_int16(rows) if rounded else (rows, torch.empty(0))
+        _run(kernel, len(out), work, out.numpy(), _array(rows), _array(scales), first + start, lists)
+
+
+def _to_int16(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns int16 rows, and a scale for each. A scale for each column would let one outlier blur all other rows."""
+    rounded, scales = torch.empty(rows.shape, dtype=torch.int16), torch.empty(len(rows))
+    _run(_round_rows, len(rows), 4 * rows.numel(), rounded.numpy(), scales.numpy(), _array(rows))
+    return rounded, scales
 
 
 @_kernel
-def _accumulate(
-    out: Any, table: Any, first: int, cursor: Any, indptr: Any, indices: Any, factors: Any, largest: bool, threads: int
-) -> None:
-    limit = first + len(table)
-    for thread in prange(threads):
-        partial = np.empty(out.shape[1], np.float32)
-        for start in range(thread * _NODES_PER_TASK, len(out), threads * _NODES_PER_TASK):
-            for i in range(start, min(start + _NODES_PER_TASK, len(out))):
-                if i + 2 < len(out):
-                    _prefetch(np.int64(indices.ctypes.data) + 4 * cursor[i + 2])
-                    _prefetch(np.int64(indices.ctypes.data) + 4 * cursor[i + 2] + _LINE)
-                    _prefetch_row(out, i + 1)
-                begin = end = cursor[i]
-                while end < indptr[i + 1] and indices[end] < limit:
-                    end += 1
-                cursor[i] = end
-                total = out[i]
-                if largest:
-                    _fold_max(total, table, first, indices, begin, end)
-                elif indptr[i + 1] - indptr[i] <= _HUB_DEGREE:
-                    _fold_sum(total, table, first, indices, factors, begin, end)
-                else:
-                    for piece in range(begin, end, _HUB_DEGREE):
-                        partial[:] = 0
-                        _fold_sum(partial, table, first, indices, factors, piece, min(piece + _HUB_DEGREE, end))
-                        for column in range(len(total)):
-                            total[column] += partial[column]
+def _round_rows(start: int, stop: int, rounded: Any, scales: Any, rows: Any) -> None:
+    bits = rows.view(np.int32)  # the sizes of floats are ordered as their bits are, with NaN the largest
+    for i in range(start, stop):
+        largest = np.int32(0)
+        for column in range(rows.shape[1]):
+            largest = max(largest, np.int32(bits[i, column] & 0x7FFFFFFF))
+        scales[i] = max(np.int32(largest).view(np.float32) / np.float32(32767), np.float32(plain.TINY))
+        inverse = np.float32(1) / scales[i]
+        for column in range(rows.shape[1]):
+            rounded[i, column] = np.int32(np.rint(rows[i, column] * inverse))
 
 
-@_inline
-def _fold_sum(total: Any, table: Any, first: int, indices: Any, factors: Any, begin: int, end: int) -> None:
-    """Adds some edges' rows to `total`, four in each pass.
+@functools.cache
+def _accumulate(lanes: int, largest: bool) -> Callable[..., None]:
+    """Compiles the kernel. It adds a node's edges in order, so that where a block of sources ends changes no bit."""
 
-    They are added in order, so no bit depends on where a block ends.
-    """
-    wa = wb = wc = wd = np.float32(1)
-    edge = begin
-    while edge + 4 <= end:
-        a, b = table[indices[edge] - first], table[indices[edge + 1] - first]
-        c, d = table[indices[edge + 2] - first], table[indices[edge + 3] - first]
-        if len(factors):
-            wa, wb, wc, wd = factors[edge], factors[edge + 1], factors[edge + 2], factors[edge + 3]
-        for column in range(len(total)):
-            total[column] = total[column] + wa * a[column] + wb * b[column] + wc * c[column] + wd * d[column]
-        edge += 4
-    while edge < end:
-        a = table[indices[edge] - first]
-        if len(factors):
-            wa = factors[edge]
-        for column in range(len(total)):
-            total[column] = total[column] + wa * a[column]
-        edge += 1
+    @_kernel
+    def accumulate(start: int, stop: int, out: Any, table: Any, scales: Any, first: int, lists: Any) -> None:
+        cursor, indptr, indices, edge_weights = lists
+        width, limit, edge_lines = out.shape[1], first + len(table), indices.reshape(1, -1)
+        for i in range(start, stop):
+            for line in range(3):
+                prefetch(edge_lines, 0, cursor[min(i + 4, stop - 1)] + line * _LINE // 4)
+            begin = end = cursor[i]
+            while end < indptr[i + 1] and indices[end] < limit:
+                end += 1
+            cursor[i], is_hub = end, not largest and indptr[i + 1] - indptr[i] > _HUB_DEGREE
+            for offset in range(0, width, _LINE // 4):
+                prefetch(out, i + 2, offset)
+            for piece in range(begin, end, _HUB_DEGREE):
+                for tile in range(0, width, lanes):
+                    column, total = min(tile, width - lanes), zeros(lanes)
+                    total = total if is_hub else load(out, i, column, total)
+                    for edge in range(piece, min(piece + _HUB_DEGREE, end)):
+                        at = np.uint64(edge)  # unsigned, so that numba does not test for a negative index
+                        source = np.uint64(indices[at] - first)
+                        if largest:
+                            total = maximum(total, load(table, source, column, total))
+                        else:
+                            factor = edge_weights[at] if len(edge_weights) else np.float32(1)
+                            factor = factor * scales[source] if len(scales) else factor
+                            total = add_scaled(total, factor, load(table, source, column, total))
+                    if is_hub:
+                        total = add_scaled(total, np.float32(1), load(out, i, column, total))
+                    store(out, i, column, total, tile - column)
 
-
-@_inline
-def _fold_max(total: Any, table: Any, first: int, indices: Any, begin: int, end: int) -> None:
-    for edge in range(begin, end, 4):
-        a, b = table[indices[edge] - first], table[indices[min(edge + 1, end - 1)] - first]
-        c, d = table[indices[min(edge + 2, end - 1)] - first], table[indices[min(edge + 3, end - 1)] - first]
-        for column in range(len(total)):
-            total[column] = max(total[column], max(max(a[column], b[column]), max(c[column], d[column])))
+    return accumulate

@@ -190,11 +190,11 @@ def sum_rows_kernel(
     tl.store(out + i * WIDTH + columns, tl.sum(total, 0), mask=columns < WIDTH)
 
 
-def accumulate(out: Tensor, table: Tensor, first: int, edges: EdgeCursor, largest: bool) -> None:
+def accumulate(out: Tensor, table: Tensor, first: int, edges: EdgeCursor, reduction: plain.Reduction) -> None:
     ends = edges.cursor.clone()
     begins = plain.advance(ends, edges.indptr, edges.indices, first + len(table))
     nodes = (begins < ends).nonzero().flatten()
-    _fold(out, nodes, edges._replace(cursor=begins[nodes]), ends[nodes], table.contiguous(), first, largest)
+    _fold(out, nodes, edges._replace(cursor=begins[nodes]), ends[nodes], table.contiguous(), first, reduction == "max")
     edges.cursor.copy_(ends)
 
 

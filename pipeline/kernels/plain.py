@@ -4,7 +4,7 @@ Shapes: N nodes, K a fanout, W the width of a row.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,12 @@ from pipeline.runtime.hashing import below, mix
 
 TINY = torch.finfo(torch.float32).tiny
 SHORTEST = 1e-12  # a row shorter than this is divided by it, and not by its length
+_MAX = 2  # torch.embedding_bag's number for that mode
 _CHUNK_VALUES = 1 << 24
+
+
+Reduction = Literal["sum", "rounded sum", "max"]
+"""A rounded sum may first round each row to 16 bits, which halves the bytes that an edge moves. Only `cpu` does."""
 
 
 class EdgeCursor(NamedTuple):
@@ -84,10 +89,17 @@ def sum_rows(table: Tensor, index: Tensor, coefficients: Tensor) -> Tensor:
     return out
 
 
-def accumulate(out: Tensor, table: Tensor, first: int, edges: EdgeCursor, largest: bool) -> None:
+def max_rows(table: Tensor, index: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns [N, W] twice: the maximum over `table[index[i, : counts[i]]]`, or zero if that is empty, and its argmax."""
+    sources = index[torch.arange(index.shape[1], device=index.device) < counts[:, None]]
+    largest, _, _, argmax = torch.embedding_bag(table, sources, counts.cumsum(0) - counts, mode=_MAX)
+    return largest, argmax
+
+
+def accumulate(out: Tensor, table: Tensor, first: int, edges: EdgeCursor, reduction: Reduction) -> None:
     """Adds one range of source nodes into the aggregates `out`: a sparse-dense matrix product, a piece at a time.
 
-    `table` has the rows of the sources from `first` on. `out[i]` gains the weighted sum, or with `largest` the maximum,
+    `table` has the rows of the sources from `first` on. `out[i]` gains the weighted sum, or the maximum,
     over node i's edges from `cursor[i]` up to the first whose source is past the table. The cursor moves there, ready
     for the table of the next sources.
     """
@@ -100,7 +112,7 @@ def accumulate(out: Tensor, table: Tensor, first: int, edges: EdgeCursor, larges
         nodes = torch.searchsorted(ends, numbers, right=True)
         positions = numbers + (cursor - ends)[nodes]
         rows = table.index_select(0, indices[positions] - first)
-        if largest:
+        if reduction == "max":
             out.scatter_reduce_(0, nodes[:, None].expand_as(rows), rows, "amax")
         else:
             low, high = int(nodes[0]), int(nodes[-1]) + 1

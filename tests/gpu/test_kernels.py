@@ -57,7 +57,7 @@ def test_normalize_and_its_gradient(kernels, dtype, count, width, relu):
 def hubs():
     """Under segments of 4 edges, the second node's partial sums are a hub themselves."""
     graph, table, out = adjacency_of([range(5), range(90), range(4)]), torch.rand(90, 130), torch.zeros(3, 130)
-    arguments = out, table, 0, EdgeCursor(graph.indptr[:-1].clone(), graph.indptr, graph.indices), False
+    arguments = out, table, 0, EdgeCursor(graph.indptr[:-1].clone(), graph.indptr, graph.indices), "sum"
     return arguments, table.cumsum(0)[[4, 89, 3]]
 
 
@@ -99,7 +99,7 @@ def test_offsets_past_2_to_the_31(kernels, tmp_path):
         table = adopt(table, 0)
     table, graph, out = table.cuda(), adjacency_of([[rows - 1]]), torch.zeros(1, 602)
     assert torch.equal(kernels.sum_rows(table, graph.indices[None], torch.ones(1, 1)), table[-1:])
-    kernels.accumulate(out, table, 0, EdgeCursor(graph.indptr[:-1].clone(), graph.indptr, graph.indices), False)
+    kernels.accumulate(out, table, 0, EdgeCursor(graph.indptr[:-1].clone(), graph.indptr, graph.indices), "sum")
     assert torch.equal(out, table[-1:])
 
 
