@@ -20,7 +20,7 @@ CPU, GPU = {"CPU": 8}, {"CPU": 16, "GPU": 4}
 
 
 @pytest.mark.parametrize(
-    ("machines", "wanted", "device", "gang"),
+    ("machines", "wanted", "device", "group"),
     [
         ([CPU, CPU], None, "auto", WorkerGroup(2, 8, False)),
         ([CPU, GPU, GPU], None, "auto", WorkerGroup(8, 4, True)),
