@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
+import sagepipe
 from tests.graphs import ROOT, cli, communities, read_embeddings, write_tables
 
 ADDITIONS = {
@@ -41,3 +42,28 @@ def test_a_new_layer_task_and_store_train_save_load_and_embed(extended):
     np.testing.assert_allclose(
         np.linalg.norm(read_embeddings(extended / "out" / "embeddings")[1], axis=1), 1, rtol=1e-5
     )
+
+
+def test_a_new_task_gets_the_inductive_view_and_refuses_another_metric(extended):
+    nodes, edges = communities()
+    for name in ("true", "changed"):
+        sagepipe.partition(**write_tables(extended / name, nodes, edges), out=extended / name / "graph")
+        nodes["features"][nodes["split"] != "train"] = 9
+    line = (
+        "train",
+        "--objective",
+        "regression",
+        "--device",
+        "cpu",
+        "--epochs",
+        1,
+        "--no-report",
+        "--json",
+        "--inductive",
+    )
+    runs = [
+        cli(*line, "--graph", f"{name}/graph", "--out", f"{name}/model", cwd=extended) for name in ("true", "changed")
+    ]
+    assert json.loads(runs[0].stdout)["losses"] == json.loads(runs[1].stdout)["losses"]
+    refused = cli(*line, "--graph", "true/graph", "--out", "other", "--metric", "mrr", cwd=extended)
+    assert (refused.returncode, "is scored by r2" in refused.stderr) == (2, True)

@@ -28,7 +28,7 @@ class EmbedSettings(LaunchSettings, OutputSettings, WorkerSettings, LayerSetting
         check_layer_named(self.layer, folder, model)
         if self.predictions and not model.classes:
             raise InputError(
-                f"--predictions needs a model that learnt from labels, and {folder} did not. Leave it out."
+                f"--predictions needs a model that learnt from labels to classify, and {folder} did not. Leave it out."
             )
 
 

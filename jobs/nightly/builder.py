@@ -31,7 +31,7 @@ from pipeline.inference.spec import EmbedSpec, check_fit
 class EarlierNights:
     """The published nights that tonight depends on."""
 
-    baseline: Night | None  # the last before it, for the checks
+    previous: Night | None  # the last before it, for the checks
     latest: Night | None  # whose space it is to be in
     same_model: Night | None  # whose rotation is in force
     backfill: bool
@@ -55,7 +55,7 @@ class NightPlan:
 
     @property
     def night_id(self) -> str:
-        earlier = [night and night.manifest.id for night in (self.past.baseline, self.past.latest)]
+        earlier = [night and night.manifest.id for night in (self.past.previous, self.past.latest)]
         return fingerprint([self.date, self.made_from, earlier])
 
 
@@ -107,8 +107,8 @@ class NightBuilder(NightPlan):
         self.clock.lap("partition")
         embedded, alignment = self._embed(graph)
         self.clock.lap("embed")
-        tonight, baseline = Embeddings(self.staging.staged, embedded), self.past.baseline
-        comparable = baseline if baseline and baseline.manifest.space == embedded.space else None
+        tonight, previous = Embeddings(self.staging.staged, embedded), self.past.previous
+        comparable = previous if previous and previous.manifest.space == embedded.space else None
         threshold, stages = None if self.past.backfill else self.request.move_threshold, self._stages()
         measured = compare(Comparison(graph, tonight, comparable, self.past.follows, threshold), stages)
         embedded = replace(embedded, contents=embedded.contents | stages.written)
@@ -134,7 +134,7 @@ class NightBuilder(NightPlan):
         return StageRunner(self.staging.staged, self.launcher.task_runner(self._urls))
 
     def _partition(self) -> Graph:
-        """Reads tonight's tables as the model's were read, but without a split."""
+        """Reads tonight's tables as the model's were read, but without its split column."""
         out, dangling = self.staging.folder / "graph", self.request.max_dangling
         given: dict[str, Any] = {"split_column": ""} | ({} if dangling is None else {"max_dangling": dangling})
         settings = PartitionSettings(**self.model.tables.values(TableSettings) | given)

@@ -31,14 +31,14 @@ def run_night(request: NightlyRequest) -> tuple[Folder, NightManifest]:
     made_from["--move-threshold"] = request.move_threshold
     with Lease(folder, request.lock_seconds) as lease:
         root = Publisher(lease)
-        root.recover(but=date)
-        published = root.whole(date)
+        root.recover(except_date=date)
+        published = root.is_intact(date)
         if date in root.dates() and not request.overwrite:
             refuse_if_different(root.folder_of(date), root.open(date).manifest.made_from, made_from)
         if published and not request.overwrite:
             log.info("%s is already published.", root.folder_of(date))
             clear_staging(lease)
-            root.settle()
+            root.repair()
         else:
             root.refuse_foreign(date)
             past = _earlier_nights(root, date, model.fingerprint, request.date is not None, replacing=published)
@@ -46,7 +46,7 @@ def run_night(request: NightlyRequest) -> tuple[Folder, NightManifest]:
         manifest = root.open(date).manifest
         root.record(manifest)
         if request.keep:
-            root.prune(request.keep, but=date)
+            root.prune(request.keep, except_date=date)
         tidy(lease)
     return root.folder_of(date), manifest
 
@@ -57,9 +57,9 @@ def _earlier_nights(root: Publisher, date: str, model: str, date_given: bool, re
     before = [other for other in dates if other < date]
     if date in root.dates() and not replacing:
         # It is being mended. The nights before it may be links to the same damaged files, and must not stop that.
-        while before and not root.whole(before[-1]):
+        while before and not root.is_intact(before[-1]):
             dates.remove(before.pop())
-    baseline, latest = (root.open(some[-1]) if some else None for some in (before, dates))
+    previous, latest = (root.open(some[-1]) if some else None for some in (before, dates))
     if backfill := bool(dates and date < dates[-1]):
         if not date_given:
             raise InputError(
@@ -67,10 +67,10 @@ def _earlier_nights(root: Publisher, date: str, model: str, date_given: bool, re
             )
         log.warning("%s is before the latest night, %s. So it is a backfill, with no feed.", date, dates[-1])
     unchanged = latest if latest and latest.manifest.model == model else None
-    past = EarlierNights(baseline, latest, root.newest_by_model(model) if backfill else unchanged, backfill)
+    past = EarlierNights(previous, latest, root.newest_by_model(model) if backfill else unchanged, backfill)
     if not latest and date in root.dates():  # the only night is damaged, and its successor must stay in its space
         past = dataclasses.replace(past, same_model=root.newest_by_model(model))
-    for night in {night.folder.url: night for night in (baseline, None if backfill else latest) if night}.values():
+    for night in {night.folder.url: night for night in (previous, None if backfill else latest) if night}.values():
         night.inventory.check(digests=True)
     return past
 
@@ -78,11 +78,11 @@ def _earlier_nights(root: Publisher, date: str, model: str, date_given: bool, re
 def _make_and_publish(root: Publisher, plan: NightPlan) -> None:
     request, past, date = plan.request, plan.past, plan.date
     with staging_area(root.lease, plan.night_id) as staging:
-        root.settle(but=date)
+        root.repair(except_date=date)
         with Launcher(request) as launcher:
             builder = NightBuilder(**vars(plan), staging=staging, launcher=launcher)
             night, projection = builder.build()
-        checks = run_checks(night, past.baseline.manifest if past.baseline else None, request)
+        checks = run_checks(night, past.previous.manifest if past.previous else None, request)
         problems = "; ".join(f"{name}: {check['problem']}" for name, check in checks.items() if not check["passed"])
         status = "passed" if not problems else "forced" if request.force else HELD_BACK
         night = dataclasses.replace(night, checks=checks, status=status, stage_seconds=builder.clock.laps)

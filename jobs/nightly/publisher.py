@@ -23,16 +23,16 @@ class Publisher(Root):
         super().__init__(lease.out)
         self.lease = lease
 
-    def recover(self, but: str) -> None:
+    def recover(self, except_date: str) -> None:
         """Publishes a night that was cut off on its way out, and refuses to go on from one that has lost its manifest.
 
-        `but` is the date that is about to be made.
+        `except_date` is the date that is about to be made.
         """
         try:
             pointed = self.latest_date()
         except DamagedError:  # it is written anew
             pointed = None
-        if pointed and pointed not in (but, *self.dates()) and self.folder_of(pointed).files():
+        if pointed and pointed not in (except_date, *self.dates()) and self.folder_of(pointed).files():
             raise DamagedError(
                 f"The latest night, {self.folder_of(pointed)}, has lost its {MANIFEST}, so tonight cannot be checked "
                 f"against it. Restore it, or make that night again with --date {pointed}, or delete its folder."
@@ -43,7 +43,7 @@ class Publisher(Root):
                 self.refuse_foreign(night.date)
                 self.publish(staging, night)
 
-    def whole(self, date: str) -> bool:
+    def is_intact(self, date: str) -> bool:
         """Returns whether the night of `date` is published, with every file as it was written."""
         if date not in self.dates():
             return False
@@ -55,14 +55,14 @@ class Publisher(Root):
             return False
         return True
 
-    def settle(self, but: str | None = None) -> None:
+    def repair(self, except_date: str | None = None) -> None:
         """Mends what an interrupted run left.
 
-        It points at the newest night, and removes half-made ones, except that of the date `but`.
+        It points at the newest night, and removes half-made ones, but not that of `except_date`.
         """
         dates = self.dates()
         self._point_at(dates[-1] if dates else None)
-        for date in set(self.claimed_dates()) - {*dates, but}:
+        for date in set(self.claimed_dates()) - {*dates, except_date}:
             self._remove(date)
 
     def refuse_foreign(self, date: str) -> None:
@@ -88,13 +88,13 @@ class Publisher(Root):
         self.record(night)
         return self.folder / folder_of
 
-    def prune(self, keep: int, but: str) -> None:
-        """Removes all but the newest `keep` nights and that of the date `but`, and the held-back nights before them."""
+    def prune(self, keep: int, except_date: str) -> None:
+        """Removes all but the newest `keep` nights and that of `except_date`, and the held-back nights before them."""
         dates = self.dates()
         for date in dates[:-keep]:
             if foreign := self._foreign(date):
                 log.warning("%s is kept, because it holds %s, which is not ours.", self.folder_of(date), foreign)
-            elif date != but:
+            elif date != except_date:
                 self._remove(date)
         for date in (self.folder / HELD).names():
             if date < dates[-keep:][0] and is_night(self.folder / HELD / date):

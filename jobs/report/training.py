@@ -37,6 +37,7 @@ def scores(model: ModelManifest) -> str:
     rows = {name: scores for name, scores in (("model, val", model.val), ("model, test", model.test)) if scores}
     rows |= {f"{name.replace('_', ' ')}, test": scores for name, scores in model.baselines.items()}
     note = "The baselines are fitted on a small sample, and so may score low. sagepipe evaluate has them in full."
+    note = note if model.baselines else ""
     if model.objective == "unsupervised":
         note = "On edges that training did not see."
         if test := model.test:

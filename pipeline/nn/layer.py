@@ -5,6 +5,7 @@ To add an aggregator, subclass `Layer` in a file of its own and name it in `AGGR
 Shapes: N destination nodes, S source nodes, I and O the widths of the input and the output.
 """
 
+import abc
 from collections.abc import Callable
 from typing import Protocol
 
@@ -29,7 +30,7 @@ class FullGraph(Protocol):
     degrees: Tensor
 
     def read(self, table: Tensor) -> LazyRows:
-        """Returns the table's own rows."""
+        """Returns a lazy reader of `table`."""
 
     def map(self, function: Callable[[Tensor], Tensor], table: Tensor, width: int) -> Tensor:
         """Returns a new table, `width` wide, of `function` applied to the rows."""
@@ -57,7 +58,7 @@ class FullGraph(Protocol):
         """Returns `function(h_src, h_dst, adjacency)`, called for a few nodes at a time with all their neighbours."""
 
 
-class Layer(nn.Module):
+class Layer(nn.Module, abc.ABC):
     """One round of aggregating and combining, before the non-linearity, on a sampled block or on the full graph."""
 
     takes_edge_weights = False
@@ -67,20 +68,20 @@ class Layer(nn.Module):
     def __init__(self, in_feats: int, settings: TrainSettings) -> None:
         super().__init__()
         self.in_feats, self.out_feats = in_feats, settings.dim
-        self.scratch_width = 2 * self.out_feats  # of the tables that `infer` makes, together
+        self.scratch_width = 2 * self.out_feats  # the total width of `infer`'s temporary tables, to plan memory
 
     @property
     def saved_module(self) -> nn.Module:
         """The module whose parameters and buffers are trained, and saved under their names in it."""
         return self
 
+    @abc.abstractmethod
     def forward(self, h_src: Tensor, h_dst: Tensor, block: Block) -> Tensor:
         """Maps `h_src` [S, I] and `h_dst` [N, I] to [N, O], over the block's sampled edges."""
-        raise NotImplementedError
 
+    @abc.abstractmethod
     def infer(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:
         """Computes the same from two tables, for all of a worker's nodes and over all their edges."""
-        raise NotImplementedError
 
 
 class AveragingLayer(Layer):
@@ -88,9 +89,9 @@ class AveragingLayer(Layer):
 
     takes_edge_weights = True
 
+    @abc.abstractmethod
     def combine(self, h_dst: Tensor, mean: Tensor, counts: Tensor) -> Tensor:
         """Maps the nodes' own rows [N, I], their neighbours' mean [N, I] and the number of those [N] to [N, O]."""
-        raise NotImplementedError
 
     def forward(self, h_src: Tensor, h_dst: Tensor, block: Block) -> Tensor:
         return self.combine(h_dst, block.sum(h_src, kernels.mean_coefficients(block)), block.counts)

@@ -25,7 +25,7 @@ class GraphSAGE(nn.ModuleList):
         self.stack, self.fanouts, self.dim, self.dropout = stack, settings.layer_fanouts, settings.dim, settings.dropout
 
     def forward(self, batch: MiniBatch) -> Tensor:
-        """Returns the embeddings of the batch's last `dst_nodes`, which begin with its seeds."""
+        """Returns the embeddings of `batch.dst_nodes[-1]`, which begins with the seeds."""
         h = batch.features
         for depth, (layer, block) in enumerate(zip(self.stack, batch.blocks, strict=True)):
             if depth == 0 and batch.neighbour_means is not None:  # the store has aggregated already

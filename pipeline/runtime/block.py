@@ -56,8 +56,8 @@ class Block:
 
     def shuffle(self, dst_nodes: Tensor, key: Tensor) -> "Block":
         """Puts each node's edges in a uniformly random order, which depends only on the node and the random key."""
-        ranks = top_bits(mix(mix(dst_nodes ^ key)[:, None] + self.index), 62).masked_fill_(~self.mask(), 2**62)
-        shuffled = torch.arange(len(ranks), device=ranks.device)[:, None], ranks.argsort(1)
+        priorities = top_bits(mix(mix(dst_nodes ^ key)[:, None] + self.index), 62).masked_fill_(~self.mask(), 2**62)
+        shuffled = torch.arange(len(priorities), device=priorities.device)[:, None], priorities.argsort(1)
         return Block(self.index[shuffled], self.counts, {name: values[shuffled] for name, values in self.edata.items()})
 
     def relabel(self, dst_nodes: Tensor) -> tuple[Tensor, "Block"]:

@@ -40,7 +40,7 @@ class KeyedSampler:
 class DglSampler:
     """DGL's `sample_neighbors` over our arrays.
 
-    The blocks of its `NeighborSampler` do not repeat on several threads.
+    The blocks of its `NeighborSampler` are not reproducible when multithreaded.
     """
 
     capturable = False  # DGL sizes its output on the host

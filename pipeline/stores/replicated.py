@@ -13,8 +13,6 @@ from pipeline.stores.store import Seeds, Store
 class ReplicatedStore(Store):
     """Every worker holds the whole graph, so that loading a batch needs no communication."""
 
-    partitioned = False
-
     def local_seeds(self, seeds: Seeds) -> Seeds:
         """Returns an equal slice of the batch."""
         group = self.books[seeds.node_type].group

@@ -81,7 +81,7 @@ class Store(abc.ABC):
     be a collective, so every worker must make each call, even one that has no nodes to ask about.
     """
 
-    partitioned: ClassVar[bool]  # each worker holds only the nodes that it owns
+    partitioned: ClassVar[bool] = False  # if true, each worker holds only the nodes that it owns
 
     samplers: dict[EdgeType, Sampler]
     features: dict[NodeType, FeatureTable]
@@ -103,7 +103,10 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def mean(self, node_type: NodeType, block: Block) -> Tensor:
-        """Returns, for each node of a block from `sample`, the mean of its sources' features, in float32."""
+        """Returns, for each node of a block from `sample`, the mean of its sources' features, in float32.
+
+        The mean is weighted by `kernels.mean_coefficients(block)`, which honours edge weights.
+        """
 
 
 def open_store(
@@ -112,14 +115,14 @@ def open_store(
     encoder: Encoder,
     new_sampler: NewSampler,
     dtype: torch.dtype,
-    beside: Store | None = None,
+    share_features_with: Store | None = None,
 ) -> Store:
     """Loads what a worker holds of `view`, into the kind of store that the worker chose. A collective.
 
     The edges have the first claim on a GPU's memory, and the features the second. `new_sampler` is told where the edges
     may live.
 
-    `beside` is an open store of another view, whose features are used again. If they include degrees, which differ by
+    `share_features_with` is an open store of another view, whose features are used again. If they include degrees, which differ by
     view, this store loads its own and keeps them in host memory.
     """
     nodes, edges = worker.graph.nodes, worker.graph.edges
@@ -127,11 +130,11 @@ def open_store(
     max_degree = max(worker.group.all_gather_int(adjacency.max_degree()))
     home = worker.place("edges", adjacency.nbytes)
     samplers = {edges.type: new_sampler(adjacency, worker, home)}
-    if beside and not encoder.encoding.degrees:
-        features = beside.features
+    if share_features_with and not encoder.encoding.degrees:
+        features = share_features_with.features
     else:
         rows = worker.load_features(nodes, encoder, view, adjacency, dtype)
-        home = HOST if beside or home == HOST else worker.place("features", rows.nbytes)
+        home = HOST if share_features_with or home == HOST else worker.place("features", rows.nbytes)
         features = {nodes.type: FeatureTable(rows.to(home), worker.device)}
     store: Store = resolve(STORES, worker.store_name)(samplers, features, worker.books, max_degree, worker.device)
     return store

@@ -171,7 +171,9 @@ class Worker:
         if fits_one_machine(self.graph, dim, in_feats, memory):
             return "replicated"
         size, several = whole_graph_bytes(self.graph, dim, in_feats), self.group.size > 1
-        outcome = "so each worker holds only its parts" if several else "so it works from disk. More would be faster"
+        outcome = (
+            "so each worker holds only its parts" if several else "so it works from disk. More workers would be faster"
+        )
         log.info("The graph and its layers take %.1f GB and a machine has %.1f, %s.", size / 1e9, memory / 1e9, outcome)
         return "partitioned" if several else "replicated"
 

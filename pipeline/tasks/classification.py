@@ -22,7 +22,7 @@ from pipeline.tasks.task import NO_EARLY_STOPPING, Task, choose_metric, hidden_n
 
 MAX_CLASSES = 20_000
 _NO_AND_YES = {("0", "1"), ("false", "true"), ("no", "yes"), ("n", "y"), ("negative", "positive")}
-_MOST_VALIDATED = 200_000  # nodes after each epoch; the final scores are of all
+_MAX_VALIDATION_NODES = 200_000  # nodes after each epoch; the final scores are of all
 
 
 class NodeClassification(Task):
@@ -62,7 +62,7 @@ class NodeClassification(Task):
         labels = self.labels
         splits = {"val": labels.nodes(VAL), "test": labels.nodes(TEST)}
         self.evaluators = {name: LabelEvaluator(labels, nodes, device) for name, nodes in splits.items() if len(nodes)}
-        val = splits["val"][:: max(-(-len(splits["val"]) // _MOST_VALIDATED), 1)].contiguous()
+        val = splits["val"][:: max(-(-len(splits["val"]) // _MAX_VALIDATION_NODES), 1)].contiguous()
         if reason := labels.why_unscorable(val, "validation"):
             log.warning("%s, so %s", reason, NO_EARLY_STOPPING)
         else:
@@ -289,14 +289,17 @@ def classification_scores(
     """
     if truth.ndim == 2:
         predicted = np.pad(predicted.astype(bool), [(0, 0), (0, truth.shape[1] - predicted.shape[1])])
-        hits, claims = (truth.astype(bool) & predicted).sum(0), truth.sum(0, dtype=np.int64) + predicted.sum(0)
+        true_positives, denominators = (
+            (truth.astype(bool) & predicted).sum(0),
+            truth.sum(0, dtype=np.int64) + predicted.sum(0),
+        )
     else:
-        claims = np.bincount(np.concatenate([truth, predicted]))
-        hits = np.bincount(truth[truth == predicted], minlength=len(claims))
-    seen = claims > 0
+        denominators = np.bincount(np.concatenate([truth, predicted]))
+        true_positives = np.bincount(truth[truth == predicted], minlength=len(denominators))
+    seen = denominators > 0
     scores: Scores = {
-        "micro_f1": float(2 * hits.sum() / max(claims.sum(), 1)),
-        "macro_f1": float(np.mean(2 * hits[seen] / claims[seen])) if seen.any() else 0.0,
+        "micro_f1": float(2 * true_positives.sum() / max(denominators.sum(), 1)),
+        "macro_f1": float(np.mean(2 * true_positives[seen] / denominators[seen])) if seen.any() else 0.0,
     }
     if positive is not None and confidence is not None:
         scores |= _ranking_scores(truth == positive, confidence)
@@ -309,8 +312,8 @@ def _ranking_scores(is_positive: np.ndarray, confidence: np.ndarray) -> Scores:
     _, level = np.unique(-confidence, return_inverse=True)  # ties stand or fall together
     found = np.concatenate([[0], np.bincount(level, is_positive).cumsum()])
     flagged = np.concatenate([[0], np.bincount(level).cumsum()])
-    recall, false_alarms = found / found[-1], (flagged - found) / (flagged[-1] - found[-1])
+    recall, fpr = found / found[-1], (flagged - found) / (flagged[-1] - found[-1])
     return {
-        "roc_auc": float(np.sum(np.diff(false_alarms) * (recall[1:] + recall[:-1]) / 2)),
+        "roc_auc": float(np.sum(np.diff(fpr) * (recall[1:] + recall[:-1]) / 2)),
         "average_precision": float(np.sum(np.diff(recall) * found[1:] / flagged[1:])),
     }

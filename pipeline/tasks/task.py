@@ -33,7 +33,7 @@ class Evaluator(Protocol):
         """
 
     def score(self, outputs: np.ndarray) -> Scores:
-        """Returns the metrics, and a "loss", from the rows of all its nodes in order."""
+        """Returns the metrics, and a "loss", as Python floats, from the rows of all its nodes in order."""
 
 
 class Task(abc.ABC):

@@ -97,7 +97,7 @@ class TrainingLoop:
         position.epochs.append(Epoch(loss, position.seconds, scores))
         position.step, position.seconds = 0, 0.0
         self._optimizer.loss_sum.zero_()
-        if not position.best_epoch or not scores or self._rank(-1) > self._rank(position.best_epoch - 1):
+        if not position.best_epoch or not scores or self._sort_key(-1) > self._sort_key(position.best_epoch - 1):
             position.best_epoch = len(position.epochs)
             self._best = self._optimizer.snapshot()
         score = scores and scores[self._metric]
@@ -107,10 +107,10 @@ class TrainingLoop:
         metrics |= {f"val_{name}": value for name, value in (scores or {}).items() if value is not None}
         log.info("Epoch %d: loss %.4f%s (%.1f s)", number, loss, shown, seconds, extra={"metrics": metrics})
 
-    def _rank(self, epoch: int) -> tuple[float, float]:
+    def _sort_key(self, epoch: int) -> tuple[float, float]:
         """Returns what epochs are compared by: the metric, and where that ties or is undefined, the validation loss."""
         scores = self.position.epochs[epoch].val or {}
-        return scores[self._metric] or 0.0, -(scores["loss"] or 0.0)
+        return -math.inf if (score := scores[self._metric]) is None else score, -(scores["loss"] or 0.0)
 
     def _finished(self) -> bool:
         """Returns whether --epochs are done, or without that flag, whether to stop early."""
@@ -127,7 +127,7 @@ class TrainingLoop:
     def _progress(self, epoch: int) -> float:
         """Returns what early stopping watches: the metric, or minus the validation loss if the metric is undefined."""
         score = (self.position.epochs[epoch].val or {})[self._metric]
-        return self._rank(epoch)[1] if score is None else score
+        return self._sort_key(epoch)[1] if score is None else score
 
     def _check_finite(self) -> None:
         """Stops a run that has diverged. The loss is summed over the workers, so all of them stop together."""

@@ -29,10 +29,10 @@ class Schedule:
 
 
 def plan_schedule(settings: TrainSettings, default_rate: float, workers: int, num_seeds: int) -> Schedule:
-    """Returns the schedule. With --batch-size-per-worker, the batch grows with `workers`, and the rate with its root.
+    """Returns the schedule. With --batch-size-per-worker, the batch grows with `workers`.
 
-    Square-root scaling is the rule for Adam, whose steps do not shrink as the gradient's noise does. A batch stops
-    growing once it holds all seeds, and so does the rate.
+    The rate then grows with the square root of the batch. That is the rule for Adam, whose steps do not shrink as the
+    gradient's noise does. A batch stops growing once it holds all seeds, and so does the rate.
     """
     rate, each = settings.learning_rate or default_rate, settings.batch_size_per_worker
     if not each:

@@ -1,5 +1,6 @@
 """A worker's whole part in training: set up, run the loop, score the best weights exactly, and save them."""
 
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -22,7 +23,7 @@ from pipeline.sampling.samplers import choose_sampler
 from pipeline.settings import AGGREGATORS, TASKS, TrainSettings, WorkerSettings, resolve
 from pipeline.stores import Worker, open_store
 from pipeline.tasks.classification import NodeClassification
-from pipeline.tasks.task import Task
+from pipeline.tasks.task import Task, hidden_nodes
 from pipeline.training.evaluation import EmbeddingSample, Validation, evaluate_exactly
 from pipeline.training.loop import Checkpoints, TrainingLoop
 from pipeline.training.optimizer import DataParallelOptimizer, plan_schedule
@@ -65,6 +66,10 @@ class TrainingRun:
         _check_memory(worker, spec.settings, in_feats)
         self.objective = spec.settings.objective or ("supervised" if spec.graph.nodes.label_type else "unsupervised")
         self.task: Task = resolve(TASKS, self.objective).from_graph(worker, spec.settings)
+        if spec.settings.metric not in (None, self.task.metric):
+            raise InputError(f"--objective {self.objective} is scored by {self.task.metric}. Leave --metric out.")
+        if spec.settings.inductive and self.task.training_view.hidden is None:
+            self.task.training_view = replace(self.task.training_view, hidden=hidden_nodes(worker, spec.settings))
         # The class that --layer names may have been edited since a checkpoint was written.
         self.layer_source = source = source_digest(spec.settings.layer)
         self.checkpoints = Checkpoints(spec.checkpoints, fingerprint([spec.run, source]) if source else spec.run)

@@ -78,7 +78,7 @@ class Comparison:
 
     graph: Graph
     tonight: Embeddings
-    baseline: Night | None  # what drift is measured from
+    previous: Night | None  # what drift is measured from
     follows: Night | None  # whose state the feed goes on from
     threshold: float | None  # None writes no feed
 
@@ -131,8 +131,8 @@ def _compare_shard(_name: str, comparison: Comparison, shard: int) -> dict[str, 
         "squares": float(squares.sum(dtype=np.float64, where=finite)),
         "sum": (tonight.rows if finite.all() else tonight.rows[finite]).sum(0, np.float64).tolist(),
     }
-    if comparison.baseline:
-        result |= _drift(tonight, read_vectors(comparison.baseline, shard, shards))
+    if comparison.previous:
+        result |= _drift(tonight, read_vectors(comparison.previous, shard, shards))
     if comparison.threshold is not None:
         result |= _write_feed(comparison, tonight, shard)
     return result

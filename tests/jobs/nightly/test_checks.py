@@ -116,12 +116,12 @@ def test_a_night_in_the_future_does_not_freeze_the_root_in_silence(lake):
 
 def test_a_damaged_night_is_never_reused_and_can_be_made_again(lake):
     part = Path(lake.night(1)["path"], "part-00003.parquet")
-    whole = part.read_bytes()
-    part.write_bytes(whole[:-100])
+    is_intact = part.read_bytes()
+    part.write_bytes(is_intact[:-100])
     with pytest.raises(sagepipe.InputError, match=r"part-00003\.parquet is damaged.*--date 2026-03-01"):
         lake.night(2)
     lake.night(1)
-    assert Path(lake.night(2)["path"], part.name).read_bytes() == whole
+    assert Path(lake.night(2)["path"], part.name).read_bytes() == is_intact
 
 
 @pytest.mark.parametrize(

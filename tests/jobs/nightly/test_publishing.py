@@ -95,7 +95,7 @@ def test_a_pause_just_after_the_check_cannot_move_the_pointer(tmp_path, monkeypa
     assert not (tmp_path / "_latest.json").exists()
 
 
-def whole(embeddings):
+def is_intact(embeddings):
     batches = list(embeddings.batches(["id", "embedding"]))
     order = np.concatenate([batch["id"] for batch in batches]).argsort()
     return np.concatenate([as_rows(batch["embedding"]) for batch in batches])[order]
@@ -125,7 +125,7 @@ def roots(lake, trained, request, monkeypatch):
 def assert_whole(root, expected):
     """Readers find only whole nights, by the pointer or by their manifests."""
     assert sagepipe.info(root.url, verify=True)["nights"]
-    np.testing.assert_array_equal(whole(open_embeddings(root)), expected)
+    np.testing.assert_array_equal(is_intact(open_embeddings(root)), expected)
     if is_local(root.url):
         assert len(pq.read_table(root.url)) == 600 * len(Root(root).nights())
 
@@ -137,7 +137,7 @@ def test_a_run_that_stops_at_any_call_to_storage(lake, roots, full, day, fate):
         return Run(lambda: lake.night(day, root=root.url, keep=2, quiet=True, **settings))
 
     calls = start(root := next(roots), day, overwrite=True).advance().calls
-    expected, local = whole(open_embeddings(root)), is_local(root.url)
+    expected, local = is_intact(open_embeddings(root)), is_local(root.url)
     tried = (calls if local else 40) if full else (6 if local else 1)
     for moment in random.Random(fate).sample(range(calls // 10, calls), min(tried, calls - calls // 10)):
         stopped = start(root := next(roots), day, overwrite=True).advance(moment)

@@ -74,7 +74,11 @@ def test_accumulate(kernels, fold, width, block):
     for first in range(0, len(table), block):
         rows = table[first : first + block]
         kernels.accumulate(
-            out, rows, first, EdgeCursor(cursor, graph.indptr, graph.indices, weights), fold == "largest"
+            out,
+            rows,
+            first,
+            EdgeCursor(cursor, graph.indptr, graph.indices, weights),
+            "max" if fold == "largest" else "sum",
         )
     messages = table.double()[graph.indices] * (1 if weights is None else weights[:, None])
     expected = [rows.amax(0) if fold == "largest" and len(rows) else rows.sum(0) for rows in messages.split(degrees)]

@@ -22,7 +22,7 @@ from pipeline.stores.worker import PartitionBook, Worker
 from tests.pipeline.helpers import Sample, adjacency_of, assert_same_weights, embed, ragged, seeds_of, train, weights
 from tests.worker_group import on_worker_group
 
-ORDERLESS = [name for name in AGGREGATORS if name != "lstm"]
+ORDERLESS = [name for name in AGGREGATORS if not resolve(AGGREGATORS, name).depends_on_order]
 
 
 def sampled_embeddings(graph, model, sampler):
@@ -54,12 +54,12 @@ def test_fanouts_above_the_top_degree_give_whole_graph_inference(tmp_path, monke
 
 
 @pytest.mark.parametrize("aggregator", AGGREGATORS)
-def test_only_lstm_minds_the_order_of_neighbours(aggregator):
+def test_only_a_layer_that_says_so_minds_the_order_of_neighbours(aggregator):
     torch.manual_seed(0)
     layer, h = resolve(AGGREGATORS, aggregator)(7, TrainSettings(dim=8)), torch.randn(50, 7)
     block = Block(torch.randint(50, (12, 6)), torch.arange(12) % 7)
     shuffled = block.shuffle(torch.arange(12), torch.tensor(1))
-    assert torch.allclose(layer(h, h[:12], block), layer(h, h[:12], shuffled), atol=1e-5) == (aggregator != "lstm")
+    assert torch.allclose(layer(h, h[:12], block), layer(h, h[:12], shuffled), atol=1e-5) == (aggregator in ORDERLESS)
 
 
 @pytest.mark.parametrize("aggregator", ORDERLESS)
