@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Without the compatible mode, a script beside a clone called sagepipe would import that folder.
+PIP := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt --config-settings editable_mode=compat
 
 .PHONY: install demo test test-gpu test-multi-host test-rest test-lowest lint
 
@@ -7,11 +9,15 @@ install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e '.[test]' \
-		--config-settings editable_mode=compat  # or a script beside a clone called sagepipe imports that folder
+	$(PIP) -e '.[test]'
 	touch $@
 
-demo: install
+# The product alone, without the extras and the tools of the tests.
+.venv/bin/sagepipe:
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) -e .
+
+demo: .venv/bin/sagepipe
 	$(BIN)/sagepipe demo
 
 lint: install

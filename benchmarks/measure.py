@@ -10,7 +10,6 @@ import functools
 import json
 import math
 import os
-import platform
 import shlex
 import signal
 import subprocess
@@ -23,7 +22,7 @@ from typing import Any
 
 import psutil
 
-from partitioning.io.machine import cores
+from partitioning.io.machine import cores, cpu_name
 
 ROOT = Path(__file__).resolve().parent.parent
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -91,8 +90,4 @@ def _own_cgroup() -> Path:
 
 def machine() -> str:
     """The hardware, in words to print beside a figure."""
-    name = platform.processor() or platform.machine()
-    with contextlib.suppress(OSError):
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-        name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), name)
-    return f"{name}, {cores()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB"
+    return f"{cpu_name()}, {cores()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB"

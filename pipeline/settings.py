@@ -54,7 +54,15 @@ class LayerSettings(Settings):
             raise InputError(f"--layer must be a module and a class, such as dgl.nn:SAGEConv, not {self.layer!r}.")
 
 
-class TrainSettings(LayerSettings):
+class PrecisionSettings(Settings):
+    """--precision alone, which both training and embedding take."""
+
+    precision: Literal["auto", "float32"] = setting(
+        "auto takes 16 bits where those are faster and lose little.", default="auto"
+    )
+
+
+class TrainSettings(PrecisionSettings, LayerSettings):
     """Everything that decides the weights. A model keeps these, and a resumed run must have the same."""
 
     epochs: int | None = setting(
@@ -112,9 +120,6 @@ class TrainSettings(LayerSettings):
     )
     sampler: Literal["auto", "dgl", "keyed"] = setting(
         "auto takes DGL's wherever it can sample on the training device.", default="auto"
-    )
-    precision: Literal["auto", "float32"] = setting(
-        "auto trains from a 16-bit feature table, and in bfloat16 on a GPU.", default="auto"
     )
     seed: int = setting("Seeds the weights, batches and samples.", default=0, low=0, high=2**63 - 1)
 

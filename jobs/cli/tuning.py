@@ -10,11 +10,14 @@ import re
 import sys
 from collections.abc import Iterator
 
+from partitioning.io.machine import thread_settings
+
 
 @contextlib.contextmanager
 def tuned_process() -> Iterator[None]:
     """Enter this before importing torch or NumPy, which read their variables once, and leave it just before exiting."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # or torch spends half of a wide step on page faults
+    os.environ.update(thread_settings())
     # On AMD's Zen 4, NumPy's AVX-512 sort takes six times as long as its AVX2 one.
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as cpu:
         if re.search(r"AuthenticAMD\ncpu family\s+: 25\n", cpu.read(200)):

@@ -8,9 +8,11 @@ too, since the processes that pass them on have not imported those packages.
 from __future__ import annotations  # a function that travels by value lacks the names that only a class body uses
 
 import contextlib
+import gc
 import glob
 import importlib
 import importlib.util
+import itertools
 import logging
 import os
 import pickle
@@ -31,6 +33,7 @@ import ray
 
 # A worker may spend hours on a cold cache while the others wait. The driver's watch ends a wait that leads nowhere.
 _COLLECTIVE_TIMEOUT_SECONDS = 24 * 3600
+_IDLE_POLL_SECONDS = 0.1
 _FAILED = "The driver has been sent this error."
 
 
@@ -97,6 +100,7 @@ class TrainerActor:
 
     def __init__(self) -> None:
         self._messages: list[bytes] = []
+        self._further_calls: list[PickledCall | None] = []
 
     def fit(self, launch: LaunchSpec) -> tuple[str, dict[int, str]] | None:
         """Runs the job.
@@ -126,6 +130,14 @@ class TrainerActor:
                 failures = getattr(error, "worker_failures", {}).items()
                 return str(error), {rank: str(cause) for rank, cause in failures if _FAILED not in str(cause)}
         return None
+
+    def add_call(self, call: PickledCall | None) -> None:
+        """Gives the workers their next function. None ends them."""
+        self._further_calls.append(call)
+
+    def calls_after(self, done: int) -> list[PickledCall | None]:
+        """Returns the functions that follow the first `done`, of which there may be none yet."""
+        return self._further_calls[done - 1 :]
 
     def post(self, message: bytes) -> None:
         self._messages.append(message)
@@ -236,7 +248,7 @@ def _beat(trainer: Any, seconds: float, thread: int, forward: _Forward, ended: t
 
 
 def _work(launch: LaunchSpec, trainer: Any) -> None:
-    """The function that each Ray Train worker runs: it forwards the log, starts the heartbeat, and calls the job."""
+    """Runs on each Ray Train worker: it forwards the log, starts the heartbeat, and calls each function in turn."""
     import torch
 
     context, first = ray.get_runtime_context(), torch.distributed.get_rank() == 0
@@ -252,10 +264,18 @@ def _work(launch: LaunchSpec, trainer: Any) -> None:
     )
     beating = trainer, launch.beat_seconds, threading.get_ident(), forward, ended
     threading.Thread(target=_beat, args=beating, daemon=True).start()
+    call: PickledCall | None = launch.call
     try:
-        with _posting_errors(trainer):
-            result = launch.call.open()()
-        forward.epochs.join()
+        for done in itertools.count(1):
+            if call is None:
+                return
+            with _posting_errors(trainer):
+                result = call.open()()
+            forward.epochs.join()
+            _post(trainer, "result", result if first else None)
+            gc.collect()  # the next function may need this one's memory
+            while not (calls := ray.get(trainer.calls_after.remote(done))):
+                time.sleep(_IDLE_POLL_SECONDS)
+            call = calls[0]
     finally:
         ended.set()
-    _post(trainer, "result", result if first else None)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from partitioning.io import InputError, SagepipeError, log
+from partitioning.io.machine import environment
 
 NO_REPORTS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -25,21 +26,6 @@ _OBJECT_STORE_BYTES = 200 << 20  # only small messages go through it
 def already_connected() -> bool:
     """Returns whether the calling program has called `ray.init` itself."""
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
-
-
-@contextlib.contextmanager
-def environment(**values: str) -> Iterator[None]:
-    """Sets environment variables while the block runs."""
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
 
 
 def import_ray() -> Any:

@@ -11,9 +11,10 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from jobs.cluster.connect import NO_REPORTS, environment, import_ray
+from jobs.cluster.connect import NO_REPORTS, import_ray
 from jobs.cluster.submission import Submission
 from partitioning.io import InputError, SagepipeError, log
+from partitioning.io.machine import environment
 
 _POLL_SECONDS = 1
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jobs.cluster.connect import already_connected, attached, private_cluster
 from jobs.cluster.worker_group import Machine, WorkerGroup, plan_worker_group
@@ -14,7 +14,10 @@ from partitioning.io.machine import cores, machine_memory
 from partitioning.io.tasks import RunTasks, in_threads
 from pipeline.settings import TrainSettings, WorkerSettings
 
-_MAX_PARTITION_THREADS = 16  # each holds a few hundred megabytes
+if TYPE_CHECKING:
+    from jobs.cluster.remote import RayWorkers
+
+_MAX_TASK_THREADS = 16  # each holds a few hundred megabytes
 _THREADS_PER_CORE = 4
 _TASKS_NEED = ["numpy", "pyarrow", "fsspec", "click", "psutil"]
 _WORKERS_NEED = [*_TASKS_NEED, "torch", "safetensors"]
@@ -33,6 +36,7 @@ class Launcher(contextlib.ExitStack):
         self._on_cluster = bool(self._address) or already_connected()
         self._environment: dict[str, str] | None = None
         self._wanted = settings.worker_range()
+        self._workers: RayWorkers | None = None
         self._said_spare = False
         self.restarts = 0
         if not self._on_cluster and (settings.threads or 0) > (most := max(_THREADS_PER_CORE * cores(), 64)):
@@ -53,13 +57,14 @@ class Launcher(contextlib.ExitStack):
     def task_runner(self, urls: list[str]) -> RunTasks:
         """Returns a runner of independent tasks, in threads or on Ray. `urls` are files that every machine must see."""
         settings, workers = self._settings, self._wanted[1] if self._wanted else 1
-        if not self._on_cluster and workers == 1:
-            return in_threads(settings.threads or min(cores(), _MAX_PARTITION_THREADS))
+        if not self._on_cluster:  # threads do on one machine what Ray's processes would, and start at once
+            return in_threads(workers * settings.threads if settings.threads else min(cores(), _MAX_TASK_THREADS))
         environment = self._connect(workers)
         from jobs.cluster import remote
 
-        if self._on_cluster:
-            remote.check_machines(_TASKS_NEED, urls, environment)
+        if self._workers:
+            self._workers.close()  # they may hold every CPU
+        remote.check_machines(_TASKS_NEED, urls, environment)
         return functools.partial(remote.run_tasks, workers=workers, settings=settings, environment=environment)
 
     def run_on_workers(
@@ -101,12 +106,13 @@ class Launcher(contextlib.ExitStack):
                 machines, (1, self._worth_taking(group.workers, useful_gpus, memory)), threads, device
             )
 
+        if not self._workers:
+            self._workers = remote.RayWorkers(settings, environment)
+            self.callback(self._workers.close)
         restarts = 0
         while True:
             try:
-                return remote.run_worker_group(
-                    function, plan, settings, environment, name if self._on_cluster else None
-                )
+                return self._workers.run(function, plan, name if self._on_cluster else None)
             except remote.WorkersLost as lost:
                 restarts += 1
                 if restarts > settings.max_restarts:
@@ -174,7 +180,7 @@ def run_here(function: Callable[[], Any], threads: int | None) -> Any:
     import torch
 
     before = torch.get_num_threads()
-    torch.set_num_threads(threads or before)
+    torch.set_num_threads(threads or min(before, cores()))
     try:
         return function()
     finally:

@@ -42,6 +42,12 @@ class WorkerMonitor:
         self._errors: list[tuple[int, str]] = []
         self._warnings: set[str] = set()
 
+    def expect_more(self) -> None:
+        """Notes that the workers have been given another function."""
+        self._moved_at = time.monotonic()
+        for worker in self.workers.values():
+            worker.finished = False
+
     def take(self, messages: Iterable[tuple[str, int, Any]]) -> None:
         """Handles new messages. It raises a worker's error at once if a restart would only repeat it."""
         for kind, rank, content in messages:

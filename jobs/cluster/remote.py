@@ -22,6 +22,7 @@ from partitioning.io.storage import first_missing
 _POLL_SECONDS = 0.1
 _CHECK_SECONDS = 120
 _LOG_SECONDS = 10
+_CLOSE_SECONDS = 30
 
 ray.cloudpickle.register_pickle_by_value(bootstrap)
 
@@ -131,43 +132,81 @@ def run_tasks(
             ray.wait(running, num_returns=len(running), timeout=30)
 
 
-def run_worker_group(
-    function: Callable[[], Any],
-    plan: Callable[[list[Machine]], WorkerGroup],
-    settings: LaunchSettings,
-    environment: dict[str, str],
-    name: str | None,
-) -> Any:
-    """Runs `function` on every worker of one `torch.distributed` group, and returns the first one's result.
+class RayWorkers:
+    """The Ray Train workers of one `torch.distributed` group.
 
-    Until the workers have started, machines may come and go, and `plan` is asked again. With a `name`, the run and its
-    epochs are reported to Ray Train's dashboard.
+    They take many seconds to start, so they stay for the next function, until `close`.
     """
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    deadline, call = time.monotonic() + settings.wait_seconds, _pickled(function, environment)
-    while True:
-        log.info("Starting %s.", group := plan(machines()))
-        trainer = ray.remote(num_cpus=0, max_concurrency=4, scheduling_strategy=here)(bootstrap.TrainerActor).remote()
-        monitor = WorkerMonitor(settings.stall_seconds, settings.verbose)
+
+    def __init__(self, settings: LaunchSettings, environment: dict[str, str]) -> None:
+        self._settings, self._environment = settings, environment
+        self._group: WorkerGroup | None = None  # while there are workers
+        self._trainer: Any = None
+        self._fit: Any = None
+        self._named = False
+
+    def run(self, function: Callable[[], Any], plan: Callable[[list[Machine]], WorkerGroup], name: str | None) -> Any:
+        """Runs `function` on every worker, and returns the first one's result.
+
+        Until the workers have started, machines may come and go, and `plan` is asked again. With a `name`, a new group
+        and its epochs are reported to Ray Train's dashboard.
+        """
+        deadline, call = time.monotonic() + self._settings.wait_seconds, _pickled(function, self._environment)
+        while True:
+            group, finished = plan(machines()), False
+            try:
+                self._assign(call, group, name)
+                while self._monitor.workers or plan(machines()) == group:
+                    if finished := self._poll(group):
+                        return self._monitor.result
+                    if not self._monitor.workers and time.monotonic() > deadline:
+                        raise _not_provided(str(group), self._settings.wait_seconds)
+            except ray.exceptions.RayError as error:
+                raise WorkersLost(f"Ray lost the process that runs the workers ({error}).", group) from error
+            finally:
+                if not finished:
+                    self._kill()
+
+    def close(self) -> None:
+        """Ends idle workers. A run on a dashboard gets time to be shown as finished."""
         try:
-            fit = trainer.fit.remote(
-                bootstrap.LaunchSpec(call, group.workers, group.threads, group.gpu, monitor.beat_seconds, name)
-            )
-            while monitor.workers or plan(machines()) == group:
-                ended = bool(ray.wait([fit], timeout=_POLL_SECONDS)[0])
-                monitor.take(map(pickle.loads, ray.get(trainer.collect.remote())))
-                if ended and (failure := ray.get(fit)):
-                    raise WorkersLost(monitor.why_lost(failure[0], failure[1], _last_errors), group)
-                if ended:
-                    return monitor.result
-                if stall := monitor.stall():
-                    raise WorkersLost(stall, group)
-                if not monitor.workers and time.monotonic() > deadline:
-                    raise _not_provided(str(group), settings.wait_seconds)
-        except ray.exceptions.RayError as error:
-            raise WorkersLost(f"Ray lost the process that runs the workers ({error}).", group) from error
+            if self._group and self._named:
+                self._trainer.add_call.remote(None)
+                ray.wait([self._fit], timeout=_CLOSE_SECONDS)
         finally:
-            ray.kill(trainer)
+            self._kill()
+
+    def _assign(self, call: bootstrap.PickledCall, group: WorkerGroup, name: str | None) -> None:
+        if group == self._group:
+            self._monitor.expect_more()
+            self._trainer.add_call.remote(call)
+            return
+        self.close()
+        log.info("Starting %s.", group)
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        actor = ray.remote(num_cpus=0, max_concurrency=4, scheduling_strategy=here)(bootstrap.TrainerActor)
+        self._trainer, self._group, self._named = actor.remote(), group, bool(name)
+        self._monitor: WorkerMonitor = WorkerMonitor(self._settings.stall_seconds, self._settings.verbose)
+        launch = bootstrap.LaunchSpec(call, group.workers, group.threads, group.gpu, self._monitor.beat_seconds, name)
+        self._fit = self._trainer.fit.remote(launch)
+
+    def _poll(self, group: WorkerGroup) -> bool:
+        """Waits a moment, and returns whether all workers have finished. Raises if they are lost or stuck."""
+        monitor, ended = self._monitor, bool(ray.wait([self._fit], timeout=_POLL_SECONDS)[0])
+        monitor.take(map(pickle.loads, ray.get(self._trainer.collect.remote())))
+        if sum(worker.finished for worker in monitor.workers.values()) == group.workers:
+            return True
+        if ended:
+            message, dead = ray.get(self._fit) or ("They ended too soon.", {})
+            raise WorkersLost(monitor.why_lost(message, dead, _last_errors), group)
+        if stall := monitor.stall():
+            raise WorkersLost(stall, group)
+        return False
+
+    def _kill(self) -> None:
+        if self._group:
+            self._group = None
+            ray.kill(self._trainer)
 
 
 def _last_errors(worker: WorkerState) -> str:

@@ -10,16 +10,24 @@ from jobs.output.produce import produce, shared_files
 from jobs.output.staging import StagingArea
 from partitioning.formats.manifest import EmbeddingsManifest, ModelManifest
 from partitioning.io import Folder, InputError, Location, fingerprint, setting
-from pipeline.settings import LayerSettings, WorkerSettings
+from pipeline.settings import LayerSettings, PrecisionSettings, WorkerSettings
 
 if TYPE_CHECKING:
     from pipeline.inference.spec import EmbedSpec
 
 
-class EmbedSettings(LaunchSettings, OutputSettings, WorkerSettings, LayerSettings):
+class EmbedSettings(LaunchSettings, OutputSettings, WorkerSettings, PrecisionSettings, LayerSettings):
     """The settings of embedding, which `run` and `nightly` have too."""
 
     predictions: bool = setting("Add each node's predicted label and probabilities.", default=False)
+
+    def precision_for(self, model: ModelManifest) -> str:
+        """Returns float32 if either the flag or the model's training asks for it."""
+        return self.precision if self.precision != "auto" else model.settings["precision"]
+
+    def precision_change(self, model: ModelManifest) -> dict[str, str]:
+        """Returns the flag as an entry of `made_from`, if it makes a difference."""
+        return {} if self.precision_for(model) == model.settings["precision"] else {"--precision": self.precision}
 
     def check_model(self, folder: Folder, model: ModelManifest) -> None:
         """Refuses a model that these settings do not fit."""
@@ -80,7 +88,7 @@ def embed_spec(graph_folder: Folder, model_folder: Folder, out: Folder, request:
     graph, model = Graph.open(graph_folder), ModelManifest.read(model_folder)
     check_fit(graph, model_folder, model)
     request.check_model(model_folder, model)
-    return EmbedSpec(graph, model_folder, model, out, request.predictions)
+    return EmbedSpec(graph, model_folder, model, out, request.predictions, request.precision_for(model))
 
 
 def make_embeddings(spec: "EmbedSpec", request: EmbedSettings, launcher: Launcher) -> Result:
@@ -92,6 +100,7 @@ def make_embeddings(spec: "EmbedSpec", request: EmbedSettings, launcher: Launche
     }
     for name, array in {"set of --only ids": spec.only, "rotation": spec.rotation}.items():
         made_from[name] = None if array is None else fingerprint(array.tolist())
+    made_from |= request.precision_change(spec.model)
 
     def make(staging: StagingArea) -> EmbeddingsManifest:
         urls = shared_files(staging, spec.graph.folder, spec.model_folder)

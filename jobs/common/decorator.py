@@ -17,6 +17,7 @@ from typing import Any, ParamSpec, TypeVar
 from jobs.common.console import console
 from jobs.common.settings import JobSettings
 from partitioning.io import InputError, SagepipeError
+from partitioning.io.machine import environment, thread_settings
 from partitioning.io.settings import shown
 
 P = ParamSpec("P")
@@ -40,7 +41,7 @@ def job(request: Callable[P, R]) -> Callable[[Callable[[R], Result]], Callable[P
         def call(*args: P.args, **kwargs: P.kwargs) -> Result:
             started = time.monotonic()
             built = build_request(request, args, kwargs)
-            with console(built.quiet):
+            with console(built.quiet), environment(**thread_settings()):
                 try:
                     return timed(function(built), started)
                 except OSError as error:

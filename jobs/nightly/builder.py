@@ -151,7 +151,15 @@ class NightBuilder(NightPlan):
         model_folder, known, latest = Folder(self.request.model), self.past.same_model, self.past.latest
         check_fit(graph, model_folder, self.model)
         staged = self.staging.staged
-        spec = EmbedSpec(graph, model_folder, self.model, staged, self.request.predictions, finite_only=False)
+        spec = EmbedSpec(
+            graph,
+            model_folder,
+            self.model,
+            staged,
+            self.request.predictions,
+            self.request.precision_for(self.model),
+            finite_only=False,
+        )
         if known:
             spec = replace(spec, rotation=known.rotation(), space=known.manifest.space)
         if known or not latest or latest.manifest.dim != self.model.settings["dim"]:

@@ -28,7 +28,7 @@ def run_night(request: NightlyRequest) -> tuple[Folder, NightManifest]:
     if folder.is_file():
         raise InputError(f"{folder} is a file. Give a folder as the root.")
     made_from: dict[str, Any] = inputs.versions() | {"model": model.fingerprint, "--predictions": request.predictions}
-    made_from["--move-threshold"] = request.move_threshold
+    made_from |= {"--move-threshold": request.move_threshold} | request.precision_change(model)
     with Lease(folder, request.lock_seconds) as lease:
         root = Publisher(lease)
         root.recover(except_date=date)

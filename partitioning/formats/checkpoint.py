@@ -10,6 +10,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Literal
 
 from partitioning.formats.manifest import Encoding, Epoch, from_json
 from partitioning.io import Folder, InputError, log
@@ -28,6 +29,7 @@ class LoopPosition:
     seconds: float = 0.0  # spent on those steps
     best_epoch: int = 0  # counted from 1
     workers: int = 1  # at the run's start, which is what --batch-size-per-worker is multiplied by
+    products: Literal["torch", "onednn", "bfloat16"] = "onednn"  # how a CPU multiplies; version 1 had only this way
 
 
 @dataclass(frozen=True)

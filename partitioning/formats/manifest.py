@@ -184,6 +184,7 @@ class ModelManifest(TableSchema):
     warmup_steps: int | None = None
     sampler: str
     cuda_graph: bool = False
+    products: str | None = None  # how a CPU multiplied: torch, onednn or bfloat16
     steps_per_epoch: int
     best_epoch: int
     epochs: list[Epoch]

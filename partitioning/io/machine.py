@@ -1,30 +1,76 @@
 """The memory and the cores that this machine, or this container, allows a process."""
 
+import contextlib
 import os
+import platform
+import re
 import resource
+from collections.abc import Iterator
 from pathlib import Path
 
-_CGROUP_LIMITS = {"": "/sys/fs/cgroup{}/memory.max", "memory": "/sys/fs/cgroup/memory{}/memory.limit_in_bytes"}
+_CGROUPS = Path("/sys/fs/cgroup")
 
 
 def machine_memory() -> int:
     """Returns the machine's memory in bytes, or the limit of a cgroup or of `ulimit -v` if that is lower."""
-    limits = [path.read_text().strip() for path in _limit_files() if path.exists()]
+    limits = _cgroup_values("", "memory.max") + _cgroup_values("memory", "memory.limit_in_bytes")
     limits.append(str(resource.getrlimit(resource.RLIMIT_AS)[0]))
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([installed, *(int(limit) for limit in limits if limit.isdigit())])
 
 
-def _limit_files() -> list[Path]:
-    """Lists the memory limit files of this process's cgroup, and of all cgroups above it."""
-    own, files = Path("/proc/self/cgroup"), []
-    groups = dict(line.split(":", 2)[1:] for line in own.read_text().splitlines()) if own.exists() else {}
-    for controller, pattern in _CGROUP_LIMITS.items():
-        group = Path(groups.get(controller, "/"))
-        files += [Path(pattern.format(folder)) for folder in (group, *group.parents)]
-    return files
-
-
 def cores() -> int:
-    """Returns the number of cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Returns the number of cores that this process may run on, or its container's CPU quota if that is lower."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = [value.split() for value in _cgroup_values("", "cpu.max")]
+    quotas += map(
+        list, zip(*(_cgroup_values("cpu", f"cpu.cfs_{name}_us") for name in ("quota", "period")), strict=True)
+    )
+    return min([allowed, *(max(round(int(quota) / int(period)), 1) for quota, period in quotas if quota.isdigit())])
+
+
+def cpu_name() -> str:
+    """Returns the CPU's model. Virtual machines give vague names, so its family and model numbers are added."""
+    info = Path("/proc/cpuinfo")
+    found = (
+        dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)", info.read_text(), re.M)) if info.exists() else {}
+    )
+    if len(found) < 3:
+        return platform.processor() or platform.machine()
+    return "{model name} (family {cpu family}, model {model})".format_map(found)
+
+
+def _cgroup_values(controller: str, name: str) -> list[str]:
+    """Reads a file of this process's cgroup, and of each above it. The controller "" stands for cgroup version 2."""
+    own = Path("/proc/self/cgroup")
+    lines = [line.split(":", 2) for line in own.read_text().splitlines()] if own.exists() else []
+    group = Path(next((path for _, names, path in lines if controller in names.split(",")), "/"))
+    files = [_CGROUPS / controller / folder.relative_to("/") / name for folder in (group, *group.parents)]
+    return [file.read_text().strip() for file in files if file.exists()]
+
+
+def thread_settings() -> dict[str, str]:
+    """Returns the environment variables that suit a shared machine, but for those that the user has set.
+
+    OpenMP and OpenBLAS read them as they load. By default their idle threads spin, and so take the core from the very
+    thread that they are waiting for. And they start a thread for every core of the host, whatever the quota.
+    """
+    settings = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}
+    if cores() < (os.cpu_count() or 1):
+        settings["OMP_NUM_THREADS"] = str(cores())
+    return {name: value for name, value in settings.items() if name not in os.environ}
+
+
+@contextlib.contextmanager
+def environment(**values: str) -> Iterator[None]:
+    """Sets environment variables while the block runs."""
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

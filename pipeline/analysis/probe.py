@@ -1,16 +1,21 @@
 """A linear probe: logistic regression on fixed vectors, fitted on train, tuned on validation and scored on test."""
 
 import warnings
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
+from threadpoolctl import threadpool_limits
 
 from partitioning.formats.graph import TEST, TRAIN, VAL
 from partitioning.formats.manifest import Encoding, Scores
+from partitioning.io.machine import cores
 from pipeline.nn.encoder import FeatureEncoder, Moments
 from pipeline.tasks.classification import Classes, classification_scores
 
@@ -39,7 +44,7 @@ class Probe:
         known, checked = self.truth[self.split == TRAIN], self.truth[self.split == VAL]
         count = len(self.classes.names)
         if not self.classes.multilabel:
-            fits = [_fit(train, known, strength) for strength in (_STRENGTHS if len(val) else [_UNTUNED])]
+            fits = _in_parallel(lambda strength: _fit(train, known, strength), _STRENGTHS if len(val) else [_UNTUNED])
             best = (
                 max(fits, key=lambda fit: self._validation_score(checked, fit.predict_proba(val)))
                 if len(val)
@@ -56,10 +61,9 @@ class Probe:
                 for c in common
             )
 
-        strength = min(_STRENGTHS, key=loss) if len(val) else _UNTUNED
-        return self.score_probabilities(
-            np.stack([_binary_probabilities(train, known[:, c], strength, test) for c in range(count)], 1)
-        )
+        strength = _STRENGTHS[np.argmin(_in_parallel(loss, _STRENGTHS))] if len(val) else _UNTUNED
+        columns = _in_parallel(lambda c: _binary_probabilities(train, known[:, c], strength, test), range(count))
+        return self.score_probabilities(np.stack(columns, 1))
 
     def score_probabilities(self, probabilities: np.ndarray) -> Scores:
         """Returns the test scores of a row of class probabilities for each test node."""
@@ -85,9 +89,15 @@ class Probe:
         return scores.get("average_precision") or scores["micro_f1"] or 0.0
 
 
-def _fit(x: np.ndarray, y: np.ndarray, strength: float) -> LogisticRegression:
-    with warnings.catch_warnings():
+def _in_parallel(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+    """Runs whole fits side by side. BLAS's own threads spin at every product, which is ruinous on a busy machine."""
+    with warnings.catch_warnings(), threadpool_limits(1, "blas"), ThreadPoolExecutor(cores()) as pool:
         warnings.simplefilter("ignore", ConvergenceWarning)
+        return list(pool.map(function, items))
+
+
+def _fit(x: np.ndarray, y: np.ndarray, strength: float) -> LogisticRegression:
+    with threadpool_limits(1, "openmp"):  # that limit is each thread's own
         return LogisticRegression(C=strength, max_iter=300).fit(x, y)
 
 

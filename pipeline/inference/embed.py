@@ -20,6 +20,7 @@ from pipeline.inference.scratch import Scratch
 from pipeline.inference.spec import EmbedSpec
 from pipeline.nn.dgl_layer import check_layer_device
 from pipeline.nn.encoder import unscaled_reader
+from pipeline.nn.linear import fastest_route, taking_route
 from pipeline.nn.model import Model
 from pipeline.runtime.device import to_host_later
 from pipeline.runtime.process_group import ProcessGroup
@@ -40,7 +41,7 @@ def embed(spec: EmbedSpec, settings: WorkerSettings) -> dict[str, Digest]:
     nodes, model = spec.graph.nodes, load_saved_model(spec.model_folder, spec.model)
     worker = Worker(spec.graph, settings, model.layers.dim, model.encoder.out_feats)
     check_layer_device(spec.model.layer, worker.device)
-    with worker.explaining_out_of_memory("add --workers"):
+    with worker.explaining_out_of_memory("add --workers"), taking_route(fastest_route(worker, bfloat16=False)):
         if spec.only is not None:
             return _write(spec, part_file(0), spec.only, _columns(spec, model, infer_some(worker, model, spec.only)))
         shards = [shard for shard in worker.own_shards(nodes) if nodes.shard_sizes[shard]]
@@ -54,7 +55,7 @@ def embed(spec: EmbedSpec, settings: WorkerSettings) -> dict[str, Digest]:
 
 def _embed_shards(spec: EmbedSpec, worker: Worker, model: Model, shards: list[int]) -> dict[str, Digest]:
     """While one shard's last layer is computed, threads copy the shards before it from the device and write them."""
-    inference, embeddings = infer_all(worker, model, View())
+    inference, embeddings = infer_all(worker, model, View(), spec.precision)
     first, dim = worker.books[spec.graph.nodes.type].own_span.start, model.layers.dim
     spread, files = Spread(dim, worker.device), dict[str, Digest]()
     with ThreadPoolExecutor(_WRITERS) as threads:

@@ -16,7 +16,7 @@ from partitioning.formats.graph import ID_HASH, WEIGHT
 from partitioning.io import track
 from pipeline import kernels
 from pipeline.inference.scratch import Scratch
-from pipeline.kernels.plain import EdgeCursor
+from pipeline.kernels.plain import EdgeCursor, Reduction
 from pipeline.nn.layer import LazyRows
 from pipeline.nn.model import GraphSAGE, Model
 from pipeline.runtime.block import Block
@@ -28,10 +28,11 @@ _SAMPLED_CHUNKS = 16  # the rows of a sample come this many chunks at a time
 _MESSAGE_BYTES = {"cpu": 1 << 32, "cuda": 1 << 30}  # large, since the fewer chunks, the less often a row is fetched
 _BROADCAST_BYTES = 1 << 30
 _EDGES_PER_STRIPE = 1 << 25
+_ROUNDED_EDGES, _ROUNDED_DEGREE = 1 << 22, 16  # on a smaller or sparser graph, 16-bit rows would save little
 _RANK_BITS = 38  # of an edge's hash in `stable_sample`, which leaves 25 for the row
 
 
-def infer_all(worker: Worker, model: Model, view: View) -> tuple["LayerwiseInference", LazyRows]:
+def infer_all(worker: Worker, model: Model, view: View, precision: str) -> tuple["LayerwiseInference", LazyRows]:
     """Returns the embeddings of this worker's nodes in `view`, to be read in the inference's `chunks`. A collective."""
     nodes, layers = worker.graph.nodes, model.to(worker.device).layers
     book, held = worker.books[nodes.type], worker.load_adjacency(worker.graph.edges, view)
@@ -40,6 +41,8 @@ def infer_all(worker: Worker, model: Model, view: View) -> tuple["LayerwiseInfer
     home = worker.place("edges and layers", 2 * own.nbytes + 4 * len(span) * widest)
     id_hashes = functools.partial(worker.all_gather_column, nodes, ID_HASH)
     inference = LayerwiseInference(own.to(home), book, id_hashes, Scratch.of(worker, home), worker.device)
+    edges = worker.graph.edges.num_edges
+    inference.rounds_rows = precision == "auto" and edges >= max(_ROUNDED_EDGES, _ROUNDED_DEGREE * nodes.num_nodes)
 
     def features() -> Tensor:  # no variable here holds the table, so that it is unmapped after the first layer
         table = worker.load_features(nodes, model.encoder, view, held, torch.float32)
@@ -50,6 +53,8 @@ def infer_all(worker: Worker, model: Model, view: View) -> tuple["LayerwiseInfer
 
 class LayerwiseInference:
     """Runs layers over the full graph. It implements `pipeline.nn.layer.FullGraph`, which documents its operations."""
+
+    rounds_rows = False  # to 16 bits, as sums move them along the edges
 
     def __init__(
         self,
@@ -101,7 +106,7 @@ class LayerwiseInference:
     def mean(self, table: Tensor, edge_weights: Tensor | None = None) -> LazyRows:
         edge_weights = self._adjacency.edata.get(WEIGHT) if edge_weights is None else edge_weights
         totals = self.degrees if edge_weights is None else self._weighted_degrees(edge_weights)
-        sums = self.read(self._aggregate(table, edge_weights))
+        sums = self.read(self._aggregate(table, edge_weights, "rounded sum" if self.rounds_rows else "sum"))
         divisors = self.read(torch.where(totals > 0, totals, 1).float())
         return lambda rows: sums(rows) / divisors(rows)[:, None]
 
@@ -112,7 +117,7 @@ class LayerwiseInference:
         return lambda rows: linear(mean(rows))
 
     def relu_max(self, table: Tensor) -> LazyRows:
-        return self.read(self._aggregate(table, None, largest=True))
+        return self.read(self._aggregate(table, None, "max"))
 
     def edge_exp(self, logit: Callable[[Tensor, Tensor], Tensor], of_src: Tensor, of_dst: Tensor) -> Tensor:
         of_src, sources = self._group.all_gather(of_src), self._adjacency.indices
@@ -181,15 +186,15 @@ class LayerwiseInference:
             totals.index_add_(0, dst, edge_weights[edges].double())
         return totals
 
-    def _aggregate(self, table: Tensor, edge_weights: Tensor | None, largest: bool = False) -> Tensor:
-        """Returns a table of each node's weighted sum over its neighbours' rows, or with `largest` their maximum."""
+    def _aggregate(self, table: Tensor, edge_weights: Tensor | None, reduction: Reduction) -> Tensor:
+        """Returns a table of each node's weighted sum over its neighbours' rows, or their maximum."""
         indptr, indices = self._adjacency.indptr, self._adjacency.indices
         out, cursor = self._scratch.zeros(self.num_nodes, table.shape[1]), indptr[:-1].clone()
         accumulate = kernels.on(out.device).accumulate
         for first, piece in self._broadcast_pieces(table):
             for start, stop in itertools.pairwise(self._stripes):
                 edges = EdgeCursor(cursor[start:stop], indptr[start : stop + 1], indices, edge_weights)
-                accumulate(out[start:stop], piece, first, edges, largest)
+                accumulate(out[start:stop], piece, first, edges, reduction)
                 release(indices[int(indptr[start]) : int(indptr[stop])])
             release(piece)
         return out

@@ -22,6 +22,7 @@ class EmbedSpec:
     model: ModelManifest
     out: Folder
     predictions: bool
+    precision: str = "auto"
     rotation: np.ndarray | None = None  # an orthogonal matrix to multiply the embeddings by
     space: str | None = None  # the fingerprint of the model whose space the rotation leads to
     only: np.ndarray | None = None  # sorted nodes, if not all are wanted

@@ -15,6 +15,8 @@ from partitioning.formats.id_hashes import GOLDEN, MIX_1, MIX_2
 from pipeline.kernels import plain
 from pipeline.kernels.plain import EdgeCursor
 
+max_rows = plain.max_rows
+
 EDGES_PER_SEGMENT = 1024  # the most that one program reads, so that a hub holds up no other node
 _WIDEST_SAMPLE = 256  # a node's picks stay in registers
 _GOLDEN, _MIX_1, _MIX_2 = (tl.constexpr(value) for value in (GOLDEN, MIX_1, MIX_2))

@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pipeline.runtime.block import Block
 from pipeline.runtime.hashing import below, mix
 
 TINY = torch.finfo(torch.float32).tiny
 SHORTEST = 1e-12  # a row shorter than this is divided by it, and not by its length
-_MAX = 2  # torch.embedding_bag's number for that mode
 _CHUNK_VALUES = 1 << 24
 
 
@@ -90,10 +90,8 @@ def sum_rows(table: Tensor, index: Tensor, coefficients: Tensor) -> Tensor:
 
 
 def max_rows(table: Tensor, index: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns [N, W] twice: the maximum over `table[index[i, : counts[i]]]`, or zero if that is empty, and its argmax."""
-    sources = index[torch.arange(index.shape[1], device=index.device) < counts[:, None]]
-    largest, _, _, argmax = torch.embedding_bag(table, sources, counts.cumsum(0) - counts, mode=_MAX)
-    return largest, argmax
+    """Returns [N, W] twice: the maximum of `table[index[i, : counts[i]]]`, or 0 if that is empty, and its argmax."""
+    return Block(index, counts).max(table)
 
 
 def accumulate(out: Tensor, table: Tensor, first: int, edges: EdgeCursor, reduction: Reduction) -> None:

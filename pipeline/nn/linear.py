@@ -1,13 +1,29 @@
-"""A linear layer whose large products on a CPU go through oneDNN, which torch's default trails by a third on AMD."""
+"""A linear layer whose large matrix products on a CPU take whichever route is fastest on this machine.
 
-from typing import Any
+torch's default, MKL, is the faster in float32 on Intel, and oneDNN on AMD. Where the CPU multiplies in bfloat16, that
+beats both. The routes round differently, so a run keeps the one that it began with.
+"""
 
+import contextlib
+import contextvars
+import functools
+import time
+import timeit
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# oneDNN compiles and keeps a kernel for each shape, and no two batches have the same. So it gets whole pieces only.
-_PIECE_ROWS = 1024
+from partitioning.io.machine import cpu_name
+from pipeline.stores.worker import Worker
+
+Route = Literal["torch", "onednn", "bfloat16"]
+LARGE_ROWS = 1024  # smaller products always take torch's route
+_WORTHWHILE = 1.15  # how much faster a route must be than those before it, so that noise does not decide
+_route: contextvars.ContextVar[Route] = contextvars.ContextVar("route", default="torch")
 
 
 class Linear(nn.Linear):
@@ -23,12 +39,79 @@ class Linear(nn.Linear):
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Returns `F.linear(rows, weight, bias)`."""
-    large = rows.dim() == 2 and len(rows) >= _PIECE_ROWS
-    if large and rows.is_cpu and rows.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        out: Tensor = _OneDnnProduct.apply(rows, weight, bias)
-        return out
-    return F.linear(rows, weight, bias)
+    """Returns `F.linear(rows, weight, bias)`, by the route of the enclosing `taking_route`."""
+    if _route.get() == "torch" or not rows.is_cpu or rows.dim() != 2 or len(rows) < LARGE_ROWS:
+        return F.linear(rows, weight, bias)
+    out: Tensor = (_Bfloat16Product if _route.get() == "bfloat16" else _OneDnnProduct).apply(rows, weight, bias)
+    return out
+
+
+@contextlib.contextmanager
+def taking_route(route: Route) -> Iterator[None]:
+    """Makes `linear` take `route` in this thread, if this CPU has it. A resumed run may be on another CPU."""
+    token = _route.set(route if route in _routes() else "torch")
+    try:
+        yield
+    finally:
+        _route.reset(token)
+
+
+def fastest_route(worker: Worker, bfloat16: bool) -> Route:
+    """Returns the fastest route, which is measured once for each machine and kept in its cache."""
+    if worker.device.type != "cpu" or worker.graph.nodes.num_nodes < LARGE_ROWS:
+        return "torch"
+    cache_key = ["routes", cpu_name(), torch.__version__, _routes()]
+    seconds = worker.cache.get(cache_key, 0, lambda: [{route: np.array([_time(route)]) for route in _routes()}])
+    best: Route = "torch"
+    for route in _routes():
+        if (bfloat16 or route != "bfloat16") and _WORTHWHILE * seconds[route] < seconds[best]:
+            best = route
+    return best
+
+
+@functools.cache
+def _routes() -> list[Route]:
+    if not torch.backends.mkldnn.is_available():
+        return ["torch"]
+    return ["torch", "onednn", "bfloat16"] if torch.ops.mkldnn._is_mkldnn_bf16_supported() else ["torch", "onednn"]
+
+
+@torch.enable_grad()
+def _time(route: Route) -> float:
+    """Times a forward and a backward pass. It counts one thread's own CPU time, which other processes barely change."""
+    rows, weight, threads = torch.ones(2048, 512), torch.ones(256, 512, requires_grad=True), torch.get_num_threads()
+    gradient = torch.ones(len(rows), len(weight))
+    timer = timeit.Timer(lambda: linear(rows, weight, None).backward(gradient), timer=time.thread_time)
+    torch.set_num_threads(1)
+    try:
+        with taking_route(route):
+            return min(timer.repeat(4, 1))
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _padded_bfloat16(rows: Tensor) -> Tensor:
+    """Casts rows, and adds up to 3% more of zeros. oneDNN compiles a kernel for each shape, and this leaves few."""
+    step = 1 << (len(rows).bit_length() - 6)
+    padded = rows.new_empty(-(-len(rows) // step) * step, rows.shape[1], dtype=torch.bfloat16)
+    padded[: len(rows)], padded[len(rows) :] = rows, 0
+    return padded
+
+
+class _Bfloat16Product(torch.autograd.Function):
+    """A linear map of float32 tensors whose products are in bfloat16, as under autocast."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(padded := _padded_bfloat16(rows), weight := weight.bfloat16())
+        return F.linear(padded, weight, None if bias is None else bias.bfloat16())[: len(rows)].float()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, Tensor | None]:
+        (rows, weight), (for_rows, _, for_bias) = context.saved_tensors, context.needs_input_grad
+        padded = _padded_bfloat16(gradient)
+        of_rows = (padded @ weight)[: len(gradient)].float() if for_rows else None
+        return of_rows, (padded.t() @ rows).float(), gradient.sum(0) if for_bias else None
 
 
 def _onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -37,26 +120,29 @@ def _onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
 
 
 def _whole_and_rest(rows: Tensor) -> tuple[Tensor, Tensor]:
-    whole = len(rows) - len(rows) % _PIECE_ROWS
+    """Splits off a multiple of `LARGE_ROWS` for oneDNN, which would otherwise compile a kernel for every batch."""
+    whole = len(rows) - len(rows) % LARGE_ROWS
     return rows[:whole], rows[whole:]
 
 
-def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _onednn_product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     whole, rest = _whole_and_rest(rows)
     out = _onednn_linear(whole, weight, bias)
     return torch.cat([out, F.linear(rest, weight, bias)]) if len(rest) else out
 
 
 class _OneDnnProduct(torch.autograd.Function):
+    """A linear map in float32, through oneDNN."""
+
     @staticmethod
     def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.save_for_backward(rows, weight)
-        return _product(rows, weight, bias)
+        return _onednn_product(rows, weight, bias)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, Tensor | None]:
-        rows, weight = context.saved_tensors
-        for_rows, _, for_bias = context.needs_input_grad
+        (rows, weight), (for_rows, _, for_bias) = context.saved_tensors, context.needs_input_grad
         (whole, rest), (whole_gradient, rest_gradient) = _whole_and_rest(rows), _whole_and_rest(gradient)
         of_weight = _onednn_linear(whole_gradient.t(), whole.t()).addmm_(rest_gradient.t(), rest)
-        return _product(gradient, weight.t()) if for_rows else None, of_weight, gradient.sum(0) if for_bias else None
+        of_rows = _onednn_product(gradient, weight.t()) if for_rows else None
+        return of_rows, of_weight, gradient.sum(0) if for_bias else None

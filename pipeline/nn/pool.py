@@ -69,7 +69,7 @@ class _MaxOfLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, h_src: Tensor, weight: Tensor, bias: Tensor, block: Block) -> Tensor:
-        largest, argmax = block.max(linear(h_src, weight, bias))
+        largest, argmax = kernels.on(h_src.device).max_rows(linear(h_src, weight, bias), block.index, block.counts)
         context.save_for_backward(h_src, argmax, block.counts)
         return largest
 

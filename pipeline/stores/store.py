@@ -122,8 +122,8 @@ def open_store(
     The edges have the first claim on a GPU's memory, and the features the second. `new_sampler` is told where the edges
     may live.
 
-    `share_features_with` is an open store of another view, whose features are used again. If they include degrees, which differ by
-    view, this store loads its own and keeps them in host memory.
+    `share_features_with` is an open store of another view, whose features are used again. If they include degrees,
+    which differ by view, this store loads its own and keeps them in host memory.
     """
     nodes, edges = worker.graph.nodes, worker.graph.edges
     adjacency = worker.load_adjacency(edges, view)
@@ -135,6 +135,8 @@ def open_store(
     else:
         rows = worker.load_features(nodes, encoder, view, adjacency, dtype)
         home = HOST if share_features_with or home == HOST else worker.place("features", rows.nbytes)
-        features = {nodes.type: FeatureTable(rows.to(home), worker.device)}
+        features = {
+            nodes.type: FeatureTable(worker.in_huge_pages(rows) if home == HOST else rows.to(home), worker.device)
+        }
     store: Store = resolve(STORES, worker.store_name)(samplers, features, worker.books, max_degree, worker.device)
     return store

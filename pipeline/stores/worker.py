@@ -19,9 +19,10 @@ from pipeline.runtime.process_group import ProcessGroup
 from pipeline.settings import STORES, WorkerSettings, resolve
 from pipeline.sizing import fits_one_machine, whole_graph_bytes
 from pipeline.stores.adjacency import Adjacency, View, load_adjacency
-from pipeline.stores.cache import Cache, as_tensor
+from pipeline.stores.cache import Cache, as_tensor, release
 
 _FLOAT16_MAX = 65504.0
+_HUGE_PAGES_FROM, _FRACTION_FOR_COPY = 1 << 25, 0.1  # bytes, and of the worker's memory
 HOST = torch.device("cpu")
 _FRACTION_FOR_GRAPH = 0.7  # of a GPU's free memory; the rest is for a batch, or for the chunks of a layer
 
@@ -128,6 +129,17 @@ class Worker:
         span, by_view = node_set.span(shards), encoder.encoding.degrees and view.cache_key  # only degrees depend on it
         cache_key = [node_set.type, node_set.fingerprint, span.start, span.stop, encoder.cache_key, str(dtype), by_view]
         return self.cache.get(cache_key, len(span) * width * dtype.itemsize, build)["rows"]
+
+    def in_huge_pages(self, rows: Tensor) -> Tensor:
+        """Returns a cached array as a private copy in huge pages, if it is large and memory is plentiful.
+
+        A mapped file has small pages, so nearly every row that is read at random would miss the TLB.
+        """
+        if not _HUGE_PAGES_FROM <= rows.nbytes <= _FRACTION_FOR_COPY * self.memory:
+            return rows
+        copy = torch.from_numpy(rows.numpy().copy())  # NumPy asks Linux for huge pages
+        release(rows)
+        return copy
 
     def all_gather_column(self, node_set: NodeSet, column: str) -> Tensor:
         """Returns a numeric column for all nodes, of which each worker reads its own. A collective."""

@@ -63,13 +63,13 @@ class EmbeddingSample:
 
 @torch.no_grad()
 def evaluate_exactly(
-    evaluators: Mapping[str, Evaluator], model: Model, worker: Worker, view: View, spread: Spread
+    evaluators: Mapping[str, Evaluator], model: Model, worker: Worker, view: View, precision: str, spread: Spread
 ) -> dict[str, Scores]:
     """Returns each evaluator's scores from one layer-wise inference, and adds all embeddings to `spread`.
 
     A collective.
     """
-    inference, embeddings = infer_all(worker, model.eval(), view)
+    inference, embeddings = infer_all(worker, model.eval(), view, precision)
     first = worker.books[NODE_TYPE].own_span.start
     nodes: dict[str, list[Tensor]] = {name: [] for name in evaluators}
     outputs: dict[str, list[Tensor]] = {name: [] for name in evaluators}

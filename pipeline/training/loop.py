@@ -53,14 +53,21 @@ class Checkpoints(CheckpointFiles):
 class TrainingLoop:
     """Runs on every worker. All see the same losses and scores, so all decide alike when to stop."""
 
-    def __init__(self, step: TrainStep, spec: TrainSpec, validate: Validation | None, checkpoints: Checkpoints) -> None:
+    def __init__(
+        self,
+        step: TrainStep,
+        spec: TrainSpec,
+        validate: Validation | None,
+        checkpoints: Checkpoints,
+        position: LoopPosition,
+    ) -> None:
         self._step, self._settings, self._validate, self._metric = step, spec.settings, validate, step.task.metric
         self._checkpoints, self._checkpoint_seconds = checkpoints, spec.checkpoint_seconds
         self._optimizer, self._group = step.optimizer, step.optimizer.group
         self._best, self._batch_size = self._optimizer.snapshot(), step.optimizer.schedule.batch_size
         self._saved_at = time.monotonic()
         self.steps_per_epoch = min(-(-len(step.task.seeds) // self._batch_size), self._settings.max_steps or 2**62)
-        self.position = LoopPosition(workers=self._group.size)
+        self.position = position
 
     def run(self, checkpoint: Checkpoint | None) -> None:
         """Trains to the end, from `checkpoint` if there is one, and leaves the best epoch's weights in the model."""
@@ -148,5 +155,4 @@ class TrainingLoop:
     def _resume(self, checkpoint: Checkpoint) -> None:
         self._optimizer.load_state_dict(checkpoint.tensors)
         self._best.copy_(checkpoint.tensors["best"])
-        self.position = checkpoint.position
         log.info("Resuming at epoch %d, step %d.", len(self.position.epochs) + 1, self.position.step + 1)

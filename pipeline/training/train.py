@@ -6,6 +6,7 @@ from typing import Any
 import pyarrow as pa
 import torch
 
+from partitioning.formats.checkpoint import LoopPosition
 from partitioning.formats.graph import WEIGHT
 from partitioning.formats.inventory import WEIGHTS
 from partitioning.formats.manifest import ModelManifest
@@ -17,6 +18,7 @@ from pipeline.inference.embed import Spread
 from pipeline.inference.saved_model import load_saved_model, save_model
 from pipeline.nn.dgl_layer import source_digest
 from pipeline.nn.encoder import FeatureEncoder, fit_encoding
+from pipeline.nn.linear import fastest_route, taking_route
 from pipeline.nn.model import GraphSAGE, Model, try_layer
 from pipeline.runtime.device import has_bfloat16
 from pipeline.sampling.samplers import choose_sampler
@@ -31,6 +33,7 @@ from pipeline.training.runners import can_capture
 from pipeline.training.spec import TrainSpec
 from pipeline.training.step import TrainStep
 
+_BFLOAT16_NODES = 50_000  # a smaller graph trains in seconds, so a CPU keeps float32 for it
 # Of the weights: themselves, the gradient, two moments and the best so far, and four of those twice more while saving.
 _COPIES_ON_HOST = {"cpu": 13, "cuda": 12}
 
@@ -40,10 +43,15 @@ def train(spec: TrainSpec, machine: WorkerSettings) -> tuple[ModelManifest, Proj
     run = TrainingRun(spec, machine)
     worker, task, nodes = run.worker, run.task, spec.graph.nodes
     spread, plotted = Spread(spec.settings.dim, worker.device), EmbeddingSample(nodes.sample(PROJECTED_NODES))
-    with worker.explaining_out_of_memory("lower --batch-size, --fanouts or --dim"):
+    with (
+        worker.explaining_out_of_memory("lower --batch-size, --fanouts or --dim"),
+        taking_route(fastest_route(worker, False)),
+    ):
         model = run.new_model()
         history = run.fit(model)
-        scores = evaluate_exactly({**task.evaluators, "plot": plotted}, model, worker, task.evaluation_view, spread)
+        scores = evaluate_exactly(
+            {**task.evaluators, "plot": plotted}, model, worker, task.evaluation_view, spec.settings.precision, spread
+        )
     results = {
         "val": scores.get("val"),
         "test": scores.get("test"),
@@ -115,9 +123,9 @@ class TrainingRun:
         log.info("Sampler: %s, because %s.", *sampler)
         dtype = torch.float32 if settings.precision == "float32" else torch.float16
         store = evaluated = open_store(worker, task.training_view, model.encoder, sampler.new_sampler, dtype)
-        # A resumed run keeps the batch that it began with, however many workers it has now.
-        workers = self.checkpoint.position.workers if self.checkpoint else group.size
-        schedule, validate = plan_schedule(settings, task.learning_rate, workers, len(task.seeds)), None
+        # A resumed run keeps the batch and the products that it began with, whatever its workers are now.
+        position = self.checkpoint.position if self.checkpoint else self._starting_position()
+        schedule, validate = plan_schedule(settings, task.learning_rate, position.workers, len(task.seeds)), None
         capture = self.spec.cuda_graph and can_capture(model.layers, store, -(-schedule.batch_size // group.size))
         if task.epoch_evaluator:
             if task.evaluation_view.cache_key != task.training_view.cache_key:
@@ -126,18 +134,28 @@ class TrainingRun:
         # Not every layer that DGL can call works in bfloat16.
         bfloat16 = settings.precision == "auto" and has_bfloat16(worker.device) and not settings.layer
         optimizer = DataParallelOptimizer(model, schedule, settings.weight_decay, group, bfloat16)
-        loop = TrainingLoop(TrainStep(optimizer, task, store, capture), self.spec, validate, self.checkpoints)
+        loop = TrainingLoop(TrainStep(optimizer, task, store, capture), self.spec, validate, self.checkpoints, position)
         pa.default_memory_pool().release_unused()  # the tables have been read
         self.clock.lap("loading")
-        with torch.random.fork_rng([worker.device] if worker.device.type == "cuda" else []):  # a step may seed torch
+        gpus = [worker.device] if worker.device.type == "cuda" else []
+        with torch.random.fork_rng(gpus), taking_route(position.products):  # a step may seed torch
             loop.run(self.checkpoint)
         self.clock.lap("epochs and validation")
         if (steps := loop.steps_per_epoch * len(loop.position.epochs)) < (warmup := schedule.warmup_steps):
             log.warning(
                 f"Training ended after {steps} steps, within its warm-up of {warmup}. See --epochs and --warmup-steps."
             )
-        how = {"sampler": sampler.name, "cuda_graph": capture, "steps_per_epoch": loop.steps_per_epoch}
+        how = {"products": None if gpus else position.products} | {
+            "sampler": sampler.name,
+            "cuda_graph": capture,
+            "steps_per_epoch": loop.steps_per_epoch,
+        }
         return vars(schedule) | how | {"best_epoch": loop.position.best_epoch, "epochs": loop.position.epochs}
+
+    def _starting_position(self) -> LoopPosition:
+        large = self.spec.graph.nodes.num_nodes >= _BFLOAT16_NODES
+        route = fastest_route(self.worker, bfloat16=large and self.settings.precision == "auto")
+        return LoopPosition(workers=self.worker.group.size, products=self.worker.group.all_gather_object(route)[0])
 
     def save(self, model: Model, fields: dict[str, Any]) -> ModelManifest:
         """Writes the model, and returns its manifest, which has `fields` too."""

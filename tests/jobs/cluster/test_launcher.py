@@ -1,4 +1,6 @@
 import itertools
+import os
+import pickle
 from unittest import mock
 
 import pytest
@@ -71,8 +73,12 @@ def launches(monkeypatch):
     made, polls = [], itertools.count()
     trainer = mock.Mock()
     trainer.fit.remote.side_effect = lambda launch: made.append((launch.workers, launch.threads, launch.gpu))
-    trainer.collect.remote.return_value = []
-    ray = mock.Mock(get=lambda value: value, wait=lambda *_, **__: ([1] * (next(polls) > 5), []))
+    news = [("started", ("host", "", "")), ("result", None)]
+    trainer.collect.remote.side_effect = lambda: (
+        [pickle.dumps((kind, rank, content)) for kind, content in news for rank in range(made[-1][0])]
+        * (next(polls) > 5)
+    )
+    ray = mock.Mock(get=lambda value: value, wait=lambda *_, **__: ([], []))
     ray.remote.return_value.return_value.remote.return_value = trainer
     monkeypatch.setattr(remote, "ray", ray)
     monkeypatch.setattr(remote, "NodeAffinitySchedulingStrategy", mock.Mock())
@@ -134,6 +140,14 @@ def test_a_failure_names_its_worker_and_its_cause(cluster, said, function, warni
     with Launcher(settings) as launcher, pytest.raises(sagepipe.SagepipeError, match=f"(?s)--max-restarts.*{cause}"):
         launcher.run_on_workers(function, "cpu", [], "test")
     assert warning in said.text
+
+
+def test_the_same_workers_run_one_function_after_another_and_make_way_for_tasks(cluster, said):
+    with Launcher(LaunchSettings(workers=2, threads=2, wait_seconds=120)) as launcher:
+        processes = [launcher.run_on_workers(os.getpid, "cpu", [], "test") for _ in range(2)]
+        assert list(launcher.task_runner([])([int])) == [0]  # the workers held all four CPUs
+    assert processes[0] == processes[1] != os.getpid()
+    assert said.text.count("Starting 2 workers") == 1
 
 
 def test_a_lacking_dependency_is_named(cluster):
