@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("stand_in")
 @pytest.mark.parametrize("capture", [False, True])
 def test_a_cpu_tensor_in_the_step(capture):
     step = new_step("cuda", capture)
-    step.objective._class_weights = torch.ones(3)
+    step.task._class_weights = torch.ones(3)
     with pytest.raises(RuntimeError, match="Expected all tensors to be on the same device"):
         take_steps(step)
 
