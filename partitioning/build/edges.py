@@ -18,7 +18,7 @@ from partitioning.formats.id_hashes import HashIndex, hash_ids, shard_of
 from partitioning.io import Folder
 from partitioning.io.storage import reading_parquet
 from partitioning.tables.columns import EdgeColumns
-from partitioning.tables.fragments import Fragment
+from partitioning.tables.fragments import Fragment, read_batches
 from partitioning.tables.values import read_ids, read_weights
 
 NODES_PER_GROUP = 1 << 23
@@ -70,10 +70,9 @@ def write_id_hashes(_name: str, node_index: NodeIndex, out: Folder, group: int) 
 
 
 def _read(fragments: list[Fragment], columns: EdgeColumns) -> Iterator[HashedEdges]:
-    for fragment in fragments:
-        for batch in fragment.batches(columns.names, _BATCH_ROWS) if fragment.rows else ():
-            weight = read_weights(batch, columns.weight) if columns.weight else None
-            yield HashedEdges(hash_ids(read_ids(batch, columns.src)), hash_ids(read_ids(batch, columns.dst)), weight)
+    for batch in read_batches(fragments, columns.names, _BATCH_ROWS):
+        weight = read_weights(batch, columns.weight) if columns.weight else None
+        yield HashedEdges(hash_ids(read_ids(batch, columns.src)), hash_ids(read_ids(batch, columns.dst)), weight)
 
 
 def number_fragments(
@@ -146,5 +145,5 @@ def locate(fragments: list[Fragment], columns: EdgeColumns, id_hash: int) -> str
             for name in batch.columns:
                 ids = read_ids(batch, name)
                 if len(rows := np.flatnonzero(hash_ids(ids) == np.uint64(id_hash))):
-                    return f"{ids[rows[0]].as_py()!r} in column '{name}' of {batch.url}"
+                    return f"{ids[rows[0]].as_py()!r} in column '{name}' of {fragment.file.url}"
     return None

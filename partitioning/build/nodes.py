@@ -14,7 +14,7 @@ from partitioning.formats.id_hashes import hash_ids, shard_of
 from partitioning.io import Folder, InputError
 from partitioning.tables import values
 from partitioning.tables.columns import EdgeColumns, NodeColumns
-from partitioning.tables.fragments import Batch, Fragment
+from partitioning.tables.fragments import Batch, Fragment, Origin, read_batches
 
 _BATCH_VALUES = 1 << 21
 
@@ -30,11 +30,12 @@ def node_schema(columns: NodeColumns) -> pa.Schema:
     return pa.schema(fields)
 
 
-def _addressed(arrays: list[Any], columns: NodeColumns, url: str, shards: int) -> pa.Table:
+def _addressed(arrays: list[Any], columns: NodeColumns, origins: list[Origin], shards: int) -> pa.Table:
     """Returns nodes as a table, with the file that they came from and the shard that each goes to."""
-    origin = pa.DictionaryArray.from_arrays(np.zeros(len(arrays[0]), np.int32), [url])
+    numbers = np.repeat(np.arange(len(origins), dtype=np.int32), [origin.rows for origin in origins])
+    files = pa.DictionaryArray.from_arrays(numbers, [origin.url for origin in origins])
     table = pa.table(arrays, schema=node_schema(columns))
-    return table.append_column("file", origin).append_column(BUCKET, [shard_of(arrays[0], shards)])
+    return table.append_column("file", files).append_column(BUCKET, [shard_of(arrays[0], shards)])
 
 
 def scatter_nodes(
@@ -43,17 +44,16 @@ def scatter_nodes(
     """The task that reads part of a node table, and shuffles its rows to their shards."""
 
     def tables() -> Iterator[pa.Table]:
-        for fragment in fragments:
-            for batch in fragment.batches(columns.names, _BATCH_VALUES // (columns.width + 16)):
-                ids = values.read_ids(batch, columns.id).cast(columns.id_type)
-                hashes = hash_ids(ids)
-                arrays = [hashes, ids, _split(batch, columns, hashes)]
-                if columns.width:
-                    arrays.append(pack_rows(values.read_features(batch, columns.features, ids)))
-                arrays += [values.read_category(batch, category) for category in columns.categories]
-                if columns.label:
-                    arrays.append(_labels(batch, columns.label, columns))
-                yield _addressed(arrays, columns, batch.url, shards)
+        for batch in read_batches(fragments, columns.names, _BATCH_VALUES // (columns.width + 16)):
+            ids = values.read_ids(batch, columns.id).cast(columns.id_type)
+            hashes = hash_ids(ids)
+            arrays = [hashes, ids, _split(batch, columns, hashes)]
+            if columns.width:
+                arrays.append(pack_rows(values.read_features(batch, columns.features, ids)))
+            arrays += [values.read_category(batch, category) for category in columns.categories]
+            if columns.label:
+                arrays.append(_labels(batch, columns.label, columns))
+            yield _addressed(arrays, columns, batch.origins, shards)
 
     return scatter(scratch, name, tables())
 
@@ -79,15 +79,13 @@ def scatter_ends(
     """The task that shuffles the ends of some edges as nodes, where there is no node table. A node comes many times."""
 
     def tables() -> Iterator[pa.Table]:
-        for fragment in fragments:
-            for batch in fragment.batches([ends.src, ends.dst], _BATCH_VALUES):
-                both = {end: values.read_ids(batch, end) for end in batch.columns}
-                for end, ids in both.items():
-                    values.refuse_missing_ends(batch, end, ids)
-                ids = pc.unique(pa.chunked_array([ids.cast(columns.id_type) for ids in both.values()]))
-                yield _addressed(
-                    [hashes := hash_ids(ids), ids, values.split_by_hash(hashes)], columns, batch.url, shards
-                )
+        for batch in read_batches(fragments, [ends.src, ends.dst], _BATCH_VALUES):
+            both = {end: values.read_ids(batch, end) for end in batch.columns}
+            for end, ids in both.items():
+                values.refuse_missing_ends(batch, end, ids)
+            ids = pc.unique(pa.chunked_array([ids.cast(columns.id_type) for ids in both.values()]))
+            arrays = [hashes := hash_ids(ids), ids, values.split_by_hash(hashes)]
+            yield _addressed(arrays, columns, [batch.origins[0]._replace(rows=len(ids))], shards)  # no error names it
 
     return scatter(scratch, name, tables())
 

@@ -18,11 +18,12 @@ def scatter(scratch: Folder, name: str, tables: Iterable[pa.Table]) -> list[Shuf
     """Writes rows grouped by their `bucket` column, in files of bounded size, and returns where each bucket lies."""
     files: list[ShuffleFile] = []
     held: list[pa.Table] = []
+    size = 0
     for table in tables:
         held.append(table)
-        if sum(table.nbytes for table in held) >= SPILL_BYTES:
+        if (size := size + table.get_total_buffer_size()) >= SPILL_BYTES:
             files.append(_write_file(scratch, f"{name}-{len(files)}", held))
-            held = []
+            held, size = [], 0
     if held:
         files.append(_write_file(scratch, f"{name}-{len(files)}", held))
     return files

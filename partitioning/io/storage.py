@@ -30,6 +30,7 @@ TOMBSTONE = b'{"removed_by": '  # how a file starts that `Lease.remove` was cut 
 _STAGED = ".staged"
 _BLOCK_BYTES = 8 << 20
 _CALLS_AT_ONCE = 16
+_LOCAL = LocalFileSystem()
 
 T = TypeVar("T")
 
@@ -71,6 +72,8 @@ def disk_errors_named(folder: str | Path) -> Iterator[None]:
 
 def filesystem(url: str) -> tuple[Any, str]:
     """Returns the fsspec file system of `url`, and the path in it. A remote one retries its calls."""
+    if url.startswith("/"):  # fsspec's look-up would take longer than reading a small file
+        return _LOCAL, url.rstrip("/") or "/"
     try:
         fs, path = fsspec.core.url_to_fs(url, use_listings_cache=False)
     except (ImportError, ValueError) as error:

@@ -3,12 +3,15 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from partitioning.io import InputError
 from partitioning.tables.files import TableFile
+
+_MOST_JOINED_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -33,17 +36,33 @@ class ReadOptions:
         return {name.casefold() for name in (*self.id_columns, *self.verbatim, *self.others, self.label) if name}
 
 
-@dataclass(frozen=True)
-class Batch:
-    """Some rows of one file, with the columns under the names that were asked for."""
+class Origin(NamedTuple):
+    """Where some consecutive rows of a batch stand in a file."""
 
     url: str
     first_row: int
+    rows: int
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some rows of one file, or of several small ones, with the columns under the names that were asked for."""
+
+    origins: list[Origin]
     columns: dict[str, pa.Array]
+
+    def locate(self, row: int) -> tuple[str, int]:
+        """Returns the file of one of the batch's rows, and the row's number there, from 0."""
+        for origin in self.origins:
+            if row < origin.rows:
+                break
+            row -= origin.rows
+        return origin.url, origin.first_row + int(row)
 
     def refuse(self, row: int, problem: str) -> InputError:
         """Returns an error that names the file and the row."""
-        return InputError(f"{self.url}, row {self.first_row + int(row) + 1}: {problem}")
+        url, row = self.locate(row)
+        return InputError(f"{url}, row {row + 1}: {problem}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,9 +118,43 @@ class Fragment:
                 for name in set(own.values()) - set(stored):
                     same = pa.repeat(pa.scalar(hive[name], pa.string()), count) if name in hive else pa.nulls(count)
                     stored[name] = same.cast(self.schema.field(name).type)
-                yield Batch(self.file.url, first_row, {name: stored[there] for name, there in own.items()})
+                yield Batch(
+                    [Origin(self.file.url, first_row, count)], {name: stored[there] for name, there in own.items()}
+                )
                 first_row += count
         except InputError:
             self.file.check_unchanged()  # a rewrite is the likelier cause
             raise
         self.file.check_unchanged()
+
+
+def read_batches(fragments: list[Fragment], names: Sequence[str], rows: int) -> Iterator[Batch]:
+    """Yields the named columns of all fragments, in batches of up to `rows`.
+
+    Small batches of the same types are joined. Spark writes thousands of small files, and converting each by itself
+    would take far longer than reading it.
+    """
+    held: list[Batch] = []
+    filled = size = 0
+    for batch in (batch for fragment in fragments if fragment.rows for batch in fragment.batches(names, rows)):
+        count, more = batch.origins[0].rows, sum(column.get_total_buffer_size() for column in batch.columns.values())
+        alike = all(column.type == held[0].columns[name].type for name, column in batch.columns.items() if held)
+        if held and (filled + count > rows or size + more > _MOST_JOINED_BYTES or not alike):
+            yield _joined(held)
+            held, filled, size = [], 0, 0
+        held.append(batch)
+        filled, size = filled + count, size + more
+    if held:
+        yield _joined(held)
+
+
+def _joined(batches: list[Batch]) -> Batch:
+    if len(batches) == 1:
+        return batches[0]
+    columns = {}
+    for name, first in batches[0].columns.items():
+        parts = [batch.columns[name] for batch in batches]
+        if pa.types.is_dictionary(first.type):  # several together may not fit their narrow type of index
+            parts = [part.dictionary_decode() for part in parts]
+        columns[name] = pa.concat_arrays(parts)
+    return Batch([batch.origins[0] for batch in batches], columns)

@@ -11,6 +11,7 @@ from typing import TypeVar
 import pyarrow as pa
 
 from partitioning.io import Folder, InputError, log
+from partitioning.io.storage import is_local
 from partitioning.tables.cells import CellStats
 from partitioning.tables.dialect import Dialect
 from partitioning.tables.files import TableFile
@@ -20,6 +21,7 @@ from partitioning.tables.text import TextFragment, read_dialect, text_fragment
 from partitioning.tables.types import is_text, plain
 
 _SAMPLED_ROWS = 1 << 16
+_SMALL_FILE_BYTES = 1 << 20
 T = TypeVar("T")
 
 
@@ -106,6 +108,8 @@ def natural_order(name: str) -> str:
 
 def _fragments(files: list[TableFile], options: ReadOptions) -> list[Fragment]:
     def each(function: Callable[[TableFile], T], threads: int = 16) -> list[T]:
+        if is_local(files[0].url) and max(file.size for file in files) < _SMALL_FILE_BYTES:
+            threads = 1  # more would only contend for the GIL
         with ThreadPoolExecutor(threads) as pool:
             return list(pool.map(functools.partial(_unless_changed, function), files))
 

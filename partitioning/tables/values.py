@@ -120,8 +120,11 @@ def read_labels(batch: Batch, name: str, kind: pa.DataType) -> pa.Array:
     try:
         labels = labels.cast(kind)
     except pa.ArrowInvalid as error:
+        flat = labels.flatten() if is_list(labels.type) else labels
+        numbers = flat.cast(pa.float64(), safe=False).fill_null(0).to_numpy()
+        at = _first((numbers != numbers.round()) | (np.abs(numbers) >= 2**63))
         raise batch.refuse(
-            0,
+            pc.list_parent_indices(labels)[at].as_py() if is_list(labels.type) else at,
             f"column '{name}' holds fractions or huge numbers, which are no classes ({error}). sagepipe classifies: "
             "bin them, or ignore them with --label-column ''.",
         ) from None

@@ -161,3 +161,17 @@ def test_ray_tasks_write_the_same_graph_as_threads(tmp_path, cluster):
     here = partition.build_graph(plan, Folder(tmp_path / "here"), in_threads(1))
     sagepipe.partition(**urls, out=tmp_path / "graph", workers=2)
     assert check(tmp_path / "graph", nodes, edges).fingerprint == here["fingerprint"]
+
+
+def test_many_small_files_give_the_graph_of_one_and_a_fault_names_its_own_file(tmp_path):
+    nodes, edges = communities()
+    graphs = [
+        sagepipe.partition(**write_tables(tmp_path / f"{n}", nodes, edges, n), out=tmp_path / f"graph-{n}")
+        for n in (1, 60)
+    ]
+    assert len({sagepipe.info(graph["path"])["fingerprint"] for graph in graphs}) == 1
+    for column, value, message in [("features", np.inf, "infinite"), ("label", 0.5, "fractions")]:
+        faulty = nodes | {column: nodes[column].astype(np.float32)}
+        faulty[column][373] = value
+        with pytest.raises(sagepipe.InputError, match=rf"part-37.parquet, row 4: .*{message}"):
+            sagepipe.partition(**write_tables(tmp_path / column, faulty, edges, 60), out=tmp_path / f"graph-{column}")
