@@ -127,7 +127,7 @@ def assert_whole(root, expected):
     assert sagepipe.info(root.url, verify=True)["nights"]
     np.testing.assert_array_equal(whole(open_embeddings(root)), expected)
     if is_local(root.url):
-        assert len(pq.read_table(root.url)) == 600 * len(Root(root).nights())
+        assert len(pq.read_table(root.url)) == 600 * len(Root(root).dates())
 
 
 @pytest.mark.parametrize("fate", ["killed", "paused"])
@@ -150,6 +150,6 @@ def test_a_run_that_stops_at_any_call_to_storage(lake, roots, full, day, fate):
         stopped.advance()
         assert_whole(root, expected)
         if holds or fate == "killed":
-            assert Root(root).nights() == [follows, "2026-03-04"]
+            assert Root(root).dates() == [follows, "2026-03-04"]
             kept = {name.split("/")[0] for name in root.files()}
             assert kept == {f"date={follows}", "date=2026-03-04", "_latest.json", "_metrics.jsonl"}
