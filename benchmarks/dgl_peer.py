@@ -3,7 +3,8 @@
 GraphSAGE as someone who knows DGL would write it over TABLES/nodes and TABLES/edges. Prints its timings as JSON.
 
 stock: `NeighborSampler`, `DataLoader` and `SAGEConv`; inference goes layer by layer through the loader.
-tuned: training aggregates before the linear map; inference is one call on the whole graph.
+tuned: training aggregates before the linear map, which is in bfloat16 if the CPU has that; inference is one call
+on the whole graph.
 
 It trusts the tables: every edge is there once in each direction, between known ids, and every node has a label.
 """
@@ -11,7 +12,6 @@ It trusts the tables: every edge is there once in each direction, between known 
 import argparse
 import itertools
 import json
-import math
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -35,6 +35,7 @@ WIDTH = 256
 INFERENCE_BATCH_SIZE = 4096  # as in DGL's own GraphSAGE example
 WALK_LENGTH = 5
 TEMPERATURE = 0.1
+HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
 
 dgl = import_dgl()
 
@@ -108,7 +109,9 @@ class Sage(nn.Module):
     def layer(self, depth: int, graph: Any, h: Tensor) -> Tensor:
         conv: Any = self.layers[depth]
         if self.aggregate_first and graph.is_block:
-            h = conv.fc_self(h[: graph.num_dst_nodes()]) + conv.fc_neigh(dgl.ops.copy_u_mean(graph, h))
+            mean = dgl.ops.copy_u_mean(graph, h)
+            with torch.autocast("cpu", enabled=HAS_BFLOAT16):
+                h = (conv.fc_self(h[: graph.num_dst_nodes()]) + conv.fc_neigh(mean)).float()
         else:
             h = conv(graph, h)
         return F.normalize(h if depth == len(self.layers) - 1 else F.relu(h))
@@ -182,6 +185,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("peer", choices=["stock", "tuned"])
     parser.add_argument("--steps", type=int, default=60, help="training steps to time; 0 for none")
     parser.add_argument("--warmup", type=int, default=3, help="steps before the clock starts")
+    parser.add_argument("--undirected", action="store_true", help="the table has each edge in one direction")
     parser.add_argument("--no-inference", action="store_true")
     parser.add_argument("--aggregator", choices=["mean", "gcn", "pool", "lstm"], default="mean", help="steps only")
     parser.add_argument("--unsupervised", action="store_true", help="steps only")
@@ -204,6 +208,9 @@ def main() -> None:
 
     start = time.perf_counter()
     data = load(args.tables, ["csc", "csr"] if args.unsupervised else ["csc"])  # walks follow out-edges
+    if args.undirected:
+        both = dgl.to_bidirected(data.graph.formats(["coo", "csr", "csc"]).long())
+        data = data._replace(graph=both.int().formats("csc"))
     result = {"peer": args.peer, "dgl": dgl.__version__, "load_seconds": time.perf_counter() - start}
     result |= {"nodes": data.graph.num_nodes(), "edges": data.graph.num_edges()}
 
@@ -212,10 +219,9 @@ def main() -> None:
     model = Sage(data.features.shape[1], int(data.labels.max()) + 1, args.aggregator, args.peer == "tuned")
     if args.steps:
         losses = unsupervised_losses if args.unsupervised else supervised_losses
+        start = time.perf_counter()
         result |= time_steps(model, losses(model, data), args.warmup, args.steps)
-        steps_per_epoch = math.ceil((result["nodes"] if args.unsupervised else len(data.train)) / BATCH_SIZE)
-        result |= {"steps_timed": args.steps, "steps_per_epoch": steps_per_epoch}
-        result["scaled_epoch_seconds"] = result["step_seconds"] * steps_per_epoch
+        result["training_seconds"] = time.perf_counter() - start
     if not args.no_inference:
         start = time.perf_counter()
         (embed_at_once if args.peer == "tuned" else embed_through_loader)(model.eval(), data)

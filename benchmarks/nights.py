@@ -17,8 +17,8 @@ import pyarrow.parquet as pq
 from sklearn.linear_model import LogisticRegression
 
 import sagepipe
+from benchmarks.bench import Bench, link_shards, shards
 from benchmarks.measure import machine
-from benchmarks.speed import Bench, link_shards, shards
 from benchmarks.tables import table
 from partitioning.formats.embeddings import as_rows
 

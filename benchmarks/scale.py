@@ -19,8 +19,8 @@ from typing import Any
 import torch
 
 import sagepipe
+from benchmarks.bench import Bench
 from benchmarks.measure import machine
-from benchmarks.speed import Bench
 from benchmarks.tables import table
 from partitioning.formats.graph import Graph
 from partitioning.formats.manifest import Encoding

@@ -15,7 +15,7 @@ import sagepipe
 EPOCHS, SETTLED = 300, 30
 
 
-class WorkerMonitor(logging.Handler):
+class MemoryLog(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.after_epochs: list[int] = []
@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument("--aggregator", default="mean")
     args = parser.parse_args()
     log = logging.getLogger("sagepipe")
-    log.addHandler(watch := WorkerMonitor())
+    log.addHandler(watch := MemoryLog())
     log.setLevel(logging.INFO)
     with tempfile.TemporaryDirectory() as work:
         nodes, edges, out = args.tables / "nodes", args.tables / "edges", f"{work}/out"
