@@ -9,8 +9,8 @@ variants: a step of each other aggregator.              layer: our mean against 
 memory: peaks, and speed under a cap. `benchmarks.measure` says how memory is counted.
 
 The last two run only if --only names them, and the last three take one round. TABLES holds nodes/ and edges/ as Parquet
-shards, with each edge in both directions. The targets are for a graph of Reddit's shape: on a small one, starting Python
-outweighs the work.
+shards, with each edge in both directions. The targets are for a graph of Reddit's shape: on a small one, starting
+Python outweighs the work.
 """
 
 import argparse

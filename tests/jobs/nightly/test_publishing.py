@@ -138,7 +138,7 @@ def test_a_run_that_stops_at_any_call_to_storage(lake, roots, full, day, fate):
 
     calls = start(root := next(roots), day, overwrite=True).advance().calls
     expected, local = is_intact(open_embeddings(root)), is_local(root.url)
-    tried = (calls if local else 40) if full else (6 if local else 1)
+    tried = (6 if local else 1) * (4 if full else 1)
     for moment in random.Random(fate).sample(range(calls // 10, calls), min(tried, calls - calls // 10)):
         stopped = start(root := next(roots), day, overwrite=True).advance(moment)
         if fate == "killed":

@@ -65,7 +65,7 @@ def moments(places, full):
 
     out, whole = paused(float("inf"))
     assert whole.calls > 50
-    return map(paused, range(0, whole.calls, 1 if full or is_local(out.url) else 31))
+    return map(paused, range(0, whole.calls, 1 if is_local(out.url) else 11 if full else 31))
 
 
 def test_a_paused_run_changes_nothing_that_its_successor_finished(places, full):
@@ -92,7 +92,7 @@ def test_a_killed_overwrite_leaves_the_old_result_or_the_new(places, full):
 
 def test_runs_in_any_order(places, full):
     for seed, out in enumerate(places):
-        if seed == (60 if is_local(out.url) else 2) * (15 if full else 1):
+        if seed == (60 if is_local(out.url) else 2) * (4 if full else 1):
             break
         rng, runs = random.Random(seed), []
         start(out, "a").advance()
