@@ -1,16 +1,18 @@
 """Resumable tasks. A finished task leaves a receipt with its result and its files, and is not run again."""
 
+import collections
 import functools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from partitioning.io.progress import track
 from partitioning.io.storage import Digest, Folder, fingerprint
 
 SCRATCH = "_scratch"
+T = TypeVar("T")
 
 
 class Receipt(NamedTuple):
@@ -71,6 +73,16 @@ def in_threads(threads: int) -> RunTasks:
             pool.shutdown(cancel_futures=True)
 
     return run
+
+
+def read_ahead(function: Callable[[int], T], numbers: range, threads: int) -> Iterator[T]:
+    """Yields `function` of each number in order, while threads work on no more than the next few."""
+    with ThreadPoolExecutor(threads) as pool:
+        pending = collections.deque(pool.submit(function, number) for number in numbers[:threads])
+        for following in range(threads, len(numbers) + threads):
+            result = pending.popleft().result()
+            pending.extend(pool.submit(function, number) for number in numbers[following : following + 1])
+            yield result
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ def embed(spec: EmbedSpec, settings: WorkerSettings) -> dict[str, Digest]:
     nodes, model = spec.graph.nodes, load_saved_model(spec.model_folder, spec.model)
     worker = Worker(spec.graph, settings, model.layers.dim, model.encoder.out_feats)
     check_layer_device(spec.model.layer, worker.device)
-    with worker.explaining_out_of_memory("add --workers"), taking_route(fastest_route(worker, bfloat16=False)):
+    with worker.explaining_out_of_memory("add --workers"), taking_route(fastest_route(worker, training=False)):
         if spec.only is not None:
             return _write(spec, part_file(0), spec.only, _columns(spec, model, infer_some(worker, model, spec.only)))
         shards = [shard for shard in worker.own_shards(nodes) if nodes.shard_sizes[shard]]

@@ -69,7 +69,8 @@ class LayerwiseInference:
         self._scratch, self._device, self._group = scratch, device, book.group
         self.num_nodes, self.degrees = adjacency.num_nodes, adjacency.degrees()
         # On a CPU the nodes are taken in stripes, so that only some of their edges are in this process at once.
-        stripes = -(-len(adjacency.indices) // _EDGES_PER_STRIPE) if scratch.device.type == "cpu" else 1
+        per_stripe = max(_EDGES_PER_STRIPE, scratch.memory // 32)
+        stripes = -(-len(adjacency.indices) // per_stripe) if scratch.device.type == "cpu" else 1
         self._stripes = [self.num_nodes * stripe // max(stripes, 1) for stripe in range(stripes + 1)]
 
     @torch.no_grad()

@@ -20,11 +20,12 @@ from pipeline.kernels import plain
 from pipeline.kernels.plain import EdgeCursor
 from pipeline.kernels.simd import add_scaled, lanes_for, load, maximum, prefetch, store, zeros
 
-mix, coefficients, normalize = plain.mix, plain.coefficients, plain.normalize  # these gain from fusing only on a GPU
+mix, coefficients = plain.mix, plain.coefficients  # these gain from fusing only on a GPU
 
 _LINE = 64  # bytes in a cache line
 _VALUES_PER_RANGE = 1 << 19  # the least work that is worth waking a thread for
 _RANGES_PER_THREAD = 8
+_PREFETCHED_FANOUT = 63  # more rows than this would push each other out of the cache
 # Sources are taken in blocks that stay in the last-level cache, if a node has enough edges into each to pay for it.
 _BLOCK_BYTES = 6 << 20
 _EDGES_PER_VISIT = 6
@@ -99,6 +100,29 @@ def _pick(start: int, stop: int, picks: Any, nodes: Any, degrees: Any, key: int)
             picks[i, draw] = position
 
 
+def normalize(rows: Tensor, relu: bool) -> Tensor:
+    out: Tensor = _Normalize.apply(rows, relu)
+    return out
+
+
+class _Normalize(torch.autograd.Function):
+    """It needs no kernel of ours. But autograd's own backward pass would go over the rows three times as often."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, relu: bool) -> Tensor:
+        out = rows.float().relu() if relu else rows.to(torch.float32, copy=True)
+        lengths = torch.linalg.vector_norm(out, dim=1, keepdim=True).clamp_(min=plain.SHORTEST)
+        context.save_for_backward(out.div_(lengths), lengths)
+        context.relu = relu
+        return out
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        out, lengths = context.saved_tensors
+        of_rows = torch.addcmul(gradient, out, torch.linalg.vecdot(gradient, out)[:, None], value=-1).div_(lengths)
+        return torch.ops.aten.threshold_backward(of_rows, out, 0) if context.relu else of_rows, None
+
+
 def sum_rows(table: Tensor, index: Tensor, coefficients: Tensor) -> Tensor:
     out, width = torch.empty(len(index), table.shape[1]), table.shape[1]
     arrays = out.numpy(), _array(table), _array(index), _array(coefficients)
@@ -119,7 +143,7 @@ def _sum_rows(lanes: int) -> Callable[..., None]:
             for tile in range(0, width, lanes):
                 column, total = min(tile, width - lanes), zeros(lanes)
                 for j in range(fanout):
-                    if factors[later, j] != 0:
+                    if fanout <= _PREFETCHED_FANOUT and factors[later, j] != 0:
                         for offset in range(0, lanes, line):
                             prefetch(table, index[later, j], min(tile + offset, width - 1))
                     if factors[i, j] != 0:

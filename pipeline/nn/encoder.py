@@ -128,11 +128,10 @@ def unscaled_reader(
 def _unscaled_chunks(
     encoding: Encoding, node_set: NodeSet, shard: int, adjacency: Adjacency
 ) -> Iterator[tuple[range, Tensor]]:
-    """Yields a shard's nodes with their unscaled rows, a few at a time."""
+    """Reads a shard at once, and returns an iterator over its nodes and their unscaled rows, a few at a time."""
     span, step = node_set.span(shard), max(_CHUNK_VALUES // encoding.width(node_set.num_features), 1)
     read = unscaled_reader(encoding, node_set, shard, adjacency.slice(span).degrees() if encoding.degrees else None)
-    for start in range(0, len(span), step):
-        yield span[start : start + step], read(slice(start, start + step))
+    return ((span[start : start + step], read(slice(start, start + step))) for start in range(0, len(span), step))
 
 
 def fit_encoding(

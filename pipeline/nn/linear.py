@@ -8,7 +8,6 @@ import contextlib
 import contextvars
 import functools
 import time
-import timeit
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -22,7 +21,9 @@ from pipeline.stores.worker import Worker
 
 Route = Literal["torch", "onednn", "bfloat16"]
 LARGE_ROWS = 1024  # smaller products always take torch's route
-_WORTHWHILE = 1.15  # how much faster a route must be than those before it, so that noise does not decide
+MEASURED_NODES = 50_000  # a smaller graph takes seconds, so it stays with torch's route and with float32
+_WORTHWHILE = 1.08  # how much faster a route must be than the one before it
+_PIECE_ROWS, _PADDED_TO = 2048, 128  # a piece's casts stay in the CPU's cache
 _route: contextvars.ContextVar[Route] = contextvars.ContextVar("route", default="torch")
 
 
@@ -56,17 +57,14 @@ def taking_route(route: Route) -> Iterator[None]:
         _route.reset(token)
 
 
-def fastest_route(worker: Worker, bfloat16: bool) -> Route:
-    """Returns the fastest route, which is measured once for each machine and kept in its cache."""
-    if worker.device.type != "cpu" or worker.graph.nodes.num_nodes < LARGE_ROWS:
+def fastest_route(worker: Worker, training: bool, bfloat16: bool = False) -> Route:
+    """Returns the fastest route for training or for inference. It is measured once on a machine, and cached there."""
+    if worker.device.type != "cpu" or worker.graph.nodes.num_nodes < MEASURED_NODES:
         return "torch"
-    cache_key = ["routes", cpu_name(), torch.__version__, _routes()]
-    seconds = worker.cache.get(cache_key, 0, lambda: [{route: np.array([_time(route)]) for route in _routes()}])
-    best: Route = "torch"
-    for route in _routes():
-        if (bfloat16 or route != "bfloat16") and _WORTHWHILE * seconds[route] < seconds[best]:
-            best = route
-    return best
+    routes = [route for route in _routes() if bfloat16 or route != "bfloat16"]
+    cache_key = ["routes", cpu_name(), torch.__version__, routes, training]
+    seconds = worker.cache.get(cache_key, 0, lambda: [{"seconds": _time(routes, training)}])["seconds"]
+    return routes[int((seconds * _WORTHWHILE ** torch.arange(len(routes))).argmin())]
 
 
 @functools.cache
@@ -77,23 +75,29 @@ def _routes() -> list[Route]:
 
 
 @torch.enable_grad()
-def _time(route: Route) -> float:
-    """Times a forward and a backward pass. It counts one thread's own CPU time, which other processes barely change."""
-    rows, weight, threads = torch.ones(2048, 512), torch.ones(256, 512, requires_grad=True), torch.get_num_threads()
-    gradient = torch.ones(len(rows), len(weight))
-    timer = timeit.Timer(lambda: linear(rows, weight, None).backward(gradient), timer=time.thread_time)
+def _time(routes: list[Route], training: bool) -> np.ndarray:
+    """Returns each route's best time of several turns, in one thread's CPU time, which a busy machine leaves be."""
+    random, threads = torch.Generator().manual_seed(0), torch.get_num_threads()
+    rows, weight, gradient = (torch.randn(shape, generator=random) for shape in ((2048, 600), (256, 600), (2048, 256)))
+
+    def seconds(route: Route) -> float:
+        with taking_route(route):
+            started, out = time.thread_time(), linear(rows, weight.requires_grad_(training), None)
+            if training:
+                out.backward(gradient)
+            return time.thread_time() - started
+
     torch.set_num_threads(1)
     try:
-        with taking_route(route):
-            return min(timer.repeat(4, 1))
+        best: np.ndarray = np.min([[seconds(route) for route in routes] for _ in range(5)], axis=0)
+        return best
     finally:
         torch.set_num_threads(threads)
 
 
 def _padded_bfloat16(rows: Tensor) -> Tensor:
-    """Casts rows, and adds up to 3% more of zeros. oneDNN compiles a kernel for each shape, and this leaves few."""
-    step = 1 << (len(rows).bit_length() - 6)
-    padded = rows.new_empty(-(-len(rows) // step) * step, rows.shape[1], dtype=torch.bfloat16)
+    """Casts rows, and pads them with zeros. oneDNN compiles a kernel for each shape, and this leaves few."""
+    padded = rows.new_empty(-(-len(rows) // _PADDED_TO) * _PADDED_TO, rows.shape[1], dtype=torch.bfloat16)
     padded[: len(rows)], padded[len(rows) :] = rows, 0
     return padded
 
@@ -103,15 +107,27 @@ class _Bfloat16Product(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        context.save_for_backward(padded := _padded_bfloat16(rows), weight := weight.bfloat16())
-        return F.linear(padded, weight, None if bias is None else bias.bfloat16())[: len(rows)].float()
+        narrow, out = weight.bfloat16(), rows.new_empty(len(rows), len(weight))
+        pieces, narrow_bias = [], None if bias is None else bias.bfloat16()
+        for piece, place in zip(rows.split(_PIECE_ROWS), out.split(_PIECE_ROWS), strict=True):
+            padded = _padded_bfloat16(piece)
+            place.copy_(F.linear(padded, narrow, narrow_bias)[: len(piece)])
+            pieces += [padded] * context.needs_input_grad[1]
+        context.save_for_backward(narrow, *pieces)
+        return out
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, Tensor | None]:
-        (rows, weight), (for_rows, _, for_bias) = context.saved_tensors, context.needs_input_grad
-        padded = _padded_bfloat16(gradient)
-        of_rows = (padded @ weight)[: len(gradient)].float() if for_rows else None
-        return of_rows, (padded.t() @ rows).float(), gradient.sum(0) if for_bias else None
+        (weight, *pieces), (for_rows, _, for_bias) = context.saved_tensors, context.needs_input_grad
+        of_rows = gradient.new_empty(len(gradient), weight.shape[1]) if for_rows else None
+        of_weight = gradient.new_zeros(weight.shape)
+        for number, part in enumerate(gradient.split(_PIECE_ROWS)):
+            padded = _padded_bfloat16(part)
+            if pieces:
+                of_weight += padded.t() @ pieces[number]
+            if of_rows is not None:
+                of_rows[number * _PIECE_ROWS :][: len(part)] = (padded @ weight)[: len(part)]
+        return of_rows, of_weight, gradient.sum(0) if for_bias else None
 
 
 def _onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -11,7 +11,7 @@ from pipeline.nn.linear import Linear, linear
 from pipeline.runtime.block import Block
 from pipeline.settings import TrainSettings
 
-_NODES_AT_ONCE = 128  # few enough that their neighbours' rows stay in the CPU's cache
+_NODES_AT_ONCE = 64  # few enough that their neighbours' rows stay in the CPU's cache
 
 
 class MaxPoolLayer(Layer):
@@ -69,7 +69,9 @@ class _MaxOfLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, h_src: Tensor, weight: Tensor, bias: Tensor, block: Block) -> Tensor:
-        largest, argmax = kernels.on(h_src.device).max_rows(linear(h_src, weight, bias), block.index, block.counts)
+        largest, argmax = kernels.on(h_src.device).max_rows(
+            linear(h_src, weight.detach(), bias), block.index, block.counts
+        )
         context.save_for_backward(h_src, argmax, block.counts)
         return largest
 

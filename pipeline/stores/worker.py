@@ -14,6 +14,7 @@ from partitioning.formats.graph import EdgeSet, Graph, NodeSet
 from partitioning.formats.manifest import Encoding
 from partitioning.io import InputError, SagepipeError, log, track
 from partitioning.io.machine import machine_memory
+from partitioning.io.tasks import read_ahead
 from pipeline.runtime.device import choose_device
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.settings import STORES, WorkerSettings, resolve
@@ -23,6 +24,7 @@ from pipeline.stores.cache import Cache, as_tensor, release
 
 _FLOAT16_MAX = 65504.0
 _HUGE_PAGES_FROM, _FRACTION_FOR_COPY = 1 << 25, 0.1  # bytes, and of the worker's memory
+_READERS = 2
 HOST = torch.device("cpu")
 _FRACTION_FOR_GRAPH = 0.7  # of a GPU's free memory; the rest is for a batch, or for the chunks of a layer
 
@@ -38,7 +40,7 @@ class Encoder(Protocol):
         """A JSON value that differs between any two encoders that could give different rows."""
 
     def encode_shard(self, node_set: NodeSet, shard: int, adjacency: Adjacency) -> Iterator[Tensor]:
-        """Yields the float32 rows of a shard's nodes, a few at a time. Degree features come from `adjacency`."""
+        """Reads a shard, and returns an iterator over its nodes' float32 rows. Degrees come from `adjacency`."""
 
 
 class PartitionBook:
@@ -118,8 +120,9 @@ class Worker:
 
         def build() -> Iterator[dict[str, np.ndarray]]:
             yield {"rows": torch.empty(0, width, dtype=dtype).numpy()}
-            for shard in track(shards, "load features", len(shards)):
-                for rows in encoder.encode_shard(node_set, shard, adjacency):
+            opened = read_ahead(lambda shard: encoder.encode_shard(node_set, shard, adjacency), shards, _READERS)
+            for chunks in track(opened, "load features", len(shards)):
+                for rows in chunks:
                     yield {
                         "rows": (rows.clamp_(-_FLOAT16_MAX, _FLOAT16_MAX) if dtype == torch.float16 else rows)
                         .to(dtype)

@@ -33,7 +33,6 @@ from pipeline.training.runners import can_capture
 from pipeline.training.spec import TrainSpec
 from pipeline.training.step import TrainStep
 
-_BFLOAT16_NODES = 50_000  # a smaller graph trains in seconds, so a CPU keeps float32 for it
 # Of the weights: themselves, the gradient, two moments and the best so far, and four of those twice more while saving.
 _COPIES_ON_HOST = {"cpu": 13, "cuda": 12}
 
@@ -45,7 +44,7 @@ def train(spec: TrainSpec, machine: WorkerSettings) -> tuple[ModelManifest, Proj
     spread, plotted = Spread(spec.settings.dim, worker.device), EmbeddingSample(nodes.sample(PROJECTED_NODES))
     with (
         worker.explaining_out_of_memory("lower --batch-size, --fanouts or --dim"),
-        taking_route(fastest_route(worker, False)),
+        taking_route(fastest_route(worker, training=False)),
     ):
         model = run.new_model()
         history = run.fit(model)
@@ -153,8 +152,7 @@ class TrainingRun:
         return vars(schedule) | how | {"best_epoch": loop.position.best_epoch, "epochs": loop.position.epochs}
 
     def _starting_position(self) -> LoopPosition:
-        large = self.spec.graph.nodes.num_nodes >= _BFLOAT16_NODES
-        route = fastest_route(self.worker, bfloat16=large and self.settings.precision == "auto")
+        route = fastest_route(self.worker, training=True, bfloat16=self.settings.precision == "auto")
         return LoopPosition(workers=self.worker.group.size, products=self.worker.group.all_gather_object(route)[0])
 
     def save(self, model: Model, fields: dict[str, Any]) -> ModelManifest:
