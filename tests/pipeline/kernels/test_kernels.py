@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from jobs.cluster.launcher import run_here
 from pipeline.kernels import cpu, plain
 from pipeline.kernels.plain import EdgeCursor
 from tests.pipeline.helpers import adjacency_of
@@ -63,7 +64,7 @@ def test_sum_rows(kernels, dtype, count, fanout, width):
 
 
 @pytest.mark.parametrize("fold", ["sum", "weighted", "largest"])
-@pytest.mark.parametrize(("width", "block"), [(1, 3000), (7, 700), (67, 1024)])
+@pytest.mark.parametrize(("width", "block"), [(1, 3000), (7, 700), (67, 1024), (256, 1500)])
 def test_accumulate(kernels, fold, width, block):
     torch.manual_seed(0)
     random = np.random.default_rng(0)
@@ -84,3 +85,48 @@ def test_accumulate(kernels, fold, width, block):
     expected = [rows.amax(0) if fold == "largest" and len(rows) else rows.sum(0) for rows in messages.split(degrees)]
     torch.testing.assert_close(out, torch.stack(expected).float(), rtol=1e-5, atol=1e-5)
     assert torch.equal(cursor, graph.indptr[1:])
+
+
+@pytest.mark.parametrize("width", [3, 70, 256])
+def test_a_rounded_sum_is_within_half_a_step_of_each_row_whatever_the_other_rows_hold(width, monkeypatch):
+    monkeypatch.setattr(cpu, "_BLOCK_BYTES", 100 * width)
+    torch.manual_seed(0)
+    graph, table = adjacency_of([[0], [1], [2, 3], [], [4], *[range(5, 200)] * 5]), torch.randn(200, width)
+    table[0, 1], table[2], table[4, 0] = 1e9, 0, torch.nan
+    outs = [torch.zeros(10, width) for _ in range(2)]
+    for out, reduction in zip(outs, ["sum", "rounded sum"], strict=True):
+        cpu.accumulate(out, table, 0, EdgeCursor(graph.indptr[:-1].clone(), graph.indptr, graph.indices), reduction)
+    steps = torch.stack(
+        [table[row].abs().amax(1).sum() / 32767 for row in graph.indices.split(graph.degrees().tolist())]
+    )
+    errors, finite = (outs[0] - outs[1]).abs().amax(1), torch.arange(10) != 4
+    assert (errors <= 0.51 * steps)[finite].all()
+    assert errors[1] > 0
+    assert outs[1][4, 0].isnan()
+
+
+def test_max_rows_finds_each_columns_largest_and_its_row(kernels):
+    torch.manual_seed(0)
+    table, index, counts = torch.randn(50, 19), torch.randint(50, (30, 6)), torch.arange(30) % 7
+    largest, argmax = kernels.max_rows(table, index, counts)
+    expected = [
+        table[row[:count]].amax(0) if count else torch.zeros(19) for row, count in zip(index, counts, strict=True)
+    ]
+    assert torch.equal(largest, torch.stack(expected))
+    assert torch.equal(table.gather(0, argmax.long().clamp(min=0))[counts > 0], largest[counts > 0])
+
+
+@pytest.mark.parametrize("relu", [False, True])
+def test_normalize_and_its_gradient_are_torchs(relu):
+    torch.manual_seed(0)
+    rows, direction = torch.randn(20, 9), torch.randn(20, 9)
+    rows[0] = -rows[0].abs()
+    outs = [each.normalize(rows.requires_grad_(), relu) for each in (cpu, plain)]
+    torch.testing.assert_close(*outs)
+    torch.testing.assert_close(*(torch.autograd.grad(out, rows, direction) for out in outs))
+
+
+def test_several_threads_give_the_bits_of_one(monkeypatch):
+    monkeypatch.setattr(cpu, "_VALUES_PER_RANGE", 100)
+    arguments = torch.randn(50, 70), torch.randint(50, (101, 5)), torch.rand(101, 5)
+    assert torch.equal(*(run_here(lambda: cpu.sum_rows(*arguments), threads) for threads in (1, 3)))
