@@ -140,7 +140,8 @@ class NightBuilder(NightPlan):
         settings = PartitionSettings(**self.model.tables.values(TableSettings) | given)
         plan = _plan(self.inputs, settings, self.model.column_names)
         plan = replace(plan, node_columns=replace(plan.node_columns, labels_needed=False))
-        log_profile(graph := Graph(out, build_graph(plan, out, self.launcher.task_runner(self._urls))))
+        graph = Graph(out, build_graph(plan, out, self.launcher.task_runner(self._urls)))
+        log_profile(graph, for_training=False)
         return graph
 
     def _embed(self, graph: Graph) -> tuple[EmbeddingsManifest, Alignment | None]:

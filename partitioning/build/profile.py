@@ -18,8 +18,8 @@ _NO_LABEL = {*MISSING, "?", "-", "-1", "unknown", "unk", "unlabelled", "unlabele
 _HEAVY = 30  # a column's largest value over its median one
 
 
-def log_profile(graph: Graph) -> None:
-    """Logs the graph's size, degrees, dropped rows, split and classes."""
+def log_profile(graph: Graph, for_training: bool = True) -> None:
+    """Logs the graph's size, degrees, dropped rows and classes, and `for_training` its split and heavy tails."""
     facts, nodes = graph.manifest, graph.nodes
     columns = f" and {len(nodes.categorical_columns)} categorical" * bool(nodes.categorical_columns)
     features = f"{facts.features:,} feature{'s' * (facts.features != 1)}{columns}"
@@ -35,7 +35,7 @@ def log_profile(graph: Graph) -> None:
         if skipped := ", ".join(f"{count:,} {why}" for why, count in rows["skipped"].items()):
             log.info(f"Rows of the {table}' files: {rows['read']:,} read. Skipped: {skipped}.")
     counts, balance = _classes(nodes)
-    log.info("Split: {train:,} train, {val:,} val, {test:,} test. ".format(**facts.split) + balance)
+    log.info("Split: {train:,} train, {val:,} val, {test:,} test. ".format(**facts.split) * for_training + balance)
     _warn_about_classes(counts)
     _warn_about_categories(nodes)
     for url, lacking in facts.lacking.items():
@@ -45,7 +45,7 @@ def log_profile(graph: Graph) -> None:
         log.warning("The graph has no edges. Check %s.", facts.inputs["edges"])
     if facts.missing_values:
         log.warning(f"{facts.missing_values:,} feature values are missing. They take their column's training mean.")
-    if heavy := _heavy_tails(nodes):
+    if for_training and (heavy := _heavy_tails(nodes)):
         log.info("Heavy tails in %s. Training with --feature-transform log may serve them better.", listed(heavy, 5))
 
 

@@ -160,3 +160,9 @@ def test_a_label_that_a_night_does_not_use_cannot_stop_it(lake):
     lake.nodes["label"][:5] = -1
     lake.write()
     assert lake.night(1)["status"] == "passed"
+
+
+def test_a_night_logs_no_split_since_it_reads_none(lake, said):
+    lake.night(1)
+    assert "Classes" in said.text
+    assert "Split:" not in said.text
