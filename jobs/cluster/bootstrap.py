@@ -259,9 +259,8 @@ def _work(launch: LaunchSpec, trainer: Any) -> None:
     log.propagate = False
     torch.set_num_threads(launch.threads)
     logs = glob.escape(os.path.join(context.get_temp_dir(), context.get_session_name(), "logs"))
-    _post(
-        trainer, "started", (socket.gethostname(), context.get_node_id(), f"{logs}/worker-{context.get_worker_id()}-*")
-    )
+    where = socket.gethostname(), context.get_node_id(), f"{logs}/worker-{context.get_worker_id()}-*"
+    _post(trainer, "started", (*where, ray.util.get_current_placement_group()))
     beating = trainer, launch.beat_seconds, threading.get_ident(), forward, ended
     threading.Thread(target=_beat, args=beating, daemon=True).start()
     call: PickledCall | None = launch.call

@@ -25,6 +25,7 @@ class WorkerState:
     host: str
     node: str  # Ray's id of its machine
     error_file: str  # a pattern for Ray's logs of its process, on that machine
+    placement_group: Any = None  # Ray's reservation of all workers' CPUs and GPUs
     heard_at: float = field(default_factory=time.monotonic)
     position: tuple[int, list[str]] = (0, [])  # a count that grows while it works, and its stack from the inside out
     finished: bool = False

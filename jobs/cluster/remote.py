@@ -143,6 +143,7 @@ class RayWorkers:
         self._group: WorkerGroup | None = None  # while there are workers
         self._trainer: Any = None
         self._fit: Any = None
+        self._monitor = WorkerMonitor(settings.stall_seconds, settings.verbose)
         self._named = False
 
     def run(self, function: Callable[[], Any], plan: Callable[[list[Machine]], WorkerGroup], name: str | None) -> Any:
@@ -186,7 +187,7 @@ class RayWorkers:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         actor = ray.remote(num_cpus=0, max_concurrency=4, scheduling_strategy=here)(bootstrap.TrainerActor)
         self._trainer, self._group, self._named = actor.remote(), group, bool(name)
-        self._monitor: WorkerMonitor = WorkerMonitor(self._settings.stall_seconds, self._settings.verbose)
+        self._monitor = WorkerMonitor(self._settings.stall_seconds, self._settings.verbose)
         launch = bootstrap.LaunchSpec(call, group.workers, group.threads, group.gpu, self._monitor.beat_seconds, name)
         self._fit = self._trainer.fit.remote(launch)
 
@@ -207,6 +208,9 @@ class RayWorkers:
         if self._group:
             self._group = None
             ray.kill(self._trainer)
+            # Ray Train frees it only where a dashboard runs. Elsewhere, the next workers would wait for it for ever.
+            if reserved := next((worker.placement_group for worker in self._monitor.workers.values()), None):
+                ray.util.remove_placement_group(reserved)
 
 
 def _last_errors(worker: WorkerState) -> str:

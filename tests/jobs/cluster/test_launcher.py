@@ -16,6 +16,7 @@ from partitioning.formats.graph import Graph
 from partitioning.io.storage import Folder
 from pipeline.training.spec import TrainSpec
 from tests.jobs import on_workers
+from tests.multi_host.hosts import wait_for
 from tests.pipeline.helpers import Sample
 
 CPU, GPU = {"CPU": 8}, {"CPU": 16, "GPU": 4}
@@ -140,6 +141,9 @@ def test_a_failure_names_its_worker_and_its_cause(cluster, said, function, warni
     with Launcher(settings) as launcher, pytest.raises(sagepipe.SagepipeError, match=f"(?s)--max-restarts.*{cause}"):
         launcher.run_on_workers(function, "cpu", [], "test")
     assert warning in said.text
+    import ray
+
+    wait_for(lambda: ray.available_resources().get("CPU") == 4, "freeing the CPUs for a restart", 30)
 
 
 def test_the_same_workers_run_one_function_after_another_and_make_way_for_tasks(cluster, said):
