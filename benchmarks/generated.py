@@ -9,13 +9,14 @@ from torch import Tensor
 
 from partitioning.formats.graph import EDGE_TYPE, NODE_TYPE, TEST, TRAIN
 from pipeline.inference.layerwise import LayerwiseInference
+from pipeline.inference.neighbourhood import needed_hops
 from pipeline.inference.scratch import Scratch
 from pipeline.nn.model import Model
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sampling.samplers import KeyedSampler
 from pipeline.stores import Adjacency, FeatureTable, PartitionBook, Sampler
 from pipeline.stores.replicated import ReplicatedStore
-from pipeline.tasks.classification import Classes, Labels
+from pipeline.tasks.labels import Classes, Labels
 
 NODES, EDGES, FEATURES, CLASSES = 232_965, 114_615_892, 602, 41
 TRAINING_SHARE, HOMOPHILY = 0.6586, 0.76
@@ -61,10 +62,13 @@ class Generated:
 
     @torch.no_grad()
     def embed(self, model: Model) -> Tensor:
-        scratch, id_hashes = Scratch(Path(tempfile.gettempdir()), 2**62, self.device), torch.arange(len(self.features))
-        inference = LayerwiseInference(self.adjacency, self._book(), lambda: id_hashes, scratch, self.device)
-        rows = inference.run(model.layers, self.features)
-        return torch.cat([rows(chunk) for chunk in inference.chunks(model.layers.dim)])
+        scratch = Scratch(Path(tempfile.gettempdir()), 2**62, self.device)
+        hops = needed_hops(self.adjacency, self._book(), None, len(model.layers), scratch)
+        inference = LayerwiseInference(
+            model.layers, hops, lambda: self.features, lambda: hops[0].src_rows, scratch, self.device
+        )
+        rows = inference.run()
+        return torch.cat([rows(chunk) for chunk in inference.chunks()])
 
     @torch.no_grad()
     def test_score(self, model: Model) -> float:

@@ -6,6 +6,7 @@ The time targets are for an H100 at full scale.
 """
 
 import argparse
+import functools
 import importlib.util
 import sys
 import time
@@ -18,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.generated import CLASSES, FEATURES, Generated
 from benchmarks.tables import table
-from partitioning.formats.graph import NODE_TYPE, TEST, TRAIN
+from partitioning.formats.graph import TEST, TRAIN
 from partitioning.formats.manifest import Encoding
 from pipeline import kernels
 from pipeline.kernels import plain
@@ -26,17 +27,17 @@ from pipeline.kernels.plain import EdgeCursor
 from pipeline.nn.encoder import FeatureEncoder
 from pipeline.nn.model import GraphSAGE, Model
 from pipeline.runtime.device import choose_device, has_bfloat16, to_host_later
-from pipeline.runtime.hashing import random_key
 from pipeline.runtime.process_group import ProcessGroup
+from pipeline.sampling.batches import Batches, LocalBatch
 from pipeline.sampling.samplers import DglSampler, KeyedSampler, dgl_obstacle
 from pipeline.settings import TrainSettings
-from pipeline.stores import Sampler, Seeds
+from pipeline.stores import Sampler
 from pipeline.tasks.classification import NodeClassification
 from pipeline.training.optimizer import DataParallelOptimizer, Schedule
 from pipeline.training.step import TrainStep
 
 SETTINGS = TrainSettings()
-MOST_HOST_OPERATIONS = 10  # of a captured step: its seeds, weights and key, and their copies into the graph's buffers
+MOST_HOST_OPERATIONS = 12  # of a captured step: padding its seeds, labels and weights, and copying them to its buffers
 Row = tuple[str, float, float]  # what, its figure, and the most that it may be
 
 
@@ -104,25 +105,24 @@ class HostOperations(TorchDispatchMode):
 
 def host_operations(graph: Generated, step: TrainStep) -> int:
     """In one step, after the first."""
-    seeds = step.task.seeds[: SETTINGS.batch_size].to(graph.device)
-    step(seeds, 0)
+    batch = LocalBatch(step.task.seeds[: SETTINGS.batch_size].to(graph.device), SETTINGS.batch_size, 0)
+    step(batch)
     with HostOperations() as operations:
-        step(seeds, 1)
+        step(batch)
     return operations.count
 
 
-def run_epochs(graph: Generated, step: Callable[[Seeds, int], None], epochs: int, steps: int | None = None) -> float:
+def run_epochs(graph: Generated, step: Callable[[LocalBatch], None], epochs: int, steps: int | None = None) -> float:
     """The seconds of the last epoch. The first pays for compiling."""
-    seeds = Seeds(NODE_TYPE, graph.labels.nodes(TRAIN))
+    seeds, store = graph.labels.seeds(graph.labels.nodes(TRAIN)), graph.store(torch.float32)
 
-    def epoch() -> None:
-        order = seeds[torch.randperm(len(seeds), generator=generator)].to(graph.device)
-        for number, batch in enumerate(order.split(SETTINGS.batch_size)[:steps]):
-            step(batch, random_key(generator.initial_seed(), number))
+    def epoch(number: int) -> None:
+        batches = Batches(store, seeds, SETTINGS.batch_size, (number,), shuffle=True)
+        for index in range(len(batches))[:steps]:
+            step(batches[index])
 
     for number in range(epochs):
-        generator = torch.Generator().manual_seed(number)
-        seconds = timed(epoch)
+        seconds = timed(functools.partial(epoch, number))
     return seconds
 
 
@@ -149,7 +149,7 @@ def peer_seconds(graph: Generated, epochs: int) -> dict[str, float]:
     samplers: dict[str, Sampler] = {"our keyed sampler": KeyedSampler(graph.adjacency)}
     if not dgl_obstacle(graph.device):
         samplers["DGL's sampler"] = DglSampler(graph.adjacency)
-    arguments = graph.labels.values, SETTINGS.layer_fanouts, SETTINGS.dim
+    arguments = CLASSES, SETTINGS.layer_fanouts, SETTINGS.dim
     return {
         name: run_epochs(graph, PygStep(graph.store(torch.float16, sampler=sampler), *arguments), epochs)
         for name, sampler in samplers.items()

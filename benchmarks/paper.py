@@ -107,7 +107,8 @@ def unseen(study: Study) -> str:
     hidden = np.isin(graph.nodes.read_column("split").to_numpy(), [VAL, TEST])
     walker, whole = DeepWalk(0), load_adjacency(graph.edges, graph.edges.shards, View(), cache)
     walker.fit(
-        load_adjacency(graph.edges, graph.edges.shards, View(hidden), cache), torch.from_numpy(np.flatnonzero(~hidden))
+        load_adjacency(graph.edges, graph.edges.shards, View(inductive=True), cache),
+        torch.from_numpy(np.flatnonzero(~hidden)),
     )
     started = time.perf_counter()
     walker.fit(whole, torch.from_numpy(np.flatnonzero(hidden)))

@@ -2,35 +2,36 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 from torch_geometric.nn import SAGEConv
 
 from partitioning.formats.graph import NODE_TYPE
 from pipeline.runtime.device import autocast, has_bfloat16
+from pipeline.sampling.batches import LocalBatch
 from pipeline.sampling.loader import NeighborLoader
-from pipeline.stores import Seeds, Store
+from pipeline.stores import Store
 
 
 class PygStep:
     """`store` gives it sampled blocks and gathered features. Each layer computes only the nodes that the next reads."""
 
-    def __init__(self, store: Store, labels: Tensor, fanouts: tuple[int, ...], dim: int) -> None:
-        self._labels, self._loader = labels.long().to(store.device), NeighborLoader(store, fanouts)
+    def __init__(self, store: Store, classes: int, fanouts: tuple[int, ...], dim: int) -> None:
+        self._loader = NeighborLoader(store, fanouts)
         widths = [store.features[NODE_TYPE].rows.shape[1]] + [dim] * (len(fanouts) - 1)
         self._layers = nn.ModuleList(SAGEConv(width, dim) for width in widths).to(store.device)
-        self._head = nn.Linear(dim, int(labels.max()) + 1).to(store.device)
+        self._head = nn.Linear(dim, classes).to(store.device)
         self._adam = torch.optim.Adam([*self._layers.parameters(), *self._head.parameters()], 0.01, fused=True)
 
-    def __call__(self, seeds: Seeds, key: int) -> None:
-        device, depth = self._labels.device, len(self._layers)
-        batch = self._loader.load(seeds, key)
+    def __call__(self, local: LocalBatch) -> None:
+        device, depth = self._loader.store.device, len(self._layers)
+        batch = self._loader.load(local)
         h = batch.features
         with autocast(device, has_bfloat16(device)):
             for number, (layer, block) in enumerate(zip(self._layers, batch.blocks, strict=True), 1):
                 dst, place = block.mask().nonzero().unbind(1)
                 h = layer((h, h[: block.num_dst_nodes]), torch.stack([block.index[dst, place], dst]))
                 h = F.normalize(h if number == depth else h.relu())
-            loss = F.cross_entropy(self._head(h), self._labels[seeds.nodes])
+            loss = F.cross_entropy(self._head(h), local.seeds.data["label"].long())
         self._adam.zero_grad()
         loss.backward()
         self._adam.step()

@@ -161,12 +161,19 @@ class WorkerSettings(CacheSettings):
 
     device: Literal["auto", "cpu", "cuda"] = setting("auto takes GPUs where there are any.", default="auto")
     store: str = setting(
-        "Each machine holds the whole graph, or each worker its parts. auto replicates if that fits.",
+        "In training, each machine holds the whole graph, or each worker its parts. auto replicates if that fits.",
         default="auto",
         choices=["auto", *STORES],
     )
     placement: Literal["auto", "device", "host"] = setting(
         "Where a GPU's graph lives. auto puts on it what fits, the edges first.", default="auto"
+    )
+    row_cache_gb: float | None = setting(
+        "The most-read features that each worker copies from the others, or a GPU from its host. "
+        "[default: a tenth of the rows, within a tenth of the memory]",
+        default=None,
+        low=0,
+        high=10**9,
     )
     memory_gb: float | None = setting(
         "Memory to plan with on each machine. [default: all, or the container's limit]", default=None, low=0, high=10**9

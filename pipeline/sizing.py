@@ -1,4 +1,11 @@
-"""Estimates whether one machine can hold a whole graph. It imports no torch, so that a driver can ask too."""
+"""The formulas for a worker's memory, disk and traffic, which --store auto, `embed` and `plan` all go by.
+
+docs/sizing.md explains them. This module imports no torch, so that a driver can ask too.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Self
 
 import pyarrow.compute as pc
 
@@ -6,7 +13,10 @@ from partitioning.formats.graph import Graph, NodeSet, category_column
 from partitioning.formats.manifest import Encoding
 
 MAX_VOCABULARY = 1000  # values of a categorical column that become features
-_FRACTION_FOR_GRAPH = 0.7  # of a machine's memory
+FRACTION_FOR_GRAPH = 0.7  # of a machine's memory or a GPU's; the rest is for a batch, or for the chunks of a layer
+FRACTION_FOR_LAYERS = 0.4  # of a worker's memory, above which the tables of inference spill to disk
+_FRACTION_CACHED = 0.1  # of the rows, and of the memory
+_FEW_EDGES_PER_ROW = 2  # with more, so few rows go unnamed that it is not worth asking which
 _SAMPLED_NODES = 100_000
 
 
@@ -21,11 +31,71 @@ def estimate_input_width(node_set: NodeSet, degrees: bool) -> int:
     return Encoding(degrees or not width).width(width)
 
 
-def whole_graph_bytes(graph: Graph, dim: int, in_feats: int) -> int:
-    """Returns the size of the edges, of `in_feats` features a node, and of inference's tables for layers `dim` wide."""
-    return graph.edges.bytes_per_edge * graph.edges.num_edges + graph.nodes.num_nodes * (8 + 4 * in_feats + 3 * 4 * dim)
+def cached_rows(nodes: int, row_bytes: int, memory: float, row_cache_gb: float | None) -> int:
+    """Returns how many rows the row cache holds, on a worker or a GPU with `memory` bytes."""
+    budget = _FRACTION_CACHED * min(nodes * row_bytes, memory) if row_cache_gb is None else row_cache_gb * 1e9
+    return min(int(budget // row_bytes), nodes)
 
 
-def fits_one_machine(graph: Graph, dim: int, in_feats: int, memory: float) -> bool:
-    """Returns whether a machine with `memory` bytes can hold the whole graph, and have room to spare."""
-    return whole_graph_bytes(graph, dim, in_feats) <= _FRACTION_FOR_GRAPH * memory
+@dataclass(frozen=True)
+class Workload:
+    """A graph, by its counts."""
+
+    nodes: int
+    edges: int  # directed ones
+    in_feats: int
+    bytes_per_edge: int = 4
+    relative_cut: float = 1.0  # the edges between workers, as a fraction of what hash parts would have
+
+    @classmethod
+    def of(cls, graph: Graph, in_feats: int | None = None) -> Self:
+        edges, cut = graph.edges, cls.relative_cut_of(graph.manifest.cut, graph.manifest.parts)
+        in_feats = graph.nodes.num_features if in_feats is None else in_feats
+        return cls(graph.nodes.num_nodes, edges.num_edges, in_feats, edges.bytes_per_edge, cut)
+
+    @staticmethod
+    def relative_cut_of(cut: float, parts: int) -> float:
+        return min(cut * parts / (parts - 1), 1) if parts > 1 else 1
+
+    @property
+    def edge_bytes(self) -> int:
+        """The size of the neighbour lists."""
+        return self.bytes_per_edge * self.edges + 8 * self.nodes
+
+    @property
+    def graph_bytes(self) -> int:
+        """The size of what training reads: the neighbour lists, and the features in 16 bits."""
+        return self.edge_bytes + 2 * self.in_feats * self.nodes
+
+    def fits_one_machine(self, memory: float) -> bool:
+        """Returns whether a machine with `memory` bytes can train on the whole graph, and have room to spare."""
+        return self.graph_bytes <= FRACTION_FOR_GRAPH * memory
+
+    def store(self, memory: float, workers: int) -> str:
+        """Returns the store that --store auto takes, on machines with `memory` bytes."""
+        return "replicated" if workers == 1 or self.fits_one_machine(memory) else "partitioned"
+
+    def grid_columns(self, workers: int, widths: list[int]) -> int:
+        """Returns the number of columns of the grid in which inference sends least, for layers of these `widths`.
+
+        A worker holds the edges of its grid row. So that those shrink as workers are added, the grid has at least two
+        rows, and at most twice as many columns.
+        """
+        shapes = [c for c in range(2, workers // 2 + 1) if workers % c == 0 and c * c <= 2 * workers]
+        return min([1, *shapes], key=lambda columns: self.inference_traffic(workers, widths, columns))
+
+    def names_few_rows(self, workers: int, columns: int) -> bool:
+        """Returns whether the edges of a grid row name so few of the other workers' nodes that it asks for those."""
+        return workers > 1 and self._edges_per_far_row(workers, columns) < _FEW_EDGES_PER_ROW
+
+    def _edges_per_far_row(self, workers: int, columns: int) -> float:
+        return self.relative_cut * self.edges / self.nodes * columns / workers
+
+    def inference_traffic(self, workers: int, widths: list[int], columns: int) -> float:
+        """Returns the bytes that one worker receives in layer-wise inference, on a grid with so many columns."""
+        far = near = 1.0  # the fractions that it gets of the nodes outside its grid row, and of those inside
+        if self.names_few_rows(workers, columns):
+            per_row = self._edges_per_far_row(workers, columns)
+            far, near = -math.expm1(-per_row), -math.expm1(-per_row - (1 - self.relative_cut) * self.edges / self.nodes)
+        slices = far * (workers - columns) + near * (columns - 1) + (columns - 1)  # sources in, and results back
+        return (4 * sum(widths) * self.nodes * slices / columns + (columns - 1) * self.edge_bytes) / workers

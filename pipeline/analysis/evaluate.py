@@ -14,9 +14,11 @@ from partitioning.io import InputError, log, track
 from pipeline.analysis.deepwalk import DeepWalk
 from pipeline.analysis.probe import Probe
 from pipeline.nn.encoder import fit_encoding, unscaled_reader
-from pipeline.runtime.process_group import ProcessGroup
-from pipeline.stores import Cache, View, load_adjacency
-from pipeline.tasks.classification import Classes, Labels, classification_scores, read_labels
+from pipeline.runtime.process_group import ALONE
+from pipeline.stores import Cache, View, Worker, load_adjacency
+from pipeline.tasks.labels import Classes, Labels, read_labels
+from pipeline.tasks.metrics import classification_scores
+from pipeline.tasks.task import take_evenly
 
 _QUICK_NODES, _QUICK_VALUES, _QUICK_CLASSES = 5000, 1 << 22, 200  # the most that `quick_baselines` takes on
 
@@ -30,14 +32,14 @@ def evaluate(
     if embeddings.manifest.graph != graph.manifest.fingerprint:
         log.warning("%s was made from another graph than %s. Nodes are matched by id.", embeddings.folder, graph.folder)
     walker = DeepWalk(seed) if deepwalk else None
-    nodes, probe = probe_of(labels := read_labels(graph, graph.nodes.shards, ProcessGroup()), most)
+    nodes, probe = probe_of(labels := read_labels(graph, graph.nodes.shards, ALONE), most)
     if len(nodes) < (labels.split >= 0).sum():
         log.info("Scoring on %d nodes: at most %d of each split (--max-nodes).", len(nodes), most)
     if not probe.possible:
         raise InputError(
             f"{graph.folder} needs labelled test nodes, and training nodes of two classes. Check its split."
         )
-    features = raw_features(graph, nodes, fit_encoding(graph.nodes, graph.nodes.shards, View(), ProcessGroup()), cache)
+    features = raw_features(graph, nodes, fit_encoding(graph.nodes, graph.nodes.shards, View(), ALONE), cache)
     vectors = {"embeddings": _rows_of(embeddings, "embedding", graph, nodes), "raw_features": features}
     if walker:
         walker.fit(load_adjacency(graph.edges, graph.edges.shards, View(), cache), torch.arange(graph.nodes.num_nodes))
@@ -52,29 +54,36 @@ def evaluate(
 
 
 def probe_of(labels: Labels, most: int) -> tuple[Tensor, Probe]:
-    """Returns up to `most` labelled nodes of each split, sorted, and a probe with their labels."""
-    splits = [labels.nodes(split) for split in (TRAIN, VAL, TEST)]
-    nodes = torch.cat([part[torch.arange(min(len(part), most)) * max(len(part), most) // most] for part in splits])
-    nodes = nodes.sort().values
-    return nodes, Probe(labels.classes, labels.values[nodes].numpy(), labels.split[nodes].numpy())
+    """Takes up to `most` labelled nodes of each split. Returns the worker's own, sorted, and a probe of all of them."""
+    splits = [take_evenly(labels.nodes(split), most, labels.group) for split in (TRAIN, VAL, TEST)]
+    nodes, gather = torch.cat(splits).sort().values, labels.group.all_gather
+    values, split = (gather(column[nodes - labels.first]).numpy() for column in (labels.values, labels.split))
+    return nodes, Probe(labels.classes, values, split)
 
 
-def quick_baselines(graph: Graph, labels: Labels, encoding: Encoding, cache: Cache) -> dict[str, Scores]:
-    """Scores random guesses and raw features for a training run's report, on a sample that takes seconds at most."""
-    width = (encoding := replace(encoding, degrees=False)).width(graph.nodes.num_features)
+def quick_baselines(worker: Worker, labels: Labels, encoding: Encoding) -> dict[str, Scores]:
+    """Scores random guesses and raw features for a training run's report, on a sample that takes seconds at most.
+
+    A collective: each worker reads the features of its own nodes in the sample, and only the first returns scores.
+    """
+    graph, encoding = worker.graph, replace(encoding, degrees=False)
+    width = encoding.width(graph.nodes.num_features)
     nodes, probe = probe_of(labels, min(_QUICK_NODES, max(_QUICK_VALUES // max(width, 1), 500)))
     if not probe.possible:
         return {}
-    scores = {"random": probe.score_random(0)}
+    features = None
     if len(labels.classes.names) <= _QUICK_CLASSES and width and not labels.classes.multilabel:
-        scores["raw_features"] = probe.score_vectors(raw_features(graph, nodes, encoding, cache))
-    return scores
+        features = worker.group.all_gather(torch.from_numpy(raw_features(graph, nodes, encoding, worker.cache))).numpy()
+    if worker.group.rank:
+        return {}
+    of_features = {} if features is None else {"raw_features": probe.score_vectors(features)}
+    return {"random": probe.score_random(0), **of_features}
 
 
 def raw_features(graph: Graph, nodes: Tensor, encoding: Encoding, cache: Cache) -> np.ndarray:
     """Returns the encoded but unscaled features of sorted `nodes`."""
     adjacency = load_adjacency(graph.edges, graph.edges.shards, View(), cache) if encoding.degrees else None
-    parts = []
+    parts = [np.empty((0, encoding.width(graph.nodes.num_features)), np.float32)]
     for shard, rows in graph.nodes.by_shard(nodes.numpy()):
         degrees = adjacency.slice(graph.nodes.span(shard)).degrees() if adjacency else None
         parts.append(unscaled_reader(encoding, graph.nodes, shard, degrees)(rows).numpy())
@@ -89,7 +98,7 @@ def _own_predictions(graph: Graph, embeddings: Embeddings, test: Tensor) -> dict
     if not classes.match(graph.nodes.label_type):
         log.warning("The predictions are not scored: their classes are of another type than this graph's labels.")
         return {}
-    truth = read_labels(graph, graph.nodes.shards, ProcessGroup(), classes).values[test].numpy()
+    truth = read_labels(graph, graph.nodes.shards, ALONE, classes).values[test].numpy()
     probabilities = _rows_of(embeddings, "probabilities", graph, test)
     confidence = probabilities[:, classes.positive or 0]
     return {"predictions": classification_scores(truth, classes.decide(probabilities), classes.positive, confidence)}

@@ -17,7 +17,8 @@ from partitioning.formats.graph import TEST, TRAIN, VAL
 from partitioning.formats.manifest import Encoding, Scores
 from partitioning.io.machine import cores
 from pipeline.nn.encoder import FeatureEncoder, Moments
-from pipeline.tasks.classification import Classes, classification_scores
+from pipeline.tasks.labels import Classes
+from pipeline.tasks.metrics import classification_scores
 
 _STRENGTHS = (0.01, 0.1, 1.0)  # scikit-learn's C
 _UNTUNED = 0.1

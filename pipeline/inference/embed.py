@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,9 @@ from partitioning.formats.graph import ID_HASH, Edges, EdgeSet
 from partitioning.io import Digest, InputError, track
 from partitioning.io.progress import log
 from partitioning.io.tasks import finished, perform
-from pipeline.inference.layerwise import LayerwiseInference, infer_all
+from pipeline.inference.layer_files import LayerFiles
+from pipeline.inference.layerwise import LayerwiseInference
+from pipeline.inference.neighbourhood import needed_hops
 from pipeline.inference.saved_model import load_saved_model
 from pipeline.inference.scratch import Scratch
 from pipeline.inference.spec import EmbedSpec
@@ -26,7 +29,7 @@ from pipeline.runtime.device import to_host_later
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.settings import WorkerSettings
 from pipeline.stores import HOST, Adjacency, PartitionBook, View, Worker
-from pipeline.tasks.classification import Classes
+from pipeline.tasks.labels import Classes
 from pipeline.tasks.task import Task
 
 _WRITERS = 2
@@ -39,7 +42,7 @@ PendingColumns = dict[str, Callable[[], Tensor]]
 def embed(spec: EmbedSpec, settings: WorkerSettings) -> dict[str, Digest]:
     """Runs on every worker, and returns the digests of all their files. Whole files of an earlier try are kept."""
     nodes, model = spec.graph.nodes, load_saved_model(spec.model_folder, spec.model)
-    worker = Worker(spec.graph, settings, model.layers.dim, model.encoder.out_feats)
+    worker = Worker(spec.graph, replace(settings, store="partitioned"))  # it needs only its own shards
     check_layer_device(spec.model.layer, worker.device)
     with worker.explaining_out_of_memory("add --workers"), taking_route(fastest_route(worker, training=False)):
         if spec.only is not None:
@@ -55,14 +58,17 @@ def embed(spec: EmbedSpec, settings: WorkerSettings) -> dict[str, Digest]:
 
 def _embed_shards(spec: EmbedSpec, worker: Worker, model: Model, shards: list[int]) -> dict[str, Digest]:
     """While one shard's last layer is computed, threads copy the shards before it from the device and write them."""
-    inference, embeddings = infer_all(worker, model, View(), spec.precision)
+    inference = LayerwiseInference.on(worker, model, View(), spec.precision)
+    with LayerFiles(spec.out, worker) as layer_files:
+        embeddings = inference.run(layer_files)
+        layer_files.wait()
     first, dim = worker.books[spec.graph.nodes.type].own_span.start, model.layers.dim
     spread, files = Spread(dim, worker.device), dict[str, Digest]()
     with ThreadPoolExecutor(_WRITERS) as threads:
         pending: list[Future[dict[str, Digest]]] = []
         for shard in track(shards, "write embeddings", len(shards)):
             span = spec.graph.nodes.span(shard)
-            chunks = inference.chunks(dim, range(span.start - first, span.stop - first))
+            chunks = inference.chunks(range(span.start - first, span.stop - first))
             spread.add(z := torch.cat([embeddings(rows) for rows in chunks]))
             nodes = np.arange(span.start, span.stop)
             pending.append(threads.submit(_write, spec, part_file(shard), nodes, _columns(spec, model, z)))
@@ -127,10 +133,11 @@ def infer_some(worker: Worker, model: Model, wanted: np.ndarray) -> Tensor:
     def id_hashes() -> Tensor:
         return torch.tensor(node_set.take(nodes, ID_HASH).to_numpy().view(np.int64))
 
-    book = PartitionBook([range(len(nodes))], worker.group)
-    inference = LayerwiseInference(adjacency, book, id_hashes, scratch, worker.device)
-    embeddings, chosen = inference.run(layers, features), torch.from_numpy(np.isin(nodes, wanted))
-    return torch.cat([embeddings(rows)[chosen[rows]] for rows in inference.chunks(layers.dim) if chosen[rows].any()])
+    book, is_wanted = PartitionBook([range(len(nodes))], worker.group), torch.from_numpy(np.isin(nodes, wanted))
+    hops = needed_hops(adjacency, book, is_wanted.nonzero().flatten(), len(layers), scratch)
+    inference = LayerwiseInference(layers, hops, lambda: features, id_hashes, scratch, worker.device)
+    embeddings, chosen = inference.run(), is_wanted[inference.nodes]
+    return torch.cat([embeddings(rows)[chosen[rows]] for rows in inference.chunks() if chosen[rows].any()])
 
 
 def _in_edges(edge_set: EdgeSet, nodes: np.ndarray) -> Edges:

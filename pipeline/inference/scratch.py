@@ -12,14 +12,14 @@ from torch import Tensor
 
 from partitioning.io import log
 from partitioning.io.storage import disk_errors_named
+from pipeline.sizing import FRACTION_FOR_LAYERS
 from pipeline.stores import Worker
 
 _LINE = 64  # bytes in a cache line
-_FRACTION_FOR_LAYERS = 0.4  # of a worker's memory; the rest is for the mapped graph, and for what else runs there
 
 
 class Scratch:
-    """Allocates float32 tables, and counts the host memory that the living ones take."""
+    """Allocates tables, and counts the host memory that the living ones take."""
 
     def __init__(self, folder: Path, memory: int, device: torch.device) -> None:
         """Tables live on `device`. If that is the CPU, they take at most `memory` bytes of it at once."""
@@ -30,19 +30,19 @@ class Scratch:
     @classmethod
     def of(cls, worker: Worker, device: torch.device) -> "Scratch":
         """Returns a worker's scratch space, which spills to its cache folder."""
-        return cls(worker.cache.folder, int(_FRACTION_FOR_LAYERS * worker.memory), device)
+        return cls(worker.cache.folder, int(FRACTION_FOR_LAYERS * worker.memory), device)
 
-    def zeros(self, *shape: int) -> Tensor:
+    def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Returns a table of zeros. Its memory is given back when the last reference to it goes."""
-        size = 4 * math.prod(shape)
+        size = dtype.itemsize * math.prod(shape)
         if self.device.type != "cpu" or not size:
-            return torch.zeros(shape, device=self.device)
+            return torch.zeros(shape, dtype=dtype, device=self.device)
         if self._used + size <= self.memory:
             # NumPy asks for huge pages, and we start on a cache line. Both speed up reading rows at random.
             array = np.zeros(size + _LINE, np.uint8)
             self._used += size
             weakref.finalize(array, self._release, size)
-            return torch.from_numpy(array[-array.ctypes.data % _LINE :][:size].view(np.float32).reshape(shape))
+            return torch.from_numpy(array[-array.ctypes.data % _LINE :][:size]).view(dtype).view(shape)
         if not self._spilled:
             self._spilled = True
             log.info("The layers do not fit in memory, and spill to %s.", self._folder)
@@ -51,7 +51,7 @@ class Scratch:
         with disk_errors_named(self._folder), tempfile.TemporaryFile(dir=self._folder) as file:
             if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(file.fileno(), 0, size)  # a full disk fails here, and not as a signal later
-            return torch.from_numpy(np.memmap(file, np.float32, "w+", shape=shape))
+            return torch.from_numpy(np.memmap(file, np.uint8, "w+", shape=size)).view(dtype).view(shape)
 
     def _release(self, size: int) -> None:
         self._used -= size

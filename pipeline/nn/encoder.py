@@ -66,8 +66,9 @@ class FeatureEncoder:
         node_set, adjacency = worker.graph.nodes, worker.load_adjacency(worker.graph.edges, view)
         nothing = moments = Moments.of(torch.empty(0, encoding.width(node_set.num_features)))
         for shard in track(shards := worker.own_shards(node_set), "fit scaler", len(shards)):
-            for nodes, rows in _unscaled_chunks(encoding, node_set, shard, adjacency):
-                moments += Moments.of(rows if view.hidden is None else rows[~view.hidden[nodes.start : nodes.stop]])
+            shown = ~view.hidden(node_set, shard)
+            for places, rows in _unscaled_chunks(encoding, node_set, shard, adjacency):
+                moments += Moments.of(rows[shown[places]] if view.inductive else rows)
         return cls.from_moments(encoding, sum(worker.group.all_gather_object(moments), nothing))
 
     @classmethod
@@ -127,11 +128,11 @@ def unscaled_reader(
 
 def _unscaled_chunks(
     encoding: Encoding, node_set: NodeSet, shard: int, adjacency: Adjacency
-) -> Iterator[tuple[range, Tensor]]:
-    """Reads a shard at once, and returns an iterator over its nodes and their unscaled rows, a few at a time."""
+) -> Iterator[tuple[slice, Tensor]]:
+    """Reads a shard at once, and returns an iterator over slices of it, each with its unscaled rows."""
     span, step = node_set.span(shard), max(_CHUNK_VALUES // encoding.width(node_set.num_features), 1)
     read = unscaled_reader(encoding, node_set, shard, adjacency.slice(span).degrees() if encoding.degrees else None)
-    return ((span[start : start + step], read(slice(start, start + step))) for start in range(0, len(span), step))
+    return ((rows, read(rows)) for rows in (slice(start, start + step) for start in range(0, len(span), step)))
 
 
 def fit_encoding(
@@ -148,8 +149,8 @@ def _vocabulary(node_set: NodeSet, shards: range, view: View, group: ProcessGrou
     """Returns a column's most common values. One that only a single node has could teach nothing about another."""
     counts: collections.Counter[str] = collections.Counter()
     for shard in shards:
-        values, span = node_set.read(shard, [category_column(name)])[0], slice(*node_set.offsets[shard : shard + 2])
-        found = pc.value_counts((values if view.hidden is None else values.filter(~view.hidden[span])).drop_null())
+        values = node_set.read(shard, [category_column(name)])[0]
+        found = pc.value_counts(values.filter(~view.hidden(node_set, shard)).drop_null())
         counts.update(dict(zip(found.field("values").to_pylist(), found.field("counts").to_pylist(), strict=True)))
         counts = collections.Counter(dict(counts.most_common(_COUNTED)))
     counts = sum(group.all_gather_object(counts), collections.Counter())

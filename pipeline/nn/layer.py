@@ -21,10 +21,10 @@ LazyRows = Callable[[slice], Tensor]
 
 
 class FullGraph(Protocol):
-    """Message passing over all edges, from which a layer builds its `infer`. `LayerwiseInference` implements it.
+    """Message passing over all edges, from which a layer builds its `infer`. `FullBlock` implements it.
 
-    A *table* is a tensor with one row for each node that this worker owns. It may be too large for the device, so it is
-    touched only through these methods. Those that pass messages are collectives.
+    A *table* is a tensor with one row for each source, or each destination, that this worker owns. It may be too large
+    for the device, so it is touched only through these methods. Those that pass messages are collectives.
     """
 
     degrees: Tensor

@@ -5,9 +5,12 @@ The hash is that of `partitioning.formats.id_hashes.mix`, on int64 tensors that 
 
 import hashlib
 
+import torch
 from torch import Tensor
 
 from partitioning.formats.id_hashes import GOLDEN, MIX_1, MIX_2
+
+_FEISTEL_ROUNDS = 6
 
 
 def _signed(value: int) -> int:
@@ -30,6 +33,22 @@ def mix(x: Tensor) -> Tensor:
 def below(hashes: Tensor, bounds: Tensor | int) -> Tensor:
     """Turns hashes into uniform integers from 0 up to, but without, `bounds`, which must be less than 2^31."""
     return (top_bits(hashes, 32) * bounds) >> 32
+
+
+def permute(numbers: Tensor, count: int, key: int) -> Tensor:
+    """Returns where some of the numbers below `count` land in a random permutation, without making all of it.
+
+    A Feistel network permutes the numbers below a power of four. It is applied again to those that land too high.
+    """
+    bits, numbers = max(((count - 1).bit_length() + 1) // 2, 1), numbers.clone()
+    pending = torch.arange(len(numbers))
+    while len(pending):
+        left, right = numbers[pending] >> bits, numbers[pending] & (2**bits - 1)
+        for turn in range(_FEISTEL_ROUNDS):
+            left, right = right, left ^ top_bits(mix(right ^ random_key(key, turn)), bits)
+        numbers[pending] = landed = left << bits | right
+        pending = pending[landed >= count]
+    return numbers
 
 
 def random_key(*parts: int | str) -> int:

@@ -1,8 +1,9 @@
 """The collectives among the workers of one job."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,30 +16,41 @@ T = TypeVar("T")
 TIMEOUT = timedelta(hours=24)
 
 
+@functools.cache
+def _torch_groups(_world: object, purpose: str) -> tuple[Any, Any]:
+    """Returns the groups for tensors on a GPU and in host memory, since NCCL cannot carry the latter."""
+    of_device = None if purpose == "compute" else dist.new_group(timeout=TIMEOUT)
+    return of_device, of_device if dist.get_backend() == "gloo" else dist.new_group(backend="gloo", timeout=TIMEOUT)
+
+
 class ProcessGroup:
-    """The current `torch.distributed` group, or this process alone if there is none.
+    """The workers of the current `torch.distributed` group, or this process alone if there is none.
 
     Every public method is a collective: all workers must call it, in the same order. Tensors may be on the host or a
     GPU.
     """
 
-    def __init__(self) -> None:
-        joined = dist.is_available() and dist.is_initialized()
+    # While a CUDA graph is recorded, this is handed each all-reduce on the device, which must stay outside it.
+    defer: ClassVar[Callable[[Callable[[], object]], None] | None] = None
+
+    def __init__(self, purpose: Literal["compute", "loading", "alone"] = "compute") -> None:
+        """Loading has connections of its own, so that the next batch's collectives need not wait for this step's.
+
+        A group that is "alone" has only this process, even within a job.
+        """
+        joined = purpose != "alone" and dist.is_available() and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
         self.bytes_sent = 0  # by `all_to_all`, to other workers
-        # While a CUDA graph is recorded, this is handed each all-reduce on the device, which must stay outside it.
-        self.defer: Callable[[Callable[[], object]], None] | None = None
-        # NCCL cannot carry tensors that are in host memory.
-        on_gpus = self.size > 1 and dist.get_backend() != "gloo"
-        self._host = dist.new_group(backend="gloo", timeout=TIMEOUT) if on_gpus else None
+        if self.size > 1:
+            self._device, self._host = _torch_groups(dist.group.WORLD, purpose)
 
     def _group_for(self, tensor: Tensor) -> Any:
-        return None if tensor.is_cuda else self._host
+        return self._device if tensor.is_cuda else self._host
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sums a tensor over all workers, in place, and returns it."""
-        if self.size > 1 and self.defer and tensor.is_cuda:
-            self.defer(lambda: dist.all_reduce(tensor))
+        if self.size > 1 and ProcessGroup.defer and tensor.is_cuda:
+            ProcessGroup.defer(lambda: dist.all_reduce(tensor, group=self._device))
         elif self.size > 1:
             dist.all_reduce(tensor, group=self._group_for(tensor))
         return tensor
@@ -62,6 +74,23 @@ class ProcessGroup:
         values[self.rank] = value
         return self.all_reduce(values).tolist()
 
+    def total(self, count: int) -> int:
+        """Returns the sum of all workers' integers."""
+        return sum(self.all_gather_int(count))
+
+    def position(self, count: int) -> tuple[int, int]:
+        """Returns where this worker's `count` items start in a list of all workers' by rank, and that list's length."""
+        counts = self.all_gather_int(count)
+        return sum(counts[: self.rank]), sum(counts)
+
+    def in_step(self, items: Iterable[T], nothing: T) -> Iterator[T]:
+        """Yields `items`, and then `nothing` while another worker has more, so that the loop may hold collectives."""
+        for item in items:
+            self.total(1)
+            yield item
+        while self.total(0):
+            yield nothing
+
     def all_gather(self, rows: Tensor) -> Tensor:
         """Returns the rows of all workers, concatenated by rank. Each may have another number of them."""
         if self.size == 1:
@@ -80,3 +109,12 @@ class ProcessGroup:
         dist.all_to_all_single(received, rows.contiguous(), receive, send, group=self._group_for(rows))
         self.bytes_sent += (len(rows) - send[self.rank]) * rows.shape[1:].numel() * rows.element_size()
         return received
+
+    def swap(self, rows: Tensor, to: int, source: int, shape: tuple[int, ...]) -> Tensor:
+        """Sends `rows` to the worker `to`, and returns the tensor of `shape` that the worker `source` sends here."""
+        send, receive = [0] * self.size, [0] * self.size
+        send[to], receive[source] = rows.numel(), torch.Size(shape).numel()
+        return self.all_to_all(rows.flatten(), send, receive).view(shape)
+
+
+ALONE = ProcessGroup("alone")

@@ -1,17 +1,19 @@
-"""From a global batch of seeds to one worker's mini-batch, in three stages: take its seeds, sample, fetch features.
+"""From one worker's seeds to its mini-batch, in three stages: weigh and pad the seeds, sample, fetch features.
 
 The stages are separate so that, on a GPU, some can run ahead of the step and the rest inside its CUDA graph.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from partitioning.formats.graph import EDGE_TYPE, EdgeType
 from pipeline import kernels
 from pipeline.runtime.block import Block
+from pipeline.sampling.batches import LocalBatch
 from pipeline.stores import Seeds, Store
 
 
@@ -79,18 +81,21 @@ class NeighborLoader:
     padded_size: int = 0  # if set, seeds are padded to this many and blocks unrolled, so that all shapes are fixed
     edge_type: EdgeType = EDGE_TYPE
 
-    def load(self, global_seeds: Seeds, step_key: int) -> MiniBatch:
+    def load(self, batch: LocalBatch) -> MiniBatch:
         """Runs all three stages."""
-        return self.fetch_features(self.sample(self.take_seeds(global_seeds, step_key)))
+        return self.fetch_features(self.sample(self.take_seeds(batch)))
 
-    def take_seeds(self, global_seeds: Seeds, step_key: int) -> SeedBatch:
-        """Takes this worker's seeds, weighted so that the sum of all workers' losses is the global batch's mean."""
-        seeds, device = self.store.local_seeds(global_seeds), global_seeds.nodes.device
-        loss_weights = torch.full((len(seeds),), 1 / len(global_seeds), device=device)
-        if (padding := self.padded_size - len(seeds)) > 0:
-            seeds = replace(seeds, nodes=torch.cat([seeds.nodes, global_seeds.nodes[:1].expand(padding)]))
-            loss_weights = torch.cat([loss_weights, loss_weights.new_zeros(padding)])
-        return SeedBatch(seeds, loss_weights, torch.full((), step_key, device=device))
+    def take_seeds(self, batch: LocalBatch) -> SeedBatch:
+        """Weighs this worker's seeds so that the sum of all workers' losses is the global batch's mean."""
+        seeds, device = batch.seeds, batch.seeds.nodes.device
+        loss_weights = torch.full((len(seeds),), 1 / batch.global_size, device=device)
+        if self.padded_size:
+            seeds, loss_weights = seeds.map(self._padded), self._padded(loss_weights)
+        return SeedBatch(seeds, loss_weights, torch.full((), batch.key, device=device))
+
+    def _padded(self, rows: Tensor) -> Tensor:
+        """Returns a copy with rows of zeros added."""
+        return F.pad(rows, (0, 0) * (rows.dim() - 1) + (0, self.padded_size - len(rows)))
 
     def sample(self, batch: SeedBatch) -> SampledBatch:
         """Samples outward from the seeds, one hop for each layer. A block's sources are the next hop's destinations."""
@@ -98,7 +103,9 @@ class NeighborLoader:
         nodes = self.nodes_to_embed(self.store, batch.seeds, keys) if self.nodes_to_embed else batch.seeds.nodes
         blocks, dst_nodes = list[Block](), list[Tensor]()
         for layer in reversed(range(len(self.fanouts))):
-            block = self.store.sample(self.edge_type, nodes, self.fanouts[layer], keys.sample[layer])
+            block = self.store.sample(
+                self.edge_type, nodes, self.fanouts[layer], keys.sample[layer], nodes is batch.seeds.nodes
+            )
             if self.shuffles_neighbours:
                 block = block.shuffle(nodes, keys.shuffle[layer])
             dst_nodes.insert(0, nodes)
@@ -109,7 +116,6 @@ class NeighborLoader:
 
     def fetch_features(self, batch: SampledBatch) -> MiniBatch:
         """Reads the first layer's input from the store."""
-        src_type = self.edge_type[0]
-        features = self.store.gather(src_type, batch.input_nodes)
-        means = self.store.mean(src_type, batch.blocks[0]) if self.averages_outer_hop else None
+        averaged = batch.blocks[0] if self.averages_outer_hop else None
+        features, means = self.store.gather(self.edge_type[0], batch.input_nodes, averaged)
         return MiniBatch(**vars(batch), features=features, neighbour_means=means)

@@ -1,7 +1,7 @@
 """Arrays decoded once on each machine, kept as files and memory-mapped by every worker there.
 
-A lock is held only while an entry is built, checked or removed. A mapping outlives its file, so removing an entry
-that a job is using does that job no harm.
+An exclusive lock is held only while an entry is built or removed, so a machine's workers check theirs side by side. A
+job keeps a shared lock on the index of each entry that it has used, and such an entry is not evicted.
 """
 
 import contextlib
@@ -28,6 +28,7 @@ Chunks = Iterable[dict[str, np.ndarray]]
 _INDEX = "index.json"
 _CHECKED_AT_ONCE = 1 << 25
 _TRIES = 3
+_AT_ONCE = fcntl.LOCK_EX | fcntl.LOCK_NB
 _mappings: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()  # by address
 
 
@@ -46,11 +47,16 @@ def release(rows: Tensor) -> None:
 
 
 class Cache:
-    """A folder of arrays on local disk, with checksums, from which the least recently used are evicted."""
+    """A folder of arrays on local disk, with checksums, from which the least recently used are evicted.
+
+    The entries that an instance has returned are kept for as long as it lives, even above the limit.
+    """
 
     def __init__(self, settings: CacheSettings) -> None:
         self.folder, self._limit = settings.cache_folder, int(settings.cache_gb * 1e9)
         self._entries, self._locks = self.folder / "arrays-1", self.folder / "locks"
+        self._pins: list[int] = []  # file descriptors
+        weakref.finalize(self, _close_all, self._pins)
         self._make_folders()
 
     def _make_folders(self) -> None:
@@ -76,22 +82,48 @@ class Cache:
                 self._make_folders()
         raise SagepipeError(f"The cache {self.folder} keeps being deleted. Set --cache-dir; the same command resumes.")
 
+    def find(self, cache_key: Any) -> dict[str, Tensor] | None:
+        """Returns the arrays that `cache_key` names, or None if they are absent or damaged."""
+        return self._find(self._entries / fingerprint(cache_key))
+
+    def _find(self, entry: Path) -> dict[str, Tensor] | None:
+        try:
+            self._pin(entry)
+            return _open(entry, check=True)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+            return None
+
     def _get(self, entry: Path, size: int, build: Callable[[], Chunks]) -> dict[str, Tensor]:
+        if (arrays := self._find(entry)) is not None:
+            self._evict(self._limit)
+            return arrays
         self._evict(self._limit - size, but=entry)
         with self._lock(entry, fcntl.LOCK_EX):
-            if (entry / _INDEX).exists():
-                try:
-                    return _open(entry)
-                except (OSError, ValueError, KeyError, TypeError, AttributeError):
-                    log.warning("The cache entry %s is damaged, and is being rebuilt.", entry)
+            if not (entry / _INDEX).exists():
+                return self._build(entry, build)
+            self._pin(entry)  # another worker has built it meanwhile, or it is damaged
+        if (arrays := self._find(entry)) is not None:
+            return arrays
+        with self._lock(entry, fcntl.LOCK_EX):
+            if (arrays := self._find(entry)) is not None:  # another worker has mended it
+                return arrays
+            log.warning("The cache entry %s is damaged, and is being rebuilt.", entry)
+            return self._build(entry, build)
+
+    def _build(self, entry: Path, build: Callable[[], Chunks]) -> dict[str, Tensor]:
+        shutil.rmtree(entry, ignore_errors=True)
+        entry.mkdir()
+        try:
+            _write(entry, build())
+        except BaseException:
             shutil.rmtree(entry, ignore_errors=True)
-            entry.mkdir()
-            try:
-                _write(entry, build())
-            except BaseException:
-                shutil.rmtree(entry, ignore_errors=True)
-                raise
-            return _open(entry)
+            raise
+        self._pin(entry)
+        return _open(entry, check=False)
+
+    def _pin(self, entry: Path) -> None:
+        self._pins.append(os.open(entry / _INDEX, os.O_RDONLY))
+        fcntl.flock(self._pins[-1], fcntl.LOCK_SH)
 
     @contextlib.contextmanager
     def _lock(self, entry: Path, mode: int) -> Iterator[None]:
@@ -100,8 +132,8 @@ class Cache:
             fcntl.flock(file, mode)
             yield
 
-    def _evict(self, room: int, but: Path) -> None:
-        """Removes the least recently used entries until the rest fit in `room` bytes."""
+    def _evict(self, room: int, but: Path | None = None) -> None:
+        """Removes the least recently used entries until the rest fit in `room` bytes, or are all in use."""
         entries = []
         for entry in self._entries.iterdir():
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):  # another job is evicting too
@@ -110,9 +142,16 @@ class Cache:
         total = sum(size for _, size, _ in entries)
         for _, size, entry in entries:
             if total > room:
-                with contextlib.suppress(BlockingIOError), self._lock(entry, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                with contextlib.suppress(BlockingIOError), self._lock(entry, _AT_ONCE), contextlib.ExitStack() as held:
+                    with contextlib.suppress(FileNotFoundError):  # a build that was killed leaves no index
+                        fcntl.flock(held.enter_context(open(entry / _INDEX, "r+")), _AT_ONCE)
                     shutil.rmtree(entry, ignore_errors=True)
                     total -= size
+
+
+def _close_all(descriptors: list[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)
 
 
 def _write(entry: Path, chunks: Chunks) -> None:
@@ -129,14 +168,14 @@ def _write(entry: Path, chunks: Chunks) -> None:
     (entry / _INDEX).write_text(json.dumps({"arrays": index, "checksum": fingerprint(index)}))
 
 
-def _open(entry: Path) -> dict[str, Tensor]:
-    """Maps an entry's arrays, and raises ValueError if any has changed."""
+def _open(entry: Path, check: bool) -> dict[str, Tensor]:
+    """Maps an entry's arrays. With `check`, it raises ValueError if any has changed."""
     index = json.loads((entry / _INDEX).read_text())
     if index["checksum"] != fingerprint(index["arrays"]):
         raise ValueError("the index has changed")
     arrays = {name: _map(entry / name, described) for name, described in index["arrays"].items()}
     # The kernels trust these indices, so a damaged one must not reach them.
-    if any(_checksum(array) != index["arrays"][name]["sum"] for name, array in arrays.items()):
+    if check and any(_checksum(array) != index["arrays"][name]["sum"] for name, array in arrays.items()):
         raise ValueError("an array has changed")
     os.utime(entry)
     return {name: as_tensor(array) for name, array in arrays.items()}

@@ -1,6 +1,9 @@
 """The store for a graph that is too large for one machine.
 
-Shapes: N destination nodes, K the fanout, P pairs of a destination node and a worker that owns some of its sources.
+Each hop after the first takes one request to the owners, and all of a batch's features take one more.
+
+Shapes: N destination nodes, K the fanout, P pairs of a destination node and another worker that owns some of its
+sources.
 """
 
 from typing import Literal
@@ -9,68 +12,86 @@ import torch
 from torch import Tensor
 
 from partitioning.formats.graph import EdgeType, NodeType
-from pipeline import kernels
 from pipeline.runtime.block import Block
-from pipeline.stores.store import FeatureTable, Seeds, Store
-from pipeline.stores.worker import PartitionBook
+from pipeline.runtime.exchange import Addressed
+from pipeline.stores.book import PartitionBook
+from pipeline.stores.features import Bags, FeatureTable
+from pipeline.stores.store import Seeds, Store
 
-Exchange = Literal["auto", "rows", "sums"]
+Reply = Literal["auto", "rows", "sums"]
 
 
 class PartitionedStore(Store):
     """Each worker holds only the nodes that it owns, and asks the other owners about the rest, as in DistDGL."""
 
     partitioned = True
-    exchange: Exchange = "auto"  # what `mean` asks the owners for; auto takes the smaller
+    reply: Reply = "auto"  # how the owners send their part of a bag; auto takes the smaller for each pair
 
-    def local_seeds(self, seeds: Seeds) -> Seeds:
-        """Returns the seeds that this worker owns. With a good partition, most of their neighbours are local too."""
-        book = self.books[seeds.node_type]
-        return seeds[book.owners(seeds.nodes) == book.group.rank]
+    def assign(self, seeds: Seeds, places: Tensor, batch_sizes: Tensor) -> Tensor:
+        """Leaves each seed with its owner. With a good partition, most of its neighbours are local too."""
+        return self.books[seeds.node_type].owners(seeds.nodes)
 
-    def sample(self, edge_type: EdgeType, nodes: Tensor, fanout: int, key: Tensor) -> Block:
-        book, attributes = self.books[edge_type[2]], list[str]()
+    def sample(self, edge_type: EdgeType, nodes: Tensor, fanout: int, key: Tensor, assigned: bool = False) -> Block:
+        book, sampler, attributes = self.books[edge_type[2]], self.samplers[edge_type], list[str]()
+        if assigned:
+            return sampler(nodes, fanout, key).to(self.device)
 
-        def serve(wanted: Tensor) -> list[Tensor]:
-            block = self.samplers[edge_type](wanted.long(), fanout, key).to(self.device)
+        def serve(wanted: list[Tensor]) -> list[list[Tensor]]:
+            block = sampler(wanted[0].long(), fanout, key).to(self.device)
             attributes.extend(block.edata)
-            return [torch.cat([block.counts[:, None], block.index], 1).int(), *block.edata.values()]
+            return [[block.index.int(), block.counts.int(), *block.edata.values()]]
 
-        packed, *edata = book.request(book.owners(nodes), [nodes.int()], serve)
-        return Block(packed[:, 1:].long(), packed[:, 0].long(), dict(zip(attributes, edata, strict=True)))
+        ((index, counts, *edata),) = book.exchange.request([book.to_owners(nodes)], serve, (edge_type, fanout))
+        return Block(index.long(), counts.long(), dict(zip(attributes, edata, strict=True)))
 
-    def gather(self, node_type: NodeType, nodes: Tensor) -> Tensor:
-        return self.books[node_type].fetch(self.features[node_type].rows, nodes).float()
-
-    def mean(self, node_type: NodeType, block: Block) -> Tensor:
-        """Either fetches each remote neighbour's row once, or has the owners send one partial sum for each node."""
+    def read(self, node_type: NodeType, nodes: Tensor, bags: Bags | None) -> tuple[Tensor, Tensor | None]:
+        """Fetches a remote source's row once for all bags, or has its owner send one partial sum for the bag."""
         book, table = self.books[node_type], self.features[node_type]
-        coefficients, owners = kernels.mean_coefficients(block), book.owners(block.index)
-        wanted, rank, workers = coefficients != 0, book.group.rank, book.group.size
-        asks = torch.zeros(block.num_dst_nodes, workers + 1, dtype=torch.bool, device=self.device)
-        row, owner = asks.scatter_(1, owners.where(wanted, workers), True)[:, :-1].nonzero().unbind(1)  # both [P]
-        remote = wanted & (owners != rank)
-        nodes, positions = block.index[remote].unique(return_inverse=True)
-        if self._sums_are_smaller(book, table, int((owner != rank).sum()), len(nodes), block.index.shape[1]):
-            arguments = [block.index[row].int(), coefficients[row] * (owners[row] == owner[:, None])]  # both [P, K]
-            (sums,) = book.request(owner, arguments, lambda *received: [_local_sum(book, table, *received)])
-            return sums.new_zeros(block.num_dst_nodes, sums.shape[1]).index_add_(0, row, sums)
-        fetched = FeatureTable(book.fetch(table.rows, nodes), self.device)
-        index = torch.zeros_like(block.index).masked_scatter_(remote, positions)
-        local = _local_sum(book, table, block.index, coefficients * ~remote)
-        return local + fetched.sum(index, coefficients * remote) if len(nodes) else local
+        index, coefficients = bags or Bags(nodes.new_zeros(0, 1), torch.zeros(0, 1, device=self.device))
+        owners = book.owners(index)
+        remote = (coefficients != 0) & (owners != book.group.rank)
+        # The remote edges, sorted by pair.
+        bag, place = remote.nonzero().unbind(1)
+        keys, order = (bag * book.group.size + owners[bag, place]).sort(stable=True)
+        bag, place = bag[order], place[order]
+        pairs, pair_of, sizes = keys.unique_consecutive(return_inverse=True, return_counts=True)
+        as_sum = self._cheaper_as_sums(table, index[bag, place], pair_of, sizes)  # [P]
+        summed, pairs = (bag[as_sum[pair_of]], place[as_sum[pair_of]]), pairs[as_sum]
+        as_row = remote.index_put(summed, remote.new_zeros(()))
+        wanted, positions = torch.cat([nodes, index[as_row]]).unique(return_inverse=True)
 
-    def _sums_are_smaller(self, book: PartitionBook, table: FeatureTable, pairs: int, nodes: int, fanout: int) -> bool:
-        """Compares the bytes of both ways, added up over all workers, since those must agree on one."""
-        if self.exchange != "auto":
-            return self.exchange == "sums"
-        width = table.rows.shape[1]
-        as_sums, as_rows = pairs * (4 * width + 8 * fanout), nodes * (table.rows.element_size() * width + 4)
-        return bool(book.group.all_reduce(torch.tensor(as_sums - as_rows)) < 0)
+        def serve(rows: list[Tensor], counts: list[Tensor], edges: list[Tensor]) -> list[list[Tensor]]:
+            mask = torch.arange(index.shape[1], device=self.device) < counts[0][:, None]
+            asked = Bags(*(column.new_zeros(mask.shape).masked_scatter_(mask, column) for column in edges))
+            own_rows = table.rows.index_select(0, (rows[0] - book.own_span.start).to(table.rows.device))
+            return [[own_rows.to(self.device)], [_local_sum(book, table, asked)], []]
+
+        questions = [
+            book.to_owners(wanted),
+            Addressed(pairs % book.group.size, [sizes[as_sum].int()]),
+            Addressed(owners[summed], [index[summed].int(), coefficients[summed]]),
+        ]
+        (rows,), (partial_sums,), _ = book.exchange.request(questions, serve, "features")
+        features = rows.index_select(0, positions[: len(nodes)]).float()
+        if not bags:
+            return features, None
+        sums = _local_sum(book, table, Bags(index, coefficients * ~remote))
+        if len(rows):
+            among_fetched = torch.zeros_like(index).masked_scatter_(as_row, positions[len(nodes) :])
+            sums += FeatureTable(rows, self.device).sum(among_fetched, coefficients * as_row)
+        return features, sums.index_add_(0, pairs // book.group.size, partial_sums)
+
+    def _cheaper_as_sums(self, table: FeatureTable, sources: Tensor, pair_of: Tensor, sizes: Tensor) -> Tensor:
+        """Returns [P] booleans. A row's bytes are shared among the edges that need it, and a sum is in float32."""
+        if self.reply != "auto":
+            return torch.full_like(sizes, self.reply == "sums", dtype=torch.bool)
+        width, (_, which, uses) = table.rows.shape[1], sources.unique(return_inverse=True, return_counts=True)
+        as_rows = torch.zeros_like(sizes).index_add_(0, pair_of, (table.rows.element_size() * width + 4) // uses[which])
+        return as_rows > 4 * width + 4 + 8 * sizes
 
 
-def _local_sum(book: PartitionBook, table: FeatureTable, index: Tensor, coefficients: Tensor) -> Tensor:
-    """Sums this worker's own rows. Where `index` has another worker's node, its coefficient must be zero."""
+def _local_sum(book: PartitionBook, table: FeatureTable, bags: Bags) -> Tensor:
+    """Sums this worker's own rows. Where a bag has another worker's node, its coefficient must be zero."""
     if not (span := book.own_span):
-        return coefficients.new_zeros(len(index), table.rows.shape[1])
-    return table.sum((index.long() - span.start).clamp_(0, len(span) - 1), coefficients)
+        return bags.coefficients.new_zeros(len(bags.nodes), table.rows.shape[1])
+    return table.sum((bags.nodes.long() - span.start).clamp_(0, len(span) - 1), bags.coefficients)

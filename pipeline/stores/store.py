@@ -5,40 +5,45 @@ To add a store, subclass `Store` in a file of its own and name it in `STORES` in
 
 import abc
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
 from partitioning.formats.graph import EdgeType, NodeType
+from partitioning.io import log
 from pipeline import kernels
 from pipeline.runtime.block import Block
-from pipeline.runtime.device import to_device
 from pipeline.settings import STORES, resolve
-from pipeline.stores.adjacency import Adjacency, View
-from pipeline.stores.worker import HOST, Encoder, PartitionBook, Worker
+from pipeline.sizing import cached_rows
+from pipeline.stores.adjacency import Adjacency
+from pipeline.stores.book import PartitionBook
+from pipeline.stores.features import Bags, FeatureTable, RowCache, out_degrees
+from pipeline.stores.view import View
+from pipeline.stores.worker import HOST, Encoder, Worker, free_memory
 
 
 @dataclass(frozen=True)
 class Seeds:
-    """The nodes that a mini-batch starts from, all of one type."""
+    """The nodes that mini-batches start from, all of one type, each with what its task needs of it, such as a label."""
 
     node_type: NodeType
     nodes: Tensor  # int64
+    data: dict[str, Tensor] = field(default_factory=dict)  # each has a row for each node
 
     def __len__(self) -> int:
         return len(self.nodes)
 
     def __getitem__(self, rows: slice | Tensor) -> "Seeds":
-        return Seeds(self.node_type, self.nodes[rows])
+        return self.map(lambda column: column[rows])
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Seeds":
+        """Applies `function` to the nodes, and to each tensor of their data."""
+        return Seeds(self.node_type, function(self.nodes), {name: function(rows) for name, rows in self.data.items()})
 
     def to(self, device: torch.device) -> "Seeds":
-        return Seeds(self.node_type, self.nodes.to(device))
-
-    def split(self, size: int) -> list["Seeds"]:
-        """Cuts the seeds into batches of `size`. The last may be smaller."""
-        return [self[start : start + size] for start in range(0, len(self), size)]
+        return self.map(lambda column: column.to(device))
 
 
 class Sampler(Protocol):
@@ -53,29 +58,9 @@ class Sampler(Protocol):
 NewSampler = Callable[[Adjacency, Worker, torch.device], Sampler]
 
 
-@dataclass(frozen=True)
-class FeatureTable:
-    """Feature rows, in host or device memory, whose reads arrive on `device` in float32."""
-
-    rows: Tensor  # float16 or float32
-    device: torch.device
-
-    def sum(self, index: Tensor, coefficients: Tensor) -> Tensor:
-        """Returns `sum(coefficients[i, j] * rows[index[i, j]] for all j)` for each i.
-
-        The sum is taken where the rows are, so of a table in host memory only the result is copied to a GPU.
-        """
-        home = self.rows.device
-        return to_device(kernels.on(home).sum_rows(self.rows, index.to(home), coefficients.to(home)), self.device)
-
-    def gather(self, index: Tensor) -> Tensor:
-        """Returns `rows[index]`."""
-        return self.sum(index[:, None], torch.ones(len(index), 1, device=self.rows.device))
-
-
 @dataclass
 class Store(abc.ABC):
-    """The samplers and features that one worker holds, and the four operations that a `NeighborLoader` needs.
+    """The samplers and features that one worker holds, and what a `NeighborLoader` asks of them.
 
     Nodes are int64 tensors of graph-wide numbers, and all that goes in or comes out is on `device`. Any operation may
     be a collective, so every worker must make each call, even one that has no nodes to ask about.
@@ -88,25 +73,41 @@ class Store(abc.ABC):
     books: dict[NodeType, PartitionBook]
     max_degree: int  # over all workers
     device: torch.device
+    row_caches: dict[NodeType, RowCache] = field(default_factory=dict)
 
     @abc.abstractmethod
-    def local_seeds(self, seeds: Seeds) -> Seeds:
-        """Returns this worker's part of a global batch. Every seed goes to exactly one worker."""
+    def assign(self, seeds: Seeds, places: Tensor, batch_sizes: Tensor) -> Tensor:
+        """Returns the rank that trains on each of this worker's own seeds, from its place in its batch. On the host."""
 
     @abc.abstractmethod
-    def sample(self, edge_type: EdgeType, nodes: Tensor, fanout: int, key: Tensor) -> Block:
-        """Returns up to `fanout` distinct in-edges of each node, drawn with the random `key`."""
+    def sample(self, edge_type: EdgeType, nodes: Tensor, fanout: int, key: Tensor, assigned: bool = False) -> Block:
+        """Returns up to `fanout` distinct in-edges of each node, drawn with the random `key`.
 
-    @abc.abstractmethod
-    def gather(self, node_type: NodeType, nodes: Tensor) -> Tensor:
-        """Returns the nodes' encoded features, in float32."""
-
-    @abc.abstractmethod
-    def mean(self, node_type: NodeType, block: Block) -> Tensor:
-        """Returns, for each node of a block from `sample`, the mean of its sources' features, in float32.
-
-        The mean is weighted by `kernels.mean_coefficients(block)`, which honours edge weights.
+        `assigned` says that every worker's nodes are seeds that `assign` gave it.
         """
+
+    @abc.abstractmethod
+    def read(self, node_type: NodeType, nodes: Tensor, bags: Bags | None) -> tuple[Tensor, Tensor | None]:
+        """Returns the encoded features of `nodes`, and the sums of features that `bags` asks for, both in float32."""
+
+    def gather(self, node_type: NodeType, nodes: Tensor, block: Block | None = None) -> tuple[Tensor, Tensor | None]:
+        """Returns the features of `nodes`, and for each node of a block from `sample` the mean of its sources'.
+
+        The mean honours edge weights. Only the rows that the row cache lacks are read.
+        """
+        bags = Bags(block.index, kernels.mean_coefficients(block)) if block else None
+        if not (cache := self.row_caches.get(node_type)):
+            return self.read(node_type, nodes, bags)
+        cached_sums = None
+        if bags:
+            hits, rows = cache.find(bags.nodes)
+            cached_sums = cache.table.sum(rows, bags.coefficients * hits)
+            bags = Bags(bags.nodes, bags.coefficients * ~hits)
+        hits, rows = cache.find(nodes)
+        misses = (~hits).nonzero().flatten()
+        features, sums = self.read(node_type, nodes[misses], bags)
+        features = cache.table.gather(rows).index_copy_(0, misses, features)
+        return features, None if sums is None or cached_sums is None else sums + cached_sums
 
 
 def open_store(
@@ -131,12 +132,27 @@ def open_store(
     home = worker.place("edges", adjacency.nbytes)
     samplers = {edges.type: new_sampler(adjacency, worker, home)}
     if share_features_with and not encoder.encoding.degrees:
-        features = share_features_with.features
+        features, caches = share_features_with.features, share_features_with.row_caches
     else:
-        rows = worker.load_features(nodes, encoder, view, adjacency, dtype)
+        rows = worker.load_features(nodes, worker.held_shards(nodes), encoder, view, adjacency, dtype)
         home = HOST if share_features_with or home == HOST else worker.place("features", rows.nbytes)
-        features = {
-            nodes.type: FeatureTable(worker.in_huge_pages(rows) if home == HOST else rows.to(home), worker.device)
-        }
-    store: Store = resolve(STORES, worker.store_name)(samplers, features, worker.books, max_degree, worker.device)
+        table = FeatureTable(worker.in_huge_pages(rows) if home == HOST else rows.to(home), worker.device)
+        features, caches = {nodes.type: table}, {} if share_features_with else _row_caches(worker, adjacency, table)
+    kind = resolve(STORES, worker.store_name)
+    store: Store = kind(samplers, features, worker.books, max_degree, worker.device, caches)
     return store
+
+
+def _row_caches(worker: Worker, held: Adjacency, table: FeatureTable) -> dict[NodeType, RowCache]:
+    """Fills the row cache, if some rows are on another worker or not on the GPU. A collective."""
+    node_set, rows, device = worker.graph.nodes, table.rows, worker.device
+    if rows.device == device and not (worker.partitioned and worker.group.size > 1):
+        return {}
+    memory, row_bytes = worker.memory if device == HOST else free_memory(device), rows.shape[1] * rows.element_size()
+    count = cached_rows(node_set.num_nodes, row_bytes, memory, worker.settings.row_cache_gb)
+    if not (count := min(worker.group.all_gather_int(count))):
+        return {}
+    log.info(f"Each worker caches the {count:,} most-read rows of features ({count * row_bytes / 1e9:.2g} GB).")
+    span = (book := worker.books[node_set.type]).own_span
+    reads = out_degrees(held.slice(span), book, worker.graph.manifest.tables.directed)
+    return {node_set.type: RowCache.fill(count, reads, rows[span.start - held.first :], book, device)}

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
@@ -18,15 +18,16 @@ from partitioning.io.tasks import read_ahead
 from pipeline.runtime.device import choose_device
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.settings import STORES, WorkerSettings, resolve
-from pipeline.sizing import fits_one_machine, whole_graph_bytes
-from pipeline.stores.adjacency import Adjacency, View, load_adjacency
+from pipeline.sizing import FRACTION_FOR_GRAPH, Workload
+from pipeline.stores.adjacency import Adjacency, load_adjacency
+from pipeline.stores.book import PartitionBook
 from pipeline.stores.cache import Cache, as_tensor, release
+from pipeline.stores.view import View
 
 _FLOAT16_MAX = 65504.0
 _HUGE_PAGES_FROM, _FRACTION_FOR_COPY = 1 << 25, 0.1  # bytes, and of the worker's memory
 _READERS = 2
 HOST = torch.device("cpu")
-_FRACTION_FOR_GRAPH = 0.7  # of a GPU's free memory; the rest is for a batch, or for the chunks of a layer
 
 
 class Encoder(Protocol):
@@ -43,58 +44,20 @@ class Encoder(Protocol):
         """Reads a shard, and returns an iterator over its nodes' float32 rows. Degrees come from `adjacency`."""
 
 
-class PartitionBook:
-    """Maps the nodes of one type to the workers that own them, as DistDGL's does, and calls those workers.
-
-    `spans` has each worker's range of nodes, which may be empty.
-    """
-
-    def __init__(self, spans: list[range], group: ProcessGroup) -> None:
-        self.group, self.spans, self.own_span = group, spans, spans[group.rank]
-        self._ends = torch.tensor([span.stop for span in spans])
-
-    def owners(self, nodes: Tensor) -> Tensor:
-        """Returns the rank of the worker that owns each node."""
-        return torch.bucketize(nodes.contiguous(), self._ends.to(nodes.device), right=True)
-
-    def request(self, owners: Tensor, arguments: list[Tensor], serve: Callable[..., list[Tensor]]) -> list[Tensor]:
-        """Sends row i of each of `arguments` to worker `owners[i]`, and returns the replies in the same order.
-
-        A collective. Each worker calls `serve` on the rows that it receives, and must return a row for each of them.
-        """
-        group = self.group
-        order = torch.argsort(owners, stable=True)
-        send = torch.bincount(owners, minlength=group.size).cpu()
-        receive = group.all_to_all(send, [1] * group.size, [1] * group.size).tolist()
-        received = [group.all_to_all(rows[order], send.tolist(), receive) for rows in arguments]
-        replies = [group.all_to_all(rows, receive, send.tolist()) for rows in serve(*received)]
-        inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
-        return [rows.index_select(0, inverse.to(rows.device)) for rows in replies]
-
-    def fetch(self, table: Tensor, nodes: Tensor) -> Tensor:
-        """Returns the rows of any `nodes`, given that each worker's `table` has those of its own. A collective."""
-
-        def serve(wanted: Tensor) -> list[Tensor]:
-            return [table.index_select(0, (wanted - self.own_span.start).to(table.device)).to(nodes.device)]
-
-        return (serve(nodes) if self.group.size == 1 else self.request(self.owners(nodes), [nodes.int()], serve))[0]
-
-
 class Worker:
     """One process of a data-parallel job: its process group, device, cache, memory and shards of the graph."""
 
-    def __init__(self, graph: Graph, settings: WorkerSettings, dim: int, in_feats: int | None = None) -> None:
-        """A collective. The widths of the model's layers and input decide whether --store auto replicates."""
+    def __init__(self, graph: Graph, settings: WorkerSettings, in_feats: int | None = None) -> None:
+        """A collective. The width of the model's input decides whether --store auto replicates."""
         self.graph, self.settings, self.group, host = graph, settings, ProcessGroup(), socket.gethostname()
-        self.device, self.cache = choose_device(settings.device), Cache(settings)
+        self.device, self.cache, loading = choose_device(settings.device), Cache(settings), ProcessGroup("loading")
         machine = machine_memory() if settings.memory_gb is None else int(settings.memory_gb * 1e9)
         self.memory = machine // self.group.all_gather_object(host).count(host)  # its part of the machine's, in bytes
         self.books = {
-            name: PartitionBook([nodes.span(self.own_shards(nodes, r)) for r in range(self.group.size)], self.group)
+            name: PartitionBook([nodes.span(self.own_shards(nodes, r)) for r in range(self.group.size)], loading)
             for name, nodes in graph.node_sets.items()
         }
-        smallest = min(self.group.all_gather_int(machine))
-        self.store_name = self._choose_store(dim, in_feats or graph.nodes.num_features, smallest)
+        self.store_name = self._choose_store(Workload.of(graph, in_feats), min(self.group.all_gather_int(machine)))
         self.partitioned: bool = resolve(STORES, self.store_name).partitioned
 
     def own_shards(self, node_set: NodeSet, rank: int | None = None) -> range:
@@ -105,18 +68,26 @@ class Worker:
         rank, shards = self.group.rank if rank is None else rank, len(node_set.shards)
         return range(shards * rank // self.group.size, shards * (rank + 1) // self.group.size)
 
+    def held_shards(self, node_set: NodeSet) -> range:
+        """Returns the shards that its store holds."""
+        return self.own_shards(node_set) if self.partitioned else node_set.shards
+
     def load_adjacency(self, edge_set: EdgeSet, view: View) -> Adjacency:
-        """Returns the in-edges of the nodes that it holds: its own if the store is partitioned, and otherwise all."""
-        return load_adjacency(edge_set, self._held_shards(edge_set.dst), view, self.cache)
+        """Returns the in-edges of the nodes that it holds: its own if the store is partitioned, and otherwise all.
+
+        A collective.
+        """
+        book = self.books[edge_set.dst.type] if self.partitioned else None
+        return load_adjacency(edge_set, self.held_shards(edge_set.dst), view, self.cache, book)
 
     def load_features(
-        self, node_set: NodeSet, encoder: Encoder, view: View, adjacency: Adjacency, dtype: torch.dtype
+        self, node_set: NodeSet, shards: range, encoder: Encoder, view: View, adjacency: Adjacency, dtype: torch.dtype
     ) -> Tensor:
-        """Returns the encoded features of the nodes that it holds, memory-mapped from the cache.
+        """Returns the encoded features of some shards, memory-mapped from the cache.
 
         `adjacency` has their in-edges in `view`.
         """
-        shards, width = self._held_shards(node_set), encoder.encoding.width(node_set.num_features)
+        width = encoder.encoding.width(node_set.num_features)
 
         def build() -> Iterator[dict[str, np.ndarray]]:
             yield {"rows": torch.empty(0, width, dtype=dtype).numpy()}
@@ -144,17 +115,17 @@ class Worker:
         release(rows)
         return copy
 
-    def all_gather_column(self, node_set: NodeSet, column: str) -> Tensor:
-        """Returns a numeric column for all nodes, of which each worker reads its own. A collective."""
+    def read_column(self, node_set: NodeSet, column: str) -> Tensor:
+        """Returns a numeric column for the nodes that this worker owns."""
         values = node_set.read_column(column, self.own_shards(node_set)).to_numpy()
-        return self.group.all_gather(as_tensor(values.view(np.int64) if values.dtype == np.uint64 else values))
+        return as_tensor(values.view(np.int64) if values.dtype == np.uint64 else values)
 
     def place(self, what: str, size: int) -> torch.device:
         """Returns where `size` more bytes should live: on the device or on the `HOST`. A collective; all agree."""
         placement, free = self.settings.placement, free_memory(self.device)
         if placement != "auto":
             return self.device if placement == "device" else HOST
-        if all(self.group.all_gather_object(size <= _FRACTION_FOR_GRAPH * free)):
+        if all(self.group.all_gather_object(size <= FRACTION_FOR_GRAPH * free)):
             return self.device
         log.info("The %s (%.1f GB) stay in host memory: the GPU has %.1f GB free.", what, size / 1e9, free / 1e9)
         return HOST
@@ -177,20 +148,14 @@ class Worker:
                 raise
             raise InputError(f"This machine has too little memory for these settings. Please {advice}.") from error
 
-    def _held_shards(self, node_set: NodeSet) -> range:
-        return self.own_shards(node_set) if self.partitioned else node_set.shards
-
-    def _choose_store(self, dim: int, in_feats: int, memory: int) -> str:
+    def _choose_store(self, workload: Workload, memory: int) -> str:
         if self.settings.store != "auto":
             return self.settings.store
-        if fits_one_machine(self.graph, dim, in_feats, memory):
-            return "replicated"
-        size, several = whole_graph_bytes(self.graph, dim, in_feats), self.group.size > 1
-        outcome = (
-            "so each worker holds only its parts" if several else "so it works from disk. More workers would be faster"
-        )
-        log.info("The graph and its layers take %.1f GB and a machine has %.1f, %s.", size / 1e9, memory / 1e9, outcome)
-        return "partitioned" if several else "replicated"
+        if not workload.fits_one_machine(memory):
+            outcome = "each worker holds only its parts" if self.group.size > 1 else "it works from disk"
+            sizes = f"{workload.graph_bytes / 1e9:.1f} GB and a machine has {memory / 1e9:.1f}"
+            log.info("The graph takes %s, so %s. `sagepipe plan` says how many workers it needs.", sizes, outcome)
+        return workload.store(memory, self.group.size)
 
 
 def free_memory(device: torch.device) -> float:

@@ -1,6 +1,5 @@
 """--objective both: node classification with the random-walk loss added, so that unlabelled nodes teach too."""
 
-from dataclasses import replace
 from typing import Self
 
 import torch
@@ -22,20 +21,24 @@ class JointTask(NodeClassification):
     def from_graph(cls, worker: Worker, settings: TrainSettings) -> Self:
         task = super().from_graph(worker, settings)
         degrees = walk_degrees(worker, task.training_view)
-        return task.with_walks(RandomWalkTask(degrees, settings, worker.group, worker.device), worker.device)
+        return task.with_walks(RandomWalkTask(degrees, settings, worker.group, worker.device))
 
-    def with_walks(self, walks: RandomWalkTask, device: torch.device) -> Self:
-        """Completes the task with its second loss."""
-        labelled, self._walks = self.seeds.nodes, walks
-        self.seeds = replace(self.seeds, nodes=torch.cat([labelled, walks.seeds.nodes]).unique())
+    def with_walks(self, walks: RandomWalkTask) -> Self:
+        """Completes the task with its second loss. A collective."""
+        labelled, self._walks, total = self.seeds, walks, self.labels.group.total
+        nodes = torch.cat([labelled.nodes, walks.seeds.nodes]).unique()
+        labels, has_label = labelled.data["label"], torch.isin(nodes, labelled.nodes)
+        # Only the training labels are copied, so that no other can reach a gradient.
+        label = labels.new_zeros(len(nodes), *labels.shape[1:]).index_put_((has_label,), labels)
         # However few of the seeds are labelled, their loss counts as much as the walks'.
-        fraction = len(labelled) / len(self.seeds)
-        self._label_weights = torch.zeros(len(self.labels.values)).index_fill_(0, labelled, 1 / fraction).to(device)
+        label_weight = has_label * (total(len(nodes)) / total(len(labelled)))
+        weights = torch.stack([label_weight, torch.isin(nodes, walks.seeds.nodes).float()], 1)
+        self.seeds = Seeds(labelled.node_type, nodes, {"label": label, "weights of the losses": weights})
         return self
 
     def nodes_to_embed(self, store: Store, seeds: Seeds, keys: RandomKeys) -> Tensor:
         return self._walks.nodes_to_embed(store, seeds, keys)
 
     def loss(self, head: nn.Module | None, z: Tensor, seeds: Seeds, loss_weights: Tensor) -> Tensor:
-        of_labels = super().loss(head, z, seeds, loss_weights * self._label_weights[seeds.nodes])
-        return of_labels + self._walks.loss(head, z, seeds, loss_weights)
+        of_labels, of_walks = seeds.data["weights of the losses"].T * loss_weights
+        return super().loss(head, z, seeds, of_labels) + self._walks.loss(head, z, seeds, of_walks)

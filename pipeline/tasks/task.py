@@ -4,16 +4,17 @@ To add a task, subclass `Task` in a file of its own and name it in `TASKS` in `p
 """
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-import numpy as np
+import torch
 from torch import Tensor, nn
 
-from partitioning.formats.graph import TEST, VAL
+from partitioning.formats.graph import NODE_TYPE
 from partitioning.formats.manifest import ModelManifest, Scores
 from partitioning.io import InputError
 from pipeline.nn.model import Model
+from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sampling.loader import RandomKeys
 from pipeline.settings import TrainSettings
 from pipeline.stores import Seeds, Store, View, Worker
@@ -22,18 +23,18 @@ NO_EARLY_STOPPING = "the last epoch's weights are kept. See --epochs."
 
 
 class Evaluator(Protocol):
-    """Scores a model on fixed nodes. Workers compute `outputs` for their own, and `score` gets those of all."""
+    """Scores a model on fixed nodes, whose outputs stay spread over the workers."""
 
-    nodes: Tensor  # those whose embeddings it needs: sorted, and the same on every worker
+    seeds: Seeds  # those of its nodes that this worker owns, sorted and on the host
 
-    def outputs(self, head: nn.Module | None, z: Tensor, nodes: Tensor) -> Tensor:
-        """Returns one float32 row for each of some `nodes`, from their embeddings `z`.
+    def outputs(self, head: nn.Module | None, z: Tensor, seeds: Seeds) -> Tensor:
+        """Returns one float32 row for each of some `seeds`, from their embeddings `z`.
 
         This may run inside a CUDA graph, so it must not wait for the host.
         """
 
-    def score(self, outputs: np.ndarray) -> Scores:
-        """Returns the metrics, and a "loss", as Python floats, from the rows of all its nodes in order."""
+    def score(self, outputs: Tensor, seeds: Seeds, group: ProcessGroup) -> Scores:
+        """Returns the metrics and a "loss" over all workers, from the seeds that this one computed. A collective."""
 
 
 class Task(abc.ABC):
@@ -42,7 +43,7 @@ class Task(abc.ABC):
     learning_rate = 0.01  # unless --learning-rate is given
     min_spread = 0.001  # embeddings that lie closer together than this are reported as collapsed
 
-    seeds: Seeds  # all that an epoch goes through, the same on every worker
+    seeds: Seeds  # those that this worker owns, sorted and on the host, with their targets as data
     metric: str  # the evaluators' score that picks the best epoch; higher is better
     training_view = evaluation_view = View()
     evaluators: Mapping[str, Evaluator] = {}  # "val" and "test", where there are any, for the final scores
@@ -74,12 +75,24 @@ class Task(abc.ABC):
         """Returns the sum of the seeds' losses times `loss_weights`. `z` has the embeddings of `nodes_to_embed`."""
 
 
-def hidden_nodes(worker: Worker, settings: TrainSettings) -> np.ndarray | None:
-    """Returns a mask of the validation and test nodes if --inductive hides them from training. A collective."""
-    if not settings.inductive:
-        return None
-    split = worker.all_gather_column(worker.graph.nodes, "split")
-    return ((split == VAL) | (split == TEST)).numpy()
+def own_seeds(nodes: Tensor, own_span: range) -> Seeds:
+    """Returns as seeds those of some nodes that this worker owns."""
+    return Seeds(NODE_TYPE, nodes[(nodes >= own_span.start) & (nodes < own_span.stop)])
+
+
+def take_at(own: Tensor, positions: Callable[[int], Tensor], group: ProcessGroup) -> Tensor:
+    """Picks from the list of all workers' items, and returns the picks that are this worker's `own`. A collective.
+
+    `positions` gets the length of that list.
+    """
+    first, total = group.position(len(own))
+    picks = positions(total) - first
+    return own[picks[(picks >= 0) & (picks < len(own))]]
+
+
+def take_evenly(own: Tensor, most: int, group: ProcessGroup) -> Tensor:
+    """Returns this worker's part of at most `most` evenly spaced items of all workers'. A collective."""
+    return take_at(own, lambda total: torch.arange(min(total, most)) * max(total, most) // most, group)
 
 
 def choose_metric(settings: TrainSettings, possible: list[str], case: str) -> str:

@@ -7,24 +7,21 @@ Shapes: B this worker's seeds, G those of all workers, D the embeddings' width.
 
 from typing import Any, Self
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from partitioning.formats.graph import EDGE_TYPE, ID_HASH, NODE_TYPE
-from partitioning.formats.manifest import Scores
-from partitioning.io import InputError, log, track
+from partitioning.formats.graph import EDGE_TYPE, NODE_TYPE
+from partitioning.io import InputError, log
 from pipeline import kernels
-from pipeline.runtime.hashing import below, random_key, top_bits
+from pipeline.runtime.hashing import below, top_bits
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sampling.loader import RandomKeys
 from pipeline.settings import TrainSettings
 from pipeline.stores import Seeds, Store, View, Worker
-from pipeline.tasks.task import NO_EARLY_STOPPING, Task, choose_metric, hidden_nodes
+from pipeline.tasks.held_out import link_evaluators
+from pipeline.tasks.task import NO_EARLY_STOPPING, Task, choose_metric
 
-NEGATIVE_POOL = 256  # the nodes among which a held-out edge's source is ranked
-_MOST_HELD_OUT = 16_384  # edges that are scored, of both splits together
 _MASKED_LOGIT = -1e4
 
 
@@ -40,11 +37,14 @@ class RandomWalkTask(Task):
     min_spread = 0.02  # a rare class may rightly leave most nodes together, but walks may not
 
     def __init__(self, degrees: Tensor, settings: TrainSettings, group: ProcessGroup, device: torch.device) -> None:
-        """`degrees` are those of all nodes, as training sees them."""
-        self.seeds = Seeds(NODE_TYPE, degrees.nonzero().flatten())
-        self._settings, self._group, self._has_edges = settings, group, (degrees > 0).to(device)
+        """A collective. `degrees` are those of the worker's own nodes, as training sees them."""
+        self._settings, self._group, self._first = settings, group, group.position(len(degrees))[0]
+        self.seeds = Seeds(NODE_TYPE, degrees.nonzero().flatten() + self._first)
         if settings.walk_loss == "paper":
-            self._cumulative = degrees.double().pow(0.75).cumsum(0).to(device)
+            # Whole numbers add up alike however the nodes are divided among workers.
+            chances = degrees.double().pow(0.75).mul(1024).round().long()
+            before, self._all_chances = group.position(int(chances.sum()))
+            self._bounds = (F.pad(chances.cumsum(0), (1, 0)) + before).to(device)
 
     @classmethod
     def from_graph(cls, worker: Worker, settings: TrainSettings) -> Self:
@@ -53,11 +53,10 @@ class RandomWalkTask(Task):
             raise InputError(
                 "--class-weight needs labels to learn from, and the objective is unsupervised. Leave it out."
             )
-        id_hashes = worker.all_gather_column(worker.graph.nodes, ID_HASH).numpy().astype(np.uint32)
-        view = View(hidden_nodes(worker, settings), id_hashes)
+        view = View(settings.inductive, holds_out=True)
         task = cls(degrees := walk_degrees(worker, view), settings, worker.group, worker.device)
         task.metric, task.training_view, task.evaluation_view = metric, view, view
-        task.evaluators = _link_evaluators(worker, view, degrees)
+        task.evaluators = link_evaluators(worker, view, degrees)
         task.epoch_evaluator = task.evaluators.get("val")
         if not task.epoch_evaluator:
             log.warning("There are too few edges to hold any out, so %s", NO_EARLY_STOPPING)
@@ -67,13 +66,18 @@ class RandomWalkTask(Task):
         """Returns the seeds, their walks' ends, and for the paper's loss negatives, which all workers draw alike."""
         nodes = [seeds.nodes, walk_ends(store, seeds.nodes, self._settings.walk_length, keys)]
         if self._settings.walk_loss == "paper":
-            numbers = torch.arange(self._settings.negatives, device=store.device)
-            uniform = top_bits(kernels.on(store.device).mix(keys.negatives + numbers), 48).double() / 2**48
-            nodes.append(torch.searchsorted(self._cumulative, uniform * self._cumulative[-1], right=True))
+            nodes.append(self._negatives(store, keys))
         return torch.cat(nodes)
 
+    def _negatives(self, store: Store, keys: RandomKeys) -> Tensor:
+        """Every worker makes the same draws, and the one whose node a draw has hit tells the others."""
+        numbers = torch.arange(self._settings.negatives, device=store.device)
+        uniform = top_bits(kernels.on(store.device).mix(keys.negatives + numbers), 48).double() / 2**48
+        rows = torch.searchsorted(self._bounds, (uniform * self._all_chances).long(), right=True) - 1
+        own = (rows >= 0) & (rows < len(self._bounds) - 1)
+        return store.books[NODE_TYPE].group.all_reduce((rows + self._first) * own)
+
     def loss(self, head: nn.Module | None, z: Tensor, seeds: Seeds, loss_weights: Tensor) -> Tensor:
-        loss_weights = loss_weights * self._has_edges[seeds.nodes]
         if self._settings.walk_loss == "softmax":
             loss: Tensor = _SoftmaxOverWorkers.apply(z, loss_weights, self._settings.temperature, self._group)
             return loss
@@ -83,19 +87,18 @@ class RandomWalkTask(Task):
 
 
 def walk_degrees(worker: Worker, view: View) -> Tensor:
-    """Returns every node's degree in `view`, and refuses a view that has no edges to walk on. A collective."""
+    """Returns the degrees of the worker's nodes in `view`, and refuses a view that has no edges. A collective."""
     adjacency = worker.load_adjacency(worker.graph.edges, view).slice(worker.books[NODE_TYPE].own_span)
-    degrees = worker.group.all_gather(adjacency.degrees().int())
-    if not degrees.any():
+    if not worker.group.total(len(adjacency.indices)):
         raise InputError(
             f"Training sees no edges in {worker.graph.folder}, so there are no walks to learn from. Check the edge "
             "table and --inductive, or give labels and use --objective supervised."
         )
-    return degrees
+    return adjacency.degrees()
 
 
 def walk_ends(store: Store, starts: Tensor, longest: int, keys: RandomKeys) -> Tensor:
-    """Returns, for each start, where a random walk of 1 to `longest` steps ends.
+    """Returns, for each of the seeds `starts`, where a random walk of 1 to `longest` steps ends.
 
     A walk is drawn hop by hop from the store, so it works wherever the sampler does. One that returns to its start ends
     at the node before. Only a start with no neighbours is paired with itself.
@@ -104,7 +107,7 @@ def walk_ends(store: Store, starts: Tensor, longest: int, keys: RandomKeys) -> T
     lengths = 1 + below(mix(starts ^ keys.walk_length), longest)
     here = ends = starts
     for hop, key in enumerate(mix(keys.walk + torch.arange(longest, device=starts.device))):
-        block = store.sample(EDGE_TYPE, here, 1, key)
+        block = store.sample(EDGE_TYPE, here, 1, key, assigned=hop == 0)
         here = torch.where((block.counts > 0) & (hop < lengths), block.index[:, 0], here)
         ends = torch.where(here == starts, ends, here)
     return ends
@@ -137,54 +140,3 @@ class _SoftmaxOverWorkers(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         return gradient * context.saved_tensors[0], None, None, None
-
-
-class LinkEvaluator:
-    """Link prediction: ranks the source of each held-out edge among random nodes, by dot product with its destination.
-
-    The same ranking by degree alone is reported as a baseline.
-    """
-
-    def __init__(self, edges: np.ndarray, pool: np.ndarray, degrees: Tensor) -> None:
-        """`edges` are rows of (dst, src), `pool` has the random nodes, and `degrees` are those that training sees."""
-        nodes, rows = np.unique(np.concatenate([edges.ravel(), pool]), return_inverse=True)
-        self.nodes = torch.from_numpy(nodes)
-        (self._dst, self._src), self._pool = rows[: edges.size].reshape(-1, 2).T, rows[edges.size :]
-        self._is_negative = (self._pool != self._dst[:, None]) & (self._pool != self._src[:, None])
-        self._degrees = degrees[self.nodes].numpy()
-
-    def outputs(self, head: nn.Module | None, z: Tensor, nodes: Tensor) -> Tensor:
-        return z.float()
-
-    def score(self, outputs: np.ndarray) -> Scores:
-        z = outputs.astype(np.float64)
-        positive, negative = (z[self._dst] * z[self._src]).sum(1), z[self._dst] @ z[self._pool].T
-        by_degree = self._rank(self._degrees[self._src], self._degrees[self._pool][None])
-        loss = np.log1p((np.exp(negative - positive[:, None]) * self._is_negative).sum(1)).mean()
-        return {
-            **self._rank(positive.round(9), negative.round(9)),  # so that equal embeddings tie
-            **{f"degree_{name}": value for name, value in by_degree.items()},
-            "loss": float(loss),
-        }
-
-    def _rank(self, positive: np.ndarray, negative: np.ndarray) -> Scores:
-        ahead = ((np.sign(negative - positive[:, None]) + 1) / 2 * self._is_negative).sum(1)  # a tie counts half
-        return {
-            "roc_auc": float(1 - np.mean(ahead / self._is_negative.sum(1).clip(min=1))),
-            "mrr": float(np.mean(1 / (1 + ahead))),
-        }
-
-
-def _link_evaluators(worker: Worker, view: View, degrees: Tensor) -> dict[str, LinkEvaluator]:
-    """Splits a sample of the held-out edges into validation and test halves, by their hashes. A collective."""
-    limit = np.uint64(min(_MOST_HELD_OUT / int(degrees.sum()), 0.5) * 2**64)
-    found = [np.empty((0, 3), np.int64)]
-    for shard in track(shards := worker.own_shards(worker.graph.nodes), "hold out edges", len(shards)):
-        for edges in map(view.held_out_edges, worker.graph.edges.read(shard)):
-            hashes = view.pair_hashes(edges)
-            found.append(np.stack([edges.dst, edges.src, (hashes % 2).astype(np.int64)], 1)[hashes < limit])
-    held = worker.group.all_gather(torch.from_numpy(np.concatenate(found))).numpy()
-    linked = degrees.nonzero().flatten().numpy()
-    pool = np.random.default_rng(random_key("pool")).choice(linked, min(NEGATIVE_POOL, len(linked)), replace=False)
-    halves = {name: held[held[:, 2] == half, :2] for half, name in enumerate(["val", "test"])}
-    return {name: LinkEvaluator(edges, pool, degrees) for name, edges in halves.items() if len(edges)}

@@ -12,7 +12,8 @@ from partitioning.formats.checkpoint import CheckpointFiles, CheckpointHeader, L
 from partitioning.formats.manifest import Epoch
 from partitioning.io import SagepipeError, log, track
 from pipeline.nn.encoder import FeatureEncoder
-from pipeline.runtime.hashing import random_key
+from pipeline.runtime import resize
+from pipeline.sampling.batches import Batches
 from pipeline.training.evaluation import Validation
 from pipeline.training.spec import TrainSpec
 from pipeline.training.step import TrainStep
@@ -65,8 +66,8 @@ class TrainingLoop:
         self._checkpoints, self._checkpoint_seconds = checkpoints, spec.checkpoint_seconds
         self._optimizer, self._group = step.optimizer, step.optimizer.group
         self._best, self._batch_size = self._optimizer.snapshot(), step.optimizer.schedule.batch_size
-        self._saved_at = time.monotonic()
-        self.steps_per_epoch = min(-(-len(step.task.seeds) // self._batch_size), self._settings.max_steps or 2**62)
+        self._saved_at, num_seeds = time.monotonic(), self._group.total(len(step.task.seeds))
+        self.steps_per_epoch = min(-(-num_seeds // self._batch_size), self._settings.max_steps or 2**62)
         self.position = position
 
     def run(self, checkpoint: Checkpoint | None) -> None:
@@ -80,19 +81,18 @@ class TrainingLoop:
         self._optimizer.load_snapshot(self._best)
 
     def _train_epoch(self) -> None:
-        settings, position, seeds = self._settings, self.position, self._step.task.seeds
-        epoch, size = len(position.epochs), self._batch_size
-        generator = torch.Generator().manual_seed(random_key(settings.seed, "order", epoch))
-        shuffled = seeds[torch.randperm(len(seeds), generator=generator)].to(self._optimizer.weights.device)
-        steps = range(position.step, self.steps_per_epoch)
-        started = time.perf_counter() - position.seconds
-        for step in track(steps, f"epoch {epoch + 1}", self.steps_per_epoch, position.step):
-            self._step(shuffled[step * size : (step + 1) * size], random_key(settings.seed, "step", epoch, step))
-            position.step = step + 1
+        position, epoch, step = self.position, len(self.position.epochs), self._step
+        started, key = time.perf_counter() - position.seconds, (self._settings.seed, "step", epoch)
+        batches = Batches(step.loader.store, step.task.seeds, self._batch_size, key, shuffle=True)
+        remaining = batches.with_following(range(position.step, self.steps_per_epoch))
+        for batch, following in track(remaining, f"epoch {epoch + 1}", self.steps_per_epoch, position.step):
+            step(batch, following)
+            position.step += 1
             if position.step % _STEPS_BETWEEN_CHECKS == 0 or position.step == self.steps_per_epoch:
                 self._check_finite()
             position.seconds = time.perf_counter() - started
-            if position.step < self.steps_per_epoch and time.monotonic() - self._saved_at > self._checkpoint_seconds:
+            due = resize.wanted.is_set() or time.monotonic() - self._saved_at > self._checkpoint_seconds
+            if due and position.step < self.steps_per_epoch:
                 self._save()
 
     def _end_epoch(self) -> None:
@@ -150,6 +150,8 @@ class TrainingLoop:
             steps = len(self.position.epochs) * self.steps_per_epoch + self.position.step
             tensors = self._optimizer.state_dict() | {"best": self._best}
             self._checkpoints.save(self._optimizer.model.encoder, steps, tensors, self.position)
+            if resize.wanted.is_set():
+                resize.stop_here()  # the other workers wait for it in their next collective
         self._saved_at = time.monotonic()
 
     def _resume(self, checkpoint: Checkpoint) -> None:

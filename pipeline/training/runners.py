@@ -1,4 +1,4 @@
-"""Runners load a mini-batch and compute on it: in turn on a CPU, and on a GPU a batch ahead or in a CUDA graph.
+"""Runners load a mini-batch and compute on it: in turn, or a batch ahead, or on a GPU in a CUDA graph.
 
 A GPU's work is queued, and the host does not wait for it. So a batch that is loaded on a side stream is loaded while
 the one before it still computes, even if loading has to wait for that side stream.
@@ -10,6 +10,7 @@ import functools
 import gc
 import math
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
@@ -19,11 +20,14 @@ from torch import Tensor
 from partitioning.io import SagepipeError, log
 from pipeline.nn.model import GraphSAGE
 from pipeline.runtime.process_group import ProcessGroup
+from pipeline.sampling.batches import LocalBatch
 from pipeline.sampling.loader import MiniBatch, NeighborLoader
-from pipeline.stores import Seeds, Store
+from pipeline.stores import Store
 from pipeline.stores.replicated import ReplicatedStore
 
 T = TypeVar("T")
+Runner = Callable[[LocalBatch, LocalBatch | None], T]
+"""Computes on a batch. The second argument is the batch of the next call, if there will be one."""
 _MOST_UNROLLED_BYTES = 1 << 30
 _WARM_UPS = 3
 
@@ -52,18 +56,35 @@ def make_runner(
     group: ProcessGroup,
     batch_size: int | None,
     state: Iterable[Tensor] = (),
-) -> Callable[[Seeds, int], T]:
-    """Returns a function from a global batch of seeds and its random key to `compute` of this worker's mini-batch.
+) -> Runner[T]:
+    """Returns a function from this worker's seeds to `compute` of their mini-batch.
 
     The device must have finished writing the seeds. With a `batch_size`, `compute` is captured for batches of up to
     that size. Its result then has rows for the padding too, and lasts only until the next call. `state` are the tensors
     that it changes.
     """
     if batch_size:
-        return CudaGraphRunner(replace(loader, padded_size=-(-batch_size // group.size)), compute, group, list(state))
+        return CudaGraphRunner(replace(loader, padded_size=-(-batch_size // group.size)), compute, list(state))
     if loader.store.device.type == "cuda":
-        return PrefetchingRunner(loader, compute)
-    return lambda seeds, step_key: compute(loader.load(seeds, step_key))
+        return SideStreamRunner(loader, compute)
+    if loader.store.partitioned and group.size > 1:
+        return ThreadRunner(loader, compute)
+    return lambda batch, _following: compute(loader.load(batch))  # loading would only take cores from computing
+
+
+class ThreadRunner(Generic[T]):
+    """Loads the next batch on a thread while this one computes, so that no core waits for the network."""
+
+    def __init__(self, loader: NeighborLoader, compute: Callable[[MiniBatch], T]) -> None:
+        self._loader, self._compute, self._thread = loader, compute, ThreadPoolExecutor(1)
+        self._loaded: MiniBatch | None = None
+
+    def __call__(self, batch: LocalBatch, following: LocalBatch | None) -> T:
+        loaded = self._loaded or self._loader.load(batch)
+        loading = self._thread.submit(self._loader.load, following) if following else None
+        result = self._compute(loaded)
+        self._loaded = loading.result() if loading else None
+        return result
 
 
 def _side_stream() -> torch.cuda.Stream:
@@ -72,7 +93,7 @@ def _side_stream() -> torch.cuda.Stream:
     return stream
 
 
-class PrefetchingRunner(Generic[T]):
+class SideStreamRunner(Generic[T]):
     """Loads each batch on a side stream, while the GPU still computes the one before."""
 
     def __init__(self, loader: NeighborLoader, compute: Callable[[MiniBatch], T]) -> None:
@@ -80,9 +101,9 @@ class PrefetchingRunner(Generic[T]):
         self._side, self._computed = _side_stream(), torch.cuda.Event()
         self._computing: MiniBatch | None = None
 
-    def __call__(self, seeds: Seeds, step_key: int) -> T:
+    def __call__(self, local: LocalBatch, _following: LocalBatch | None) -> T:
         with torch.cuda.stream(self._side):
-            batch = self._loader.load(seeds, step_key)
+            batch = self._loader.load(local)
         torch.cuda.current_stream().wait_stream(self._side)
         # The batch before goes back to the side stream's allocator now, which may reuse it only once it has been read.
         self._side.wait_event(self._computed)
@@ -98,22 +119,19 @@ class CudaGraphRunner(Generic[T]):
     The other stages run ahead on a side stream, and their results are copied into the graph's fixed input buffers.
     """
 
-    def __init__(
-        self, loader: NeighborLoader, compute: Callable[[MiniBatch], T], group: ProcessGroup, state: list[Tensor]
-    ) -> None:
+    def __init__(self, loader: NeighborLoader, compute: Callable[[MiniBatch], T], state: list[Tensor]) -> None:
         store, edge_type = loader.store, loader.edge_type
         stages: list[Callable[[Any], Any]] = [loader.sample, loader.fetch_features, compute]
         ahead = 2 if store.features[edge_type[0]].rows.is_cpu else 0 if store.samplers[edge_type].capturable else 1
         self._take_seeds, self._ahead, self._inside = loader.take_seeds, stages[:ahead], stages[ahead:]
-        self._group, self._state = group, state
+        self._state = state
         self._side, self._computed = _side_stream(), torch.cuda.Event()
         self._buffers: list[Tensor] = []
         self._recording: CudaGraphRecording[T] | None = None
 
-    def __call__(self, seeds: Seeds, step_key: int) -> T:
+    def __call__(self, local: LocalBatch, _following: LocalBatch | None) -> T:
         with torch.cuda.stream(self._side):
-            seeds = replace(seeds, nodes=seeds.nodes.clone())  # no buffer may be the caller's
-            inputs = _run_stages(self._ahead, self._take_seeds(seeds, step_key))
+            inputs = _run_stages(self._ahead, self._take_seeds(local))  # padding copies, so no buffer is the caller's
             if self._recording is None:
                 self._buffers = list(_tensors(inputs))
             else:
@@ -122,9 +140,7 @@ class CudaGraphRunner(Generic[T]):
                     buffer.copy_(tensor)
         torch.cuda.current_stream().wait_stream(self._side)
         if self._recording is None:
-            self._recording = CudaGraphRecording(
-                functools.partial(_run_stages, self._inside, inputs), self._group, self._state
-            )
+            self._recording = CudaGraphRecording(functools.partial(_run_stages, self._inside, inputs), self._state)
         result = self._recording.replay()
         self._computed.record()
         return result
@@ -148,7 +164,7 @@ def _tensors(value: Any) -> Iterator[Tensor]:
 class CudaGraphRecording(Generic[T]):
     """A function's CUDA graphs, with its all-reduces between them, so that NCCL is never captured."""
 
-    def __init__(self, function: Callable[[], T], group: ProcessGroup, state: list[Tensor]) -> None:
+    def __init__(self, function: Callable[[], T], state: list[Tensor]) -> None:
         """Warms `function` up and captures it. A collective.
 
         It must have fixed shapes, and never wait for the host. The tensors in `state`, which it changes, are put back.
@@ -159,7 +175,7 @@ class CudaGraphRecording(Generic[T]):
         with torch.cuda.stream(side):  # which also brings the main stream back if the capture fails
             for _ in range(_WARM_UPS):  # Triton compiles and cuBLAS sets itself up, as neither may while captured
                 function()
-            self._result = self._record(function, group, side)
+            self._result = self._record(function, side)
         main.wait_stream(side)
         for tensor, values in zip(state, before, strict=True):
             tensor.copy_(values)
@@ -170,7 +186,7 @@ class CudaGraphRecording(Generic[T]):
             piece()
         return self._result
 
-    def _record(self, function: Callable[[], T], group: ProcessGroup, stream: torch.cuda.Stream) -> T:
+    def _record(self, function: Callable[[], T], stream: torch.cuda.Stream) -> T:
         pool, capturing = torch.cuda.graph_pool_handle(), contextlib.ExitStack()
 
         def begin() -> None:
@@ -184,7 +200,7 @@ class CudaGraphRecording(Generic[T]):
             begin()
 
         gc.collect()  # freeing an earlier run's graph during the capture would break it
-        group.defer = interrupt
+        ProcessGroup.defer = interrupt
         try:
             with capturing:
                 begin()
@@ -198,4 +214,4 @@ class CudaGraphRecording(Generic[T]):
                 f"The step could not be captured in a CUDA graph. Run again with --no-cuda-graph. torch said: {causes}"
             ) from error
         finally:
-            group.defer = None
+            ProcessGroup.defer = None

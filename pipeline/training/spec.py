@@ -9,7 +9,7 @@ from partitioning.io import Folder, InputError
 from partitioning.io.settings import flag
 from pipeline.inference.spec import check_layer_named
 from pipeline.settings import TrainSettings, WorkerSettings
-from pipeline.sizing import estimate_input_width, fits_one_machine
+from pipeline.sizing import Workload, estimate_input_width
 
 SEEDS_PER_GPU = 512  # a step of fewer is mostly launches and the all-reduce, which more GPUs do not shorten
 _SHAPE: tuple[str, ...] = ("aggregator", "fanouts", "dim", "lstm_dim", "degree_features", "feature_transform")
@@ -36,7 +36,7 @@ class TrainSpec:
     def useful_gpus(self, machine: WorkerSettings, memory: float) -> int | None:
         """Returns the most GPUs that make this run faster, on machines with `memory` bytes, or None for no limit."""
         memory = memory if machine.memory_gb is None else machine.memory_gb * 1e9
-        fits = fits_one_machine(self.graph, self.settings.dim, self.estimate_in_feats(), memory)
+        fits = Workload.of(self.graph, self.estimate_in_feats()).fits_one_machine(memory)
         partitioned = machine.store == "partitioned" or (machine.store == "auto" and not fits)
         if self.settings.batch_size_per_worker or partitioned:
             return None

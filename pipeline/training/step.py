@@ -6,8 +6,9 @@ from dataclasses import replace
 import torch
 
 from pipeline.runtime.hashing import random_key
+from pipeline.sampling.batches import LocalBatch
 from pipeline.sampling.loader import MiniBatch
-from pipeline.stores import Seeds, Store
+from pipeline.stores import Store
 from pipeline.tasks.task import Task
 from pipeline.training.optimizer import DataParallelOptimizer
 from pipeline.training.runners import make_runner
@@ -21,7 +22,7 @@ class TrainStep:
     2. The model embeds those nodes, and the task turns the embeddings into a loss.
     3. The optimizer all-reduces the gradients and updates the weights.
 
-    On a CPU that is `train_on(optimizer, task, loader.load(seeds, key))`. On a GPU, a runner overlaps or captures it.
+    That is `train_on(optimizer, task, loader.load(batch))`, which a runner may overlap or capture.
     """
 
     def __init__(self, optimizer: DataParallelOptimizer, task: Task, store: Store, capture: bool = False) -> None:
@@ -32,10 +33,11 @@ class TrainStep:
         captured_size = optimizer.schedule.batch_size if capture else None
         self._run = make_runner(self.loader, compute, optimizer.group, captured_size, state)
 
-    def __call__(self, global_seeds: Seeds, step_key: int) -> None:
+    def __call__(self, batch: LocalBatch, following: LocalBatch | None = None) -> None:
+        """If `following` is given, the next call must be for that batch."""
         if self.optimizer.model.layers.stack[0].uses_torch_rng:
-            torch.manual_seed(random_key(step_key, self.optimizer.group.rank))
-        self._run(global_seeds, step_key)
+            torch.manual_seed(random_key(batch.key, self.optimizer.group.rank))
+        self._run(batch, following)
 
 
 def train_on(optimizer: DataParallelOptimizer, task: Task, batch: MiniBatch) -> None:

@@ -1,4 +1,4 @@
-"""A worker's whole part in training: set up, run the loop, score the best weights exactly, and save them."""
+"""A worker's whole part in training: set up, run the loop, save the best weights, and score them exactly."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,8 +9,8 @@ import torch
 from partitioning.formats.checkpoint import LoopPosition
 from partitioning.formats.graph import WEIGHT
 from partitioning.formats.inventory import WEIGHTS
-from partitioning.formats.manifest import ModelManifest
-from partitioning.io import InputError, Stopwatch, fingerprint, log
+from partitioning.formats.manifest import ModelManifest, Scores
+from partitioning.io import Digest, InputError, Stopwatch, fingerprint, log
 from partitioning.io.machine import machine_memory
 from pipeline.analysis.nights.feature_shift import feature_profile
 from pipeline.analysis.projection import PROJECTED_NODES, Projection, project
@@ -25,7 +25,7 @@ from pipeline.sampling.samplers import choose_sampler
 from pipeline.settings import AGGREGATORS, TASKS, TrainSettings, WorkerSettings, resolve
 from pipeline.stores import Worker, open_store
 from pipeline.tasks.classification import NodeClassification
-from pipeline.tasks.task import Task, hidden_nodes
+from pipeline.tasks.task import Evaluator, Task
 from pipeline.training.evaluation import EmbeddingSample, Validation, evaluate_exactly
 from pipeline.training.loop import Checkpoints, TrainingLoop
 from pipeline.training.optimizer import DataParallelOptimizer, plan_schedule
@@ -41,42 +41,42 @@ def train(spec: TrainSpec, machine: WorkerSettings) -> tuple[ModelManifest, Proj
     """Runs on every worker. The first writes the weights, and returns their manifest and a plot of some embeddings."""
     run = TrainingRun(spec, machine)
     worker, task, nodes = run.worker, run.task, spec.graph.nodes
-    spread, plotted = Spread(spec.settings.dim, worker.device), EmbeddingSample(nodes.sample(PROJECTED_NODES))
+    spread, plotted = Spread(spec.settings.dim, worker.device), EmbeddingSample(nodes.sample(PROJECTED_NODES), worker)
     with (
         worker.explaining_out_of_memory("lower --batch-size, --fanouts or --dim"),
         taking_route(fastest_route(worker, training=False)),
     ):
         model = run.new_model()
         history = run.fit(model)
-        scores = evaluate_exactly(
-            {**task.evaluators, "plot": plotted}, model, worker, task.evaluation_view, spec.settings.precision, spread
-        )
-    results = {
+        files = {} if worker.group.rank else run.save(model)
+        evaluators: dict[str, Evaluator] = {**task.evaluators, "plot": plotted}
+        scores = evaluate_exactly(evaluators, model, worker, task.evaluation_view, spec.settings.precision, spread)
+    results: dict[str, Any] = {
         "val": scores.get("val"),
         "test": scores.get("test"),
         "spread": spread.total(worker.group, task.min_spread),
     }
     run.clock.lap("exact scores")
+    results["baselines"] = run.baselines(model)
     if worker.group.rank:
         return None
-    return run.save(model, history | results), project(nodes, plotted.nodes.numpy(), plotted.embeddings)
+    return run.describe(model, files, history | results), project(nodes, plotted.nodes, plotted.embeddings)
 
 
 class TrainingRun:
-    """The stages of one worker's training. Every one but `save` is a collective."""
+    """The stages of one worker's training. All but `save` and `describe` are collectives."""
 
     def __init__(self, spec: TrainSpec, machine: WorkerSettings) -> None:
         """Joins the other workers, checks the settings, reads the task's examples, and finds any checkpoint."""
         self.spec, self.settings, self.clock = spec, spec.settings, Stopwatch()
-        self.worker = worker = Worker(spec.graph, machine, spec.settings.dim, in_feats := spec.estimate_in_feats())
+        self.worker = worker = Worker(spec.graph, machine, in_feats := spec.estimate_in_feats())
         _check_settings(worker, spec.settings)
         _check_memory(worker, spec.settings, in_feats)
         self.objective = spec.settings.objective or ("supervised" if spec.graph.nodes.label_type else "unsupervised")
         self.task: Task = resolve(TASKS, self.objective).from_graph(worker, spec.settings)
         if spec.settings.metric not in (None, self.task.metric):
             raise InputError(f"--objective {self.objective} is scored by {self.task.metric}. Leave --metric out.")
-        if spec.settings.inductive and self.task.training_view.hidden is None:
-            self.task.training_view = replace(self.task.training_view, hidden=hidden_nodes(worker, spec.settings))
+        self.task.training_view = replace(self.task.training_view, inductive=spec.settings.inductive)
         # The class that --layer names may have been edited since a checkpoint was written.
         self.layer_source = source = source_digest(spec.settings.layer)
         self.checkpoints = Checkpoints(spec.checkpoints, fingerprint([spec.run, source]) if source else spec.run)
@@ -124,7 +124,8 @@ class TrainingRun:
         store = evaluated = open_store(worker, task.training_view, model.encoder, sampler.new_sampler, dtype)
         # A resumed run keeps the batch and the products that it began with, whatever its workers are now.
         position = self.checkpoint.position if self.checkpoint else self._starting_position()
-        schedule, validate = plan_schedule(settings, task.learning_rate, position.workers, len(task.seeds)), None
+        schedule = plan_schedule(settings, task.learning_rate, position.workers, group.total(len(task.seeds)))
+        validate = None
         capture = self.spec.cuda_graph and can_capture(model.layers, store, -(-schedule.batch_size // group.size))
         if task.epoch_evaluator:
             if task.evaluation_view.cache_key != task.training_view.cache_key:
@@ -155,17 +156,25 @@ class TrainingRun:
         route = fastest_route(self.worker, training=True, bfloat16=self.settings.precision == "auto")
         return LoopPosition(workers=self.worker.group.size, products=self.worker.group.all_gather_object(route)[0])
 
-    def save(self, model: Model, fields: dict[str, Any]) -> ModelManifest:
-        """Writes the model, and returns its manifest, which has `fields` too."""
-        spec, worker, graph, encoding = self.spec, self.worker, self.spec.graph, model.encoder.encoding
-        profile = feature_profile(graph.nodes, encoding.vocabularies, self.task.training_view.hidden)
-        with spec.out.recording() as files:
-            save_model(spec.out, model, profile)
-        baselines = {}
-        if spec.baselines and isinstance(self.task, NodeClassification):
-            from pipeline.analysis.evaluate import quick_baselines  # it imports scikit-learn, which takes a second
+    def save(self, model: Model) -> dict[str, Digest]:
+        """Writes the weights, and returns their file's digest."""
+        nodes, out, view = self.spec.graph.nodes, self.spec.out, self.task.training_view
+        with out.recording() as files:
+            save_model(out, model, feature_profile(nodes, model.encoder.encoding.vocabularies, view.inductive))
+        log.info("The weights are saved. If scoring them is cut off, the same command goes on from here.")
+        return files
 
-            baselines = quick_baselines(graph, self.task.labels, encoding, worker.cache)
+    def baselines(self, model: Model) -> dict[str, Scores]:
+        """Returns the report's baselines on the first worker."""
+        if not self.spec.baselines or not isinstance(self.task, NodeClassification):
+            return {}
+        from pipeline.analysis.evaluate import quick_baselines  # it imports scikit-learn, which takes a second
+
+        return quick_baselines(self.worker, self.task.labels, model.encoder.encoding)
+
+    def describe(self, model: Model, files: dict[str, Digest], fields: dict[str, Any]) -> ModelManifest:
+        """Returns the manifest of the saved model, which has `fields` too."""
+        spec, worker, graph, encoding = self.spec, self.worker, self.spec.graph, model.encoder.encoding
         return ModelManifest(
             fingerprint=files[WEIGHTS]["sha256"][:32],
             contents=files,
@@ -182,7 +191,6 @@ class TrainingRun:
             device=worker.device.type,
             workers=worker.group.size,
             store=worker.store_name,
-            baselines=baselines,
             stage_seconds=self.clock.laps,
             **self.task.manifest_fields() | fields,
         )

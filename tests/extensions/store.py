@@ -6,6 +6,5 @@ from pipeline.stores.replicated import ReplicatedStore
 class InterleavedStore(ReplicatedStore):
     """Deals the seeds out to the workers in turn."""
 
-    def local_seeds(self, seeds):
-        group = self.books[seeds.node_type].group
-        return seeds[group.rank :: group.size]
+    def assign(self, seeds, places, batch_sizes):
+        return places % self.books[seeds.node_type].group.size

@@ -7,6 +7,7 @@ from torch import nn
 
 from partitioning.formats.graph import NODE_TYPE, TEST, TRAIN, VAL
 from pipeline.stores import Seeds
+from pipeline.tasks.metrics import mean_over_workers
 from pipeline.tasks.task import Task
 
 
@@ -15,33 +16,34 @@ class NumberRegression(Task):
 
     metric = "r2"
 
-    def __init__(self, targets, split):
-        self.seeds, self._targets = Seeds(NODE_TYPE, (split == TRAIN).nonzero().flatten()), targets
-        splits = {"val": VAL, "test": TEST}
-        self.evaluators = {name: R2((split == code).nonzero().flatten(), targets) for name, code in splits.items()}
+    def __init__(self, nodes, split):
+        self.seeds = nodes[split == TRAIN]
+        self.evaluators = {"val": R2(nodes[split == VAL]), "test": R2(nodes[split == TEST])}
         self.epoch_evaluator = self.evaluators["val"]
 
     @classmethod
     def from_graph(cls, worker, settings):
-        label, split = (worker.all_gather_column(worker.graph.nodes, name) for name in ("label", "split"))
-        return cls(label.float().to(worker.device), split)
+        label, split = (worker.read_column(worker.graph.nodes, name) for name in ("label", "split"))
+        nodes = torch.arange(len(label)) + worker.books[NODE_TYPE].own_span.start
+        return cls(Seeds(NODE_TYPE, nodes, {"target": label.float()}), split)
 
     @staticmethod
     def new_head(dim, num_classes):
         return nn.Linear(dim, 1)
 
     def loss(self, head, z, seeds, loss_weights):
-        return ((head(z)[:, 0] - self._targets[seeds.nodes]).square() * loss_weights).sum()
+        return ((head(z)[:, 0] - seeds.data["target"]).square() * loss_weights).sum()
 
 
 @dataclass
 class R2:
-    nodes: torch.Tensor
-    targets: torch.Tensor
+    seeds: Seeds
 
-    def outputs(self, head, z, nodes):
-        return torch.stack([head(z)[:, 0].float(), self.targets[nodes]], 1)
+    def outputs(self, head, z, seeds):
+        return head(z).float()
 
-    def score(self, outputs):
-        error = float(((outputs[:, 0] - outputs[:, 1]) ** 2).mean())
-        return {"r2": 1 - error / float(outputs[:, 1].var()), "loss": error}
+    def score(self, outputs, seeds, group):
+        target = seeds.data["target"].numpy()
+        error = mean_over_workers((outputs[:, 0].numpy() - target) ** 2, group)
+        variance = mean_over_workers((target - mean_over_workers(target, group)) ** 2, group)
+        return {"r2": 1 - error / variance, "loss": error}

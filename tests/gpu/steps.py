@@ -2,17 +2,30 @@
 
 import torch
 
+from partitioning.formats.graph import NODE_TYPE
 from pipeline.runtime.process_group import ProcessGroup
+from pipeline.sampling.batches import LocalBatch
 from pipeline.sampling.samplers import KeyedSampler
 from pipeline.settings import TrainSettings
-from pipeline.tasks.classification import Classes, Labels, NodeClassification
+from pipeline.stores.store import Seeds
+from pipeline.tasks.classification import NodeClassification
 from pipeline.tasks.joint import JointTask
+from pipeline.tasks.labels import Classes, Labels
 from pipeline.tasks.unsupervised import RandomWalkTask
 from pipeline.training.optimizer import DataParallelOptimizer, Schedule
 from pipeline.training.step import TrainStep
-from tests.pipeline.helpers import adjacency_of, new_model, ragged, seeds_of, store_of
+from tests.pipeline.helpers import adjacency_of, new_model, ragged, store_of
 
-BATCHES = [*map(seeds_of, [torch.arange(32), torch.arange(90, 97), torch.tensor([8]), torch.arange(40, 72)])]
+BATCHES = [torch.arange(32), torch.arange(90, 97), torch.tensor([8]), torch.arange(40, 72)]
+
+
+def local_batch(step, nodes, key):
+    """This worker's slice of some nodes, with labels, on the step's device."""
+    group, data = step.optimizer.group, {"label": nodes.int() % 3}
+    if isinstance(step.task, JointTask):
+        data["weights of the losses"] = torch.stack([nodes % 2 * 2.0, (nodes % 40 > 0).float()], 1)
+    seeds = Seeds(NODE_TYPE, nodes, data).map(lambda rows: rows.tensor_split(group.size)[group.rank])
+    return LocalBatch(seeds.to(step.optimizer.weights.device), len(nodes), key)
 
 
 def new_step(device, capture=False, *, loss=None, sampler=KeyedSampler, host="", bfloat16=False, **settings):
@@ -27,15 +40,16 @@ def new_step(device, capture=False, *, loss=None, sampler=KeyedSampler, host="",
     labels = Labels(Classes([0, 1, 2], False, None), torch.arange(200).int() % 3, torch.arange(200) % 2)
     task = (JointTask if loss else NodeClassification)(labels, False, device)
     if loss:
-        task.with_walks(RandomWalkTask(adjacency_of(ragged()).degrees(), settings, group, device), device)
+        degrees = adjacency_of(ragged()).degrees().tensor_split(group.size)[group.rank]
+        task.with_walks(RandomWalkTask(degrees, settings, group, device))
     model, schedule = new_model(settings, 9, 3).to(device), Schedule(32, 0.01, settings.warmup_steps or 0)
     return TrainStep(DataParallelOptimizer(model, schedule, 0, group, bfloat16), task, store, capture)
 
 
 def take_steps(step):
     """The sum of the losses, and the last gradient. Nothing makes the host wait between the steps."""
-    for key, batch in enumerate([batch.to(step.optimizer.weights.device) for batch in BATCHES]):
-        step(batch, key)
+    for batch in [local_batch(step, nodes, key) for key, nodes in enumerate(BATCHES)]:
+        step(batch)
     return step.optimizer.loss_sum.cpu(), step.optimizer.weights.grad.cpu()
 
 

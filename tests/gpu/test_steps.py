@@ -14,9 +14,8 @@ from pipeline.runtime.block import Block
 from pipeline.sampling.samplers import DglSampler
 from pipeline.training.step import train_on
 from tests.gpu import standin
-from tests.gpu.steps import BATCHES, assert_same_steps, new_step, take_steps
+from tests.gpu.steps import BATCHES, assert_same_steps, local_batch, new_step, take_steps
 from tests.graphs import ROOT
-from tests.pipeline.helpers import seeds_of
 from tests.worker_group import on_worker_group
 
 CASES = [
@@ -67,7 +66,7 @@ def test_dgls_sampler_feeds_the_captured_step(dgl_build, loss):
     reference = new_step("cpu", loss=loss, sampler=repeating)
     loader = dataclasses.replace(reference.loader, padded_size=32)
     for key, batch in enumerate(BATCHES):
-        train_on(reference.optimizer, reference.task, loader.load(batch, key))
+        train_on(reference.optimizer, reference.task, loader.load(local_batch(reference, batch, key)))
     assert not samples
     torch.testing.assert_close(
         ours, (reference.optimizer.loss_sum, reference.optimizer.weights.grad), rtol=1e-3, atol=1e-4
@@ -77,24 +76,22 @@ def test_dgls_sampler_feeds_the_captured_step(dgl_build, loss):
 def test_sampling_with_dgl_never_waits_for_the_step_just_launched(stand_in, dgl_build):
     from tests.gpu.standin import streams
 
-    step, batch = (
-        new_step("cuda", capture=True, sampler=DglSampler, host="" if dgl_build else "edges"),
-        BATCHES[0].to("cuda"),
-    )
+    step = new_step("cuda", capture=True, sampler=DglSampler, host="" if dgl_build else "edges")
+    batch = local_batch(step, BATCHES[0], 0)
     main = torch.cuda.current_stream()
     for key in range(4):
         before = main.clock.get(main.name, 0)  # the step before this one
-        step(batch, key)
+        step(batch._replace(key=key))
         assert key == 0 or streams._host[main.name] < before
 
 
 def steps_without_a_wait(loss):
-    step, batch = new_step("cuda", capture=True, loss=loss), BATCHES[0].to("cuda")
-    step(batch, 0)
+    step = new_step("cuda", capture=True, loss=loss)
+    step(batch := local_batch(step, BATCHES[0], 0))
     torch.cuda.set_sync_debug_mode("error")
     try:
         with benchmark.HostOperations() as operations:
-            step(batch, 1)
+            step(batch)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     return operations.count
@@ -107,7 +104,7 @@ def test_a_captured_step_neither_waits_nor_launches_its_operations_one_by_one(lo
 
 def test_the_default_step_is_under_80_operations(stand_in, triton_kernels):
     step = new_step("cuda", capture=True, bfloat16=True, dropout=0, fanouts="2,1")
-    step(BATCHES[0].to("cuda"), 0)
+    step(local_batch(step, BATCHES[0], 0))
     (replay,) = step._run._recording._pieces
     names = [name for name, _ in replay.__self__.launches]
     assert {"sample_kernel", "sum_rows_kernel", "normalize_kernel", "_fused_adamw_"} < set(names)
@@ -118,7 +115,7 @@ def test_the_default_step_is_under_80_operations(stand_in, triton_kernels):
 def test_bfloat16_stays_close_to_float32(aggregator):
     steps = [new_step("cuda", aggregator=aggregator, loss="softmax", bfloat16=each) for each in (True, False)]
     for step in steps:
-        step(seeds_of(torch.arange(100).cuda()), 0)
+        step(local_batch(step, torch.arange(100), 0))
     narrow, wide = (step.optimizer for step in steps)
     assert 0 < abs(narrow.loss_sum / wide.loss_sum - 1) < 0.01
     assert torch.cosine_similarity(narrow.weights.grad, wide.weights.grad, 0) > 0.95

@@ -16,11 +16,13 @@ from partitioning.formats.manifest import Encoding
 from pipeline.nn.encoder import FeatureEncoder
 from pipeline.nn.model import GraphSAGE, Model
 from pipeline.runtime.process_group import ProcessGroup
+from pipeline.sampling.batches import LocalBatch
 from pipeline.sampling.dgl_import import import_dgl
 from pipeline.stores.adjacency import Adjacency
+from pipeline.stores.book import PartitionBook
+from pipeline.stores.features import FeatureTable
 from pipeline.stores.replicated import ReplicatedStore
-from pipeline.stores.store import FeatureTable, Seeds
-from pipeline.stores.worker import PartitionBook
+from pipeline.stores.store import Seeds
 from pipeline.tasks.classification import NodeClassification
 from pipeline.training.loop import Checkpoints
 from tests.graphs import write_tables
@@ -114,7 +116,7 @@ def adjacency_of(lists):
 def store_of(sampler, lists, table, device=None):
     """A store of neighbour `lists` and a `table` of features, without files."""
     adjacency, device = adjacency_of(lists), device or table.device
-    group = ProcessGroup()
+    group = ProcessGroup("loading")
     features, books = (
         {NODE_TYPE: FeatureTable(table, device)},
         {NODE_TYPE: PartitionBook([range(len(lists))] * group.size, group)},
@@ -124,6 +126,10 @@ def store_of(sampler, lists, table, device=None):
 
 def seeds_of(nodes):
     return Seeds(NODE_TYPE, nodes)
+
+
+def batch_of(nodes, key=0):
+    return LocalBatch(seeds_of(nodes), len(nodes), key)
 
 
 def unscaled(width):

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import safetensors.numpy
 
-from partitioning.formats.graph import NodeSet, category_column
+from partitioning.formats.graph import TEST, VAL, NodeSet, category_column
 from partitioning.formats.inventory import PROFILE, WEIGHTS
 from partitioning.formats.manifest import FeatureShift, ModelManifest
 from partitioning.io import Folder
@@ -21,17 +21,18 @@ _FEWEST_VALUES = 10
 _ASPECTS = ("its mean", "the size of its values", "its share of zero, missing or unknown values")
 
 
-def feature_profile(
-    node_set: NodeSet, vocabularies: dict[str, list[str]], hidden: np.ndarray | None = None
-) -> np.ndarray:
-    """Returns [3 figures, (count, mean, variance), numeric and then categorical columns] in float64."""
+def feature_profile(node_set: NodeSet, vocabularies: dict[str, list[str]], inductive: bool = False) -> np.ndarray:
+    """Returns [3 figures, (count, mean, variance), numeric and then categorical columns] in float64.
+
+    If `inductive`, the validation and test nodes are left out.
+    """
     nodes = node_set.sample(min(_MOST_NODES, max(_MOST_VALUES // max(node_set.num_features, 1), 1000)))
     known = [
         pc.is_in(node_set.take(nodes, category_column(name)), pa.array(words, pa.string())).to_numpy()
         for name, words in vocabularies.items()
     ]
     x = np.column_stack([node_set.take_features(nodes), *known])
-    x = x if hidden is None else x[~hidden[nodes]]
+    x = x[~np.isin(node_set.take(nodes, "split").to_numpy(), [VAL, TEST])] if inductive else x
     filled = np.abs(x) > 0
     sizes = np.log2(np.abs(x), out=np.zeros_like(x), where=filled)
     return np.array([_moments(x, ~np.isnan(x)), _moments(sizes, filled), _moments(filled, np.ones_like(filled))])

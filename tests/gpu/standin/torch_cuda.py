@@ -55,8 +55,13 @@ def _properties(device=None):
 
 
 def _install_nccl():
-    """The default group is gloo's underneath, but takes only tensors on a device, as NCCL's does."""
-    init, get_backend, nccl = dist.init_process_group, dist.get_backend, []
+    """A group of NCCL's is gloo's underneath, but takes only tensors on a device."""
+    init, new, get_backend, nccl, groups = dist.init_process_group, dist.new_group, dist.get_backend, [], [None]
+
+    def new_group(**options):
+        group = new(**options)
+        groups.extend([] if "backend" in options else [group])
+        return group
 
     def init_process_group(backend, **options):
         nccl[:] = [backend] * (backend == "nccl")
@@ -64,7 +69,7 @@ def _install_nccl():
 
     def collective(function, *args, group=None):
         on_device = [tensor.is_cuda for tensor in operators.tensors(args)]
-        if not nccl or group is not None:
+        if not nccl or group not in groups:
             assert not any(on_device), "The stand-in's gloo takes no tensors on a device."
             return function(*args, group=group)
         if not all(on_device):
@@ -74,9 +79,9 @@ def _install_nccl():
             if len(set(everyones)) < len(everyones):
                 raise Fault(f"NCCL error: Duplicate GPU detected: the ranks are on {everyones}")
             nccl.append(index)
-        return operators.launch(function.__name__, function, args, written=args[:1])
+        return operators.launch(function.__name__, functools.partial(function, group=group), args, written=args[:1])
 
-    dist.init_process_group = init_process_group
+    dist.init_process_group, dist.new_group = init_process_group, new_group
     dist.get_backend = lambda group=None: "nccl" if nccl and group is None else get_backend(group)
     for name in ("all_reduce", "broadcast", "all_to_all_single"):
         setattr(dist, name, functools.partial(collective, getattr(dist, name)))

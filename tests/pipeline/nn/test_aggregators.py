@@ -8,18 +8,20 @@ import sagepipe
 from partitioning.formats.graph import Graph
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io.storage import Folder
-from pipeline.inference import layerwise
-from pipeline.inference.layerwise import LayerwiseInference, stable_sample
+from pipeline.inference import full_block
+from pipeline.inference.full_block import FullBlock, stable_sample
 from pipeline.inference.saved_model import load_saved_model
 from pipeline.inference.scratch import Scratch
 from pipeline.runtime.block import Block
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sampling.samplers import KeyedSampler, SamplerChoice
 from pipeline.settings import AGGREGATORS, TrainSettings, WorkerSettings, resolve
-from pipeline.stores.adjacency import View
+from pipeline.stores.adjacency import EDGES_AT_ONCE
+from pipeline.stores.book import PartitionBook
 from pipeline.stores.store import open_store
-from pipeline.stores.worker import PartitionBook, Worker
-from tests.pipeline.helpers import Sample, adjacency_of, assert_same_weights, embed, ragged, seeds_of, train, weights
+from pipeline.stores.view import View
+from pipeline.stores.worker import Worker
+from tests.pipeline.helpers import Sample, adjacency_of, assert_same_weights, batch_of, embed, ragged, train, weights
 from tests.worker_group import on_worker_group
 
 ORDERLESS = [name for name in AGGREGATORS if not resolve(AGGREGATORS, name).depends_on_order]
@@ -27,11 +29,11 @@ ORDERLESS = [name for name in AGGREGATORS if not resolve(AGGREGATORS, name).depe
 
 def sampled_embeddings(graph, model, sampler):
     """All nodes through the form that training uses, by id."""
-    worker = Worker(Graph.open(Folder(graph)), WorkerSettings(device="cpu"), 16)
+    worker = Worker(Graph.open(Folder(graph)), WorkerSettings(device="cpu"))
     loaded = load_saved_model(Folder(model), ModelManifest.read(Folder(model)))
     store = open_store(worker, View(), loaded.encoder, SamplerChoice(sampler, "").new_sampler, torch.float32)
     nodes = torch.from_numpy(worker.graph.nodes.read_column("id").to_numpy().argsort())
-    return loaded(loaded.layers.loader(store).load(seeds_of(nodes), 0)).detach().numpy()
+    return loaded(loaded.layers.loader(store).load(batch_of(nodes))).detach().numpy()
 
 
 @pytest.mark.parametrize("features", [9, 41])
@@ -40,7 +42,8 @@ def sampled_embeddings(graph, model, sampler):
     [(name, False) for name in ORDERLESS] + [(name, True) for name in ("mean", "gcn", "meanpool")],
 )
 def test_fanouts_above_the_top_degree_give_whole_graph_inference(tmp_path, monkeypatch, aggregator, weighted, features):
-    monkeypatch.setitem(layerwise._CHUNK_VALUES, "cpu", 1024)
+    monkeypatch.setitem(full_block._CHUNK_VALUES, "cpu", 1024)
+    monkeypatch.setitem(EDGES_AT_ONCE, "cpu", 256)
     sample, model = Sample(features=features), tmp_path / "model"
     sample.src[:280], sample.dst[:280] = np.arange(280), 0
     sample.weights = np.random.default_rng(0).integers(0, 4, len(sample.src)) if weighted else None
@@ -75,7 +78,7 @@ def test_sources_and_destinations_may_be_different_nodes(tmp_path, aggregator, w
     expected = layer(both, both[:40], Block(block.index + 40, block.counts))
     torch.testing.assert_close(layer(h_src, h_dst, block), expected)
     book, cpu = PartitionBook([range(40)], ProcessGroup()), torch.device("cpu")
-    inference = LayerwiseInference(edges, book, None, Scratch(tmp_path, 2**30, cpu), cpu)
+    inference = FullBlock(edges, book, Scratch(tmp_path, 2**30, cpu), cpu, [width], None)
     torch.testing.assert_close(layer.infer(h_src, h_dst, inference, 39)(slice(0, 40)), expected)
 
 
@@ -131,7 +134,7 @@ def test_a_stable_sample_is_uniform_and_goes_by_id_hashes_alone():
 
     def sample(neighbours, keys):
         graph = adjacency_of([neighbours] * 2000)
-        edges = [(slice(None), torch.repeat_interleave(graph.degrees()))]
+        edges = [(slice(None), torch.repeat_interleave(graph.degrees()), keys[graph.indices])]
         return stable_sample(graph, slice(0, 2000), edges, keys, 5).index
 
     index = sample(range(200), keys)

@@ -15,7 +15,7 @@ from jobs.cluster.submission import Submission
 from jobs.common.flags import parse
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io.storage import Folder
-from pipeline.inference import layerwise
+from pipeline.inference import full_block
 from pipeline.sampling.dgl_import import import_dgl
 from tests.graphs import read_embeddings, write_tables
 from tests.pipeline.helpers import (
@@ -91,7 +91,7 @@ def test_a_layer_learns_and_its_chunks_equal_dgl_on_the_whole_graph(tmp_path, mo
         h = F.normalize(h if depth else h.relu())
     with on_worker_group(2):
         spread = embed(graph, model, tmp_path / "spread", store="partitioned", memory_gb=2e-4, **named)["embedding"]
-    monkeypatch.setitem(layerwise._MESSAGE_BYTES, "cpu", 64 * 100)
+    monkeypatch.setitem(full_block._MESSAGE_BYTES, "cpu", 64 * 100)
     chunked = embed(graph, model, tmp_path / "chunked", **named)["embedding"]
     exported = sagepipe.load_model(model, **named).to_dgl()(sample.dgl_graph(), torch.from_numpy(sample.x))
     for vectors in (spread, chunked, exported.detach()):
@@ -103,7 +103,7 @@ def test_a_layer_learns_and_its_chunks_equal_dgl_on_the_whole_graph(tmp_path, mo
 def test_a_chunk_is_bounded_by_its_edges(graph, tmp_path, monkeypatch):
     train(graph, tmp_path / "model", **SAGE_CONV)
     forward, sizes = dgl.nn.SAGEConv.forward, []
-    monkeypatch.setitem(layerwise._MESSAGE_BYTES, "cpu", 4 * 16 * 200)
+    monkeypatch.setitem(full_block._MESSAGE_BYTES, "cpu", 4 * 16 * 200)
     monkeypatch.setattr(
         dgl.nn.SAGEConv, "forward", lambda *given: (sizes.append(given[1].num_edges()), forward(*given))[1]
     )

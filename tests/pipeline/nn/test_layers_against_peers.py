@@ -9,7 +9,7 @@ from pipeline.sampling.dgl_import import import_dgl
 from pipeline.sampling.loader import NeighborLoader
 from pipeline.sampling.samplers import KeyedSampler
 from pipeline.settings import TrainSettings
-from tests.pipeline.helpers import ragged, seeds_of, store_of
+from tests.pipeline.helpers import batch_of, ragged, store_of
 
 
 def dgl_layer(ours, h, src, dst, count):
@@ -46,15 +46,15 @@ CASES += [("gcn", dgl_layer, shape) for shape in SHAPES] + [(name, dgl_layer, "g
 @pytest.mark.parametrize("width", [5, 33])
 def test_outputs_and_gradients_equal_the_peers(aggregator, peer, shape, width):
     torch.manual_seed(0)
-    table, seeds = torch.randn(200, width), seeds_of(torch.arange(0, 200, 5))
+    table, seeds = torch.randn(200, width), batch_of(torch.arange(0, 200, 5), 7)
     network = GraphSAGE(width, TrainSettings(dim=16, aggregator=aggregator, lstm_dim=0))
     for name, parameter in network.named_parameters():
         if name.endswith("bias"):
             torch.nn.init.normal_(parameter)
     # A keyed sample is the same whatever the loader, so the peer can be given the plainest form of it.
     store = store_of(KeyedSampler, ragged(), table)
-    ours = network(NeighborLoader(store, (25, 10), **SHAPES[shape]).load(seeds, 7))
-    batch = NeighborLoader(store, (25, 10)).load(seeds, 7)
+    ours = network(NeighborLoader(store, (25, 10), **SHAPES[shape]).load(seeds))
+    batch = NeighborLoader(store, (25, 10)).load(seeds)
     h, parameters = batch.features, {}
     for depth, (layer, block) in enumerate(zip(network, batch.blocks, strict=True)):
         h, named = peer(

@@ -11,7 +11,7 @@ from pipeline.nn.model import GraphSAGE
 from pipeline.sampling.loader import RandomKeys
 from pipeline.sampling.samplers import DglSampler, KeyedSampler
 from pipeline.settings import TrainSettings
-from tests.pipeline.helpers import adjacency_of, ragged, seeds_of, store_of
+from tests.pipeline.helpers import adjacency_of, batch_of, ragged, store_of
 
 samplers = pytest.mark.parametrize("sampler", [DglSampler, KeyedSampler])
 
@@ -21,7 +21,7 @@ def test_on_a_regular_tree_a_seed_gets_10_neighbours_and_each_of_those_25(sample
     nodes = 1 + 30 + 30**2
     children = [range(30 * node + 1, 30 * node + 31) if node <= 30 else [] for node in range(nodes)]
     loader = GraphSAGE(1, TrainSettings()).loader(store_of(sampler, children, torch.zeros(nodes, 1)))
-    batch = loader.load(seeds_of(torch.tensor([0])), 7)
+    batch = loader.load(batch_of(torch.tensor([0]), 7))
     outer, inner = batch.blocks
     assert inner.counts.tolist() == [10]
     assert len(set(batch.dst_nodes[0][inner.index[0]].tolist()) & set(children[0])) == 10

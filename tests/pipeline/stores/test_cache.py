@@ -1,12 +1,15 @@
 import functools
 import os
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 
 from pipeline.settings import CacheSettings, WorkerSettings
+from pipeline.stores import cache as caching
 from pipeline.stores.cache import Cache
 from tests.worker_group import on_worker_group
 
@@ -26,20 +29,30 @@ def built(cache, key):
 
 
 def test_the_entry_used_longest_ago_is_evicted(tmp_path):
-    cache, builds = Cache(CacheSettings(cache_dir=tmp_path, cache_gb=2.5e-9 * ROWS.nbytes)), []
+    settings, builds = CacheSettings(cache_dir=tmp_path, cache_gb=2.5e-9 * ROWS.nbytes), []
     for key in "abacab":
-        builds.append(built(cache, key))
+        builds.append(built(Cache(settings), key))
         for rows in tmp_path.rglob("rows"):  # a minute passes
             os.utime(rows.parent, (rows.parent.stat().st_mtime - 60,) * 2)
     assert builds == [True, True, False, True, False, True]
     assert len(list(tmp_path.rglob("rows"))) == 2
 
 
-def test_arrays_in_use_outlive_their_entry(tmp_path):
-    cache = Cache(CacheSettings(cache_dir=tmp_path, cache_gb=0))
-    held = cache.get("a", ROWS.nbytes, lambda: [{"rows": ROWS}])["rows"]
-    assert built(cache, "b") and built(cache, "a")
-    np.testing.assert_array_equal(held, ROWS)
+def test_what_a_running_job_has_used_is_evicted_by_no_job(tmp_path):
+    settings = CacheSettings(cache_dir=tmp_path, cache_gb=0)
+    running = Cache(settings)
+    assert [built(running, "a"), built(running, "b"), built(Cache(settings), "c")] == [True] * 3
+    assert [built(running, "a"), built(running, "b")] == [False] * 2
+    del running
+    assert [built(Cache(settings), key) for key in "ca"] == [True] * 2
+
+
+def test_workers_check_an_entry_at_the_same_time(tmp_path, monkeypatch):
+    built(Cache(settings := CacheSettings(cache_dir=tmp_path)), "a")
+    both, checksum = threading.Barrier(2, timeout=20), caching._checksum
+    monkeypatch.setattr(caching, "_checksum", lambda array: (both.wait(), checksum(array))[1])
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(lambda _: built(Cache(settings), "a"), range(2))) == [False, False]
 
 
 @pytest.mark.parametrize(
@@ -88,10 +101,12 @@ def test_a_cache_that_is_deleted_in_mid_build_is_filled_again(tmp_path, pattern)
 
 def churn(folder):
     """Each job's entries push out the other's."""
-    cache, rank = Cache(WorkerSettings(cache_dir=folder, cache_gb=1e-4)), torch.distributed.get_rank()
+    settings, rank = WorkerSettings(cache_dir=folder, cache_gb=1e-4), torch.distributed.get_rank()
     for turn in range(150):
         rows = np.full(10_000, key := turn * (rank + 1) % 7, np.int32)
-        np.testing.assert_array_equal(cache.get(key, rows.nbytes, lambda rows=rows: [{"rows": rows}])["rows"], rows)
+        np.testing.assert_array_equal(
+            Cache(settings).get(key, rows.nbytes, lambda rows=rows: [{"rows": rows}])["rows"], rows
+        )
 
 
 def test_two_jobs_build_and_evict_one_cache(tmp_path):

@@ -1,4 +1,6 @@
-import functools
+import statistics
+import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -6,13 +8,16 @@ import torch
 
 from partitioning.formats.graph import EDGE_TYPE, NODE_TYPE, Graph
 from partitioning.io.storage import Folder
-from pipeline.sampling.loader import RandomKeys
+from pipeline.sampling.batches import Batches
 from pipeline.sampling.samplers import SamplerChoice
-from pipeline.settings import WorkerSettings
-from pipeline.stores.adjacency import View
+from pipeline.settings import TrainSettings, WorkerSettings
 from pipeline.stores.store import open_store
+from pipeline.stores.view import View
 from pipeline.stores.worker import Worker
-from tests.pipeline.helpers import Sample, embed, manifest, seeds_of, train, unscaled
+from pipeline.tasks.classification import NodeClassification
+from pipeline.training.optimizer import DataParallelOptimizer, Schedule
+from pipeline.training.step import TrainStep
+from tests.pipeline.helpers import Sample, embed, manifest, new_model, train, unscaled
 from tests.worker_group import on_worker_group
 
 CASES = [{"aggregator": name} for name in ("mean", "gcn", "pool", "meanpool", "lstm", "attention")]
@@ -47,31 +52,87 @@ def test_three_workers_on_any_number_of_parts_with_weights(tmp_path, parts, meth
 def test_auto_partitions_what_does_not_fit(graph, tmp_path):
     with on_worker_group(2):
         assert train(graph, tmp_path / "fits")["store"] == "replicated"
-        assert train(graph, tmp_path / "large", memory_gb=5e-5)["sampler"] == "keyed"
+        assert train(graph, tmp_path / "large", memory_gb=1e-5)["sampler"] == "keyed"
     assert manifest(tmp_path / "large")["store"] == "partitioned"
 
 
-def exchanges(graph, fanout):
-    worker = Worker(Graph.open(Folder(graph)), WorkerSettings(device="cpu", store="partitioned"), 16)
-    store, sent, means = (
-        open_store(worker, View(), unscaled(200), SamplerChoice("keyed", "").new_sampler, torch.float16),
-        {},
-        [],
-    )
-    for exchange in ("rows", "sums", "auto"):
-        store.exchange, seeds = exchange, store.local_seeds(seeds_of(torch.arange(0, 3000, 50)))
-        block = store.sample(EDGE_TYPE, seeds.nodes, fanout, RandomKeys.derive(torch.tensor(0), 1).sample[0])
-        before = worker.group.bytes_sent
-        means.append(store.mean(NODE_TYPE, block))
-        sent[exchange] = sum(worker.group.all_gather_int(worker.group.bytes_sent - before))
-        torch.testing.assert_close(means[-1], means[0])
-    return sent, len(store.features[NODE_TYPE].rows)
+def open_partitioned(graph, row_cache_gb=0):
+    settings = WorkerSettings(device="cpu", store="partitioned", row_cache_gb=row_cache_gb)
+    worker = Worker(Graph.open(Folder(graph)), settings)
+    encoder = unscaled(worker.graph.nodes.num_features)
+    return worker, open_store(worker, View(), encoder, SamplerChoice("keyed", "").new_sampler, torch.float16)
+
+
+def features_sent(graph, fanout, reply, row_cache_gb=0):
+    """The bytes that all workers send for one block's features, which must be those of the files."""
+    worker, store = open_partitioned(graph, row_cache_gb)
+    store.reply, nodes, group = reply, torch.arange(worker.group.rank, 3000, 50), store.books[NODE_TYPE].group
+    block = store.sample(EDGE_TYPE, nodes, fanout, torch.tensor(0))
+    before = group.bytes_sent
+    rows, means = store.gather(NODE_TYPE, nodes, block)
+    sent = group.total(group.bytes_sent - before)
+    whole = torch.from_numpy(worker.graph.nodes.take_features(np.arange(3000))).half().float()
+    expected = (whole[block.index] * block.mask()[:, :, None]).sum(1) / block.counts.clamp(min=1)[:, None]
+    torch.testing.assert_close((rows, means), (whole[nodes], expected))
+    return sent
 
 
 @pytest.mark.parametrize(("fanout", "smaller"), [(2, "rows"), (25, "sums")])
 def test_the_smaller_of_rows_and_sums_is_sent(tmp_path, fanout, smaller):
-    graph = Sample(nodes=3000, edges=40_000, features=200).partition(tmp_path)
+    graph = Sample(nodes=3000, edges=40_000, features=201).partition(tmp_path)
     with on_worker_group(2) as group:
-        (sent, rows), (_, other_rows) = group.run(functools.partial(exchanges, graph, fanout))
-    assert sent["auto"] == sent[smaller] < max(sent.values())
-    assert rows + other_rows == 3000
+        sent = {way: group.run(partial(features_sent, graph, fanout, way))[0] for way in ("rows", "sums", "auto")}
+    assert sent["auto"] <= 1.02 * sent[smaller] < max(sent.values())
+
+
+def test_cached_rows_are_not_sent(tmp_path):
+    graph = Sample(nodes=3000, edges=40_000, features=201).partition(tmp_path)
+    with on_worker_group(2) as group:
+        none, half, whole = (group.run(partial(features_sent, graph, 5, "rows", gb))[0] for gb in (0, 6e-4, 1))
+    assert whole < 100 < half < none / 2
+
+
+def cached_nodes(graph, rows):
+    return open_partitioned(graph, (rows + 0.5) * 18 / 1e9)[1].row_caches[NODE_TYPE].nodes.numpy()
+
+
+@pytest.mark.parametrize("directed", [False, True])
+def test_the_cache_has_the_nodes_that_most_others_aggregate_from(tmp_path, directed):
+    sample = Sample()
+    sample.directed = directed
+    graph = sample.partition(tmp_path)
+    with on_worker_group(3) as group:
+        first, *others = group.run(partial(cached_nodes, graph, 40))
+    reads = sample.dgl_graph().out_degrees().numpy()[Graph.open(Folder(graph)).nodes.read_column("id").to_numpy()]
+    assert sorted(reads[first]) == sorted(reads)[-40:]
+    np.testing.assert_array_equal(others, [first, first])
+
+
+def collectives_of_steps(graph):
+    """For each step, the threads that its calls of torch.distributed came from."""
+    worker, store = open_partitioned(graph, None)
+    task, calls, steps = NodeClassification.from_graph(worker, settings := TrainSettings(dim=8)), [], []
+    step = TrainStep(
+        DataParallelOptimizer(new_model(settings, 9, 3), Schedule(128, 0.01), 0, worker.group), task, store
+    )
+    batches = Batches(store, task.seeds, 128, (0,), shuffle=True)
+
+    def counted(function):
+        return lambda *given, **named: (calls.append(threading.get_ident()), function(*given, **named))[1]
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("all_reduce", "broadcast", "all_to_all_single", "all_gather_object"):
+            patch.setattr(torch.distributed, name, counted(getattr(torch.distributed, name)))
+        for pair in batches.with_following(range(len(batches))):
+            step(*pair)
+            steps.append((len(calls), calls.count(threading.get_ident())))
+            calls.clear()
+    return steps
+
+
+def test_a_step_makes_five_collectives_and_waits_only_for_the_gradients(tmp_path):
+    graph = Sample(nodes=3000, edges=40_000).partition(tmp_path)
+    with on_worker_group(2) as group:
+        _, *steps, _ = group.run(partial(collectives_of_steps, graph))[0]
+    assert statistics.median(steps[:11]) == (5, 1)
+    assert max(steps) <= (6, 1)

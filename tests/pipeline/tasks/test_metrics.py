@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
-from pipeline.tasks.classification import classification_scores
+from pipeline.tasks.metrics import classification_scores
 from tests.pipeline.helpers import Sample, embed, train
 
 

@@ -9,13 +9,15 @@ from sklearn.metrics import roc_auc_score
 import sagepipe
 from partitioning.formats.graph import Graph
 from partitioning.io.storage import Folder
-from pipeline.runtime.process_group import ProcessGroup
+from pipeline.runtime.process_group import ALONE, ProcessGroup
 from pipeline.sampling.loader import RandomKeys
 from pipeline.sampling.samplers import DglSampler, KeyedSampler
 from pipeline.settings import TrainSettings, WorkerSettings
-from pipeline.stores.adjacency import View
+from pipeline.stores.book import PartitionBook
+from pipeline.stores.view import View
 from pipeline.stores.worker import Worker
-from pipeline.tasks.unsupervised import LinkEvaluator, RandomWalkTask, walk_ends
+from pipeline.tasks.held_out import LinkEvaluator
+from pipeline.tasks.unsupervised import RandomWalkTask, walk_ends
 from tests.pipeline.helpers import Sample, embed, manifest, seeds_of, store_of, train
 from tests.worker_group import on_worker_group
 
@@ -87,14 +89,16 @@ def test_a_graph_with_no_labels_is_judged_on_held_out_edges(tmp_path):
         train(graph, tmp_path / "other", objective="both")
 
 
+def judged(graph, view, mask):
+    """The pairs of ids whose edges have that mask set."""
+    ids = graph.nodes.read_column("id").to_numpy()
+    pieces = [each.edges.where(getattr(each, mask)) for each in view.judge_edges(graph.edges, graph.edges.shards, None)]
+    return {pair for edges in pieces for pair in zip(ids[edges.src], ids[edges.dst], strict=True)}
+
+
 def test_sampling_sees_neither_direction_of_a_held_out_edge(graph):
     opened = Graph.open(Folder(graph))
-    view = View(None, opened.nodes.read_column("key").to_numpy().astype(np.uint32))
-    pieces = [edges for shard in opened.nodes.shards for edges in opened.edges.read(shard)]
-    seen, held = (
-        {pair for edges in map(select, pieces) for pair in zip(edges.dst, edges.src, strict=True)}
-        for select in (view.visible_edges, view.held_out_edges)
-    )
+    seen, held = (judged(opened, View(holds_out=True), mask) for mask in ("visible", "held_out"))
     assert len(seen) + len(held) == opened.edges.num_edges
     assert 0.03 < len(held) / opened.edges.num_edges < 0.07
     assert not seen & (held | {(src, dst) for dst, src in held})
@@ -104,15 +108,9 @@ def test_the_same_edges_are_held_out_of_a_graph_that_has_grown(tmp_path):
     def held_out(sample, folder):
         graph = Graph.open(Folder(sample.partition(folder)))
         task = RandomWalkTask.from_graph(
-            Worker(graph, WorkerSettings(device="cpu"), 16), TrainSettings(objective="unsupervised")
+            Worker(graph, WorkerSettings(device="cpu")), TrainSettings(objective="unsupervised")
         )
-        ids = graph.nodes.read_column("id").to_numpy()
-        held = [
-            task.training_view.held_out_edges(edges)
-            for shard in graph.nodes.shards
-            for edges in graph.edges.read(shard)
-        ]
-        return {pair for edges in held for pair in zip(ids[edges.src], ids[edges.dst], strict=True)}
+        return judged(graph, task.training_view, "held_out")
 
     today, tomorrow = Sample(), Sample(nodes=330)
     tomorrow.src, tomorrow.dst = today.src, today.dst
@@ -123,7 +121,8 @@ def test_link_scores_are_those_of_a_brute_force():
     random = np.random.default_rng(0)
     z, edges, pool = random.normal(size=(60, 4)), np.arange(20).reshape(10, 2), np.arange(20, 60)
     degrees = torch.from_numpy(random.integers(5, size=60))
-    scores = LinkEvaluator(edges, pool, degrees).score(z)
+    evaluator = LinkEvaluator(edges, pool, degrees, PartitionBook([range(60)], ALONE))
+    scores = evaluator.score(torch.from_numpy(z), evaluator.seeds, ALONE)
     rivals = [[src, *pool] for _, src in edges]
     products = [z[nodes] @ z[dst] for nodes, (dst, _) in zip(rivals, edges, strict=True)]
     assert scores["mrr"] == pytest.approx(np.mean([1 / (row >= row[0]).sum() for row in products]))

@@ -129,5 +129,5 @@ def test_the_choice_of_a_store_counts_the_width_of_categories(tmp_path, said):
     tables = write_tables(tmp_path, nodes | {"city": nodes["id"] % 500}, edges)
     for name, columns in {"narrow": "", "wide": "city"}.items():
         said.clear()
-        sagepipe.run(**tables, out=tmp_path / name, categorical_columns=columns, memory_gb=0.003, **QUICK)
-        assert said.text.count("The graph and its layers take") == 2 * bool(columns)
+        sagepipe.run(**tables, out=tmp_path / name, categorical_columns=columns, memory_gb=0.002, **QUICK)
+        assert said.text.count("The graph takes") == bool(columns)
