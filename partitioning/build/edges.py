@@ -4,7 +4,7 @@ A task holds the id hashes of at most two *groups* of shards. A graph of one gro
 straight from the user's files. A larger one first has its edges shuffled by the groups of their two ends.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -33,6 +33,17 @@ class HashedEdges(NamedTuple):
     weight: np.ndarray | None
 
 
+class Renumbering(NamedTuple):
+    """New numbers of the nodes, in a file for each group of the `NodeIndex`, and the offsets of their new shards."""
+
+    scratch: Folder
+    offsets: np.ndarray
+
+    @staticmethod
+    def file(group: int) -> str:
+        return f"numbers-{group}"
+
+
 @dataclass(frozen=True)
 class NodeIndex:
     """Maps id hashes to node numbers, through a file of sorted hashes for each group of shards."""
@@ -40,6 +51,7 @@ class NodeIndex:
     scratch: Folder
     offsets: np.ndarray  # of the shards
     shards_per_group: int
+    moved: Renumbering | None = None  # if the nodes have since been moved to other shards
 
     @classmethod
     def of(cls, scratch: Folder, offsets: np.ndarray) -> "NodeIndex":
@@ -52,10 +64,17 @@ class NodeIndex:
     def group_of(self, hashes: np.ndarray) -> np.ndarray:
         return shard_of(hashes, len(self.offsets) - 1) // self.shards_per_group
 
-    def index(self, group: int) -> tuple[HashIndex, int]:
-        """Returns the index of a group's id hashes, and the number of its first node."""
-        hashes = np.frombuffer(self.scratch.read(f"keys-{group}"), np.uint64)
-        return HashIndex(hashes), int(self.offsets[group * self.shards_per_group])
+    def first_node(self, group: int) -> int:
+        return int(self.offsets[group * self.shards_per_group])
+
+    def id_hashes(self, group: int) -> np.ndarray:
+        return np.frombuffer(self.scratch.read(f"keys-{group}"), np.uint64)
+
+    def numbering(self, group: int) -> Callable[[np.ndarray], np.ndarray]:
+        """Returns a function from positions among a group's id hashes to node numbers. It may overwrite those."""
+        if self.moved:
+            return np.frombuffer(self.moved.scratch.read(self.moved.file(group)), np.int32).take
+        return lambda positions: np.add(positions, self.first_node(group), out=positions)
 
 
 def write_id_hashes(_name: str, node_index: NodeIndex, out: Folder, group: int) -> None:
@@ -94,7 +113,7 @@ def scatter_edges(
                 {name: value for name, value in edges._asdict().items() if value is not None} | {BUCKET: bucket}
             )
 
-    return scatter(node_index.scratch, name, tables())
+    return scatter(node_index.scratch, name, tables(), node_index.groups**2)
 
 
 def number_bucket(
@@ -115,9 +134,10 @@ def _number(
     name: str, node_index: NodeIndex, batches: Iterable[HashedEdges], groups: tuple[int, int], directed: bool
 ) -> dict[str, Any]:
     """Writes sorted runs of the edges that are kept, and counts the dangling ones and the self-loops."""
-    indexes = {group: node_index.index(group) for group in set(groups)}
-    (src_index, first_src), (dst_index, first_dst) = (indexes[group] for group in groups)
-    writer = RunWriter(node_index.scratch, name, node_index.offsets, mirrored=not directed)
+    indexes = {group: (HashIndex(node_index.id_hashes(group)), node_index.numbering(group)) for group in set(groups)}
+    (src_index, number_src), (dst_index, number_dst) = (indexes[group] for group in groups)
+    graph = node_index.moved or node_index
+    writer = RunWriter(graph.scratch, name, graph.offsets, mirrored=not directed)
     dangling = self_loops = 0
     unknown = None
     for edges in batches:
@@ -132,9 +152,7 @@ def _number(
                 row = np.argmin(known)
                 unknown = int(edges.src[row] if src[row] < 0 else edges.dst[row])
             src, dst, weight = src[keep], dst[keep], None if weight is None else weight[keep]
-        src += first_src
-        dst += first_dst
-        writer.add(dst, src, weight)
+        writer.add(number_dst(dst), number_src(src), weight)
     return {"runs": writer.finish(), "dangling": dangling, "self_loop": self_loops, "unknown_key": unknown}
 
 

@@ -1,16 +1,15 @@
-"""--method metis: METIS cuts a graph that was first partitioned by hash, whose nodes and edges are then moved."""
+"""--method metis: METIS cuts a graph that was first partitioned by hash, all in one process."""
 
 import importlib.util
-from typing import Any
 
 import numpy as np
 
-from partitioning.build.runs import Run, RunWriter
-from partitioning.build.shuffle import BUCKET, ShuffleFile, scatter
-from partitioning.formats.graph import ID_HASH, TRAIN, WEIGHT, Graph
-from partitioning.formats.id_hashes import mix, shard_of
-from partitioning.io import Folder, InputError
+from partitioning.build.moving import Assignment
+from partitioning.formats.graph import TRAIN, Graph
+from partitioning.formats.id_hashes import mix
+from partitioning.io import InputError
 from partitioning.io.machine import machine_memory
+from partitioning.io.tasks import StageRunner, in_threads
 
 EDGES_PER_NODE = 32  # about the most that METIS is shown of each node's; more cost much and change the cut little
 _TOLERATED, _MOST_TRADES = 1.03, 2000
@@ -25,26 +24,25 @@ def check_possible(nodes: int, edge_rows: int) -> None:
     if needed > (memory := machine_memory()):
         raise InputError(
             f"--method metis cuts the graph in one process, which needs up to {needed / 1e9:.1f} GB for {nodes:,} "
-            f"nodes and {edge_rows:,} edge rows. This machine has {memory / 1e9:.1f} GB. Use --method hash."
+            f"nodes and {edge_rows:,} edge rows. This machine has {memory / 1e9:.1f} GB. Use --method propagation."
         )
 
 
-def cut(_name: str, scratch: Folder, graph: Graph, parts: int) -> list[int]:
-    """The task that cuts the graph. It writes each node's new number, and returns the new offsets of the shards."""
+def cut(stages: StageRunner, graph: Graph, parts: int) -> Assignment:
+    """Chooses each node's part in this process, on the machine whose memory was checked."""
+    assignment = Assignment(stages.scratch, "parts", parts)
+    StageRunner(stages.folder, in_threads(1)).run("cut with METIS", _cut, [(assignment, graph)])
+    return assignment
+
+
+def _cut(_name: str, assignment: Assignment, graph: Graph) -> None:
     degrees = np.zeros(graph.nodes.num_nodes, np.int64)
     for shard in graph.nodes.shards:
         for edges in graph.edges.read(shard):
             np.add.at(degrees, edges.dst, 1)
     training = graph.nodes.read_column("split").to_numpy() == TRAIN
-    part = _metis(_thinned(graph, degrees), [np.ones_like(degrees), degrees, training], parts)
-    per_part = len(graph.nodes.shards) // parts
-    shard_after = part * per_part + shard_of(graph.nodes.read_column(ID_HASH).to_numpy(), per_part)
-    numbers = np.empty(graph.nodes.num_nodes, np.int32)
-    numbers[np.argsort(shard_after, kind="stable")] = np.arange(
-        graph.nodes.num_nodes
-    )  # hash parts are in the order of id hashes already
-    scratch.write("numbers", numbers)
-    return [0, *np.bincount(shard_after, minlength=len(graph.nodes.shards)).cumsum().tolist()]
+    part = _metis(_thinned(graph, degrees), [np.ones_like(degrees), degrees, training], assignment.parts)
+    assignment.scratch.write(assignment.name, part.astype(assignment.dtype))
 
 
 def _thinned(graph: Graph, degrees: np.ndarray) -> np.ndarray:
@@ -107,21 +105,3 @@ def _rebalance(
     traded = nodes[order[: left.argmin() + 1]]
     part[traded] = fullest + emptiest - part[traded]
     return True
-
-
-def move_nodes(name: str, scratch: Folder, graph: Graph, shard: int, offsets: np.ndarray) -> list[ShuffleFile]:
-    """The task that shuffles one shard's nodes to their new shards."""
-    span = graph.nodes.span(shard)
-    if not span:
-        return []
-    numbers = np.frombuffer(scratch.read("numbers", 4 * span.start, 4 * span.stop), np.int32)
-    buckets: Any = [np.searchsorted(offsets, numbers, "right") - 1]
-    return scatter(scratch, name, [graph.nodes.read(shard).append_column(BUCKET, buckets)])
-
-
-def move_edges(name: str, scratch: Folder, graph: Graph, shard: int, offsets: np.ndarray) -> list[Run]:
-    """The task that renumbers one shard's edges, and writes them as sorted runs."""
-    numbers, writer = np.frombuffer(scratch.read("numbers"), np.int32), RunWriter(scratch, name, offsets)
-    for edges in graph.edges.read(shard):
-        writer.add(numbers[edges.dst], numbers[edges.src], edges.edata.get(WEIGHT))
-    return writer.finish()

@@ -55,7 +55,7 @@ def scatter_nodes(
                 arrays.append(_labels(batch, columns.label, columns))
             yield _addressed(arrays, columns, batch.origins, shards)
 
-    return scatter(scratch, name, tables())
+    return scatter(scratch, name, tables(), shards)
 
 
 def _split(batch: Batch, columns: NodeColumns, hashes: np.ndarray) -> np.ndarray:
@@ -87,7 +87,7 @@ def scatter_ends(
             arrays = [hashes := hash_ids(ids), ids, values.split_by_hash(hashes)]
             yield _addressed(arrays, columns, [batch.origins[0]._replace(rows=len(ids))], shards)  # no error names it
 
-    return scatter(scratch, name, tables())
+    return scatter(scratch, name, tables(), shards)
 
 
 def sort_nodes(

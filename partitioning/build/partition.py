@@ -1,124 +1,127 @@
-"""Builds a graph from tables, stage by stage: nodes, then edges, then perhaps METIS.
+"""Builds a graph from tables, stage by stage: nodes, then edges, and then perhaps both again, in better parts.
 
 The stages' tasks hold the data. This driver holds only counts and file offsets.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from partitioning.build import edges as edge_tasks
-from partitioning.build import metis
+from partitioning.build import metis, propagation
+from partitioning.build.moving import move_nodes, renumber
 from partitioning.build.nodes import scatter_ends, scatter_nodes, sort_nodes
 from partitioning.build.plan import BuildPlan
-from partitioning.build.runs import EDGES_PER_RUN, Run, merge_edges, ranges_of_shard
+from partitioning.build.runs import EDGES_PER_RUN, Run, merge_edges, ranges_by_shard
 from partitioning.build.shuffle import SPILL_BYTES, ShuffleFile, by_bucket
 from partitioning.formats.graph import SPLITS, Graph, shard_file
 from partitioning.formats.id_hashes import hash_ids
 from partitioning.formats.manifest import GraphManifest, Shard
 from partitioning.io import Digest, Folder, InputError, PartitionSettings, TableSettings, fingerprint, log
-from partitioning.io.tasks import SCRATCH, RunTasks, StageRunner, in_threads
+from partitioning.io.tasks import SCRATCH, RunTasks, StageRunner
 from partitioning.tables.columns import NodeColumns
 
 _BLOCKS_PER_TASK = 256
+_METHODS = {"metis": metis.cut, "propagation": propagation.cut}
 
 
 def build_graph(plan: BuildPlan, out: Folder, run_tasks: RunTasks) -> GraphManifest:
     """Writes the shards under `out`, and returns their manifest. It resumes from what `out`'s scratch folder holds."""
     if plan.settings.method == "hash":
-        return _by_hash(plan, out, StageRunner(out, run_tasks))
-    hashed = out / SCRATCH / "hashed"
-    graph = Graph(hashed, _by_hash(plan, hashed, StageRunner(hashed, run_tasks)))
-    return _by_metis(plan, graph, out, StageRunner(out, run_tasks))
+        return _by_hash(plan, StageRunner(out, run_tasks))[0]
+    hashed, stages = StageRunner(out / SCRATCH / "hashed", run_tasks), StageRunner(out, run_tasks)
+    manifest, edge_stage = _by_hash(plan, hashed)
+    graph = Graph(hashed.folder, manifest)
+    assignment = _METHODS[plan.settings.method](stages, graph, plan.settings.parts)
+    moves = stages.run("move nodes", move_nodes, [(assignment, graph.nodes, shard) for shard in graph.nodes.shards])
+    nodes = _sort_nodes(plan, stages, {"move nodes": (plan.node_columns, moves)})
+    moved = renumber(stages, assignment, edge_stage.node_index, _offsets(nodes))
+    return _with_edges(plan, stages, nodes, edge_stage._replace(node_index=replace(edge_stage.node_index, moved=moved)))
 
 
-def _by_metis(plan: BuildPlan, graph: Graph, out: Folder, stages: StageRunner) -> GraphManifest:
-    """Cuts `graph`, which was partitioned by hash, and writes it anew under `out`."""
-    here = StageRunner(out, in_threads(1))  # the machine whose memory was checked
-    offsets = np.array(here.run("cut with METIS", metis.cut, [(stages.scratch, graph, plan.settings.parts)])[0])
-    moves = [(stages.scratch, graph, shard, offsets) for shard in graph.nodes.shards]
-    nodes = _sort_nodes(plan, out, stages, [(plan.node_columns, stages.run("move nodes", metis.move_nodes, moves))])
-    runs = [run for runs in stages.run("move edges", metis.move_edges, moves) for run in runs]
-    edges = _write_edges(out, stages, runs, offsets, plan.settings)
-    return _describe(plan, nodes, edges, graph.manifest.dropped, stages.written)
+class _EdgeStage(NamedTuple):
+    """The tasks that turn the edge table into sorted runs of node numbers. They run again once nodes have moved."""
+
+    name: str
+    function: Callable[..., dict[str, Any]]
+    node_index: edge_tasks.NodeIndex
+    arguments: list[tuple[Any, ...]]  # those after the index
 
 
-def _by_hash(plan: BuildPlan, out: Folder, stages: StageRunner) -> GraphManifest:
-    nodes = _write_nodes(plan, out, stages)
-    offsets = np.cumsum([0] + [shard["nodes"] for shard in nodes])
-    runs, dropped = _number_edges(plan, out, stages, offsets)
-    edges = _write_edges(out, stages, runs, offsets, plan.settings)
+def _by_hash(plan: BuildPlan, stages: StageRunner) -> tuple[GraphManifest, _EdgeStage]:
+    nodes = _write_nodes(plan, stages)
+    edge_stage = _prepare_edges(plan, stages, _offsets(nodes))
+    return _with_edges(plan, stages, nodes, edge_stage), edge_stage
+
+
+def _offsets(nodes: list[dict[str, Any]]) -> np.ndarray:
+    return np.cumsum([0] + [shard["nodes"] for shard in nodes])
+
+
+def _with_edges(plan: BuildPlan, stages: StageRunner, nodes: list[dict[str, Any]], stage: _EdgeStage) -> GraphManifest:
+    """Writes the edge shards for node shards that are written, and returns the manifest."""
+    results = stages.run(stage.name, stage.function, [(stage.node_index, *each) for each in stage.arguments])
+    dropped = {why: sum(result[why] for result in results) for why in ("dangling", "self_loop")}
+    if dropped["dangling"] and not stage.node_index.moved:
+        id_hash = next(result["unknown_key"] for result in results if result["dangling"])
+        _check_dangling(plan, dropped["dangling"], id_hash)
+    edges = _write_edges(stages, [run for result in results for run in result["runs"]], _offsets(nodes), plan.settings)
     plan.inputs.check_unchanged()
     distinct = sum(shard["edges"] for shard in edges) // (1 if plan.settings.directed else 2)
     dropped["duplicate"] = plan.edges.rows - sum(dropped.values()) - distinct
     return _describe(plan, nodes, edges, dropped, stages.written)
 
 
-def _write_nodes(plan: BuildPlan, out: Folder, stages: StageRunner) -> list[dict[str, Any]]:
+def _write_nodes(plan: BuildPlan, stages: StageRunner) -> list[dict[str, Any]]:
     """Writes the node shards, and returns the counts of each."""
-    columns, sources = plan.node_columns, []
+    columns, sources = plan.node_columns, {}
     for number, table in enumerate(plan.nodes):
         own, stage = columns.within(table), f"read nodes {number + 1}" if number else "read nodes"
         tasks = [
             (stages.scratch, fragments, own, plan.shards) for fragments in table.split(SPILL_BYTES // plan.row_bytes)
         ]
-        sources.append((own, stages.run(stage, scatter_nodes, tasks)))
+        sources[stage] = own, stages.run(stage, scatter_nodes, tasks)
     if not plan.nodes:
         ends = [
             (stages.scratch, fragments, plan.edge_columns, columns, plan.shards)
             for fragments in plan.edges.split(EDGES_PER_RUN)
         ]
-        sources.append((columns, stages.run("find nodes", scatter_ends, ends)))
-    shards = _sort_nodes(plan, out, stages, sources)
+        sources["find nodes"] = columns, stages.run("find nodes", scatter_ends, ends)
+    shards = _sort_nodes(plan, stages, sources)
     plan.check_size(sum(shard["nodes"] for shard in shards))
     return shards
 
 
 def _sort_nodes(
-    plan: BuildPlan, out: Folder, stages: StageRunner, sources: list[tuple[NodeColumns, list[list[ShuffleFile]]]]
+    plan: BuildPlan, stages: StageRunner, sources: dict[str, tuple[NodeColumns, list[list[ShuffleFile]]]]
 ) -> list[dict[str, Any]]:
-    buckets = [(own, by_bucket(files, plan.shards)) for own, files in sources]
-    arguments = [
-        (
-            stages.scratch,
-            out,
-            shard,
-            [(own, blocks[shard]) for own, blocks in buckets],
-            plan.node_columns,
-            not plan.nodes,
-        )
-        for shard in range(plan.shards)
-    ]
-    return stages.run("write nodes", sort_nodes, arguments)
+    """Writes the node shards from what some stages, by name, have scattered."""
+    buckets = [(own, by_bucket(stages, stage, files, plan.shards)) for stage, (own, files) in sources.items()]
+    blocks = ([(own, of_table[shard]) for own, of_table in buckets] for shard in range(plan.shards))
+    common = plan.node_columns, not plan.nodes
+    tasks = [(stages.scratch, stages.folder, shard, each, *common) for shard, each in enumerate(blocks)]
+    return stages.run("write nodes", sort_nodes, tasks)
 
 
-def _number_edges(
-    plan: BuildPlan, out: Folder, stages: StageRunner, offsets: np.ndarray
-) -> tuple[list[Run], dict[str, int]]:
-    """Turns the edge table into sorted runs of node numbers. Returns those, and the counts of dropped rows."""
-    node_index = edge_tasks.NodeIndex.of(stages.scratch, offsets)
+def _prepare_edges(plan: BuildPlan, stages: StageRunner, offsets: np.ndarray) -> _EdgeStage:
+    """Indexes the nodes' ids and, in a graph of several groups, shuffles the edges by the groups of their ends."""
+    index, directed = edge_tasks.NodeIndex.of(stages.scratch, offsets), plan.settings.directed
     stages.run(
-        "index ids", edge_tasks.write_id_hashes, [(node_index, out, group) for group in range(node_index.groups)]
+        "index ids", edge_tasks.write_id_hashes, [(index, stages.folder, group) for group in range(index.groups)]
     )
-    directed = plan.settings.directed
-    tasks = [(node_index, fragments, plan.edge_columns) for fragments in plan.edges.split(EDGES_PER_RUN)]
-    if node_index.groups == 1:
-        results = stages.run("read edges", edge_tasks.number_fragments, [(*fragments, directed) for fragments in tasks])
-    else:
-        buckets = by_bucket(stages.run("read edges", edge_tasks.scatter_edges, tasks), node_index.groups**2)
-        arguments = [
-            (node_index, bucket, blocks[start : start + _BLOCKS_PER_TASK], directed)
-            for bucket, blocks in enumerate(buckets)
-            for start in range(0, len(blocks), _BLOCKS_PER_TASK)
-        ]
-        results = stages.run("number edges", edge_tasks.number_bucket, arguments)
-    dropped = {why: sum(result[why] for result in results) for why in ("dangling", "self_loop")}
-    if dropped["dangling"]:
-        id_hash = next(result["unknown_key"] for result in results if result["dangling"])
-        _check_dangling(plan, dropped["dangling"], id_hash)
-    return [run for result in results for run in result["runs"]], dropped
+    inputs = [(fragments, plan.edge_columns) for fragments in plan.edges.split(EDGES_PER_RUN)]
+    if index.groups == 1:
+        return _EdgeStage("read edges", edge_tasks.number_fragments, index, [(*each, directed) for each in inputs])
+    files = stages.run("read edges", edge_tasks.scatter_edges, [(index, *each) for each in inputs])
+    arguments: list[tuple[Any, ...]] = [
+        (bucket, blocks[start : start + _BLOCKS_PER_TASK], directed)
+        for bucket, blocks in enumerate(by_bucket(stages, "read edges", files, index.groups**2))
+        for start in range(0, len(blocks), _BLOCKS_PER_TASK)
+    ]
+    return _EdgeStage("number edges", edge_tasks.number_bucket, index, arguments)
 
 
 def _check_dangling(plan: BuildPlan, count: int, example_hash: int) -> None:
@@ -144,17 +147,15 @@ def _check_dangling(plan: BuildPlan, count: int, example_hash: int) -> None:
 
 
 def _write_edges(
-    out: Folder, stages: StageRunner, runs: list[Run], offsets: np.ndarray, settings: PartitionSettings
+    stages: StageRunner, runs: list[Run], offsets: np.ndarray, settings: PartitionSettings
 ) -> list[dict[str, Any]]:
     """Merges the runs into the edge shards, and returns the counts of each."""
     per_part = (len(offsets) - 1) // settings.parts
     arguments = []
-    for shard in range(len(offsets) - 1):
+    for shard, ranges in enumerate(ranges_by_shard(runs, len(offsets) - 1)):
         first = shard - shard % per_part
         nodes, part = range(offsets[shard], offsets[shard + 1]), range(offsets[first], offsets[first + per_part])
-        arguments.append(
-            (stages.scratch, out, shard, ranges_of_shard(runs, shard), nodes, part, bool(settings.weight_column))
-        )
+        arguments.append((stages.scratch, stages.folder, shard, ranges, nodes, part, bool(settings.weight_column)))
     return stages.run("write edges", merge_edges, arguments)
 
 

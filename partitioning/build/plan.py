@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from partitioning.build import metis
+from partitioning.build import metis, propagation
 from partitioning.formats.graph import MAX_NODES
 from partitioning.io import Folder, InputError, PartitionSettings, fingerprint
 from partitioning.io.storage import absolute
@@ -114,6 +114,8 @@ class BuildPlan:
             raise InputError(f"{self.where_nodes_are} has {nodes:,} nodes, and the limit is {MAX_NODES:,}.")
         if self.settings.method == "metis":
             metis.check_possible(nodes, self.edges.rows)
+        elif self.settings.method == "propagation":
+            propagation.check_possible(self.settings.parts)
 
     @property
     def where_nodes_are(self) -> str:

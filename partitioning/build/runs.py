@@ -15,7 +15,7 @@ from partitioning.io import Folder
 
 EDGES_PER_RUN = 1 << 22
 EDGES_PER_MERGE = 1 << 22
-Run = dict[str, Any]  # a file, and where each shard's edges start in it
+Run = dict[str, Any]  # a file, and [shard, first edge, end edge] for each shard that has edges in it
 RunRange = tuple[str, int, int]  # a run's file, first edge, end edge
 Packed = tuple[np.ndarray, np.ndarray | None]  # packed edges, and their weights
 
@@ -96,13 +96,18 @@ class RunWriter:
         self._scratch.write(name, edges)
         if weights is not None:
             self._scratch.write(f"{name}.weights", weights)
-        self._runs.append({"file": name, "starts": np.searchsorted(edges, self._bounds).tolist()})
+        starts = np.searchsorted(edges, self._bounds)
+        shards = np.flatnonzero(np.diff(starts))
+        self._runs.append({"file": name, "ranges": np.stack([shards, starts[shards], starts[shards + 1]], 1).tolist()})
 
 
-def ranges_of_shard(runs: list[Run], shard: int) -> list[RunRange]:
-    """Returns the range of each run that belongs to one shard."""
-    found = ((run["file"], run["starts"][shard], run["starts"][shard + 1]) for run in runs)
-    return [(name, start, stop) for name, start, stop in found if start < stop]
+def ranges_by_shard(runs: list[Run], shards: int) -> list[list[RunRange]]:
+    """Returns, for each shard, the ranges of the runs that belong to it."""
+    ranges: list[list[RunRange]] = [[] for _ in range(shards)]
+    for run in runs:
+        for shard, start, stop in run["ranges"]:
+            ranges[shard].append((run["file"], start, stop))
+    return ranges
 
 
 def _merged(scratch: Folder, of_shard: list[RunRange], weighted: bool) -> Iterator[Packed]:

@@ -102,7 +102,7 @@ class NodeSet(_ShardedTable):
     feature_columns: dict[str, int]  # each with its number of values
     categorical_columns: list[str]
     label_type: str | None  # in Arrow's words; None if there are no labels
-    clusters: int  # the parts that METIS made, or 1 if all nodes are in the order of their id hashes
+    clusters: int  # the parts that --method made, or 1 if all nodes are in the order of their id hashes
 
     @cached_property
     def offsets(self) -> np.ndarray:

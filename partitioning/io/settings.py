@@ -232,4 +232,7 @@ class PartitionSettings(TableSettings):
     """How the tables are read, and how the graph is cut into parts."""
 
     parts: int = setting("Parts to cut the graph into.", default=8, low=1, high=MAX_PARTS)
-    method: Literal["hash", "metis"] = setting("metis keeps neighbours in one part, and needs pymetis.", default="hash")
+    method: Literal["hash", "metis", "propagation"] = setting(
+        "The last two keep neighbours in one part: metis in one process, with pymetis, and propagation at any size.",
+        default="hash",
+    )

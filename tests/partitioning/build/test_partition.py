@@ -2,6 +2,7 @@ import collections
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import sagepipe
@@ -11,7 +12,7 @@ from partitioning.build.plan import BuildPlan, InputTables
 from partitioning.formats.graph import SPLITS, Graph
 from partitioning.io.settings import PartitionSettings
 from partitioning.io.storage import Folder
-from partitioning.io.tasks import in_threads
+from partitioning.io.tasks import StageRunner, in_threads
 from tests.graphs import communities, write_tables
 
 
@@ -75,6 +76,7 @@ def shrink(monkeypatch, nodes_per_group):
         monkeypatch.setattr(module, "EDGES_PER_RUN", 2500)
     for module in (partition, shuffle):
         monkeypatch.setattr(module, "SPILL_BYTES", 10_000)
+    monkeypatch.setattr(shuffle, "MOST_BLOCKS", 2)
     monkeypatch.setattr(partition, "_BLOCKS_PER_TASK", 2)
     monkeypatch.setattr(runs, "EDGES_PER_MERGE", 1)
     monkeypatch.setattr(edge_tasks, "_BATCH_ROWS", 300)
@@ -90,9 +92,35 @@ def test_the_graph_equals_brute_force_in_one_group_or_many(tmp_path, monkeypatch
     sagepipe.partition(**settings, out=tmp_path / "one")
     one = check(tmp_path / "one", nodes, edges, directed)
     shrink(monkeypatch, nodes_per_group=250)
-    assert edge_tasks.NodeIndex.of(one.folder, one.offsets).groups == 3
+    assert edge_tasks.NodeIndex.of(one.folder, one.nodes.offsets).groups == 3
     sagepipe.partition(**settings, out=tmp_path / "many")
-    assert check(tmp_path / "many", nodes, edges, directed).fingerprint == one.fingerprint
+    assert check(tmp_path / "many", nodes, edges, directed).manifest.fingerprint == one.manifest.fingerprint
+
+
+@pytest.mark.parametrize("method", ["metis", "propagation"])
+def test_moved_nodes_keep_their_edges_in_one_group_or_many(tmp_path, monkeypatch, method):
+    nodes, edges = messy()
+    settings = write_tables(tmp_path, nodes, edges, 3) | {"weight_column": "w", "method": method}
+    sagepipe.partition(**settings, out=tmp_path / "one")
+    shrink(monkeypatch, nodes_per_group=250)
+    sagepipe.partition(**settings, out=tmp_path / "many")
+    assert len({check(tmp_path / name, nodes, edges).manifest.fingerprint for name in ("one", "many")}) == 1
+
+
+def test_a_shuffles_blocks_grow_with_the_data_and_not_with_its_square(tmp_path, monkeypatch):
+    monkeypatch.setattr(shuffle, "MOST_BLOCKS", 8)
+    monkeypatch.setattr(shuffle, "SPILL_BYTES", 1 << 15)
+    stages, counts = StageRunner(Folder(tmp_path), in_threads(1)), []
+    for size in (16, 64):  # as many inputs as buckets
+        values = np.random.default_rng(0).integers(2**62, size=(size, 2048))
+        tables = [pa.table({"value": rows, shuffle.BUCKET: rows % size}) for rows in values]
+        files = [shuffle.scatter(stages.scratch, f"{size}-{n}", [table], size) for n, table in enumerate(tables)]
+        buckets = shuffle.by_bucket(stages, f"of {size}", files, size)
+        for bucket, blocks in enumerate(buckets):
+            found = pa.concat_tables(shuffle.collect(stages.scratch, blocks))["value"].to_numpy()
+            np.testing.assert_array_equal(found, values[values % size == bucket])
+        counts.append(sum(map(len, buckets)))
+    assert counts[1] <= 10 * counts[0] and counts[1] < 64 * 64 / 4
 
 
 @pytest.mark.parametrize("weight", [None, "w"])
@@ -113,7 +141,7 @@ def test_tiny_graphs_and_empty_shards(tmp_path, size, rows, parts):
     nodes, edges = communities(nodes=size, edges=rows)
     edges["w"] = np.ones(rows)
     sagepipe.partition(**write_tables(tmp_path, nodes, edges, 2), out=tmp_path / "graph", parts=parts)
-    assert len(check(tmp_path / "graph", nodes, edges).shards) == parts
+    assert len(check(tmp_path / "graph", nodes, edges).nodes.shards) == parts
 
 
 @pytest.mark.parametrize("split_column", [None, ""])
@@ -154,13 +182,14 @@ def test_a_build_resumes_from_its_scratch_without_redoing_tasks(tmp_path, monkey
     assert {path: path.stat().st_mtime_ns for path in done} == done
 
 
-def test_ray_tasks_write_the_same_graph_as_threads(tmp_path, cluster):
+@pytest.mark.parametrize("method", ["hash", "propagation"])
+def test_ray_tasks_write_the_same_graph_as_threads(tmp_path, cluster, method):
     nodes, edges = messy(text=True)
     urls = write_tables(tmp_path, nodes, edges, 3)
-    plan = BuildPlan.of(InputTables.find([urls["nodes"]], urls["edges"]), PartitionSettings())
+    plan = BuildPlan.of(InputTables.find([urls["nodes"]], urls["edges"]), PartitionSettings(method=method))
     here = partition.build_graph(plan, Folder(tmp_path / "here"), in_threads(1))
-    sagepipe.partition(**urls, out=tmp_path / "graph", workers=2)
-    assert check(tmp_path / "graph", nodes, edges).fingerprint == here["fingerprint"]
+    sagepipe.partition(**urls, out=tmp_path / "graph", workers=2, method=method)
+    assert check(tmp_path / "graph", nodes, edges).manifest.fingerprint == here.fingerprint
 
 
 def test_many_small_files_give_the_graph_of_one_and_a_fault_names_its_own_file(tmp_path):
