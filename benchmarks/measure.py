@@ -49,9 +49,7 @@ def measure(command: Sequence[object], cap_bytes: int | None = None) -> Measurem
     before does not raise it: to count sagepipe's own cache, give the command an empty one.
     """
     words = [str(word) for word in command]
-    with _new_cgroup() as cgroup:
-        if cap_bytes:
-            (cgroup / _CAP).write_text(str(cap_bytes))
+    with new_cgroup(cap_bytes) as cgroup:
         inside = ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', str(cgroup), *words]
         start = time.perf_counter()
         child = subprocess.run(inside, capture_output=True, text=True, errors="replace", cwd=ROOT)
@@ -64,15 +62,22 @@ def measure(command: Sequence[object], cap_bytes: int | None = None) -> Measurem
 
 
 @contextlib.contextmanager
-def _new_cgroup() -> Iterator[Path]:
+def new_cgroup(cap_bytes: int | None) -> Iterator[Path]:
     try:
         cgroup = Path(tempfile.mkdtemp(prefix="sagepipe-", dir=_own_cgroup()))
     except OSError as error:
         sys.exit(f"No cgroup can be made ({error}).\n\n{__doc__}")
     try:
+        if cap_bytes:
+            (cgroup / _CAP).write_text(str(cap_bytes))
         yield cgroup
     finally:
         cgroup.rmdir()
+
+
+def join_cgroup(cgroup: Path) -> None:
+    """Moves this process. Only the memory that it takes from now on counts there."""
+    (cgroup / "cgroup.procs").write_text(str(os.getpid()))
 
 
 @functools.cache

@@ -62,7 +62,31 @@ class PrecisionSettings(Settings):
     )
 
 
-class TrainSettings(PrecisionSettings, LayerSettings):
+class BatchSettings(Settings):
+    """What decides the size of a step, which `plan` takes too."""
+
+    batch_size: int = setting("Seeds a step, over all workers together.", default=512, low=1)
+    batch_size_per_worker: int | None = setting(
+        "Seeds a step on each worker, so that more workers take fewer steps, at a higher rate.", default=None, low=1
+    )
+    fanouts: str | tuple[int, ...] | list[int] = setting(
+        "Neighbours sampled, one number a layer, input first.", default=(25, 10), low=1, high=MAX_FANOUT, metavar="N,N"
+    )
+    dim: int = setting("Width of the layers and the embeddings.", default=256, low=1, high=16_384)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.fanouts:
+            raise InputError("--fanouts needs one number for each layer, such as 25,10.")
+        if self.batch_size_per_worker and self.batch_size != BatchSettings.batch_size:
+            raise InputError("Give --batch-size or --batch-size-per-worker, and not both.")
+
+    @property
+    def layer_fanouts(self) -> tuple[int, ...]:
+        return tuple(map(int, self.fanouts))
+
+
+class TrainSettings(BatchSettings, PrecisionSettings, LayerSettings):
     """Everything that decides the weights. A model keeps these, and a resumed run must have the same."""
 
     epochs: int | None = setting(
@@ -74,18 +98,10 @@ class TrainSettings(PrecisionSettings, LayerSettings):
     max_steps: int | None = setting(
         "End each epoch after this many steps. [default: all seeds once]", default=None, low=1
     )
-    batch_size: int = setting("Seeds a step, over all workers together.", default=512, low=1)
-    batch_size_per_worker: int | None = setting(
-        "Seeds a step on each worker, so that more workers take fewer steps, at a higher rate.", default=None, low=1
-    )
-    fanouts: str | tuple[int, ...] | list[int] = setting(
-        "Neighbours sampled, one number a layer, input first.", default=(25, 10), low=1, high=MAX_FANOUT, metavar="N,N"
-    )
     aggregator: str = setting("How a node combines its neighbours.", default="mean", choices=AGGREGATORS)
     layer_options: str | dict[str, Any] | None = setting(
         "Keyword arguments of --layer, such as '{aggregator_type: mean}'.", default=None, metavar="YAML"
     )
-    dim: int = setting("Width of the layers and the embeddings.", default=256, low=1, high=16_384)
     lstm_dim: int = setting(
         "Hidden size of the lstm aggregator; 0 is its input's width.", default=128, low=0, high=16_384
     )
@@ -125,20 +141,12 @@ class TrainSettings(PrecisionSettings, LayerSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.fanouts:
-            raise InputError("--fanouts needs one number for each layer, such as 25,10.")
         if self.learning_rate == 0:
             raise InputError("--learning-rate must be above 0.")
-        if self.batch_size_per_worker and self.batch_size != TrainSettings.batch_size:
-            raise InputError("Give --batch-size or --batch-size-per-worker, and not both.")
         if self.layer and self.aggregator != TrainSettings.aggregator:
             raise InputError("--layer takes the place of --aggregator. Give one, and any options in --layer-options.")
         if self.layer_options and not self.layer:
             raise InputError("--layer-options needs --layer.")
-
-    @property
-    def layer_fanouts(self) -> tuple[int, ...]:
-        return tuple(map(int, self.fanouts))
 
 
 class CacheSettings(Settings):
@@ -156,17 +164,13 @@ class CacheSettings(Settings):
         return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sagepipe"
 
 
-class WorkerSettings(CacheSettings):
-    """How each worker uses its machine. These may change when a run resumes."""
+class StoreSettings(CacheSettings):
+    """What a worker holds of the graph, which `plan` takes too."""
 
-    device: Literal["auto", "cpu", "cuda"] = setting("auto takes GPUs where there are any.", default="auto")
     store: str = setting(
         "In training, each machine holds the whole graph, or each worker its parts. auto replicates if that fits.",
         default="auto",
         choices=["auto", *STORES],
-    )
-    placement: Literal["auto", "device", "host"] = setting(
-        "Where a GPU's graph lives. auto puts on it what fits, the edges first.", default="auto"
     )
     row_cache_gb: float | None = setting(
         "The most-read features that each worker copies from the others, or a GPU from its host. "
@@ -177,6 +181,15 @@ class WorkerSettings(CacheSettings):
     )
     memory_gb: float | None = setting(
         "Memory to plan with on each machine. [default: all, or the container's limit]", default=None, low=0, high=10**9
+    )
+
+
+class WorkerSettings(StoreSettings):
+    """How each worker uses its machine. These may change when a run resumes."""
+
+    device: Literal["auto", "cpu", "cuda"] = setting("auto takes GPUs where there are any.", default="auto")
+    placement: Literal["auto", "device", "host"] = setting(
+        "Where a GPU's graph lives. auto puts on it what fits, the edges first.", default="auto"
     )
 
     def on_workers(self) -> "WorkerSettings":

@@ -23,6 +23,8 @@ def summary(command: str, result: Result) -> str:
         )
     if command == "embed":
         return "embeddings  {path}: {nodes:,} nodes, {dim} wide ({seconds:.1f} s)".format(**result)
+    if command == "plan":
+        return _plan(result)
     if command == "submit":
         if "result" in result:  # the submitted command had --json
             return json.dumps(result["result"])
@@ -44,6 +46,30 @@ def summary(command: str, result: Result) -> str:
         ]
         return "\n".join("".join(f"{cell:<19}" for cell in row).rstrip() for row in rows)
     return "\n".join(_outline({key: value for key, value in result.items() if key != "seconds"}))
+
+
+def _plan(plan: Result) -> str:
+    each = {name.removesuffix("_gb"): _size(gb) for name, gb in plan["each_worker"].items()}
+    fewest = "none, since not even the most workers fit such machines"
+    if plan["fewest_workers"]:
+        fewest = f"{plan['fewest_workers']}; for `embed` to keep its layers off the disk, "
+        fewest += str(plan["fewest_workers_without_spilling"] or "more than can run")
+    lines = {
+        "graph": "{nodes:,} nodes, {edges:,} edges, {features:,} features".format(**plan["graph"]),
+        "a machine": "{memory_gb:,.1f} GB of memory, {disk_gb:,.0f} GB of disk, GPUs: {gpus}".format(**plan["machine"]),
+        "fewest workers": fewest,
+        "workers": "{workers}, machines: {machines}".format(**plan) + ("" if plan["fits"] else ". That does NOT fit."),
+        "store": plan["store"] + f", with the {' and '.join(plan['on_gpu'])} on the GPU" * bool(plan["on_gpu"]),
+        "each worker": "",
+        "  memory": "train {train_memory}, embed {embed_memory}".format(**each),
+        "  disk": each["disk"] + ", with layers that spill" * plan["spills"],
+        "  receives": "{step_traffic} a step, {embed_traffic} in embed".format(**each),
+    }
+    return "\n".join(f"{name:<16}{text}".rstrip() for name, text in lines.items())
+
+
+def _size(gb: float) -> str:
+    return f"{gb:,.1f} GB" if gb >= 1 else f"{1000 * gb:.1f} MB"
 
 
 def _outline(values: dict[str, Any], indent: str = "") -> list[str]:

@@ -12,7 +12,6 @@ import gc
 import glob
 import importlib
 import importlib.util
-import itertools
 import logging
 import os
 import pickle
@@ -34,6 +33,7 @@ import ray
 # A worker may spend hours on a cold cache while the others wait. The driver's watch ends a wait that leads nowhere.
 _COLLECTIVE_TIMEOUT_SECONDS = 24 * 3600
 _IDLE_POLL_SECONDS = 0.1
+_RESIZE_SECONDS = 15  # how often an elastic group looks for more machines
 _FAILED = "The driver has been sent this error."
 
 
@@ -88,7 +88,7 @@ class LaunchSpec:
     """What a group of workers is to run, and with which resources."""
 
     call: PickledCall
-    workers: int
+    workers: int | tuple[int, int]  # a range makes the group elastic
     threads: int
     gpu: bool
     beat_seconds: float  # how often each worker says where it is
@@ -100,66 +100,127 @@ class TrainerActor:
 
     def __init__(self) -> None:
         self._messages: list[bytes] = []
-        self._further_calls: list[PickledCall | None] = []
+        self._calls: list[PickledCall | None] = []  # the last is the one to work on, and None stands for a rest
+        self._ended, self._failed, self._polls, self._run_id = False, False, 0, ""
 
-    def fit(self, launch: LaunchSpec) -> tuple[str, dict[int, str]] | None:
-        """Runs the job.
-
-        Returns None if it succeeded, and otherwise Ray's message and, by rank, why each dead worker died.
-        """
-        from ray.train import RunConfig, ScalingConfig, TrainingFailedError
+    def fit(self, launch: LaunchSpec) -> str | None:
+        """Runs the workers until `end` is called. Returns None, or Ray's message if it has given up."""
+        from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
         from ray.train.torch import TorchTrainer
 
         context = ray.get_runtime_context()
-        trainer, resources = context.current_actor, {"CPU": launch.threads}
+        actor, resources = context.current_actor, {"CPU": launch.threads}
         os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.2")  # Ray takes one epoch's report at each check
         os.environ.setdefault("RAY_TRAIN_ENABLE_STATE_TRACKING", "1" if launch.name else "0")
+        if isinstance(launch.workers, tuple):  # after a loss, it first waits this long for the machines that it had
+            os.environ.setdefault("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", str(_RESIZE_SECONDS))
         name = launch.name and f"sagepipe-{launch.name}-{time.strftime('%Y%m%d-%H%M%S')}"
+        torch_config, on_failure = _hooks(launch, actor)
+        self.assign(launch.call)
         # Checkpoints are ours, so that a run without Ray has them too. Ray Train keeps only its own notes here.
         with tempfile.TemporaryDirectory(prefix="train-", dir=context.get_temp_dir()) as notes:
+            trainer = TorchTrainer(
+                lambda: _work(launch, actor),
+                scaling_config=ScalingConfig(
+                    num_workers=launch.workers,
+                    use_gpu=launch.gpu,
+                    resources_per_worker=resources,
+                    elastic_resize_monitor_interval_s=_RESIZE_SECONDS,
+                ),
+                torch_config=torch_config,
+                # Ray would retry any error alike. So it gets no limit, and the driver ends the job.
+                run_config=RunConfig(
+                    name=name, storage_path=notes, failure_config=FailureConfig(max_failures=-1), callbacks=[on_failure]
+                ),
+            )
+            self._run_id = trainer.train_run_context.run_id
             try:
-                TorchTrainer(
-                    lambda: _work(launch, trainer),
-                    scaling_config=ScalingConfig(
-                        num_workers=launch.workers, use_gpu=launch.gpu, resources_per_worker=resources
-                    ),
-                    torch_config=_torch_config(launch, trainer),
-                    run_config=RunConfig(name=name, storage_path=notes),
-                ).fit()
+                trainer.fit()
             except TrainingFailedError as error:
-                failures = getattr(error, "worker_failures", {}).items()
-                return str(error), {rank: str(cause) for rank, cause in failures if _FAILED not in str(cause)}
+                return str(error)
         return None
 
-    def add_call(self, call: PickledCall | None) -> None:
-        """Gives the workers their next function. None ends them."""
-        self._further_calls.append(call)
+    def withdraw(self) -> None:
+        """Cancels the request for machines. A killed trainer's would stand for minutes, in the next one's way."""
+        from ray.train.v2._internal.execution.scaling_policy import autoscaling_coordinator_client as client
 
-    def calls_after(self, done: int) -> list[PickledCall | None]:
-        """Returns the functions that follow the first `done`, of which there may be none yet."""
-        return self._further_calls[done - 1 :]
+        client.TrainAutoscalingCoordinatorClient(f"train-{self._run_id}").cancel_resource_request()
+
+    def assign(self, call: PickledCall | None) -> None:
+        """Gives the workers, and any that replace them, their next function. With None they rest."""
+        self._calls.append(call)
+
+    def end(self) -> None:
+        self._ended = True
+
+    def call_after(self, done: int) -> tuple[int, PickledCall | None] | None:
+        """Returns the current function's number, with the function unless that number is `done`. None means the end."""
+        return None if self._ended else (len(self._calls), None if len(self._calls) == done else self._calls[-1])
+
+    def note_failure(self, dead: dict[int, str]) -> None:
+        """Tells the driver that the workers have failed, and by rank why each dead one died.
+
+        It returns once the driver has come back for more news, and so has not given up. Until then Ray must reserve
+        nothing for new workers, since nobody would free that.
+        """
+        self._failed = True
+        self.post(pickle.dumps(("failed", 0, dead)))
+        polls = self._polls
+        while self._polls < polls + 2 and not self._ended:
+            time.sleep(_IDLE_POLL_SECONDS)
+
+    def has_failed(self) -> bool:
+        return self._failed
+
+    def note_stop(self) -> None:
+        """Tells the driver that Ray Train is ending these workers."""
+        self._failed = False
+        self.post(pickle.dumps(("stopped", 0, None)))
 
     def post(self, message: bytes) -> None:
         self._messages.append(message)
 
     def collect(self) -> list[bytes]:
         """Returns the messages that have been posted since the last call."""
+        self._polls += 1
         return [self._messages.pop(0) for _ in range(len(self._messages))]
 
 
-def _torch_config(launch: LaunchSpec, trainer: Any) -> Any:
-    """Returns Ray's own set-up of the process group, with `_prepare` run on every worker before it."""
+def _hooks(launch: LaunchSpec, trainer: Any) -> tuple[Any, Any]:
+    """Returns Ray's set-up of the process group with our steps around it, and a callback for failures."""
+    from ray.train import UserCallback
     from ray.train.torch import TorchConfig
+
+    class OnFailure(UserCallback):
+        def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
+            dead = {rank: str(error) for rank, error in worker_exceptions.items() if _FAILED not in str(error)}
+            ray.get(trainer.note_failure.remote(dead))
 
     class Backend(TorchConfig().backend_cls):  # type: ignore[misc]
         def on_start(self, worker_group: Any, config: Any) -> None:
             worker_group.execute(_prepare, launch, trainer)
             super().on_start(worker_group, config)
 
+        def on_shutdown(self, worker_group: Any, config: Any) -> None:
+            """Lets healthy workers reach a checkpoint. Ray then kills them, so the process group needs no closing."""
+            try:
+                if not ray.get(trainer.has_failed.remote()):
+                    worker_group.execute(_await_checkpoint)
+            finally:
+                ray.get(trainer.note_stop.remote())
+
     class Config(TorchConfig):
         backend_cls = Backend
 
-    return Config(backend="nccl" if launch.gpu else "gloo", timeout_s=_COLLECTIVE_TIMEOUT_SECONDS)
+    return Config(backend="nccl" if launch.gpu else "gloo", timeout_s=_COLLECTIVE_TIMEOUT_SECONDS), OnFailure()
+
+
+def _await_checkpoint() -> None:
+    """Asks a worker to stop at a checkpoint. On the first, it returns when that one has, or has nothing to do."""
+    if resize := sys.modules.get("pipeline.runtime.resize"):
+        resize.wanted.set()
+        if os.environ["RANK"] == "0":
+            resize.stopped.wait()
 
 
 def _prepare(launch: LaunchSpec, trainer: Any) -> None:
@@ -260,21 +321,23 @@ def _work(launch: LaunchSpec, trainer: Any) -> None:
     torch.set_num_threads(launch.threads)
     logs = glob.escape(os.path.join(context.get_temp_dir(), context.get_session_name(), "logs"))
     where = socket.gethostname(), context.get_node_id(), f"{logs}/worker-{context.get_worker_id()}-*"
-    _post(trainer, "started", (*where, ray.util.get_current_placement_group()))
+    _post(trainer, "started", (where, torch.distributed.get_world_size(), ray.util.get_current_placement_group()))
     beating = trainer, launch.beat_seconds, threading.get_ident(), forward, ended
     threading.Thread(target=_beat, args=beating, daemon=True).start()
-    call: PickledCall | None = launch.call
+    done = 0
     try:
-        for done in itertools.count(1):
-            if call is None:
-                return
-            with _posting_errors(trainer):
-                result = call.open()()
-            forward.epochs.join()
-            _post(trainer, "result", result if first else None)
-            gc.collect()  # the next function may need this one's memory
-            while not (calls := ray.get(trainer.calls_after.remote(done))):
+        while current := ray.get(trainer.call_after.remote(done)):
+            done, call = current
+            if not call:
                 time.sleep(_IDLE_POLL_SECONDS)
-            call = calls[0]
+                continue
+            with _posting_errors(trainer):
+                function = call.open()
+            with importlib.import_module("pipeline.runtime.resize").working():
+                with _posting_errors(trainer):
+                    result = function()
+                _post(trainer, "result", result if first else None)
+            gc.collect()  # the next function may need this one's memory
+        forward.epochs.join()
     finally:
         ended.set()

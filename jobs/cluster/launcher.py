@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from jobs.cluster.connect import already_connected, attached, private_cluster
@@ -97,35 +98,32 @@ class Launcher(contextlib.ExitStack):
             remote.check_machines(_WORKERS_NEED, urls, environment)
             device = remote.check_gpus(device, environment)
 
-        def plan(machines: list[Machine]) -> WorkerGroup:
-            group = plan_worker_group(machines, wanted, threads, device)
+        def plan(machines: list[Machine], started: WorkerGroup | None) -> WorkerGroup:
+            # A restart keeps the threads and the device, since others would round differently.
+            how = (started.threads, "cuda" if started.gpu else "cpu") if started else (threads, device)
+            group = plan_worker_group(machines, wanted, *how)
+            if wanted and wanted[0] < wanted[1]:
+                return replace(group, workers=wanted[0], most=wanted[1])
             if wanted or not group.gpu or group.workers == 1:
                 return group
             memory = min(machine.get("memory", 0) for machine in machines if machine.get("GPU"))
-            return plan_worker_group(
-                machines, (1, self._worth_taking(group.workers, useful_gpus, memory)), threads, device
-            )
+            return plan_worker_group(machines, (1, self._worth_taking(group.workers, useful_gpus, memory)), *how)
+
+        before = self.restarts
+
+        def on_loss(cause: str) -> None:
+            if (restarts := self.restarts - before + 1) > settings.max_restarts:
+                raise SagepipeError(
+                    f"The workers failed {restarts} times, which is more than --max-restarts allows. The same "
+                    f"command resumes. The last failure: {cause}"
+                )
+            log.warning("%s Going on from what was saved (restart %d of %d).", cause, restarts, settings.max_restarts)
+            self.restarts += 1
 
         if not self._workers:
             self._workers = remote.RayWorkers(settings, environment)
             self.callback(self._workers.close)
-        restarts = 0
-        while True:
-            try:
-                return self._workers.run(function, plan, name if self._on_cluster else None)
-            except remote.WorkersLost as lost:
-                restarts += 1
-                if restarts > settings.max_restarts:
-                    raise SagepipeError(
-                        f"The workers failed {restarts} times, which is more than --max-restarts allows. The same "
-                        f"command resumes. The last failure: {lost}"
-                    ) from lost
-                log.warning(
-                    "%s Going on from what was saved (restart %d of %d).", lost, restarts, settings.max_restarts
-                )
-                # Other threads or another device would round differently.
-                threads, device = lost.group.threads, "cuda" if lost.group.gpu else "cpu"
-                self.restarts += 1
+        return self._workers.run(function, plan, name if self._on_cluster else None, on_loss)
 
     def _worth_taking(self, gpus: int, useful_gpus: UsefulGpus | None, memory: float) -> int:
         """Returns how many of `gpus` make the job faster, and says once if that leaves some idle."""

@@ -25,19 +25,22 @@ class WorkerState:
     host: str
     node: str  # Ray's id of its machine
     error_file: str  # a pattern for Ray's logs of its process, on that machine
-    placement_group: Any = None  # Ray's reservation of all workers' CPUs and GPUs
     heard_at: float = field(default_factory=time.monotonic)
     position: tuple[int, list[str]] = (0, [])  # a count that grows while it works, and its stack from the inside out
     finished: bool = False
 
 
 class WorkerMonitor:
-    """Follows the messages and heartbeats of one worker group."""
+    """Follows the messages and heartbeats of one trainer's workers, through its restarts."""
 
-    def __init__(self, stall_seconds: float, verbose: bool) -> None:
+    def __init__(self, stall_seconds: float, verbose: bool, last_errors: Callable[[WorkerState], str]) -> None:
+        """`last_errors` reads what a dead worker wrote to its log."""
         self.beat_seconds = stall_seconds / _BEATS_PER_STALL
         self.workers: dict[int, WorkerState] = {}  # those that have started, by rank
+        self.finished = False  # the first worker has returned its `result`, which it does after the last collective
         self.result: Any = None
+        self.placement_group: Any = None  # Ray's reservation of all workers' CPUs and GPUs
+        self._size, self._last_errors = 0, last_errors
         self._stall_seconds, self._verbose = stall_seconds, verbose
         self._moved_at = time.monotonic()
         self._errors: list[tuple[int, str]] = []
@@ -45,27 +48,44 @@ class WorkerMonitor:
 
     def expect_more(self) -> None:
         """Notes that the workers have been given another function."""
-        self._moved_at = time.monotonic()
+        self._moved_at, self.finished = time.monotonic(), False
         for worker in self.workers.values():
             worker.finished = False
 
-    def take(self, messages: Iterable[tuple[str, int, Any]]) -> None:
-        """Handles new messages. It raises a worker's error at once if a restart would only repeat it."""
+    def take(self, messages: Iterable[tuple[str, int, Any]]) -> list[str]:
+        """Handles new messages, and returns the cause of each failure after which Ray Train restarts the workers.
+
+        It raises a worker's error at once if a restart would only repeat it.
+        """
+        causes = []
         for kind, rank, content in messages:
-            if kind != "beat" or content != self.workers[rank].position:
+            worker = self.workers.get(rank)  # there is none if it has been replaced
+            if kind != "beat" or (worker and content != worker.position):
                 self._moved_at = time.monotonic()
             if kind == "started":
-                self.workers[rank] = WorkerState(*content)
-            elif kind == "beat":
-                self.workers[rank].position, self.workers[rank].heard_at = content, time.monotonic()
-            elif kind == "log":
-                self._show(rank, *content)
+                self._start(rank, *content)
             elif kind == "error":
                 self._errors.append((rank, content[0]))
                 _raise_if_lasting(content[1])
-            else:
-                self.workers[rank].finished = True
-                self.result = self.result if rank else content
+            elif kind == "log":
+                self._show(rank, *content)
+            elif kind in ("failed", "stopped") and self.workers:
+                causes += [self.why_lost("They failed.", content)] if kind == "failed" else []
+                self.workers = {}
+            elif kind == "beat" and worker:
+                worker.position, worker.heard_at = content, time.monotonic()
+            elif kind == "result" and worker:
+                worker.finished = True
+                if rank == 0:
+                    self.finished, self.result = True, content
+        return causes
+
+    def _start(self, rank: int, where: tuple[str, str, str], size: int, placement_group: Any) -> None:
+        if not self.workers:
+            self._errors.clear()
+        if self._size not in (0, size):
+            log.info("The number of workers changes from %d to %d.", self._size, size)
+        self.workers[rank], self._size, self.placement_group = WorkerState(*where), size, placement_group
 
     def _show(self, rank: int, level: int, text: str, extra: dict[str, Any]) -> None:
         """Logs a worker's record.
@@ -95,7 +115,7 @@ class WorkerMonitor:
         ]
         return f"No worker has made progress for {self._stall_seconds:g} s (--stall-seconds): {'; '.join(places)}."
 
-    def why_lost(self, message: str, dead: dict[int, str], last_errors: Callable[[WorkerState], str]) -> str:
+    def why_lost(self, message: str, dead: dict[int, str]) -> str:
         """Names the first cause of a failure: a dead worker, or else the first error. Later errors only follow from it.
 
         `message` is Ray's, and `dead` has what Ray knows of each worker that ended without sending an error.
@@ -103,7 +123,7 @@ class WorkerMonitor:
         if dead:
             rank = min(dead)
             cause = "Ray ended it, since its machine was short of memory." if "low on memory" in dead[rank] else ""
-            if not cause and rank in self.workers and (lines := last_errors(self.workers[rank])):
+            if not cause and rank in self.workers and (lines := self._last_errors(self.workers[rank])):
                 cause = f"Its log ends with:\n{lines}"
             others = f", with {len(dead) - 1} more" if len(dead) > 1 else ""
             return f"The process or the machine of {self._name(rank)} died{others}. {cause}".strip()

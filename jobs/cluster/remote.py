@@ -27,12 +27,8 @@ _CLOSE_SECONDS = 30
 ray.cloudpickle.register_pickle_by_value(bootstrap)
 
 
-class WorkersLost(Exception):
-    """The workers ended in a way that a restart may mend."""
-
-    def __init__(self, message: str, group: WorkerGroup) -> None:
-        super().__init__(message)
-        self.group = group
+class _TrainerLost(Exception):
+    """Ray Train cannot restart the workers itself: they hang, or it has ended."""
 
 
 def _nodes() -> list[dict[str, Any]]:
@@ -135,35 +131,49 @@ def run_tasks(
 class RayWorkers:
     """The Ray Train workers of one `torch.distributed` group.
 
-    They take many seconds to start, so they stay for the next function, until `close`.
+    Ray Train replaces those that fail, and resizes an elastic group. This adds what it lacks: it names the cause, does
+    not retry bad input, and notices a hang. Workers take many seconds to start, so they stay until `close`.
     """
 
     def __init__(self, settings: LaunchSettings, environment: dict[str, str]) -> None:
         self._settings, self._environment = settings, environment
-        self._group: WorkerGroup | None = None  # while there are workers
+        self._group: WorkerGroup | None = None  # while there is a trainer
         self._trainer: Any = None
         self._fit: Any = None
-        self._monitor = WorkerMonitor(settings.stall_seconds, settings.verbose)
+        self._monitor = self._new_monitor()
         self._named = False
 
-    def run(self, function: Callable[[], Any], plan: Callable[[list[Machine]], WorkerGroup], name: str | None) -> Any:
-        """Runs `function` on every worker, and returns the first one's result.
+    def run(
+        self,
+        function: Callable[[], Any],
+        plan: Callable[[list[Machine], WorkerGroup | None], WorkerGroup],
+        name: str | None,
+        on_loss: Callable[[str], None],
+    ) -> Any:
+        """Runs `function` on every worker, again after each loss or resize, and returns the first one's result.
 
-        Until the workers have started, machines may come and go, and `plan` is asked again. With a `name`, a new group
-        and its epochs are reported to Ray Train's dashboard.
+        While no workers run, machines may come and go, and `plan` is asked again, with any group that ran before.
+        `on_loss` gets the cause of each loss, and raises to give up. With a `name`, a new group and its epochs are
+        reported to Ray Train's dashboard.
         """
-        deadline, call = time.monotonic() + self._settings.wait_seconds, _pickled(function, self._environment)
+        call, started, seen_workers = _pickled(function, self._environment), None, time.monotonic()
         while True:
-            group, finished = plan(machines()), False
+            group, finished = plan(machines(), started), False
             try:
                 self._assign(call, group, name)
-                while self._monitor.workers or plan(machines()) == group:
-                    if finished := self._poll(group):
+                while self._monitor.workers or plan(machines(), started) == group:
+                    if finished := self._poll(on_loss):
+                        ray.get(self._trainer.assign.remote(None))
                         return self._monitor.result
-                    if not self._monitor.workers and time.monotonic() > deadline:
+                    if self._monitor.workers:
+                        started, seen_workers = group, time.monotonic()
+                    elif time.monotonic() - seen_workers > self._settings.wait_seconds:
                         raise _not_provided(str(group), self._settings.wait_seconds)
+            except _TrainerLost as lost:
+                on_loss(str(lost))
             except ray.exceptions.RayError as error:
-                raise WorkersLost(f"Ray lost the process that runs the workers ({error}).", group) from error
+                finished = False
+                on_loss(f"Ray lost the process that runs the workers ({error}).")
             finally:
                 if not finished:
                     self._kill()
@@ -172,7 +182,7 @@ class RayWorkers:
         """Ends idle workers. A run on a dashboard gets time to be shown as finished."""
         try:
             if self._group and self._named:
-                self._trainer.add_call.remote(None)
+                self._trainer.end.remote()
                 ray.wait([self._fit], timeout=_CLOSE_SECONDS)
         finally:
             self._kill()
@@ -180,37 +190,42 @@ class RayWorkers:
     def _assign(self, call: bootstrap.PickledCall, group: WorkerGroup, name: str | None) -> None:
         if group == self._group:
             self._monitor.expect_more()
-            self._trainer.add_call.remote(call)
+            self._trainer.assign.remote(call)
             return
         self.close()
         log.info("Starting %s.", group)
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         actor = ray.remote(num_cpus=0, max_concurrency=4, scheduling_strategy=here)(bootstrap.TrainerActor)
         self._trainer, self._group, self._named = actor.remote(), group, bool(name)
-        self._monitor = WorkerMonitor(self._settings.stall_seconds, self._settings.verbose)
-        launch = bootstrap.LaunchSpec(call, group.workers, group.threads, group.gpu, self._monitor.beat_seconds, name)
+        self._monitor = self._new_monitor()
+        size = (group.workers, group.most) if group.most else group.workers
+        launch = bootstrap.LaunchSpec(call, size, group.threads, group.gpu, self._monitor.beat_seconds, name)
         self._fit = self._trainer.fit.remote(launch)
 
-    def _poll(self, group: WorkerGroup) -> bool:
-        """Waits a moment, and returns whether all workers have finished. Raises if they are lost or stuck."""
+    def _new_monitor(self) -> WorkerMonitor:
+        return WorkerMonitor(self._settings.stall_seconds, self._settings.verbose, _last_errors)
+
+    def _poll(self, on_loss: Callable[[str], None]) -> bool:
+        """Waits a moment, and returns whether all workers have finished."""
         monitor, ended = self._monitor, bool(ray.wait([self._fit], timeout=_POLL_SECONDS)[0])
-        monitor.take(map(pickle.loads, ray.get(self._trainer.collect.remote())))
-        if sum(worker.finished for worker in monitor.workers.values()) == group.workers:
+        for cause in monitor.take(map(pickle.loads, ray.get(self._trainer.collect.remote()))):
+            on_loss(cause)
+        if monitor.finished:
             return True
         if ended:
-            message, dead = ray.get(self._fit) or ("They ended too soon.", {})
-            raise WorkersLost(monitor.why_lost(message, dead, _last_errors), group)
+            raise _TrainerLost(monitor.why_lost(ray.get(self._fit) or "They ended too soon.", {}))
         if stall := monitor.stall():
-            raise WorkersLost(stall, group)
+            raise _TrainerLost(stall)
         return False
 
     def _kill(self) -> None:
         if self._group:
             self._group = None
+            ray.wait([self._trainer.withdraw.remote()], timeout=_LOG_SECONDS)
             ray.kill(self._trainer)
             # Ray Train frees it only where a dashboard runs. Elsewhere, the next workers would wait for it for ever.
-            if reserved := next((worker.placement_group for worker in self._monitor.workers.values()), None):
-                ray.util.remove_placement_group(reserved)
+            if self._monitor.placement_group:
+                ray.util.remove_placement_group(self._monitor.placement_group)
 
 
 def _last_errors(worker: WorkerState) -> str:

@@ -7,15 +7,20 @@ Machine = dict[str, float]  # Ray's resources
 
 @dataclass(frozen=True)
 class WorkerGroup:
-    """So many workers, each with `threads` CPUs and perhaps a GPU."""
+    """So many workers, each with `threads` CPUs and perhaps a GPU. An elastic group has at least so many."""
 
     workers: int
     threads: int
     gpu: bool
+    most: int | None = None  # of an elastic group
 
     def __str__(self) -> str:
         each = f"{self.threads} CPU{'s' * (self.threads > 1)}" + " and a GPU" * self.gpu
-        return f"{self.workers} worker{'s' * (self.workers > 1)} with {each}" + " each" * (self.workers > 1)
+        count, several = (
+            f"{self.workers} to {self.most}" if self.most else self.workers,
+            (self.most or self.workers) > 1,
+        )
+        return f"{count} worker{'s' * several} with {each}" + " each" * several
 
 
 def total(machines: list[Machine], resource: str) -> int:

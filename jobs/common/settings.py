@@ -25,7 +25,7 @@ class LaunchSettings(JobSettings):
     """How many workers run, where, and for how long a job tries."""
 
     workers: int | str | None = setting(
-        "More than one run on Ray; MIN:MAX takes what there is. [default: one a useful GPU, or one a machine]",
+        "More than one run on Ray; MIN:MAX is elastic. [default: one a useful GPU, or one a machine]",
         default=None,
         low=1,
         high=MAX_WORKERS,

@@ -161,7 +161,7 @@ class TrainingRun:
         nodes, out, view = self.spec.graph.nodes, self.spec.out, self.task.training_view
         with out.recording() as files:
             save_model(out, model, feature_profile(nodes, model.encoder.encoding.vocabularies, view.inductive))
-        log.info("The weights are saved. If scoring them is cut off, the same command goes on from here.")
+        log.info("The weights are saved, and are now scored over all neighbours.")
         return files
 
     def baselines(self, model: Model) -> dict[str, Scores]:

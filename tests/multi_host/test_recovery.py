@@ -6,6 +6,7 @@
 import glob
 import json
 import random
+import re
 import signal
 import subprocess
 
@@ -147,16 +148,30 @@ def test_a_fault_that_would_repeat_is_not_retried(drill, tmp_path):
 
 
 @pytest.mark.long
-def test_min_max_goes_on_with_fewer_hosts(drill, tmp_path):
+def test_min_max_shrinks_after_a_loss_and_grows_at_a_checkpoint(drill, tmp_path):
     (tmp_path / "partition").symlink_to(drill.folder / "partition")
-    driver = drill.start("train", tmp_path, "--workers", "1:2", "--store", "partitioned")
-    drill.await_moment(driver, "train", tmp_path)
+    (log := drill.folder / "log").write_text("")
+    flags = "--workers", "1:2", "--store", "partitioned", "--checkpoint-seconds", 10**6, "--epochs", 1000
+    driver = drill.start("train", tmp_path, *flags, "--batch-size", 1)
+
+    def await_text(text, count=1):
+        wait_for(lambda: log.read_text().count(text) >= count or driver.poll() is not None, text)
+        assert driver.poll() is None, log.read_text()[-5000:]
+
+    await_text("Sampler: keyed")
     drill.model.hosts[2].crash()
-    drill.finish(driver)
+    await_text("changes from 2 to 1")
+    await_text("Sampler: keyed", 2)
+    demand = drill.model.head.run("ray", "status", f"--address={drill.model.head.ip}:6379").stdout  # the autoscaler's
+    assert re.search(r"'CPU': 1(\.0)?}: 2 from request_resources", demand)
     drill.model.hosts[2].start_ray(cpus=1)
-    ended, unbroken = manifest(tmp_path / "train"), manifest(drill.folder / "train")
-    assert (ended["workers"], ended["restarts"], ended["steps_per_epoch"]) == (1, 1, unbroken["steps_per_epoch"])
-    assert ended["test"]["micro_f1"] == pytest.approx(unbroken["test"]["micro_f1"], abs=0.02)
+    await_text("changes from 1 to 2")
+    await_text("Resuming at", log.read_text().split("from 1 to 2")[0].count("Resuming at") + 1)
+    driver.send_signal(signal.SIGINT)
+    driver.wait()
+    # Only the resize can have made a checkpoint within an epoch.
+    assert int(re.findall(r"Resuming at epoch \d+, step (\d+)", log.read_text())[-1]) > 1
+    assert log.read_text().count("Going on from what was saved") == 1
 
 
 def test_ctrl_c_leaves_no_process(drill, tmp_path):

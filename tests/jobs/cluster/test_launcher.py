@@ -74,9 +74,12 @@ def launches(monkeypatch):
     made, polls = [], itertools.count()
     trainer = mock.Mock()
     trainer.fit.remote.side_effect = lambda launch: made.append((launch.workers, launch.threads, launch.gpu))
-    news = [("started", ("host", "", "")), ("result", None)]
     trainer.collect.remote.side_effect = lambda: (
-        [pickle.dumps((kind, rank, content)) for kind, content in news for rank in range(made[-1][0])]
+        [
+            pickle.dumps((kind, rank, (("host", "", ""), made[-1][0], None)))
+            for kind in ("started", "result")
+            for rank in range(made[-1][0])
+        ]
         * (next(polls) > 5)
     )
     ray = mock.Mock(get=lambda value: value, wait=lambda *_, **__: ([], []))

@@ -18,9 +18,9 @@ def clock(monkeypatch):
     return now
 
 
-def started(verbose=False):
-    watch = watching.WorkerMonitor(100, verbose)
-    watch.take([("started", rank, (f"host{rank}", "", "")) for rank in range(3)])
+def started(verbose=False, last_errors=str):
+    watch = watching.WorkerMonitor(100, verbose, last_errors)
+    watch.take([("started", rank, ((f"host{rank}", "", ""), 3, None)) for rank in range(3)])
     return watch
 
 
@@ -44,13 +44,25 @@ def test_a_fault_that_would_repeat_is_raised_as_itself(lasting):
 
 def test_the_cause_is_a_death_or_else_the_first_error(tmp_path):
     (tmp_path / "worker.err").write_text("loading\nwhat():  NCCL watchdog: ncclRemoteError\n  frame 1\n")
-    watch = started()
-    assert "Ray said: no port" in watch.why_lost("no port", {}, str)
+    watch = started(last_errors=lambda worker: error_lines(f"{tmp_path}/*"))
+    assert "Ray said: no port" in watch.why_lost("no port", {})
     watch.take([error(2, RuntimeError("NCCL error\nLast error: no route")), error(0, RuntimeError("closed by peer"))])
-    assert watch.why_lost("", {}, str).endswith("worker 2 on host2: RuntimeError: NCCL error\nLast error: no route")
-    lost = watch.why_lost("", {1: "The actor died"}, lambda worker: error_lines(f"{tmp_path}/*"))
+    assert watch.why_lost("", {}).endswith("worker 2 on host2: RuntimeError: NCCL error\nLast error: no route")
+    lost = watch.why_lost("", {1: "The actor died"})
     assert lost.endswith("worker 1 on host1 died. Its log ends with:\nwhat():  NCCL watchdog: ncclRemoteError")
-    assert "short of memory" in watch.why_lost("", {1: "killed due to the node running low on memory"}, str)
+    assert "short of memory" in watch.why_lost("", {1: "killed due to the node running low on memory"})
+
+
+def test_a_failure_counts_once_and_a_resize_not_at_all(said):
+    watch, late = started(), [error(0, RuntimeError("closed by peer")), ("beat", 2, (0, [])), ("result", 1, None)]
+    (cause,) = watch.take([("failed", 0, {1: ""}), ("failed", 0, {0: "", 1: ""}), ("stopped", 0, None), *late])
+    assert "worker 1 on host1 died" in cause
+    assert not watch.take([("started", 0, (("host0", "", ""), 1, None)), ("stopped", 0, None)])
+    watch.take([("started", rank, (("host0", "", ""), 2, None)) for rank in range(2)] + [("result", 1, None)])
+    assert not watch.finished
+    watch.take([("result", 0, 7), ("stopped", 0, None)])
+    assert (watch.finished, watch.result) == (True, 7)
+    assert said.messages[-1] == "The number of workers changes from 1 to 2."
 
 
 def test_one_slow_worker_may_take_hours_and_a_stuck_one_is_named_first(clock):

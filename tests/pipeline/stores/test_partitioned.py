@@ -34,6 +34,7 @@ def assert_as_replicated(graph, tmp_path, workers, **settings):
         again = embed(graph, tmp_path / "whole", tmp_path / "many", store="partitioned")["embedding"]
     assert (whole["store"], parted["store"]) == ("replicated", "partitioned")
     assert parted["losses"] == pytest.approx(whole["losses"], abs=1e-4)
+    assert parted["test"] == pytest.approx(whole["test"], abs=1e-3)
     np.testing.assert_allclose(again, vectors, atol=1e-5)
 
 
@@ -47,6 +48,12 @@ def test_three_workers_on_any_number_of_parts_with_weights(tmp_path, parts, meth
     sample = Sample()
     sample.weights = np.arange(len(sample.src)) % 4
     assert_as_replicated(sample.partition(tmp_path, parts=parts, method=method), tmp_path, 3)
+
+
+def test_the_reports_baselines_are_those_of_one_worker(graph, tmp_path):
+    assert_as_replicated(graph, tmp_path, 3, no_report=False)
+    parted, whole = (manifest(tmp_path / name)["baselines"] for name in ("parted", "whole"))
+    assert parted["raw_features"] == whole["raw_features"] != parted["random"]
 
 
 def test_auto_partitions_what_does_not_fit(graph, tmp_path):

@@ -1,11 +1,15 @@
 """Scores equal scikit-learn's."""
 
+import functools
+
 import numpy as np
 import pytest
 from sklearn import metrics
 
+from pipeline.runtime.process_group import ProcessGroup
 from pipeline.tasks.metrics import classification_scores
 from tests.pipeline.helpers import Sample, embed, train
+from tests.worker_group import on_worker_group
 
 
 def expected(truth, predicted, confidence=None):
@@ -31,6 +35,21 @@ def test_ranking_with_and_without_ties(levels):
     random = np.random.default_rng(0)
     truth, predicted, confidence = *random.integers(2, size=(2, 200)), random.integers(levels, size=200) / levels
     assert classification_scores(truth, predicted, 1, confidence) == expected(truth, predicted, confidence)
+
+
+def scores_of_a_part(truth, predicted, confidence):
+    group = ProcessGroup()
+    rows = [slice(150), slice(0), slice(150, None)][group.rank]
+    return classification_scores(truth[rows], predicted[rows], 1, confidence[rows], group)
+
+
+@pytest.mark.parametrize("levels", [1, 5, 10**9])
+def test_three_workers_score_their_parts_as_one_whole(levels):
+    random = np.random.default_rng(0)
+    truth, predicted, confidence = *random.integers(2, size=(2, 900)), random.integers(levels, size=900) / levels
+    with on_worker_group(3) as group:
+        scores = group.run(functools.partial(scores_of_a_part, truth, predicted, confidence))
+    assert scores == [expected(truth, predicted, confidence)] * 3
 
 
 def test_ranking_of_one_class_is_undefined():

@@ -1,0 +1,90 @@
+"""What a worker of `benchmarks.scale` counts and times of its training steps."""
+
+import contextlib
+import statistics
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from benchmarks.workers import counting_loopback
+from partitioning.formats.graph import NODE_TYPE, Graph
+from partitioning.formats.manifest import Encoding
+from partitioning.io import Folder
+from pipeline.nn.encoder import FeatureEncoder
+from pipeline.nn.model import GraphSAGE, Model
+from pipeline.sampling.batches import Batches, LocalBatch
+from pipeline.sampling.samplers import SamplerChoice
+from pipeline.settings import TrainSettings, WorkerSettings
+from pipeline.stores import View, Worker, open_store
+from pipeline.tasks.classification import NodeClassification
+from pipeline.training.optimizer import DataParallelOptimizer, Schedule
+from pipeline.training.step import TrainStep
+
+SETTINGS = TrainSettings()
+WARM_UP = 5
+_COLLECTIVES = "all_reduce", "broadcast", "all_to_all_single", "all_gather_object"
+
+
+def new_step(graph_folder: Path, settings: WorkerSettings) -> TrainStep:
+    """Returns the default training step, without the scaler, whose fitting would only take time."""
+    worker = Worker(graph := Graph.open(Folder(graph_folder)), settings)
+    task, width = NodeClassification.from_graph(worker, SETTINGS), graph.nodes.num_features
+    encoder = FeatureEncoder(Encoding(), torch.zeros(width), torch.ones(width))
+    sampler = SamplerChoice("keyed" if worker.partitioned else "dgl", "")
+    store = open_store(worker, View(), encoder, sampler.new_sampler, torch.float16)
+    torch.manual_seed(0)
+    model = Model(encoder, GraphSAGE(width, SETTINGS), task.new_head(SETTINGS.dim, len(task.labels.classes.names)))
+    return TrainStep(DataParallelOptimizer(model, Schedule(SETTINGS.batch_size, 0.01), 0, worker.group), task, store)
+
+
+def _batches(step: TrainStep, count: int) -> list[tuple[LocalBatch, LocalBatch | None]]:
+    """Returns up to `count` full batches, each with the one after it."""
+    batches = Batches(step.loader.store, step.task.seeds, SETTINGS.batch_size, (0,), shuffle=True)
+    return list(batches.with_following(range(min(count, max(len(batches) - 1, 1)))))
+
+
+@contextlib.contextmanager
+def _counting_collectives() -> Iterator[list[Any]]:
+    with contextlib.ExitStack() as patches:
+        yield [
+            patches.enter_context(mock.patch.object(torch.distributed, name, wraps=getattr(torch.distributed, name)))
+            for name in _COLLECTIVES
+        ]
+
+
+def count_steps(graph: Path, settings: WorkerSettings) -> dict[str, float]:
+    """Returns the collectives of a step after the first, and the bytes that all workers send in one."""
+    pairs, calls = _batches(step := new_step(graph, settings), 40), []
+    step(*pairs[0])
+    with counting_loopback() as sent:
+        for pair in pairs[1:-1]:
+            with _counting_collectives() as mocks:
+                step(*pair)
+            calls.append(sum(each.call_count for each in mocks))
+    step(*pairs[-1])
+    return {"mean": statistics.mean(calls), "most": max(calls), "bytes": sent() / len(calls)}
+
+
+def feature_bytes(graph: Path, settings: WorkerSettings) -> float:
+    """Returns the bytes that all workers send for a batch's features, requests included."""
+    pairs, total = _batches(step := new_step(graph, settings), 20), 0
+    loader, group = step.loader, step.loader.store.books[NODE_TYPE].group
+    for batch, _ in pairs:
+        sampled = loader.sample(loader.take_seeds(batch))
+        total -= group.bytes_sent
+        loader.fetch_features(sampled)
+        total += group.bytes_sent
+    return group.total(total) / len(pairs)
+
+
+def step_seconds(graph: Path, settings: WorkerSettings, steps: int = 60) -> float:
+    """Returns the mean time of a step, after a few."""
+    clock = []
+    for pair in _batches(step := new_step(graph, settings), WARM_UP + steps):
+        step(*pair)
+        clock.append(time.perf_counter())
+    return (clock[-1] - clock[WARM_UP - 1]) / (len(clock) - WARM_UP)

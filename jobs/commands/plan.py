@@ -1,0 +1,117 @@
+"""`sagepipe plan`: what each worker would need for a graph, and how many workers that takes."""
+
+import shutil
+from typing import TYPE_CHECKING
+
+from jobs.common import JobSettings, LaunchSettings, Result, job
+from jobs.common.settings import MAX_WORKERS
+from partitioning.io import Folder, InputError, Location, setting
+from partitioning.io.machine import machine_memory
+from pipeline.settings import BatchSettings, StoreSettings
+
+if TYPE_CHECKING:
+    from pipeline.analysis.plan import Machine
+    from pipeline.sizing import Workload
+
+
+class PlanRequest(JobSettings, StoreSettings, BatchSettings):
+    graph: Location | None = setting("What `partition` wrote. Or give its counts.", default=None, metavar="GRAPH")
+    num_nodes: int | None = setting("The graph's nodes.", default=None, low=1, high=2**31 - 1)
+    num_edges: int | None = setting(
+        "Its directed edges, so twice the undirected ones.", default=None, low=0, high=10**13
+    )
+    num_features: int | None = setting("The features of a node.", default=None, low=0, high=10**7)
+    num_scored: int | None = setting(
+        "Its validation and test nodes. [default: a fifth of all]", default=None, low=0, high=2**31 - 1
+    )
+    workers: int | str | None = setting(
+        "Plan for this many, or for MIN. [default: the fewest that fit]",
+        default=None,
+        low=1,
+        high=MAX_WORKERS,
+        metavar="N",
+    )
+    disk_gb: float | None = setting(
+        "Free disk for each machine's cache. [default: this machine's]", default=None, low=0, high=10**9
+    )
+    gpus: int = setting("GPUs in each machine, each with a worker.", default=0, low=0, high=1024)
+    gpu_memory_gb: float = setting("The memory of each GPU.", default=80, low=0, high=10**6)
+
+
+@job(PlanRequest)
+def plan(request: PlanRequest) -> Result:
+    """Work out each worker's memory, disk and traffic for a graph, and the fewest workers that fit.
+
+    The figures are arithmetic, for the mean aggregator. Nothing is trained.
+
+    Examples:
+      sagepipe plan --graph graph
+      sagepipe plan --num-nodes 111000000 --num-edges 3200000000 --num-features 128 \\
+          --memory-gb 256 --disk-gb 1000 --gpus 4 --workers 16
+    """
+    from pipeline.analysis.plan import IDLE_BYTES, Plan
+
+    wanted, (workload, scored) = LaunchSettings(workers=request.workers).worker_range(), _workload(request)
+    machine = _machine(request)
+
+    def on(workers: int) -> Plan:
+        each = request.batch_size_per_worker
+        model = request.dim, request.layer_fanouts, each * workers if each else request.batch_size
+        return Plan(workload, scored, *model, machine, workers, request.store, request.row_cache_gb)
+
+    fewest = next((count for count in range(1, MAX_WORKERS + 1) if on(count).fits), None)
+    more = range(fewest, MAX_WORKERS + 1) if fewest else ()
+    unspilled = next((count for count in more if not on(count).spills and on(count).fits), None)
+    chosen = on(wanted[0] if wanted else unspilled or fewest or 1)
+    each_worker = {
+        "idle_memory_gb": IDLE_BYTES,
+        "train_memory_gb": IDLE_BYTES + chosen.train_memory,
+        "embed_memory_gb": IDLE_BYTES + chosen.embed_memory,
+        "disk_gb": chosen.disk,
+        "step_traffic_gb": chosen.step_traffic,
+        "embed_traffic_gb": chosen.embed_traffic,
+    }
+    return {
+        "path": request.graph and Folder(request.graph).url,
+        "graph": {"nodes": workload.nodes, "edges": workload.edges, "features": workload.in_feats},
+        "machine": {"memory_gb": machine.memory / 1e9, "disk_gb": machine.disk / 1e9, "gpus": machine.gpus},
+        "fewest_workers": fewest,
+        "fewest_workers_without_spilling": unspilled,
+        "workers": chosen.workers,
+        "machines": -(-chosen.workers // machine.workers),
+        "fits": chosen.fits,
+        "spills": chosen.spills,
+        "store": chosen.store,
+        "on_gpu": chosen.on_gpu,
+        "grid": [chosen.workers // chosen.columns, chosen.columns],
+        "each_worker": {name: size / 1e9 for name, size in each_worker.items()},
+    }
+
+
+def _machine(request: PlanRequest) -> "Machine":
+    from pipeline.analysis.plan import Machine
+
+    cache = request.cache_folder.absolute()
+    free = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
+    memory = machine_memory() if request.memory_gb is None else request.memory_gb * 1e9
+    return Machine(
+        memory, free if request.disk_gb is None else request.disk_gb * 1e9, request.gpus, request.gpu_memory_gb * 1e9
+    )
+
+
+def _workload(request: PlanRequest) -> tuple["Workload", int]:
+    """Returns the graph's counts, and the number of its validation and test nodes."""
+    from partitioning.formats.graph import Graph
+    from partitioning.formats.manifest import Encoding
+    from pipeline.sizing import Workload, estimate_input_width
+
+    nodes, edges, features, scored = request.num_nodes, request.num_edges, request.num_features, request.num_scored
+    if request.graph is not None and {nodes, edges, features, scored} == {None}:
+        graph = Graph.open(Folder(request.graph))
+        split = graph.manifest.split
+        return Workload.of(graph, estimate_input_width(graph.nodes, False)), split["val"] + split["test"]
+    if request.graph is not None or nodes is None or edges is None or features is None:
+        raise InputError("Give either --graph, or all of --num-nodes, --num-edges and --num-features.")
+    if scored is not None and scored > nodes:
+        raise InputError(f"--num-scored is {scored:,}, which is more than the {nodes:,} of --num-nodes.")
+    return Workload(nodes, edges, features or Encoding(degrees=True).width(0)), nodes // 5 if scored is None else scored
