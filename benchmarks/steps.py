@@ -5,13 +5,13 @@ import statistics
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import torch
 
 from benchmarks.workers import counting_loopback
-from partitioning.formats.graph import NODE_TYPE, Graph
+from partitioning.formats.graph import Graph
 from partitioning.formats.manifest import Encoding
 from partitioning.io import Folder
 from pipeline.nn.encoder import FeatureEncoder
@@ -20,6 +20,7 @@ from pipeline.sampling.batches import Batches, LocalBatch
 from pipeline.sampling.samplers import SamplerChoice
 from pipeline.settings import TrainSettings, WorkerSettings
 from pipeline.stores import View, Worker, open_store
+from pipeline.stores.partitioned import PartitionedStore
 from pipeline.tasks.classification import NodeClassification
 from pipeline.training.optimizer import DataParallelOptimizer, Schedule
 from pipeline.training.step import TrainStep
@@ -41,8 +42,8 @@ def new_step(graph_folder: Path, settings: WorkerSettings) -> TrainStep:
     return TrainStep(DataParallelOptimizer(model, Schedule(SETTINGS.batch_size, 0.01), 0, worker.group), task, store)
 
 
-def _batches(step: TrainStep, count: int) -> list[tuple[LocalBatch, LocalBatch | None]]:
-    """Returns up to `count` full batches, each with the one after it."""
+def _batches(step: TrainStep, count: int) -> list[tuple[LocalBatch, list[LocalBatch]]]:
+    """Returns up to `count` full batches, each with those after it."""
     batches = Batches(step.loader.store, step.task.seeds, SETTINGS.batch_size, (0,), shuffle=True)
     return list(batches.with_following(range(min(count, max(len(batches) - 1, 1)))))
 
@@ -61,18 +62,19 @@ def count_steps(graph: Path, settings: WorkerSettings) -> dict[str, float]:
     pairs, calls = _batches(step := new_step(graph, settings), 40), []
     step(*pairs[0])
     with counting_loopback() as sent:
-        for pair in pairs[1:-1]:
+        for pair in pairs[1:-2]:
             with _counting_collectives() as mocks:
                 step(*pair)
             calls.append(sum(each.call_count for each in mocks))
-    step(*pairs[-1])
+    for pair in pairs[-2:]:
+        step(*pair)
     return {"mean": statistics.mean(calls), "most": max(calls), "bytes": sent() / len(calls)}
 
 
 def feature_bytes(graph: Path, settings: WorkerSettings) -> float:
     """Returns the bytes that all workers send for a batch's features, requests included."""
     pairs, total = _batches(step := new_step(graph, settings), 20), 0
-    loader, group = step.loader, step.loader.store.books[NODE_TYPE].group
+    loader, group = step.loader, cast(PartitionedStore, step.loader.store).feature_exchange.group
     for batch, _ in pairs:
         sampled = loader.sample(loader.take_seeds(batch))
         total -= group.bytes_sent

@@ -1,7 +1,6 @@
 """Workers for the scaling benchmarks: lasting processes in one gloo group, as Ray's are once they have started."""
 
 import contextlib
-import ctypes
 import gc
 import multiprocessing
 import os
@@ -14,10 +13,10 @@ from typing import Any
 from unittest import mock
 
 import psutil
-import pyarrow as pa
 import torch
 
 from jobs.cluster.launcher import Launcher
+from partitioning.io.machine import return_freed_memory
 
 Setup = Callable[[], object]
 
@@ -70,8 +69,7 @@ def _join(rank: int, count: int, folder: str, setup: Setup) -> None:
 def _with_peak(function: Callable[[], Any]) -> tuple[Any, int]:
     """Gives back the memory that earlier jobs have freed, so that the process is idle, and then runs the job."""
     gc.collect()
-    pa.default_memory_pool().release_unused()
-    ctypes.CDLL(None).malloc_trim(0)
+    return_freed_memory()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     idle = resident_bytes()
     return function(), resident_bytes("VmHWM") - idle

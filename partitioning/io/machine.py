@@ -1,6 +1,7 @@
 """The memory and the cores that this machine, or this container, allows a process."""
 
 import contextlib
+import ctypes
 import os
 import platform
 import re
@@ -17,6 +18,15 @@ def machine_memory() -> int:
     limits.append(str(resource.getrlimit(resource.RLIMIT_AS)[0]))
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([installed, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def return_freed_memory() -> None:
+    """Hands back to the system what Arrow's allocator and glibc's have kept for reuse."""
+    import pyarrow as pa
+
+    pa.default_memory_pool().release_unused()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def cores() -> int:

@@ -87,9 +87,8 @@ class Plan:
         return self.graph.graph_bytes / self._holders + self.row_cache + own + batch + _WORKING_BYTES
 
     def _tables(self, nodes: float) -> float:
-        """Three tables as wide as a layer, and the edges of the grid row, for so many destination nodes."""
-        edges = self.graph.edge_bytes * self.columns * (self.columns > 1) * nodes / self.graph.nodes
-        return (3 * 4 * self.dim * nodes + edges) / self.workers
+        """Three tables as wide as a layer, for so many destination nodes."""
+        return 3 * 4 * self.dim * nodes / self.workers
 
     def _inference_memory(self, nodes: float) -> float:
         tables = min(self._tables(nodes), FRACTION_FOR_LAYERS * self.memory)
@@ -114,9 +113,10 @@ class Plan:
 
     @property
     def disk(self) -> float:
-        """Its cache after `train` and `embed`, and the tables that spill there."""
+        """Its cache after `train` and `embed`, the edges of its grid row, and the tables that spill."""
         graph, own_edges = self.graph, self.store == "replicated" and self.workers > 1
         of_embed = (4 * graph.in_feats * graph.nodes + own_edges * graph.edge_bytes) / self.workers
+        of_embed += graph.edge_bytes * self.columns * (self.columns > 1) / self.workers
         return graph.graph_bytes / self._holders + of_embed + self.spills * self._tables(graph.nodes)
 
     @property

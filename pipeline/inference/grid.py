@@ -22,7 +22,7 @@ from pipeline.sizing import Workload
 from pipeline.stores import Adjacency, PartitionBook, release
 
 _PIECE_BYTES = 1 << 30
-_COPIED_BYTES = 1 << 24  # at once, where the size of a piece makes no other work
+_COPIED_BYTES = 1 << 22  # at once, where the size of a piece makes no other work
 _EDGES_PER_STRIPE = 1 << 25
 
 
@@ -45,7 +45,7 @@ class Grid:
             self._named = torch.cat([_remote(sources, book).unique() for sources in edges.source_chunks()]).unique()
         # On a CPU the nodes are taken in stripes, so that only some of their edges are in this process at once.
         per_stripe = max(_EDGES_PER_STRIPE, scratch.memory // 32)
-        stripes = -(-len(edges.indices) // per_stripe) if scratch.device.type == "cpu" else 1
+        stripes = max(-(-len(edges.indices) // per_stripe), self.columns) if scratch.device.type == "cpu" else 1
         self._stripes = [edges.num_nodes * stripe // max(stripes, 1) for stripe in range(stripes + 1)]
 
     def aggregate(self, table: Tensor, edge_weights: Tensor | None, reduction: Reduction) -> Tensor:
@@ -58,10 +58,10 @@ class Grid:
         out = self._scratch.zeros(self._edges.num_nodes, len(range(width)[self._slice(self._group.rank, width)]))
         accumulate, cursor, reached = kernels.on(out.device).accumulate, indptr[:-1].clone(), 0
         for first, piece in self._pieces(table):
-            if first != reached:  # the pieces start at this worker's own nodes, and wrap around
-                advance(cursor.copy_(indptr[:-1]), indptr, indices, first)
             for start, stop in itertools.pairwise(self._stripes) if piece.shape[1] else ():
                 edges = EdgeCursor(cursor[start:stop], indptr[start : stop + 1], indices, weights)
+                if first != reached:  # the pieces start at this worker's own nodes, and wrap around
+                    advance(edges.cursor.copy_(edges.indptr[:-1]), edges.indptr, indices, first)
                 accumulate(out[start:stop], piece, first, edges, reduction)
                 release(indices[int(indptr[start]) : int(indptr[stop])])
             reached = first + len(piece)
@@ -102,11 +102,11 @@ class Grid:
         return rows.new_zeros(len(nodes), columns).index_copy_(0, wanted, received)
 
     def _join(self, values: Tensor) -> Tensor:
-        """Returns the vectors of this grid row's workers, one after another."""
+        """Returns the vectors of this grid row's workers, one after another, mapped from a file."""
         if self.columns == 1:
             return values
         counts = self._group.all_gather_int(len(values))[self._row.start : self._row.stop]
-        joined = self._scratch.zeros(sum(counts), dtype=values.dtype)
+        joined = self._scratch.mapped_zeros(sum(counts), dtype=values.dtype)
         self._all_to_all([values] * self.columns, joined.split(counts), values.element_size())
         return joined
 
@@ -126,8 +126,8 @@ class Grid:
             to, source = (group.rank + turn) % self.columns, (group.rank - turn) % self.columns
             rows, place = outgoing[to][start : start + step], places[source][start : start + step]
             place.copy_(group.swap(rows, self._row[to], self._row[source], place.shape) if turn else rows)
-            if rows.is_contiguous():
-                release(rows)
+            for done in filter(Tensor.is_contiguous, (rows, place)):
+                release(done)
 
 
 def _remote(sources: Tensor, book: PartitionBook) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from partitioning.formats.graph import ID_HASH
 from partitioning.io import track
+from partitioning.io.machine import return_freed_memory
 from pipeline.inference.full_block import FullBlock
 from pipeline.inference.layer_files import LayerFiles
 from pipeline.inference.neighbourhood import Hop, needed_hops
@@ -78,6 +79,7 @@ class LayerwiseInference:
         else:
             h = self._select(self.features(), self.hops[0].src_rows)
         for depth in track(range(done, len(layers)), "infer layers", len(layers), done):
+            return_freed_memory()
             rows, block = self._run_layer(depth, h), self._blocks[depth]
             if depth < len(layers) - 1:
                 h = block.materialize(rows, block.num_nodes, layers.dim, h.shape[1])

@@ -1,6 +1,7 @@
 """Scratch space for layer-wise inference: on the device or in memory while its tables fit, and in files after that."""
 
 import math
+import mmap
 import os
 import tempfile
 import weakref
@@ -14,6 +15,7 @@ from partitioning.io import log
 from partitioning.io.storage import disk_errors_named
 from pipeline.sizing import FRACTION_FOR_LAYERS
 from pipeline.stores import Worker
+from pipeline.stores.cache import releasable
 
 _LINE = 64  # bytes in a cache line
 
@@ -46,12 +48,20 @@ class Scratch:
         if not self._spilled:
             self._spilled = True
             log.info("The layers do not fit in memory, and spill to %s.", self._folder)
+        return self.mapped_zeros(*shape, dtype=dtype)
+
+    def mapped_zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        """Returns a table of zeros that on a CPU is in a file, so that `release` can free parts of it."""
+        size = dtype.itemsize * math.prod(shape)
+        if self.device.type != "cpu" or not size:
+            return torch.zeros(shape, dtype=dtype, device=self.device)
         self._folder.mkdir(parents=True, exist_ok=True)  # the cache may have been deleted
         # The file has no name, so no crash can leave it behind.
         with disk_errors_named(self._folder), tempfile.TemporaryFile(dir=self._folder) as file:
+            file.truncate(size)
             if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(file.fileno(), 0, size)  # a full disk fails here, and not as a signal later
-            return torch.from_numpy(np.memmap(file, np.uint8, "w+", shape=size)).view(dtype).view(shape)
+            return torch.from_numpy(releasable(mmap.mmap(file.fileno(), size))).view(dtype).view(shape)
 
     def _release(self, size: int) -> None:
         self._used -= size

@@ -37,12 +37,12 @@ class Exchange:
     """Sends rows to the workers that they are addressed to. Both public methods are collectives."""
 
     def __init__(self, group: ProcessGroup) -> None:
-        self._group = group
+        self.group = group
         self._room: dict[Hashable, Tensor] = {}  # by topic: [to or from, worker] bytes
 
     def send(self, table: Addressed) -> list[Tensor]:
         """Returns the columns of the rows that are addressed to this worker, by sender and then in the order given."""
-        return table.columns if self._group.size == 1 else self._deliver([table], None)[0][0]
+        return table.columns if self.group.size == 1 else self._deliver([table], None)[0][0]
 
     def request(
         self, questions: list[Addressed], serve: Callable[..., list[list[Tensor]]], topic: Hashable = None
@@ -52,7 +52,7 @@ class Exchange:
         Every worker calls `serve` with the columns that it has received of each table. That returns, for each table,
         any number of columns with a row for each row received. Requests of one `topic` should be of similar sizes.
         """
-        if self._group.size == 1:
+        if self.group.size == 1:
             return serve(*(table.columns for table in questions))
         received, routes = self._deliver(questions, topic)
         replies = serve(*received)
@@ -61,7 +61,7 @@ class Exchange:
         pieces, counts = _pack(columns, [route.received for route in back]), [route.sent for route in back]
         sizes = [sum(map(len, of_worker)) for of_worker in pieces]
         data = torch.cat([piece for of_worker in pieces for piece in of_worker])
-        data = self._group.all_to_all(data, sizes, list(map(sum, _sizes(columns, counts))))
+        data = self.group.all_to_all(data, sizes, list(map(sum, _sizes(columns, counts))))
         answers = iter(
             torch.empty_like(column).index_copy_(0, route.order.to(column.device), column)
             for column, route in zip(_unpack(data, columns, counts), back, strict=True)
@@ -71,10 +71,10 @@ class Exchange:
     def _deliver(self, tables: list[Addressed], topic: Hashable) -> tuple[list[list[Tensor]], list[_Route]]:
         """Sends the tables through host memory, and returns those received, with each column on its device again."""
         orders = [table.ranks.short().argsort(stable=True) for table in tables]
-        sent = torch.stack([table.ranks.bincount(minlength=self._group.size) for table in tables], 1).cpu()
+        sent = torch.stack([table.ranks.bincount(minlength=self.group.size) for table in tables], 1).cpu()
         numbers = [number for number, table in enumerate(tables) for _ in table.columns]
         columns = [column[order].cpu() for table, order in zip(tables, orders, strict=True) for column in table.columns]
-        pieces = _pack([sent, *columns], [[1] * self._group.size, *sent.T[numbers].tolist()])
+        pieces = _pack([sent, *columns], [[1] * self.group.size, *sent.T[numbers].tolist()])
         messages, counted = self._post(list(map(torch.cat, pieces)), topic), 8 * len(tables)
         received = torch.cat([message[:counted] for message in messages]).view(torch.int64).view_as(sent)
         data = torch.cat([message[counted:] for message in messages])
@@ -86,7 +86,7 @@ class Exchange:
 
     def _post(self, messages: list[Tensor], topic: Hashable) -> list[Tensor]:
         """Sends a message of bytes to each worker, and returns the one from each."""
-        group, lengths = self._group, torch.tensor(list(map(len, messages)))
+        group, lengths = self.group, torch.tensor(list(map(len, messages)))
         room = self._room.get(topic, torch.zeros(2, group.size, dtype=torch.int64))
         headers = torch.stack([lengths, (lengths > room[0]).any().long().expand_as(lengths)], 1)
         (room_to, room_from), (sizes_to, sizes_from) = room.tolist(), (room + _HEADER).tolist()

@@ -33,8 +33,8 @@ class ProcessGroup:
     # While a CUDA graph is recorded, this is handed each all-reduce on the device, which must stay outside it.
     defer: ClassVar[Callable[[Callable[[], object]], None] | None] = None
 
-    def __init__(self, purpose: Literal["compute", "loading", "alone"] = "compute") -> None:
-        """Loading has connections of its own, so that the next batch's collectives need not wait for this step's.
+    def __init__(self, purpose: Literal["compute", "graph", "features", "alone"] = "compute") -> None:
+        """Each purpose has connections of its own, so that later batches can be sampled and fetched during a step.
 
         A group that is "alone" has only this process, even within a job.
         """

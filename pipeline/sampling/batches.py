@@ -46,6 +46,7 @@ class Batches:
         size = min(self._batch_size, self._total - step * self._batch_size)
         return LocalBatch(seeds, size, random_key(*self._key, step))
 
-    def with_following(self, steps: range) -> Iterator[tuple[LocalBatch, LocalBatch | None]]:
-        """Yields the batch of each step, and that of the next if there is one, which a runner may load ahead."""
-        return ((self[step], self[step + 1] if step + 1 in steps else None) for step in steps)
+    def with_following(self, steps: range) -> Iterator[tuple[LocalBatch, list[LocalBatch]]]:
+        """Yields the batch of each step, and those of the next two, which a runner may load ahead."""
+        for number, step in enumerate(steps):
+            yield self[step], [self[later] for later in steps[number + 1 : number + 3]]

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from partitioning.io import InputError, SagepipeError, fingerprint, log
+from partitioning.io.machine import return_freed_memory
 from partitioning.io.storage import disk_errors_named
 from pipeline.settings import CacheSettings
 
@@ -39,8 +40,15 @@ def as_tensor(array: np.ndarray) -> Tensor:
         return torch.from_numpy(array)
 
 
+def releasable(mapping: mmap.mmap) -> np.ndarray:
+    """Returns the bytes of a mapped file as an array that `release` works on."""
+    array = np.frombuffer(mapping, np.uint8)
+    _mappings[array.ctypes.data] = mapping
+    return array
+
+
 def release(rows: Tensor) -> None:
-    """Drops the pages of some cached rows from this process, to keep its memory small. They can still be read again."""
+    """Drops the pages of some mapped rows from this process, to keep its memory small. They can still be read again."""
     for address, mapping in list(_mappings.items()):
         if rows.is_cpu and rows.nbytes and 0 <= (start := rows.data_ptr() - address) < len(mapping):
             mapping.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, rows.nbytes + start % mmap.PAGESIZE)
@@ -119,6 +127,7 @@ class Cache:
             shutil.rmtree(entry, ignore_errors=True)
             raise
         self._pin(entry)
+        return_freed_memory()  # of the decoded shards
         return _open(entry, check=False)
 
     def _pin(self, entry: Path) -> None:
@@ -186,9 +195,7 @@ def _map(path: Path, described: dict[str, Any]) -> np.ndarray:
         return np.empty(described["shape"], described["dtype"])
     with path.open("rb") as file:
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    array = np.frombuffer(mapping, described["dtype"]).reshape(described["shape"])
-    _mappings[array.ctypes.data] = mapping
-    return array
+    return releasable(mapping).view(described["dtype"]).reshape(described["shape"])
 
 
 def _checksum(array: np.ndarray) -> int:

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from pipeline import kernels
 from pipeline.runtime.device import to_device
+from pipeline.runtime.process_group import ProcessGroup
 from pipeline.stores.adjacency import Adjacency
 from pipeline.stores.book import PartitionBook
 
 _MOST_READS = 1 << 16  # nodes with more count as equal
+_FETCHED_VALUES = 1 << 22
 
 
 class Bags(NamedTuple):
@@ -49,21 +51,36 @@ class RowCache:
     table: FeatureTable
 
     @classmethod
-    def fill(cls, count: int, reads: Tensor, rows: Tensor, book: PartitionBook, device: torch.device) -> "RowCache":
-        """Caches the `count` nodes with the most `reads`. A collective; `reads` and `rows` are the worker's own."""
-        group, reads = book.group, reads.clamp(max=_MOST_READS)
-        at_least = group.all_reduce(reads.bincount(minlength=_MOST_READS + 2)).flip(0).cumsum(0).flip(0)
-        fewest = int((at_least >= count).sum()) - 1
-        chosen, tied = reads > fewest, (reads == fewest).nonzero().flatten()
-        chosen[tied[: max(count - int(at_least[fewest + 1]) - group.position(len(tied))[0], 0)]] = True
-        own = chosen.nonzero().flatten()
-        nodes, copies = group.all_gather(own + book.own_span.start), group.all_gather(rows[own.to(rows.device)])
-        return cls(nodes.to(device), FeatureTable(copies.to(device), device))
+    def fill(cls, count: int, reads: Tensor, own: FeatureTable, book: PartitionBook) -> "RowCache | None":
+        """Caches the `count` most-read nodes whose rows are not on the device yet, if there are any. A collective.
+
+        `reads` and the first rows of `own` are those of the worker's own nodes.
+        """
+        span, device, group = book.own_span, own.device, book.group
+        chosen = _most_read(reads, min(2 * count, book.num_nodes), group)
+        nodes, reads = group.all_gather(chosen + span.start), group.all_gather(reads[chosen])
+        wanted = (nodes < span.start) | (nodes >= span.stop) | (own.rows.device != device)
+        nodes = nodes[wanted][reads[wanted].argsort(descending=True, stable=True)[:count]].sort().values.to(device)
+        rows = own.rows.new_empty(len(nodes), own.rows.shape[1], device=device)
+        step = max(_FETCHED_VALUES // rows.shape[1], 1)
+        for start in range(0, count, step):
+            rows[start : start + step] = book.fetch(own.rows, nodes[start : start + step])
+        return cls(nodes, FeatureTable(rows, device)) if len(nodes) else None
 
     def find(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
         """Returns whether each node is cached, and its row in `table`, or any valid row if it is not."""
         rows = torch.searchsorted(self.nodes, nodes.contiguous()).clamp_(max=len(self.nodes) - 1)
         return self.nodes[rows] == nodes, rows
+
+
+def _most_read(reads: Tensor, count: int, group: ProcessGroup) -> Tensor:
+    """Returns this worker's rows among the `count` with the most `reads` on all workers, by way of a histogram."""
+    reads = reads.clamp(max=_MOST_READS)
+    at_least = group.all_reduce(reads.bincount(minlength=_MOST_READS + 2)).flip(0).cumsum(0).flip(0)
+    fewest = int((at_least >= count).sum()) - 1
+    chosen, tied = reads > fewest, (reads == fewest).nonzero().flatten()
+    chosen[tied[: max(count - int(at_least[fewest + 1]) - group.position(len(tied))[0], 0)]] = True
+    return chosen.nonzero().flatten()
 
 
 def out_degrees(own: Adjacency, book: PartitionBook, directed: bool) -> Tensor:

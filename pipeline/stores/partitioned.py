@@ -6,6 +6,7 @@ Shapes: N destination nodes, K the fanout, P pairs of a destination node and ano
 sources.
 """
 
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -13,7 +14,8 @@ from torch import Tensor
 
 from partitioning.formats.graph import EdgeType, NodeType
 from pipeline.runtime.block import Block
-from pipeline.runtime.exchange import Addressed
+from pipeline.runtime.exchange import Addressed, Exchange
+from pipeline.runtime.process_group import ProcessGroup
 from pipeline.stores.book import PartitionBook
 from pipeline.stores.features import Bags, FeatureTable
 from pipeline.stores.store import Seeds, Store
@@ -21,11 +23,13 @@ from pipeline.stores.store import Seeds, Store
 Reply = Literal["auto", "rows", "sums"]
 
 
+@dataclass
 class PartitionedStore(Store):
     """Each worker holds only the nodes that it owns, and asks the other owners about the rest, as in DistDGL."""
 
     partitioned = True
     reply: Reply = "auto"  # how the owners send their part of a bag; auto takes the smaller for each pair
+    feature_exchange: Exchange = field(default_factory=lambda: Exchange(ProcessGroup("features")))
 
     def assign(self, seeds: Seeds, places: Tensor, batch_sizes: Tensor) -> Tensor:
         """Leaves each seed with its owner. With a good partition, most of its neighbours are local too."""
@@ -71,7 +75,7 @@ class PartitionedStore(Store):
             Addressed(pairs % book.group.size, [sizes[as_sum].int()]),
             Addressed(owners[summed], [index[summed].int(), coefficients[summed]]),
         ]
-        (rows,), (partial_sums,), _ = book.exchange.request(questions, serve, "features")
+        (rows,), (partial_sums,), _ = self.feature_exchange.request(questions, serve, node_type)
         features = rows.index_select(0, positions[: len(nodes)]).float()
         if not bags:
             return features, None

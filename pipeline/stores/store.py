@@ -152,7 +152,10 @@ def _row_caches(worker: Worker, held: Adjacency, table: FeatureTable) -> dict[No
     count = cached_rows(node_set.num_nodes, row_bytes, memory, worker.settings.row_cache_gb)
     if not (count := min(worker.group.all_gather_int(count))):
         return {}
-    log.info(f"Each worker caches the {count:,} most-read rows of features ({count * row_bytes / 1e6:,.1f} MB).")
+    log.info(
+        f"Each worker caches up to {count:,} of the most-read rows of features ({count * row_bytes / 1e6:,.1f} MB)."
+    )
     span = (book := worker.books[node_set.type]).own_span
     reads = out_degrees(held.slice(span), book, worker.graph.manifest.tables.directed)
-    return {node_set.type: RowCache.fill(count, reads, rows[span.start - held.first :], book, device)}
+    cache = RowCache.fill(count, reads, FeatureTable(rows[span.start - held.first :], device), book)
+    return {node_set.type: cache} if cache else {}

@@ -50,11 +50,11 @@ class Worker:
     def __init__(self, graph: Graph, settings: WorkerSettings, in_feats: int | None = None) -> None:
         """A collective. The width of the model's input decides whether --store auto replicates."""
         self.graph, self.settings, self.group, host = graph, settings, ProcessGroup(), socket.gethostname()
-        self.device, self.cache, loading = choose_device(settings.device), Cache(settings), ProcessGroup("loading")
+        self.device, self.cache, of_books = choose_device(settings.device), Cache(settings), ProcessGroup("graph")
         machine = machine_memory() if settings.memory_gb is None else int(settings.memory_gb * 1e9)
         self.memory = machine // self.group.all_gather_object(host).count(host)  # its part of the machine's, in bytes
         self.books = {
-            name: PartitionBook([nodes.span(self.own_shards(nodes, r)) for r in range(self.group.size)], loading)
+            name: PartitionBook([nodes.span(self.own_shards(nodes, r)) for r in range(self.group.size)], of_books)
             for name, nodes in graph.node_sets.items()
         }
         self.store_name = self._choose_store(Workload.of(graph, in_feats), min(self.group.all_gather_int(machine)))

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import gc
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
@@ -21,13 +21,13 @@ from partitioning.io import SagepipeError, log
 from pipeline.nn.model import GraphSAGE
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sampling.batches import LocalBatch
-from pipeline.sampling.loader import MiniBatch, NeighborLoader
+from pipeline.sampling.loader import MiniBatch, NeighborLoader, SampledBatch
 from pipeline.stores import Store
 from pipeline.stores.replicated import ReplicatedStore
 
 T = TypeVar("T")
-Runner = Callable[[LocalBatch, LocalBatch | None], T]
-"""Computes on a batch. The second argument is the batch of the next call, if there will be one."""
+Runner = Callable[[LocalBatch, Sequence[LocalBatch]], T]
+"""Computes on a batch. The second argument has the batches of the next two calls, or of as many as there will be."""
 _MOST_UNROLLED_BYTES = 1 << 30
 _WARM_UPS = 3
 
@@ -73,18 +73,25 @@ def make_runner(
 
 
 class ThreadRunner(Generic[T]):
-    """Loads the next batch on a thread while this one computes, so that no core waits for the network."""
+    """While a batch computes, threads fetch the next one's features and sample the one after, to hide the network."""
 
     def __init__(self, loader: NeighborLoader, compute: Callable[[MiniBatch], T]) -> None:
-        self._loader, self._compute, self._thread = loader, compute, ThreadPoolExecutor(1)
+        self._loader, self._compute, self._threads = loader, compute, ThreadPoolExecutor(2)
         self._loaded: MiniBatch | None = None
+        self._sampled: SampledBatch | None = None
 
-    def __call__(self, batch: LocalBatch, following: LocalBatch | None) -> T:
-        loaded = self._loaded or self._loader.load(batch)
-        loading = self._thread.submit(self._loader.load, following) if following else None
+    def __call__(self, batch: LocalBatch, following: Sequence[LocalBatch]) -> T:
+        loaded, fetching, sampling = self._loaded or self._loader.load(batch), None, None
+        if following:
+            fetching = self._threads.submit(self._loader.fetch_features, self._sampled or self._sample(following[0]))
+        if following[1:]:
+            sampling = self._threads.submit(self._sample, following[1])
         result = self._compute(loaded)
-        self._loaded = loading.result() if loading else None
+        self._loaded, self._sampled = fetching.result() if fetching else None, sampling.result() if sampling else None
         return result
+
+    def _sample(self, batch: LocalBatch) -> SampledBatch:
+        return self._loader.sample(self._loader.take_seeds(batch))
 
 
 def _side_stream() -> torch.cuda.Stream:
@@ -101,7 +108,7 @@ class SideStreamRunner(Generic[T]):
         self._side, self._computed = _side_stream(), torch.cuda.Event()
         self._computing: MiniBatch | None = None
 
-    def __call__(self, local: LocalBatch, _following: LocalBatch | None) -> T:
+    def __call__(self, local: LocalBatch, _following: Sequence[LocalBatch]) -> T:
         with torch.cuda.stream(self._side):
             batch = self._loader.load(local)
         torch.cuda.current_stream().wait_stream(self._side)
@@ -129,7 +136,7 @@ class CudaGraphRunner(Generic[T]):
         self._buffers: list[Tensor] = []
         self._recording: CudaGraphRecording[T] | None = None
 
-    def __call__(self, local: LocalBatch, _following: LocalBatch | None) -> T:
+    def __call__(self, local: LocalBatch, _following: Sequence[LocalBatch]) -> T:
         with torch.cuda.stream(self._side):
             inputs = _run_stages(self._ahead, self._take_seeds(local))  # padding copies, so no buffer is the caller's
             if self._recording is None:

@@ -1,6 +1,7 @@
 """One training step, from seeds to loss to new weights."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -33,8 +34,8 @@ class TrainStep:
         captured_size = optimizer.schedule.batch_size if capture else None
         self._run = make_runner(self.loader, compute, optimizer.group, captured_size, state)
 
-    def __call__(self, batch: LocalBatch, following: LocalBatch | None = None) -> None:
-        """If `following` is given, the next call must be for that batch."""
+    def __call__(self, batch: LocalBatch, following: Sequence[LocalBatch] = ()) -> None:
+        """The next calls must be for the batches `following`, which may be loaded ahead."""
         if self.optimizer.model.layers.stack[0].uses_torch_rng:
             torch.manual_seed(random_key(batch.key, self.optimizer.group.rank))
         self._run(batch, following)

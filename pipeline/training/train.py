@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import pyarrow as pa
 import torch
 
 from partitioning.formats.checkpoint import LoopPosition
@@ -11,7 +10,7 @@ from partitioning.formats.graph import WEIGHT
 from partitioning.formats.inventory import WEIGHTS
 from partitioning.formats.manifest import ModelManifest, Scores
 from partitioning.io import Digest, InputError, Stopwatch, fingerprint, log
-from partitioning.io.machine import machine_memory
+from partitioning.io.machine import machine_memory, return_freed_memory
 from pipeline.analysis.nights.feature_shift import feature_profile
 from pipeline.analysis.projection import PROJECTED_NODES, Projection, project
 from pipeline.inference.embed import Spread
@@ -135,7 +134,7 @@ class TrainingRun:
         bfloat16 = settings.precision == "auto" and has_bfloat16(worker.device) and not settings.layer
         optimizer = DataParallelOptimizer(model, schedule, settings.weight_decay, group, bfloat16)
         loop = TrainingLoop(TrainStep(optimizer, task, store, capture), self.spec, validate, self.checkpoints, position)
-        pa.default_memory_pool().release_unused()  # the tables have been read
+        return_freed_memory()  # the tables have been read
         self.clock.lap("loading")
         gpus = [worker.device] if worker.device.type == "cuda" else []
         with torch.random.fork_rng(gpus), taking_route(position.products):  # a step may seed torch

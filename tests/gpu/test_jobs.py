@@ -145,6 +145,15 @@ def test_hiding_nodes_puts_the_features_on_the_device_once(graph, tmp_path, monk
     assert sum(tables) == 1
 
 
+def test_the_row_cache_of_features_on_the_host_is_on_the_device(graph, tmp_path, monkeypatch):
+    fill, caches = RowCache.fill, []
+    monkeypatch.setattr(RowCache, "fill", lambda *given: caches.append(fill(*given)) or caches[-1])
+    settings = {"device": "cuda", "placement": "host", "precision": "float32", "sampler": "keyed"}
+    cached, plain = (train(graph, tmp_path / f"{gb}", row_cache_gb=gb, **settings) for gb in (None, 0))
+    assert [(len(cache.nodes), cache.table.rows.is_cuda) for cache in caches] == [(30, True)]
+    assert cached["losses"] == pytest.approx(plain["losses"], abs=1e-4)
+
+
 def test_what_does_not_fit_stays_on_the_host(graph, tmp_path, monkeypatch, said):
     monkeypatch.setattr(worker_module, "free_memory", lambda device: 1000)
     assert_as_on_the_cpu(graph, tmp_path, 1, [("auto", "replicated")])

@@ -116,7 +116,7 @@ def adjacency_of(lists):
 def store_of(sampler, lists, table, device=None):
     """A store of neighbour `lists` and a `table` of features, without files."""
     adjacency, device = adjacency_of(lists), device or table.device
-    group = ProcessGroup("loading")
+    group = ProcessGroup("graph")
     features, books = (
         {NODE_TYPE: FeatureTable(table, device)},
         {NODE_TYPE: PartitionBook([range(len(lists))] * group.size, group)},

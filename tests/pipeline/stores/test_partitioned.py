@@ -73,7 +73,7 @@ def open_partitioned(graph, row_cache_gb=0):
 def features_sent(graph, fanout, reply, row_cache_gb=0):
     """The bytes that all workers send for one block's features, which must be those of the files."""
     worker, store = open_partitioned(graph, row_cache_gb)
-    store.reply, nodes, group = reply, torch.arange(worker.group.rank, 3000, 50), store.books[NODE_TYPE].group
+    store.reply, nodes, group = reply, torch.arange(worker.group.rank, 3000, 50), store.feature_exchange.group
     block = store.sample(EDGE_TYPE, nodes, fanout, torch.tensor(0))
     before = group.bytes_sent
     rows, means = store.gather(NODE_TYPE, nodes, block)
@@ -95,24 +95,26 @@ def test_the_smaller_of_rows_and_sums_is_sent(tmp_path, fanout, smaller):
 def test_cached_rows_are_not_sent(tmp_path):
     graph = Sample(nodes=3000, edges=40_000, features=201).partition(tmp_path)
     with on_worker_group(2) as group:
-        none, half, whole = (group.run(partial(features_sent, graph, 5, "rows", gb))[0] for gb in (0, 6e-4, 1))
+        none, half, whole = (group.run(partial(features_sent, graph, 5, "rows", gb))[0] for gb in (0, 3e-4, 1))
     assert whole < 100 < half < none / 2
 
 
-def cached_nodes(graph, rows):
-    return open_partitioned(graph, (rows + 0.5) * 18 / 1e9)[1].row_caches[NODE_TYPE].nodes.numpy()
+def cached_and_own_nodes(graph, rows):
+    store = open_partitioned(graph, (rows + 0.5) * 18 / 1e9)[1]
+    return store.row_caches[NODE_TYPE].nodes.numpy(), store.books[NODE_TYPE].own_span
 
 
 @pytest.mark.parametrize("directed", [False, True])
-def test_the_cache_has_the_nodes_that_most_others_aggregate_from(tmp_path, directed):
+def test_the_cache_has_the_remote_nodes_that_most_others_aggregate_from(tmp_path, directed):
     sample = Sample()
     sample.directed = directed
     graph = sample.partition(tmp_path)
     with on_worker_group(3) as group:
-        first, *others = group.run(partial(cached_nodes, graph, 40))
+        found = group.run(partial(cached_and_own_nodes, graph, 40))
     reads = sample.dgl_graph().out_degrees().numpy()[Graph.open(Folder(graph)).nodes.read_column("id").to_numpy()]
-    assert sorted(reads[first]) == sorted(reads)[-40:]
-    np.testing.assert_array_equal(others, [first, first])
+    for cached, own in found:
+        assert not set(cached) & set(own)
+        assert sorted(reads[cached]) == sorted(np.delete(reads, own))[-40:]
 
 
 def collectives_of_steps(graph):
@@ -140,6 +142,6 @@ def collectives_of_steps(graph):
 def test_a_step_makes_five_collectives_and_waits_only_for_the_gradients(tmp_path):
     graph = Sample(nodes=3000, edges=40_000).partition(tmp_path)
     with on_worker_group(2) as group:
-        _, *steps, _ = group.run(partial(collectives_of_steps, graph))[0]
+        _, *steps, _, _ = group.run(partial(collectives_of_steps, graph))[0]
     assert statistics.median(steps[:11]) == (5, 1)
     assert max(steps) <= (6, 1)
