@@ -17,6 +17,7 @@ from pipeline.runtime.device import to_host_later
 from pipeline.settings import AGGREGATORS
 from pipeline.stores import store as store_module
 from pipeline.stores import worker as worker_module
+from pipeline.stores.features import RowCache
 from tests.graphs import cli, read_embeddings, shared
 from tests.jobs.on_workers import count_gpus
 from tests.pipeline.helpers import Sample, embed, manifest, train, train_until_its_first_checkpoint, weights
