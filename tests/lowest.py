@@ -17,9 +17,9 @@ from tests.graphs import ROOT
 PYTHON = "3.11.2"  # Debian 12's
 TESTS = [
     "tests/test_released.py",
-    "tests/partitioning/test_text.py",
-    "tests/partitioning/test_datasets.py",
-    "tests/jobs/test_damage.py",
+    "tests/partitioning/tables/test_text.py",
+    "tests/partitioning/datasets/test_convert.py",
+    "tests/jobs/output/test_damage.py",
 ]
 
 

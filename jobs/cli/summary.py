@@ -54,13 +54,17 @@ def _plan(plan: Result) -> str:
     if plan["fewest_workers"]:
         fewest = f"{plan['fewest_workers']}; for `embed` to keep its layers off the disk, "
         fewest += str(plan["fewest_workers_without_spilling"] or "more than can run")
+    elif plan["graph"]["shards"]:
+        fewest += f". Workers own whole shards, and this graph has {plan['graph']['shards']}: see --parts"
+    short = "" if plan["fits"] else f". That does NOT fit: a machine has too little {' and '.join(plan['short_of'])}."
+    store = plan["store"] if plan["store"] == plan["auto_store"] else f"{plan['store']} (give --store {plan['store']})"
     lines = {
         "graph": "{nodes:,} nodes, {edges:,} edges, {features:,} features".format(**plan["graph"]),
         "a machine": "{memory_gb:,.1f} GB of memory, {disk_gb:,.0f} GB of disk, GPUs: {gpus}".format(**plan["machine"]),
         "fewest workers": fewest,
-        "workers": "{workers}, machines: {machines}".format(**plan) + ("" if plan["fits"] else ". That does NOT fit."),
-        "store": plan["store"] + f", with the {' and '.join(plan['on_gpu'])} on the GPU" * bool(plan["on_gpu"]),
-        "each worker": "",
+        "workers": "{workers}, machines: {machines}".format(**plan) + short,
+        "store": store + f", with the {' and '.join(plan['on_gpu'])} on the GPU" * bool(plan["on_gpu"]),
+        "each worker": "by arithmetic, for the mean aggregator",
         "  memory": "train {train_memory}, embed {embed_memory}".format(**each),
         "  disk": each["disk"] + ", with layers that spill" * plan["spills"],
         "  receives": "{step_traffic} a step, {embed_traffic} in embed".format(**each),

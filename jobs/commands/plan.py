@@ -1,12 +1,14 @@
 """`sagepipe plan`: what each worker would need for a graph, and how many workers that takes."""
 
 import shutil
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from jobs.common import JobSettings, LaunchSettings, Result, job
 from jobs.common.settings import MAX_WORKERS
 from partitioning.io import Folder, InputError, Location, setting
 from partitioning.io.machine import machine_memory
+from partitioning.io.settings import flag
 from pipeline.settings import BatchSettings, StoreSettings
 
 if TYPE_CHECKING:
@@ -51,18 +53,20 @@ def plan(request: PlanRequest) -> Result:
     """
     from pipeline.analysis.plan import IDLE_BYTES, Plan
 
-    wanted, (workload, scored) = LaunchSettings(workers=request.workers).worker_range(), _workload(request)
+    wanted, (workload, scored, shards) = LaunchSettings(workers=request.workers).worker_range(), _workload(request)
     machine = _machine(request)
 
     def on(workers: int) -> Plan:
         each = request.batch_size_per_worker
         model = request.dim, request.layer_fanouts, each * workers if each else request.batch_size
-        return Plan(workload, scored, *model, machine, workers, request.store, request.row_cache_gb)
+        given = Plan(workload, scored, *model, machine, workers, request.store, request.row_cache_gb, shards)
+        spread = replace(given, wanted_store="partitioned")  # auto goes by memory, but the disk may be short
+        return spread if request.store == "auto" and not given.fits and spread.fits else given
 
     fewest = next((count for count in range(1, MAX_WORKERS + 1) if on(count).fits), None)
     more = range(fewest, MAX_WORKERS + 1) if fewest else ()
     unspilled = next((count for count in more if not on(count).spills and on(count).fits), None)
-    chosen = on(wanted[0] if wanted else unspilled or fewest or 1)
+    chosen = on(wanted[0] if wanted else unspilled or fewest or shards or MAX_WORKERS)
     each_worker = {
         "idle_memory_gb": IDLE_BYTES,
         "train_memory_gb": IDLE_BYTES + chosen.train_memory,
@@ -73,15 +77,17 @@ def plan(request: PlanRequest) -> Result:
     }
     return {
         "path": request.graph and Folder(request.graph).url,
-        "graph": {"nodes": workload.nodes, "edges": workload.edges, "features": workload.in_feats},
+        "graph": {"nodes": workload.nodes, "edges": workload.edges, "features": workload.in_feats, "shards": shards},
         "machine": {"memory_gb": machine.memory / 1e9, "disk_gb": machine.disk / 1e9, "gpus": machine.gpus},
         "fewest_workers": fewest,
         "fewest_workers_without_spilling": unspilled,
         "workers": chosen.workers,
         "machines": -(-chosen.workers // machine.workers),
         "fits": chosen.fits,
+        "short_of": chosen.short_of,
         "spills": chosen.spills,
         "store": chosen.store,
+        "auto_store": replace(chosen, wanted_store="auto").store,
         "on_gpu": chosen.on_gpu,
         "grid": [chosen.workers // chosen.columns, chosen.columns],
         "each_worker": {name: size / 1e9 for name, size in each_worker.items()},
@@ -99,19 +105,31 @@ def _machine(request: PlanRequest) -> "Machine":
     )
 
 
-def _workload(request: PlanRequest) -> tuple["Workload", int]:
-    """Returns the graph's counts, and the number of its validation and test nodes."""
+def _workload(request: PlanRequest) -> tuple["Workload", int, int | None]:
+    """Returns the graph's counts, the number of its validation and test nodes, and that of any shards."""
     from partitioning.formats.graph import Graph
     from partitioning.formats.manifest import Encoding
     from pipeline.sizing import Workload, estimate_input_width
 
     nodes, edges, features, scored = request.num_nodes, request.num_edges, request.num_features, request.num_scored
-    if request.graph is not None and {nodes, edges, features, scored} == {None}:
+    if request.graph is not None:
+        if counts := [
+            flag(name) for name in vars(request) if name.startswith("num_") and vars(request)[name] is not None
+        ]:
+            raise InputError(f"--graph brings its own counts. Leave out {' and '.join(counts)}, or --graph.")
         graph = Graph.open(Folder(request.graph))
         split = graph.manifest.split
-        return Workload.of(graph, estimate_input_width(graph.nodes, False)), split["val"] + split["test"]
-    if request.graph is not None or nodes is None or edges is None or features is None:
+        return (
+            Workload.of(graph, estimate_input_width(graph.nodes, False)),
+            split["val"] + split["test"],
+            len(graph.nodes.shards),
+        )
+    if nodes is None or edges is None or features is None:
         raise InputError("Give either --graph, or all of --num-nodes, --num-edges and --num-features.")
     if scored is not None and scored > nodes:
         raise InputError(f"--num-scored is {scored:,}, which is more than the {nodes:,} of --num-nodes.")
-    return Workload(nodes, edges, features or Encoding(degrees=True).width(0)), nodes // 5 if scored is None else scored
+    return (
+        Workload(nodes, edges, features or Encoding(degrees=True).width(0)),
+        nodes // 5 if scored is None else scored,
+        None,
+    )

@@ -27,7 +27,7 @@ class Machine:
 
 @dataclass(frozen=True)
 class Plan:
-    """A job with the mean aggregator on so many workers. Every figure is the bytes of one worker."""
+    """A job with the mean aggregator on so many workers. Every figure is the bytes of the fullest worker."""
 
     graph: Workload
     scored_nodes: int  # the validation and test nodes
@@ -38,6 +38,7 @@ class Plan:
     workers: int
     wanted_store: str = "auto"
     row_cache_gb: float | None = None
+    shards: int | None = None  # of a graph that has been partitioned
 
     @property
     def store(self) -> str:
@@ -57,14 +58,19 @@ class Plan:
         return [min(self.graph.in_feats, self.dim)] + [self.dim] * (len(self.fanouts) - 1)
 
     @property
-    def _holders(self) -> int:
+    def _owners(self) -> float:
+        """What the graph is divided by, to give the fullest worker's part. Workers own whole shards."""
+        return self.shards / math.ceil(self.shards / self.workers) if self.shards else self.workers
+
+    @property
+    def _holders(self) -> float:
         """The workers among which one copy of the graph is divided in training, or which map the same one."""
-        return self.workers if self.store == "partitioned" else min(self.machine.workers, self.workers)
+        return self._owners if self.store == "partitioned" else min(self.machine.workers, self.workers)
 
     @property
     def on_gpu(self) -> list[str]:
         """What --placement auto puts on a GPU in training."""
-        free, parts, placed = self.machine.gpu_memory, self.workers if self.store == "partitioned" else 1, []
+        free, parts, placed = self.machine.gpu_memory, self._owners if self.store == "partitioned" else 1, []
         sizes = {"edges": self.graph.edge_bytes, "features": self.graph.graph_bytes - self.graph.edge_bytes}
         for name, size in sizes.items():
             if not self.machine.gpus or size / parts > FRACTION_FOR_GRAPH * free:
@@ -83,16 +89,16 @@ class Plan:
     def step_memory(self) -> float:
         """Host memory above an idle worker's, while the epochs run."""
         batch = 4 * _COPIES_OF_A_BATCH * self._batch_nodes()[0] * (self.graph.in_feats + self.dim)
-        own = _BYTES_PER_OWN_NODE * self.graph.nodes / self.workers
+        own = _BYTES_PER_OWN_NODE * self.graph.nodes / self._owners
         return self.graph.graph_bytes / self._holders + self.row_cache + own + batch + _WORKING_BYTES
 
     def _tables(self, nodes: float) -> float:
         """Three tables as wide as a layer, for so many destination nodes."""
-        return 3 * 4 * self.dim * nodes / self.workers
+        return 3 * 4 * self.dim * nodes / self._owners
 
     def _inference_memory(self, nodes: float) -> float:
         tables = min(self._tables(nodes), FRACTION_FOR_LAYERS * self.memory)
-        return tables + (self.graph.edge_bytes + _BYTES_PER_OWN_NODE * self.graph.nodes) / self.workers + _WORKING_BYTES
+        return tables + (self.graph.edge_bytes + _BYTES_PER_OWN_NODE * self.graph.nodes) / self._owners + _WORKING_BYTES
 
     @property
     def embed_memory(self) -> float:
@@ -115,15 +121,22 @@ class Plan:
     def disk(self) -> float:
         """Its cache after `train` and `embed`, the edges of its grid row, and the tables that spill."""
         graph, own_edges = self.graph, self.store == "replicated" and self.workers > 1
-        of_embed = (4 * graph.in_feats * graph.nodes + own_edges * graph.edge_bytes) / self.workers
-        of_embed += graph.edge_bytes * self.columns * (self.columns > 1) / self.workers
+        of_embed = (4 * graph.in_feats * graph.nodes + own_edges * graph.edge_bytes) / self._owners
+        of_embed += graph.edge_bytes * self.columns * (self.columns > 1) / self._owners
         return graph.graph_bytes / self._holders + of_embed + self.spills * self._tables(graph.nodes)
 
     @property
+    def short_of(self) -> list[str]:
+        """Names "memory" if training's graph does not fit there, and "disk" if the cache does not. Tables may spill."""
+        lacks = {
+            "memory": IDLE_BYTES + max(self.step_memory, self.embed_memory) > self.memory,
+            "disk": self.disk * min(self.machine.workers, self.workers) > self.machine.disk,
+        }
+        return [name for name, lacking in lacks.items() if lacking]
+
+    @property
     def fits(self) -> bool:
-        """Whether training's graph fits in memory, and the cache on disk. Tables may spill."""
-        in_memory = IDLE_BYTES + max(self.step_memory, self.embed_memory) <= self.memory
-        return in_memory and self.disk * min(self.machine.workers, self.workers) <= self.machine.disk
+        return not self.short_of
 
     @property
     def embed_traffic(self) -> float:

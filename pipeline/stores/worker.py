@@ -59,6 +59,8 @@ class Worker:
         }
         self.store_name = self._choose_store(Workload.of(graph, in_feats), min(self.group.all_gather_int(machine)))
         self.partitioned: bool = resolve(STORES, self.store_name).partitioned
+        if self.partitioned and (shards := len(graph.nodes.shards)) < self.group.size:
+            log.warning("Only %d of the workers get a shard. Partition with more --parts to use them all.", shards)
 
     def own_shards(self, node_set: NodeSet, rank: int | None = None) -> range:
         """Returns the shards that this worker, or that of `rank`, owns.

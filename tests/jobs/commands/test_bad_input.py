@@ -68,7 +68,7 @@ def test_unknown_ids_up_to_the_limit_only_warn(command, tables):
     assert "Warning: 30 of 3,000 edge rows" in result.stderr
 
 
-@pytest.mark.parametrize("stage", ["_write_nodes", "_number_edges", "_write_edges"])
+@pytest.mark.parametrize("stage", ["_write_nodes", "_prepare_edges", "_write_edges"])
 def test_a_file_rewritten_mid_job(command, tables, monkeypatch, stage):
     original = getattr(partition, stage)
 

@@ -38,12 +38,33 @@ def test_each_worker_receives_less_of_embed_as_workers_are_added():
     assert sizes[-1] < sizes[0] / 5
 
 
+def test_a_small_disk_calls_for_the_partitioned_store_however_much_memory_there_is():
+    plans = [sagepipe.plan(**PAPERS | {"disk_gb": 40}, memory_gb=gb) for gb in (32, 64)]
+    assert [(each["store"], each["auto_store"]) for each in plans[1:]] == [("partitioned", "replicated")]
+    assert plans[1]["fewest_workers"] <= plans[0]["fewest_workers"]
+
+
+def test_workers_beyond_the_shards_take_no_load_and_a_job_says_so(tmp_path, said):
+    graph = Sample().partition(tmp_path, parts=1)
+    one, two = (sagepipe.plan(graph=graph, workers=n, store="partitioned")["each_worker"]["disk_gb"] for n in (1, 2))
+    assert one == two
+    with on_worker_group(2):
+        train(graph, tmp_path / "model", store="partitioned")
+    assert "Only 1 of the workers" in said.text
+    with pytest.raises(sagepipe.InputError, match="Leave out --num-scored"):
+        sagepipe.plan(graph=graph, num_scored=5)
+
+
 def test_a_machine_that_is_too_small_is_said_to_be():
     result = cli("plan", "--num-nodes", 1000, "--num-edges", 0, "--num-features", 0, "--memory-gb", 0.1)
-    assert (result.returncode, "fewest workers  none" in result.stdout, "NOT fit" in result.stdout) == (0, True, True)
+    assert (result.returncode, "fewest workers  none" in result.stdout, "too little memory" in result.stdout) == (
+        0,
+        True,
+        True,
+    )
 
 
-@pytest.mark.parametrize("given", [{}, {"num_nodes": 5}, {"graph": "g", "num_nodes": 5}])
+@pytest.mark.parametrize("given", [{}, {"num_nodes": 5}])
 def test_it_needs_a_graph_or_all_its_counts(given):
     with pytest.raises(sagepipe.InputError, match="either --graph, or all of"):
         sagepipe.plan(**given)
