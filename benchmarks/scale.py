@@ -85,7 +85,7 @@ def load(work: Path, tables: Path) -> str:
             sagepipe.train(out=work / "again", **on_graph, **_BRIEFLY)
             train_memory = max(workers.peaks)
             sagepipe.embed(model=work / "model", out=work / "many", **on_graph)
-            disk = sum(file.stat().st_size for file in (work / "cache").rglob("*")) / count
+            disk = sum(file.stat().st_size for file in (work / "cache").rglob("*")) / count + workers.scratch
             step = workers.run(steps.count_steps, graph, WorkerSettings(**settings))[0]
             measured.append([train_memory, max(workers.peaks), disk, step["bytes"] / count, workers.traffic / count])
         each = sagepipe.plan(graph=graph, workers=count, store="partitioned", row_cache_gb=0, memory_gb=1000)[

@@ -7,7 +7,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -32,16 +32,24 @@ class Workers(contextlib.ExitStack):
             for rank, setup in enumerate(setups or [int] * count)
         ]
         self.peaks: list[int] = []  # of the last job: each worker's resident bytes, above those before it
+        self.scratch = 0  # of the last job: the most bytes that a worker had in files without a name
         self.traffic = 0  # of the last job: the bytes that went over the loopback interface
         self.enter_context(mock.patch.object(Launcher, "run_on_workers", self._run_job))
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         """Returns every worker's result."""
-        return [future.result() for future in [pool.submit(function, *arguments) for pool in self._pools]]
+        return [future.result() for future in self._start(function, *arguments)]
+
+    def _start(self, function: Callable[..., Any], *arguments: Any) -> list[Future[Any]]:
+        return [pool.submit(function, *arguments) for pool in self._pools]
 
     def _run_job(self, function: Callable[[], Any], *_: Any) -> Any:
+        processes, self.scratch = self.run(os.getpid), 0
         with counting_loopback() as sent:
-            results, peaks = zip(*self.run(_with_peak, function), strict=True)
+            futures = self._start(_with_peak, function)
+            while wait(futures, 0.5).not_done:
+                self.scratch = max(self.scratch, *map(_nameless_file_bytes, processes))
+        results, peaks = zip(*(future.result() for future in futures), strict=True)
         self.peaks, self.traffic = list(peaks), sent()
         return results[0]
 
@@ -57,6 +65,15 @@ def counting_loopback() -> Iterator[Callable[[], int]]:
 def resident_bytes(which: str = "VmRSS") -> int:
     """Returns this process's resident size, mapped files included, or with VmHWM its peak."""
     return 1024 * int(re.findall(rf"{which}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def _nameless_file_bytes(process: int) -> int:
+    total = 0
+    for descriptor in os.listdir(folder := f"/proc/{process}/fd"):
+        with contextlib.suppress(FileNotFoundError):  # it has been closed meanwhile
+            facts = os.stat(f"{folder}/{descriptor}")
+            total += facts.st_size * (facts.st_nlink == 0)
+    return total
 
 
 def _join(rank: int, count: int, folder: str, setup: Setup) -> None:

@@ -64,15 +64,18 @@ def _embed_shards(spec: EmbedSpec, worker: Worker, model: Model, shards: list[in
         layer_files.wait()
     first, dim = worker.books[spec.graph.nodes.type].own_span.start, model.layers.dim
     spread, files = Spread(dim, worker.device), dict[str, Digest]()
-    with ThreadPoolExecutor(_WRITERS) as threads:
+    writers = min(_WRITERS, torch.get_num_threads()) if worker.device == HOST else _WRITERS
+    with ThreadPoolExecutor(writers) as threads:
         pending: list[Future[dict[str, Digest]]] = []
         for shard in track(shards, "write embeddings", len(shards)):
             span = spec.graph.nodes.span(shard)
-            chunks = inference.chunks(range(span.start - first, span.stop - first))
-            spread.add(z := torch.cat([embeddings(rows) for rows in chunks]))
+            z, start = torch.empty(len(span), dim, device=worker.device), span.start - first
+            for rows in inference.chunks(range(start, start + len(span))):
+                z[rows.start - start : rows.stop - start] = embeddings(rows)
+            spread.add(z)
             nodes = np.arange(span.start, span.stop)
             pending.append(threads.submit(_write, spec, part_file(shard), nodes, _columns(spec, model, z)))
-            if len(pending) > _WRITERS:
+            if len(pending) > writers:
                 files |= pending.pop(0).result()
         for future in pending:
             files |= future.result()
