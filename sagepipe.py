@@ -32,6 +32,7 @@ from jobs.commands.info import info  # noqa: E402
 from jobs.commands.load_model import load_model  # noqa: E402
 from jobs.commands.partition import partition  # noqa: E402
 from jobs.commands.plan import plan  # noqa: E402
+from jobs.commands.recommend import recommend  # noqa: E402
 from jobs.commands.run import run  # noqa: E402
 from jobs.commands.similar import similar  # noqa: E402
 from jobs.commands.submit import submit  # noqa: E402
@@ -56,6 +57,7 @@ __all__ = [
     "nightly",
     "partition",
     "plan",
+    "recommend",
     "run",
     "similar",
     "submit",

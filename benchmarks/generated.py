@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from partitioning.formats.graph import EDGE_TYPE, NODE_TYPE, TEST, TRAIN
+from partitioning.formats.graph import TEST, TRAIN
+from partitioning.formats.types import EDGE_TYPE, NODE_TYPE
 from pipeline.inference.layerwise import LayerwiseInference
 from pipeline.inference.neighbourhood import needed_hops
 from pipeline.inference.scratch import Scratch
@@ -55,7 +56,9 @@ class Generated:
     def store(self, dtype: torch.dtype, on_host: bool = False, sampler: Sampler | None = None) -> ReplicatedStore:
         table = FeatureTable(self.features.to("cpu" if on_host else self.device, dtype), self.device)
         samplers, books = {EDGE_TYPE: sampler or KeyedSampler(self.adjacency)}, {NODE_TYPE: self._book()}
-        return ReplicatedStore(samplers, {NODE_TYPE: table}, books, self.adjacency.max_degree(), self.device)
+        return ReplicatedStore(
+            samplers, {NODE_TYPE: table}, books, {EDGE_TYPE: self.adjacency.max_degree()}, self.device
+        )
 
     def _book(self) -> PartitionBook:
         return PartitionBook([range(self.adjacency.num_nodes)], ProcessGroup())
@@ -63,12 +66,14 @@ class Generated:
     @torch.no_grad()
     def embed(self, model: Model) -> Tensor:
         scratch = Scratch(Path(tempfile.gettempdir()), 2**62, self.device)
-        hops = needed_hops(self.adjacency, self._book(), None, len(model.layers), scratch)
-        inference = LayerwiseInference(
-            model.layers, hops, lambda: self.features, lambda: hops[0].src_rows, scratch, self.device
+        hops = needed_hops(
+            {EDGE_TYPE: self.adjacency}, {NODE_TYPE: self._book()}, {NODE_TYPE: None}, len(model.layers), scratch
         )
-        rows = inference.run()
-        return torch.cat([rows(chunk) for chunk in inference.chunks()])
+        inference = LayerwiseInference(
+            model.layers, hops, lambda _: [self.features], hops[0].src_rows.__getitem__, scratch, self.device
+        )
+        rows = inference.run()[NODE_TYPE]
+        return torch.cat([rows(chunk) for chunk in inference.chunks(NODE_TYPE)])
 
     @torch.no_grad()
     def test_score(self, model: Model) -> float:

@@ -21,6 +21,7 @@ from benchmarks.generated import CLASSES, FEATURES, Generated
 from benchmarks.tables import table
 from partitioning.formats.graph import TEST, TRAIN
 from partitioning.formats.manifest import Encoding
+from partitioning.formats.types import NODE_TYPE
 from pipeline import kernels
 from pipeline.kernels import plain
 from pipeline.kernels.plain import EdgeCursor
@@ -76,7 +77,11 @@ def new_step(
 ) -> TrainStep:
     torch.manual_seed(0)
     encoder, device = FeatureEncoder(Encoding(), torch.zeros(FEATURES), torch.ones(FEATURES)), graph.device
-    model = Model(encoder, GraphSAGE(FEATURES, SETTINGS), NodeClassification.new_head(SETTINGS.dim, CLASSES)).to(device)
+    model = Model(
+        {NODE_TYPE: encoder},
+        GraphSAGE({NODE_TYPE: FEATURES}, SETTINGS),
+        NodeClassification.new_head(SETTINGS.dim, CLASSES),
+    ).to(device)
     store = graph.store(torch.float16 if narrow else torch.float32, on_host, sampler)
     optimizer = DataParallelOptimizer(
         model, Schedule(SETTINGS.batch_size, 0.01), 0, ProcessGroup(), narrow and has_bfloat16(device)

@@ -25,6 +25,7 @@ import sagepipe
 from benchmarks.measure import machine
 from benchmarks.tables import table
 from partitioning.formats.graph import TEST, VAL, Graph
+from partitioning.formats.types import NODE_TYPE
 from partitioning.io import Folder
 from pipeline.analysis.deepwalk import DeepWalk
 from pipeline.settings import AGGREGATORS, CacheSettings
@@ -105,11 +106,8 @@ def unseen(study: Study) -> str:
     ours = study.embed(study.graph, study.train(inductive=True, epochs=1))["seconds"]
     graph, cache = Graph.open(Folder(study.graph)), Cache(CacheSettings(cache_dir=study.common["cache_dir"]))
     hidden = np.isin(graph.nodes.read_column("split").to_numpy(), [VAL, TEST])
-    walker, whole = DeepWalk(0), load_adjacency(graph.edges, graph.edges.shards, View(), cache)
-    walker.fit(
-        load_adjacency(graph.edges, graph.edges.shards, View(inductive=True), cache),
-        torch.from_numpy(np.flatnonzero(~hidden)),
-    )
+    walker, whole = DeepWalk(0), load_adjacency(graph.edges, View(), cache)
+    walker.fit(load_adjacency(graph.edges, View(inductive=NODE_TYPE), cache), torch.from_numpy(np.flatnonzero(~hidden)))
     started = time.perf_counter()
     walker.fit(whole, torch.from_numpy(np.flatnonzero(hidden)))
     theirs = time.perf_counter() - started

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch_geometric.nn import SAGEConv
 
-from partitioning.formats.graph import NODE_TYPE
+from partitioning.formats.types import EDGE_TYPE, NODE_TYPE
 from pipeline.runtime.device import autocast, has_bfloat16
 from pipeline.sampling.batches import LocalBatch
 from pipeline.sampling.loader import NeighborLoader
@@ -16,7 +16,7 @@ class PygStep:
     """`store` gives it sampled blocks and gathered features. Each layer computes only the nodes that the next reads."""
 
     def __init__(self, store: Store, classes: int, fanouts: tuple[int, ...], dim: int) -> None:
-        self._loader = NeighborLoader(store, fanouts)
+        self._loader = NeighborLoader(store, {EDGE_TYPE: fanouts})
         widths = [store.features[NODE_TYPE].rows.shape[1]] + [dim] * (len(fanouts) - 1)
         self._layers = nn.ModuleList(SAGEConv(width, dim) for width in widths).to(store.device)
         self._head = nn.Linear(dim, classes).to(store.device)
@@ -25,9 +25,9 @@ class PygStep:
     def __call__(self, local: LocalBatch) -> None:
         device, depth = self._loader.store.device, len(self._layers)
         batch = self._loader.load(local)
-        h = batch.features
+        h, blocks = batch.features[NODE_TYPE], [hop[EDGE_TYPE] for hop in batch.blocks]
         with autocast(device, has_bfloat16(device)):
-            for number, (layer, block) in enumerate(zip(self._layers, batch.blocks, strict=True), 1):
+            for number, (layer, block) in enumerate(zip(self._layers, blocks, strict=True), 1):
                 dst, place = block.mask().nonzero().unbind(1)
                 h = layer((h, h[: block.num_dst_nodes]), torch.stack([block.index[dst, place], dst]))
                 h = F.normalize(h if number == depth else h.relu())

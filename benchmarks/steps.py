@@ -13,6 +13,7 @@ import torch
 from benchmarks.workers import counting_loopback
 from partitioning.formats.graph import Graph
 from partitioning.formats.manifest import Encoding
+from partitioning.formats.types import NODE_TYPE
 from partitioning.io import Folder
 from pipeline.nn.encoder import FeatureEncoder
 from pipeline.nn.model import GraphSAGE, Model
@@ -34,11 +35,13 @@ def new_step(graph_folder: Path, settings: WorkerSettings) -> TrainStep:
     """Returns the default training step, without the scaler, whose fitting would only take time."""
     worker = Worker(graph := Graph.open(Folder(graph_folder)), settings)
     task, width = NodeClassification.from_graph(worker, SETTINGS), graph.nodes.num_features
-    encoder = FeatureEncoder(Encoding(), torch.zeros(width), torch.ones(width))
+    encoders = {NODE_TYPE: FeatureEncoder(Encoding(), torch.zeros(width), torch.ones(width))}
     sampler = SamplerChoice("keyed" if worker.partitioned else "dgl", "")
-    store = open_store(worker, View(), encoder, sampler.new_sampler, torch.float16)
+    store = open_store(worker, View(), encoders, sampler.new_sampler, torch.float16)
     torch.manual_seed(0)
-    model = Model(encoder, GraphSAGE(width, SETTINGS), task.new_head(SETTINGS.dim, len(task.labels.classes.names)))
+    model = Model(
+        encoders, GraphSAGE({NODE_TYPE: width}, SETTINGS), task.new_head(SETTINGS.dim, len(task.labels.classes.names))
+    )
     return TrainStep(DataParallelOptimizer(model, Schedule(SETTINGS.batch_size, 0.01), 0, worker.group), task, store)
 
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from partitioning.io import InputError, Location, Settings, setting
+from partitioning.formats.types import REVERSE
+from partitioning.io import InputError, Location, Settings, TargetSettings, setting
 
 # What a flag may name, and the class that implements it. They are imported only when used, by `resolve`.
 AGGREGATORS = {
@@ -22,12 +23,13 @@ TASKS = {
     "supervised": "pipeline.tasks.classification:NodeClassification",
     "unsupervised": "pipeline.tasks.unsupervised:RandomWalkTask",
     "both": "pipeline.tasks.joint:JointTask",
+    "link": "pipeline.tasks.link:LinkPrediction",
 }
 STORES = {
     "replicated": "pipeline.stores.replicated:ReplicatedStore",
     "partitioned": "pipeline.stores.partitioned:PartitionedStore",
 }
-Metric = Literal["micro_f1", "macro_f1", "roc_auc", "average_precision", "mrr"]
+Metric = Literal["micro_f1", "macro_f1", "roc_auc", "average_precision", "mrr", "recall_at_20", "ndcg_at_20"]
 MAX_FANOUT = 100_000
 
 
@@ -86,7 +88,17 @@ class BatchSettings(Settings):
         return tuple(map(int, self.fanouts))
 
 
-class TrainSettings(BatchSettings, PrecisionSettings, LayerSettings):
+class RelationSettings(Settings):
+    """--relation alone, which both training and recommending take."""
+
+    relation: str | None = setting(
+        "The relation whose edges are predicted. [default: the only one, or the only one with a split]",
+        default=None,
+        metavar="NAME",
+    )
+
+
+class TrainSettings(BatchSettings, RelationSettings, TargetSettings, PrecisionSettings, LayerSettings):
     """Everything that decides the weights. A model keeps these, and a resumed run must have the same."""
 
     epochs: int | None = setting(
@@ -99,6 +111,11 @@ class TrainSettings(BatchSettings, PrecisionSettings, LayerSettings):
         "End each epoch after this many steps. [default: all seeds once]", default=None, low=1
     )
     aggregator: str = setting("How a node combines its neighbours.", default="mean", choices=AGGREGATORS)
+    relation_fanouts: str | dict[str, Any] | None = setting(
+        "Other --fanouts for some relations, or one direction: '{bought: [10, 5], rev_bought: [25, 10]}'.",
+        default=None,
+        metavar="YAML",
+    )
     layer_options: str | dict[str, Any] | None = setting(
         "Keyword arguments of --layer, such as '{aggregator_type: mean}'.", default=None, metavar="YAML"
     )
@@ -106,7 +123,10 @@ class TrainSettings(BatchSettings, PrecisionSettings, LayerSettings):
         "Hidden size of the lstm aggregator; 0 is its input's width.", default=128, low=0, high=16_384
     )
     objective: str | None = setting(
-        "Learn from labels, random walks or both. [default: supervised, if labelled]", default=None, choices=TASKS
+        "Learn from labels, random walks, both, or link prediction, which has defaults of its own. "
+        "[default: supervised if labelled, else link if typed, else unsupervised]",
+        default=None,
+        choices=TASKS,
     )
     walk_loss: Literal["softmax", "paper"] = setting(
         "Tell a walk's end from the batch's other ends, or from sampled negatives.", default="softmax"
@@ -116,6 +136,14 @@ class TrainSettings(BatchSettings, PrecisionSettings, LayerSettings):
     negatives: int = setting("Nodes drawn for the paper's loss.", default=20, low=1, high=100_000)
     inductive: bool = setting("Hide the validation and test nodes from training.", default=False)
     degree_features: bool = setting("Add each node's degree to its features.", default=False)
+    id_embeddings: Literal["auto", "on", "off"] = setting(
+        "Learn a vector for each id. auto does for a typed graph's types that have no features.", default="auto"
+    )
+    id_dim: int | None = setting("The width of those vectors. [default: --dim]", default=None, low=1, high=16_384)
+    id_dropout: float = setting(
+        "Share of nodes that lack their own in a step, as a new node will.", default=0.5, low=0, high=1
+    )
+    id_learning_rate: float = setting("Their rate, for row-wise Adagrad.", default=0.03, low=0, high=1e30)
     feature_transform: Literal["none", "log"] = setting(
         "log takes sign(x) log(1 + |x|) before scaling, for amounts and counts.", default="none"
     )
@@ -128,7 +156,8 @@ class TrainSettings(BatchSettings, PrecisionSettings, LayerSettings):
     dropout: float = setting("Share of hidden values dropped in training.", default=0.0, low=0, high=0.95)
     weight_decay: float = setting("Decoupled weight decay, as in AdamW.", default=0.0, low=0, high=1e30)
     metric: Metric | None = setting(
-        "What picks the best epoch. [default: micro_f1; average_precision for two classes; mrr if unsupervised]",
+        "What picks the best epoch. [default: micro_f1; average_precision for two classes; mrr if unsupervised; "
+        "recall_at_20 for link]",
         default=None,
     )
     class_weight: Literal["balanced"] | None = setting(
@@ -147,6 +176,15 @@ class TrainSettings(BatchSettings, PrecisionSettings, LayerSettings):
             raise InputError("--layer takes the place of --aggregator. Give one, and any options in --layer-options.")
         if self.layer_options and not self.layer:
             raise InputError("--layer-options needs --layer.")
+
+    def fanouts_of(self, relation: str) -> tuple[int, ...]:
+        """Returns the fanouts of a relation or its reverse, which goes by the relation's unless it has its own."""
+        given = self.relation_fanouts if isinstance(self.relation_fanouts, dict) else {}
+        try:
+            fanouts: Any = given.get(relation, given.get(relation.removeprefix(REVERSE), self.fanouts))
+            return BatchSettings(fanouts=fanouts).layer_fanouts
+        except InputError as error:
+            raise InputError(f"--relation-fanouts, for {relation}: {error}") from None
 
 
 class CacheSettings(Settings):

@@ -20,8 +20,13 @@ _FEW_EDGES_PER_ROW = 2  # with more, so few rows go unnamed that it is not worth
 _SAMPLED_NODES = 100_000
 
 
-def estimate_input_width(node_set: NodeSet, degrees: bool) -> int:
-    """Estimates, from a sample, how many inputs a node has once its categories are one-hot."""
+def estimate_input_width(graph: Graph, degrees: bool) -> int:
+    """Estimates, from a sample, how many inputs the average node has once its categories are one-hot."""
+    values = sum(_input_width(node_set, degrees) * node_set.num_nodes for node_set in graph.node_sets.values())
+    return -(-values // graph.manifest.nodes)
+
+
+def _input_width(node_set: NodeSet, degrees: bool) -> int:
     width = node_set.num_features
     for name in node_set.categorical_columns:
         values = node_set.take(nodes := node_set.sample(_SAMPLED_NODES), category_column(name)).drop_null()
@@ -49,9 +54,12 @@ class Workload:
 
     @classmethod
     def of(cls, graph: Graph, in_feats: int | None = None) -> Self:
-        edges, cut = graph.edges, cls.relative_cut_of(graph.manifest.cut, graph.manifest.parts)
-        in_feats = graph.nodes.num_features if in_feats is None else in_feats
-        return cls(graph.nodes.num_nodes, edges.num_edges, in_feats, edges.bytes_per_edge, cut)
+        facts, cut = graph.manifest, cls.relative_cut_of(graph.manifest.cut, graph.manifest.parts)
+        if in_feats is None:
+            in_feats = -(-sum(each.num_nodes * each.num_features for each in graph.node_sets.values()) // facts.nodes)
+        return cls(
+            facts.nodes, facts.edges, in_feats, max(each.bytes_per_edge for each in graph.edge_sets.values()), cut
+        )
 
     @staticmethod
     def relative_cut_of(cut: float, parts: int) -> float:

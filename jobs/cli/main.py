@@ -21,6 +21,7 @@ from jobs.commands.evaluate import evaluate
 from jobs.commands.info import info
 from jobs.commands.partition import partition
 from jobs.commands.plan import plan
+from jobs.commands.recommend import recommend
 from jobs.commands.run import run
 from jobs.commands.similar import similar
 from jobs.commands.submit import submit
@@ -30,7 +31,22 @@ from jobs.common.flags import arguments, parameters
 from jobs.nightly.command import nightly
 from partitioning.io import SagepipeError
 
-COMMANDS = run, partition, train, embed, nightly, evaluate, similar, dataset, submit, plan, info, doctor, demo
+COMMANDS = (
+    run,
+    partition,
+    train,
+    embed,
+    recommend,
+    nightly,
+    evaluate,
+    similar,
+    dataset,
+    submit,
+    plan,
+    info,
+    doctor,
+    demo,
+)
 _HELP = """GraphSAGE for graphs that live in Parquet.
 
 \b

@@ -12,17 +12,17 @@ def summary(command: str, result: Result) -> str:
     if command == "run":
         return "\n".join(summary(name, result[name]) for name in ("partition", "train", "embed"))
     if command == "partition":
-        return "graph       {path}: {nodes:,} nodes, {edges:,} edges, {features:,} features ({seconds:.1f} s)".format(
-            **result
-        )
+        line = "graph       {path}: {nodes:,} nodes, {edges:,} edges, {features:,} features ({seconds:.1f} s)"
+        return "\n".join([line.format(**result), *_details(result, "types", "relations")])
     if command == "train":
         kept = f"epoch {result['best_epoch']} of {len(result['losses'])}"
-        lines = [f"model       {result['path']}: {kept} ({result['seconds']:.1f} s)"]
-        return "\n".join(
-            lines + [f"  {split:<10}{in_words(result[split])}" for split in ("val", "test") if result[split]]
-        )
+        lines = [f"model       {result['path']}: {kept} ({result['seconds']:.1f} s)", *_details(result, "val", "test")]
+        return "\n".join(lines + _details(result["baselines"], "popularity", "item_cosine"))
     if command == "embed":
         return "embeddings  {path}: {nodes:,} nodes, {dim} wide ({seconds:.1f} s)".format(**result)
+    if command in ("recommend", "similar") and "rows" in result:
+        line = "top {k:<8}{path}: {rows:,} rows for {sources:,} nodes ({seconds:.1f} s)"
+        return "\n".join([line.format(**result), *_details(result, "approximate")])
     if command == "plan":
         return _plan(result)
     if command == "submit":
@@ -35,7 +35,8 @@ def summary(command: str, result: Result) -> str:
         )
     if command == "nightly":
         feed = f"; feed: {in_words(result['changes'])}" if result["changes"] else "; a backfill"
-        return "night       {path}: {nodes:,} nodes, {dim} wide ({seconds:.1f} s)".format(**result) + feed
+        line = "night       {path}: {nodes:,} nodes, {dim} wide ({seconds:.1f} s)".format(**result) + feed
+        return "\n".join([line, *_details(result, "types", "recommendations")])
     if command == "dataset":
         return "tables      {path}: {nodes:,} nodes, {edges:,} edge rows ({seconds:.1f} s)".format(**result)
     if command == "evaluate":
@@ -46,6 +47,12 @@ def summary(command: str, result: Result) -> str:
         ]
         return "\n".join("".join(f"{cell:<19}" for cell in row).rstrip() for row in rows)
     return "\n".join(_outline({key: value for key, value in result.items() if key != "seconds"}))
+
+
+def _details(result: Result, *names: str) -> list[str]:
+    """Returns an indented line for each of these keys that has a value."""
+    width = max(9, *map(len, names)) + 1
+    return [f"  {name:<{width}}{in_words(result[name])}" for name in names if result.get(name)]
 
 
 def _plan(plan: Result) -> str:

@@ -9,7 +9,9 @@ from jobs.common import LaunchSettings, OutputSettings, Result, job
 from jobs.output.produce import produce, shared_files
 from jobs.output.staging import StagingArea
 from partitioning.formats.manifest import EmbeddingsManifest, ModelManifest
-from partitioning.io import Folder, InputError, Location, fingerprint, setting
+from partitioning.formats.types import NodeType, choose_type
+from partitioning.io import Folder, InputError, Location, fingerprint, listed, setting
+from partitioning.io.settings import Names
 from pipeline.settings import LayerSettings, PrecisionSettings, WorkerSettings
 
 if TYPE_CHECKING:
@@ -47,6 +49,10 @@ class EmbedRequest(EmbedSettings):
     only: Location | tuple[str | int, ...] | list[Any] | None = setting(
         "Just these nodes: a,b,c, or a table of ids, or a .txt of one a line.", default=None, metavar="IDS"
     )
+    type: str | None = setting("In a typed graph, the type of those nodes.", default=None, metavar="NAME")
+    types: Names | None = setting(
+        "In a typed graph, write only these types. [default: all]", default=None, metavar="A,B"
+    )
     align_to: Location | None = setting(
         "Rotate them into the space of this root of `nightly`.", default=None, metavar="ROOT"
     )
@@ -59,15 +65,20 @@ def embed(request: EmbedRequest) -> Result:
     Examples:
       sagepipe embed --graph graph --model model --out embeddings
       sagepipe embed --graph tomorrow --model model --out scored --predictions --workers 2
+      sagepipe embed --graph shop --model model --out items --types item
       sagepipe embed --graph graph --model model --out two --only 17,42 --align-to nights
     """
     from partitioning.formats.nights import Root
-    from partitioning.tables.ids import find_nodes, named_ids
+    from partitioning.tables.ids import hash_named, named_ids, refuse_absent
 
     spec = embed_spec(Folder(request.graph), Folder(request.model), Folder(request.out), request)
+    spec = dataclasses.replace(spec, types=_chosen_types(request, spec))
     if isinstance(request.only, tuple):
-        ids = named_ids(list(map(str, request.only)), spec.model.tables.id_column)
-        spec = dataclasses.replace(spec, only=find_nodes(spec.graph, ids))
+        (name,) = spec.types
+        ids = named_ids(list(map(str, request.only)), spec.model.node_types[name].tables.id_column)
+        nodes = spec.graph.node_sets[name].find(hash_named(ids))
+        refuse_absent(ids, nodes >= 0, f"the type {name} of " * spec.graph.typed + str(spec.graph.folder))
+        spec = dataclasses.replace(spec, only=nodes[nodes.argsort()])
     if request.align_to is not None:
         night = Root(Folder(request.align_to)).newest_by_model(spec.model.fingerprint)
         if not night:
@@ -75,9 +86,25 @@ def embed(request: EmbedRequest) -> Result:
                 f"No current night of {request.align_to} was made by {spec.model_folder}, so there is no rotation for "
                 "it. Run `sagepipe nightly` with that model first."
             )
-        spec = dataclasses.replace(spec, rotation=night.rotation(), space=night.manifest.space)
+        spec = dataclasses.replace(spec, rotations=night.rotations(), space=night.manifest.space)
     with Launcher(request) as launcher:
         return make_embeddings(spec, request, launcher)
+
+
+def _chosen_types(request: EmbedRequest, spec: "EmbedSpec") -> list[NodeType]:
+    """Returns the types that --type or --types name, or else all."""
+    known, where = spec.types, spec.graph.folder
+    if request.type and request.types:
+        raise InputError("Give --type or --types, and not both.")
+    flag, named = ("--types", request.types) if request.types else ("--type", [request.type] if request.type else [])
+    types = sorted({choose_type(name, known, flag, where) for name in named}) or known
+    if request.only is not None and len(types) > 1:
+        raise InputError(f"Each type of {where} has its own ids, so --only needs --type: one of {listed(types)}.")
+    if request.predictions and spec.model.target_type not in types:
+        raise InputError(
+            f"--predictions are for {spec.model.target_type}, which {flag} leaves out. Leave out one of them."
+        )
+    return types
 
 
 def embed_spec(graph_folder: Folder, model_folder: Folder, out: Folder, request: EmbedSettings) -> "EmbedSpec":
@@ -88,7 +115,9 @@ def embed_spec(graph_folder: Folder, model_folder: Folder, out: Folder, request:
     graph, model = Graph.open(graph_folder), ModelManifest.read(model_folder)
     check_fit(graph, model_folder, model)
     request.check_model(model_folder, model)
-    return EmbedSpec(graph, model_folder, model, out, request.predictions, request.precision_for(model))
+    return EmbedSpec(
+        graph, model_folder, model, out, list(graph.node_sets), request.predictions, request.precision_for(model)
+    )
 
 
 def make_embeddings(spec: "EmbedSpec", request: EmbedSettings, launcher: Launcher) -> Result:
@@ -98,8 +127,10 @@ def make_embeddings(spec: "EmbedSpec", request: EmbedSettings, launcher: Launche
         "model": spec.model.fingerprint,
         "--predictions": spec.predictions,
     }
-    for name, array in {"set of --only ids": spec.only, "rotation": spec.rotation}.items():
+    for name, array in {"set of --only ids": spec.only, "rotation": next(iter(spec.rotations.values()), None)}.items():
         made_from[name] = None if array is None else fingerprint(array.tolist())
+    if spec.types != list(spec.graph.node_sets):
+        made_from["--types"] = spec.types
     made_from |= request.precision_change(spec.model)
 
     def make(staging: StagingArea) -> EmbeddingsManifest:
@@ -107,7 +138,9 @@ def make_embeddings(spec: "EmbedSpec", request: EmbedSettings, launcher: Launche
         return write_embeddings(dataclasses.replace(spec, out=staging.staged), request, launcher, urls)
 
     manifest = produce(spec.out, EmbeddingsManifest, made_from, request, make)
-    return {"path": spec.out.url, "nodes": manifest.nodes, "dim": manifest.dim}
+    return {"path": spec.out.url, "nodes": manifest.nodes, "dim": manifest.dim} | (
+        {"types": manifest.types} if manifest.types else {}
+    )
 
 
 def write_embeddings(
@@ -122,8 +155,8 @@ def write_embeddings(
     else:
         parts = run_here(function, request.threads)
     with spec.out.recording() as files:
-        if spec.rotation is not None:
-            write_rotation(spec.out, spec.rotation)
+        for name in spec.types if spec.rotations else ():
+            write_rotation(spec.out, name if spec.graph.typed else None, spec.rotations[name])
     return spec.manifest(parts | files)
 
 

@@ -1,11 +1,11 @@
 """`sagepipe evaluate`: scores embeddings beside the paper's baselines."""
 
 from jobs.common import JobSettings, Result, job
-from partitioning.io import Folder, Location, setting
+from partitioning.io import Folder, InputError, Location, TargetSettings, setting
 from pipeline.settings import CacheSettings
 
 
-class EvaluateRequest(JobSettings, CacheSettings):
+class EvaluateRequest(JobSettings, CacheSettings, TargetSettings):
     graph: Location = setting("Has the labels, the split and the raw features.", metavar="GRAPH")
     embeddings: Location = setting("What `embed` wrote.", metavar="EMBEDDINGS")
     deepwalk: bool = setting("Add DeepWalk, alone and with the features. Needs gensim.", default=False)
@@ -25,8 +25,17 @@ def evaluate(request: EvaluateRequest) -> Result:
     from partitioning.formats.nights import open_embeddings
 
     graph, embeddings = Graph.open(Folder(request.graph)), open_embeddings(Folder(request.embeddings))
+    node_set = graph.labelled(request.target_type)
+    if not node_set or not node_set.label_type:
+        raise InputError(
+            f"{graph.folder} has no labels to score against. Partition it with --label-column. The scores of link "
+            "prediction come from `train`, and `sagepipe info` shows a model's again."
+        )
+    embeddings = embeddings.of_type(node_set.type if embeddings.manifest.types else None, "--embeddings")
     from pipeline.analysis import evaluate as evaluation
     from pipeline.stores import Cache
 
-    scores = evaluation.evaluate(graph, embeddings, request.max_nodes, request.deepwalk, request.seed, Cache(request))
+    scores = evaluation.evaluate(
+        graph, node_set, embeddings, request.max_nodes, request.deepwalk, request.seed, Cache(request)
+    )
     return {"path": embeddings.folder.url, "scores": scores}

@@ -5,6 +5,7 @@ from partitioning.formats.manifest import Manifest, is_finished, read_stored_man
 from partitioning.io import DamagedError, Folder, Location, log, setting
 
 _TOO_LONG_TO_SHOW = ("shards", "files", "epochs", "contents")
+_OF_TYPES = ("node_types", "relations", "encodings", "by_type", "edges_by_relation")  # without types, they only repeat
 
 
 class InfoRequest(JobSettings):
@@ -67,6 +68,10 @@ def _describe(folder: Folder, verify: bool) -> Result:
         log.warning("%s", problem)
     if "measured" in manifest:  # a night
         manifest["changes"] = manifest.pop("measured")["changes"]
+    if "id_files" in manifest:
+        manifest["id_files"] = {name: len(files) for name, files in manifest["id_files"].items()}
+    if not manifest.get("typed", manifest.get("types")):
+        manifest = {key: value for key, value in manifest.items() if key not in _OF_TYPES}
     return {
         "path": folder.url,
         **{

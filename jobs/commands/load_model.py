@@ -1,11 +1,12 @@
 """`sagepipe.load_model`: opens a trained model in the caller's own process."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder, Location
-from pipeline.settings import LayerSettings, TrainSettings
+from pipeline.settings import LayerSettings
 
 if TYPE_CHECKING:
     from pipeline.nn.export import DglModel
@@ -30,10 +31,12 @@ class TrainedModel:
 
         `module(graph, features)` scales the features and returns what `embed` writes. It takes a list of blocks too.
         """
+        from pipeline.inference.id_files import vectors_of_ids
         from pipeline.nn.export import DglModel
 
-        weighted = bool(self._manifest.tables.weight_column)
-        return DglModel(self._model, TrainSettings(**self._manifest.settings), weighted).eval()
+        return DglModel(
+            self._model, self._manifest, functools.partial(vectors_of_ids, Folder(self.path), self._manifest)
+        ).eval()
 
 
 def load_model(path: Location, *, layer: str | None = None) -> TrainedModel:

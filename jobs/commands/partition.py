@@ -8,10 +8,10 @@ from jobs.common import LaunchSettings, OutputSettings, Result, job
 from jobs.output.produce import produce, shared_files
 from jobs.output.staging import StagingArea
 from partitioning.formats.manifest import GraphManifest, is_finished
-from partitioning.io import Folder, Location, PartitionSettings, Settings, setting
+from partitioning.io import Folder, InputError, Location, PartitionSettings, Settings, TableSettings, setting
 
 if TYPE_CHECKING:
-    from partitioning.build.plan import InputTables
+    from partitioning.tables.schema import Schema
 
 
 class TableInputs(Settings):
@@ -22,13 +22,29 @@ class TableInputs(Settings):
         default=(),
         metavar="URL",
     )
-    edges: Location = setting("The edge table: a file, folder or glob, of Parquet or text.", metavar="URL")
+    edges: Location | None = setting(
+        "The edge table: a file, folder or glob, of Parquet or text.", default=None, metavar="URL"
+    )
+    schema: Location | None = setting(
+        "In place of those two: a YAML file of node types and relations.", default=None, metavar="FILE"
+    )
 
-    def find(self) -> "InputTables":
-        """Lists the tables' files."""
-        from partitioning.build.plan import InputTables
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.schema is None and self.edges is None:
+            raise InputError("--edges is required, or else --schema.")
+        if self.schema is not None and (self.nodes or self.edges is not None):
+            raise InputError("--schema names the tables itself. Leave out --nodes and --edges.")
 
-        return InputTables.find(list(map(str, self.nodes)) if isinstance(self.nodes, tuple) else [], str(self.edges))
+    def read_schema(self, flags: TableSettings) -> "Schema":
+        """Returns the node types and relations, whose tables are read by `flags` unless a --schema says otherwise."""
+        from partitioning.tables.schema import Schema
+
+        if self.schema is not None:
+            return Schema.from_file(str(self.schema), flags)
+        return Schema.from_flags(
+            list(map(str, self.nodes)) if isinstance(self.nodes, tuple) else [], str(self.edges), flags
+        )
 
 
 class PartitionRequest(LaunchSettings, OutputSettings, PartitionSettings, TableInputs):
@@ -37,27 +53,30 @@ class PartitionRequest(LaunchSettings, OutputSettings, PartitionSettings, TableI
 
 @job(PartitionRequest)
 def partition(request: PartitionRequest) -> Result:
-    """Turn a node table and an edge table into a partitioned graph.
+    """Turn tables of nodes and edges into a partitioned graph.
 
     Examples:
       sagepipe partition --nodes lake/nodes --edges lake/edges --out graph
       sagepipe partition --nodes 'users/*.parquet' --edges follows --id-column user_id \\
           --feature-columns age,spend --src-column follower --dst-column followed --directed --out graph
       sagepipe partition --edges follows.tsv.gz --out graph
+      sagepipe partition --edges orders --src-type user --dst-type item --out graph
+      sagepipe partition --schema schema.yaml --out graph
     """
     with Launcher(request) as launcher:
-        return make_graph(request.find(), Folder(request.out), request.subset(PartitionSettings), request, launcher)
+        return make_graph(request, Folder(request.out), request.subset(PartitionSettings), request, launcher)
 
 
 def make_graph(
-    inputs: "InputTables", out: Folder, settings: PartitionSettings, output: OutputSettings, launcher: Launcher
+    tables: TableInputs, out: Folder, settings: PartitionSettings, output: OutputSettings, launcher: Launcher
 ) -> Result:
     """Produces the graph's folder, and returns the command's result."""
     from partitioning.build.partition import build_graph
-    from partitioning.build.plan import BuildPlan
+    from partitioning.build.plan import BuildPlan, InputTables
     from partitioning.build.profile import log_profile
     from partitioning.formats.graph import Graph
 
+    inputs = InputTables.find(tables.read_schema(settings.subset(TableSettings)))
     inputs.refuse_overlap(out)
     plan = functools.cache(lambda: BuildPlan.of(inputs, settings))
     if output.overwrite or not is_finished(out):
@@ -70,6 +89,9 @@ def make_graph(
 
     manifest = produce(out, GraphManifest, made_from, output, make, only_validates=["--max-dangling"])
     log_profile(Graph(out, manifest))
-    features = manifest.features + len(manifest.tables.categorical_columns)
+    features = manifest.features + sum(len(each.tables.categorical_columns) for each in manifest.node_types.values())
     counts = {"path": out.url, "nodes": manifest.nodes, "edges": manifest.edges, "features": features}
+    if manifest.typed:
+        counts["types"] = {name: each.nodes for name, each in manifest.node_types.items()}
+        counts["relations"] = {name: each.edges for name, each in manifest.relations.items()}
     return counts | manifest.as_json("dropped", "rows", "snapshots")

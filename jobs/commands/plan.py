@@ -120,9 +120,9 @@ def _workload(request: PlanRequest) -> tuple["Workload", int, int | None]:
         graph = Graph.open(Folder(request.graph))
         split = graph.manifest.split
         return (
-            Workload.of(graph, estimate_input_width(graph.nodes, False)),
+            Workload.of(graph, estimate_input_width(graph, False)),
             split["val"] + split["test"],
-            len(graph.nodes.shards),
+            max(len(node_set.shards) for node_set in graph.node_sets.values()),
         )
     if nodes is None or edges is None or features is None:
         raise InputError("Give either --graph, or all of --num-nodes, --num-edges and --num-features.")

@@ -22,8 +22,9 @@ def run(request: RunRequest) -> Result:
     Examples:
       sagepipe run --nodes lake/nodes --edges lake/edges --out out
       sagepipe run --nodes lake/nodes --edges lake/edges --out out --workers 2 --predictions
+      sagepipe run --edges orders --src-type user --dst-type item --out out
     """
-    if request.predictions and request.objective == "unsupervised":
+    if request.predictions and request.objective in ("unsupervised", "link"):
         raise InputError("--predictions needs a model that learns from labels. Leave it out, or use --objective both.")
     out = Folder(request.out)
     graph, model, settings = out / "graph", out / "model", request.subset(PartitionSettings)
@@ -31,7 +32,7 @@ def run(request: RunRequest) -> Result:
     with Launcher(request) as launcher:
         launcher.check(request.device, settings=request.subset(TrainSettings))
         for name, make in {
-            "partition": lambda: make_graph(request.find(), graph, settings, request, launcher),
+            "partition": lambda: make_graph(request, graph, settings, request, launcher),
             "train": lambda: make_model(graph, model, request, launcher),
             "embed": lambda: make_embeddings(embed_spec(graph, model, out / "embeddings", request), request, launcher),
         }.items():

@@ -1,13 +1,30 @@
-"""`sagepipe similar`: the nodes whose embeddings are nearest to one node's."""
+"""`sagepipe similar`: the nodes whose embeddings are nearest to one node's, or to each node's."""
 
-from jobs.common import JobSettings, Result, job
-from partitioning.io import Folder, Location, setting
+from jobs.commands.recommend import MAX_K, SearchSettings, make_recommendations
+from jobs.common import Result, job
+from partitioning.io import Folder, InputError, Location, setting
 
 
-class SimilarRequest(JobSettings):
-    id: str | int = setting("The node.", kw_only=False)
+class SimilarRequest(SearchSettings):
+    id: str | int | None = setting("The node.", default=None, kw_only=False)
     embeddings: Location = setting("What `embed` wrote, or a root of `nightly`.", metavar="EMBEDDINGS")
     top: int = setting("How many to show.", default=10, low=1, high=100_000)
+    type: str | None = setting(
+        "In a typed graph, the node's type, which its neighbours have too.", default=None, metavar="NAME"
+    )
+    all: bool = setting("In place of ID: write every node's to --out, as `recommend` does.", default=False)
+    out: Location | None = setting(
+        "With --all, gets Parquet files of src, dst, rank and score.", default=None, metavar="DIR"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.all == (self.id is not None) or self.all != (self.out is not None):
+            raise InputError("ID is required, or else both --all and --out.")
+        if self.approximate and not self.all:
+            raise InputError("--approximate needs --all. For one node, building an index would take longer.")
+        if self.all and self.top > MAX_K:
+            raise InputError(f"With --all, --top must be at most {MAX_K:,}.")
 
 
 @job(SimilarRequest)
@@ -16,10 +33,21 @@ def similar(request: SimilarRequest) -> Result:
 
     Examples:
       sagepipe similar --embeddings out/embeddings 42
-      sagepipe similar --embeddings nights --top 3 --json 42
+      sagepipe similar --embeddings nights --type item --top 3 --json 42
+      sagepipe similar --embeddings out/embeddings --all --out alike
     """
     from partitioning.formats.nights import open_embeddings
+    from pipeline.analysis.recommend.spec import SearchSpec
     from pipeline.analysis.similar import nearest
 
-    embeddings = open_embeddings(Folder(request.embeddings))
-    return {"path": embeddings.folder.url, **nearest(embeddings, str(request.id), request.top)}
+    embeddings = open_embeddings(Folder(request.embeddings)).of_type(request.type)
+    if request.out is None:
+        return {"path": embeddings.folder.url, **nearest(embeddings, str(request.id), request.top)}
+    spec = SearchSpec(
+        sources=embeddings,
+        candidates=embeddings,
+        k=request.top,
+        out=Folder(request.out),
+        approximate=request.approximate,
+    )
+    return make_recommendations(spec, request)

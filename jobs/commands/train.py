@@ -39,6 +39,7 @@ def train(request: TrainRequest) -> Result:
     Examples:
       sagepipe train --graph graph --out model
       sagepipe train --graph graph --out model --workers 4 --batch-size-per-worker 512 --class-weight balanced
+      sagepipe train --graph graph --out model --objective link --relation bought
       sagepipe train --graph graph --out model --layer dgl.nn:GATConv --layer-options '{num_heads: 4}'
     """
     with Launcher(request) as launcher:
@@ -50,15 +51,17 @@ def make_model(graph_folder: Folder, out: Folder, request: TrainJobSettings, lau
     from jobs.report.training import write_metrics, write_report
     from partitioning.formats.graph import Graph
     from pipeline.inference.spec import check_fit
-    from pipeline.training.spec import TrainSpec, inherit_shape
+    from pipeline.training.spec import TrainSpec, check_relations, inherit_shape, with_link_defaults
 
     graph, settings, start = Graph.open(graph_folder), request.subset(TrainSettings), None
+    settings = with_link_defaults(settings, request.given, graph)
     if request.init_from is not None:
         start = Folder(request.init_from), ModelManifest.read(Folder(request.init_from))
         if start[0].url == out.url:
             raise InputError(f"--init-from and --out are both {out}. Give the new model a folder of its own.")
         check_fit(graph, *start)
         settings = inherit_shape(settings, request.given, *start)
+    check_relations(settings, graph)
     made_from = {"graph": graph.manifest.fingerprint, "--init-from": start and start[1].fingerprint}
     made_from |= settings.changed(TrainSettings)
 
@@ -89,12 +92,25 @@ def make_model(graph_folder: Folder, out: Folder, request: TrainJobSettings, lau
 
         warn_if_edited(out, model)
     log.info("Kept epoch %d of %d.", model.best_epoch, len(model.epochs))
+    _warn_if_beaten(model)
     return {
         "path": out.url,
         "losses": [epoch.loss for epoch in model.epochs],
         "epoch_seconds": [epoch.seconds for epoch in model.epochs],
         **model.as_json("steps_per_epoch", "best_epoch", "restarts", "sampler", "store", "workers", "val", "test"),
+        "baselines": model.baselines,
     }
+
+
+def _warn_if_beaten(model: ModelManifest) -> None:
+    """Warns of each baseline that ranks links better than the model does, on the same edges."""
+    scores = model.test or model.val
+    for name, baseline in model.baselines.items() if scores and model.objective == "link" else ():
+        if scores and (ours := scores[model.metric] or 0) < (theirs := baseline[model.metric] or 0):
+            log.warning(
+                f"The model loses to the {name} baseline: its {model.metric} is {ours:.4f}, against {theirs:.4f}. Try "
+                "--id-embeddings on, another --temperature or more --epochs, or use that baseline."
+            )
 
 
 def _on_worker(*arguments: Any) -> Any:

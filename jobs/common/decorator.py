@@ -4,7 +4,6 @@ A job's *request* is the dataclass of all its settings.
 """
 
 import dataclasses
-import difflib
 import errno
 import functools
 import inspect
@@ -77,38 +76,21 @@ def build_request(request: Any, args: tuple[Any, ...], given: dict[str, Any]) ->
 
 def read_config(url: Any) -> dict[str, Any]:
     """Reads a YAML file of settings. It may serve several commands, so any command's key is allowed."""
-    import yaml
+    from partitioning.io.yaml_files import read_yaml, suggestion
 
-    from partitioning.io import filesystem
-
-    class Loader(yaml.SafeLoader):
-        """Values stay text until a setting reads them. YAML would take `2:4` for 124, and `no` for false."""
-
-    for kind in ("int", "float", "timestamp", "bool"):
-        Loader.add_constructor(f"tag:yaml.org,2002:{kind}", lambda _, node: node.value)
-    fs, path = filesystem(str(url))
-    try:
-        settings = yaml.load(text := fs.cat_file(path), Loader) or {}
-    except (FileNotFoundError, IsADirectoryError):
-        raise InputError(f"--config {url} is no file. Check the path.") from None
-    except yaml.YAMLError as error:
-        raise InputError(f"{url} is not valid YAML: {error}") from None
-    except RecursionError:
-        raise InputError(f"{url} is nested too deeply. It must hold lines such as `batch-size: 512`.") from None
-    if not isinstance(settings, dict):
-        raise InputError(f"{url} must hold lines such as `batch-size: 512`.")
+    read = functools.partial(read_yaml, str(url), "--config", "batch-size: 512")
+    settings = read()
     for key, value in settings.items():
         if isinstance(value, list) and any(isinstance(item, list | dict) for item in value):
             raise InputError(f"{url}: '{key}' is nested too deeply. A list holds plain values, as in [25, 10].")
     # A mapping goes to the user's own code, and no setting knows the types of its values.
-    settings |= {key: yaml.safe_load(text).get(key) for key, value in settings.items() if isinstance(value, dict)}
+    settings |= {key: read(as_text=False).get(key) for key, value in settings.items() if isinstance(value, dict)}
     settings = {str(key).replace("-", "_"): value for key, value in settings.items()}
     known = {
         field.name.rstrip("_"): field.name for request in REQUESTS.values() for field in dataclasses.fields(request)
     }
     for key in settings.keys() - known:
-        close = difflib.get_close_matches(key, known, 1)
-        raise InputError(f"{url}: '{key}' is no setting. " + (f"Is it '{close[0]}'?" if close else "See --help."))
+        raise InputError(f"{url}: '{key}' is no setting. {suggestion(key, known, 'See --help.')}")
     return {known[key]: value for key, value in settings.items()}
 
 

@@ -24,7 +24,9 @@ def _parameter(field: dataclasses.Field[Any]) -> click.Parameter:
     Values stay text, since the request converts them and has the defaults.
     """
     if not field.kw_only:
-        return click.Argument([field.name], nargs=-1 if repeatable(field) else 1)
+        return click.Argument(
+            [field.name], nargs=-1 if repeatable(field) else 1, required=field.default is dataclasses.MISSING
+        )
     kind, text = alternatives(field.type)[0], field.metadata["help"]
     if kind is bool:
         return click.Option([flag(field.name)], is_flag=True, default=None, help=text)

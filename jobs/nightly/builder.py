@@ -1,6 +1,5 @@
 """Makes a night in its staging area, up to the point where it can be checked. Each stage can be resumed."""
 
-import contextlib
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,22 +7,32 @@ import numpy as np
 
 from jobs.cluster.launcher import Launcher
 from jobs.commands.embed import write_embeddings
+from jobs.commands.recommend import write_recommendations
 from jobs.nightly.settings import NightlyRequest
+from jobs.nightly.tables import open_tables
 from jobs.output.produce import shared_files
 from jobs.output.staging import StagingArea
 from partitioning.build.partition import build_graph
-from partitioning.build.plan import BuildPlan, InputTables
+from partitioning.build.plan import InputTables
 from partitioning.build.profile import log_profile
 from partitioning.formats.embeddings import Embeddings, as_rows, part_file, write_part
-from partitioning.formats.graph import Graph
-from partitioning.formats.inventory import ROTATION
-from partitioning.formats.manifest import Alignment, EmbeddingsManifest, ModelManifest, NightManifest
-from partitioning.formats.nights import CHANGES, STATE, Night
-from partitioning.io import Folder, InputError, PartitionSettings, Stopwatch, TableSettings, fingerprint, for_each, log
+from partitioning.formats.graph import Graph, NodeSet
+from partitioning.formats.manifest import (
+    FORMAT_VERSIONS,
+    Alignment,
+    EmbeddingsManifest,
+    ModelManifest,
+    NightManifest,
+    TypeFindings,
+)
+from partitioning.formats.nights import CHANGES, RECOMMENDATIONS, Night
+from partitioning.formats.types import NodeType
+from partitioning.io import Folder, Stopwatch, fingerprint, for_each, log
 from partitioning.io.tasks import StageRunner
-from pipeline.analysis.nights.compare import CHANGE_KINDS, Comparison, align, compare
+from pipeline.analysis.nights.compare import CHANGE_KINDS, Comparison, align, compare, mean_alignment, merged
 from pipeline.analysis.nights.feature_shift import feature_shift
 from pipeline.analysis.projection import PROJECTED_NODES, Projection, project
+from pipeline.analysis.recommend.spec import SearchSpec
 from pipeline.inference.spec import EmbedSpec, check_fit
 
 
@@ -56,12 +65,12 @@ class NightPlan:
     @property
     def night_id(self) -> str:
         earlier = [night and night.manifest.id for night in (self.past.previous, self.past.latest)]
-        return fingerprint([self.date, self.made_from, earlier])
+        return fingerprint([self.date, self.made_from, earlier, FORMAT_VERSIONS["embeddings"]])
 
 
 @dataclass(frozen=True)
 class NightBuilder(NightPlan):
-    """Partitions, embeds, aligns and compares one night."""
+    """Partitions, embeds, aligns and compares one night, and makes any recommendations."""
 
     staging: StagingArea
     launcher: Launcher
@@ -90,41 +99,84 @@ class NightBuilder(NightPlan):
     def _repeat(self, last: Night) -> NightManifest:
         """Copies the last night's files, and writes an empty change feed."""
         log.info("The tables and the model are those of %s, whose files are reused.", last.manifest.date)
-        names = [folder + name for name in last.manifest.files for folder in ("", f"{STATE}/")]
-        names += [ROTATION] * last.manifest.rotated
+        names = [name for name in last.manifest.contents if not name.startswith((f"{CHANGES}/", "_report/"))]
         for_each(lambda name: last.folder.copy(name, self.staging.staged), names)
         with self.staging.staged.recording() as files:
-            write_part(self.staging.staged, feed := f"{CHANGES}/{part_file(0)}", last.read(feed).slice(0, 0))
+            for feed in (f"{CHANGES}/{part_file(0, last.of_type(name).node_type)}" for name in last.types):
+                write_part(self.staging.staged, feed, last.read(feed).slice(0, 0))
         files |= {name: last.inventory.digest(name) for name in names}
-        no_changes = dict.fromkeys(CHANGE_KINDS, 0)
-        measured = replace(last.manifest.measured, drift=0.0, histogram=None, farthest=[], changes=no_changes)
+        unmoved: dict[str, Any] = {
+            "drift": 0.0,
+            "histogram": None,
+            "farthest": [],
+            "changes": dict.fromkeys(CHANGE_KINDS, 0),
+        }
+        findings = {
+            name: replace(each, measured=replace(each.measured, **unmoved), alignment=None)
+            for name, each in last.manifest.findings.items()
+        }
         self.clock.lap("reuse")
-        return replace(last.manifest, measured=measured, alignment=None, contents=files, **self._identity())
+        return replace(last.manifest, contents=files, **self._identity() | self._summed_up(findings))
+
+    def _summed_up(self, findings: dict[NodeType, TypeFindings]) -> dict[str, Any]:
+        """Returns the manifest's fields for what was found of the node types."""
+        return {
+            "by_type": findings if self.model.typed else {},
+            "shards": sum(each.shards for each in findings.values()),
+            "alignment": mean_alignment([each.alignment for each in findings.values() if each.alignment]),
+            "measured": merged([each.measured for each in findings.values()]),
+            "feature_shift": max((each.feature_shift for each in findings.values()), key=lambda shift: shift.value),
+        }
 
     def _compute(self) -> tuple[NightManifest, Projection]:
         """Partitions and embeds tonight's tables, compares the result with the last night, and writes the feed."""
         graph = self._partition()
         self.clock.lap("partition")
-        embedded, alignment = self._embed(graph)
+        embedded, alignments = self._embed(graph)
         self.clock.lap("embed")
-        tonight, previous = Embeddings(self.staging.staged, embedded), self.past.previous
-        comparable = previous if previous and previous.manifest.space == embedded.space else None
-        threshold, stages = None if self.past.backfill else self.request.move_threshold, self._stages()
-        measured = compare(Comparison(graph, tonight, comparable, self.past.follows, threshold), stages)
-        embedded = replace(embedded, contents=embedded.contents | stages.written)
+        tonight, stages = Embeddings(self.staging.staged, embedded), self._stages()
+        findings = {
+            name: TypeFindings(
+                shards=len(nodes.shards),
+                alignment=alignments.get(name),
+                measured=compare(self._comparison(nodes, tonight), stages),
+                feature_shift=feature_shift(nodes, Folder(self.request.model), self.model),
+            )
+            for name, nodes in graph.node_sets.items()
+        }
+        if self.past.follows and (gone := set(self.past.follows.types) - findings.keys()):
+            log.warning("The model has no type %s, whose feed therefore ends.", " and ".join(sorted(gone)))
         night = NightManifest(
-            **vars(embedded) | self._identity(),
-            shards=len(graph.nodes.shards),
-            edges=graph.edges.num_edges,
+            **vars(replace(embedded, contents=embedded.contents | stages.written))
+            | self._identity()
+            | self._summed_up(findings),
+            edges=graph.manifest.edges,
+            edges_by_relation={name: each.edges for name, each in graph.manifest.relations.items() if graph.typed},
             rows=graph.manifest.rows,
-            alignment=alignment,
-            measured=measured,
-            feature_shift=feature_shift(graph.nodes, Folder(self.request.model), self.model),
         )
         self.clock.lap("checks and feed")
-        nodes = graph.nodes.sample(PROJECTED_NODES)
-        parts = [as_rows(tonight.read(part_file(s), ["embedding"])[0])[rows] for s, rows in graph.nodes.by_shard(nodes)]
-        return night, project(graph.nodes, nodes, np.concatenate(parts))
+        plotted = graph.node_sets[self.model.target_type]
+        return self._recommend(graph, tonight, night), _projection(plotted, tonight.of_type(plotted.type))
+
+    def _comparison(self, nodes: NodeSet, tonight: Embeddings) -> Comparison:
+        previous, follows = (night and night.if_it_has(nodes.type) for night in (self.past.previous, self.past.follows))
+        comparable = previous if previous and previous.manifest.space == tonight.manifest.space else None
+        threshold = None if self.past.backfill else self.request.move_threshold
+        return Comparison(nodes, tonight.of_type(nodes.type), comparable, follows, threshold)
+
+    def _recommend(self, graph: Graph, tonight: Embeddings, night: NightManifest) -> NightManifest:
+        """Stages what --recommend asks for, and returns the manifest with that."""
+        if not (request := self.request).recommend:
+            return night
+        out = self.staging.staged / RECOMMENDATIONS
+        spec = SearchSpec.along(
+            graph, tonight, request.relation, k=request.recommend, out=out, approximate=request.approximate
+        )
+        found = write_recommendations(spec, request, self.launcher, self._urls)
+        self.clock.lap("recommend")
+        files = {f"{RECOMMENDATIONS}/{name}": digest for name, digest in found.contents.items()}
+        counts = found.as_json("sources", "rows", "k", "relation", "approximate")
+        return replace(night, contents=night.contents | files, recommendations=counts)
 
     @property
     def _urls(self) -> list[str]:
@@ -134,17 +186,12 @@ class NightBuilder(NightPlan):
         return StageRunner(self.staging.staged, self.launcher.task_runner(self._urls))
 
     def _partition(self) -> Graph:
-        """Reads tonight's tables as the model's were read, but without its split column."""
-        out, dangling = self.staging.folder / "graph", self.request.max_dangling
-        given: dict[str, Any] = {"split_column": ""} | ({} if dangling is None else {"max_dangling": dangling})
-        settings = PartitionSettings(**self.model.tables.values(TableSettings) | given)
-        plan = _plan(self.inputs, settings, self.model.column_names)
-        plan = replace(plan, node_columns=replace(plan.node_columns, labels_needed=False))
+        out, plan = self.staging.folder / "graph", open_tables(self.inputs, self.model)
         graph = Graph(out, build_graph(plan, out, self.launcher.task_runner(self._urls)))
         log_profile(graph, for_training=False)
         return graph
 
-    def _embed(self, graph: Graph) -> tuple[EmbeddingsManifest, Alignment | None]:
+    def _embed(self, graph: Graph) -> tuple[EmbeddingsManifest, dict[NodeType, Alignment]]:
         """Embeds the graph in the root's space.
 
         A model that is new to the root is first aligned with the last night.
@@ -157,32 +204,39 @@ class NightBuilder(NightPlan):
             model_folder,
             self.model,
             staged,
+            list(graph.node_sets),
             self.request.predictions,
             self.request.precision_for(self.model),
             finite_only=False,
         )
         if known:
-            spec = replace(spec, rotation=known.rotation(), space=known.manifest.space)
+            spec = replace(spec, rotations=known.rotations(), space=known.manifest.space)
         if known or not latest or latest.manifest.dim != self.model.settings["dim"]:
-            return write_embeddings(spec, self.request, self.launcher, self._urls), None
+            return write_embeddings(spec, self.request, self.launcher, self._urls), {}
         spec = replace(spec, out=self.staging.folder / "unrotated")
         unrotated, stages = write_embeddings(spec, self.request, self.launcher, self._urls), self._stages()
+        shared, alignments = sorted(set(self.model.shared_space)), dict[NodeType, Alignment]()
         with staged.recording() as files:
-            alignment = align(Embeddings(spec.out, unrotated), len(graph.nodes.shards), latest, staged, stages)
-        log.info(
-            f"The model is new. Its rotation raises the mean cosine with {latest.manifest.date}'s vectors from "
-            f"{alignment.cosine_before:.3f} to {alignment.cosine_after:.3f}, over {alignment.common_nodes:,} nodes."
-        )
-        return replace(unrotated, rotated=True, space=latest.manifest.space, contents=files | stages.written), alignment
+            for types in [shared, *([name] for name in graph.node_sets if name not in shared)]:
+                alignments |= align(
+                    Embeddings(spec.out, unrotated), [graph.node_sets[name] for name in types], latest, staged, stages
+                )
+        for name, alignment in alignments.items():
+            log.info(
+                f"The model is new. Its rotation raises the mean cosine with {latest.manifest.date}'s vectors from "
+                f"{alignment.cosine_before:.3f} to {alignment.cosine_after:.3f}, over {alignment.common_nodes:,} nodes"
+                + f" of {name}" * graph.typed
+                + "."
+            )
+        return replace(
+            unrotated, rotated=True, space=latest.manifest.space, contents=files | stages.written
+        ), alignments
 
 
-def _plan(inputs: InputTables, settings: PartitionSettings, names: dict[str, Any] | None) -> BuildPlan:
-    """Opens tonight's tables with the model's settings, and without the label column if that is what fails."""
-    with contextlib.suppress(InputError):  # labels only colour the report's map, and tonight's tables may have none
-        return BuildPlan.of(inputs, settings, names)
-    try:
-        return BuildPlan.of(inputs, replace(settings, label_column=""), names)
-    except InputError as error:
-        raise InputError(
-            f"{error} (`nightly` takes those flags from the model: mend the table, or train again.)"
-        ) from None
+def _projection(node_set: NodeSet, embeddings: Embeddings) -> Projection:
+    nodes = node_set.sample(PROJECTED_NODES)
+    parts = [
+        as_rows(embeddings.read(part_file(shard, embeddings.node_type), ["embedding"])[0])[rows]
+        for shard, rows in node_set.by_shard(nodes)
+    ]
+    return project(node_set, nodes, np.concatenate(parts))

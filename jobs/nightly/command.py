@@ -13,8 +13,10 @@ def nightly(request: NightlyRequest) -> Result:
     Examples:
       sagepipe nightly --nodes lake/nodes --edges lake/edges --model out/model --root nights --keep 14
       sagepipe nightly --nodes old/nodes --edges old/edges --model out/model --root nights --date 2026-01-31
+      sagepipe nightly --schema schema.yaml --model out/model --root nights --recommend 20
     """
     from jobs.nightly.night import run_night
 
     folder, manifest = run_night(request)
-    return {"path": folder.url, **manifest.as_json(*_SHOWN), "changes": manifest.measured.changes}
+    shown = manifest.as_json(*_SHOWN, *(name for name in ("types", "recommendations") if getattr(manifest, name)))
+    return {"path": folder.url, **shown, "changes": manifest.measured.changes}

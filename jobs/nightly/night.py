@@ -8,6 +8,7 @@ from jobs.nightly.builder import EarlierNights, NightBuilder, NightPlan
 from jobs.nightly.publisher import HELD_BACK, Publisher
 from jobs.nightly.report import write_report
 from jobs.nightly.settings import NightlyRequest, today
+from jobs.nightly.tables import find_tables
 from jobs.output.lease import Lease
 from jobs.output.produce import refuse_if_different
 from jobs.output.staging import clear_staging, staging_area, tidy
@@ -23,12 +24,19 @@ def run_night(request: NightlyRequest) -> tuple[Folder, NightManifest]:
     request.check_model(Folder(request.model), model)
     if date > today():
         log.warning("--date %s lies in the future. Until then, every night will be a backfill.", date)
-    inputs = request.find()
+    request.check_recommend(model)
+    inputs = find_tables(request, model)
     inputs.refuse_overlap(folder)
     if folder.is_file():
         raise InputError(f"{folder} is a file. Give a folder as the root.")
     made_from: dict[str, Any] = inputs.versions() | {"model": model.fingerprint, "--predictions": request.predictions}
     made_from |= {"--move-threshold": request.move_threshold} | request.precision_change(model)
+    if request.recommend:
+        made_from |= {
+            "--recommend": request.recommend,
+            "--relation": request.relation,
+            "--approximate": request.approximate,
+        }
     with Lease(folder, request.lock_seconds) as lease:
         root = Publisher(lease)
         root.recover(except_date=date)

@@ -5,15 +5,17 @@ import json
 
 from jobs.output.lease import Lease
 from jobs.output.staging import StagingArea, earlier_staging
-from partitioning.formats.inventory import PARTS
+from partitioning.formats.inventory import PARTS, ROTATION, type_folder
 from partitioning.formats.manifest import CLAIM, MANIFEST, NightManifest
-from partitioning.formats.nights import HELD, LATEST, METRICS, Root, is_night
+from partitioning.formats.nights import CHANGES, HELD, LATEST, METRICS, RECOMMENDATIONS, STATE, Root, is_night
 from partitioning.io import DamagedError, Folder, InputError, is_local, log
 
 HELD_BACK = "held back"
 _POINTER_VERSION = 1
-_DATA = [PARTS, f"_changes/{PARTS}", f"_state/{PARTS}", "_rotation.npy", "_report/report.html", "_report/metrics.jsonl"]
-_OURS = [CLAIM, MANIFEST, *_DATA, "*.draft-*"]
+_DATA = [PARTS, ROTATION, type_folder("*"), CHANGES, STATE, RECOMMENDATIONS, "_report"]  # at the top of a night
+_OF_A_TYPE = [PARTS, ROTATION, f"{type_folder('*')}/{PARTS}", f"{type_folder('*')}/{ROTATION}"]
+_OURS = [CLAIM, MANIFEST, f"{RECOMMENDATIONS}/{PARTS}", "_report/report.html", "_report/metrics.jsonl", "*.draft-*"]
+_OURS += [folder + name for folder in ("", f"{CHANGES}/", f"{STATE}/") for name in _OF_A_TYPE]
 
 
 class Publisher(Root):

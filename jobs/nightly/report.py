@@ -23,6 +23,8 @@ def write_report(out: Folder, night: NightManifest, model: ModelManifest, projec
     measured = night.measured
     lead = f"{night.nodes:,} nodes and {night.edges:,} edges, by model {night.model[:8]}. "
     lead += f"Change feed: {in_words(measured.changes)}."
+    if night.recommendations:
+        lead += " Recommendations: {rows:,} for {sources:,} sources.".format(**night.recommendations)
     if alignment := night.alignment:
         lead += " The model is new: its rotation takes the mean cosine with the night before"
         lead += f" from {alignment.cosine_before:.3f} to {alignment.cosine_after:.3f}."
@@ -35,8 +37,13 @@ def write_report(out: Folder, night: NightManifest, model: ModelManifest, projec
         sections.append(figures.embedding_map(projection))
     else:
         lead += f" Nothing has changed since {night.follows}, whose files these are."
-    if farthest := [[str(node), distance] for node, distance in measured.farthest if distance > 0]:
-        sections.append(section("Nodes that moved most", table(["id", "cosine distance"], farthest)))
+    for name, found in night.findings.items():
+        if farthest := [[str(node), distance] for node, distance in found.measured.farthest if distance > 0]:
+            title = f"Nodes{f' of {name}' * model.typed} that moved most"
+            sections.append(section(title, table(["id", "cosine distance"], farthest)))
+    if night.types:
+        counts = [[name, count, night.by_type[name].measured.changes] for name, count in night.types.items()]
+        sections.insert(1, section("Node types", table(["", "nodes", "change feed"], counts)))
     sections += [figures.curves(model), scores(model), figures.times(night.stage_seconds)]
     out.write("_report/report.html", page(f"Night of {night.date}: {night.status}", lead, sections))
     out.write("_report/metrics.jsonl", json_lines([metrics_of(night)]))

@@ -4,15 +4,19 @@ import datetime
 
 from jobs.commands.embed import EmbedSettings
 from jobs.commands.partition import TableInputs
+from jobs.commands.recommend import MAX_K, SearchSettings
+from partitioning.formats.manifest import ModelManifest
+from partitioning.formats.types import known_name
 from partitioning.io import InputError, Location, setting
 from pipeline.analysis.nights.checks import CheckSettings
+from pipeline.settings import RelationSettings
 
 
 def today() -> str:
     return datetime.datetime.now(datetime.UTC).date().isoformat()
 
 
-class NightlyRequest(EmbedSettings, CheckSettings, TableInputs):
+class NightlyRequest(EmbedSettings, SearchSettings, RelationSettings, CheckSettings, TableInputs):
     model: Location = setting("What `train` wrote. It says how to read the tables.", metavar="MODEL")
     root: Location = setting("Gets a folder date=... each night, and _latest.json.", metavar="DIR")
     date: str | None = setting(
@@ -26,6 +30,26 @@ class NightlyRequest(EmbedSettings, CheckSettings, TableInputs):
     max_dangling: float | None = setting(
         "Share of edge rows that may name unknown nodes. [default: the model's]", default=None, low=0, high=1
     )
+
+    recommend: int | None = setting(
+        "Publish so many recommendations for each source too, in _recommendations.",
+        default=None,
+        low=1,
+        high=MAX_K,
+        metavar="K",
+    )
+
+    def check_recommend(self, model: ModelManifest) -> None:
+        """Refuses, before any work, recommendations that could not be made."""
+        from pipeline.analysis.recommend.spec import check_approximate
+
+        if not self.recommend and (self.relation or self.approximate):
+            raise InputError("--relation and --approximate are for --recommend. Give that too, or leave them out.")
+        if self.relation:
+            known_name(self.relation, list(model.relations), "--relation", self.model)
+        elif self.recommend and not model.relation and len(model.relations) > 1:
+            raise InputError(f"{self.model} learnt none of its relations, so --recommend needs --relation.")
+        check_approximate(self.approximate)
 
     def day(self) -> str:
         """Returns --date, or else today in UTC, as YYYY-MM-DD."""

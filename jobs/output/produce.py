@@ -9,8 +9,8 @@ from jobs.common import OutputSettings
 from jobs.output.lease import LOCK, Lease
 from jobs.output.staging import WORK, StagingArea, earlier_staging, matching, staging_area, tidy
 from partitioning.formats.checkpoint import CHECKPOINTS
-from partitioning.formats.inventory import PARTS, ROTATION, WEIGHTS
-from partitioning.formats.manifest import CLAIM, MANIFEST, Claim, Manifest, is_finished
+from partitioning.formats.inventory import ID_VECTORS, PARTS, ROTATION, WEIGHTS, type_folder
+from partitioning.formats.manifest import CLAIM, FORMAT_VERSIONS, MANIFEST, Claim, Manifest, is_finished
 from partitioning.io import BusyError, DamagedError, Folder, InputError, fingerprint, is_local, log
 from partitioning.io.storage import DRAFT
 from partitioning.io.tasks import SCRATCH
@@ -20,8 +20,9 @@ _LEFT_OVER = [CHECKPOINTS, SCRATCH, f"{DRAFT}*"]
 _OURS = {
     "tables": ["nodes/*", "edges/*"],
     "graph": ["nodes/*", "edges/*"],
-    "model": [WEIGHTS, "report.html", "metrics.jsonl"],
-    "embeddings": [PARTS, ROTATION],
+    "model": [WEIGHTS, ID_VECTORS, "report.html", "metrics.jsonl"],
+    "embeddings": [PARTS, ROTATION, type_folder("*")],
+    "recommendations": [PARTS],
 }
 
 
@@ -42,7 +43,8 @@ def produce(
     `contents`.
     """
     kind = manifest_class.kind
-    job = fingerprint([kind, {name: value for name, value in made_from.items() if name not in only_validates}])
+    deciding = {name: value for name, value in made_from.items() if name not in only_validates}
+    job = fingerprint([kind, FORMAT_VERSIONS[kind], deciding])  # work in an older format is not taken over
     if manifest := _reusable(out, manifest_class, made_from, settings.overwrite):
         _tidy_if_free(out, job, settings)
         return manifest

@@ -29,15 +29,35 @@ def write_report(out: Folder, model: ModelManifest, projection: Projection) -> N
         figures.embedding_map(projection),
         figures.times(model.stage_seconds),
     ]
+    if model.typed:
+        lead += f" The plot is of the type {model.target_type}."
+        sections.insert(2, _types(model))
     out.write("report.html", page(f"Model {model.fingerprint[:8]}", lead, sections))
+
+
+def _types(model: ModelManifest) -> str:
+    """Returns the section with each node type's inputs, and the relations that bring it messages."""
+    rows = [
+        [
+            name,
+            encoding.width(sum(model.node_types[name].feature_widths)),
+            encoding.id_dim,
+            ", ".join(f"{src} ({relation})" for src, relation, dst in model.edge_types if dst == name),
+        ]
+        for name, encoding in model.encodings.items()
+    ]
+    return section("Node types", table(["", "features", "id vector", "messages from"], rows))
 
 
 def scores(model: ModelManifest) -> str:
     """Returns the section with the model's scores beside its baselines."""
     rows = {name: scores for name, scores in (("model, val", model.val), ("model, test", model.test)) if scores}
-    rows |= {f"{name.replace('_', ' ')}, test": scores for name, scores in model.baselines.items()}
+    split = "test" if model.test or model.objective != "link" else "val"
+    rows |= {f"{name.replace('_', ' ')}, {split}": scores for name, scores in model.baselines.items()}
     note = "The baselines are fitted on a small sample, and so may score low. sagepipe evaluate has them in full."
     note = note if model.baselines else ""
+    if model.objective == "link":
+        note = f"On edges of {model.relation} that training did not see, ranked among all their possible destinations."
     if model.objective == "unsupervised":
         note = "On edges that training did not see."
         if test := model.test:

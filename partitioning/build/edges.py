@@ -13,13 +13,14 @@ import pyarrow as pa
 
 from partitioning.build.runs import RunWriter
 from partitioning.build.shuffle import BUCKET, ShuffleBlock, ShuffleFile, collect, scatter
-from partitioning.formats.graph import ID_HASH, shard_file
+from partitioning.formats.graph import ID_HASH, SPLIT, TRAIN, UNUSED, WEIGHT, shard_file
 from partitioning.formats.id_hashes import HashIndex, hash_ids, shard_of
+from partitioning.formats.types import RelationSchema
 from partitioning.io import Folder
 from partitioning.io.storage import reading_parquet
 from partitioning.tables.columns import EdgeColumns
 from partitioning.tables.fragments import Fragment, read_batches
-from partitioning.tables.values import read_ids, read_weights
+from partitioning.tables.values import read_ids, read_split, read_weights
 
 NODES_PER_GROUP = 1 << 23
 _BATCH_ROWS = 1 << 16  # small enough that NumPy's passes over a batch stay in the CPU's cache
@@ -30,7 +31,7 @@ class HashedEdges(NamedTuple):
 
     src: np.ndarray
     dst: np.ndarray
-    weight: np.ndarray | None
+    data: np.ndarray | None  # their attributes, as a structured array
 
 
 class Renumbering(NamedTuple):
@@ -46,7 +47,7 @@ class Renumbering(NamedTuple):
 
 @dataclass(frozen=True)
 class NodeIndex:
-    """Maps id hashes to node numbers, through a file of sorted hashes for each group of shards."""
+    """Maps the id hashes of one type to node numbers, through a file of sorted hashes for each group of shards."""
 
     scratch: Folder
     offsets: np.ndarray  # of the shards
@@ -64,6 +65,11 @@ class NodeIndex:
     def group_of(self, hashes: np.ndarray) -> np.ndarray:
         return shard_of(hashes, len(self.offsets) - 1) // self.shards_per_group
 
+    @property
+    def final_offsets(self) -> np.ndarray:
+        """The offsets of the shards that `numbering` is for."""
+        return (self.moved or self).offsets
+
     def first_node(self, group: int) -> int:
         return int(self.offsets[group * self.shards_per_group])
 
@@ -77,91 +83,128 @@ class NodeIndex:
         return lambda positions: np.add(positions, self.first_node(group), out=positions)
 
 
-def write_id_hashes(_name: str, node_index: NodeIndex, out: Folder, group: int) -> None:
-    """The task that writes one group's file of the `NodeIndex`."""
+def write_id_hashes(_name: str, node_index: NodeIndex, out: Folder, table: str, group: int) -> None:
+    """The task that writes one group's file of the `NodeIndex`, from the node shards in `table`."""
     hashes = []
     for shard in range(len(node_index.offsets) - 1)[group * node_index.shards_per_group :][
         : node_index.shards_per_group
     ]:
-        with reading_parquet(out.url_of(shard_file("nodes", shard)), "Run the same command again.") as file:
+        with reading_parquet(out.url_of(shard_file(table, shard)), "Run the same command again.") as file:
             hashes.append(file.read([ID_HASH])[ID_HASH].to_numpy())
     node_index.scratch.write(f"keys-{group}", *hashes)
 
 
+@dataclass(frozen=True)
+class Numbering:
+    """What the tasks of one relation need: the indexes of its two ends' types, and where its runs go."""
+
+    scratch: Folder
+    src: NodeIndex
+    dst: NodeIndex
+    relation: RelationSchema
+    columns: EdgeColumns
+
+    @property
+    def buckets(self) -> int:
+        return self.src.groups * self.dst.groups
+
+
+def attribute_dtype(columns: EdgeColumns) -> np.dtype:
+    """Returns the structured type in which an edge's attributes are sorted and merged."""
+    return np.dtype([(WEIGHT, "<f8")] * bool(columns.weight) + [(SPLIT, "i1")] * bool(columns.split))
+
+
 def _read(fragments: list[Fragment], columns: EdgeColumns) -> Iterator[HashedEdges]:
     for batch in read_batches(fragments, columns.names, _BATCH_ROWS):
-        weight = read_weights(batch, columns.weight) if columns.weight else None
-        yield HashedEdges(hash_ids(read_ids(batch, columns.src)), hash_ids(read_ids(batch, columns.dst)), weight)
+        src, dst = hash_ids(read_ids(batch, columns.src)), hash_ids(read_ids(batch, columns.dst))
+        data = np.empty(len(src), attribute_dtype(columns))
+        if columns.weight:
+            data[WEIGHT] = read_weights(batch, columns.weight)
+        if columns.split:
+            data[SPLIT] = np.where((split := read_split(batch, columns.split)) == UNUSED, TRAIN, split)
+        yield HashedEdges(src, dst, data if data.dtype.names else None)
 
 
-def number_fragments(
-    name: str, node_index: NodeIndex, fragments: list[Fragment], columns: EdgeColumns, directed: bool
-) -> dict[str, Any]:
-    """The task that numbers edges straight from the user's files, in a graph of one group."""
-    return _number(name, node_index, _read(fragments, columns), (0, 0), directed)
+def number_fragments(name: str, numbering: Numbering, fragments: list[Fragment]) -> dict[str, Any]:
+    """The task that numbers edges straight from the user's files, where each end's type is one group."""
+    return _number(name, numbering, _read(fragments, numbering.columns), (0, 0))
 
 
-def scatter_edges(
-    name: str, node_index: NodeIndex, fragments: list[Fragment], columns: EdgeColumns
-) -> list[ShuffleFile]:
+def scatter_edges(name: str, numbering: Numbering, fragments: list[Fragment]) -> list[ShuffleFile]:
     """The task that shuffles edges into a bucket for each pair of groups."""
 
     def tables() -> Iterator[pa.Table]:
-        for edges in _read(fragments, columns):
-            bucket = node_index.group_of(edges.src) * node_index.groups + node_index.group_of(edges.dst)
-            yield pa.table(
-                {name: value for name, value in edges._asdict().items() if value is not None} | {BUCKET: bucket}
-            )
+        for src, dst, data in _read(fragments, numbering.columns):
+            bucket = numbering.src.group_of(src) * numbering.dst.groups + numbering.dst.group_of(dst)
+            packed = {} if data is None else {"data": _as_bytes(data)}
+            yield pa.table({"src": src, "dst": dst, BUCKET: bucket} | packed)
 
-    return scatter(node_index.scratch, name, tables(), node_index.groups**2)
+    return scatter(numbering.scratch, name, tables(), numbering.buckets)
+
+
+def _as_bytes(data: np.ndarray) -> pa.Array:
+    return pa.FixedSizeBinaryArray.from_buffers(
+        pa.binary(data.itemsize), len(data), [None, pa.py_buffer(data.tobytes())]
+    )
 
 
 def number_bucket(
-    name: str, node_index: NodeIndex, bucket: int, blocks: list[ShuffleBlock], directed: bool
+    name: str, numbering: Numbering, scratch: Folder, bucket: int, blocks: list[ShuffleBlock]
 ) -> dict[str, Any]:
-    """The task that numbers some of the edges between one pair of groups."""
+    """The task that numbers some of the edges between one pair of groups, which lie in `scratch`."""
+    dtype = attribute_dtype(numbering.columns)
 
     def batches() -> Iterator[HashedEdges]:
-        for table in collect(node_index.scratch, blocks):
+        for table in collect(scratch, blocks):
             for batch in table.to_batches(_BATCH_ROWS):
-                weight = batch["weight"].to_numpy() if "weight" in batch.schema.names else None
-                yield HashedEdges(batch["src"].to_numpy(), batch["dst"].to_numpy(), weight)
+                data = None
+                if dtype.names:
+                    data = np.frombuffer(
+                        batch["data"].buffers()[1], dtype, len(batch), batch["data"].offset * dtype.itemsize
+                    )
+                yield HashedEdges(batch["src"].to_numpy(), batch["dst"].to_numpy(), data)
 
-    return _number(name, node_index, batches(), divmod(bucket, node_index.groups), directed)
+    return _number(name, numbering, batches(), divmod(bucket, numbering.dst.groups))
 
 
-def _number(
-    name: str, node_index: NodeIndex, batches: Iterable[HashedEdges], groups: tuple[int, int], directed: bool
-) -> dict[str, Any]:
-    """Writes sorted runs of the edges that are kept, and counts the dangling ones and the self-loops."""
-    indexes = {group: (HashIndex(node_index.id_hashes(group)), node_index.numbering(group)) for group in set(groups)}
-    (src_index, number_src), (dst_index, number_dst) = (indexes[group] for group in groups)
-    graph = node_index.moved or node_index
-    writer = RunWriter(graph.scratch, name, graph.offsets, mirrored=not directed)
+def _number(name: str, numbering: Numbering, batches: Iterable[HashedEdges], groups: tuple[int, int]) -> dict[str, Any]:
+    """Writes sorted runs of the edges that are kept, for each direction, and counts dangling edges and self-loops."""
+    relation, scratch = numbering.relation, numbering.scratch
+    one_type = relation.ends[0] == relation.ends[1]
+    src_index, number_src = HashIndex(numbering.src.id_hashes(groups[0])), numbering.src.numbering(groups[0])
+    dst_index, number_dst = src_index, number_src
+    if not one_type or groups[0] != groups[1]:
+        dst_index, number_dst = HashIndex(numbering.dst.id_hashes(groups[1])), numbering.dst.numbering(groups[1])
+    writers = [RunWriter(scratch, name, numbering.dst.final_offsets, mirrored=relation.undirected)]
+    if len(relation.edge_types(name)) > 1:
+        writers.append(RunWriter(scratch, f"{name}-reverse", numbering.src.final_offsets))
     dangling = self_loops = 0
     unknown = None
     for edges in batches:
-        src, dst = src_index.find(edges.src), dst_index.find(edges.dst)
+        src, dst, data = src_index.find(edges.src), dst_index.find(edges.dst), edges.data
         known = (src | dst) >= 0
-        keep = known & (edges.src != edges.dst)
-        weight = edges.weight
+        keep = known & (edges.src != edges.dst) if one_type else known
         if not keep.all():
             dangling += int((~known).sum())
             self_loops += int(known.sum() - keep.sum())
             if unknown is None and not known.all():
                 row = np.argmin(known)
-                unknown = int(edges.src[row] if src[row] < 0 else edges.dst[row])
-            src, dst, weight = src[keep], dst[keep], None if weight is None else weight[keep]
-        writer.add(number_dst(dst), number_src(src), weight)
-    return {"runs": writer.finish(), "dangling": dangling, "self_loop": self_loops, "unknown_key": unknown}
+                unknown = (
+                    [0, int(edges.src[row])] if src[row] < 0 else [1, int(edges.dst[row])]
+                )  # the end, and its hash
+            src, dst, data = src[keep], dst[keep], None if data is None else data[keep]
+        src, dst = number_src(src), number_dst(dst)
+        for writer, ends in zip(writers, [(dst, src), (src, dst)], strict=False):
+            writer.add(*ends, data)
+    runs = [writer.finish() for writer in writers]
+    return {"runs": runs, "dangling": dangling, "self_loop": self_loops, "unknown": unknown}
 
 
-def locate(fragments: list[Fragment], columns: EdgeColumns, id_hash: int) -> str | None:
+def locate(fragments: list[Fragment], column: str, id_hash: int) -> str | None:
     """Finds an id that has `id_hash`, and describes where it stands, for an error message."""
     for fragment in fragments:
-        for batch in fragment.batches([columns.src, columns.dst], _BATCH_ROWS):
-            for name in batch.columns:
-                ids = read_ids(batch, name)
-                if len(rows := np.flatnonzero(hash_ids(ids) == np.uint64(id_hash))):
-                    return f"{ids[rows[0]].as_py()!r} in column '{name}' of {fragment.file.url}"
+        for batch in fragment.batches([column], _BATCH_ROWS):
+            ids = read_ids(batch, column)
+            if len(rows := np.flatnonzero(hash_ids(ids) == np.uint64(id_hash))):
+                return f"{ids[rows[0]].as_py()!r} in column '{column}' of {fragment.file.url}"
     return None

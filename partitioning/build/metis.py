@@ -5,7 +5,7 @@ import importlib.util
 import numpy as np
 
 from partitioning.build.moving import Assignment
-from partitioning.formats.graph import TRAIN, Graph
+from partitioning.build.union import Union
 from partitioning.formats.id_hashes import mix
 from partitioning.io import InputError
 from partitioning.io.machine import machine_memory
@@ -28,31 +28,31 @@ def check_possible(nodes: int, edge_rows: int) -> None:
         )
 
 
-def cut(stages: StageRunner, graph: Graph, parts: int) -> Assignment:
+def cut(stages: StageRunner, graph: Union, parts: int) -> Assignment:
     """Chooses each node's part in this process, on the machine whose memory was checked."""
     assignment = Assignment(stages.scratch, "parts", parts)
     StageRunner(stages.folder, in_threads(1)).run("cut with METIS", _cut, [(assignment, graph)])
     return assignment
 
 
-def _cut(_name: str, assignment: Assignment, graph: Graph) -> None:
-    degrees = np.zeros(graph.nodes.num_nodes, np.int64)
-    for shard in graph.nodes.shards:
-        for edges in graph.edges.read(shard):
+def _cut(_name: str, assignment: Assignment, graph: Union) -> None:
+    degrees = np.zeros(graph.num_nodes, np.int64)
+    for shard in graph.shards:
+        for edges in graph.edges(shard):
             np.add.at(degrees, edges.dst, 1)
-    training = graph.nodes.read_column("split").to_numpy() == TRAIN
+    training = graph.is_training(graph.shards)
     part = _metis(_thinned(graph, degrees), [np.ones_like(degrees), degrees, training], assignment.parts)
     assignment.scratch.write(assignment.name, part.astype(assignment.dtype))
 
 
-def _thinned(graph: Graph, degrees: np.ndarray) -> np.ndarray:
+def _thinned(graph: Union, degrees: np.ndarray) -> np.ndarray:
     """Returns a sample of the edges, as sorted `dst << 32 | src` in both directions.
 
     Edges between hubs are dropped most.
     """
     kept = [np.empty(0, np.int64)]
-    for shard in graph.nodes.shards:
-        for edges in graph.edges.read(shard):
+    for shard in graph.shards:
+        for edges in graph.edges(shard):
             low, high = (end(edges.dst, edges.src).astype(np.int64) for end in (np.minimum, np.maximum))
             draws = (mix((low << 32 | high).view(np.uint64)) >> np.uint64(32)).view(np.int64)
             keep = draws * np.minimum(degrees[low], degrees[high]) < EDGES_PER_NODE << 32

@@ -23,6 +23,7 @@ class Assignment:
     scratch: Folder
     name: str
     parts: int
+    first: int = 0  # the place in it of node 0 of the type that is being moved
 
     @property
     def dtype(self) -> np.dtype:
@@ -36,7 +37,10 @@ class Assignment:
 
     def new_shards(self, first: int, id_hashes: np.ndarray, shards: int) -> np.ndarray:
         """Returns the shard that each of the nodes from `first` on moves to."""
-        per_part, parts = shards // self.parts, self.read(range(first, first + len(id_hashes)))
+        per_part, parts = (
+            shards // self.parts,
+            self.read(range(self.first + first, self.first + first + len(id_hashes))),
+        )
         return (parts.astype(np.int32) * per_part + shard_of(id_hashes, per_part)).astype(np.int32)
 
 
@@ -47,15 +51,14 @@ def move_nodes(name: str, assignment: Assignment, node_set: NodeSet, shard: int)
     return scatter(assignment.scratch, name, [table.append_column(BUCKET, [buckets])], shards)
 
 
-def renumber(stages: StageRunner, assignment: Assignment, index: NodeIndex, offsets: np.ndarray) -> Renumbering:
-    """Writes every node's new number. `offsets` are those of the new shards."""
+def renumber(stages: StageRunner, stage: str, assignment: Assignment, index: NodeIndex, moved: Renumbering) -> None:
+    """Writes the new number of every node of one type, into the files of `moved`."""
     tasks = [(assignment, index, group) for group in range(index.groups)]
     filled, firsts = collections.Counter[int](), []
-    for counts in stages.run("count moves", _count_moves, tasks):
-        firsts.append([int(offsets[shard]) + filled[shard] for shard, _ in counts])
+    for counts in stages.run(f"count to {stage}", _count_moves, tasks):
+        firsts.append([int(moved.offsets[shard]) + filled[shard] for shard, _ in counts])
         filled.update(dict(counts))
-    stages.run("renumber", _write_numbers, [(*task, first) for task, first in zip(tasks, firsts, strict=True)])
-    return Renumbering(assignment.scratch, offsets)
+    stages.run(stage, _write_numbers, [(*task, first, moved) for task, first in zip(tasks, firsts, strict=True)])
 
 
 def _new_shards(assignment: Assignment, index: NodeIndex, group: int) -> np.ndarray:
@@ -68,10 +71,12 @@ def _count_moves(_name: str, assignment: Assignment, index: NodeIndex, group: in
     return counts
 
 
-def _write_numbers(_name: str, assignment: Assignment, index: NodeIndex, group: int, firsts: list[int]) -> None:
+def _write_numbers(
+    _name: str, assignment: Assignment, index: NodeIndex, group: int, firsts: list[int], moved: Renumbering
+) -> None:
     """The task that numbers a group's nodes, given the first number that it has in each of those shards."""
     shards = _new_shards(assignment, index, group)
     counts, numbers = np.unique(shards, return_counts=True)[1], np.empty(len(shards), np.int32)
     shifts = np.array(firsts, np.int64) - counts.cumsum() + counts
     numbers[np.argsort(shards, kind="stable")] = np.arange(len(shards)) + np.repeat(shifts, counts)
-    assignment.scratch.write(Renumbering.file(group), numbers)
+    moved.scratch.write(moved.file(group), numbers)

@@ -9,11 +9,11 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from partitioning.build.shuffle import BUCKET, ShuffleBlock, ShuffleFile, collect, scatter
-from partitioning.formats.graph import ID_HASH, SPLITS, UNUSED, category_column, pack_rows, shard_file, unpack_rows
+from partitioning.formats.graph import ID_HASH, SPLITS, UNUSED, category_column, pack_rows, unpack_rows
 from partitioning.formats.id_hashes import hash_ids, shard_of
 from partitioning.io import Folder, InputError
 from partitioning.tables import values
-from partitioning.tables.columns import EdgeColumns, NodeColumns
+from partitioning.tables.columns import NodeColumns
 from partitioning.tables.fragments import Batch, Fragment, Origin, read_batches
 
 _BATCH_VALUES = 1 << 21
@@ -74,12 +74,12 @@ def _labels(batch: Batch, name: str, columns: NodeColumns) -> pa.Array:
 
 
 def scatter_ends(
-    name: str, scratch: Folder, fragments: list[Fragment], ends: EdgeColumns, columns: NodeColumns, shards: int
+    name: str, scratch: Folder, fragments: list[Fragment], ends: list[str], columns: NodeColumns, shards: int
 ) -> list[ShuffleFile]:
-    """The task that shuffles the ends of some edges as nodes, where there is no node table. A node comes many times."""
+    """The task that shuffles some `ends` of edges as nodes, where there is no node table. A node comes many times."""
 
     def tables() -> Iterator[pa.Table]:
-        for batch in read_batches(fragments, [ends.src, ends.dst], _BATCH_VALUES):
+        for batch in read_batches(fragments, ends, _BATCH_VALUES):
             both = {end: values.read_ids(batch, end) for end in batch.columns}
             for end, ids in both.items():
                 values.refuse_missing_ends(batch, end, ids)
@@ -94,7 +94,7 @@ def sort_nodes(
     _name: str,
     scratch: Folder,
     out: Folder,
-    shard: int,
+    file: str,
     sources: list[tuple[NodeColumns, list[ShuffleBlock]]],
     columns: NodeColumns,
     may_repeat: bool,
@@ -102,7 +102,7 @@ def sort_nodes(
     """The task that writes one shard's nodes in the order of their id hashes, and returns their counts."""
     tables = [_sorted(scratch, blocks, own, may_repeat) for own, blocks in sources]
     table = tables[0] if len(tables) == 1 else _joined(tables, [own for own, _ in sources], columns)
-    return _write(out, shard, table.select(node_schema(columns).names))
+    return _write(out, file, table.select(node_schema(columns).names))
 
 
 def _sorted(scratch: Folder, blocks: list[ShuffleBlock], columns: NodeColumns, may_repeat: bool) -> pa.Table:
@@ -150,9 +150,9 @@ def _joined(tables: list[pa.Table], owns: list[NodeColumns], columns: NodeColumn
     return pa.table(joined | ({"features": pack_rows(features)} if columns.width else {}), schema=node_schema(columns))
 
 
-def _write(out: Folder, shard: int, table: pa.Table) -> dict[str, Any]:
+def _write(out: Folder, file: str, table: pa.Table) -> dict[str, Any]:
     table = table.combine_chunks()
-    with out.writing(shard_file("nodes", shard)) as path:
+    with out.writing(file) as path:
         pq.write_table(
             table, path, compression="lz4", use_dictionary=["split"], write_statistics=False, write_page_checksum=True
         )

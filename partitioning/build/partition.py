@@ -12,15 +12,20 @@ import pyarrow as pa
 
 from partitioning.build import edges as edge_tasks
 from partitioning.build import metis, propagation
+from partitioning.build.describe import ShardCounts, describe
+from partitioning.build.edges import NodeIndex
 from partitioning.build.moving import move_nodes, renumber
 from partitioning.build.nodes import scatter_ends, scatter_nodes, sort_nodes
-from partitioning.build.plan import BuildPlan
-from partitioning.build.runs import EDGES_PER_RUN, Run, merge_edges, ranges_by_shard
+from partitioning.build.plan import BuildPlan, NodePlan, RelationPlan
+from partitioning.build.runs import EDGES_PER_RUN, EdgeShard, Run, merge_edges, ranges_by_shard
 from partitioning.build.shuffle import SPILL_BYTES, ShuffleFile, by_bucket
-from partitioning.formats.graph import SPLITS, Graph, shard_file
+from partitioning.build.union import Union
+from partitioning.formats.graph import Graph, edge_table, node_table, shard_file
 from partitioning.formats.id_hashes import hash_ids
-from partitioning.formats.manifest import GraphManifest, Shard
-from partitioning.io import Digest, Folder, InputError, PartitionSettings, TableSettings, fingerprint, log
+from partitioning.formats.inventory import type_folder
+from partitioning.formats.manifest import GraphManifest
+from partitioning.formats.types import EdgeType, NodeType
+from partitioning.io import Folder, InputError, log
 from partitioning.io.tasks import SCRATCH, RunTasks, StageRunner
 from partitioning.tables.columns import NodeColumns
 
@@ -30,176 +35,187 @@ _METHODS = {"metis": metis.cut, "propagation": propagation.cut}
 
 def build_graph(plan: BuildPlan, out: Folder, run_tasks: RunTasks) -> GraphManifest:
     """Writes the shards under `out`, and returns their manifest. It resumes from what `out`'s scratch folder holds."""
-    if plan.settings.method == "hash":
-        return _by_hash(plan, StageRunner(out, run_tasks))[0]
-    hashed, stages = StageRunner(out / SCRATCH / "hashed", run_tasks), StageRunner(out, run_tasks)
-    manifest, edge_stage = _by_hash(plan, hashed)
-    graph = Graph(hashed.folder, manifest)
-    assignment = _METHODS[plan.settings.method](stages, graph, plan.settings.parts)
-    moves = stages.run("move nodes", move_nodes, [(assignment, graph.nodes, shard) for shard in graph.nodes.shards])
-    nodes = _sort_nodes(plan, stages, {"move nodes": (plan.node_columns, moves)})
-    moved = renumber(stages, assignment, edge_stage.node_index, _offsets(nodes))
-    return _with_edges(plan, stages, nodes, edge_stage._replace(node_index=replace(edge_stage.node_index, moved=moved)))
+    stages, method = StageRunner(out, run_tasks), _METHODS.get(plan.settings.method)
+    hashed = StageRunner(out / SCRATCH / "hashed", run_tasks) if method else stages
+    nodes = {name: _write_nodes(plan, each, hashed) for name, each in plan.nodes.items()}
+    plan.check_size({name: int(_offsets(shards)[-1]) for name, shards in nodes.items()})
+    indexes = {name: _index_ids(plan, name, hashed, _offsets(shards)) for name, shards in nodes.items()}
+    edge_stages = [_prepare_edges(plan, relation, hashed, indexes) for relation in plan.relations]
+    manifest = _with_edges(plan, hashed, nodes, indexes, edge_stages)
+    if not method:
+        return manifest
+    union = Union(graph := Graph(hashed.folder, manifest))
+    assignment = method(stages, union, plan.settings.parts)
+    for name, node_set in graph.node_sets.items():
+        own, stage = replace(assignment, first=union.firsts[name]), plan.stage("move nodes", name)
+        moves = stages.run(stage, move_nodes, [(own, node_set, shard) for shard in node_set.shards])
+        nodes[name] = _sort_nodes(plan, plan.nodes[name], stages, {stage: (plan.nodes[name].columns, moves)})
+        moved = edge_tasks.Renumbering(stages.scratch / type_folder(name), _offsets(nodes[name]))
+        renumber(stages, plan.stage("renumber", name), own, indexes[name], moved)
+        indexes[name] = replace(indexes[name], moved=moved)
+    return _with_edges(plan, stages, nodes, indexes, edge_stages)
 
 
 class _EdgeStage(NamedTuple):
-    """The tasks that turn the edge table into sorted runs of node numbers. They run again once nodes have moved."""
+    """The tasks that turn an edge table into sorted runs of node numbers. They run again once nodes have moved."""
 
     name: str
     function: Callable[..., dict[str, Any]]
-    node_index: edge_tasks.NodeIndex
-    arguments: list[tuple[Any, ...]]  # those after the index
+    arguments: list[tuple[Any, ...]]  # those after the `Numbering`
 
 
-def _by_hash(plan: BuildPlan, stages: StageRunner) -> tuple[GraphManifest, _EdgeStage]:
-    nodes = _write_nodes(plan, stages)
-    edge_stage = _prepare_edges(plan, stages, _offsets(nodes))
-    return _with_edges(plan, stages, nodes, edge_stage), edge_stage
-
-
-def _offsets(nodes: list[dict[str, Any]]) -> np.ndarray:
+def _offsets(nodes: ShardCounts) -> np.ndarray:
     return np.cumsum([0] + [shard["nodes"] for shard in nodes])
 
 
-def _with_edges(plan: BuildPlan, stages: StageRunner, nodes: list[dict[str, Any]], stage: _EdgeStage) -> GraphManifest:
-    """Writes the edge shards for node shards that are written, and returns the manifest."""
-    results = stages.run(stage.name, stage.function, [(stage.node_index, *each) for each in stage.arguments])
-    dropped = {why: sum(result[why] for result in results) for why in ("dangling", "self_loop")}
-    if dropped["dangling"] and not stage.node_index.moved:
-        id_hash = next(result["unknown_key"] for result in results if result["dangling"])
-        _check_dangling(plan, dropped["dangling"], id_hash)
-    edges = _write_edges(stages, [run for result in results for run in result["runs"]], _offsets(nodes), plan.settings)
-    plan.inputs.check_unchanged()
-    distinct = sum(shard["edges"] for shard in edges) // (1 if plan.settings.directed else 2)
-    dropped["duplicate"] = plan.edges.rows - sum(dropped.values()) - distinct
-    return _describe(plan, nodes, edges, dropped, stages.written)
-
-
-def _write_nodes(plan: BuildPlan, stages: StageRunner) -> list[dict[str, Any]]:
-    """Writes the node shards, and returns the counts of each."""
-    columns, sources = plan.node_columns, {}
-    for number, table in enumerate(plan.nodes):
-        own, stage = columns.within(table), f"read nodes {number + 1}" if number else "read nodes"
-        tasks = [
-            (stages.scratch, fragments, own, plan.shards) for fragments in table.split(SPILL_BYTES // plan.row_bytes)
-        ]
-        sources[stage] = own, stages.run(stage, scatter_nodes, tasks)
-    if not plan.nodes:
-        ends = [
-            (stages.scratch, fragments, plan.edge_columns, columns, plan.shards)
-            for fragments in plan.edges.split(EDGES_PER_RUN)
-        ]
-        sources["find nodes"] = columns, stages.run("find nodes", scatter_ends, ends)
-    shards = _sort_nodes(plan, stages, sources)
-    plan.check_size(sum(shard["nodes"] for shard in shards))
-    return shards
+def _write_nodes(plan: BuildPlan, nodes: NodePlan, stages: StageRunner) -> ShardCounts:
+    """Writes the node shards of one type, and returns the counts of each."""
+    shards, sources = nodes.shards(plan.settings.parts), {}
+    with nodes.source.explaining():
+        for number, table in enumerate(nodes.tables):
+            own, stage = (
+                nodes.columns.within(table),
+                plan.stage(f"read nodes {number + 1}" if number else "read nodes", nodes.type),
+            )
+            tasks = [
+                (stages.scratch, fragments, own, shards) for fragments in table.split(SPILL_BYTES // nodes.row_bytes)
+            ]
+            sources[stage] = own, stages.run(stage, scatter_nodes, tasks)
+        if not nodes.tables:
+            ends = [
+                (stages.scratch, fragments, [end.name for end in relation.ends_of(nodes.type)], nodes.columns, shards)
+                for relation in nodes.relations
+                for fragments in relation.table.split(EDGES_PER_RUN)
+            ]
+            stage = plan.stage("find nodes", nodes.type)
+            sources[stage] = nodes.columns, stages.run(stage, scatter_ends, ends)
+        return _sort_nodes(plan, nodes, stages, sources)
 
 
 def _sort_nodes(
-    plan: BuildPlan, stages: StageRunner, sources: dict[str, tuple[NodeColumns, list[list[ShuffleFile]]]]
-) -> list[dict[str, Any]]:
-    """Writes the node shards from what some stages, by name, have scattered."""
-    buckets = [(own, by_bucket(stages, stage, files, plan.shards)) for stage, (own, files) in sources.items()]
-    blocks = ([(own, of_table[shard]) for own, of_table in buckets] for shard in range(plan.shards))
-    common = plan.node_columns, not plan.nodes
-    tasks = [(stages.scratch, stages.folder, shard, each, *common) for shard, each in enumerate(blocks)]
-    return stages.run("write nodes", sort_nodes, tasks)
+    plan: BuildPlan,
+    nodes: NodePlan,
+    stages: StageRunner,
+    sources: dict[str, tuple[NodeColumns, list[list[ShuffleFile]]]],
+) -> ShardCounts:
+    """Writes the node shards of one type from what some stages, by name, have scattered."""
+    shards, table = nodes.shards(plan.settings.parts), node_table(nodes.type, plan.typed)
+    buckets = [(own, by_bucket(stages, stage, files, shards)) for stage, (own, files) in sources.items()]
+    blocks = ([(own, of_table[shard]) for own, of_table in buckets] for shard in range(shards))
+    common = nodes.columns, not nodes.tables
+    tasks = [
+        (stages.scratch, stages.folder, shard_file(table, shard), each, *common) for shard, each in enumerate(blocks)
+    ]
+    return stages.run(plan.stage("write nodes", nodes.type), sort_nodes, tasks)
 
 
-def _prepare_edges(plan: BuildPlan, stages: StageRunner, offsets: np.ndarray) -> _EdgeStage:
-    """Indexes the nodes' ids and, in a graph of several groups, shuffles the edges by the groups of their ends."""
-    index, directed = edge_tasks.NodeIndex.of(stages.scratch, offsets), plan.settings.directed
-    stages.run(
-        "index ids", edge_tasks.write_id_hashes, [(index, stages.folder, group) for group in range(index.groups)]
-    )
-    inputs = [(fragments, plan.edge_columns) for fragments in plan.edges.split(EDGES_PER_RUN)]
-    if index.groups == 1:
-        return _EdgeStage("read edges", edge_tasks.number_fragments, index, [(*each, directed) for each in inputs])
-    files = stages.run("read edges", edge_tasks.scatter_edges, [(index, *each) for each in inputs])
+def _index_ids(plan: BuildPlan, node_type: NodeType, stages: StageRunner, offsets: np.ndarray) -> NodeIndex:
+    index, table = NodeIndex.of(stages.scratch / type_folder(node_type), offsets), node_table(node_type, plan.typed)
+    tasks = [(index, stages.folder, table, group) for group in range(index.groups)]
+    stages.run(plan.stage("index ids", node_type), edge_tasks.write_id_hashes, tasks)
+    return index
+
+
+def _numbering(relation: RelationPlan, stages: StageRunner, indexes: dict[NodeType, NodeIndex]) -> edge_tasks.Numbering:
+    src, dst = relation.schema.ends
+    return edge_tasks.Numbering(stages.scratch, indexes[src], indexes[dst], relation.schema, relation.columns)
+
+
+def _prepare_edges(
+    plan: BuildPlan, relation: RelationPlan, stages: StageRunner, indexes: dict[NodeType, NodeIndex]
+) -> _EdgeStage:
+    """Shuffles a relation's edges by the groups of their ends, if there are several."""
+    numbering, stage = _numbering(relation, stages, indexes), plan.stage("read edges", relation.name)
+    inputs = relation.table.split(EDGES_PER_RUN)
+    if numbering.buckets == 1:
+        return _EdgeStage(stage, edge_tasks.number_fragments, [(fragments,) for fragments in inputs])
+    with relation.source.explaining():
+        files = stages.run(stage, edge_tasks.scatter_edges, [(numbering, fragments) for fragments in inputs])
     arguments: list[tuple[Any, ...]] = [
-        (bucket, blocks[start : start + _BLOCKS_PER_TASK], directed)
-        for bucket, blocks in enumerate(by_bucket(stages, "read edges", files, index.groups**2))
+        (stages.scratch, bucket, blocks[start : start + _BLOCKS_PER_TASK])
+        for bucket, blocks in enumerate(by_bucket(stages, stage, files, numbering.buckets))
         for start in range(0, len(blocks), _BLOCKS_PER_TASK)
     ]
-    return _EdgeStage("number edges", edge_tasks.number_bucket, index, arguments)
+    return _EdgeStage(plan.stage("number edges", relation.name), edge_tasks.number_bucket, arguments)
 
 
-def _check_dangling(plan: BuildPlan, count: int, example_hash: int) -> None:
-    """Warns of edges that name an unknown node, or refuses them if there are more than --max-dangling allows."""
-    fraction, allowed = count / plan.edges.rows, plan.settings.max_dangling
-    found = (
-        f"{count:,} of {plan.edges.rows:,} edge rows ({fraction:.2%}) name a node that is not in {plan.where_nodes_are}"
+def _with_edges(
+    plan: BuildPlan,
+    stages: StageRunner,
+    nodes: dict[NodeType, ShardCounts],
+    indexes: dict[NodeType, NodeIndex],
+    edge_stages: list[_EdgeStage],
+) -> GraphManifest:
+    """Writes the edge shards for node shards that are written, and returns the manifest."""
+    dropped, runs = {}, {}
+    for relation, stage in zip(plan.relations, edge_stages, strict=True):
+        numbering = _numbering(relation, stages, indexes)
+        with relation.source.explaining():
+            results = stages.run(stage.name, stage.function, [(numbering, *each) for each in stage.arguments])
+            dropped[relation.name] = {why: sum(result[why] for result in results) for why in ("dangling", "self_loop")}
+            if (dangling := dropped[relation.name]["dangling"]) and not numbering.src.moved:
+                _check_dangling(
+                    plan, relation, dangling, *next(each["unknown"] for each in results if each["dangling"])
+                )
+        for direction, edge_type in enumerate(relation.schema.edge_types(relation.name)):
+            runs[edge_type] = relation, [run for result in results for run in result["runs"][direction]]
+    offsets = {name: _offsets(shards) for name, shards in nodes.items()}
+    edges = {name: _write_edges(plan, name, stages, runs, offsets) for name in nodes}
+    plan.inputs.check_unchanged()
+    shards = {name: [a | b for a, b in zip(nodes[name], edges[name], strict=True)] for name in nodes}
+    return describe(plan, shards, dropped, stages.written)
+
+
+def _check_dangling(plan: BuildPlan, relation: RelationPlan, count: int, end: int, example_hash: int) -> None:
+    """Warns of edges that name an unknown node, or refuses them if there are more than --max-dangling allows.
+
+    One such node has `example_hash`, and is an edge's source (`end` 0) or its destination (1).
+    """
+    nodes, rows, allowed = (
+        plan.nodes[relation.schema.ends[end]],
+        relation.table.rows,
+        relation.source.settings.max_dangling,
     )
-    first, rows = plan.settings.first_row_number, plan.nodes[0].rows
-    if plan.settings.row_number_ids and example_hash == hash_ids(pa.array([beyond := 0 if first else rows]))[0]:
+    found = f"{count:,} of {rows:,} edge rows ({count / rows:.2%}) name a node that is not in {nodes.where}"
+    first, last = nodes.source.settings.first_row_number, nodes.tables[0].rows - 1
+    if (
+        nodes.source.settings.row_number_ids
+        and example_hash == hash_ids(pa.array([beyond := 0 if first else last + 1]))[0]
+    ):
         raise InputError(
-            f"An edge names node {beyond}, and the rows are numbered from {first} to {first + rows - 1}. If the edges "
+            f"An edge names node {beyond}, and the rows are numbered from {first} to {first + last}. If the edges "
             f"count from {1 - first}, give --first-row-number {1 - first}."
         )
-    if fraction <= allowed:
+    if count / rows <= allowed and not (plan.typed and count == rows):
         log.warning("%s. They are dropped.", found)
         return
-    example = edge_tasks.locate(plan.edges.fragments, plan.edge_columns, example_hash)
+    example = edge_tasks.locate(relation.table.fragments, relation.columns.names[end], example_hash)
+    swapped = f", that {['--src-type', '--dst-type'][end]} is really {nodes.type}" * plan.typed
     raise InputError(
-        f"{found}, such as {example}. Check that both tables are complete and spell ids alike, or raise "
+        f"{found}, such as {example}. Check that both tables are complete and spell ids alike{swapped}, or raise "
         f"--max-dangling from {allowed} to drop those rows."
     )
 
 
 def _write_edges(
-    stages: StageRunner, runs: list[Run], offsets: np.ndarray, settings: PartitionSettings
-) -> list[dict[str, Any]]:
-    """Merges the runs into the edge shards, and returns the counts of each."""
-    per_part = (len(offsets) - 1) // settings.parts
-    arguments = []
-    for shard, ranges in enumerate(ranges_by_shard(runs, len(offsets) - 1)):
-        first = shard - shard % per_part
-        nodes, part = range(offsets[shard], offsets[shard + 1]), range(offsets[first], offsets[first + per_part])
-        arguments.append((stages.scratch, stages.folder, shard, ranges, nodes, part, bool(settings.weight_column)))
-    return stages.run("write edges", merge_edges, arguments)
-
-
-def _describe(
     plan: BuildPlan,
-    nodes: list[dict[str, Any]],
-    edges: list[dict[str, Any]],
-    dropped: dict[str, int],
-    files: dict[str, Digest],
-) -> GraphManifest:
-    """Returns the graph's manifest, from the counts that the tasks returned for each shard."""
-
-    def digests(shard: int) -> dict[str, Any]:
-        return {f"{table}_digest": files[shard_file(table, shard)]["sha256"][:32] for table in ("nodes", "edges")}
-
-    columns, shards = plan.node_columns, [Shard(**nodes[s] | edges[s] | digests(s)) for s in range(len(nodes))]
-    counts = [[shard.nodes, shard.edges, shard.split["train"]] for shard in shards]
-    loads = np.reshape(counts, (plan.settings.parts, -1, 3)).sum(1)
-    balance = np.where(loads.any(0), loads.max(0) / loads.mean(0).clip(min=1e-9), 1)  # the fullest part over the mean
-    num_nodes, num_edges, _ = loads.sum(0).tolist()
-    tables = replace(plan.settings.subset(TableSettings), label_column=columns.label, split_column=columns.split)
-    return GraphManifest(
-        fingerprint=fingerprint([[shard.nodes_digest, shard.edges_digest] for shard in shards]),
-        nodes=num_nodes,
-        edges=num_edges,
-        isolated=sum(shard.isolated for shard in shards),
-        missing_values=sum(shard.missing_values for shard in shards),
-        max_degree=max(shard.max_degree for shard in shards),
-        features=columns.width,
-        feature_widths=list(columns.features.values()),
-        id_type=str(columns.id_type),
-        label_type=str(columns.label_type) if columns.label else None,
-        split={word: sum(shard.split[word] for shard in shards) for word in SPLITS},
-        dropped=dropped,
-        lacking={table.url: num_nodes - table.rows for table in plan.nodes},
-        inputs={"nodes": plan.where_nodes_are, "edges": plan.edges.url},
-        rows=plan.rows,
-        snapshots=plan.inputs.snapshots(),
-        tables=replace(tables, feature_columns=list(columns.features), categorical_columns=columns.categories),
-        column_names=plan.column_names,
-        parts=plan.settings.parts,
-        method=plan.settings.method,
-        cut=sum(shard.cut for shard in shards) / max(num_edges, 1),
-        balance=dict(zip(["nodes", "edges", "training_nodes"], balance.tolist(), strict=True)),
-        shards=shards,
-        contents=files,
-    )
+    node_type: NodeType,
+    stages: StageRunner,
+    runs: dict[EdgeType, tuple[RelationPlan, list[Run]]],
+    offsets: dict[NodeType, np.ndarray],
+) -> ShardCounts:
+    """Merges the runs that lead to one type into its edge shards, and returns the counts of each."""
+    parts, own = plan.settings.parts, offsets[node_type]
+    files: list[dict[str, EdgeShard]] = [{} for _ in own[1:]]
+    for edge_type, (relation, its_runs) in runs.items():
+        if edge_type[2] != node_type:
+            continue
+        table, dtype = edge_table(edge_type, plan.typed), edge_tasks.attribute_dtype(relation.columns)
+        bounds = offsets[edge_type[0]][:: (len(offsets[edge_type[0]]) - 1) // parts]  # of the sources' parts
+        for shard, ranges in enumerate(ranges_by_shard(its_runs, len(files))):
+            part = shard * parts // len(files)
+            files[shard][edge_type[1]] = EdgeShard(
+                shard_file(table, shard), ranges, dtype, range(*bounds[part : part + 2])
+            )
+    tasks = [(stages.scratch, stages.folder, range(*own[shard : shard + 2]), each) for shard, each in enumerate(files)]
+    return stages.run(plan.stage("write edges", node_type), merge_edges, tasks)

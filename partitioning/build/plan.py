@@ -3,18 +3,19 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from partitioning.build import metis, propagation
 from partitioning.formats.graph import MAX_NODES
+from partitioning.formats.manifest import TableSchema
+from partitioning.formats.types import NodeType, RelationSchema, known_name
 from partitioning.io import Folder, InputError, PartitionSettings, fingerprint
-from partitioning.io.storage import absolute
 from partitioning.tables import columns as roles
 from partitioning.tables.checks import warn_about_edges, warn_about_nodes
 from partitioning.tables.files import TableFile, changed_mid_job
 from partitioning.tables.listing import list_files
+from partitioning.tables.schema import Schema, Source
 from partitioning.tables.table import Table
 
 SHARD_BYTES = 24 << 20
@@ -25,24 +26,28 @@ _EDGE_ROWS_PER_NODE = 4  # a guess, where there is no node table
 
 @dataclass(frozen=True)
 class InputTables:
-    """The files of the node and edge tables, as they were when they were listed."""
+    """The files of a schema's tables, as they were when they were listed."""
 
-    node_urls: list[str]
-    edges_url: str
+    schema: Schema
     files: dict[str, list[TableFile]]
 
     @classmethod
-    def find(cls, node_urls: Sequence[str], edges_url: str) -> "InputTables":
-        nodes, edges = list(dict.fromkeys(map(absolute, node_urls))), absolute(edges_url)
-        return cls(nodes, edges, {url: list_files(url) for url in (*nodes, edges)})
+    def find(cls, schema: Schema) -> Self:
+        files: dict[str, list[TableFile]] = {}
+        for source in (*schema.nodes.values(), *schema.edges.values()):
+            with source.explaining():
+                files |= {url: list_files(url) for url in source.urls}
+        return cls(schema, files)
 
     def versions(self) -> dict[str, str]:
-        """Returns a fingerprint of the node tables and one of the edge table, which change when any file does."""
-        tables = {"node table": self.node_urls, "edge table": [self.edges_url]}
-        return {
-            name: fingerprint([file.identity for url in urls for file in self.files[url]])
-            for name, urls in tables.items()
+        """Returns a fingerprint of the node tables and one of the edge tables, which change when any file does."""
+        versions = {
+            name: fingerprint(
+                [file.identity for each in sources.values() for url in each.urls for file in self.files[url]]
+            )
+            for name, sources in {"node table": self.schema.nodes, "edge table": self.schema.edges}.items()
         }
+        return versions | ({"schema": fingerprint(keys)} if (keys := self.schema.keys) else {})
 
     def snapshots(self) -> dict[str, dict[str, Any]]:
         """Returns which snapshot is read of each Delta or Iceberg table."""
@@ -63,72 +68,126 @@ class InputTables:
 
 
 @dataclass(frozen=True)
+class RelationPlan:
+    """The opened table of one relation."""
+
+    name: str
+    source: Source
+    table: Table
+    columns: roles.EdgeColumns
+
+    @classmethod
+    def of(cls, name: str, inputs: InputTables, earlier: TableSchema | None) -> Self:
+        source = inputs.schema.edges[name]
+        (url,), pinned = source.urls, earlier.relations[name].column_names if earlier else None
+        with source.explaining():
+            table = Table.open(url, inputs.files[url], roles.edge_read_options(source.settings), pinned)
+            columns = roles.edge_columns(table, source.settings)
+        warn_about_edges(table, columns, inputs.schema.typed)
+        return cls(name, source, table, columns)
+
+    @property
+    def schema(self) -> RelationSchema:
+        return RelationSchema(tables=self.source.settings, column_names=self.table.fragments[0].pinned)
+
+    def ends_of(self, node_type: NodeType) -> list[roles.IdColumn]:
+        """Returns those of its two columns that have ids of one type."""
+        ends = roles.end_columns(self.table, self.source.settings)
+        return [end for end, its_type in zip(ends, self.schema.ends, strict=True) if its_type == node_type]
+
+
+@dataclass(frozen=True)
+class NodePlan:
+    """The opened tables of one node type, and the `relations` that lead to or from it."""
+
+    type: NodeType
+    source: Source
+    tables: list[Table]
+    columns: roles.NodeColumns
+    relations: list[RelationPlan]
+
+    @classmethod
+    def of(
+        cls, name: NodeType, inputs: InputTables, relations: list[RelationPlan], earlier: TableSchema | None
+    ) -> Self:
+        source, relations = inputs.schema.nodes[name], [each for each in relations if each.ends_of(name)]
+        pinned = itertools.chain(earlier.node_types[name].column_names if earlier else [], itertools.repeat(None))
+        with source.explaining():
+            options = roles.node_read_options(settings := source.settings)
+            tables = [Table.open(url, inputs.files[url], options, next(pinned)) for url in source.urls]
+            ends = [end for relation in relations for end in relation.ends_of(name)]
+            columns = roles.node_columns(tables, settings) if tables else roles.columns_of_ends(ends, settings)
+        warn_about_nodes(tables, columns, settings)
+        return cls(name, source, tables, replace(columns, labels_needed=not earlier), relations)
+
+    @property
+    def where(self) -> str:
+        """The tables that its ids come from."""
+        return " with ".join(self.source.urls or [relation.table.url for relation in self.relations])
+
+    @property
+    def row_bytes(self) -> int:
+        """An estimate of one node's size in memory."""
+        return 4 * self.columns.width + _BYTES_BESIDE_FEATURES * (1 + len(self.columns.categories))
+
+    def shards(self, parts: int) -> int:
+        """Returns the number of shards: a multiple of --parts that is large enough for each shard to be small."""
+        edge_rows = sum(relation.table.rows for relation in self.relations)
+        nodes = max((table.rows for table in self.tables), default=edge_rows / _EDGE_ROWS_PER_NODE)
+        return parts * math.ceil(max(nodes * self.row_bytes / SHARD_BYTES, edge_rows / EDGE_ROWS_PER_SHARD) / parts)
+
+
+@dataclass(frozen=True)
 class BuildPlan:
     """Opened tables, with the roles of their columns checked. That reads Parquet's footers, and all of any text."""
 
     inputs: InputTables
     settings: PartitionSettings
-    nodes: list[Table]
-    edges: Table
-    node_columns: roles.NodeColumns
-    edge_columns: roles.EdgeColumns
+    nodes: dict[NodeType, NodePlan]
+    relations: list[RelationPlan]
 
     @classmethod
-    def of(cls, inputs: InputTables, settings: PartitionSettings, names: dict[str, Any] | None = None) -> "BuildPlan":
+    def of(cls, inputs: InputTables, settings: PartitionSettings, earlier: TableSchema | None = None) -> Self:
         """Opens and checks the tables.
 
-        `names` are an earlier plan's `column_names`, whose positions keep their meaning.
+        If they are to be embedded by an `earlier` model, positions of columns keep the meaning that they had for it.
         """
-        names, options = names or {}, roles.node_read_options(settings)
-        pinned = itertools.chain(names.get("nodes", []), itertools.repeat(None))
-        nodes = [Table.open(url, inputs.files[url], options, next(pinned)) for url in inputs.node_urls]
-        columns = roles.node_columns(nodes, settings) if nodes else None
-        edges = Table.open(
-            inputs.edges_url, inputs.files[inputs.edges_url], roles.edge_read_options(settings), names.get("edges")
-        )
-        ends = roles.edge_columns(edges, settings)
-        plan = cls(inputs, settings, nodes, edges, columns or roles.columns_of_ends(edges, ends, settings), ends)
-        plan.check_size(max((table.rows for table in nodes), default=0))
-        warn_about_nodes(nodes, plan.node_columns, settings)
-        warn_about_edges(edges, plan.edge_columns)
+        if settings.target_type:
+            known_name(settings.target_type, list(inputs.schema.nodes), "--target-type", "the schema")
+        relations = [RelationPlan.of(name, inputs, earlier) for name in inputs.schema.edges]
+        nodes = {name: NodePlan.of(name, inputs, relations, earlier) for name in inputs.schema.nodes}
+        plan = cls(inputs, settings, nodes, relations)
+        plan.check_size({name: max((table.rows for table in each.tables), default=0) for name, each in nodes.items()})
         return plan
 
     @property
-    def column_names(self) -> dict[str, Any]:
-        """For each table, the names of the columns that were given by their positions."""
-        return {"nodes": [table.fragments[0].pinned for table in self.nodes], "edges": self.edges.fragments[0].pinned}
+    def typed(self) -> bool:
+        return self.inputs.schema.typed
+
+    def stage(self, stage: str, name: str) -> str:
+        """Returns the name of a stage for one node type or relation."""
+        return f"{stage} of {name}" if self.typed else stage
 
     @property
     def rows(self) -> dict[str, Any]:
         """The number of rows that are read, and of those that are skipped, by reason."""
+        of_nodes = [table for each in self.nodes.values() for table in each.tables]
         return {
             name: {
                 "read": sum(table.rows for table in tables),
                 "skipped": dict(sum((Counter(table.skipped) for table in tables), Counter[str]())),
             }
-            for name, tables in {"nodes": self.nodes, "edges": [self.edges]}.items()
+            for name, tables in {"nodes": of_nodes, "edges": [each.table for each in self.relations]}.items()
         }
 
-    def check_size(self, nodes: int) -> None:
-        if nodes > MAX_NODES:
-            raise InputError(f"{self.where_nodes_are} has {nodes:,} nodes, and the limit is {MAX_NODES:,}.")
+    def check_size(self, nodes: dict[NodeType, int]) -> None:
+        """Refuses so many nodes of each type, if the format or --method cannot take them."""
+        for name, count in nodes.items():
+            if count > MAX_NODES:
+                raise InputError(f"{self.nodes[name].where} has {count:,} nodes, and the limit is {MAX_NODES:,}.")
+        if self.settings.method != "hash" and sum(nodes.values()) > MAX_NODES:
+            raise InputError(f"--method {self.settings.method} takes up to {MAX_NODES:,} nodes in all. Use hash.")
         if self.settings.method == "metis":
-            metis.check_possible(nodes, self.edges.rows)
+            metis.check_possible(sum(nodes.values()), self.rows["edges"]["read"])
         elif self.settings.method == "propagation":
             propagation.check_possible(self.settings.parts)
-
-    @property
-    def where_nodes_are(self) -> str:
-        return " with ".join(self.inputs.node_urls) or self.inputs.edges_url
-
-    @property
-    def row_bytes(self) -> int:
-        """An estimate of one node's size in memory."""
-        return 4 * self.node_columns.width + _BYTES_BESIDE_FEATURES * (1 + len(self.node_columns.categories))
-
-    @property
-    def shards(self) -> int:
-        """The number of shards: a multiple of --parts that is large enough for each shard to be small."""
-        nodes = max((table.rows for table in self.nodes), default=self.edges.rows / _EDGE_ROWS_PER_NODE)
-        needed = max(nodes * self.row_bytes / SHARD_BYTES, self.edges.rows / EDGE_ROWS_PER_SHARD)
-        return self.settings.parts * math.ceil(needed / self.settings.parts)

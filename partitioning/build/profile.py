@@ -20,10 +20,9 @@ _HEAVY = 30  # a column's largest value over its median one
 
 def log_profile(graph: Graph, for_training: bool = True) -> None:
     """Logs the graph's size, degrees, dropped rows and classes, and `for_training` its split and heavy tails."""
-    facts, nodes = graph.manifest, graph.nodes
-    columns = f" and {len(nodes.categorical_columns)} categorical" * bool(nodes.categorical_columns)
-    features = f"{facts.features:,} feature{'s' * (facts.features != 1)}{columns}"
-    log.info(f"Graph: {facts.nodes:,} nodes, {facts.edges:,} directed edges, {features}.")
+    facts, node_sets = graph.manifest, graph.node_sets.values()
+    size = f"{facts.nodes:,} nodes, {facts.edges:,} directed edges"
+    log.info("Graph: %s, %s.", size, f"{len(node_sets)} types" if graph.typed else _features(graph.nodes))
     mean = facts.edges / facts.nodes
     log.info(f"Degrees: mean {mean:.1f}, largest {facts.max_degree:,}; {facts.isolated:,} isolated nodes.")
     log.info(
@@ -34,17 +33,39 @@ def log_profile(graph: Graph, for_training: bool = True) -> None:
     for table, rows in (facts.rows or {}).items():
         if skipped := ", ".join(f"{count:,} {why}" for why, count in rows["skipped"].items()):
             log.info(f"Rows of the {table}' files: {rows['read']:,} read. Skipped: {skipped}.")
-    counts, balance = _classes(nodes)
-    log.info("Split: {train:,} train, {val:,} val, {test:,} test. ".format(**facts.split) * for_training + balance)
-    _warn_about_classes(counts)
-    _warn_about_categories(nodes)
+    for nodes in node_sets:
+        _log_nodes(graph, nodes, for_training)
+    for name, relation in facts.relations.items():
+        if graph.typed or relation.tables.edge_split_column:
+            split = " ({train:,} train, {val:,} val, {test:,} test)".format(**relation.split)
+            split *= bool(relation.tables.edge_split_column)
+            log.info("Relation %s, from %s to %s: %s edges%s.", name, *relation.ends, f"{relation.edges:,}", split)
+        if not relation.edges:
+            log.warning(
+                "The %s has no edges. Check %s.", f"relation {name}" if graph.typed else "graph", relation.inputs
+            )
     for url, lacking in facts.lacking.items():
         if lacking:
             log.warning("%s lacks %s of the ids. Its columns are missing for those.", url, f"{lacking:,}")
-    if not facts.edges:
-        log.warning("The graph has no edges. Check %s.", facts.inputs["edges"])
     if facts.missing_values:
         log.warning(f"{facts.missing_values:,} feature values are missing. They take their column's training mean.")
+
+
+def _features(nodes: NodeSet) -> str:
+    columns = f" and {len(nodes.categorical_columns)} categorical" * bool(nodes.categorical_columns)
+    return f"{nodes.num_features:,} feature{'s' * (nodes.num_features != 1)}{columns}"
+
+
+def _log_nodes(graph: Graph, nodes: NodeSet, for_training: bool) -> None:
+    counts, balance = _classes(nodes)
+    split = "Split: {train:,} train, {val:,} val, {test:,} test. ".format(**graph.manifest.node_types[nodes.type].split)
+    if graph.typed:
+        labels = f" {split * for_training}{balance}" * bool(nodes.label_type)
+        log.info("Type %s: %s nodes, %s.%s", nodes.type, f"{nodes.num_nodes:,}", _features(nodes), labels)
+    else:
+        log.info("%s", split * for_training + balance)
+    _warn_about_classes(counts)
+    _warn_about_categories(nodes)
     if for_training and (heavy := _heavy_tails(nodes)):
         log.info("Heavy tails in %s. Training with --feature-transform log may serve them better.", listed(heavy, 5))
 

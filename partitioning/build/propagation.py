@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from partitioning.build.moving import Assignment
 from partitioning.build.shuffle import BUCKET, ShuffleBlock, ShuffleFile, by_bucket, collect, scatter
-from partitioning.formats.graph import TRAIN, Graph
+from partitioning.build.union import Union
 from partitioning.formats.id_hashes import mix
 from partitioning.io import Folder, InputError
 from partitioning.io.tasks import StageRunner
@@ -57,20 +57,20 @@ class _Group:
         return f"loads-{self.shards.start}"
 
 
-def cut(stages: StageRunner, graph: Graph, parts: int) -> Assignment:
+def cut(stages: StageRunner, graph: Union, parts: int) -> Assignment:
     """Chooses each node's part."""
-    nodes, scratch = graph.nodes, stages.scratch
-    size = max(NODES_PER_GROUP * len(nodes.shards) // nodes.num_nodes, 1)
-    spans = [nodes.shards[first : first + size] for first in nodes.shards[::size]]
-    groups = [_Group(scratch, shards, nodes.span(shards)) for shards in spans]
+    scratch = stages.scratch
+    size = max(NODES_PER_GROUP * len(graph.shards) // graph.num_nodes, 1)
+    spans = [graph.shards[first : first + size] for first in graph.shards[::size]]
+    groups = [_Group(scratch, shards, graph.span(shards)) for shards in spans]
     starts = np.array([group.nodes.start for group in groups])
-    files = stages.run("sample edges", _sample_edges, [(scratch, graph, shard, starts) for shard in nodes.shards])
+    files = stages.run("sample edges", _sample_edges, [(scratch, graph, shard, starts) for shard in graph.shards])
     blocks = by_bucket(stages, "sample edges", files, len(groups))
     stages.run("group edges", _group_edges, [(graph, *pair) for pair in zip(groups, blocks, strict=True)])
     last = None
     for number in range(ROUNDS + 1):
         assignment = Assignment(scratch, f"parts-{number}", parts)
-        tasks = [(group, last, assignment, number, nodes.num_nodes) for group in groups]
+        tasks = [(group, last, assignment, number, graph.num_nodes) for group in groups]
         stages.run(f"propagate {number} of {ROUNDS}", _propagate, tasks)
         stages.run(f"join {number} of {ROUNDS}", _join, [(groups, last := assignment)])
     return assignment
@@ -83,24 +83,24 @@ def _is_sampled(nodes: np.ndarray, neighbours: np.ndarray, counts: np.ndarray, s
     return kept
 
 
-def _sample_edges(name: str, scratch: Folder, graph: Graph, shard: int, starts: np.ndarray) -> list[ShuffleFile]:
+def _sample_edges(name: str, scratch: Folder, graph: Union, shard: int, starts: np.ndarray) -> list[ShuffleFile]:
     """The task that saves a shard's degrees, and sends a sample of its edges to the groups of their nodes."""
-    span = graph.nodes.span(shard)
+    span = graph.span(range(shard, shard + 1))
     degrees = np.zeros(len(span), np.int64)
-    for edges in graph.edges.read(shard):
+    for edges in graph.edges(shard):
         degrees += np.bincount(edges.dst - span.start, minlength=len(span))
     scratch.write(f"degrees-{shard}", degrees)
 
     def table(nodes: np.ndarray, neighbours: np.ndarray) -> pa.Table:
         return pa.table({"node": nodes, "neighbour": neighbours, BUCKET: np.searchsorted(starts, nodes, "right") - 1})
 
-    kept = (e.where(_is_sampled(e.dst, e.src, degrees[e.dst - span.start], 0)) for e in graph.edges.read(shard))
-    directions = 1 + graph.manifest.tables.directed  # an undirected graph has stored both already
+    kept = (e.where(_is_sampled(e.dst, e.src, degrees[e.dst - span.start], 0)) for e in graph.edges(shard))
+    directions = 1 + graph.directed  # an undirected graph has stored both already
     tables = (table(*ends) for e in kept for ends in [(e.dst, e.src), (e.src, e.dst)][:directions])
     return scatter(scratch, name, tables, len(starts))
 
 
-def _group_edges(_name: str, graph: Graph, group: _Group, blocks: list[ShuffleBlock]) -> None:
+def _group_edges(_name: str, graph: Union, group: _Group, blocks: list[ShuffleBlock]) -> None:
     """The task that writes a group's two files. It thins the edges again, since a source may have been sent many."""
     scratch, count = group.scratch, len(group.nodes)
     received, kept = np.zeros(count, np.int64), [np.empty(0, np.int64)]
@@ -113,7 +113,7 @@ def _group_edges(_name: str, graph: Graph, group: _Group, blocks: list[ShuffleBl
     edges.sort()
     degrees = np.concatenate([np.frombuffer(scratch.read(f"degrees-{shard}"), np.int64) for shard in group.shards])
     weights = np.maximum(degrees, received) / np.bincount(edges.astype(np.int32), minlength=count).clip(min=1)
-    training = graph.nodes.read_column("split", group.shards).to_numpy() == TRAIN
+    training = graph.is_training(group.shards)
     scratch.write(group.edges_file, edges)
     scratch.write(group.nodes_file, np.stack([weights, np.ones(count), degrees, training], 1).astype(np.float32))
 

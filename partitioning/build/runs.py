@@ -4,49 +4,62 @@ Neither phase holds more than a fixed number of edges in memory, however many on
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from partitioning.formats.graph import EDGES_PER_ROW_GROUP, shard_file
+from partitioning.formats.graph import EDGES_PER_ROW_GROUP, SPLIT, SPLITS, WEIGHT
 from partitioning.io import Folder
 
 EDGES_PER_RUN = 1 << 22
 EDGES_PER_MERGE = 1 << 22
 Run = dict[str, Any]  # a file, and [shard, first edge, end edge] for each shard that has edges in it
 RunRange = tuple[str, int, int]  # a run's file, first edge, end edge
-Packed = tuple[np.ndarray, np.ndarray | None]  # packed edges, and their weights
+Packed = tuple[np.ndarray, np.ndarray | None]  # packed edges, and their attributes as a structured array
+# How the attributes of repeated edges are merged. Weights add up in float64, where the order of the terms hardly ever
+# shows. A pair that has a row for training is linked already, and so cannot be predicted.
+_MERGED_BY: dict[str, np.ufunc] = {WEIGHT: np.add, SPLIT: np.minimum}
+_STORED = {WEIGHT: pa.float32(), SPLIT: pa.int8()}
+_PARQUET: dict[str, Any] = {
+    "compression": "none",
+    "use_dictionary": [SPLIT],
+    "column_encoding": dict.fromkeys(["dst", "src"], "DELTA_BINARY_PACKED"),
+    "write_statistics": False,
+    "write_page_checksum": True,
+}
 
 
 def _joined(pieces: list[Packed]) -> Packed:
-    weights = [weight for _, weight in pieces if weight is not None]
-    return np.concatenate([edges for edges, _ in pieces]), np.concatenate(weights) if weights else None
+    data = [each for _, each in pieces if each is not None]
+    return np.concatenate([edges for edges, _ in pieces]), np.concatenate(data) if data else None
 
 
 def _sliced(packed: Packed, rows: slice) -> Packed:
     return packed[0][rows], None if packed[1] is None else packed[1][rows]
 
 
-def _sorted(edges: np.ndarray, weights: np.ndarray | None) -> Packed:
-    if weights is None:
+def _sorted(edges: np.ndarray, data: np.ndarray | None) -> Packed:
+    if data is None:
         edges.sort()
         return edges, None
     order = np.argsort(edges)
-    return edges[order], weights[order].astype(np.float64)
+    return edges[order], data[order]
 
 
-def _distinct(edges: np.ndarray, weights: np.ndarray | None) -> Packed:
-    """Sorts edges, and merges repeats.
-
-    Their weights add up in float64, where the order of the terms hardly ever shows.
-    """
-    edges, weights = _sorted(edges, weights)
+def _distinct(edges: np.ndarray, data: np.ndarray | None) -> Packed:
+    """Sorts edges, and merges repeats."""
+    edges, data = _sorted(edges, data)
     new = np.concatenate([[True], edges[1:] != edges[:-1]])
     if not len(edges) or new.all():
-        return edges, weights
-    return edges.compress(new), None if weights is None else np.add.reduceat(weights, np.flatnonzero(new))
+        return edges, data
+    if data is None:
+        return edges.compress(new), None
+    merged = data[firsts := np.flatnonzero(new)]
+    for name in data.dtype.names or ():
+        merged[name] = _MERGED_BY[name].reduceat(data[name], firsts)
+    return edges[firsts], merged
 
 
 class RunWriter:
@@ -56,11 +69,11 @@ class RunWriter:
         self._mirrored = mirrored
         self._scratch, self._name, self._bounds = scratch, name, offsets.astype(np.int64) << 32
         self._edges = np.empty(EDGES_PER_RUN, np.int64)
-        self._weights: list[np.ndarray] = []
+        self._data: list[np.ndarray] = []
         self._filled = 0
         self._runs: list[Run] = []
 
-    def add(self, dst: np.ndarray, src: np.ndarray, weight: np.ndarray | None) -> None:
+    def add(self, dst: np.ndarray, src: np.ndarray, data: np.ndarray | None) -> None:
         if self._mirrored:
             dst, src = np.minimum(dst, src), np.maximum(dst, src)
         for start in range(0, len(dst), EDGES_PER_RUN):
@@ -71,8 +84,8 @@ class RunWriter:
             np.left_shift(dst[rows], 32, out=place, dtype=np.int64)
             place |= src[rows]
             self._filled += len(place)
-            if weight is not None:
-                self._weights.append(weight[rows])
+            if data is not None:
+                self._data.append(data[rows])
 
     def finish(self) -> list[Run]:
         """Writes the last run, and returns all of them."""
@@ -81,21 +94,19 @@ class RunWriter:
         return self._runs
 
     def _flush(self) -> None:
-        edges, weights = _distinct(
-            self._edges[: self._filled], np.concatenate(self._weights) if self._weights else None
-        )
-        self._write(edges, weights)
+        edges, data = _distinct(self._edges[: self._filled], np.concatenate(self._data) if self._data else None)
+        self._write(edges, data)
         if self._mirrored:
             ends = edges.view(np.int32)
             ends[::2], ends[1::2] = ends[1::2], ends[::2].copy()
-            self._write(*_sorted(edges, weights))
-        self._filled, self._weights = 0, []
+            self._write(*_sorted(edges, data))
+        self._filled, self._data = 0, []
 
-    def _write(self, edges: np.ndarray, weights: np.ndarray | None) -> None:
+    def _write(self, edges: np.ndarray, data: np.ndarray | None) -> None:
         name = f"{self._name}-{len(self._runs)}"
         self._scratch.write(name, edges)
-        if weights is not None:
-            self._scratch.write(f"{name}.weights", weights)
+        if data is not None:
+            self._scratch.write(f"{name}.data", data)
         starts = np.searchsorted(edges, self._bounds)
         shards = np.flatnonzero(np.diff(starts))
         self._runs.append({"file": name, "ranges": np.stack([shards, starts[shards], starts[shards + 1]], 1).tolist()})
@@ -110,7 +121,11 @@ def ranges_by_shard(runs: list[Run], shards: int) -> list[list[RunRange]]:
     return ranges
 
 
-def _merged(scratch: Folder, of_shard: list[RunRange], weighted: bool) -> Iterator[Packed]:
+def _read(scratch: Folder, name: str, rows: range, dtype: np.dtype) -> np.ndarray:
+    return np.frombuffer(scratch.read(name, dtype.itemsize * rows.start, dtype.itemsize * rows.stop), dtype)
+
+
+def _merged(scratch: Folder, of_shard: list[RunRange], dtype: np.dtype) -> Iterator[Packed]:
     """Merges runs in rounds. Each round takes, from all runs, the edges that no unread edge can come before."""
     per_run = max(EDGES_PER_MERGE // max(len(of_shard), 1), 1024)
     unread = {name: range(start, stop) for name, start, stop in of_shard}
@@ -118,9 +133,9 @@ def _merged(scratch: Folder, of_shard: list[RunRange], weighted: bool) -> Iterat
     while unread or held:
         for name, rest in list(unread.items()):
             if (have := len(held[name][0]) if name in held else 0) <= per_run // 2:
-                start, stop = 8 * rest.start, 8 * min(rest.start + per_run - have, rest.stop)
-                weights = np.frombuffer(scratch.read(f"{name}.weights", start, stop)) if weighted else None
-                more = np.frombuffer(scratch.read(name, start, stop), np.int64), weights
+                rows = rest[: per_run - have]
+                data = _read(scratch, f"{name}.data", rows, dtype) if dtype.names else None
+                more = _read(scratch, name, rows, np.dtype(np.int64)), data
                 held[name] = _joined([held[name], more]) if have else more
                 unread[name] = rest[len(more[0]) :]
                 if not unread[name]:
@@ -144,50 +159,45 @@ def _in_row_groups(rounds: Iterator[Packed]) -> Iterator[Packed]:
         yield rest
 
 
-def merge_edges(
-    _name: str,
-    scratch: Folder,
-    out: Folder,
-    shard: int,
-    of_shard: list[RunRange],
-    nodes: range,
-    part: range,
-    weighted: bool,
-) -> dict[str, Any]:
-    """The task that writes the in-edges of one shard's `nodes`, and returns their counts.
+class EdgeShard(NamedTuple):
+    """One file of edges that is to be written."""
 
-    `part` has its part's nodes.
-    """
-    schema = pa.schema(
-        [pa.field(name, pa.int32(), nullable=False) for name in ("dst", "src")]
-        + [pa.field("weight", pa.float32(), nullable=False)] * weighted
-    )
-    degrees = np.zeros(len(nodes), np.int64)
+    file: str
+    ranges: list[RunRange]
+    attributes: np.dtype
+    part: range  # the nodes of the sources' type that are in this shard's part
+
+
+def merge_edges(_name: str, scratch: Folder, out: Folder, nodes: range, shards: dict[str, EdgeShard]) -> dict[str, Any]:
+    """The task that writes the in-edges of one shard's `nodes`, a file for each relation, and returns their counts."""
+    degrees, cut = np.zeros(len(nodes), np.int64), 0
     firsts = np.arange(nodes.start, nodes.stop + 1, dtype=np.int64) << 32
-    cut = 0
-    with (
-        out.writing(shard_file("edges", shard)) as path,
-        pq.ParquetWriter(
-            path,
-            schema,
-            compression="none",
-            use_dictionary=False,
-            column_encoding=dict.fromkeys(["dst", "src"], "DELTA_BINARY_PACKED"),
-            write_statistics=False,
-            write_page_checksum=True,
-        ) as writer,
-    ):
-        for edges, weights in _in_row_groups(_merged(scratch, of_shard, weighted)):
-            src = edges.astype(np.int32)
-            columns = [(edges >> 32).astype(np.int32), src]
-            if weights is not None:
-                columns.append(weights.clip(max=np.finfo(np.float32).max).astype(np.float32))
-            writer.write_table(pa.table(columns, schema=schema), EDGES_PER_ROW_GROUP)
-            degrees += np.diff(np.searchsorted(edges, firsts))
-            cut += int(np.count_nonzero((src < part.start) | (src >= part.stop)))
+    splits = {name: np.zeros(len(SPLITS), np.int64) for name in shards}
+    for name, shard in shards.items():
+        fields = [("dst", pa.int32()), ("src", pa.int32())] + [
+            (each, _STORED[each]) for each in shard.attributes.names or ()
+        ]
+        schema = pa.schema([pa.field(*each, nullable=False) for each in fields])
+        with out.writing(shard.file) as path, pq.ParquetWriter(path, schema, **_PARQUET) as writer:
+            for edges, data in _in_row_groups(_merged(scratch, shard.ranges, shard.attributes)):
+                src, edata = edges.astype(np.int32), {} if data is None else _stored_columns(data)
+                columns = [(edges >> 32).astype(np.int32), src, *edata.values()]
+                writer.write_table(pa.table(columns, schema=schema), EDGES_PER_ROW_GROUP)
+                degrees += np.diff(np.searchsorted(edges, firsts))
+                cut += int(np.count_nonzero((src < shard.part.start) | (src >= shard.part.stop)))
+                splits[name] += np.bincount(edata[SPLIT], minlength=len(SPLITS)) if SPLIT in edata else [len(src), 0, 0]
     return {
         "edges": int(degrees.sum()),
         "cut": cut,
         "isolated": int((degrees == 0).sum()),
         "max_degree": int(degrees.max(initial=0)),
+        "edges_by_relation": {name: int(counts.sum()) for name, counts in splits.items()},
+        "edge_splits": {name: counts.tolist() for name, counts in splits.items()},
     }
+
+
+def _stored_columns(data: np.ndarray) -> dict[str, np.ndarray]:
+    columns = {name: np.ascontiguousarray(data[name]) for name in data.dtype.names or ()}
+    if WEIGHT in columns:
+        columns[WEIGHT] = columns[WEIGHT].clip(max=np.finfo(np.float32).max).astype(np.float32)
+    return columns

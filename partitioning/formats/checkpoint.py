@@ -1,10 +1,12 @@
 """The names and headers of checkpoint files.
 
-Each is one safetensors file, with its header as a tensor of JSON bytes.
+Each is one safetensors file, with its header as a tensor of JSON bytes. Learned id vectors are too large for that, so
+their owners write them first, to files that the header names.
 """
 
 import contextlib
 import dataclasses
+import fnmatch
 import hashlib
 import json
 import re
@@ -13,10 +15,12 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from partitioning.formats.manifest import Encoding, Epoch, from_json
+from partitioning.formats.types import NODE_TYPE, NodeType
 from partitioning.io import Folder, InputError, log
 
 CHECKPOINTS = "_checkpoints"  # their folder, in a model's
-FORMAT_VERSION = 2  # version 1 had no encoder, no buffers, and no `workers` in its position
+# Version 1 had no encoder, no buffers, and no `workers` in its position. Version 2 had one node type.
+FORMAT_VERSION = 3
 _KEPT = 2
 
 
@@ -38,7 +42,8 @@ class CheckpointHeader:
 
     run: str
     position: LoopPosition
-    encoding: Encoding | None = None
+    encodings: dict[NodeType, Encoding] = field(default_factory=dict)
+    id_files: dict[NodeType, list[str]] = field(default_factory=dict)  # of the learned id vectors, one for each shard
     format_version: int = FORMAT_VERSION
 
     def to_bytes(self) -> bytes:
@@ -49,6 +54,8 @@ class CheckpointHeader:
         """Reads the header of the checkpoint at `url`, and refuses one from a later release."""
         if (stored := json.loads(data))["format_version"] > FORMAT_VERSION:
             raise InputError(f"{url} was written by a newer sagepipe. Upgrade sagepipe.")
+        if encoding := stored.get("encoding"):
+            stored["encodings"] = {NODE_TYPE: encoding}
         header: CheckpointHeader = from_json(cls, stored)
         return header
 
@@ -66,15 +73,30 @@ class CheckpointFiles:
         with contextlib.suppress(PermissionError):  # a role that may not delete keeps them all
             for name in self._names()[:-_KEPT]:
                 self.folder.remove(name)
+            oldest_kept = self._names()[0].split("-")[1]
+            for name in fnmatch.filter(self.folder.names(), f"ids-*-{self.run[:8]}"):
+                if name.split("-")[1] < oldest_kept:
+                    self.folder.remove(name)
+
+    def write_ids(self, steps: int, shard: str, data: bytes) -> str:
+        """Writes one shard's id vectors for the checkpoint of a step, and returns the file's name."""
+        self.folder.write(name := f"ids-{steps:012}-{self.run[:8]}/{shard}-{_digest(data)}.safetensors", data)
+        return name
+
+    def read(self, name: str) -> bytes | None:
+        """Returns a file's bytes, or None if it is missing or damaged."""
+        with contextlib.suppress(FileNotFoundError):
+            if name.endswith(f"-{_digest(data := self.folder.read(name))}.safetensors"):
+                return data
+        log.warning("The checkpoint %s/%s is damaged, and is passed over.", self.folder, name)
+        return None
 
     def newest_first(self) -> Iterator[tuple[str, bytes]]:
         """Yields the URL and bytes of each undamaged checkpoint. Only its header tells for sure whose it is."""
         for name in reversed(self._names()):
-            data = self.folder.read(name)
-            if name.endswith(f"-{_digest(data)}.safetensors"):
+            if data := self.read(name):
                 yield self.folder.url_of(name), data
             else:
-                log.warning("The checkpoint %s/%s is damaged, and is passed over.", self.folder, name)
                 self.folder.remove(name)
 
     def _names(self) -> list[str]:

@@ -2,26 +2,36 @@
 
 import io
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from partitioning.formats.inventory import ROTATION, Inventory
+from partitioning.formats.inventory import ROTATION, Inventory, type_folder
 from partitioning.formats.manifest import EmbeddingsManifest
+from partitioning.formats.types import NODE_TYPE, NodeType, choose_type
 from partitioning.io import Folder
 
 _VALUES_AT_ONCE = 1 << 22
 
 
-def part_file(shard: int) -> str:
-    """Returns the name of the file that holds the embeddings of one shard of the graph."""
-    return f"part-{shard:05}.parquet"
+def part_file(shard: int, node_type: NodeType | None = None) -> str:
+    """Returns the name of the file that holds the embeddings of one shard. Give `node_type` for a typed graph."""
+    return _of_type(node_type, f"part-{shard:05}.parquet")
+
+
+def rotation_file(node_type: NodeType | None) -> str:
+    return _of_type(node_type, ROTATION)
+
+
+def _of_type(node_type: NodeType | None, name: str) -> str:
+    return f"{type_folder(node_type)}/{name}" if node_type else name
 
 
 def write_part(folder: Folder, name: str, table: pa.Table) -> None:
-    """Writes one Parquet file of embeddings, or of a change feed."""
+    """Writes one Parquet file of embeddings, of a change feed or of recommendations."""
     width = sum(getattr(kind, "list_size", 1) for kind in table.schema.types)
     with folder.writing(name) as path:
         # Floats like these neither compress nor repeat, and their statistics help no reader.
@@ -36,9 +46,9 @@ def write_part(folder: Folder, name: str, table: pa.Table) -> None:
         )
 
 
-def write_rotation(folder: Folder, rotation: np.ndarray) -> None:
+def write_rotation(folder: Folder, node_type: NodeType | None, rotation: np.ndarray) -> None:
     np.save(buffer := io.BytesIO(), rotation)
-    folder.write(ROTATION, buffer.getvalue())
+    folder.write(rotation_file(node_type), buffer.getvalue())
 
 
 def as_lists(rows: np.ndarray) -> pa.Array:
@@ -55,10 +65,31 @@ def as_rows(lists: pa.Array | pa.ChunkedArray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Embeddings:
-    """A finished folder of embeddings. Whatever is read from it is checked against its manifest."""
+    """A finished folder of embeddings. Whatever is read from it is checked against its manifest.
+
+    Those of a typed graph are read one type at a time, through `of_type`.
+    """
 
     folder: Folder
     manifest: EmbeddingsManifest
+    node_type: NodeType | None = None  # the chosen one, if they have types
+
+    @property
+    def types(self) -> list[NodeType]:
+        return list(self.manifest.types or [NODE_TYPE])
+
+    def of_type(self, name: NodeType | None, flag: str = "--type") -> Self:
+        """Returns the embeddings of one type, which need not be named if it is the only one."""
+        name = choose_type(name, self.types, flag, self.folder)
+        return replace(self, node_type=name if self.manifest.types else None)
+
+    @property
+    def files(self) -> list[str]:
+        return [name for name in self.manifest.files if name.startswith(_of_type(self.node_type, ""))]
+
+    @property
+    def num_nodes(self) -> int:
+        return self.manifest.types[self.node_type] if self.manifest.types and self.node_type else self.manifest.nodes
 
     @property
     def inventory(self) -> Inventory:
@@ -68,8 +99,14 @@ class Embeddings:
         """Returns the matrix by which the model's own vectors were multiplied on the right, if there is one."""
         if not self.manifest.rotated:
             return None
-        rotation: np.ndarray = np.load(io.BytesIO(self.inventory.read(ROTATION)), allow_pickle=False)
+        rotation: np.ndarray = np.load(
+            io.BytesIO(self.inventory.read(rotation_file(self.node_type))), allow_pickle=False
+        )
         return rotation
+
+    def rotations(self) -> dict[NodeType, np.ndarray]:
+        """Returns that matrix for each type that has one."""
+        return {name: matrix for name in self.types if (matrix := self.of_type(name).rotation()) is not None}
 
     def read(self, name: str, columns: list[str] | None = None) -> pa.Table:
         """Reads some columns, or all, of one file."""
@@ -78,6 +115,6 @@ class Embeddings:
 
     def batches(self, columns: list[str]) -> Iterator[pa.RecordBatch]:
         """Streams some columns of all files."""
-        for name in self.manifest.files:
+        for name in self.files:
             with self.inventory.parquet(name, whole=True) as file:
                 yield from file.iter_batches(max(_VALUES_AT_ONCE // self.manifest.dim, 1), columns=columns)

@@ -1,7 +1,7 @@
 """The reader of a partitioned graph. docs/formats.md describes the files.
 
 A graph is node sets, one for each node type, and edge sets, one for each (source type, relation, destination type), as
-a DGL heterograph is. The format has one of each today.
+a DGL heterograph is. A graph made without types has one node set, and one edge set unless it has --both-directions.
 
 The nodes of a set are numbered from 0, shard after shard. A shard's nodes fit in memory, and the edges that lead to
 them are streamed. A part, in the sense of --parts, is a range of consecutive shards.
@@ -12,22 +12,21 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from partitioning.formats.id_hashes import HashIndex, shard_of
 from partitioning.formats.inventory import Inventory
 from partitioning.formats.manifest import GraphManifest
-from partitioning.io import Folder
+from partitioning.formats.types import EDGE_TYPE, EdgeType, NodeType, known_name
+from partitioning.io import Folder, InputError, listed
 
-NodeType = str
-EdgeType = tuple[NodeType, str, NodeType]
-NODE_TYPE: NodeType = "node"
-EDGE_TYPE: EdgeType = (NODE_TYPE, "edge", NODE_TYPE)
 ID_HASH = "key"  # the column of a node shard that holds the hash of each id
 WEIGHT = "weight"  # the edge attribute that --weight-column becomes
+SPLIT = "split"  # the column that --edge-split-column becomes, which only views read
 TRAIN, VAL, TEST, UNUSED = 0, 1, 2, 3
 SPLITS = {"train": TRAIN, "val": VAL, "test": TEST}
 MAX_NODES = 2**31 - 1
@@ -47,8 +46,18 @@ class Edges(NamedTuple):
         return Edges(self.dst[keep], self.src[keep], {name: values[keep] for name, values in self.edata.items()})
 
 
+def node_table(node_type: NodeType, typed: bool) -> str:
+    """Returns the folder, within a graph, of a node set's shards."""
+    return f"nodes/{node_type}" if typed else "nodes"
+
+
+def edge_table(edge_type: EdgeType, typed: bool) -> str:
+    """Returns the folder, within a graph, of an edge set's shards."""
+    return f"edges/{edge_type[1]}" if typed or edge_type != EDGE_TYPE else "edges"
+
+
 def shard_file(table: str, shard: int) -> str:
-    """Returns the path, within a graph, of one shard of the table "nodes" or "edges"."""
+    """Returns the path, within a graph, of one shard of a `node_table` or an `edge_table`."""
     return f"{table}/shard-{shard:05}.parquet"
 
 
@@ -74,10 +83,9 @@ def unpack_rows(column: pa.ChunkedArray) -> np.ndarray:
 class _ShardedTable:
     """What node sets and edge sets have in common: one Parquet file for each shard."""
 
-    table: ClassVar[str]
-
     inventory: Inventory
     fingerprint: str  # of the content, for the names of cached arrays
+    table: str
     shard_sizes: list[int]  # in rows
 
     @property
@@ -95,8 +103,6 @@ class _ShardedTable:
 @dataclass(frozen=True)
 class NodeSet(_ShardedTable):
     """The nodes of one type, with their ids, features, labels and split."""
-
-    table = "nodes"
 
     type: NodeType
     feature_columns: dict[str, int]  # each with its number of values
@@ -155,7 +161,17 @@ class NodeSet(_ShardedTable):
 
     def take(self, nodes: np.ndarray, column: str) -> pa.ChunkedArray:
         """Reads one column for some sorted nodes."""
-        return pa.concat_tables(self.read(shard, [column]).take(rows) for shard, rows in self.by_shard(nodes))[column]
+        tables = [self.read(shard, [column]).take(rows) for shard, rows in self.by_shard(nodes)]
+        return pa.concat_tables(tables)[column] if tables else self.read_column(column, range(0))
+
+    def find(self, id_hashes: np.ndarray) -> np.ndarray:
+        """Returns the node that has each of some distinct id hashes, or -1."""
+        order, nodes = np.argsort(id_hashes), np.full(len(id_hashes), -1)
+        index = HashIndex(id_hashes[order])
+        for shard in np.unique(shard_of(id_hashes, len(self.shards))) if self.clusters == 1 else self.shards:
+            found = index.find(self.read(shard, [ID_HASH])[0].to_numpy())
+            nodes[order[found[found >= 0]]] = self.offsets[shard] + np.flatnonzero(found >= 0)
+        return nodes
 
     def take_features(self, nodes: np.ndarray) -> np.ndarray:
         """Reads the numeric features of some sorted nodes."""
@@ -174,17 +190,24 @@ class NodeSet(_ShardedTable):
 
 @dataclass(frozen=True)
 class EdgeSet(_ShardedTable):
-    """The edges of one relation. Shard i holds those that lead to the nodes in shard i of `dst`."""
-
-    table = "edges"
+    """The edges of one relation, in one direction. Shard i holds those that lead to the nodes in shard i of `dst`."""
 
     type: EdgeType
+    src: NodeSet
     dst: NodeSet
-    attributes: list[str]  # the float32 columns that each edge has beside its ends
+    relation: str
+    reverse: EdgeType | None  # has the same edges turned round: this set itself if undirected, and none if directed
+    attributes: list[str]  # the float32 columns that an edge's message depends on
+    split: dict[str, int] | None  # the number of edges of each, if the user has split them
 
     @property
     def num_edges(self) -> int:
         return sum(self.shard_sizes)
+
+    @property
+    def both_directions(self) -> tuple[EdgeType, ...]:
+        """Its own edge type, and then that of its reverse if that is another."""
+        return tuple(dict.fromkeys([self.type, self.reverse or self.type]))
 
     @property
     def bytes_per_edge(self) -> int:
@@ -194,38 +217,107 @@ class EdgeSet(_ShardedTable):
     def empty(self) -> Edges:
         """Returns no edges, in arrays of the types that `read` gives."""
         nodes = np.empty(0, np.int32)
-        return Edges(nodes, nodes, {name: np.empty(0, np.float32) for name in self.attributes})
+        edata: dict[str, np.ndarray] = {name: np.empty(0, np.float32) for name in self.attributes}
+        return Edges(nodes, nodes, edata | ({SPLIT: np.empty(0, np.int8)} if self.split else {}))
 
     def read(self, shard: int) -> Iterator[Edges]:
         """Streams a shard's edges, about a million at a time."""
         with self._open(shard, whole=True) as file:
             for batch in file.iter_batches(EDGES_PER_ROW_GROUP):
-                edata = {name: batch[name].to_numpy() for name in self.attributes}
+                edata = {name: batch[name].to_numpy() for name in self.empty().edata}
                 yield Edges(batch["dst"].to_numpy(), batch["src"].to_numpy(), edata)
+
+    def into(self, nodes: np.ndarray) -> Edges:
+        """Reads all edges that lead to some sorted nodes."""
+        found = [self.empty()]
+        for shard, rows in self.dst.by_shard(nodes):
+            found += [edges.where(np.isin(edges.dst, rows + self.dst.offsets[shard])) for edges in self.read(shard)]
+        dst, src, edatas = zip(*found, strict=True)
+        edata = {name: np.concatenate([each[name] for each in edatas]) for name in self.attributes}
+        return Edges(np.concatenate(dst), np.concatenate(src), edata)
 
 
 class Graph:
     """A partitioned graph in a folder, as its node sets and edge sets. Opening it reads only the manifest."""
 
     def __init__(self, folder: Folder, manifest: GraphManifest) -> None:
-        self.folder, self.manifest = folder, manifest
-        files, tables, shards = (manifest.inventory(folder), manifest.fingerprint), manifest.tables, manifest.shards
-        nodes = NodeSet(
-            *files,
-            shard_sizes=[shard.nodes for shard in shards],
-            type=NODE_TYPE,
-            feature_columns=manifest.feature_columns,
-            categorical_columns=list(tables.categorical_columns),
-            label_type=manifest.label_type,
-            clusters=1 if manifest.method == "hash" else manifest.parts,
-        )
-        attributes = [WEIGHT] if tables.weight_column else []
-        self.node_sets = {NODE_TYPE: nodes}
-        self.edge_sets = {EDGE_TYPE: EdgeSet(*files, [shard.edges for shard in shards], EDGE_TYPE, nodes, attributes)}
+        self.folder, self.manifest, self.typed = folder, manifest, manifest.typed
+        files, following = (manifest.inventory(folder), manifest.fingerprint), iter(manifest.shards)
+        shards = {name: list(itertools.islice(following, facts.shards)) for name, facts in manifest.node_types.items()}
+        self.node_sets = {
+            name: NodeSet(
+                *files,
+                table=node_table(name, self.typed),
+                shard_sizes=[shard.nodes for shard in shards[name]],
+                type=name,
+                feature_columns=facts.feature_columns,
+                categorical_columns=list(facts.tables.categorical_columns),
+                label_type=facts.label_type,
+                clusters=1 if manifest.method == "hash" else manifest.parts,
+            )
+            for name, facts in manifest.node_types.items()
+        }
+        self.edge_sets = {
+            edge_type: EdgeSet(
+                *files,
+                table=edge_table(edge_type, self.typed),
+                shard_sizes=[shard.edges_by_relation[edge_type[1]] for shard in shards[edge_type[2]]],
+                type=edge_type,
+                src=self.node_sets[edge_type[0]],
+                dst=self.node_sets[edge_type[2]],
+                relation=name,
+                reverse=reverse if facts.undirected or reverse != edge_type else None,
+                attributes=[WEIGHT] if facts.tables.weight_column else [],
+                split=facts.split if facts.tables.edge_split_column else None,
+            )
+            for name, facts in manifest.relations.items()
+            for edge_type, reverse in zip(facts.edge_types(name), facts.edge_types(name)[::-1], strict=True)
+        }
 
     @classmethod
     def open(cls, folder: Folder) -> Self:
         return cls(folder, GraphManifest.read(folder))
+
+    def edges_into(self, node_type: NodeType) -> list[EdgeSet]:
+        """Returns the edge sets along which nodes of one type get messages."""
+        return [edge_set for edge_set in self.edge_sets.values() if edge_set.dst.type == node_type]
+
+    def edges_from(self, edge_set: EdgeSet, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Reads the sources and destinations of all edges that leave some sorted nodes."""
+        if edge_set.reverse:
+            return self.edge_sets[edge_set.reverse].into(nodes)[:2]
+        batches = (edges for shard in edge_set.shards for edges in edge_set.read(shard))
+        dst, src, _ = zip(edge_set.empty(), *(edges.where(np.isin(edges.src, nodes)) for edges in batches), strict=True)
+        return np.concatenate(src), np.concatenate(dst)
+
+    def in_degrees(self, node_type: NodeType, shard: int) -> np.ndarray:
+        """Counts the edges, of all relations and splits, that lead to each node of one shard."""
+        span, batches = self.node_sets[node_type].span(shard), (each.read(shard) for each in self.edges_into(node_type))
+        counts = (np.bincount(edges.dst - span.start, minlength=len(span)) for edges in itertools.chain(*batches))
+        return sum(counts, np.zeros(len(span), np.int64))
+
+    def predicted(self, name: str | None, touching: NodeType | None = None) -> EdgeSet:
+        """Returns the edges that --relation names, from source to destination, among those `touching` any given type.
+
+        Without a name it takes the only relation, or the only one whose edges the user has split.
+        """
+        relations = {key: each for key, each in self.manifest.relations.items() if touching in (None, *each.ends)}
+        where = f"the type {touching} of {self.folder}" if touching else self.folder
+        if name is None:
+            likely = [key for key, each in relations.items() if each.tables.edge_split_column] or list(relations)
+            if len(likely) > 1:
+                raise InputError(f"{where} has several relations: {listed(likely)}. Choose one with --relation.")
+            (name,) = likely
+        return self.edge_sets[relations[known_name(name, list(relations), "--relation", where)].edge_types(name)[0]]
+
+    def labelled(self, target_type: NodeType | None = None) -> NodeSet | None:
+        """Returns the node set that --target-type names, or else the one that has labels, if there is one."""
+        if name := target_type or self.manifest.target_type:
+            return self.node_sets[known_name(name, list(self.node_sets), "--target-type", self.folder)]
+        found = [name for name, node_set in self.node_sets.items() if node_set.label_type]
+        if len(found) > 1:
+            raise InputError(f"Several types of {self.folder} have labels: {listed(found)}. Give --target-type.")
+        return self.node_sets[found[0]] if found else None
 
     @property
     def nodes(self) -> NodeSet:

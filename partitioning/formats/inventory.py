@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from partitioning.formats.types import NODE_TYPE, NodeType
 from partitioning.io import DamagedError, Digest, Folder, InputError, for_each
 from partitioning.io.storage import digest_of, reading_parquet
 
@@ -14,10 +15,20 @@ if TYPE_CHECKING:  # the command imports this module before it has tuned NumPy
     import pyarrow.parquet as pq
 
 WEIGHTS, ROTATION = "model.safetensors", "_rotation.npy"
-PROFILE = "input.profile"  # among the weights: statistics of the features that the model was trained on
+ID_VECTORS = "ids"  # the folder of a model's learned id vectors
 PARTS = "part-?????.parquet"
 _REPORTS = ("report.html", "metrics.jsonl")
 _NOT_AS_WRITTEN = "is damaged, or is not the file that the manifest describes"
+
+
+def input_tensor(node_type: NodeType, name: str) -> str:
+    """Returns the name, among a model's weights, of the "mean", "scale" or "profile" of one type's features."""
+    return f"input.{name}" if node_type == NODE_TYPE else f"input.{node_type}.{name}"
+
+
+def type_folder(node_type: str) -> str:
+    """Returns the name of the folder that has the embeddings of one type of a typed graph."""
+    return f"type={node_type}"
 
 
 @dataclass(frozen=True)
@@ -68,7 +79,14 @@ class Inventory:
 
         found = dict(zip(self.files, for_each(problem, self.files), strict=True))
         serious = [text for name, text in found.items() if text and not name.endswith(_REPORTS)]
-        strays = [name for name in fnmatch.filter(self.folder.names(), PARTS) if name not in self.files]
+        names = self.folder.names()
+        inner = [
+            f"{each}/{name}"
+            for each in fnmatch.filter(names, type_folder("*"))
+            for name in (self.folder / each).names()
+        ]
+        parts = fnmatch.filter(names, PARTS) + fnmatch.filter(inner, f"*/{PARTS}")
+        strays = [name for name in parts if name not in self.files]
         serious += [f"{self.folder}/{name} is not in the manifest, but would be read. Remove it." for name in strays]
         if serious:
             raise DamagedError(serious[0] + f" {len(serious)} files are at fault in all." * (len(serious) > 1))

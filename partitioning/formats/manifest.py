@@ -6,20 +6,30 @@ Older versions are upgraded as they are read, so other packages see only today's
 
 import contextlib
 import dataclasses
-import fnmatch
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NotRequired, Self, TypedDict, get_args, get_origin
 
-from partitioning.formats.inventory import PARTS, ROTATION, WEIGHTS, Inventory
+from partitioning.formats.inventory import Inventory
+from partitioning.formats.types import (
+    NODE_TYPE,
+    EdgeType,
+    NodeFacts,
+    NodeSchema,
+    NodeType,
+    RelationFacts,
+    RelationSchema,
+)
+from partitioning.formats.upgrades import contents_of_version_1, types_before_version_3
 from partitioning.io import DamagedError, Folder, InputError, TableSettings, fingerprint
 from partitioning.io.settings import alternatives
 from partitioning.io.storage import DRAFT
 
 MANIFEST, CLAIM = "_manifest.json", "_job.json"
-# Version 2 has `contents` and `made_from`, and its models may have a --layer.
-FORMAT_VERSIONS = {"graph": 2, "model": 2, "embeddings": 2, "tables": 2}
+# Version 2 has `contents` and `made_from`, and its models may have a --layer. Version 3 has node types and relations.
+FORMAT_VERSIONS = {"graph": 3, "model": 3, "embeddings": 3, "recommendations": 3, "tables": 2}
 # The names that any release has given to a run's staging area.
 STAGING_NAMES = re.compile(rf"({re.escape(DRAFT)}|removed-|[0-9-]{{11}})?[0-9a-f]{{32}}")
 DEGREE_BUCKETS = 16
@@ -44,7 +54,9 @@ class Manifest:
         """Returns the manifest of a finished folder. `Manifest.read` takes any kind, and a subclass only its own."""
         stored = read_stored_manifest(folder, getattr(cls, "kind", None))
         if stored["format_version"] == 1:
-            stored["contents"] = _contents_of_version_1(folder, stored)
+            stored["contents"] = contents_of_version_1(folder, stored)
+        if stored["format_version"] < 3 and stored["kind"] in ("graph", "model"):
+            stored |= types_before_version_3(stored)
         manifest: Self = from_json(NightManifest if "date" in stored else _CLASSES[stored["kind"]], stored)
         if not isinstance(manifest, cls):
             raise InputError(f"{folder} holds embeddings that `nightly` did not write. Move them away.")
@@ -91,30 +103,44 @@ class Shard:
     cut: int  # edges whose source is in another part
     isolated: int
     max_degree: int
-    nodes_digest: str
-    edges_digest: str
+    edges_by_relation: dict[str, int]  # and by the reverse of one
 
 
 @dataclass(frozen=True, kw_only=True)
 class TableSchema(Manifest):
     """How the user's tables were read. A graph records it, and a model copies it from its training graph."""
 
+    typed: bool
+    node_types: Mapping[NodeType, NodeSchema]
+    relations: Mapping[str, RelationSchema]
+    # The next three repeat that for a graph made without types. A typed one has only the command's flags here.
     tables: TableSettings
-    feature_widths: list[int]  # of `tables.feature_columns`
-    column_names: dict[str, Any] | None = None  # of the columns that were given by position; not in version 1
+    feature_widths: list[int]
+    column_names: dict[str, Any] | None = None
 
     @property
-    def feature_columns(self) -> dict[str, int]:
-        """The numeric feature columns, each with its number of values."""
-        return dict(zip(self.tables.feature_columns or (), self.feature_widths, strict=True))
+    def edge_types(self) -> list[EdgeType]:
+        return [each for name, relation in self.relations.items() for each in relation.edge_types(name)]
+
+    @property
+    def relation_ends(self) -> dict[str, tuple[NodeType, NodeType]]:
+        return {name: relation.ends for name, relation in self.relations.items()}
+
+    def schema_fields(self) -> dict[str, Any]:
+        """Returns the fields of this class alone, for a model to copy."""
+        values = self.as_json(*TableSchema.__annotations__)
+        return {name: from_json(kind, values[name]) for name, kind in TableSchema.__annotations__.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
 class GraphManifest(TableSchema):
-    """Describes a partitioned graph."""
+    """Describes a partitioned graph. Its counts are totals over all node types and relations."""
 
     kind, command = "graph", "partition"
 
+    node_types: Mapping[NodeType, NodeFacts]
+    relations: Mapping[str, RelationFacts]
+    target_type: NodeType | None = None
     fingerprint: str
     nodes: int
     edges: int  # directed ones, so an undirected edge counts twice
@@ -122,7 +148,7 @@ class GraphManifest(TableSchema):
     missing_values: int
     max_degree: int
     features: int
-    id_type: str
+    id_type: str | None  # this and the next are set only without types
     label_type: str | None
     split: dict[str, int]
     dropped: dict[str, int]  # edge rows, by reason
@@ -134,7 +160,7 @@ class GraphManifest(TableSchema):
     method: str
     cut: float
     balance: dict[str, float]
-    shards: list[Shard]
+    shards: list[Shard]  # type after type
 
 
 @dataclass(frozen=True)
@@ -144,6 +170,7 @@ class Encoding:
     degrees: bool = False
     log: bool = False  # the numbers become sign(x) log(1 + |x|)
     vocabularies: dict[str, list[str]] = field(default_factory=dict)  # the known values of each categorical column
+    id_dim: int = 0  # the width of the learned id vector that follows those inputs, and is not among their `width`
 
     def width(self, num_features: int) -> int:
         """Returns the number of inputs for nodes that have `num_features` numeric features."""
@@ -168,7 +195,11 @@ class ModelManifest(TableSchema):
     fingerprint: str
     settings: dict[str, Any]  # the fields of `pipeline.settings.TrainSettings`
     layer_source: str | None = None  # a digest of the file that defines --layer
-    encoding: Encoding
+    encodings: dict[NodeType, Encoding]
+    encoding: Encoding  # that of the target type, again
+    target_type: NodeType = NODE_TYPE  # whose nodes were the seeds, and which the head is for
+    relation: str | None = None  # whose edges were predicted or walked along
+    id_files: dict[NodeType, dict[str, list[int]]] = field(default_factory=dict)  # each with its range of id hashes
     classes: list[Any] | None = None
     multilabel: bool = False
     positive_class: Any = None
@@ -200,6 +231,11 @@ class ModelManifest(TableSchema):
         """The MODULE:CLASS of --layer, or None for a built-in aggregator."""
         return self.settings.get("layer")
 
+    @property
+    def shared_space(self) -> tuple[NodeType, ...]:
+        """The node types whose embeddings were trained to be compared with each other."""
+        return self.relations[self.relation].ends if self.relation else ()
+
     def _how_to_mend(self) -> str:
         return "Restore it, or train again with --overwrite."
 
@@ -217,9 +253,29 @@ class EmbeddingsManifest(Manifest):
     model: str
     space: str  # the model whose vectors these can be compared with
     rotated: bool
+    types: dict[NodeType, int] | None = None  # of a typed graph: the number of nodes of each type that is here
     classes: list[Any] | None = None  # this and the next two are set only with predictions
     multilabel: bool | None = None
     positive_class: Any = None
+    target_type: NodeType | None = None  # the model's, in a typed graph
+    relation: str | None = None  # the model's, if it learnt from one
+    shared_space: list[NodeType] = field(default_factory=list)  # that relation's ends, which can be compared
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecommendationsManifest(Manifest):
+    """Describes a folder that has the top `k` nodes for each of some sources."""
+
+    kind, command = "recommendations", "recommend"
+
+    sources: int
+    rows: int
+    k: int
+    files: list[str]
+    relation: str | None  # None for similar nodes
+    src_type: NodeType | None
+    dst_type: NodeType | None
+    approximate: dict[str, Any] | None  # the index that was searched, and its recall on a sample
 
 
 @dataclass(frozen=True)
@@ -263,6 +319,16 @@ class Check(TypedDict):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TypeFindings:
+    """What a night has found of one node type."""
+
+    shards: int
+    alignment: Alignment | None
+    measured: Measurements
+    feature_shift: FeatureShift
+
+
+@dataclass(frozen=True, kw_only=True)
 class NightManifest(EmbeddingsManifest):
     """Describes the embeddings of one night, with their checks and their place in the change feed."""
 
@@ -278,15 +344,29 @@ class NightManifest(EmbeddingsManifest):
     alignment: Alignment | None
     measured: Measurements
     feature_shift: FeatureShift
+    # In a typed graph, the fields above sum up these two.
+    by_type: dict[NodeType, TypeFindings] = field(default_factory=dict)
+    edges_by_relation: dict[str, int] = field(default_factory=dict)
+    recommendations: dict[str, Any] | None = None  # the counts and settings of --recommend
     checks: dict[str, Check] = field(default_factory=dict)
     status: str = "unchecked"  # and then passed, forced or held back
     stage_seconds: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def findings(self) -> dict[NodeType, TypeFindings]:
+        """What was found of each node type, be the graph typed or not."""
+        return self.by_type or {
+            NODE_TYPE: TypeFindings(**{name: vars(self)[name] for name in TypeFindings.__annotations__})
+        }
 
     def _how_to_mend(self) -> str:
         return f"Restore it, or make that night again with --date {self.date}, or delete its folder to withdraw it."
 
 
-_CLASSES = {each.kind: each for each in (TablesManifest, GraphManifest, ModelManifest, EmbeddingsManifest)}
+_CLASSES = {
+    each.kind: each
+    for each in (TablesManifest, GraphManifest, ModelManifest, EmbeddingsManifest, RecommendationsManifest)
+}
 
 
 @dataclass(frozen=True)
@@ -308,13 +388,15 @@ class Claim:
 
 
 def from_json(annotation: Any, value: Any) -> Any:
-    """Turns a JSON value into the dataclass, or list of dataclasses, that `annotation` names.
+    """Turns a JSON value into the dataclass, or the list or mapping of them, that `annotation` names.
 
     Others pass as they are.
     """
     kind = alternatives(annotation)[0]
     if isinstance(value, list) and get_origin(kind) is list:
         return [from_json(get_args(kind)[0], item) for item in value]
+    if isinstance(value, dict) and get_origin(kind) in (dict, Mapping):
+        return {name: from_json(get_args(kind)[1], item) for name, item in value.items()}
     if isinstance(value, dict) and isinstance(kind, type) and dataclasses.is_dataclass(kind):
         types = {each.name: each.type for each in dataclasses.fields(kind)}
         return kind(**{name: from_json(types[name], item) for name, item in value.items() if name in types})
@@ -350,24 +432,6 @@ def read_stored_manifest(folder: Folder, kind: str | None = None) -> dict[str, A
             f"{folder}/{MANIFEST} is damaged or was edited. Restore it, or make it again with --overwrite."
         )
     return stored
-
-
-def _contents_of_version_1(folder: Folder, stored: dict[str, Any]) -> dict[str, Any]:
-    """Lists a version 1 folder's files. It recorded no sizes, and only half of a graph's and a model's digests."""
-    if stored["kind"] == "model":
-        return {WEIGHTS: {"sha256": stored["fingerprint"]}}
-    if stored["kind"] == "graph":
-        return {
-            f"{table}/shard-{number:05}.parquet": {"sha256": shard[f"{table}_digest"]}
-            for number, shard in enumerate(stored["shards"])
-            for table in ("nodes", "edges")
-        }
-    if stored["kind"] == "tables":
-        return {name: {} for name in fnmatch.filter(folder.files(), f"*/{PARTS}")}
-    names = stored["files"] + [ROTATION] * stored["rotated"]
-    if stored.get("backfill") is False:  # a night with a feed
-        names += [f"_state/{name}" for name in stored["files"]] + ["_changes/part-00000.parquet"]
-    return {name: {} for name in names}
 
 
 def _why_absent(folder: Folder, kind: str | None) -> str:

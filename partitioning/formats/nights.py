@@ -3,13 +3,16 @@
 import contextlib
 import datetime
 from dataclasses import dataclass
+from typing import Self
 
 from partitioning.formats.embeddings import Embeddings
 from partitioning.formats.manifest import CLAIM, MANIFEST, Claim, EmbeddingsManifest, NightManifest, is_finished
+from partitioning.formats.types import NODE_TYPE, NodeType
 from partitioning.io import DamagedError, Folder, InputError, is_local
 
 LATEST, METRICS, HELD = "_latest.json", "_metrics.jsonl", "_held"  # in a root
 CHANGES, STATE = "_changes", "_state"  # in a night: its change feed, and each vector as the feed last reported it
+RECOMMENDATIONS = "_recommendations"  # in a night
 NIGHT_CLAIM = Claim("night", {})
 _UNREADABLE = FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError
 
@@ -19,6 +22,15 @@ class Night(Embeddings):
     """The embeddings of one night."""
 
     manifest: NightManifest
+
+    @property
+    def shards(self) -> int:
+        """The number of shards that the chosen type had in that night's graph."""
+        return self.manifest.findings[self.node_type or NODE_TYPE].shards
+
+    def if_it_has(self, node_type: NodeType) -> Self | None:
+        """Returns the night's embeddings of one type, or None if that type is newer."""
+        return self.of_type(node_type) if node_type in self.types else None
 
 
 def open_embeddings(folder: Folder) -> Embeddings:

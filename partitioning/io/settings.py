@@ -146,6 +146,7 @@ def _scalar(field: dataclasses.Field[Any], kind: Any, value: Any) -> Any:
         return InputError(f"{shown(field)} must be {wanted}, not {reprlib.repr(value)}.")
 
     if allowed := choices(field):
+        value = {True: "on", False: "off"}[value] if isinstance(value, bool) and "on" in allowed else value
         if value not in allowed:
             raise refuse("one of " + ", ".join(allowed))
         return value
@@ -203,6 +204,15 @@ class TableSettings(Settings):
     )
     src_column: str = setting("Where an edge starts.", default="src", metavar="NAME")
     dst_column: str = setting("Where an edge ends.", default="dst", metavar="NAME")
+    src_type: str | None = setting(
+        "The type of the nodes where edges start, such as user. Each type has its own ids.",
+        default=None,
+        metavar="NAME",
+    )
+    dst_type: str | None = setting("The type of those where they end, such as item.", default=None, metavar="NAME")
+    edge_split_column: str | None = setting(
+        "Marks edges train, val or test. Training sees only the first.", default=None, metavar="NAME"
+    )
     weight_column: str | None = setting(
         "Edge weights, for a weighted mean of neighbours.", default=None, metavar="NAME"
     )
@@ -216,19 +226,34 @@ class TableSettings(Settings):
         'A " in a quoted cell is doubled (csv) or escaped, or quotes nothing. auto is csv, with checks.', default="auto"
     )
     directed: bool = setting("A node aggregates from the sources of its in-edges only.", default=False)
+    both_directions: bool = setting(
+        "A node aggregates from its in-edges and from its out-edges, each with their own weights.", default=False
+    )
     max_dangling: float = setting("Share of edge rows that may name unknown nodes.", default=0.01, low=0, high=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.first_row_number and not self.row_number_ids:
             raise InputError("--first-row-number needs --row-number-ids.")
+        if self.directed and self.both_directions:
+            raise InputError("--directed follows edges one way, and --both-directions both. Give one of them.")
         if self.separator is not None:
             object.__setattr__(self, "separator", separator := self.separator.replace("\\t", "\t"))
             if not separator or not separator.isascii() or set(separator) & set('"\r\n\0\\'):
                 raise InputError(f"--separator must be ASCII, with no quote, backslash or line break: {separator!r}.")
 
 
-class PartitionSettings(TableSettings):
+class TargetSettings(Settings):
+    """--target-type alone, which `partition` notes as a default for `train` and `evaluate`."""
+
+    target_type: str | None = setting(
+        "In a typed graph, the type whose labels count. [default: the one that has labels]",
+        default=None,
+        metavar="NAME",
+    )
+
+
+class PartitionSettings(TargetSettings, TableSettings):
     """How the tables are read, and how the graph is cut into parts."""
 
     parts: int = setting("Parts to cut the graph into.", default=8, low=1, high=MAX_PARTS)

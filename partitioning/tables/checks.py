@@ -37,23 +37,27 @@ def warn_about_nodes(tables: list[Table], columns: NodeColumns, settings: TableS
         )
 
 
-def warn_about_edges(table: Table, columns: EdgeColumns) -> None:
+def warn_about_edges(table: Table, columns: EdgeColumns, typed: bool) -> None:
     """Warns of weights that go unused or underflow, and of two kinds of node whose ids overlap."""
     if not columns.weight and (unused := _unused_numbers(table, columns.names)):
         log.warning("The edges have no weights. To use %s as theirs, give --weight-column.", listed(unused, 3))
     if not table.rows:
         return
+    if not columns.split and table.fragments[0].find("split"):
+        log.warning(
+            "The column 'split' of %s is not used. To split the edges by it, give --edge-split-column.", table.url
+        )
     if columns.weight:
         weights = _as_float64(table.head([columns.weight], _EDGE_ROWS)[columns.weight])
         if len(tiny := weights[(weights > 0) & (weights < _TINY_WEIGHT)]):
             log.warning("Weights in '%s' as small as %g count as 0 in float32. Scale them up.", columns.weight, tiny[0])
     src, dst = (table.fragments[0].find(end) or end for end in (columns.src, columns.dst))
-    if _seem_two_kinds(src, dst):
+    if not typed and _seem_two_kinds(src, dst):
         ends = [pc.unique(ids.cast(pa.string())) for ids in table.head([columns.src, columns.dst], _EDGE_ROWS).values()]
         if both := pc.is_in(*ends).true_count:
             log.warning(
                 f"%s{both:,} ids are in both '%s' and '%s', and each of them is one node. If those are two kinds of "
-                "thing, they merge: put the kind into the id, as in user:42.",
+                "thing, they merge: name the kinds with --src-type and --dst-type.",
                 "At least " * (table.rows > min(_EDGE_ROWS, table.fragments[0].rows)),
                 src,
                 dst,

@@ -4,6 +4,7 @@ import fnmatch
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -22,6 +23,14 @@ _NUMBERS_IN_A_ROW = r"^([\w.]*[\[({])?[\[({\s]*N([\s,;|\[\]]+(N|\.\.\.))+([\])}]
     "N", r"[-+]?[0-9]*\.?[0-9]+\.?([eE][-+]?[0-9]+)?"
 )
 PANDAS_INDEX = {"index", "__index_level_0__"}
+
+
+class IdColumn(NamedTuple):
+    """A column of ids, and the flag that names it."""
+
+    table: Table
+    name: str
+    flag: str
 
 
 @dataclass(frozen=True)
@@ -62,11 +71,11 @@ class EdgeColumns:
     src: str
     dst: str
     weight: str | None
-    id_type: pa.DataType  # that holds both ends
+    split: str | None
 
     @property
     def names(self) -> list[str]:
-        return [self.src, self.dst, *filter(None, [self.weight])]
+        return [self.src, self.dst, *filter(None, [self.weight, self.split])]
 
 
 def node_read_options(settings: TableSettings) -> ReadOptions:
@@ -82,7 +91,10 @@ def node_read_options(settings: TableSettings) -> ReadOptions:
 def edge_read_options(settings: TableSettings) -> ReadOptions:
     """Returns what the reader of the edge table must know before it has seen the columns."""
     return _read_options(
-        (settings.src_column, settings.dst_column), (), (settings.weight_column or "weight",), settings
+        (settings.src_column, settings.dst_column),
+        tuple(filter(None, [settings.edge_split_column])),
+        (settings.weight_column or "weight",),
+        settings,
     )
 
 
@@ -100,7 +112,7 @@ def node_columns(tables: list[Table], settings: TableSettings) -> NodeColumns:
     if settings.row_number_ids and len({table.rows for table in tables}) > 1:
         counts = " and ".join(f"{table.url} {table.rows:,}" for table in tables)
         raise InputError(f"With --row-number-ids, node tables need the same number of rows. They have: {counts}.")
-    id_type = _id_type([(table, settings.id_column, "--id-column") for table in tables])
+    id_type = _id_type([IdColumn(table, settings.id_column, "--id-column") for table in tables])
     label, split = _optional(tables, settings.label_column, "label"), _optional(tables, settings.split_column, "split")
     given = settings.feature_columns
     if given is None:
@@ -146,8 +158,8 @@ def _masks(tables: list[Table]) -> dict[str, int]:
     return masks
 
 
-def columns_of_ends(edges: Table, ends: EdgeColumns, settings: TableSettings) -> NodeColumns:
-    """Returns the node columns of a graph with no node table, whose nodes are the ends of its edges."""
+def columns_of_ends(ends: list[IdColumn], settings: TableSettings) -> NodeColumns:
+    """Returns the node columns of a type with no node table, whose nodes are the ids in some `ends` of edges."""
     if named := [
         *(settings.feature_columns or []),
         *settings.categorical_columns,
@@ -156,22 +168,35 @@ def columns_of_ends(edges: Table, ends: EdgeColumns, settings: TableSettings) ->
         raise InputError(f"Column '{named[0]}' is needed, and there is no node table. Give one with --nodes.")
     if settings.row_number_ids:
         raise InputError("--row-number-ids numbers the rows of a node table, and there is none. Give --nodes.")
-    if not edges.rows:
-        raise InputError(f"{edges.url} has no rows, and there is no node table. A graph needs at least one node.")
-    return NodeColumns(settings.id_column, ends.id_type, {}, [], None, None, None)
+    if not (filled := [end for end in ends if end.table.rows]):
+        raise InputError(
+            f"{ends[0].table.url} has no rows, and there is no node table. A graph needs at least one node."
+        )
+    id_type = _id_type(filled, check_spelling=len({end.table.url for end in filled}) > 1)  # else `edge_columns` has
+    return NodeColumns(settings.id_column, id_type, {}, [], None, None, None)
+
+
+def end_columns(table: Table, settings: TableSettings) -> tuple[IdColumn, IdColumn]:
+    """Returns the columns of an edge table's sources and destinations."""
+    return IdColumn(table, settings.src_column, "--src-column"), IdColumn(table, settings.dst_column, "--dst-column")
 
 
 def edge_columns(table: Table, settings: TableSettings) -> EdgeColumns:
-    """Finds the source, destination and weight in the edge table, and refuses a missing or mistyped one."""
+    """Finds the source, destination, weight and split in the edge table, and refuses a missing or mistyped one."""
     if settings.src_column.casefold() == settings.dst_column.casefold():
         raise InputError(f"--src-column and --dst-column are both '{settings.src_column}'. Name two columns.")
-    id_type = pa.int64()
     if table.rows:
-        id_type = _id_type([(table, settings.src_column, "--src-column"), (table, settings.dst_column, "--dst-column")])
+        src, dst = end_columns(table, settings)
+        for alike in [[src, dst]] if settings.src_type == settings.dst_type else [[src], [dst]]:
+            _id_type(alike)
+        if settings.edge_split_column:
+            _types(table, settings.edge_split_column, "--edge-split-column", is_text, "the words train, val and test")
         if settings.weight_column:
             _refuse_unreadable_numbers(table, settings.weight_column, "")
             _types(table, settings.weight_column, "--weight-column", is_number, "numbers")
-    return EdgeColumns(settings.src_column, settings.dst_column, settings.weight_column or None, id_type)
+    return EdgeColumns(
+        settings.src_column, settings.dst_column, settings.weight_column or None, settings.edge_split_column or None
+    )
 
 
 def _expanded(tables: list[Table], given: list[str], taken: set[str | None]) -> list[str]:
@@ -250,15 +275,16 @@ def _clash(name: str, types: dict[pa.DataType, Fragment]) -> InputError:
     return InputError(f"Column '{name}' is {where}. Write all files of the table with one type.")
 
 
-def _id_type(columns: list[tuple[Table, str, str]]) -> pa.DataType:
-    """Returns a type that holds the ids of all the columns, each of which is given by its table, name and flag."""
+def _id_type(columns: list[IdColumn], check_spelling: bool = True) -> pa.DataType:
+    """Returns a type that holds the ids of all the columns."""
     types: set[pa.DataType] = set()
     for table, name, flag in columns:
         found = _types(table, name, flag, is_id, "integers or strings")
         if len(set(map(is_text, found))) > 1:
             raise _clash(name, found)
         types |= found.keys()
-    _check_text_ids([(table, name) for table, name, _ in columns], any(map(pa.types.is_integer, types)))
+    if check_spelling:
+        _check_text_ids([(table, name) for table, name, _ in columns], any(map(pa.types.is_integer, types)))
     if len(types) <= 1:
         return next(iter(types), pa.int64())
     if any(map(is_text, types)):

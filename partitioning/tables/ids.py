@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from partitioning.formats.graph import ID_HASH, Graph
-from partitioning.formats.id_hashes import HashIndex, hash_ids
+from partitioning.formats.id_hashes import hash_ids
 from partitioning.io import Folder, InputError, is_local
 from partitioning.tables.fragments import ReadOptions
 from partitioning.tables.listing import list_files
@@ -47,19 +46,17 @@ def _is_path(item: str) -> bool:
     return os.path.exists(item) if is_local(item) else not item.lower().startswith(("http://", "https://"))
 
 
-def find_nodes(graph: Graph, ids: list[str]) -> np.ndarray:
-    """Returns the sorted node numbers of distinct ids, and refuses an id that the graph lacks."""
-    hashes = hash_ids(pa.array(ids, pa.string()))
-    order = np.argsort(hashes)
-    index, nodes = HashIndex(hashes[order]), np.full(len(ids), -1)
-    for shard in graph.nodes.shards:
-        found = index.find(graph.nodes.read(shard, [ID_HASH])[0].to_numpy())
-        nodes[order[found[found >= 0]]] = graph.nodes.offsets[shard] + np.flatnonzero(found >= 0)
+def hash_named(ids: list[str]) -> np.ndarray:
+    """Returns the hashes of the ids of --only."""
     if not ids:
         raise InputError("--only names no ids.")
-    if len(absent := np.flatnonzero(nodes < 0)):
+    return hash_ids(pa.array(ids, pa.string()))
+
+
+def refuse_absent(ids: list[str], found: np.ndarray, where: object) -> None:
+    """Refuses the ids of --only unless all of them are `found`."""
+    if len(absent := np.flatnonzero(~found)):
         raise InputError(
-            f"--only: {len(absent):,} of {len(ids):,} ids are not in {graph.folder}, such as {ids[absent[0]]!r}. Check "
+            f"--only: {len(absent):,} of {len(ids):,} ids are not in {where}, such as {ids[absent[0]]!r}. Check "
             "their spelling, or the path if that is meant as a file."
         )
-    return np.sort(nodes)

@@ -1,14 +1,20 @@
 """DeepWalk (Perozzi, Al-Rfou and Skiena, 2014), the baseline: gensim's skip-gram over random walks."""
 
 import tempfile
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from partitioning.build.union import Union
+from partitioning.formats.graph import Graph
+from partitioning.formats.types import NodeType
 from partitioning.io import InputError, track
 from pipeline.runtime.hashing import random_key
+from pipeline.sizing import Workload
 from pipeline.stores import Adjacency
+from pipeline.stores.cache import Cache
 
 WALKS, LENGTH, WINDOW, DIM = 10, 40, 5, 128
 
@@ -41,6 +47,24 @@ class DeepWalk:
     def vectors(self, nodes: Tensor) -> np.ndarray:
         vectors: np.ndarray = self._model.wv[[str(node) for node in nodes.tolist()]]
         return vectors
+
+
+def homogeneous(graph: Graph, cache: Cache) -> tuple[Adjacency, dict[NodeType, int]]:
+    """Returns all edges, with the node types numbered one after another, and the first number of each type."""
+    union = Union(graph)
+
+    def build() -> Iterator[dict[str, np.ndarray]]:
+        yield {"degrees": np.zeros(1, np.int64)}
+        for shard in union.shards:
+            span, batches = union.span(range(shard, shard + 1)), list(union.edges(shard))
+            dst, src = (np.concatenate([np.empty(0, np.int32), *(each[end] for each in batches)]) for end in (0, 1))
+            yield {
+                "degrees": np.bincount(dst - span.start, minlength=len(span)),
+                "indices": src[dst.argsort(stable=True)],
+            }
+
+    arrays = cache.get(["homogeneous", graph.manifest.fingerprint], Workload.of(graph).edge_bytes, build)
+    return Adjacency(0, arrays["degrees"].cumsum(0), arrays["indices"]), union.firsts
 
 
 def _step(adjacency: Adjacency, nodes: Tensor, generator: torch.Generator) -> Tensor:

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from partitioning.formats.embeddings import Embeddings, as_rows
-from partitioning.formats.graph import ID_HASH, TEST, TRAIN, VAL, Graph
+from partitioning.formats.graph import ID_HASH, TEST, TRAIN, VAL, Graph, NodeSet
 from partitioning.formats.id_hashes import HashIndex, hash_ids
 from partitioning.formats.manifest import Encoding, Scores
 from partitioning.io import InputError, log, track
-from pipeline.analysis.deepwalk import DeepWalk
+from pipeline.analysis.deepwalk import DeepWalk, homogeneous
 from pipeline.analysis.probe import Probe
 from pipeline.nn.encoder import fit_encoding, unscaled_reader
 from pipeline.runtime.process_group import ALONE
-from pipeline.stores import Cache, View, Worker, load_adjacency
+from pipeline.stores import Cache, View, Worker
 from pipeline.tasks.labels import Classes, Labels, read_labels
 from pipeline.tasks.metrics import classification_scores
 from pipeline.tasks.task import take_evenly
@@ -24,32 +24,31 @@ _QUICK_NODES, _QUICK_VALUES, _QUICK_CLASSES = 5000, 1 << 22, 200  # the most tha
 
 
 def evaluate(
-    graph: Graph, embeddings: Embeddings, most: int, deepwalk: bool, seed: int, cache: Cache
+    graph: Graph, node_set: NodeSet, embeddings: Embeddings, most: int, deepwalk: bool, seed: int, cache: Cache
 ) -> dict[str, Scores]:
     """Returns a linear probe's test scores on the embeddings and each baseline, from `most` nodes of a split."""
-    if not graph.nodes.label_type:
-        raise InputError(f"{graph.folder} has no labels to score against. Partition it with --label-column.")
     if embeddings.manifest.graph != graph.manifest.fingerprint:
         log.warning("%s was made from another graph than %s. Nodes are matched by id.", embeddings.folder, graph.folder)
     walker = DeepWalk(seed) if deepwalk else None
-    nodes, probe = probe_of(labels := read_labels(graph, graph.nodes.shards, ALONE), most)
+    nodes, probe = probe_of(labels := read_labels(graph, node_set, node_set.shards, ALONE), most)
     if len(nodes) < (labels.split >= 0).sum():
         log.info("Scoring on %d nodes: at most %d of each split (--max-nodes).", len(nodes), most)
     if not probe.possible:
         raise InputError(
             f"{graph.folder} needs labelled test nodes, and training nodes of two classes. Check its split."
         )
-    features = raw_features(graph, nodes, fit_encoding(graph.nodes, graph.nodes.shards, View(), ALONE), cache)
-    vectors = {"embeddings": _rows_of(embeddings, "embedding", graph, nodes), "raw_features": features}
+    features = raw_features(graph, node_set, nodes, fit_encoding(node_set, node_set.shards, View(), ALONE, Encoding()))
+    vectors = {"embeddings": _rows_of(embeddings, "embedding", node_set, nodes), "raw_features": features}
     if walker:
-        walker.fit(load_adjacency(graph.edges, graph.edges.shards, View(), cache), torch.arange(graph.nodes.num_nodes))
-        vectors |= {
-            "deepwalk": walker.vectors(nodes),
-            "deepwalk_features": np.hstack([walker.vectors(nodes), features]),
-        }
+        adjacency, firsts = homogeneous(graph, cache)
+        walker.fit(adjacency, torch.arange(adjacency.num_nodes))
+        walked = walker.vectors(nodes + firsts[node_set.type])
+        vectors |= {"deepwalk": walked, "deepwalk_features": np.hstack([walked, features])}
     scores = {name: probe.score_vectors(vectors[name]) for name in track(list(vectors), "fit", len(vectors))}
     return (
-        _own_predictions(graph, embeddings, nodes[probe.split == TEST]) | scores | {"random": probe.score_random(seed)}
+        _own_predictions(graph, node_set, embeddings, nodes[probe.split == TEST])
+        | scores
+        | {"random": probe.score_random(seed)}
     )
 
 
@@ -67,46 +66,45 @@ def quick_baselines(worker: Worker, labels: Labels, encoding: Encoding) -> dict[
     A collective: each worker reads the features of its own nodes in the sample, and only the first returns scores.
     """
     graph, encoding = worker.graph, replace(encoding, degrees=False)
-    width = encoding.width(graph.nodes.num_features)
+    width = encoding.width((node_set := graph.node_sets[labels.node_type]).num_features)
     nodes, probe = probe_of(labels, min(_QUICK_NODES, max(_QUICK_VALUES // max(width, 1), 500)))
     if not probe.possible:
         return {}
     features = None
     if len(labels.classes.names) <= _QUICK_CLASSES and width and not labels.classes.multilabel:
-        features = worker.group.all_gather(torch.from_numpy(raw_features(graph, nodes, encoding, worker.cache))).numpy()
+        features = worker.group.all_gather(torch.from_numpy(raw_features(graph, node_set, nodes, encoding))).numpy()
     if worker.group.rank:
         return {}
     of_features = {} if features is None else {"raw_features": probe.score_vectors(features)}
     return {"random": probe.score_random(0), **of_features}
 
 
-def raw_features(graph: Graph, nodes: Tensor, encoding: Encoding, cache: Cache) -> np.ndarray:
+def raw_features(graph: Graph, node_set: NodeSet, nodes: Tensor, encoding: Encoding) -> np.ndarray:
     """Returns the encoded but unscaled features of sorted `nodes`."""
-    adjacency = load_adjacency(graph.edges, graph.edges.shards, View(), cache) if encoding.degrees else None
-    parts = [np.empty((0, encoding.width(graph.nodes.num_features)), np.float32)]
-    for shard, rows in graph.nodes.by_shard(nodes.numpy()):
-        degrees = adjacency.slice(graph.nodes.span(shard)).degrees() if adjacency else None
-        parts.append(unscaled_reader(encoding, graph.nodes, shard, degrees)(rows).numpy())
+    parts = [np.empty((0, encoding.width(node_set.num_features)), np.float32)]
+    for shard, rows in node_set.by_shard(nodes.numpy()):
+        degrees = torch.from_numpy(graph.in_degrees(node_set.type, shard)) if encoding.degrees else None
+        parts.append(unscaled_reader(encoding, node_set, shard, degrees)(rows).numpy())
     return np.concatenate(parts)
 
 
-def _own_predictions(graph: Graph, embeddings: Embeddings, test: Tensor) -> dict[str, Scores]:
+def _own_predictions(graph: Graph, node_set: NodeSet, embeddings: Embeddings, test: Tensor) -> dict[str, Scores]:
     """Scores the predictions that `embed` wrote, if it wrote any. That needs no training label of this graph."""
-    if not embeddings.manifest.classes:
+    if not embeddings.manifest.classes or embeddings.node_type != embeddings.manifest.target_type:
         return {}
     classes = Classes.from_manifest(embeddings.manifest)
-    if not classes.match(graph.nodes.label_type):
+    if not classes.match(node_set.label_type):
         log.warning("The predictions are not scored: their classes are of another type than this graph's labels.")
         return {}
-    truth = read_labels(graph, graph.nodes.shards, ALONE, classes).values[test].numpy()
-    probabilities = _rows_of(embeddings, "probabilities", graph, test)
+    truth = read_labels(graph, node_set, node_set.shards, ALONE, classes).values[test].numpy()
+    probabilities = _rows_of(embeddings, "probabilities", node_set, test)
     confidence = probabilities[:, classes.positive or 0]
     return {"predictions": classification_scores(truth, classes.decide(probabilities), classes.positive, confidence)}
 
 
-def _rows_of(embeddings: Embeddings, column: str, graph: Graph, nodes: Tensor) -> np.ndarray:
+def _rows_of(embeddings: Embeddings, column: str, node_set: NodeSet, nodes: Tensor) -> np.ndarray:
     """Reads a column of the embeddings for some of the graph's nodes, which are matched by id."""
-    id_hashes = graph.nodes.take(nodes.numpy(), ID_HASH).to_numpy()
+    id_hashes = node_set.take(nodes.numpy(), ID_HASH).to_numpy()
     order = np.argsort(id_hashes)
     index, places, rows = HashIndex(id_hashes[order]), [], []
     for batch in embeddings.batches(["id", column]):
@@ -114,7 +112,6 @@ def _rows_of(embeddings: Embeddings, column: str, graph: Graph, nodes: Tensor) -
         places.append(order[found[found >= 0]])
         rows.append(as_rows(batch[column])[found >= 0])
     if missing := len(nodes) - sum(map(len, places)):
-        raise InputError(
-            f"{embeddings.folder} lacks {missing:,} of the labelled nodes of {graph.folder}. Embed that graph."
-        )
+        graph = node_set.inventory.folder
+        raise InputError(f"{embeddings.folder} lacks {missing:,} of the labelled nodes of {graph}. Embed that graph.")
     return np.concatenate(rows)[np.argsort(np.concatenate(places))]

@@ -26,8 +26,8 @@ def nearest(embeddings: Embeddings, node_id: str, count: int) -> dict[str, Any]:
 
 
 def _find(embeddings: Embeddings, id_hash: np.uint64, node_id: str) -> tuple[Any, np.ndarray]:
-    for name in embeddings.manifest.files:
+    for name in embeddings.files:
         ids = embeddings.read(name, ["id"])["id"].combine_chunks()
         if len(rows := np.flatnonzero(hash_ids(ids) == id_hash)):
             return as_json(ids[rows[0]]), as_rows(embeddings.read(name, ["embedding"])[0])[rows[0]]
-    raise InputError(f"{embeddings.folder} has no node {node_id!r}. Check its spelling.")
+    raise InputError(f"{embeddings.folder} has no {embeddings.node_type or 'node'} {node_id!r}. Check its spelling.")

@@ -41,6 +41,7 @@ class FullBlock:
     widths: list[int]  # of the tables that it will aggregate
     id_hashes: Callable[[], tuple[Tensor, Tensor]]  # reads those of the worker's sources and destinations
     rounds_rows: bool = False  # to 16 bits, as sums move them along the edges
+    one_type: bool = True  # its sources and destinations are of the same node type
 
     def __post_init__(self) -> None:
         self.num_nodes, self.degrees, self._group = self.adjacency.num_nodes, self.adjacency.degrees(), self.book.group
@@ -122,10 +123,10 @@ class FullBlock:
         for rows in self._group.in_step(itertools.starmap(slice, itertools.pairwise(bounds)), _NO_ROWS):
             edges = graph.slice(range(graph.first + rows.start, graph.first + rows.stop))
             sources, positions = edges.indices.unique(return_inverse=True)
-            # As in a DGL block, the destination nodes are also the first source nodes.
-            h = torch.cat([self.read(h_dst)(rows), self.book.fetch(h_src, sources.long()).to(self.device)])
-            relabelled = Adjacency(0, edges.indptr, positions + edges.num_nodes, edges.edata)
-            out[rows] = function(h, h[: edges.num_nodes], relabelled.to(self.device))
+            own, h = self.read(h_dst)(rows), self.book.fetch(h_src, sources.long()).to(self.device)
+            if self.one_type:  # as in a DGL block, the destination nodes are also the first source nodes
+                h, positions = torch.cat([own, h]), positions + edges.num_nodes
+            out[rows] = function(h, own, Adjacency(0, edges.indptr, positions, edges.edata).to(self.device))
         return self.read(out)
 
     def _edges_with(self, of_src: Tensor, rows: slice | None = None) -> Iterator[tuple[slice, Tensor, Tensor]]:

@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 from torch import Tensor
 
+from partitioning.formats.types import NodeType
 from partitioning.io import Folder, log
 from partitioning.io.tasks import SCRATCH, finished, perform
 from pipeline.runtime import resize
@@ -21,35 +22,36 @@ class LayerFiles(ThreadPoolExecutor):
 
     def __init__(self, out: Folder, worker: Worker) -> None:
         super().__init__(1)
-        nodes, self._out, self._group = worker.graph.nodes, out, worker.group
-        spans, first = (
-            {shard: nodes.span(shard) for shard in worker.own_shards(nodes)},
-            worker.books[nodes.type].own_span.start,
-        )
-        self._rows = {shard: slice(span.start - first, span.stop - first) for shard, span in spans.items() if span}
+        self._out, self._group = out, worker.group
+        self._rows = {
+            name: {shard: rows for shard, rows in worker.shard_rows(name) if rows.stop > rows.start}
+            for name in worker.books
+        }
         self._saving: list[Future[None]] = []
 
-    def count_finished(self, layers: int) -> int:
-        """Returns the last of so many layers whose files are all whole, counted from 1, or else 0. A collective."""
-        for layer in range(layers, 0, -1):
-            if not self._group.total(not all(finished(self._out, _name(layer, shard)) for shard in self._rows)):
+    def count_finished(self, layers: list[list[NodeType]]) -> int:
+        """Returns the last whole layer, counted from 1, or else 0. `layers` has the types of each. A collective."""
+        for layer in range(len(layers), 0, -1):
+            names = [_name(layer, name, shard) for name in layers[layer - 1] for shard in self._rows[name]]
+            if not self._group.total(not all(finished(self._out, name) for name in names)):
                 log.info("Resuming after layer %d.", layer)
                 return layer
         return 0
 
-    def load(self, layer: int, table: Tensor) -> Tensor:
+    def load(self, layer: int, node_type: NodeType, table: Tensor) -> Tensor:
         """Fills `table` with a finished layer, and returns it."""
-        for shard, rows in self._rows.items():
-            values = np.frombuffer(self._out.read(f"{SCRATCH}/{_name(layer, shard)}"), np.float32)
+        for shard, rows in self._rows[node_type].items():
+            values = np.frombuffer(self._out.read(f"{SCRATCH}/{_name(layer, node_type, shard)}"), np.float32)
             table[rows] = as_tensor(values).view(-1, table.shape[1])
         return table
 
-    def save(self, layer: int, table: Tensor) -> None:
+    def save(self, layer: int, tables: dict[NodeType, Tensor]) -> None:
         """Starts to write a layer. A collective. If the workers are to be replaced, they stop here once it is saved."""
         self.wait()
         self._saving = [
-            self.submit(self._write, _name(layer, shard), to_host_later(table[rows]))
-            for shard, rows in self._rows.items()
+            self.submit(self._write, _name(layer, name, shard), to_host_later(table[rows]))
+            for name, table in tables.items()
+            for shard, rows in self._rows[name].items()
         ]
         if self._group.total(resize.wanted.is_set()):
             self.wait()
@@ -65,5 +67,5 @@ class LayerFiles(ThreadPoolExecutor):
         perform(self._out, name, lambda: self._out.write(f"{SCRATCH}/{name}", rows().numpy()))
 
 
-def _name(layer: int, shard: int) -> str:
-    return f"layer-{layer}-{shard:05}"
+def _name(layer: int, node_type: NodeType, shard: int) -> str:
+    return f"layer-{layer}-{node_type}-{shard:05}"

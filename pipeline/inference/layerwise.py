@@ -1,7 +1,7 @@
 """Layer-wise inference: each layer is computed for all its nodes, over all their neighbours, before the next."""
 
-import functools
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from partitioning.formats.graph import ID_HASH
+from partitioning.formats.types import EdgeType, NodeType
 from partitioning.io import track
 from partitioning.io.machine import return_freed_memory
 from pipeline.inference.full_block import FullBlock
@@ -25,102 +26,140 @@ _ROUNDED_EDGES, _ROUNDED_DEGREE = 1 << 22, 16  # on a smaller or sparser graph, 
 
 @dataclass
 class LayerwiseInference:
-    """Runs a stack of layers over one hop each. The two functions read tables of all nodes that the worker owns."""
+    """Runs a stack of layers over one hop each. The two functions read tables of the worker's own nodes of a type."""
 
     layers: GraphSAGE
     hops: list[Hop]
-    features: Callable[[], Tensor]
-    id_hashes: Callable[[], Tensor]
+    inputs: Callable[[NodeType], list[Tensor]]  # side by side, these are the first layer's input
+    id_hashes: Callable[[NodeType], Tensor]
     scratch: Scratch  # edges and tables live where it does
     device: torch.device  # on which the layers compute
     rounds_rows: bool = False
 
     def __post_init__(self) -> None:
-        # Layers that have the same hop share its block, so that a grid pools the edges only once.
-        blocks = {id(hop): self._new_block(hop) for hop in {id(hop): hop for hop in self.hops}.values()}
-        self._blocks, self.nodes = [blocks[id(hop)] for hop in self.hops], self.hops[-1].dst_rows
+        # Layers that have the same edges share their block, so that a grid pools those only once.
+        shared = {id(edges): (hop, each) for hop in self.hops for each, edges in hop.edges.items()}
+        blocks = {key: self._new_block(*where) for key, where in shared.items()}
+        self._blocks = [{each: blocks[id(edges)] for each, edges in hop.edges.items()} for hop in self.hops]
+        self.nodes = self.hops[-1].dst_rows
 
     @classmethod
-    def on(cls, worker: Worker, model: Model, view: View, precision: str, wanted: Tensor | None = None) -> Self:
-        """Prepares to embed the worker's nodes in `view`: all, or at least the sorted ones `wanted`. A collective."""
-        nodes, layers, edges = worker.graph.nodes, model.to(worker.device).layers, worker.graph.edges
-        book, held, scratch = worker.books[nodes.type], worker.load_adjacency(edges, view), Scratch.of(worker, HOST)
-        own = held.slice(span := book.own_span)
-        hops = needed_hops(own, book, None if wanted is None else wanted - span.start, len(layers), scratch)
-        widest = max(layer.in_feats + layer.scratch_width + layer.out_feats for layer in layers.stack)
-        columns = Workload.of(worker.graph).grid_columns(worker.group.size, _widths(layers))
-        size = (1 + columns) * hops[0].adjacency.nbytes + 4 * len(hops[0].src_rows) * widest
+    def on(
+        cls, worker: Worker, model: Model, view: View, precision: str, wanted: Mapping[NodeType, Tensor | None]
+    ) -> Self:
+        """Prepares to embed the worker's nodes in `view`. A collective.
+
+        `wanted` has, for some types, the sorted nodes that it must embed at least, or None for all.
+        """
+        graph, layers, scratch = worker.graph, model.to(worker.device).layers, Scratch.of(worker, HOST)
+        own = {edge_type: worker.own_adjacency(edge_set, view) for edge_type, edge_set in graph.edge_sets.items()}
+        first = {name: book.own_span.start for name, book in worker.books.items()}
+        rows = {name: None if nodes is None else nodes - first[name] for name, nodes in wanted.items()}
+        hops = needed_hops(own, worker.books, rows, len(layers), scratch)
+        size = _peak_bytes(layers, hops[0], Workload.of(graph), worker.group.size)
         scratch = scratch if (home := worker.place("edges and layers", size)) == HOST else Scratch.of(worker, home)
-        inference = cls(
-            layers,
-            hops,
-            lambda: worker.load_features(nodes, worker.own_shards(nodes), model.encoder, view, held, torch.float32),
-            functools.partial(worker.read_column, nodes, ID_HASH),
-            scratch,
-            worker.device,
-            precision == "auto" and edges.num_edges >= max(_ROUNDED_EDGES, _ROUNDED_DEGREE * nodes.num_nodes),
-        )
-        inference.nodes = inference.nodes + span.start
+
+        def inputs(name: NodeType) -> list[Tensor]:
+            nodes, encoder, tables = graph.node_sets[name], model.encoders[name], []
+            if len(encoder.mean):
+                tables.append(worker.load_features(nodes, worker.own_shards(nodes), encoder, view, torch.float32))
+            return tables + ([model.id_tables[name].vectors] if encoder.encoding.id_dim else [])
+
+        def id_hashes(name: NodeType) -> Tensor:
+            return worker.read_column(graph.node_sets[name], ID_HASH)
+
+        dense = graph.manifest.edges >= max(_ROUNDED_EDGES, _ROUNDED_DEGREE * graph.manifest.nodes)
+        inference = cls(layers, hops, inputs, id_hashes, scratch, worker.device, precision == "auto" and dense)
+        inference.nodes = {name: rows + first[name] for name, rows in inference.nodes.items()}
         return inference
 
-    def chunks(self, rows: range | None = None) -> Iterator[slice]:
-        """Cuts some rows of the result, or all, into the slices in which to read it. `nodes` has each row's node."""
-        return self._blocks[-1].chunks(self.layers.dim, rows)
+    def chunks(self, node_type: NodeType, rows: range | None = None) -> Iterator[slice]:
+        """Cuts some rows of one type's result, or all, into slices to read it in. `nodes` has each row's node."""
+        return self._block_into(node_type, -1).chunks(self.layers.dim, rows)
 
     @torch.no_grad()
-    def run(self, files: LayerFiles | None = None) -> LazyRows:
+    def run(self, files: LayerFiles | None = None) -> dict[NodeType, LazyRows]:
         """Returns the embeddings. A collective. Read the result with gradients off.
 
         With `files`, each hidden layer is saved there, and one that an earlier try has saved is not computed again.
         """
-        layers, done = self.layers.eval(), files.count_finished(len(self.layers) - 1) if files else 0
-        if files and done:
-            h = files.load(done, self.scratch.zeros(len(self.nodes), layers.dim))
-        else:
-            h = self._select(self.features(), self.hops[0].src_rows)
+        layers = self.layers.eval()
+        done = files.count_finished([list(hop.dst_rows) for hop in self.hops[:-1]]) if files else 0
+        h = {
+            name: files.load(done, name, self.scratch.zeros(len(rows), layers.dim))
+            if files and done
+            else self._select(self.inputs(name), rows)
+            for name, rows in self.hops[done].src_rows.items()
+        }
         for depth in track(range(done, len(layers)), "infer layers", len(layers), done):
             return_freed_memory()
-            rows, block = self._run_layer(depth, h), self._blocks[depth]
-            if depth < len(layers) - 1:
-                h = block.materialize(rows, block.num_nodes, layers.dim, h.shape[1])
-                del rows  # and with it the tables that the layer worked in
+            if depth == len(layers) - 1:
+                embeddings = {name: self._run_layer(depth, name, h) for name in self.nodes}
+            else:
+                h = {name: self._hidden_layer(depth, name, h) for name in self.hops[depth].dst_rows}
                 if files:
                     files.save(depth + 1, h)
-        return rows
+        return embeddings
 
-    def _run_layer(self, depth: int, h_src: Tensor) -> LazyRows:
-        layers, hop = self.layers, self.hops[depth]
-        h_dst = (
-            h_src
-            if hop.dst_rows is hop.src_rows
-            else self._select(h_src, torch.searchsorted(hop.src_rows, hop.dst_rows))
-        )
-        outputs = layers.stack[depth].infer(h_src, h_dst, self._blocks[depth], layers.fanouts[depth])
-        return lambda rows: layers.activate(outputs(rows), depth)
+    def _hidden_layer(self, depth: int, node_type: NodeType, h: dict[NodeType, Tensor]) -> Tensor:
+        """Computes one type's table. The tables that the layer worked in are freed when this returns."""
+        rows, block = self._run_layer(depth, node_type, h), self._block_into(node_type, depth)
+        return block.materialize(rows, block.num_nodes, self.layers.dim, max(table.shape[1] for table in h.values()))
 
-    def _select(self, table: Tensor, rows: Tensor) -> Tensor:
-        """Returns a table of some sorted rows of another, where tables live."""
-        if len(rows) == len(table):
-            return table.to(self.scratch.device)
+    def _run_layer(self, depth: int, node_type: NodeType, h: dict[NodeType, Tensor]) -> LazyRows:
+        """Passes the messages of every edge type that leads to one node type."""
+        layers, hop, h_dst = self.layers, self.hops[depth], h[node_type]
+        if (dst_rows := hop.dst_rows[node_type]) is not (src_rows := hop.src_rows[node_type]):
+            h_dst = self._select([h_dst], torch.searchsorted(src_rows, dst_rows))
+        terms = [
+            layers.stack[depth][each].infer(h[each[0]], h_dst, block, layers.fanouts[each][depth])
+            for each, block in self._blocks[depth].items()
+            if each[2] == node_type
+        ]
+        return lambda rows: layers.activate([term(rows) for term in terms], depth)
+
+    def _select(self, tables: list[Tensor], rows: Tensor) -> Tensor:
+        """Returns a table of some sorted rows of others side by side, where tables live."""
+        if len(tables) == 1 and len(rows) == len(tables[0]):
+            return tables[0].to(self.scratch.device)
 
         def read(chunk: slice) -> Tensor:
-            selected = table.index_select(0, rows[chunk].to(table.device))
-            release(table[int(rows[chunk.start]) : int(rows[chunk.stop - 1])])
-            return selected
+            selected = [table.index_select(0, rows[chunk].to(table.device)).to(self.scratch.device) for table in tables]
+            for table in tables:
+                release(table[int(rows[chunk.start]) : int(rows[chunk.stop - 1])])
+            return torch.cat(selected, 1) if len(selected) > 1 else selected[0]
 
-        return self._blocks[0].materialize(read, len(rows), table.shape[1], table.shape[1])
+        width = sum(table.shape[1] for table in tables)
+        return next(iter(self._blocks[0].values())).materialize(read, len(rows), width, width)
 
-    def _new_block(self, hop: Hop) -> FullBlock:
-        widths = [width for width, each in zip(_widths(self.layers), self.hops, strict=True) if each is hop]
-        edges, read_hashes = hop.adjacency.to(self.scratch.device), self.id_hashes
+    def _block_into(self, node_type: NodeType, depth: int) -> FullBlock:
+        return next(block for edge_type, block in self._blocks[depth].items() if edge_type[2] == node_type)
+
+    def _new_block(self, hop: Hop, edge_type: EdgeType) -> FullBlock:
+        (src, _, dst), edges, read_hashes = edge_type, hop.edges[edge_type], self.id_hashes
+        users = [each.edges.get(edge_type) is edges for each in self.hops]
+        widths = list(itertools.compress(_widths(self.layers, edge_type), users))
 
         def id_hashes() -> tuple[Tensor, Tensor]:
-            hashes = read_hashes()
-            return hashes[hop.src_rows], hashes[hop.dst_rows]
+            return read_hashes(src)[hop.src_rows[src]], read_hashes(dst)[hop.dst_rows[dst]]
 
-        return FullBlock(edges, hop.book, self.scratch, self.device, widths, id_hashes, self.rounds_rows)
+        at_home = edges.to(self.scratch.device)
+        return FullBlock(
+            at_home, hop.books[src], self.scratch, self.device, widths, id_hashes, self.rounds_rows, src == dst
+        )
 
 
-def _widths(layers: GraphSAGE) -> list[int]:
-    """Estimates the width of the rows that each layer sends along the edges."""
-    return [min(layer.in_feats, layer.out_feats) for layer in layers.stack]
+def _widths(layers: GraphSAGE, edge_type: EdgeType) -> list[int]:
+    """Estimates the width of the rows that each layer sends along the edges of one type."""
+    return [min(of_depth[edge_type].in_feats.src, layers.dim) for of_depth in layers.stack]
+
+
+def _peak_bytes(layers: GraphSAGE, largest: Hop, workload: Workload, workers: int) -> int:
+    """Estimates the most that the edges and the tables take at once."""
+    size = 0
+    for edge_type, edges in largest.edges.items():
+        stack = [of_depth[edge_type] for of_depth in layers.stack]
+        widest = max(layer.in_feats.src + layer.scratch_width + layer.out_feats for layer in stack)
+        rows = max(len(largest.src_rows[name]) for name in edge_type[::2])
+        size += (1 + workload.grid_columns(workers, _widths(layers, edge_type))) * edges.nbytes + 4 * rows * widest
+    return size

@@ -1,12 +1,14 @@
 """Finds the nodes and edges that some nodes' embeddings depend on, hop by hop, with each worker holding its own."""
 
 import itertools
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from partitioning.formats.types import EdgeType, NodeType
 from pipeline.inference.scratch import Scratch
 from pipeline.stores import Adjacency, PartitionBook, release
 
@@ -17,31 +19,54 @@ _EDGES_FOR_ALL = 4  # with so many edges for each node of the graph, most nodes 
 class Hop(NamedTuple):
     """All in-edges of the nodes that one layer computes. Its destinations are among its sources."""
 
-    adjacency: Adjacency
-    book: PartitionBook  # by which `adjacency` numbers the sources
-    src_rows: Tensor  # which of the worker's own nodes are sources, as sorted rows of its span
-    dst_rows: Tensor
+    edges: dict[EdgeType, Adjacency]
+    books: dict[NodeType, PartitionBook]  # by which `edges` number the sources
+    src_rows: dict[NodeType, Tensor]  # which of the worker's own nodes are sources, as sorted rows of its span
+    dst_rows: dict[NodeType, Tensor]
 
 
-def needed_hops(own: Adjacency, book: PartitionBook, wanted: Tensor | None, layers: int, scratch: Scratch) -> list[Hop]:
-    """Returns a hop for each layer, input first, for the sorted rows `wanted` or else for all nodes. A collective.
+def needed_hops(
+    own: Mapping[EdgeType, Adjacency],
+    books: Mapping[NodeType, PartitionBook],
+    wanted: Mapping[NodeType, Tensor | None],
+    layers: int,
+    scratch: Scratch,
+) -> list[Hop]:
+    """Returns a hop for each layer, input first. `wanted` has sorted rows of some types, or None for all. A collective.
 
-    The last hop may have more destinations than were wanted. A hop that is the whole graph is always the same object.
+    The last hop may have more destinations than were wanted. Where a hop has all edges of a type, they are not copied.
     """
-    every, group = torch.arange(own.num_nodes), book.group
-    whole, hops = Hop(own, book, every, every), list[Hop]()
-    rows = None if wanted is None or group.total(len(wanted)) > _MOST * book.num_nodes else wanted
-    while rows is not None and len(hops) < layers:
-        edges = _take(own, rows, scratch)
-        sources = (
-            None if group.total(len(edges.indices)) > _EDGES_FOR_ALL * book.num_nodes else _sources(edges, rows, book)
-        )
-        if sources is None or group.total(len(sources)) > _MOST * book.num_nodes:
-            hops.insert(0, Hop(edges, book, every, rows))
-            break
-        hops.insert(0, Hop(edges, _renumber(edges, sources, book), sources, rows))
-        rows = sources
-    return [whole] * (layers - len(hops)) + hops
+    every, hops = {name: torch.arange(len(book.own_span)) for name, book in books.items()}, list[Hop]()
+
+    def few_or_every(name: NodeType, rows: Tensor | None) -> Tensor:
+        many = rows is None or books[name].group.total(len(rows)) > _MOST * books[name].num_nodes
+        return every[name] if rows is None or many else rows
+
+    rows = {name: few_or_every(name, each) for name, each in wanted.items()}
+    for _ in range(layers):
+        edges = {
+            each: adjacency if rows[each[2]] is every[each[2]] else _take(adjacency, rows[each[2]], scratch)
+            for each, adjacency in own.items()
+            if each[2] in rows
+        }
+        hop = Hop(edges, {}, {}, rows)
+        for name in dict.fromkeys([*rows, *(each[0] for each in edges)]):
+            book, from_here = books[name], [adjacency for each, adjacency in edges.items() if each[0] == name]
+            takes_all = rows.get(name) is every[name] or any(
+                edges[each] is own[each] for each in edges if each[0] == name
+            )
+            if (
+                takes_all
+                or book.group.total(sum(len(each.indices) for each in from_here)) > _EDGES_FOR_ALL * book.num_nodes
+            ):
+                sources = every[name]
+            else:
+                sources = few_or_every(name, _sources(from_here, rows.get(name, every[name][:0]), book))
+            hop.src_rows[name] = sources
+            hop.books[name] = book if sources is every[name] else _renumber(from_here, sources, book)
+        hops.insert(0, hop)
+        rows = hop.src_rows
+    return hops
 
 
 def _take(own: Adjacency, rows: Tensor, scratch: Scratch) -> Adjacency:
@@ -61,20 +86,26 @@ def _take(own: Adjacency, rows: Tensor, scratch: Scratch) -> Adjacency:
     return taken
 
 
-def _sources(edges: Adjacency, rows: Tensor, book: PartitionBook) -> Tensor:
+def _source_chunks(edges: list[Adjacency], book: PartitionBook) -> Iterator[Tensor]:
+    """Yields the sources of some edges a piece at a time, and as many pieces on every worker."""
+    for each in edges:
+        yield from book.group.in_step(each.source_chunks(), each.indices[:0])
+
+
+def _sources(edges: list[Adjacency], rows: Tensor, book: PartitionBook) -> Tensor:
     """Returns `rows`, and those of this worker's rows that any worker's `edges` come from."""
     needed = torch.zeros(len(book.own_span), dtype=torch.bool).index_fill_(0, rows, True)
-    for sources in book.group.in_step(edges.source_chunks(), edges.indices[:0]):
+    for sources in _source_chunks(edges, book):
         needed[book.send(sources)] = True
     return needed.nonzero().flatten()
 
 
-def _renumber(edges: Adjacency, sources: Tensor, book: PartitionBook) -> PartitionBook:
+def _renumber(edges: list[Adjacency], sources: Tensor, book: PartitionBook) -> PartitionBook:
     """Numbers all workers' `sources` from 0, in their order. Rewrites `edges` to match, and returns the new book."""
     offsets = [0, *itertools.accumulate(book.group.all_gather_int(len(sources)))]
     smaller = PartitionBook(list(itertools.starmap(range, itertools.pairwise(offsets))), book.group)
     numbers = torch.zeros(len(book.own_span), dtype=torch.int32)
     numbers[sources] = torch.arange(smaller.own_span.start, smaller.own_span.stop, dtype=torch.int32)
-    for chunk in book.group.in_step(edges.source_chunks(), edges.indices[:0]):
+    for chunk in _source_chunks(edges, book):
         chunk.copy_(book.fetch(numbers, chunk))
     return smaller

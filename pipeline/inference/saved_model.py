@@ -4,8 +4,9 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from partitioning.formats.inventory import PROFILE, WEIGHTS
+from partitioning.formats.inventory import WEIGHTS, input_tensor
 from partitioning.formats.manifest import ModelManifest
+from partitioning.formats.types import NodeType
 from partitioning.io import Folder, InputError
 from pipeline.nn.dgl_layer import warn_if_edited
 from pipeline.nn.encoder import FeatureEncoder
@@ -13,22 +14,29 @@ from pipeline.nn.model import GraphSAGE, Model
 from pipeline.settings import TASKS, TrainSettings, resolve
 
 
-def save_model(folder: Folder, model: Model, profile: np.ndarray) -> None:
-    """Writes the model's tensors, with the `profile` of its training features that `nightly` checks against."""
-    tensors = model.encoder.tensors | {PROFILE: torch.from_numpy(profile)} | model.state_dict()
+def save_model(folder: Folder, model: Model, profiles: dict[NodeType, np.ndarray]) -> None:
+    """Writes the model's tensors, with the `profiles` of its training features that `nightly` checks against."""
+    tensors = dict(model.state_dict())
+    for node_type, encoder in model.encoders.items():
+        tensors |= encoder.tensors(node_type) | {
+            input_tensor(node_type, "profile"): torch.from_numpy(profiles[node_type])
+        }
     copies = {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
     folder.write(WEIGHTS, safetensors.torch.save(copies))
 
 
 def load_saved_model(folder: Folder, manifest: ModelManifest) -> Model:
-    """Returns the model on the CPU. This imports the class of its --layer, so call `check_layer_named` first."""
+    """Returns the model on the CPU, without id vectors. This imports any --layer, so call `check_layer_named` first."""
     tensors = safetensors.torch.load(manifest.inventory(folder).read(WEIGHTS))
     warn_if_edited(folder, manifest)
-    del tensors[PROFILE]
-    encoder, settings = FeatureEncoder.from_tensors(manifest.encoding, tensors), TrainSettings(**manifest.settings)
+    settings, encoders = TrainSettings(**manifest.settings), {}
+    for node_type, encoding in manifest.encodings.items():
+        encoders[node_type] = FeatureEncoder.from_tensors(encoding, node_type, tensors)
+        del tensors[input_tensor(node_type, "profile")]
     with torch.random.fork_rng([]):
         head = resolve(TASKS, manifest.objective).new_head(settings.dim, len(manifest.classes or ()))
-        model = Model(encoder, GraphSAGE(encoder.out_feats, settings), head)
+        in_feats = {node_type: encoder.out_feats for node_type, encoder in encoders.items()}
+        model = Model(encoders, GraphSAGE(in_feats, settings, manifest.edge_types), head)
     try:
         model.load_state_dict(tensors)
     except RuntimeError as error:

@@ -3,13 +3,14 @@
 This module imports no torch, so that a driver starts quickly.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from partitioning.formats.embeddings import part_file
 from partitioning.formats.graph import Graph
-from partitioning.formats.manifest import EmbeddingsManifest, ModelManifest, TableSchema
+from partitioning.formats.manifest import EmbeddingsManifest, ModelManifest
+from partitioning.formats.types import NodeSchema, NodeType, RelationSchema
 from partitioning.io import Digest, Folder, InputError, fingerprint, listed
 
 
@@ -21,44 +22,59 @@ class EmbedSpec:
     model_folder: Folder
     model: ModelManifest
     out: Folder
-    predictions: bool
+    types: list[NodeType]  # those that are written
+    predictions: bool  # for the model's target type
     precision: str = "auto"
-    rotation: np.ndarray | None = None  # an orthogonal matrix to multiply the embeddings by
-    space: str | None = None  # the fingerprint of the model whose space the rotation leads to
-    only: np.ndarray | None = None  # sorted nodes, if not all are wanted
+    rotations: dict[NodeType, np.ndarray] = field(default_factory=dict)  # orthogonal, to multiply the embeddings by
+    space: str | None = None  # the fingerprint of the model whose space the rotations lead to
+    only: np.ndarray | None = None  # sorted nodes of the one type, if not all are wanted
     finite_only: bool = True  # an embedding that is not finite is an error
+
+    def file(self, node_type: NodeType, shard: int) -> str:
+        return part_file(shard, node_type if self.graph.typed else None)
+
+    def predicts(self, node_type: NodeType) -> bool:
+        return self.predictions and node_type == self.model.target_type
 
     def manifest(self, contents: dict[str, Digest]) -> EmbeddingsManifest:
         """Returns the manifest of the embeddings, given the digests of their files."""
-        nodes, model = self.graph.nodes, self.model
-        shards = [shard for shard in nodes.shards if nodes.shard_sizes[shard]] if self.only is None else [0]
+        model, typed = self.model, self.graph.typed
+        sizes = {
+            name: self.graph.node_sets[name].shard_sizes if self.only is None else [len(self.only)]
+            for name in self.types
+        }
         return EmbeddingsManifest(
-            nodes=nodes.num_nodes if self.only is None else len(self.only),
+            nodes=sum(map(sum, sizes.values())),
             dim=model.settings["dim"],
-            files=[part_file(shard) for shard in shards],
+            files=[self.file(name, shard) for name in self.types for shard, size in enumerate(sizes[name]) if size],
             graph=self.graph.manifest.fingerprint,
             model=model.fingerprint,
             space=self.space or model.fingerprint,
-            rotated=self.rotation is not None,
+            rotated=bool(self.rotations),
+            types={name: sum(each) for name, each in sizes.items()} if typed else None,
+            target_type=model.target_type if typed else None,
+            relation=model.relation,
+            shared_space=list(dict.fromkeys(model.shared_space)),
             contents=contents,
             **(model.as_json("classes", "multilabel", "positive_class") if self.predictions else {}),
         )
 
 
 def check_fit(graph: Graph, folder: Folder, model: ModelManifest) -> None:
-    """Refuses a graph whose features or edges are not of the kind that the model was trained on."""
-    found, wanted = _describe_inputs(graph.manifest), _describe_inputs(model)
-    differences = [
-        f"the graph has {found[name]}, and the model was trained with {wanted[name]} ({name})"
-        for name in found
-        if found[name].casefold() != wanted[name].casefold()
-    ]
-    ours, theirs = _names_of_positions(graph.manifest), _names_of_positions(model)
-    differences += [
-        f"column {position} was '{theirs[position]}' in training, and is '{ours[position]}' in the graph"
-        for position in ours.keys() & theirs.keys()
-        if ours[position].casefold() != theirs[position].casefold()
-    ]
+    """Refuses a graph whose types, features or edges are not of the kind that the model was trained on."""
+    ours, differences = graph.manifest, []
+    if (has := describe_relations(ours.typed, ours.relation_ends)) != (
+        had := describe_relations(model.typed, model.relation_ends)
+    ):
+        differences = [f"the graph has {has}, and the model was trained with {had}"]
+    else:
+        for name, nodes in ours.node_types.items():
+            found = _differences(_describe_nodes(nodes), _describe_nodes(model.node_types[name]))
+            found += _moved_columns(_names_of_positions(nodes), _names_of_positions(model.node_types[name]))
+            differences += [f"for {name}, " * ours.typed + each for each in found]
+        for name, edges in ours.relations.items():
+            found = _differences(_describe_edges(edges), _describe_edges(model.relations[name]))
+            differences += [f"for {name}, " * ours.typed + each for each in found]
     if differences:
         raise InputError(
             f"The model {folder} does not fit the graph {graph.folder}: {'; '.join(differences)}. "
@@ -78,22 +94,50 @@ def check_layer_named(layer: str | None, folder: Folder, model: ModelManifest) -
         )
 
 
-def _names_of_positions(schema: TableSchema) -> dict[str, str]:
+def describe_relations(typed: bool, ends: dict[str, tuple[NodeType, NodeType]]) -> str:
+    """Names a graph's relations, each with the types that it joins."""
+    relations = ", ".join(f"{name} ({src} to {dst})" for name, (src, dst) in sorted(ends.items()))
+    return f"the relations {relations}" if typed else "no types"
+
+
+def _differences(found: dict[str, str], wanted: dict[str, str]) -> list[str]:
+    return [
+        f"the graph has {found[name]}, and the model was trained with {wanted[name]} ({name})"
+        for name in found
+        if found[name].casefold() != wanted[name].casefold()
+    ]
+
+
+def _moved_columns(ours: dict[str, str], theirs: dict[str, str]) -> list[str]:
+    return [
+        f"column {position} was '{theirs[position]}' in training, and is '{ours[position]}' in the graph"
+        for position in ours.keys() & theirs.keys()
+        if ours[position].casefold() != theirs[position].casefold()
+    ]
+
+
+def _names_of_positions(nodes: NodeSchema) -> dict[str, str]:
     """Returns the names of the feature columns that were given by position."""
-    tables, names = schema.tables, schema.column_names or {"nodes": []}
-    features = {*schema.feature_columns, *tables.categorical_columns}
-    return {position: name for table in names["nodes"] for position, name in table.items() if position in features}
+    features = {*nodes.feature_columns, *nodes.tables.categorical_columns}
+    return {position: name for table in nodes.column_names for position, name in table.items() if position in features}
 
 
-def _describe_inputs(schema: TableSchema) -> dict[str, str]:
-    """Describes, by the flag that sets it, each thing that a graph and a model must agree on."""
-    tables, widths = schema.tables, schema.feature_widths
-    columns = [f"{name}[{width}]" for name, width in schema.feature_columns.items()]
+def _describe_nodes(nodes: NodeSchema) -> dict[str, str]:
+    """Describes, by the flag that sets it, each thing about a node type that a graph and a model must agree on."""
+    widths, columns = nodes.feature_widths, [f"{name}[{width}]" for name, width in nodes.feature_columns.items()]
     digest = f" (a list whose hash is {fingerprint(str(columns).casefold())[:6]})" * (len(columns) > 20)
-    categories = ", ".join(sorted(tables.categorical_columns, key=str.casefold))
+    categories = ", ".join(sorted(nodes.tables.categorical_columns, key=str.casefold))
     return {
         "--feature-columns": f"{sum(widths)} features from {listed(columns, 20)}{digest}" if widths else "no features",
         "--categorical-columns": f"the categories {categories}" if categories else "no categories",
-        "--directed": "directed edges" if tables.directed else "undirected edges",
+    }
+
+
+def _describe_edges(edges: RelationSchema) -> dict[str, str]:
+    """Does the same for a relation."""
+    tables, both = edges.tables, len(edges.edge_types("")) > 1
+    return {
+        "--directed": "directed edges" if not both and not edges.undirected else "undirected edges",
+        "--both-directions": "weights for each direction" if both else "no weights for each direction",
         "--weight-column": f"weights from '{tables.weight_column}'" if tables.weight_column else "no weights",
     }

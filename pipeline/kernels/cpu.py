@@ -31,6 +31,7 @@ _BLOCK_BYTES = 6 << 20
 _EDGES_PER_VISIT = 6
 # A hub's sum goes through partial sums. Else its terms would become small beside it, and be rounded all one way.
 _HUB_DEGREE = 1024
+_FILTER = 1 << 16  # flags, by the low bits of a node's number, that rule out most nodes at once
 
 _kernel = numba.njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
 
@@ -98,6 +99,62 @@ def _pick(start: int, stop: int, picks: Any, nodes: Any, degrees: Any, key: int)
                     taken |= picks[i, earlier] == position
                 position = last if taken else position
             picks[i, draw] = position
+
+
+def linked(rows: Tensor, candidates: Tensor, indptr: Tensor, indices: Tensor) -> Tensor:
+    out, (ordered, columns) = np.zeros((len(rows), len(candidates)), bool), candidates.sort()
+    may_be = np.zeros(_FILTER, bool)
+    may_be[ordered.numpy() % _FILTER] = True
+    _run(_linked, len(rows), out.size, out, may_be, *map(_array, (rows, ordered, columns, indptr, indices)))
+    return torch.from_numpy(out)
+
+
+@_kernel
+def _linked(
+    start: int, stop: int, out: Any, may_be: Any, rows: Any, ordered: Any, columns: Any, indptr: Any, indices: Any
+) -> None:
+    """Looks each neighbour up among the sorted candidates, or for a hub each candidate among the neighbours."""
+    for i in range(start, stop):
+        neighbours = indices[indptr[rows[i]] : indptr[rows[i] + 1]]
+        if len(neighbours) > 16 * len(ordered):
+            for at in range(len(ordered)):
+                place = np.searchsorted(neighbours, ordered[at])
+                out[i, columns[at]] = place < len(neighbours) and neighbours[place] == ordered[at]
+            continue
+        for node in neighbours:
+            if may_be[node & (_FILTER - 1)]:
+                at = np.searchsorted(ordered, node)
+                while at < len(ordered) and ordered[at] == node:
+                    out[i, columns[at]] = True
+                    at += 1
+
+
+def adagrad_rows(table: Tensor, squares: Tensor, rows: Tensor, bags: plain.SortedBags, rate: float) -> None:
+    arrays = table.numpy(), squares.numpy(), _array(rows), tuple(map(_array, bags))
+    _run(_adagrad_rows, len(rows), len(bags.rows) * table.shape[1], *arrays, np.float32(rate))
+
+
+@numba.njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True, fastmath={"reassoc", "contract"})
+def _adagrad_rows(start: int, stop: int, table: Any, squares: Any, rows: Any, bags: Any, rate: Any) -> None:
+    """Sums a row's gradient and applies it at once, so that the rows' gradients are never written to memory."""
+    gradients, index, factors, offsets = bags
+    width = table.shape[1]
+    total = np.empty(width, np.float32)
+    for i in range(start, stop):
+        for offset in range(0, width, _LINE // 4):
+            prefetch(table, rows[min(i + 2, stop - 1)], offset)
+        total[:] = 0
+        for j in range(offsets[i], offsets[i + 1]):
+            gradient, factor = gradients[index[j]], factors[j]
+            for column in range(width):
+                total[column] += factor * gradient[column]
+        square = np.float32(0)
+        for column in range(width):
+            square += total[column] * total[column]
+        squares[rows[i]] += square / np.float32(width)
+        row, step = table[rows[i]], rate / np.sqrt(max(squares[rows[i]], np.float32(plain.TINY)))
+        for column in range(width):
+            row[column] -= step * total[column]
 
 
 def normalize(rows: Tensor, relu: bool) -> Tensor:

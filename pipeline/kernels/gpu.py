@@ -15,7 +15,7 @@ from partitioning.formats.id_hashes import GOLDEN, MIX_1, MIX_2
 from pipeline.kernels import plain
 from pipeline.kernels.plain import EdgeCursor
 
-max_rows = plain.max_rows
+max_rows, adagrad_rows = plain.max_rows, plain.adagrad_rows
 
 EDGES_PER_SEGMENT = 1024  # the most that one program reads, so that a hub holds up no other node
 _WIDEST_SAMPLE = 256  # a node's picks stay in registers
@@ -100,6 +100,32 @@ def sample_kernel(
     tl.store(counts + i, tl.minimum(degree, WIDTH), mask=i < count)
     if POSITIONS:
         tl.store(positions + places, edges, mask=inside)
+
+
+def linked(rows: Tensor, candidates: Tensor, indptr: Tensor, indices: Tensor) -> Tensor:
+    out = rows.new_empty(len(rows), len(candidates), dtype=torch.int8)
+    if out.numel():
+        arguments = out, rows.contiguous(), candidates.contiguous(), indptr, indices, len(candidates)
+        linked_kernel[(len(rows), triton.cdiv(len(candidates), 256))](*arguments, COLUMNS=256)
+    return out.view(torch.bool)
+
+
+@triton.jit
+def linked_kernel(
+    out: tl.tensor, rows: tl.tensor, candidates: tl.tensor, indptr: tl.tensor, indices: tl.tensor, count: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    i, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    row, wanted = tl.load(rows + i), tl.load(candidates + columns, mask=columns < count, other=0)
+    start = tl.load(indptr + row)
+    degree = tl.load(indptr + row + 1) - start
+    places, left = start + tl.zeros((COLUMNS,), tl.int64), degree
+    while left > 1:  # the last neighbour that is not above the candidate is among the `left` from `places` on
+        half = left // 2
+        places = tl.where(tl.load(indices + places + half) <= wanted, places + half, places)
+        left -= half
+    found = tl.load(indices + places, mask=(columns < count) & (degree > 0), other=-1) == wanted
+    tl.store(out + i * count + columns, found.to(tl.int8), mask=columns < count)
 
 
 def coefficients(counts: Tensor, fanout: int, edge_weights: Tensor | None) -> Tensor:

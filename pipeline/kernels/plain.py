@@ -31,6 +31,20 @@ class EdgeCursor(NamedTuple):
     edge_weights: Tensor | None = None
 
 
+class SortedBags(NamedTuple):
+    """Sums of any lengths: number i is that of `coefficients[j] * table[rows[j]]` from `offsets[i]` to the next."""
+
+    table: Tensor
+    rows: Tensor
+    coefficients: Tensor
+    offsets: Tensor  # with the end of the last sum too
+
+    def sums(self) -> Tensor:
+        return F.embedding_bag(
+            self.rows, self.table, self.offsets[:-1], mode="sum", per_sample_weights=self.coefficients
+        )
+
+
 def pick(nodes: Tensor, degrees: Tensor, fanout: int, key: Tensor) -> Tensor:
     """Returns [N, K] distinct, uniform positions in each node's neighbour list, or 0, 1, 2... if it has no more than K.
 
@@ -66,6 +80,20 @@ def sample(
     return indices.take(edges).long(), degrees.clamp(max=fanout), edges if with_positions else None
 
 
+def linked(rows: Tensor, candidates: Tensor, indptr: Tensor, indices: Tensor) -> Tensor:
+    """Returns [N, candidates] booleans: which of the candidates are in each of the sorted neighbour lists `rows`.
+
+    `indices` must not be empty.
+    """
+    low, ends, last = indptr[rows, None], indptr[rows + 1, None], len(indices) - 1
+    high = ends
+    for _ in range(len(indices).bit_length()):  # a fixed number, so that the host need not wait for a GPU
+        middle = (low + high) >> 1
+        before = (indices[middle.clamp(max=last)] < candidates) & (low < high)
+        low, high = torch.where(before, middle + 1, low), torch.where(before, high, middle)
+    return (low < ends) & (indices[low.clamp(max=last)] == candidates)
+
+
 def coefficients(counts: Tensor, fanout: int, edge_weights: Tensor | None) -> Tensor:
     """Returns [N, K]: the first `counts[i]` edge weights of row i, or ones, scaled to sum to one, and then zeros."""
     mask = torch.arange(fanout, device=counts.device) < counts[:, None]
@@ -92,6 +120,16 @@ def sum_rows(table: Tensor, index: Tensor, coefficients: Tensor) -> Tensor:
 def max_rows(table: Tensor, index: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     """Returns [N, W] twice: the maximum of `table[index[i, : counts[i]]]`, or 0 if that is empty, and its argmax."""
     return Block(index, counts).max(table)
+
+
+def adagrad_rows(table: Tensor, squares: Tensor, rows: Tensor, bags: SortedBags, rate: float) -> None:
+    """Takes a step of row-wise Adagrad on the distinct `rows` of `table`, each with the gradient that `bags` sums.
+
+    `squares` has one value for each row of the table: the sum, over all steps, of its gradient's mean square.
+    """
+    gradients = bags.sums()
+    squares[rows] = totals = squares[rows] + gradients.square().mean(1)
+    table[rows] -= gradients * (rate / totals.sqrt().clamp(min=TINY**0.5))[:, None]
 
 
 def accumulate(out: Tensor, table: Tensor, first: int, edges: EdgeCursor, reduction: Reduction) -> None:

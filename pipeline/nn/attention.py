@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.nn.layer import FullGraph, Layer, LazyRows
+from pipeline.nn.layer import FullGraph, InFeats, Layer, LazyRows
 from pipeline.nn.linear import Linear
 from pipeline.runtime.block import Block
 from pipeline.settings import TrainSettings
@@ -16,14 +16,19 @@ class AttentionLayer(Layer):
     a(u, v) is the softmax, over those neighbours, of leaky_relu(s_src . h(u) + s_dst . h(v)).
     """
 
-    def __init__(self, in_feats: int, settings: TrainSettings) -> None:
+    def __init__(self, in_feats: InFeats, settings: TrainSettings) -> None:
         super().__init__(in_feats, settings)
-        self.fc_score = nn.Linear(in_feats, 2, bias=False)  # s_src and s_dst
-        self.fc_neigh = Linear(in_feats, self.out_feats, bias=False)
-        self.fc_self = Linear(in_feats, self.out_feats)
+        self.fc_score = nn.Linear(in_feats.src, 2, bias=False)  # s_src and s_dst
+        self.fc_score_dst = nn.Linear(in_feats.dst, 2, bias=False) if in_feats.dst != in_feats.src else None
+        self.fc_neigh = Linear(in_feats.src, self.out_feats, bias=False)
+        self.fc_self = Linear(in_feats.dst, self.out_feats)
+
+    def _score_dst(self, h_dst: Tensor) -> Tensor:
+        scores: Tensor = (self.fc_score_dst or self.fc_score)(h_dst)
+        return scores
 
     def forward(self, h_src: Tensor, h_dst: Tensor, block: Block) -> Tensor:
-        of_src, of_dst = self.fc_score(h_src).float()[:, 0], self.fc_score(h_dst).float()[:, 1:]
+        of_src, of_dst = self.fc_score(h_src).float()[:, 0], self._score_dst(h_dst).float()[:, 1:]
         # `index_select`, because the gradient of plain indexing adds up in an order that does not repeat.
         logits, mask = _logit(of_src.index_select(0, block.index.flatten()).view_as(block.index), of_dst), block.mask()
         attention = logits.masked_fill(~mask, torch.finfo(logits.dtype).min).softmax(1) * mask
@@ -31,7 +36,7 @@ class AttentionLayer(Layer):
 
     def infer(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:
         src = graph.map(self.fc_score, h_src, 2)
-        dst = src if h_dst is h_src else graph.map(self.fc_score, h_dst, 2)
+        dst = src if h_dst is h_src else graph.map(self._score_dst, h_dst, 2)
         attention = graph.edge_exp(_logit, src[:, 0].contiguous(), dst[:, 1].contiguous())
         own, neighbours = graph.read(h_dst), graph.linear_of_mean(self.fc_neigh, h_src, attention)
         return lambda rows: self.fc_self(own(rows)) + neighbours(rows)

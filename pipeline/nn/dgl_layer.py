@@ -20,7 +20,7 @@ from partitioning.formats.graph import WEIGHT
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import InputError, fingerprint, log
 from pipeline.kernels.plain import TINY
-from pipeline.nn.layer import FullGraph, Layer, LazyRows
+from pipeline.nn.layer import FullGraph, InFeats, Layer, LazyRows
 from pipeline.runtime.block import Block
 from pipeline.sampling.dgl_import import import_dgl
 from pipeline.sampling.samplers import dgl_obstacle
@@ -33,7 +33,7 @@ class DglLayer(Layer):
 
     uses_torch_rng = True
 
-    def __init__(self, in_feats: int, settings: TrainSettings) -> None:
+    def __init__(self, in_feats: InFeats, settings: TrainSettings) -> None:
         super().__init__(in_feats, settings)
         assert settings.layer
         options = settings.layer_options if isinstance(settings.layer_options, dict) else {}
@@ -62,6 +62,7 @@ class DglLayer(Layer):
         """Calls the module on a real DGL block of `edges`."""
         if not edges.num_nodes:  # not every module takes an empty block, but a worker without seeds needs gradients too
             return h_dst.new_zeros(0, self.out_feats) + sum(tensor.sum() for tensor in self.module.parameters())
+        h_src = h_src if len(h_src) else h_src.new_zeros(1, h_src.shape[1])
         csc = "csc", (edges.indptr, edges.indices, torch.arange(len(edges.indices), device=h_src.device))
         block = import_dgl().create_block(csc, len(h_src), edges.num_nodes, device=h_src.device)
         return call_layer(self.module, block, h_src, h_dst, edges.edata.get(WEIGHT))
@@ -72,11 +73,11 @@ class DglLayer(Layer):
 
         Inference in chunks could not be exact with such a one. The trial also gives lazy modules their parameters.
         """
-        h = torch.randn(7, self.in_feats, generator=torch.Generator().manual_seed(0))
+        h, own = (torch.randn(7, width, generator=torch.Generator().manual_seed(0)) for width in self.in_feats)
         whole = Adjacency(0, torch.tensor([0, 2, 5, 6, 6]), torch.tensor([4, 5, 4, 5, 6, 4]))
         self.module.eval()
         with _as_input_error(name, "fails when called as layer(block, (h_src, h_dst))"):
-            together, alone = self._call(h, h[:4], whole), self._call(h, h[:1], whole.slice(range(1)))
+            together, alone = self._call(h, own[:4], whole), self._call(h, own[:1], whole.slice(range(1)))
         self.module.train()
         if together.shape != (whole.num_nodes, self.out_feats):
             raise InputError(
@@ -95,15 +96,20 @@ class DglLayer(Layer):
 
 
 def call_layer(module: nn.Module, block: Any, h_src: Tensor, h_dst: Tensor, edge_weights: Tensor | None) -> Tensor:
-    """Maps [S, I] and [N, I] to [N, O], on a DGL block or graph. Several heads, as GATConv gives, are averaged.
+    """Maps [S, I] and [N, I] to [N, O], on a DGL block or graph."""
+    return one_head(module(block, (h_src, h_dst), **weight_argument(block, edge_weights)))
 
-    Each node's `edge_weights` are scaled to a mean of one, which makes DGL's mean the weighted mean that ours is.
-    """
-    given = {}
-    if edge_weights is not None and len(edge_weights):
-        ops = import_dgl().ops
-        given["edge_weight"] = ops.e_div_v(block, edge_weights, ops.copy_e_mean(block, edge_weights).clamp(min=TINY))
-    out: Tensor = module(block, (h_src, h_dst), **given)
+
+def weight_argument(block: Any, edge_weights: Tensor | None) -> dict[str, Tensor]:
+    """Scales each node's `edge_weights` to a mean of one, which makes DGL's mean the weighted mean that ours is."""
+    if edge_weights is None or not len(edge_weights):
+        return {}
+    ops = import_dgl().ops
+    return {"edge_weight": ops.e_div_v(block, edge_weights, ops.copy_e_mean(block, edge_weights).clamp(min=TINY))}
+
+
+def one_head(out: Tensor) -> Tensor:
+    """Averages several heads, as GATConv gives."""
     return out.mean(1) if out.dim() == 3 else out
 
 
@@ -130,13 +136,13 @@ def _import_class(name: str) -> type[nn.Module]:
     return kind
 
 
-def _build(kind: Any, in_feats: int, out_feats: int, options: dict[str, Any]) -> nn.Module:
+def _build(kind: Any, in_feats: InFeats, out_feats: int, options: dict[str, Any]) -> nn.Module:
     accepted = list(inspect.signature(kind).parameters)
     if "allow_zero_in_degree" in accepted:  # real graphs have nodes with no neighbours
         options = {"allow_zero_in_degree": True} | options
-    arguments: tuple[Any, ...] = in_feats, out_feats
+    arguments: tuple[Any, ...] = in_feats.src if in_feats.src == in_feats.dst else tuple(in_feats), out_feats
     if accepted[:1] == ["apply_func"]:  # GINConv takes no widths, but the perceptron of its paper
-        arguments = (nn.Sequential(nn.Linear(in_feats, out_feats), nn.ReLU(), nn.Linear(out_feats, out_feats)),)
+        arguments = (nn.Sequential(nn.Linear(in_feats.src, out_feats), nn.ReLU(), nn.Linear(out_feats, out_feats)),)
     module: nn.Module = kind(*arguments, **options)
     return module
 

@@ -7,7 +7,7 @@ A node's row is its numeric features, then its categories one-hot, then its degr
 import collections
 import hashlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -16,11 +16,14 @@ import torch
 from torch import Tensor
 
 from partitioning.formats.graph import NodeSet, category_column
+from partitioning.formats.inventory import input_tensor
 from partitioning.formats.manifest import DEGREE_BUCKETS, Encoding
+from partitioning.formats.types import NODE_TYPE, NodeType
 from partitioning.io import log, track
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sizing import MAX_VOCABULARY
 from pipeline.stores import Adjacency, View, Worker, as_tensor
+from pipeline.stores.adjacency import total_degrees
 
 _COUNTED = 100_000  # the most values of a column that a worker keeps count of
 _CHUNK_VALUES = 1 << 18
@@ -61,14 +64,16 @@ class FeatureEncoder:
     scale: Tensor
 
     @classmethod
-    def fit(cls, encoding: Encoding, worker: Worker, view: View) -> "FeatureEncoder":
+    def fit(cls, encoding: Encoding, worker: Worker, node_set: NodeSet, view: View) -> "FeatureEncoder":
         """Fits the mean and scale to the nodes that `view` shows. A collective; each worker reads its own shards."""
-        node_set, adjacency = worker.graph.nodes, worker.load_adjacency(worker.graph.edges, view)
+        if not encoding.width(node_set.num_features):
+            return cls(encoding, torch.zeros(0), torch.ones(0))
+        in_edges = worker.load_in_edges(node_set, view) if encoding.degrees else []
         nothing = moments = Moments.of(torch.empty(0, encoding.width(node_set.num_features)))
         for shard in track(shards := worker.own_shards(node_set), "fit scaler", len(shards)):
             shown = ~view.hidden(node_set, shard)
-            for places, rows in _unscaled_chunks(encoding, node_set, shard, adjacency):
-                moments += Moments.of(rows[shown[places]] if view.inductive else rows)
+            for places, rows in _unscaled_chunks(encoding, node_set, shard, in_edges):
+                moments += Moments.of(rows[shown[places]] if view.inductive == node_set.type else rows)
         return cls.from_moments(encoding, sum(worker.group.all_gather_object(moments), nothing))
 
     @classmethod
@@ -81,18 +86,18 @@ class FeatureEncoder:
         return cls(encoding, moments.mean.float(), scale.float())
 
     @classmethod
-    def from_tensors(cls, encoding: Encoding, tensors: dict[str, Tensor]) -> "FeatureEncoder":
+    def from_tensors(cls, encoding: Encoding, node_type: NodeType, tensors: dict[str, Tensor]) -> "FeatureEncoder":
         """Takes the encoder's `tensors` out of those of a saved model or a checkpoint."""
-        return cls(encoding, tensors.pop("input.mean"), tensors.pop("input.scale"))
+        return cls(encoding, *(tensors.pop(input_tensor(node_type, name)) for name in ("mean", "scale")))
 
-    @property
-    def tensors(self) -> dict[str, Tensor]:
-        """Its tensors, under the names that they are saved with."""
-        return {"input.mean": self.mean, "input.scale": self.scale}
+    def tensors(self, node_type: NodeType) -> dict[str, Tensor]:
+        """Returns its tensors, under the names that they are saved with."""
+        return {input_tensor(node_type, "mean"): self.mean, input_tensor(node_type, "scale"): self.scale}
 
     @property
     def out_feats(self) -> int:
-        return len(self.mean)
+        """The width of the first layer's input, with any id vector."""
+        return len(self.mean) + self.encoding.id_dim
 
     @property
     def cache_key(self) -> list[object]:
@@ -101,8 +106,8 @@ class FeatureEncoder:
     def standardize(self, rows: Tensor) -> Tensor:
         return (rows - self.mean).div_(self.scale).nan_to_num_(0.0)
 
-    def encode_shard(self, node_set: NodeSet, shard: int, adjacency: Adjacency) -> Iterator[Tensor]:
-        return (self.standardize(rows) for _, rows in _unscaled_chunks(self.encoding, node_set, shard, adjacency))
+    def encode_shard(self, node_set: NodeSet, shard: int, in_edges: list[Adjacency]) -> Iterator[Tensor]:
+        return (self.standardize(rows) for _, rows in _unscaled_chunks(self.encoding, node_set, shard, in_edges))
 
 
 def unscaled_reader(
@@ -127,22 +132,24 @@ def unscaled_reader(
 
 
 def _unscaled_chunks(
-    encoding: Encoding, node_set: NodeSet, shard: int, adjacency: Adjacency
+    encoding: Encoding, node_set: NodeSet, shard: int, in_edges: list[Adjacency]
 ) -> Iterator[tuple[slice, Tensor]]:
     """Reads a shard at once, and returns an iterator over slices of it, each with its unscaled rows."""
     span, step = node_set.span(shard), max(_CHUNK_VALUES // encoding.width(node_set.num_features), 1)
-    read = unscaled_reader(encoding, node_set, shard, adjacency.slice(span).degrees() if encoding.degrees else None)
+    read = unscaled_reader(encoding, node_set, shard, total_degrees(in_edges, span) if encoding.degrees else None)
     return ((rows, read(rows)) for rows in (slice(start, start + step) for start in range(0, len(span), step)))
 
 
-def fit_encoding(
-    node_set: NodeSet, shards: range, view: View, group: ProcessGroup, degrees: bool = False, log_scale: bool = False
-) -> Encoding:
-    """Finds each categorical column's vocabulary in `view`. A collective, in which each worker reads its `shards`."""
+def fit_encoding(node_set: NodeSet, shards: range, view: View, group: ProcessGroup, wanted: Encoding) -> Encoding:
+    """Adds to `wanted` each categorical column's vocabulary in `view`. A collective; each worker reads its `shards`."""
     vocabularies = {name: _vocabulary(node_set, shards, view, group, name) for name in node_set.categorical_columns}
-    if featureless := not node_set.num_features and not any(vocabularies.values()):
-        log.warning("There are no features, so degrees stand in. They describe a node's role, not its community.")
-    return Encoding(degrees or featureless, log_scale, vocabularies)
+    if featureless := not node_set.num_features and not any(vocabularies.values()) and not wanted.id_dim:
+        log.warning(
+            "There are no features%s, so degrees stand in. They describe a node's role, not its community: for that, "
+            "give --id-embeddings on.",
+            f" of {node_set.type}" * (node_set.type != NODE_TYPE),
+        )
+    return replace(wanted, degrees=wanted.degrees or featureless, vocabularies=vocabularies)
 
 
 def _vocabulary(node_set: NodeSet, shards: range, view: View, group: ProcessGroup, name: str) -> list[str]:

@@ -1,16 +1,17 @@
 """A trained model as a torch module of DGL's own layers, for use in the user's code."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from partitioning.formats.manifest import Encoding
+from partitioning.formats.manifest import ModelManifest
+from partitioning.formats.types import EDGE_TYPE, NODE_TYPE, NodeType
 from partitioning.io import InputError
-from pipeline.nn.dgl_layer import call_layer
+from pipeline.nn.dgl_layer import call_layer, one_head, weight_argument
 from pipeline.nn.encoder import degree_features, one_hot, signed_log
 from pipeline.nn.layer import Layer
 from pipeline.nn.model import Model
@@ -19,35 +20,45 @@ from pipeline.settings import TrainSettings
 
 
 class DglModel(nn.Module):
-    """A trained model in DGL's own `layers`. `head` maps an embedding to class logits, or is None without labels."""
+    """A trained model in DGL's own `layers`. `head` maps an embedding to class logits, or is None without labels.
 
-    mean: Tensor
-    scale: Tensor
+    With several edge types, each of the `layers` is a `HeteroGraphConv`, whose modules go by canonical edge type.
+    """
 
-    def __init__(self, model: Model, settings: TrainSettings, weighted: bool) -> None:
+    def __init__(self, model: Model, manifest: ModelManifest, id_vectors: Callable[[NodeType, Any], Tensor]) -> None:
+        """`id_vectors` returns those of some ids of one type."""
         super().__init__()
-        self.layers = nn.ModuleList(_dgl_layer(layer, settings) for layer in model.layers.stack)
-        self.head = copy.deepcopy(model.head)
-        self.register_buffer("mean", model.encoder.mean.clone())
-        self.register_buffer("scale", model.encoder.scale.clone())
-        self._encoding: Encoding = model.encoder.encoding
-        self._weighted = weighted
+        settings, self._plain = TrainSettings(**manifest.settings), manifest.edge_types == [EDGE_TYPE]
+        stack = [{each: _dgl_layer(layer, settings) for each, layer in layers.items()} for layers in model.layers.stack]
+        self.layers = nn.ModuleList(
+            layers[EDGE_TYPE] if self._plain else import_dgl().nn.HeteroGraphConv(layers, "sum") for layers in stack
+        )
+        self.head, self.id_vectors = copy.deepcopy(model.head), id_vectors
+        self._encodings, self._typed = manifest.encodings, manifest.typed
+        for node_type, encoder in model.encoders.items():
+            self.register_buffer(_buffer("mean", node_type), encoder.mean.clone())
+            self.register_buffer(_buffer("scale", node_type), encoder.scale.clone())
+        self._weighted = any(relation.tables.weight_column for relation in manifest.relations.values())
 
     def forward(
         self,
         graph: Any,
-        features: Tensor | None = None,
+        features: Any = None,
         *,
-        categories: Mapping[str, Sequence[Any]] | None = None,
-        degrees: Tensor | None = None,
-        edge_weight: Tensor | Sequence[Tensor] | None = None,
-    ) -> Tensor:
+        categories: Any = None,
+        degrees: Any = None,
+        edge_weight: Any = None,
+        ids: Any = None,
+    ) -> Any:
         """Returns the embeddings of all nodes of a DGL `graph`, or of the seeds of a list of blocks, one a layer.
 
         The graph must be as `partition` makes it: no self-loops or repeats, and an undirected edge in both directions.
         `features` are the input nodes' numeric columns as in the table, with NaN for a missing value. A model that was
-        trained with them also needs `categories` (each column's values, by its name) and `edge_weight` (on blocks, a
-        tensor for each). One with degree features needs the input nodes' in-`degrees` on blocks.
+        trained with them also needs `categories` (each column's values, by its name), `edge_weight` (on blocks, one
+        for each) and, for id vectors, the nodes' `ids`. One with degree features needs their in-`degrees` on blocks.
+
+        For a typed graph each of these, and the result, is a dict by node type, and `edge_weight` one by edge type.
+        The reverse of the relation (user, bought, item) is the edge type (item, rev_bought, user).
         """
         whole = not isinstance(graph, list | tuple)
         blocks = [graph] * len(self.layers) if whole else graph
@@ -56,34 +67,73 @@ class DglModel(nn.Module):
         if self._weighted != (edge_weight is not None):
             raise InputError(f"The model was trained {'with' if self._weighted else 'without'} `edge_weight`.")
         edge_weights = edge_weight if isinstance(edge_weight, Sequence) else [edge_weight] * len(blocks)
-        if whole and degrees is None and self._encoding.degrees:
-            degrees = graph.in_degrees()
-        h = ((self._encoded(features, categories or {}, degrees) - self.mean) / self.scale).nan_to_num(0.0)
+        h = {}
+        for name, encoding in self._encodings.items():
+            x, words, counts, own_ids = (
+                (each or {}).get(name) if self._typed else each for each in (features, categories, degrees, ids)
+            )
+            if whole and counts is None and encoding.degrees:
+                counts = sum(
+                    graph.in_degrees(etype=each) for each in graph.canonical_etypes if self._plain or each[2] == name
+                )
+            h[name] = self._input(name, x, words or {}, counts, own_ids)
         for depth, (layer, block, weight) in enumerate(zip(self.layers, blocks, edge_weights, strict=True), 1):
-            h = call_layer(layer, block, h, h[: block.num_dst_nodes()], None if weight is None else weight.float())
-            h = F.normalize(h if depth == len(self.layers) else h.relu())
-        return h
+            outputs = self._call(layer, block, h, weight)
+            h = {
+                name: F.normalize(rows if depth == len(self.layers) else rows.relu()) for name, rows in outputs.items()
+            }
+        return h if self._typed else h[NODE_TYPE]
 
-    def _encoded(
-        self, features: Tensor | None, categories: Mapping[str, Sequence[Any]], degrees: Tensor | None
+    def _call(self, layer: nn.Module, block: Any, h: dict[NodeType, Tensor], weight: Any) -> dict[NodeType, Tensor]:
+        if self._plain:
+            rows = h[NODE_TYPE]
+            return {
+                NODE_TYPE: call_layer(
+                    layer, block, rows, rows[: block.num_dst_nodes()], None if weight is None else weight.float()
+                )
+            }
+        weights = {block.to_canonical_etype(each): values.float() for each, values in (weight or {}).items()}
+        arguments = {each[1]: weight_argument(block[each], values) for each, values in weights.items()}
+        h_dst = {name: rows[: block.num_dst_nodes(name)] for name, rows in h.items()}
+        return {name: one_head(rows) for name, rows in layer(block, (h, h_dst), mod_kwargs=arguments).items()}
+
+    def _input(
+        self,
+        name: NodeType,
+        features: Tensor | None,
+        categories: Mapping[str, Sequence[Any]],
+        degrees: Tensor | None,
+        ids: Any,
     ) -> Tensor:
-        encoding, parts = self._encoding, []
+        """Returns the first layer's input for the nodes of one type."""
+        encoding, parts, of_type = self._encodings[name], [], f" for {name}" * self._typed
+        mean, scale = (self.get_buffer(_buffer(each, name)) for each in ("mean", "scale"))
         if features is not None:
             parts.append(signed_log(features.float()) if encoding.log else features.float())
-        for name, words in encoding.vocabularies.items():
-            if name not in categories:
-                raise InputError(f"The model needs `categories` with the column {name!r}.")
+        for column, words in encoding.vocabularies.items():
+            if column not in categories:
+                raise InputError(f"The model needs `categories` with the column {column!r}{of_type}.")
             numbers = {word: number for number, word in enumerate(words)}
-            codes = torch.tensor([-1 if value is None else numbers.get(str(value), -1) for value in categories[name]])
+            codes = torch.tensor([-1 if value is None else numbers.get(str(value), -1) for value in categories[column]])
             parts.append(one_hot(codes, len(words)))
         if encoding.degrees:
             if degrees is None:
                 raise InputError("The model has degree features, so on blocks it needs the input nodes' `degrees`.")
             parts.append(degree_features(degrees.cpu().long()))
-        if (width := sum(part.shape[1] for part in parts)) != len(self.mean):
+        if (width := sum(part.shape[1] for part in parts)) != len(mean):
             given = 0 if features is None else features.shape[1]
-            raise InputError(f"The model needs {given + len(self.mean) - width} features, and was given {given}.")
-        return torch.cat([part.to(self.mean.device) for part in parts], 1)
+            raise InputError(f"The model needs {given + len(mean) - width} features{of_type}, and was given {given}.")
+        if parts:
+            parts = [((torch.cat([part.to(mean.device) for part in parts], 1) - mean) / scale).nan_to_num(0.0)]
+        if encoding.id_dim:
+            if ids is None:
+                raise InputError(f"The model has learned id vectors, so it needs the input nodes' `ids`{of_type}.")
+            parts.append(self.id_vectors(name, ids).to(mean.device))
+        return torch.cat(parts, 1)
+
+
+def _buffer(name: str, node_type: NodeType) -> str:
+    return name if node_type == NODE_TYPE else f"{name}_{node_type}"
 
 
 def _dgl_layer(layer: Layer, settings: TrainSettings) -> nn.Module:
@@ -96,6 +146,6 @@ def _dgl_layer(layer: Layer, settings: TrainSettings) -> nn.Module:
             "with lstm and --lstm-dim 0, or with --layer."
         )
     with torch.random.fork_rng([]):
-        theirs: nn.Module = import_dgl().nn.SAGEConv(layer.in_feats, layer.out_feats, settings.aggregator)
+        theirs: nn.Module = import_dgl().nn.SAGEConv(tuple(layer.in_feats), layer.out_feats, settings.aggregator)
     theirs.load_state_dict(layer.state_dict())
     return theirs

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from pipeline.nn.layer import AveragingLayer, FullGraph, LazyRows
+from partitioning.io.errors import InputError
+from pipeline.nn.layer import AveragingLayer, FullGraph, InFeats, LazyRows
 from pipeline.nn.linear import Linear
 from pipeline.settings import TrainSettings
 
@@ -14,9 +15,14 @@ class GcnLayer(AveragingLayer):
     With edge weights, the neighbours divide their part of that mean by weight.
     """
 
-    def __init__(self, in_feats: int, settings: TrainSettings) -> None:
+    def __init__(self, in_feats: InFeats, settings: TrainSettings) -> None:
         super().__init__(in_feats, settings)
-        self.fc_neigh = Linear(in_feats, self.out_feats, bias=False)
+        if in_feats.src != in_feats.dst:
+            raise InputError(
+                f"--aggregator gcn averages a node with its neighbours, so all types need inputs of one width, and two "
+                f"have {in_feats.src} and {in_feats.dst}. Use another aggregator, such as mean."
+            )
+        self.fc_neigh = Linear(in_feats.src, self.out_feats, bias=False)
         self.bias = nn.Parameter(torch.zeros(self.out_feats))
 
     def combine(self, h_dst: Tensor, mean: Tensor, counts: Tensor) -> Tensor:
@@ -24,7 +30,7 @@ class GcnLayer(AveragingLayer):
 
     def infer(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:
         counts = graph.read(graph.degrees)
-        if self.out_feats >= self.in_feats:
+        if self.out_feats >= self.in_feats.src:
             own, mean = graph.read(h_dst), graph.mean(h_src)
             return lambda rows: self.combine(own(rows), mean(rows), counts(rows))
         # The map is linear, so applying it first gives the same, and sends narrower rows along the edges.

@@ -2,12 +2,12 @@
 
 To add an aggregator, subclass `Layer` in a file of its own and name it in `AGGREGATORS` in `pipeline/settings.py`.
 
-Shapes: N destination nodes, S source nodes, I and O the widths of the input and the output.
+Shapes: N destination nodes, S source nodes, I and O the widths of an input and the output.
 """
 
 import abc
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor, nn
 
@@ -18,6 +18,13 @@ from pipeline.stores import Adjacency
 
 LazyRows = Callable[[slice], Tensor]
 """Computes a slice of a table's rows on demand, on the device, so that the whole table need never exist."""
+
+
+class InFeats(NamedTuple):
+    """The widths of a layer's inputs, which differ where a relation joins two types of node."""
+
+    src: int
+    dst: int
 
 
 class FullGraph(Protocol):
@@ -65,7 +72,7 @@ class Layer(nn.Module, abc.ABC):
     depends_on_order = False  # of the neighbours, which the loader then shuffles
     uses_torch_rng = False  # as nn.Dropout does, so that each step must seed it
 
-    def __init__(self, in_feats: int, settings: TrainSettings) -> None:
+    def __init__(self, in_feats: InFeats, settings: TrainSettings) -> None:
         super().__init__()
         self.in_feats, self.out_feats = in_feats, settings.dim
         self.scratch_width = 2 * self.out_feats  # the total width of `infer`'s temporary tables, to plan memory

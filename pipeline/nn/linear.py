@@ -59,7 +59,7 @@ def taking_route(route: Route) -> Iterator[None]:
 
 def fastest_route(worker: Worker, training: bool, bfloat16: bool = False) -> Route:
     """Returns the fastest route for training or for inference. It is measured once on a machine, and cached there."""
-    if worker.device.type != "cpu" or worker.graph.nodes.num_nodes < MEASURED_NODES:
+    if worker.device.type != "cpu" or worker.graph.manifest.nodes < MEASURED_NODES:
         return "torch"
     routes = [route for route in _routes() if bfloat16 or route != "bfloat16"]
     cache_key = ["routes", cpu_name(), torch.__version__, routes, training]

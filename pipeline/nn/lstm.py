@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipeline.nn.layer import FullGraph, Layer, LazyRows
+from pipeline.nn.layer import FullGraph, InFeats, Layer, LazyRows
 from pipeline.nn.linear import Linear, linear
 from pipeline.runtime.block import Block
 from pipeline.settings import TrainSettings
@@ -24,13 +24,13 @@ class LstmLayer(Layer):
 
     depends_on_order = True
 
-    def __init__(self, in_feats: int, settings: TrainSettings) -> None:
+    def __init__(self, in_feats: InFeats, settings: TrainSettings) -> None:
         super().__init__(in_feats, settings)
-        self.hidden = settings.lstm_dim or in_feats
+        self.hidden = settings.lstm_dim or in_feats.src
         self.scratch_width = 5 * self.hidden
-        self.lstm: Any = nn.LSTM(in_feats, self.hidden)
+        self.lstm: Any = nn.LSTM(in_feats.src, self.hidden)
         self.fc_neigh = Linear(self.hidden, self.out_feats, bias=False)
-        self.fc_self = Linear(in_feats, self.out_feats)
+        self.fc_self = Linear(in_feats.dst, self.out_feats)
 
     def forward(self, h_src: Tensor, h_dst: Tensor, block: Block) -> Tensor:
         return self.fc_self(h_dst) + self.fc_neigh(self._last_states(self._input_gates(h_src), block))

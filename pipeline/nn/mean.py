@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from pipeline.nn.layer import AveragingLayer, FullGraph, LazyRows
+from pipeline.nn.layer import AveragingLayer, FullGraph, InFeats, LazyRows
 from pipeline.nn.linear import Linear
 from pipeline.settings import TrainSettings
 
@@ -10,10 +10,10 @@ from pipeline.settings import TrainSettings
 class MeanLayer(AveragingLayer):
     """h'(v) = W_self h(v) + b + W_neigh mean(h(u) for the neighbours u of v)"""
 
-    def __init__(self, in_feats: int, settings: TrainSettings) -> None:
+    def __init__(self, in_feats: InFeats, settings: TrainSettings) -> None:
         super().__init__(in_feats, settings)
-        self.fc_neigh = Linear(in_feats, self.out_feats, bias=False)
-        self.fc_self = Linear(in_feats, self.out_feats)
+        self.fc_neigh = Linear(in_feats.src, self.out_feats, bias=False)
+        self.fc_self = Linear(in_feats.dst, self.out_feats)
 
     def combine(self, h_dst: Tensor, mean: Tensor, counts: Tensor) -> Tensor:
         return self.fc_self(h_dst) + self.fc_neigh(mean)

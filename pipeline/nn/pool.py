@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pipeline import kernels
-from pipeline.nn.layer import FullGraph, Layer, LazyRows
+from pipeline.nn.layer import FullGraph, InFeats, Layer, LazyRows
 from pipeline.nn.linear import Linear, linear
 from pipeline.runtime.block import Block
 from pipeline.settings import TrainSettings
@@ -20,12 +20,12 @@ class MaxPoolLayer(Layer):
     The maximum and ReLU commute, so only the maxima go through ReLU.
     """
 
-    def __init__(self, in_feats: int, settings: TrainSettings) -> None:
+    def __init__(self, in_feats: InFeats, settings: TrainSettings) -> None:
         super().__init__(in_feats, settings)
-        self.scratch_width = 2 * in_feats
-        self.fc_pool = Linear(in_feats, in_feats)
-        self.fc_neigh = Linear(in_feats, self.out_feats, bias=False)
-        self.fc_self = Linear(in_feats, self.out_feats)
+        self.scratch_width = 2 * in_feats.src
+        self.fc_pool = Linear(in_feats.src, in_feats.src)
+        self.fc_neigh = Linear(in_feats.src, self.out_feats, bias=False)
+        self.fc_self = Linear(in_feats.dst, self.out_feats)
 
     def forward(self, h_src: Tensor, h_dst: Tensor, block: Block) -> Tensor:
         if h_src.is_cpu and not h_src.requires_grad:
@@ -35,7 +35,7 @@ class MaxPoolLayer(Layer):
         return self.fc_self(h_dst) + self.fc_neigh(pooled.relu())
 
     def infer(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:
-        own, pooled = graph.read(h_dst), graph.relu_max(graph.map(self.fc_pool, h_src, self.in_feats))
+        own, pooled = graph.read(h_dst), graph.relu_max(graph.map(self.fc_pool, h_src, self.in_feats.src))
         return lambda rows: self.fc_self(own(rows)) + self.fc_neigh(pooled(rows))
 
 
@@ -44,11 +44,11 @@ class MeanPoolLayer(Layer):
 
     takes_edge_weights = True
 
-    def __init__(self, in_feats: int, settings: TrainSettings) -> None:
+    def __init__(self, in_feats: InFeats, settings: TrainSettings) -> None:
         super().__init__(in_feats, settings)
-        self.fc_pool = Linear(in_feats, self.out_feats)
+        self.fc_pool = Linear(in_feats.src, self.out_feats)
         self.fc_neigh = Linear(self.out_feats, self.out_feats, bias=False)
-        self.fc_self = Linear(in_feats, self.out_feats)
+        self.fc_self = Linear(in_feats.dst, self.out_feats)
 
     def _message(self, h_src: Tensor) -> Tensor:
         return self.fc_pool(h_src).relu()

@@ -18,14 +18,14 @@ _MAX = 2  # torch.embedding_bag's number for that mode
 class Block:
     """The sampled in-edges of N destination nodes, as a dense [N, K] table of their sources.
 
-    A sampler fills `index` with graph-wide node numbers. `relabel` or `unroll` turns those into row numbers of the
-    layer's input, which is what `sum` and `max` need.
+    A sampler fills `index` with graph-wide node numbers. `relabel`, `expand` or `unroll` turns those into row numbers
+    of the layer's input, which is what `sum` and `max` need.
     """
 
     index: Tensor  # [N, K] int64: the first `counts[i]` of row i are sources, and the rest any valid number
     counts: Tensor  # [N] int64
     edata: dict[str, Tensor] = field(default_factory=dict)  # the edges' attributes, each [N, K] or [N, K, ...]
-    unrolled: bool = False  # the sources are the last N * K rows of the input, in order, and need no gathering
+    unrolled: int | None = None  # the sources are N * K rows of the input from this one on, and need no gathering
 
     @property
     def num_dst_nodes(self) -> int:
@@ -41,8 +41,10 @@ class Block:
 
     def sum(self, h_src: Tensor, coefficients: Tensor) -> Tensor:
         """Returns [N, W]: each node's sum of its sources' rows times `coefficients` [N, K]. Both get gradients."""
-        if self.unrolled:
-            neighbours = h_src[len(h_src) - self.index.numel() :].view(*self.index.shape, h_src.shape[1])
+        if self.unrolled is not None:
+            neighbours = h_src[self.unrolled : self.unrolled + self.index.numel()].view(
+                *self.index.shape, h_src.shape[1]
+            )
             return (neighbours * coefficients[:, :, None]).sum(1)
         if coefficients.requires_grad and not h_src.requires_grad:  # torch 2.4's embedding_bag fails on that
             h_src = h_src.detach().requires_grad_()
@@ -57,25 +59,59 @@ class Block:
     def shuffle(self, dst_nodes: Tensor, key: Tensor) -> "Block":
         """Puts each node's edges in a uniformly random order, which depends only on the node and the random key."""
         priorities = top_bits(mix(mix(dst_nodes ^ key)[:, None] + self.index), 62).masked_fill_(~self.mask(), 2**62)
-        shuffled = torch.arange(len(priorities), device=priorities.device)[:, None], priorities.argsort(1)
-        return Block(self.index[shuffled], self.counts, {name: values[shuffled] for name, values in self.edata.items()})
+        return self._reordered(priorities.argsort(1), self.counts)
 
-    def relabel(self, dst_nodes: Tensor) -> tuple[Tensor, "Block"]:
-        """Returns the source nodes, and this block with `index` as positions among them, as `dgl.to_block` does.
+    def without(self, sources: Tensor) -> "Block":
+        """Removes each node's edge from the one of `sources` [N], if it was sampled. The shapes stay."""
+        fanout = self.index.shape[1]
+        found, place = (self.index == sources[:, None]).max(1)
+        found &= place < self.counts
+        columns = torch.arange(fanout, device=self.index.device)
+        order = (columns + (columns >= place.where(found, fanout)[:, None])).clamp_(max=fanout - 1)
+        return self._reordered(order, self.counts - found.long())
 
-        The source nodes are `dst_nodes`, followed by every other sampled node once.
-        """
-        mask, count = self.mask(), len(dst_nodes)
-        distinct, which = torch.unique(torch.cat([dst_nodes, self.index[mask]]), return_inverse=True)
-        own = torch.arange(count, device=dst_nodes.device)
-        positions = torch.full_like(distinct, count).scatter_reduce_(0, which[:count], own, "amin")
-        is_new = positions == count
-        positions += (is_new.cumsum(0) - 1) * is_new
-        index = torch.zeros_like(self.index).masked_scatter_(mask, positions[which[count:]])
-        return torch.cat([dst_nodes, distinct[is_new]]), replace(self, index=index)
+    def _reordered(self, order: Tensor, counts: Tensor) -> "Block":
+        rows = torch.arange(len(order), device=order.device)[:, None]
+        return Block(
+            self.index.gather(1, order), counts, {name: each[rows, order] for name, each in self.edata.items()}
+        )
 
-    def unroll(self, dst_nodes: Tensor) -> tuple[Tensor, "Block"]:
-        """Does what `relabel` does, but keeps repeats and padding, so that shapes are fixed as a CUDA graph needs."""
-        first = len(dst_nodes)
-        index = torch.arange(first, first + self.index.numel(), device=dst_nodes.device).view_as(self.index)
-        return torch.cat([dst_nodes, self.index.flatten()]), replace(self, index=index, unrolled=True)
+
+def relabel(dst_nodes: Tensor, blocks: list[Block]) -> tuple[Tensor, list[Block]]:
+    """Returns the source nodes of some blocks, and those with `index` as positions among them, as `dgl.to_block` does.
+
+    The blocks' sources are of one type. They are that type's `dst_nodes`, followed by every other sampled node once.
+    """
+    masks, count = [block.mask() for block in blocks], len(dst_nodes)
+    sampled = [block.index[mask] for block, mask in zip(blocks, masks, strict=True)]
+    distinct, which = torch.unique(torch.cat([dst_nodes, *sampled]), return_inverse=True)
+    own = torch.arange(count, device=dst_nodes.device)
+    positions = torch.full_like(distinct, count).scatter_reduce_(0, which[:count], own, "amin")
+    is_new = positions == count
+    positions += (is_new.cumsum(0) - 1) * is_new
+    return torch.cat([dst_nodes, distinct[is_new]]), _with_positions(blocks, masks, positions[which[count:]], sampled)
+
+
+def expand(dst_nodes: Tensor, blocks: list[Block]) -> tuple[Tensor, list[Block]]:
+    """Does what `relabel` does, but gives every edge a source of its own, so that each seed has its own tree."""
+    masks = [block.mask() for block in blocks]
+    sampled = [block.index[mask] for block, mask in zip(blocks, masks, strict=True)]
+    nodes = torch.cat([dst_nodes, *sampled])
+    return nodes, _with_positions(blocks, masks, torch.arange(len(dst_nodes), len(nodes), device=nodes.device), sampled)
+
+
+def _with_positions(blocks: list[Block], masks: list[Tensor], positions: Tensor, sampled: list[Tensor]) -> list[Block]:
+    pieces = zip(blocks, masks, positions.split(list(map(len, sampled))), strict=True)
+    return [
+        replace(block, index=torch.zeros_like(block.index).masked_scatter_(mask, own)) for block, mask, own in pieces
+    ]
+
+
+def unroll(dst_nodes: Tensor, blocks: list[Block]) -> tuple[Tensor, list[Block]]:
+    """Does what `expand` does, but keeps the padding, so that shapes are fixed as a CUDA graph needs."""
+    first, unrolled = len(dst_nodes), []
+    for block in blocks:
+        index = torch.arange(first, first + block.index.numel(), device=dst_nodes.device).view_as(block.index)
+        unrolled.append(replace(block, index=index, unrolled=first))
+        first += index.numel()
+    return torch.cat([dst_nodes, *(block.index.flatten() for block in blocks)]), unrolled

@@ -101,6 +101,13 @@ class ProcessGroup:
             self.broadcast(place.copy_(rows) if rank == self.rank else place, rank)
         return joined
 
+    def all_gather_in_step(self, rows: Tensor) -> tuple[Tensor, slice]:
+        """Does what `all_gather` does by one all-reduce, which a CUDA graph allows. It also says where `rows` went."""
+        first, total = self.position(len(rows))
+        joined = rows.new_zeros(total, *rows.shape[1:])
+        joined[own := slice(first, first + len(rows))] = rows
+        return self.all_reduce(joined), own
+
     def all_to_all(self, rows: Tensor, send: list[int], receive: list[int]) -> Tensor:
         """Sends `send[r]` consecutive rows to each worker r, and returns the `receive[r]` rows from each."""
         if self.size == 1:

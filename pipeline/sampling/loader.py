@@ -4,17 +4,19 @@ The stages are separate so that, on a GPU, some can run ahead of the step and th
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from partitioning.formats.graph import EDGE_TYPE, EdgeType
+from partitioning.formats.types import EdgeType, NodeType
 from pipeline import kernels
-from pipeline.runtime.block import Block
+from pipeline.runtime.block import Block, expand, relabel, unroll
 from pipeline.sampling.batches import LocalBatch
 from pipeline.stores import Seeds, Store
+
+_KEY_STRIDE = 0x2545F4914F6CDD1D >> 10  # between the random keys of two edge types
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class RandomKeys:
     sample = property(lambda self: self.table[1:, 0])
     shuffle = property(lambda self: self.table[1:, 1])
     dropout = property(lambda self: self.table[1:, 2])
+    id_dropout = property(lambda self: self.table[-1, 2])  # nothing is dropped after the last layer
 
 
 @dataclass(frozen=True)
@@ -49,21 +52,38 @@ class SeedBatch:
 
 
 @dataclass(frozen=True)
+class Roots:
+    """The nodes whose embeddings a loss needs, by type. The model returns those type after type."""
+
+    nodes: dict[NodeType, Seeds]
+    data: dict[str, Tensor] = field(default_factory=dict)  # more for the loss, with a row for each seed
+    # If an edge is being predicted, its edge type and any reverse. Each root then has that edge as its data "edge":
+    # [src, dst] in the first of these types. The edge is left out at every hop from that root.
+    predicted: tuple[EdgeType, ...] = ()
+
+    @classmethod
+    def of_pairs(cls, predicted: tuple[EdgeType, ...], first: Seeds, second: Seeds, data: dict[str, Tensor]) -> "Roots":
+        """Returns two lists of nodes as roots, be they of one type or of two."""
+        lists = [first, second] if first.node_type != second.node_type else [_joined([first, second])]
+        return cls({each.node_type: each for each in lists}, data, predicted)
+
+
+@dataclass(frozen=True)
 class SampledBatch(SeedBatch):
     """Seeds with their sampled neighbourhood. As in DGL, the lists run from the input layer to the output layer."""
 
     keys: RandomKeys
-    blocks: list[Block]
-    dst_nodes: list[Tensor]  # those that each layer computes; they are also the first rows of its input
-    input_nodes: Tensor  # those whose features are fetched
+    blocks: list[dict[EdgeType, Block]]
+    dst_nodes: list[dict[NodeType, Tensor]]  # those that each layer computes; they are also the first rows of its input
+    input_nodes: dict[NodeType, Tensor]  # those whose features are fetched
 
 
 @dataclass(frozen=True)
 class MiniBatch(SampledBatch):
-    """All that the model and the loss need for one step on one worker."""
+    """All that the model and the loss need for one step on one worker. A type with no features has none here."""
 
-    features: Tensor  # of `input_nodes`
-    neighbour_means: Tensor | None  # over `blocks[0]`; with these, `input_nodes` are just `dst_nodes[0]`
+    features: dict[NodeType, Tensor]  # of `input_nodes`
+    neighbour_means: dict[EdgeType, Tensor] | None  # over `blocks[0]`; with these, `input_nodes` are `dst_nodes[0]`
 
 
 @dataclass(frozen=True)
@@ -71,15 +91,14 @@ class NeighborLoader:
     """Loads mini-batches from a store by neighbour sampling, like PyG's class of that name."""
 
     store: Store
-    fanouts: tuple[int, ...]  # input layer first
+    fanouts: dict[EdgeType, tuple[int, ...]]  # input layer first
     # The outer hop is most of a batch. If the first layer needs only its mean, that is taken straight from the feature
     # table, and the hop is never copied or relabelled.
     averages_outer_hop: bool = False
     shuffles_neighbours: bool = False
     # From the seeds to all nodes whose embeddings the loss needs. Without it, those are just the seeds.
-    nodes_to_embed: Callable[[Store, Seeds, RandomKeys], Tensor] | None = None
+    nodes_to_embed: Callable[[Store, Seeds, RandomKeys], Roots] | None = None
     padded_size: int = 0  # if set, seeds are padded to this many and blocks unrolled, so that all shapes are fixed
-    edge_type: EdgeType = EDGE_TYPE
 
     def load(self, batch: LocalBatch) -> MiniBatch:
         """Runs all three stages."""
@@ -99,23 +118,84 @@ class NeighborLoader:
 
     def sample(self, batch: SeedBatch) -> SampledBatch:
         """Samples outward from the seeds, one hop for each layer. A block's sources are the next hop's destinations."""
-        keys = RandomKeys.derive(batch.step_key, len(self.fanouts))
-        nodes = self.nodes_to_embed(self.store, batch.seeds, keys) if self.nodes_to_embed else batch.seeds.nodes
-        blocks, dst_nodes = list[Block](), list[Tensor]()
-        for layer in reversed(range(len(self.fanouts))):
-            block = self.store.sample(
-                self.edge_type, nodes, self.fanouts[layer], keys.sample[layer], nodes is batch.seeds.nodes
-            )
-            if self.shuffles_neighbours:
-                block = block.shuffle(nodes, keys.shuffle[layer])
-            dst_nodes.insert(0, nodes)
+        seeds, num_layers = batch.seeds, max(map(len, self.fanouts.values()))
+        keys, roots = RandomKeys.derive(batch.step_key, num_layers), Roots({seeds.node_type: replace(seeds, data={})})
+        roots = self.nodes_to_embed(self.store, seeds, keys) if self.nodes_to_embed else roots
+        frontier, blocks, dst_nodes = roots.nodes, list[dict[EdgeType, Block]](), list[dict[NodeType, Tensor]]()
+        for layer in reversed(range(num_layers)):
+            hop = {}
+            for number, (edge_type, fanouts) in enumerate(self.fanouts.items()):
+                if (dst := frontier.get(edge_type[2])) is None:
+                    continue
+                key = keys.sample[layer] + number * _KEY_STRIDE if number else keys.sample[layer]
+                assigned = dst.nodes is seeds.nodes and dst.node_type == seeds.node_type
+                block = self.store.sample(edge_type, dst.nodes, fanouts[layer], key, assigned)
+                if edge_type in roots.predicted:
+                    block = block.without(_other_ends(dst, roots.predicted[0]))
+                hop[edge_type] = block.shuffle(dst.nodes, keys.shuffle[layer]) if self.shuffles_neighbours else block
+            dst_nodes.insert(0, {node_type: each.nodes for node_type, each in frontier.items()})
             if layer > 0 or not self.averages_outer_hop:
-                nodes, block = block.unroll(nodes) if self.padded_size else block.relabel(nodes)
-            blocks.insert(0, block)
-        return SampledBatch(**vars(batch), keys=keys, blocks=blocks, dst_nodes=dst_nodes, input_nodes=nodes)
+                frontier, hop = self._sources(frontier, hop, as_trees=bool(roots.predicted) and layer > 0)
+            blocks.insert(0, hop)
+        input_nodes = {node_type: each.nodes for node_type, each in frontier.items()}
+        batch = replace(batch, seeds=replace(seeds, data=seeds.data | roots.data))
+        return SampledBatch(**vars(batch), keys=keys, blocks=blocks, dst_nodes=dst_nodes, input_nodes=input_nodes)
+
+    def _sources(
+        self, dst: dict[NodeType, Seeds], hop: dict[EdgeType, Block], as_trees: bool
+    ) -> tuple[dict[NodeType, Seeds], dict[EdgeType, Block]]:
+        """Returns a hop's source nodes, and its blocks with positions among those.
+
+        `as_trees` merges no nodes, and hands each destination's data down to its sources.
+        """
+        sources, numbered = dict(dst), dict(hop)
+        number = unroll if self.padded_size else expand if as_trees else relabel
+        for node_type in dict.fromkeys(edge_type[0] for edge_type in hop):
+            blocks = {edge_type: block for edge_type, block in hop.items() if edge_type[0] == node_type}
+            first = dst.get(node_type) or _placeholder(node_type, next(iter(dst.values())))
+            nodes, relabelled = number(first.nodes, list(blocks.values()))
+            data = (
+                [first.data, *(self._of_each_edge(dst[each[2]], blocks[each]) for each in blocks)] if as_trees else [{}]
+            )
+            sources[node_type] = Seeds(node_type, nodes, {name: torch.cat([d[name] for d in data]) for name in data[0]})
+            numbered.update(zip(blocks, relabelled, strict=True))
+        return sources, numbered
+
+    def _of_each_edge(self, dst: Seeds, block: Block) -> dict[str, Tensor]:
+        """Repeats each destination's data for each of its sources."""
+        repeats = block.index.shape[1] if self.padded_size else block.counts
+        return {name: rows.repeat_interleave(repeats, 0) for name, rows in dst.data.items()}
 
     def fetch_features(self, batch: SampledBatch) -> MiniBatch:
         """Reads the first layer's input from the store."""
-        averaged = batch.blocks[0] if self.averages_outer_hop else None
-        features, means = self.store.gather(self.edge_type[0], batch.input_nodes, averaged)
-        return MiniBatch(**vars(batch), features=features, neighbour_means=means)
+        features, means, nothing = {}, {}, batch.seeds.nodes[:0]
+        for node_type in self.store.features:
+            averaged = [each for each in batch.blocks[0] if each[0] == node_type and self.averages_outer_hop]
+            if node_type in batch.input_nodes:  # its own rows come with the first of its means
+                first = averaged.pop(0) if averaged else None
+                nodes = batch.input_nodes[node_type]
+                features[node_type], means[first] = self.store.gather(
+                    node_type, nodes, batch.blocks[0][first] if first else None
+                )
+            means |= {each: self.store.gather(node_type, nothing, batch.blocks[0][each])[1] for each in averaged}
+        found = {edge_type: mean for edge_type, mean in means.items() if edge_type and mean is not None}
+        return MiniBatch(**vars(batch), features=features, neighbour_means=found if self.averages_outer_hop else None)
+
+
+def _placeholder(node_type: NodeType, like: Seeds) -> Seeds:
+    """Returns node 0 of a type, so that a block's padding has a row to point at even if nothing was sampled."""
+    return replace(like.map(lambda column: column.new_zeros(1, *column.shape[1:])), node_type=node_type)
+
+
+def _joined(lists: list[Seeds]) -> Seeds:
+    data = {name: torch.cat([each.data[name] for each in lists]) for name in lists[0].data}
+    return Seeds(lists[0].node_type, torch.cat([each.nodes for each in lists]), data)
+
+
+def _other_ends(nodes: Seeds, predicted: EdgeType) -> Tensor:
+    """Returns, for each node that is an end of its root's predicted edge, the other end, and -1 for the rest."""
+    edges, others = nodes.data["edge"], torch.full_like(nodes.nodes, -1)
+    for end, node_type in enumerate([predicted[0], predicted[2]]):
+        if node_type == nodes.node_type:
+            others = torch.where(nodes.nodes == edges[:, end], edges[:, 1 - end], others)
+    return others

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from partitioning.formats.graph import MAX_NODES
 from partitioning.io import InputError
 from pipeline import kernels
 from pipeline.runtime.block import Block
@@ -24,10 +25,10 @@ class KeyedSampler:
     """
 
     def __init__(self, adjacency: Adjacency) -> None:
-        self._adjacency, self.capturable = adjacency, adjacency.indices.is_cuda
+        self.adjacency, self.capturable = adjacency, adjacency.indices.is_cuda
 
     def __call__(self, nodes: Tensor, fanout: int, key: Tensor) -> Block:
-        graph, device = self._adjacency, self._adjacency.indices.device
+        graph, device = self.adjacency, self.adjacency.indices.device
         if not len(graph.indices):
             index = torch.zeros(len(nodes), fanout, dtype=torch.int64, device=device)
             return Block(index, index.new_zeros(len(nodes)), graph.edata_at(index))
@@ -47,30 +48,32 @@ class DglSampler:
 
     def __init__(self, adjacency: Adjacency, rank: int = 0, device: torch.device | None = None) -> None:
         """Samples on `device`. A GPU reads an `adjacency` that is in host memory through a pinned copy (UVA)."""
-        self._dgl, self._adjacency, self._rank = import_dgl(), adjacency, rank
+        self._dgl, self.adjacency, self._rank = import_dgl(), adjacency, rank
         self._device = device or adjacency.indices.device
         pinned = self._device.type == "cuda" and adjacency.indices.is_cpu
         indices = adjacency.indices.clone() if pinned else adjacency.indices  # a mapped file cannot be pinned
         csc = "csc", (adjacency.indptr.int(), indices, indices.new_empty(0))
-        self._graph = self._dgl.graph(csc, num_nodes=adjacency.num_nodes, idtype=torch.int32).formats("csc")
+        # Only the destinations are ever looked up, so DGL need not know how many sources there really are.
+        sizes = {"src": MAX_NODES, "dst": adjacency.num_nodes}
+        self._graph = self._dgl.heterograph({("src", "edge", "dst"): csc}, sizes, idtype=torch.int32).formats("csc")
         if pinned:
             self._graph.pin_memory_()
         self._degrees = adjacency.degrees().to(self._device)
 
     def __call__(self, nodes: Tensor, fanout: int, key: Tensor) -> Block:
-        nodes, has_edata = nodes.to(self._device), bool(self._adjacency.edata)
+        nodes, has_edata = nodes.to(self._device), bool(self.adjacency.edata)
         block = Block(nodes.new_zeros(len(nodes), fanout), self._degrees[nodes].clamp(max=fanout))
         positions = torch.zeros_like(block.index)
-        if len(nodes) and len(self._adjacency.indices):
+        if len(nodes) and len(self.adjacency.indices):
             self._dgl.seed(random_key(int(key), self._rank) % 2**31)
             sampled = self._dgl.sampling.sample_neighbors(
-                self._graph, nodes.int(), fanout, copy_ndata=False, copy_edata=has_edata
+                self._graph, {"dst": nodes.int()}, fanout, copy_ndata=False, copy_edata=has_edata
             )
             # The edges come node by node, in the order asked, and an edge's id is its position in our arrays.
             block.index.masked_scatter_(mask := block.mask(), sampled.edges(order="eid")[0].long())
             if has_edata:
                 positions.masked_scatter_(mask, sampled.edata[self._dgl.EID].long())
-        return replace(block, edata=self._adjacency.edata_at(positions))
+        return replace(block, edata=self.adjacency.edata_at(positions))
 
 
 class SamplerChoice(NamedTuple):

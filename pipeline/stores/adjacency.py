@@ -1,16 +1,19 @@
 """The in-edges of a range of nodes in compressed sparse column (CSC) form."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from partitioning.formats.graph import EdgeSet
+from partitioning.formats.graph import TRAIN, Edges, EdgeSet
+from partitioning.formats.types import NodeType
 from partitioning.io import track
-from pipeline.stores.book import PartitionBook
+from pipeline import kernels
+from pipeline.runtime.exchange import Addressed
+from pipeline.stores.book import PartitionBook, held_shards
 from pipeline.stores.cache import Cache, release
 from pipeline.stores.view import View
 
@@ -66,6 +69,27 @@ class Adjacency:
         edata = {name: values[start:stop] for name, values in self.edata.items()}
         return Adjacency(span.start, indptr - start, self.indices[start:stop], edata)
 
+    def linked(self, nodes: Tensor, candidates: Tensor) -> Tensor:
+        """Returns [nodes, candidates] booleans, on the nodes' device: which are neighbours. It must have the nodes."""
+        if not len(self.indices):
+            return nodes.new_zeros(len(nodes), len(candidates), dtype=torch.bool)
+        home = self.indices.device
+        out: Tensor = kernels.on(home).linked(
+            (nodes - self.first).to(home), candidates.to(home), self.indptr, self.indices
+        )
+        return out.to(nodes.device)
+
+    def transposed(self, book: PartitionBook) -> "Adjacency":
+        """Returns the out-edges of a worker's own nodes in `book`, given each one's in-edges. A collective."""
+        span, packed = book.own_span, [torch.empty(0, dtype=torch.int64)]
+        for edges, rows in book.group.in_step(self.edge_chunks(), (slice(0), packed[0])):
+            src = self.indices[edges].long()
+            packed += book.exchange.send(Addressed(book.owners(src), [src << 32 | rows + self.first]))
+        ordered = torch.cat(packed).sort().values
+        return Adjacency(
+            span.start, torch.searchsorted(ordered, torch.arange(span.start, span.stop + 1) << 32), ordered.int()
+        )
+
     def edata_at(self, positions: Tensor) -> dict[str, Tensor]:
         """Gathers every attribute of the edges at `positions`, onto that tensor's device. With no edges, all are 0."""
         if not len(self.indices):
@@ -76,37 +100,46 @@ class Adjacency:
         return {name: values[positions.to(values.device)].to(positions.device) for name, values in self.edata.items()}
 
 
-def load_adjacency(
-    edge_set: EdgeSet, shards: range, view: View, cache: Cache, book: PartitionBook | None = None
-) -> Adjacency:
-    """Returns the edges of `shards` that `view` shows, memory-mapped from the cache, which is filled if need be.
+def total_degrees(adjacencies: Iterable[Adjacency], span: range) -> Tensor:
+    """Returns the in-degrees of a range of nodes, over all the relations that lead to their type."""
+    return sum((each.slice(span).degrees() for each in adjacencies), torch.zeros(len(span), dtype=torch.int64))
 
-    The shards are all of them, or else a worker's own in `book`. With a book this is a collective.
+
+def load_adjacency(
+    edge_set: EdgeSet, view: View, cache: Cache, books: Mapping[NodeType, PartitionBook] | None = None
+) -> Adjacency:
+    """Returns the edges that `view` shows, memory-mapped from the cache, which is filled if need be.
+
+    With `books` they are only those into the worker's own nodes, and this is a collective.
     """
-    span = edge_set.dst.span(shards)
-    cache_key = [edge_set.type, edge_set.fingerprint, span.start, span.stop, view.cache_key]
+    span = edge_set.dst.span(shards := held_shards(edge_set.dst, books))
+    cache_key = [edge_set.type, edge_set.fingerprint, span.start, span.stop, view.cache_key(edge_set)]
+    hides_edges = any(view.cache_key(edge_set))
 
     @functools.cache
     def visible_bits() -> list[np.ndarray]:
-        return [np.packbits(edges.visible) for edges in view.judge_edges(edge_set, shards, book)]
+        return [np.packbits(judged.split == TRAIN) for judged in view.judge_edges(edge_set, books)]
 
-    if view.hides_edges and book:
+    if hides_edges and books:
         # The owners are asked before the entry is built. Waiting for them under the cache's lock could deadlock.
         found = cache.find(cache_key)
-        if not book.group.total(found is None) and found:
+        if not books[edge_set.dst.type].group.total(found is None) and found:
             return Adjacency(span.start, found.pop("indptr"), found.pop("indices"), found)
         visible_bits()
 
+    def arrays_of(edges: Edges) -> dict[str, np.ndarray]:
+        return {"indices": edges.src} | {name: edges.edata[name] for name in edge_set.attributes}
+
     def build() -> Iterator[dict[str, np.ndarray]]:
-        yield {"indptr": np.zeros(1, np.int64), "indices": np.empty(0, np.int32), **edge_set.empty().edata}
-        total, masks = 0, iter(visible_bits()) if view.hides_edges else None
+        yield {"indptr": np.zeros(1, np.int64), **arrays_of(edge_set.empty())}
+        total, masks = 0, iter(visible_bits()) if hides_edges else None
         for shard in track(shards, "load edges", len(shards)):
             nodes = np.arange(*edge_set.dst.offsets[shard : shard + 2], dtype=np.int32)
             ends = np.zeros(len(nodes), np.int64)
             for edges in edge_set.read(shard):
                 edges = edges.where(np.unpackbits(next(masks), count=len(edges.src)).view(bool)) if masks else edges
                 ends += np.searchsorted(edges.dst, nodes, "right")
-                yield {"indices": edges.src, **edges.edata}
+                yield arrays_of(edges)
             yield {"indptr": total + ends}
             total += int(ends[-1]) if len(ends) else 0
 

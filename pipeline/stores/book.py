@@ -1,10 +1,26 @@
 """The partition book: which worker owns which nodes, and how to ask the owners."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
+from partitioning.formats.graph import NodeSet
+from partitioning.formats.types import NodeType
 from pipeline.runtime.exchange import Addressed, Exchange
 from pipeline.runtime.process_group import ProcessGroup
+
+
+def own_shards(node_set: NodeSet, rank: int, workers: int) -> range:
+    """Returns the shards that a worker owns. With more workers than shards, some own none."""
+    return range(len(node_set.shards) * rank // workers, len(node_set.shards) * (rank + 1) // workers)
+
+
+def held_shards(node_set: NodeSet, books: Mapping[NodeType, "PartitionBook"] | None) -> range:
+    """Returns all shards, or with `books` this worker's own."""
+    if not books:
+        return node_set.shards
+    return own_shards(node_set, books[node_set.type].group.rank, books[node_set.type].group.size)
 
 
 class PartitionBook:

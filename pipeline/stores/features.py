@@ -9,7 +9,6 @@ from torch import Tensor
 from pipeline import kernels
 from pipeline.runtime.device import to_device
 from pipeline.runtime.process_group import ProcessGroup
-from pipeline.stores.adjacency import Adjacency
 from pipeline.stores.book import PartitionBook
 
 _MOST_READS = 1 << 16  # nodes with more count as equal
@@ -81,14 +80,3 @@ def _most_read(reads: Tensor, count: int, group: ProcessGroup) -> Tensor:
     chosen, tied = reads > fewest, (reads == fewest).nonzero().flatten()
     chosen[tied[: max(count - int(at_least[fewest + 1]) - group.position(len(tied))[0], 0)]] = True
     return chosen.nonzero().flatten()
-
-
-def out_degrees(own: Adjacency, book: PartitionBook, directed: bool) -> Tensor:
-    """Returns, for each of a worker's nodes, how many nodes aggregate from it. A collective."""
-    if not directed:
-        return own.degrees()
-    counts = torch.zeros(own.num_nodes, dtype=torch.int64)
-    for sources in book.group.in_step(own.source_chunks(), own.indices[:0]):
-        rows = book.send(sources)
-        counts.index_add_(0, rows, counts.new_ones(len(rows)))
-    return counts

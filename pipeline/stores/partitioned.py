@@ -12,7 +12,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from partitioning.formats.graph import EdgeType, NodeType
+from partitioning.formats.types import EdgeType, NodeType
 from pipeline.runtime.block import Block
 from pipeline.runtime.exchange import Addressed, Exchange
 from pipeline.runtime.process_group import ProcessGroup

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from partitioning.formats.graph import EdgeType, NodeType
+from partitioning.formats.types import EdgeType, NodeType
 from pipeline.runtime.block import Block
 from pipeline.stores.features import Bags
 from pipeline.stores.store import Seeds, Store

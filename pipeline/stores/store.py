@@ -4,14 +4,15 @@ To add a store, subclass `Store` in a file of its own and name it in `STORES` in
 """
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
-from partitioning.formats.graph import EdgeType, NodeType
+from partitioning.formats.graph import NodeSet
+from partitioning.formats.types import EdgeType, NodeType
 from partitioning.io import log
 from pipeline import kernels
 from pipeline.runtime.block import Block
@@ -19,7 +20,7 @@ from pipeline.settings import STORES, resolve
 from pipeline.sizing import cached_rows
 from pipeline.stores.adjacency import Adjacency
 from pipeline.stores.book import PartitionBook
-from pipeline.stores.features import Bags, FeatureTable, RowCache, out_degrees
+from pipeline.stores.features import Bags, FeatureTable, RowCache
 from pipeline.stores.view import View
 from pipeline.stores.worker import HOST, Encoder, Worker, free_memory
 
@@ -49,6 +50,7 @@ class Seeds:
 class Sampler(Protocol):
     """Samples neighbours from one adjacency. `pipeline.sampling.samplers` implements it."""
 
+    adjacency: Adjacency
     capturable: bool  # it runs on a GPU and never waits for the host, so a CUDA graph can hold it
 
     def __call__(self, nodes: Tensor, fanout: int, key: Tensor) -> Block:
@@ -69,9 +71,9 @@ class Store(abc.ABC):
     partitioned: ClassVar[bool] = False  # if true, each worker holds only the nodes that it owns
 
     samplers: dict[EdgeType, Sampler]
-    features: dict[NodeType, FeatureTable]
+    features: dict[NodeType, FeatureTable]  # of the types that have any
     books: dict[NodeType, PartitionBook]
-    max_degree: int  # over all workers
+    max_degrees: dict[EdgeType, int]  # over all workers
     device: torch.device
     row_caches: dict[NodeType, RowCache] = field(default_factory=dict)
 
@@ -113,7 +115,7 @@ class Store(abc.ABC):
 def open_store(
     worker: Worker,
     view: View,
-    encoder: Encoder,
+    encoders: Mapping[NodeType, Encoder],
     new_sampler: NewSampler,
     dtype: torch.dtype,
     share_features_with: Store | None = None,
@@ -126,36 +128,44 @@ def open_store(
     `share_features_with` is an open store of another view, whose features are used again. If they include degrees,
     which differ by view, this store loads its own and keeps them in host memory.
     """
-    nodes, edges = worker.graph.nodes, worker.graph.edges
-    adjacency = worker.load_adjacency(edges, view)
-    max_degree = max(worker.group.all_gather_int(adjacency.max_degree()))
-    home = worker.place("edges", adjacency.nbytes)
-    samplers = {edges.type: new_sampler(adjacency, worker, home)}
-    if share_features_with and not encoder.encoding.degrees:
-        features, caches = share_features_with.features, share_features_with.row_caches
-    else:
-        rows = worker.load_features(nodes, worker.held_shards(nodes), encoder, view, adjacency, dtype)
-        home = HOST if share_features_with or home == HOST else worker.place("features", rows.nbytes)
-        table = FeatureTable(worker.in_huge_pages(rows) if home == HOST else rows.to(home), worker.device)
-        features, caches = {nodes.type: table}, {} if share_features_with else _row_caches(worker, adjacency, table)
+    graph, shared = worker.graph, share_features_with
+    held = {edge_type: worker.load_adjacency(edge_set, view) for edge_type, edge_set in graph.edge_sets.items()}
+    max_degrees = {edge_type: max(worker.group.all_gather_int(each.max_degree())) for edge_type, each in held.items()}
+    home = worker.place("edges", sum(each.nbytes for each in held.values()))
+    samplers = {edge_type: new_sampler(each, worker, home) for edge_type, each in held.items()}
+    features, caches = dict(shared.features if shared else {}), dict(shared.row_caches if shared else {})
+    for name, nodes in graph.node_sets.items():
+        encoding = encoders[name].encoding
+        if not encoding.width(nodes.num_features) or (shared and not encoding.degrees):
+            continue
+        rows = worker.load_features(nodes, worker.held_shards(nodes), encoders[name], view, dtype)
+        where = HOST if shared or home == HOST else worker.place("features", rows.nbytes)
+        features[name] = FeatureTable(worker.in_huge_pages(rows) if where == HOST else rows.to(where), worker.device)
+        caches.pop(name, None)
+        if not shared and (cache := _row_cache(worker, nodes, view, features[name])):
+            caches[name] = cache
     kind = resolve(STORES, worker.store_name)
-    store: Store = kind(samplers, features, worker.books, max_degree, worker.device, caches)
+    store: Store = kind(samplers, features, worker.books, max_degrees, worker.device, caches)
     return store
 
 
-def _row_caches(worker: Worker, held: Adjacency, table: FeatureTable) -> dict[NodeType, RowCache]:
-    """Fills the row cache, if some rows are on another worker or not on the GPU. A collective."""
-    node_set, rows, device = worker.graph.nodes, table.rows, worker.device
+def _row_cache(worker: Worker, node_set: NodeSet, view: View, table: FeatureTable) -> RowCache | None:
+    """Fills the row cache of one type, if some rows are on another worker or not on the GPU. A collective."""
+    graph, rows, device = worker.graph, table.rows, worker.device
     if rows.device == device and not (worker.partitioned and worker.group.size > 1):
-        return {}
+        return None
     memory, row_bytes = worker.memory if device == HOST else free_memory(device), rows.shape[1] * rows.element_size()
-    count = cached_rows(node_set.num_nodes, row_bytes, memory, worker.settings.row_cache_gb)
-    if not (count := min(worker.group.all_gather_int(count))):
-        return {}
+    part = node_set.num_nodes / graph.manifest.nodes  # of the budget, which is for all types together
+    wanted_gb = worker.settings.row_cache_gb and part * worker.settings.row_cache_gb
+    if not (
+        count := min(worker.group.all_gather_int(cached_rows(node_set.num_nodes, row_bytes, part * memory, wanted_gb)))
+    ):
+        return None
     log.info(
         f"Each worker caches up to {count:,} of the most-read rows of features ({count * row_bytes / 1e6:,.1f} MB)."
     )
-    span = (book := worker.books[node_set.type]).own_span
-    reads = out_degrees(held.slice(span), book, worker.graph.manifest.tables.directed)
-    cache = RowCache.fill(count, reads, FeatureTable(rows[span.start - held.first :], device), book)
-    return {node_set.type: cache} if cache else {}
+    book, first = worker.books[node_set.type], node_set.span(worker.held_shards(node_set)).start
+    reads = [worker.out_degrees(edge_set, view) for edge_set in graph.edge_sets.values() if edge_set.src is node_set]
+    return RowCache.fill(
+        count, torch.stack(reads).sum(0), FeatureTable(rows[book.own_span.start - first :], device), book
+    )

@@ -1,63 +1,74 @@
-"""Views of a graph: what training may not see. A view holds no data, since each node's own columns decide."""
+"""Views of a graph: what training may not see. A view holds no data, since each node's and edge's columns decide."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from partitioning.formats.graph import ID_HASH, TEST, VAL, Edges, EdgeSet, NodeSet
+from partitioning.formats.graph import ID_HASH, SPLIT, TEST, TRAIN, UNUSED, VAL, Edges, EdgeSet, NodeSet
 from partitioning.formats.id_hashes import mix
-from pipeline.stores.book import PartitionBook
-
-HELD_OUT_FRACTION = 0.05
+from partitioning.formats.types import NodeType
+from pipeline.stores.book import PartitionBook, held_shards
 
 
 class JudgedEdges(NamedTuple):
-    """Some edges, and what a view makes of each. One that touches a hidden node is neither visible nor held out."""
+    """Some edges, and what a view makes of each."""
 
     edges: Edges
-    visible: np.ndarray
-    held_out: np.ndarray
+    split: np.ndarray  # TRAIN if it is visible, VAL or TEST if it is held out, and UNUSED if it touches a hidden node
     hashes: np.ndarray  # of an edge's two ids: the same in both directions, and in tomorrow's graph
+    src_hashes: np.ndarray  # 32 bits of its source's id hash
 
 
 @dataclass(frozen=True)
 class View:
-    """Which nodes and edges are visible. `View()` shows all."""
+    """Which nodes and edges are visible. `View()` shows all but the edges that the user has marked val or test."""
 
-    inductive: bool = False  # the validation and test nodes are hidden, with their edges
-    holds_out: bool = False  # some edges are held out for link prediction
+    inductive: NodeType | None = None  # the validation and test nodes of this type are hidden, with their edges
+    holds_out: str | None = None  # a relation that is predicted; unless the user has, some of its edges are held out
+    fraction: float = 0.05  # of those edges, for validation and test together
+    all_splits: bool = False
 
-    @property
-    def hides_edges(self) -> bool:
-        return self.inductive or self.holds_out
+    def cache_key(self, edge_set: EdgeSet) -> list[object]:
+        """Returns a JSON value that identifies the view of one edge set. Nothing in it is true if all edges show."""
+        nodes = self.inductive in (edge_set.src.type, edge_set.dst.type) and self.inductive
+        return [nodes, bool(edge_set.split) and not self.all_splits, self.held_out_by_id(edge_set)]
 
-    @property
-    def cache_key(self) -> list[bool | str]:
-        """A JSON value that, with the graph's fingerprint, identifies the view."""
-        return [self.inductive, self.holds_out and "held out by id"]
+    def held_out_by_id(self, edge_set: EdgeSet) -> float:
+        """Returns the fraction of a set's training edges that are held out by the hashes of their ids."""
+        return self.fraction * (edge_set.relation == self.holds_out and not (edge_set.split or {}).get("val"))
 
     def hidden(self, node_set: NodeSet, shards: range | int) -> np.ndarray:
         """Returns a boolean for each node of some shards."""
         shards = range(shards, shards + 1) if isinstance(shards, int) else shards
-        if not self.inductive:
+        if node_set.type != self.inductive:
             return np.zeros(len(node_set.span(shards)), bool)
         return np.isin(node_set.read_column("split", shards).to_numpy(), [VAL, TEST])
 
-    def judge_edges(self, edge_set: EdgeSet, shards: range, book: PartitionBook | None) -> Iterator[JudgedEdges]:
-        """Streams the edges of all shards, or of a worker's own in `book`. With a book this is a collective."""
-        node_set, first = edge_set.dst, edge_set.dst.span(shards).start
-        # A node's tag has 32 bits of its id hash, and below them whether it is hidden.
-        tags = node_set.read_column(ID_HASH, shards).to_numpy().astype(np.uint32).astype(np.int64) << 1
-        tags |= self.hidden(node_set, shards)
-        batches = (edges for shard in shards for edges in edge_set.read(shard))
-        nothing = edge_set.empty()
+    def judge_edges(self, edge_set: EdgeSet, books: Mapping[NodeType, PartitionBook] | None) -> Iterator[JudgedEdges]:
+        """Streams all edges, or with `books` those into the worker's own nodes. With books this is a collective."""
+        book, shards = books and books[edge_set.src.type], held_shards(edge_set.dst, books)
+        of_dst, first = self._tags(edge_set.dst, shards), edge_set.dst.span(shards).start
+        of_src = of_dst if edge_set.src is edge_set.dst else self._tags(edge_set.src, held_shards(edge_set.src, books))
+        batches, nothing = (edges for shard in shards for edges in edge_set.read(shard)), edge_set.empty()
+        limit, has_test = np.uint64(self.held_out_by_id(edge_set) * 2**64), (edge_set.split or {}).get("test")
         for edges in book.group.in_step(batches, nothing) if book else batches:
-            src = book.fetch(torch.from_numpy(tags), torch.tensor(edges.src)).numpy() if book else tags[edges.src]
-            dst = tags[edges.dst - first]
+            src = book.fetch(torch.from_numpy(of_src), torch.tensor(edges.src)).numpy() if book else of_src[edges.src]
+            dst = of_dst[edges.dst - first]
             hashes = mix((np.minimum(src, dst) >> 1 << 32 | np.maximum(src, dst) >> 1).view(np.uint64))
-            shown, held = (src | dst) & 1 == 0, (hashes < np.uint64(HELD_OUT_FRACTION * 2**64)) & self.holds_out
+            split = edges.edata[SPLIT].copy() if edge_set.split and not self.all_splits else np.zeros(len(src), np.int8)
+            held = np.flatnonzero((hashes < limit) & (split == TRAIN))
+            split[held] = VAL if has_test else np.where(hashes[held] % 2, TEST, VAL)
+            split[(src | dst) & 1 == 1] = UNUSED
             if edges is not nothing:
-                yield JudgedEdges(edges, shown & ~held, shown & held, hashes)
+                yield JudgedEdges(edges, split, hashes, src >> 1)
+
+    def _tags(self, node_set: NodeSet, shards: range) -> np.ndarray:
+        """Returns for each node 32 bits of its id hash, and below them whether it is hidden."""
+        tags: np.ndarray = node_set.read_column(ID_HASH, shards).to_numpy().astype(np.uint32).astype(np.int64) << 1
+        return tags | self.hidden(node_set, shards)
+
+
+WHOLE_GRAPH = View(all_splits=True)

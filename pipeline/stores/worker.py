@@ -12,15 +12,16 @@ from torch import Tensor
 
 from partitioning.formats.graph import EdgeSet, Graph, NodeSet
 from partitioning.formats.manifest import Encoding
+from partitioning.formats.types import NodeType
 from partitioning.io import InputError, SagepipeError, log, track
 from partitioning.io.machine import machine_memory
 from partitioning.io.tasks import read_ahead
 from pipeline.runtime.device import choose_device
-from pipeline.runtime.process_group import ProcessGroup
+from pipeline.runtime.process_group import ALONE, ProcessGroup
 from pipeline.settings import STORES, WorkerSettings, resolve
 from pipeline.sizing import FRACTION_FOR_GRAPH, Workload
 from pipeline.stores.adjacency import Adjacency, load_adjacency
-from pipeline.stores.book import PartitionBook
+from pipeline.stores.book import PartitionBook, own_shards
 from pipeline.stores.cache import Cache, as_tensor, release
 from pipeline.stores.view import View
 
@@ -40,8 +41,8 @@ class Encoder(Protocol):
     def cache_key(self) -> list[object]:
         """A JSON value that differs between any two encoders that could give different rows."""
 
-    def encode_shard(self, node_set: NodeSet, shard: int, adjacency: Adjacency) -> Iterator[Tensor]:
-        """Reads a shard, and returns an iterator over its nodes' float32 rows. Degrees come from `adjacency`."""
+    def encode_shard(self, node_set: NodeSet, shard: int, in_edges: list[Adjacency]) -> Iterator[Tensor]:
+        """Reads a shard, and returns an iterator over its nodes' float32 rows. Degrees come from `in_edges`."""
 
 
 class Worker:
@@ -57,18 +58,24 @@ class Worker:
             name: PartitionBook([nodes.span(self.own_shards(nodes, r)) for r in range(self.group.size)], of_books)
             for name, nodes in graph.node_sets.items()
         }
+        self._adjacencies: dict[object, Adjacency] = {}
         self.store_name = self._choose_store(Workload.of(graph, in_feats), min(self.group.all_gather_int(machine)))
         self.partitioned: bool = resolve(STORES, self.store_name).partitioned
-        if self.partitioned and (shards := len(graph.nodes.shards)) < self.group.size:
+        if (
+            self.partitioned
+            and (shards := max(len(each.shards) for each in graph.node_sets.values())) < self.group.size
+        ):
             log.warning("Only %d of the workers get a shard. Partition with more --parts to use them all.", shards)
 
     def own_shards(self, node_set: NodeSet, rank: int | None = None) -> range:
-        """Returns the shards that this worker, or that of `rank`, owns.
+        """Returns the shards that this worker, or that of `rank`, owns."""
+        return own_shards(node_set, self.group.rank if rank is None else rank, self.group.size)
 
-        With more workers than shards, some own none.
-        """
-        rank, shards = self.group.rank if rank is None else rank, len(node_set.shards)
-        return range(shards * rank // self.group.size, shards * (rank + 1) // self.group.size)
+    def shard_rows(self, node_type: NodeType) -> Iterator[tuple[int, slice]]:
+        """Yields each shard that it owns of one type, with that shard's rows among its own nodes."""
+        node_set, first = self.graph.node_sets[node_type], self.books[node_type].own_span.start
+        for shard in self.own_shards(node_set):
+            yield shard, slice(node_set.span(shard).start - first, node_set.span(shard).stop - first)
 
     def held_shards(self, node_set: NodeSet) -> range:
         """Returns the shards that its store holds."""
@@ -79,21 +86,49 @@ class Worker:
 
         A collective.
         """
-        book = self.books[edge_set.dst.type] if self.partitioned else None
-        return load_adjacency(edge_set, self.held_shards(edge_set.dst), view, self.cache, book)
+        books, key = self.books if self.partitioned else None, (edge_set.type, *view.cache_key(edge_set))
+        if key not in self._adjacencies:  # opening an entry of the cache checks all of it
+            self._adjacencies[key] = load_adjacency(edge_set, view, self.cache, books)
+        return self._adjacencies[key]
+
+    def own_adjacency(self, edge_set: EdgeSet, view: View) -> Adjacency:
+        """Returns the in-edges of the nodes that it owns. A collective."""
+        return self.load_adjacency(edge_set, view).slice(self.books[edge_set.dst.type].own_span)
+
+    def load_out_edges(self, edge_set: EdgeSet, view: View) -> Adjacency:
+        """Returns the out-edges of the sources that it holds. A collective."""
+        if edge_set.reverse:
+            return self.load_adjacency(self.graph.edge_sets[edge_set.reverse], view)
+        alone = PartitionBook([range(edge_set.src.num_nodes)], ALONE)
+        return self.load_adjacency(edge_set, view).transposed(
+            self.books[edge_set.src.type] if self.partitioned else alone
+        )
+
+    def out_degrees(self, edge_set: EdgeSet, view: View) -> Tensor:
+        """Returns, for each source that it owns, how many nodes aggregate from that. A collective."""
+        if edge_set.reverse:
+            return self.own_adjacency(self.graph.edge_sets[edge_set.reverse], view).degrees()
+        own, book = self.own_adjacency(edge_set, view), self.books[edge_set.src.type]
+        counts = torch.zeros(len(book.own_span), dtype=torch.int64)
+        for sources in book.group.in_step(own.source_chunks(), own.indices[:0]):
+            rows = book.send(sources)
+            counts.index_add_(0, rows, counts.new_ones(len(rows)))
+        return counts
+
+    def load_in_edges(self, node_set: NodeSet, view: View) -> list[Adjacency]:
+        """Returns `load_adjacency` of every edge set that leads to a node set. A collective."""
+        return [self.load_adjacency(edge_set, view) for edge_set in self.graph.edges_into(node_set.type)]
 
     def load_features(
-        self, node_set: NodeSet, shards: range, encoder: Encoder, view: View, adjacency: Adjacency, dtype: torch.dtype
+        self, node_set: NodeSet, shards: range, encoder: Encoder, view: View, dtype: torch.dtype
     ) -> Tensor:
-        """Returns the encoded features of some shards, memory-mapped from the cache.
-
-        `adjacency` has their in-edges in `view`.
-        """
-        width = encoder.encoding.width(node_set.num_features)
+        """Returns the encoded features of some shards, memory-mapped from the cache. A collective."""
+        width, degrees = encoder.encoding.width(node_set.num_features), encoder.encoding.degrees
+        in_edges = self.load_in_edges(node_set, view) if degrees else []
 
         def build() -> Iterator[dict[str, np.ndarray]]:
             yield {"rows": torch.empty(0, width, dtype=dtype).numpy()}
-            opened = read_ahead(lambda shard: encoder.encode_shard(node_set, shard, adjacency), shards, _READERS)
+            opened = read_ahead(lambda shard: encoder.encode_shard(node_set, shard, in_edges), shards, _READERS)
             for chunks in track(opened, "load features", len(shards)):
                 for rows in chunks:
                     yield {
@@ -102,7 +137,8 @@ class Worker:
                         .numpy()
                     }
 
-        span, by_view = node_set.span(shards), encoder.encoding.degrees and view.cache_key  # only degrees depend on it
+        span = node_set.span(shards)
+        by_view = degrees and [view.cache_key(edge_set) for edge_set in self.graph.edges_into(node_set.type)]
         cache_key = [node_set.type, node_set.fingerprint, span.start, span.stop, encoder.cache_key, str(dtype), by_view]
         return self.cache.get(cache_key, len(span) * width * dtype.itemsize, build)["rows"]
 
@@ -138,11 +174,11 @@ class Worker:
         try:
             yield
         except torch.cuda.OutOfMemoryError as error:
-            nodes, edges = self.graph.nodes, self.graph.edges
+            size = Workload.of(self.graph)
             first = "Use --placement host, or" if self.settings.placement != "host" else "Please"
             raise SagepipeError(
-                f"The GPU ran out of memory. The graph's edges take {edges.bytes_per_edge * edges.num_edges / 1e9:.2f} "
-                f"GB and its features {4 * nodes.num_nodes * nodes.num_features / 1e9:.2f} GB in float32. {first} "
+                f"The GPU ran out of memory. The graph's edges take {size.bytes_per_edge * size.edges / 1e9:.2f} "
+                f"GB and its features {4 * size.nodes * size.in_feats / 1e9:.2f} GB in float32. {first} "
                 f"{advice}. torch said: {str(error).split(' If reserved')[0]}"
             ) from None
         except (MemoryError, RuntimeError) as error:

@@ -37,19 +37,20 @@ class NodeClassification(Task):
     @classmethod
     def from_graph(cls, worker: Worker, settings: TrainSettings) -> Self:
         graph = worker.graph
-        if not graph.nodes.label_type:
+        if not (nodes := graph.labelled(settings.target_type)) or not nodes.label_type:
+            of_type = f" for {nodes.type}" if nodes else ""
             raise InputError(
-                f"--objective {settings.objective} needs labels, and {graph.folder} has none. Partition it with "
-                "--label-column, or use --objective unsupervised."
+                f"--objective {settings.objective or 'supervised'} needs labels, and {graph.folder} has none{of_type}. "
+                "Partition it with --label-column, or use --objective unsupervised or link."
             )
-        labels = read_labels(graph, worker.own_shards(graph.nodes), worker.group)
+        labels = read_labels(graph, nodes, worker.own_shards(nodes), worker.group)
         task, binary = (
             cls(labels, settings.class_weight == "balanced", worker.device),
             labels.classes.positive is not None,
         )
         metrics = ["average_precision", "roc_auc"] * binary + ["micro_f1", "macro_f1"]
         task.metric = choose_metric(settings, metrics, "two classes" if binary else "these labels")
-        task.training_view = View(settings.inductive)
+        task.training_view = View(nodes.type if settings.inductive else None)
         task._add_evaluators()
         return task
 
@@ -117,7 +118,7 @@ class LabelEvaluator:
     """Scores the head's predictions for some labelled nodes."""
 
     def __init__(self, classes: Classes, seeds: Seeds) -> None:
-        self.seeds, self._classes = seeds, classes
+        self.seeds, self._classes = [seeds], classes
 
     def outputs(self, head: nn.Module | None, z: Tensor, seeds: Seeds) -> Tensor:
         """Returns each node's loss, its likeliest class and the positive class's probability.
@@ -132,8 +133,8 @@ class LabelEvaluator:
         confidence = classes.probabilities(logits)[:, classes.positive or 0]
         return torch.stack([_cross_entropies(logits, targets * known), logits.argmax(1).float(), confidence], 1)
 
-    def score(self, outputs: Tensor, seeds: Seeds, group: ProcessGroup) -> Scores:
-        classes, truth, rows = self._classes, seeds.data["label"].numpy(), outputs.numpy()
+    def score(self, done: list[Seeds], group: ProcessGroup) -> Scores:
+        classes, truth, rows = self._classes, done[0].data["label"].numpy(), done[0].data["outputs"].numpy()
         if classes.multilabel:
             scores = classification_scores(truth, classes.decide(rows[:, 1:]), group=group)
         else:

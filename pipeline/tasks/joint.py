@@ -5,11 +5,11 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from pipeline.sampling.loader import RandomKeys
+from pipeline.sampling.loader import RandomKeys, Roots
 from pipeline.settings import TrainSettings
 from pipeline.stores import Seeds, Store, Worker
 from pipeline.tasks.classification import NodeClassification
-from pipeline.tasks.unsupervised import RandomWalkTask, walk_degrees
+from pipeline.tasks.unsupervised import RandomWalkTask, Walks, walked_edges
 
 
 class JointTask(NodeClassification):
@@ -20,8 +20,9 @@ class JointTask(NodeClassification):
     @classmethod
     def from_graph(cls, worker: Worker, settings: TrainSettings) -> Self:
         task = super().from_graph(worker, settings)
-        degrees = walk_degrees(worker, task.training_view)
-        return task.with_walks(RandomWalkTask(degrees, settings, worker.group, worker.device))
+        edge_set = walked_edges(worker.graph, settings, task.seeds.node_type)
+        task.relation, walks = edge_set.relation, Walks.on(worker, edge_set, task.training_view)
+        return task.with_walks(RandomWalkTask(walks, settings, worker.group, worker.device))
 
     def with_walks(self, walks: RandomWalkTask) -> Self:
         """Completes the task with its second loss. A collective."""
@@ -36,7 +37,7 @@ class JointTask(NodeClassification):
         self.seeds = Seeds(labelled.node_type, nodes, {"label": label, "weights of the losses": weights})
         return self
 
-    def nodes_to_embed(self, store: Store, seeds: Seeds, keys: RandomKeys) -> Tensor:
+    def nodes_to_embed(self, store: Store, seeds: Seeds, keys: RandomKeys) -> Roots:
         return self._walks.nodes_to_embed(store, seeds, keys)
 
     def loss(self, head: nn.Module | None, z: Tensor, seeds: Seeds, loss_weights: Tensor) -> Tensor:

@@ -8,8 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from torch import Tensor
 
-from partitioning.formats.graph import NODE_TYPE, TRAIN, Graph
+from partitioning.formats.graph import TRAIN, Graph, NodeSet
 from partitioning.formats.manifest import EmbeddingsManifest, ModelManifest
+from partitioning.formats.types import NODE_TYPE, NodeType
 from partitioning.io import InputError, log
 from pipeline.runtime.process_group import ALONE, ProcessGroup
 from pipeline.stores import Seeds, as_tensor
@@ -65,6 +66,7 @@ class Labels:
     split: Tensor  # int8 [nodes], and -1 where a node has no label
     first: int = 0
     group: ProcessGroup = ALONE  # whose other workers have the other nodes
+    node_type: NodeType = NODE_TYPE
 
     def nodes(self, split: int) -> Tensor:
         """Returns the sorted labelled nodes of one split."""
@@ -72,7 +74,7 @@ class Labels:
 
     def seeds(self, nodes: Tensor) -> Seeds:
         """Returns some of its nodes as seeds, each with its "label"."""
-        return Seeds(NODE_TYPE, nodes, {"label": self.values[nodes - self.first]})
+        return Seeds(self.node_type, nodes, {"label": self.values[nodes - self.first]})
 
     def count_unseen(self, nodes: Tensor) -> int:
         """Counts the `nodes` of all workers whose class no training node has. For multi-label that is none."""
@@ -96,10 +98,12 @@ class Labels:
         return None
 
 
-def read_labels(graph: Graph, shards: range, group: ProcessGroup, classes: Classes | None = None) -> Labels:
+def read_labels(
+    graph: Graph, node_set: NodeSet, shards: range, group: ProcessGroup, classes: Classes | None = None
+) -> Labels:
     """Returns the labels of a worker's `shards`. A collective. The training labels define any `classes` not given."""
-    column = graph.nodes.read_column("label", shards).combine_chunks()
-    split = np.where(column.is_valid().to_numpy(False), graph.nodes.read_column("split", shards).to_numpy(), -1)
+    column = node_set.read_column("label", shards).combine_chunks()
+    split = np.where(column.is_valid().to_numpy(False), node_set.read_column("split", shards).to_numpy(), -1)
     multilabel = pa.types.is_list(column.type)
     flat = column.flatten() if multilabel else column
     rows = pc.list_parent_indices(column).to_numpy() if multilabel else np.arange(len(column))
@@ -108,7 +112,10 @@ def read_labels(graph: Graph, shards: range, group: ProcessGroup, classes: Class
     everywhere = _count(flat, graph, group)
     if classes is None:
         classes = _training_classes(
-            _count(flat.filter(split[rows] == TRAIN), graph, group), everywhere, multilabel, graph
+            _count(flat.filter(split[rows] == TRAIN), graph, group),
+            everywhere,
+            multilabel,
+            graph.manifest.node_types[node_set.type].inputs,
         )
     names = classes.names + sorted(everywhere.keys() - set(classes.names))
     numbers = pc.index_in(flat, pa.array(names, flat.type)).to_numpy()
@@ -119,7 +126,9 @@ def read_labels(graph: Graph, shards: range, group: ProcessGroup, classes: Class
     else:
         values = np.zeros(len(column), np.int32)
         values[rows] = numbers
-    return Labels(classes, as_tensor(values), as_tensor(split.astype(np.int8)), graph.nodes.span(shards).start, group)
+    return Labels(
+        classes, as_tensor(values), as_tensor(split.astype(np.int8)), node_set.span(shards).start, group, node_set.type
+    )
 
 
 def _count(labels: pa.Array, graph: Graph, group: ProcessGroup) -> dict[Any, int]:
@@ -136,18 +145,15 @@ def _count(labels: pa.Array, graph: Graph, group: ProcessGroup) -> dict[Any, int
     return counts
 
 
-def _training_classes(training: dict[Any, int], everywhere: dict[Any, int], multilabel: bool, graph: Graph) -> Classes:
+def _training_classes(training: dict[Any, int], everywhere: dict[Any, int], multilabel: bool, table: str) -> Classes:
     """Returns the classes, given the counts of the labels in the training split and `everywhere`."""
     names = sorted(training)
     if not names:
-        raise InputError(
-            f"No training node of {graph.folder} has a label. Check the label and split columns of "
-            f"{graph.manifest.inputs['nodes']}."
-        )
+        raise InputError(f"No training node of {table} has a label. Check its label and split columns.")
     if len(names) == 1 and not multilabel:
         if training[names[0]] > 1 or len(everywhere) == 1:
             raise InputError(
-                f"The training labels in {graph.manifest.inputs['nodes']} have a single class, {names[0]!r}. "
+                f"The training labels in {table} have a single class, {names[0]!r}. "
                 "Label nodes of at least two classes, or check --label-column and --split-column."
             )
         log.warning("There is one labelled training node, so the model can only ever predict %r.", names[0])

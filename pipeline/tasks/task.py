@@ -10,12 +10,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from partitioning.formats.graph import NODE_TYPE
 from partitioning.formats.manifest import ModelManifest, Scores
+from partitioning.formats.types import NodeType
 from partitioning.io import InputError
-from pipeline.nn.model import Model
+from pipeline.nn.encoder import FeatureEncoder
+from pipeline.nn.model import GraphSAGE, Model
 from pipeline.runtime.process_group import ProcessGroup
-from pipeline.sampling.loader import RandomKeys
+from pipeline.sampling.loader import RandomKeys, Roots
 from pipeline.settings import TrainSettings
 from pipeline.stores import Seeds, Store, View, Worker
 
@@ -25,7 +26,9 @@ NO_EARLY_STOPPING = "the last epoch's weights are kept. See --epochs."
 class Evaluator(Protocol):
     """Scores a model on fixed nodes, whose outputs stay spread over the workers."""
 
-    seeds: Seeds  # those of its nodes that this worker owns, sorted and on the host
+    @property
+    def seeds(self) -> list[Seeds]:
+        """One or more lists of the nodes that it needs and this worker owns, sorted and on the host."""
 
     def outputs(self, head: nn.Module | None, z: Tensor, seeds: Seeds) -> Tensor:
         """Returns one float32 row for each of some `seeds`, from their embeddings `z`.
@@ -33,8 +36,11 @@ class Evaluator(Protocol):
         This may run inside a CUDA graph, so it must not wait for the host.
         """
 
-    def score(self, outputs: Tensor, seeds: Seeds, group: ProcessGroup) -> Scores:
-        """Returns the metrics and a "loss" over all workers, from the seeds that this one computed. A collective."""
+    def score(self, done: list[Seeds], group: ProcessGroup) -> Scores:
+        """Returns the metrics, and perhaps a "loss", over all workers. A collective.
+
+        `done` has, for each list of `seeds`, those that this worker has computed, with their "outputs" as data.
+        """
 
 
 class Task(abc.ABC):
@@ -45,9 +51,12 @@ class Task(abc.ABC):
 
     seeds: Seeds  # those that this worker owns, sorted and on the host, with their targets as data
     metric: str  # the evaluators' score that picks the best epoch; higher is better
+    relation: str | None = None  # whose two ends' embeddings it trains to be compared
     training_view = evaluation_view = View()
     evaluators: Mapping[str, Evaluator] = {}  # "val" and "test", where there are any, for the final scores
     epoch_evaluator: Evaluator | None = None  # for early stopping
+    validates_exactly = False  # that evaluator gets embeddings over all neighbours, and not over a sample
+    capturable = True  # its part of a step has fixed shapes, and never waits for the host
 
     @classmethod
     @abc.abstractmethod
@@ -60,24 +69,27 @@ class Task(abc.ABC):
         return None
 
     def manifest_fields(self) -> dict[str, Any]:
-        """Returns the fields of `ModelManifest` that say what the head's outputs mean."""
+        """Returns the fields of `ModelManifest` that say what was learnt, such as the head's classes."""
         return {}
+
+    def init_layers(self, layers: GraphSAGE, encoders: Mapping[NodeType, FeatureEncoder]) -> None:  # noqa: B027
+        """Sets new layers' weights before training, if the task knows better than their random ones."""
 
     def init_head(self, head: nn.Module | None, start: tuple[Model, ModelManifest] | None) -> None:  # noqa: B027
         """Sets a new head's weights before training. `start` is the model of --init-from."""
 
-    def nodes_to_embed(self, store: Store, seeds: Seeds, keys: RandomKeys) -> Tensor:
+    def nodes_to_embed(self, store: Store, seeds: Seeds, keys: RandomKeys) -> Roots:
         """Returns the nodes whose embeddings the loss needs: the seeds, and then any others."""
-        return seeds.nodes
+        return Roots({seeds.node_type: Seeds(seeds.node_type, seeds.nodes)})
 
     @abc.abstractmethod
     def loss(self, head: nn.Module | None, z: Tensor, seeds: Seeds, loss_weights: Tensor) -> Tensor:
         """Returns the sum of the seeds' losses times `loss_weights`. `z` has the embeddings of `nodes_to_embed`."""
 
 
-def own_seeds(nodes: Tensor, own_span: range) -> Seeds:
+def own_seeds(node_type: NodeType, nodes: Tensor, own_span: range) -> Seeds:
     """Returns as seeds those of some nodes that this worker owns."""
-    return Seeds(NODE_TYPE, nodes[(nodes >= own_span.start) & (nodes < own_span.stop)])
+    return Seeds(node_type, nodes[(nodes >= own_span.start) & (nodes < own_span.stop)])
 
 
 def take_at(own: Tensor, positions: Callable[[int], Tensor], group: ProcessGroup) -> Tensor:
@@ -95,9 +107,15 @@ def take_evenly(own: Tensor, most: int, group: ProcessGroup) -> Tensor:
     return take_at(own, lambda total: torch.arange(min(total, most)) * max(total, most) // most, group)
 
 
+def refuse_class_weight(settings: TrainSettings, objective: str) -> None:
+    if settings.class_weight:
+        raise InputError(f"--class-weight needs labels to learn from, and the objective is {objective}. Leave it out.")
+
+
 def choose_metric(settings: TrainSettings, possible: list[str], case: str) -> str:
     """Returns --metric, or else the first of the `possible` ones. `case` describes the task, for the refusal."""
     if settings.metric and settings.metric not in possible:
         needs = "held-out edges" if settings.metric == "mrr" else "labels" if "f1" in settings.metric else "two classes"
+        needs = "--objective link" if settings.metric.endswith("_at_20") else needs
         raise InputError(f"--metric {settings.metric} needs {needs}. With {case}, use {' or '.join(possible)}.")
     return settings.metric or possible[0]

@@ -1,13 +1,15 @@
 """Feeds a task's evaluators their embeddings: from sampled neighbours after each epoch, and exact at the end."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from partitioning.formats.graph import NODE_TYPE
+from partitioning.formats.graph import NodeSet
 from partitioning.formats.manifest import Scores
+from partitioning.formats.types import NodeType
 from pipeline.inference.embed import Spread
 from pipeline.inference.layerwise import LayerwiseInference
 from pipeline.nn.model import Model
@@ -20,7 +22,7 @@ from pipeline.training.runners import make_runner
 
 
 class Validation:
-    """Scores the model after each epoch.
+    """Scores the model after each epoch, from sampled neighbours.
 
     The sampled neighbourhoods never change, so only the weights move the score.
     """
@@ -29,54 +31,79 @@ class Validation:
         self, evaluator: Evaluator, model: Model, store: Store, group: ProcessGroup, batch_size: int, capture: bool
     ) -> None:
         self._evaluator, self._model, self._group = evaluator, model, group
-        self._batches = Batches(store, evaluator.seeds, batch_size, ("validation",), shuffle=False)
+        self._lists = [Batches(store, seeds, batch_size, ("validation",), shuffle=False) for seeds in evaluator.seeds]
 
         def outputs(batch: MiniBatch) -> Tensor:
             return evaluator.outputs(model.head, model(batch), batch.seeds)
 
-        self._run = make_runner(model.layers.loader(store), outputs, group, batch_size if capture else None)
+        self._runners = {
+            node_type: make_runner(model.layers.loader(store), outputs, group, batch_size if capture else None)
+            for node_type in {seeds.node_type for seeds in evaluator.seeds}
+        }
 
     @torch.no_grad()
     def __call__(self) -> Scores:
         """Returns the scores. A collective."""
         self._model.eval()
-        pairs = self._batches.with_following(range(len(self._batches)))
-        outputs = [self._run(batch, following)[: len(batch.seeds)].clone() for batch, following in pairs]
-        return self._evaluator.score(torch.cat(outputs).cpu(), self._batches.seeds.to(HOST), self._group)
+        done = []
+        for batches in self._lists:
+            run, pairs = self._runners[batches.seeds.node_type], batches.with_following(range(len(batches)))
+            outputs = [run(batch, following)[: len(batch.seeds)].clone() for batch, following in pairs]
+            done.append(_with_outputs(batches.seeds, outputs).to(HOST))
+        return self._evaluator.score(done, self._group)
+
+
+def _with_outputs(seeds: Seeds, outputs: list[Tensor]) -> Seeds:
+    return replace(seeds, data=seeds.data | {"outputs": torch.cat(outputs)})
 
 
 class EmbeddingSample:
     """An evaluator that gives no score, but keeps the `embeddings` of a few nodes, for the report's plot."""
 
-    def __init__(self, nodes: np.ndarray, worker: Worker) -> None:
-        self.nodes, self.embeddings = nodes, np.empty(0)
-        self.seeds = own_seeds(torch.from_numpy(nodes), worker.books[NODE_TYPE].own_span)
+    def __init__(self, node_set: NodeSet, count: int, worker: Worker) -> None:
+        self.nodes, self.embeddings = node_set.sample(count), np.empty(0)
+        self.seeds = [own_seeds(node_set.type, torch.from_numpy(self.nodes), worker.books[node_set.type].own_span)]
 
     def outputs(self, head: nn.Module | None, z: Tensor, seeds: Seeds) -> Tensor:
         return z
 
-    def score(self, outputs: Tensor, seeds: Seeds, group: ProcessGroup) -> Scores:
-        self.embeddings = group.all_gather(outputs).numpy()
+    def score(self, done: list[Seeds], group: ProcessGroup) -> Scores:
+        self.embeddings = group.all_gather(done[0].data["outputs"]).numpy()
         return {}
 
 
 @torch.no_grad()
 def evaluate_exactly(
-    evaluators: Mapping[str, Evaluator], model: Model, worker: Worker, view: View, precision: str, spread: Spread
+    evaluators: Mapping[str, Evaluator],
+    model: Model,
+    worker: Worker,
+    view: View,
+    precision: str,
+    spreads: Mapping[NodeType, Spread],
 ) -> dict[str, Scores]:
-    """Returns each evaluator's scores, and adds the embeddings that were computed to `spread`. A collective.
+    """Returns each evaluator's scores, and adds the embeddings that were computed to their type's spread. A collective.
 
     It takes one layer-wise inference, over only the nodes and edges that the evaluators' nodes depend on.
     """
-    wanted = torch.cat([each.seeds.nodes for each in evaluators.values()]).unique()
+    lists = [(name, seeds, list[Tensor]()) for name, evaluator in evaluators.items() for seeds in evaluator.seeds]
+    wanted = {
+        node_type: torch.cat([seeds.nodes for _, seeds, _ in lists if seeds.node_type == node_type]).unique()
+        for node_type in dict.fromkeys(seeds.node_type for _, seeds, _ in lists)
+    }
     inference = LayerwiseInference.on(worker, model, view, precision, wanted)
-    embeddings, outputs = inference.run(), {name: list[Tensor]() for name in evaluators}
-    for rows in list(inference.chunks()) or [slice(0, 0)]:
-        spread.add(z := embeddings(rows))
-        nodes = inference.nodes[rows]
-        ends = torch.cat([nodes[:1], nodes[-1:] + 1]) if len(nodes) else nodes.new_zeros(2)
-        for name, evaluator in evaluators.items():
-            seeds = evaluator.seeds[slice(*torch.searchsorted(evaluator.seeds.nodes, ends).tolist())]
-            own = z[torch.searchsorted(nodes, seeds.nodes).to(z.device)]
-            outputs[name].append(evaluator.outputs(model.head, own, seeds.to(z.device)).cpu())
-    return {name: each.score(torch.cat(outputs[name]), each.seeds, worker.group) for name, each in evaluators.items()}
+    for node_type, embeddings in inference.run().items():
+        for rows in list(inference.chunks(node_type)) or [slice(0, 0)]:
+            z, nodes = embeddings(rows), inference.nodes[node_type][rows]
+            if node_type in spreads:
+                spreads[node_type].add(z)
+            ends = torch.cat([nodes[:1], nodes[-1:] + 1]) if len(nodes) else nodes.new_zeros(2)
+            for name, seeds, outputs in (each for each in lists if each[1].node_type == node_type):
+                here = seeds[slice(*torch.searchsorted(seeds.nodes, ends).tolist())]
+                own = z[torch.searchsorted(nodes, here.nodes).to(z.device)]
+                outputs.append(evaluators[name].outputs(model.head, own, here.to(z.device)).cpu())
+    return {
+        name: evaluator.score(
+            [_with_outputs(seeds, outputs) for its, seeds, outputs in lists if its == name], worker.group
+        )
+        for name, evaluator in evaluators.items()
+    }

@@ -2,19 +2,15 @@
 
 import math
 import time
-from typing import NamedTuple
+from collections.abc import Callable
 
-import safetensors.torch
-import torch
-from torch import Tensor
-
-from partitioning.formats.checkpoint import CheckpointFiles, CheckpointHeader, LoopPosition
-from partitioning.formats.manifest import Epoch
+from partitioning.formats.checkpoint import LoopPosition
+from partitioning.formats.manifest import Epoch, Scores
 from partitioning.io import SagepipeError, log, track
-from pipeline.nn.encoder import FeatureEncoder
 from pipeline.runtime import resize
 from pipeline.sampling.batches import Batches
-from pipeline.training.evaluation import Validation
+from pipeline.stores.worker import HOST
+from pipeline.training.checkpoints import Checkpoint, Checkpoints, IdState
 from pipeline.training.spec import TrainSpec
 from pipeline.training.step import TrainStep
 
@@ -24,33 +20,6 @@ EPOCHS_WITHOUT_VALIDATION = 10
 _STEPS_BETWEEN_CHECKS = 100  # reading the loss makes the host wait for a GPU
 
 
-class Checkpoint(NamedTuple):
-    """All that a resumed run needs in order to end with the weights of an unbroken one."""
-
-    tensors: dict[str, Tensor]
-    position: LoopPosition
-    encoder: FeatureEncoder | None  # kept because another number of workers would fit a slightly different one
-
-
-class Checkpoints(CheckpointFiles):
-    """One run's checkpoints, as tensors."""
-
-    def save(self, encoder: FeatureEncoder, steps: int, tensors: dict[str, Tensor], position: LoopPosition) -> None:
-        header = bytearray(CheckpointHeader(self.run, position, encoder.encoding).to_bytes())
-        tensors = {name: tensor.cpu() for name, tensor in tensors.items()} | encoder.tensors
-        self.write(steps, safetensors.torch.save(tensors | {"header": torch.frombuffer(header, dtype=torch.uint8)}))
-
-    def latest(self) -> Checkpoint | None:
-        """Returns the run's newest undamaged checkpoint, if it has one."""
-        for url, data in self.newest_first():
-            tensors = safetensors.torch.load(data)
-            header = CheckpointHeader.parse(tensors.pop("header").numpy().tobytes(), url)
-            if header.run == self.run:
-                encoder = FeatureEncoder.from_tensors(header.encoding, tensors) if header.encoding else None
-                return Checkpoint(tensors, header.position, encoder)
-        return None
-
-
 class TrainingLoop:
     """Runs on every worker. All see the same losses and scores, so all decide alike when to stop."""
 
@@ -58,7 +27,7 @@ class TrainingLoop:
         self,
         step: TrainStep,
         spec: TrainSpec,
-        validate: Validation | None,
+        validate: Callable[[], Scores] | None,
         checkpoints: Checkpoints,
         position: LoopPosition,
     ) -> None:
@@ -66,6 +35,8 @@ class TrainingLoop:
         self._checkpoints, self._checkpoint_seconds = checkpoints, spec.checkpoint_seconds
         self._optimizer, self._group = step.optimizer, step.optimizer.group
         self._best, self._batch_size = self._optimizer.snapshot(), step.optimizer.schedule.batch_size
+        self._id_tables = self._optimizer.model.id_tables
+        self._best_ids = {name: table.vectors.to(HOST, copy=True) for name, table in self._id_tables.items()}
         self._saved_at, num_seeds = time.monotonic(), self._group.total(len(step.task.seeds))
         self.steps_per_epoch = min(-(-num_seeds // self._batch_size), self._settings.max_steps or 2**62)
         self.position = position
@@ -79,6 +50,8 @@ class TrainingLoop:
             self._end_epoch()
             self._save()
         self._optimizer.load_snapshot(self._best)
+        for name, table in self._id_tables.items():
+            table.vectors.copy_(self._best_ids[name])
 
     def _train_epoch(self) -> None:
         position, epoch, step = self.position, len(self.position.epochs), self._step
@@ -92,6 +65,8 @@ class TrainingLoop:
                 self._check_finite()
             position.seconds = time.perf_counter() - started
             due = resize.wanted.is_set() or time.monotonic() - self._saved_at > self._checkpoint_seconds
+            if self._id_tables:  # every worker saves its own, so all must agree
+                due = bool(self._group.total(due))
             if due and position.step < self.steps_per_epoch:
                 self._save()
 
@@ -107,6 +82,8 @@ class TrainingLoop:
         if not position.best_epoch or not scores or self._sort_key(-1) > self._sort_key(position.best_epoch - 1):
             position.best_epoch = len(position.epochs)
             self._best = self._optimizer.snapshot()
+            for name, table in self._id_tables.items():
+                self._best_ids[name].copy_(table.vectors)
         score = scores and scores[self._metric]
         shown = "" if score is None else f", val {self._metric} {score:.4f}"
         number, seconds = len(position.epochs), position.epochs[-1].seconds
@@ -117,7 +94,7 @@ class TrainingLoop:
     def _sort_key(self, epoch: int) -> tuple[float, float]:
         """Returns what epochs are compared by: the metric, and where that ties or is undefined, the validation loss."""
         scores = self.position.epochs[epoch].val or {}
-        return -math.inf if (score := scores[self._metric]) is None else score, -(scores["loss"] or 0.0)
+        return -math.inf if (score := scores[self._metric]) is None else score, -(scores.get("loss") or 0.0)
 
     def _finished(self) -> bool:
         """Returns whether --epochs are done, or without that flag, whether to stop early."""
@@ -145,16 +122,22 @@ class TrainingLoop:
                 "--overwrite."
             )
 
+    def _id_state(self) -> IdState:
+        return {
+            name: {"vectors": table.vectors, "squares": table.squares, "best": self._best_ids[name]}
+            for name, table in self._id_tables.items()
+        }
+
     def _save(self) -> None:
-        if self._group.rank == 0:
-            steps = len(self.position.epochs) * self.steps_per_epoch + self.position.step
-            tensors = self._optimizer.state_dict() | {"best": self._best}
-            self._checkpoints.save(self._optimizer.model.encoder, steps, tensors, self.position)
-            if resize.wanted.is_set():
-                resize.stop_here()  # the other workers wait for it in their next collective
+        steps = len(self.position.epochs) * self.steps_per_epoch + self.position.step
+        tensors = self._optimizer.state_dict() | {"best": self._best}
+        self._checkpoints.save(self._optimizer.model.encoders, steps, tensors, self._id_state(), self.position)
+        if self._group.rank == 0 and resize.wanted.is_set():
+            resize.stop_here()  # the other workers wait for it in their next collective
         self._saved_at = time.monotonic()
 
     def _resume(self, checkpoint: Checkpoint) -> None:
         self._optimizer.load_state_dict(checkpoint.tensors)
         self._best.copy_(checkpoint.tensors["best"])
+        self._checkpoints.load_ids(checkpoint, self._id_state())
         log.info("Resuming at epoch %d, step %d.", len(self.position.epochs) + 1, self.position.step + 1)

@@ -47,7 +47,8 @@ def plan_schedule(settings: TrainSettings, default_rate: float, workers: int, nu
 class DataParallelOptimizer:
     """Does the work of `DistributedDataParallel` and `AdamW` together.
 
-    All parameters are views of one flat vector, `weights`. So a step has one all-reduce and one fused update.
+    All parameters are views of one flat vector, `weights`. So a step has one all-reduce and one fused update. Learned
+    id vectors are not among them: each `IdTable` gets the gradients of the rows that the step has read.
     """
 
     def __init__(
@@ -90,16 +91,20 @@ class DataParallelOptimizer:
 
     def step(self, loss: Callable[[], Tensor]) -> None:
         """Takes one step down the sum of all workers' `loss()`, which must run the model. A collective."""
-        value, gradients = (self._forward_backward_in_bfloat16 if self._bfloat16 else self._forward_backward)(loss)
-        torch.cat([part.detach().flatten() for part in (*gradients, value)], out=self._bucket)
+        value, parameters = (
+            self._forward_in_bfloat16(loss) if self._bfloat16 else (loss(), [*self._parameters.values()])
+        )
+        tables = [table for table in self.model.id_tables.values() if table.looked_up]
+        inputs = parameters + [rows for table in tables for rows in table.looked_up]
+        gradients = iter(torch.autograd.grad(value, inputs, allow_unused=True, materialize_grads=True))
+        dense = [next(gradients).float() for _ in parameters]
+        torch.cat([part.detach().flatten() for part in (*dense, value)], out=self._bucket)
         self.group.all_reduce(self._bucket)
         self.update()
+        for table in tables:
+            table.update([next(gradients) for _ in table.looked_up])
 
-    def _forward_backward(self, loss: Callable[[], Tensor]) -> tuple[Tensor, tuple[Tensor, ...]]:
-        value, parameters = loss(), list(self._parameters.values())
-        return value, torch.autograd.grad(value, parameters, allow_unused=True, materialize_grads=True)
-
-    def _forward_backward_in_bfloat16(self, loss: Callable[[], Tensor]) -> tuple[Tensor, tuple[Tensor, ...]]:
+    def _forward_in_bfloat16(self, loss: Callable[[], Tensor]) -> tuple[Tensor, list[Tensor]]:
         """Casts the flat weights once. Autocast alone would cast each parameter, and each gradient back."""
         cast = self.weights.bfloat16().requires_grad_()
         parts = cast.split([tensor.numel() for tensor in self._parameters.values()])
@@ -109,7 +114,7 @@ class DataParallelOptimizer:
         }
         with autocast(cast.device, True):
             value = torch.func.functional_call(_Caller(self.model), swapped, (loss,))
-        return value, (torch.autograd.grad(value, cast)[0].float(),)
+        return value, [cast]
 
     def update(self) -> None:
         """Applies AdamW to `weights.grad`."""

@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import functools
 import gc
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -18,12 +17,13 @@ import torch
 from torch import Tensor
 
 from partitioning.io import SagepipeError, log
-from pipeline.nn.model import GraphSAGE
+from pipeline.nn.model import Model
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sampling.batches import LocalBatch
 from pipeline.sampling.loader import MiniBatch, NeighborLoader, SampledBatch
 from pipeline.stores import Store
 from pipeline.stores.replicated import ReplicatedStore
+from pipeline.tasks.task import Task
 
 T = TypeVar("T")
 Runner = Callable[[LocalBatch, Sequence[LocalBatch]], T]
@@ -32,13 +32,19 @@ _MOST_UNROLLED_BYTES = 1 << 30
 _WARM_UPS = 3
 
 
-def can_capture(layers: GraphSAGE, store: Store, num_seeds: int) -> bool:
+def can_capture(model: Model, task: Task, store: Store, num_seeds: int) -> bool:
     """Returns whether steps of `num_seeds` on each worker can be CUDA graphs. On a GPU, it logs why not."""
     if store.device.type != "cuda":
         return False
-    loader, width = layers.loader(store), max(layers.stack[0].in_feats, layers.dim)
-    rows = num_seeds * math.prod(1 + fanout for fanout in loader.fanouts[1:])
+    loader, rows = model.layers.loader(store), num_seeds
+    width = max(model.layers.dim, *(encoder.out_feats for encoder in model.encoders.values()))
+    for depth in range(1, len(model.layers)):
+        rows *= 1 + max(
+            sum(of[depth] for each, of in loader.fanouts.items() if each[2] == name) for name in store.books
+        )
     needs = {
+        "--id-embeddings off": not model.id_tables,
+        "a relation that is followed both ways": task.capturable,
         "--aggregator mean or gcn": loader.averages_outer_hop,
         "--store replicated": isinstance(store, ReplicatedStore),
         "a smaller batch or fanouts": 4 * rows * width <= _MOST_UNROLLED_BYTES,
@@ -127,9 +133,9 @@ class CudaGraphRunner(Generic[T]):
     """
 
     def __init__(self, loader: NeighborLoader, compute: Callable[[MiniBatch], T], state: list[Tensor]) -> None:
-        store, edge_type = loader.store, loader.edge_type
         stages: list[Callable[[Any], Any]] = [loader.sample, loader.fetch_features, compute]
-        ahead = 2 if store.features[edge_type[0]].rows.is_cpu else 0 if store.samplers[edge_type].capturable else 1
+        features_on_host = any(table.rows.is_cpu for table in loader.store.features.values())
+        ahead = 2 if features_on_host else 0 if all(each.capturable for each in loader.store.samplers.values()) else 1
         self._take_seeds, self._ahead, self._inside = loader.take_seeds, stages[:ahead], stages[ahead:]
         self._state = state
         self._side, self._computed = _side_stream(), torch.cuda.Event()

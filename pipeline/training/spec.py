@@ -2,9 +2,11 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Any
 
 from partitioning.formats.graph import Graph
 from partitioning.formats.manifest import ModelManifest
+from partitioning.formats.types import NodeType, known_name
 from partitioning.io import Folder, InputError
 from partitioning.io.settings import flag
 from pipeline.inference.spec import check_layer_named
@@ -12,7 +14,19 @@ from pipeline.settings import TrainSettings, WorkerSettings
 from pipeline.sizing import Workload, estimate_input_width
 
 SEEDS_PER_GPU = 512  # a step of fewer is mostly launches and the all-reduce, which more GPUs do not shorten
-_SHAPE: tuple[str, ...] = ("aggregator", "fanouts", "dim", "lstm_dim", "degree_features", "feature_transform")
+_SHAPE: tuple[str, ...] = (
+    "aggregator",
+    "fanouts",
+    "dim",
+    "lstm_dim",
+    "degree_features",
+    "feature_transform",
+    "id_embeddings",
+    "id_dim",
+)
+# What link prediction takes where the user has not chosen. docs/recommendations.md says how these were found.
+LINK_DEFAULTS: dict[str, Any] = {"fanouts": (25,), "temperature": 0.12, "id_dropout": 0.3, "patience": 2}
+_LINK_BATCHES, _FEWEST_LINK_STEPS = (1024, 512, 256, 128), 32  # the largest batch that leaves an epoch so many steps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,9 +43,23 @@ class TrainSpec:
     baselines: bool = True  # whether to fit them, for the report
     cuda_graph: bool = True
 
+    @property
+    def objective(self) -> str:
+        return choose_objective(self.settings, self.graph)
+
+    def id_dim(self, node_type: NodeType) -> int:
+        """Returns the width of a type's learned id vectors, or 0 if it has none."""
+        if self.init_from:
+            return self.init_from[1].encodings[node_type].id_dim
+        nodes, settings = self.graph.node_sets[node_type], self.settings
+        by_default = self.graph.typed and not nodes.num_features and not nodes.categorical_columns
+        return (settings.id_dim or settings.dim) * {"on": True, "off": False, "auto": by_default}[
+            settings.id_embeddings
+        ]
+
     def estimate_in_feats(self) -> int:
         """Estimates the width of the first layer's input."""
-        return estimate_input_width(self.graph.nodes, self.settings.degree_features)
+        return estimate_input_width(self.graph, self.settings.degree_features)
 
     def useful_gpus(self, machine: WorkerSettings, memory: float) -> int | None:
         """Returns the most GPUs that make this run faster, on machines with `memory` bytes, or None for no limit."""
@@ -41,6 +69,40 @@ class TrainSpec:
         if self.settings.batch_size_per_worker or partitioned:
             return None
         return max(self.settings.batch_size // SEEDS_PER_GPU, 1)
+
+
+def choose_objective(settings: TrainSettings, graph: Graph) -> str:
+    """Returns --objective, or else what the graph and the other flags suggest."""
+    if settings.objective:
+        return settings.objective
+    if graph.typed and settings.relation:
+        return "link"
+    return "supervised" if graph.labelled(settings.target_type) else "link" if graph.typed else "unsupervised"
+
+
+def with_link_defaults(settings: TrainSettings, named: Collection[str], graph: Graph) -> TrainSettings:
+    """Returns `settings`, and for link prediction with its own defaults for those that the user has not `named`."""
+    if choose_objective(settings, graph) != "link":
+        return settings
+    defaults, edges = dict(LINK_DEFAULTS), graph.predicted(settings.relation).num_edges
+    if not settings.batch_size_per_worker:
+        defaults["batch_size"] = next(
+            (size for size in _LINK_BATCHES if edges >= _FEWEST_LINK_STEPS * size), _LINK_BATCHES[-1]
+        )
+    return replace(settings, **{name: value for name, value in defaults.items() if name not in named})
+
+
+def check_relations(settings: TrainSettings, graph: Graph) -> None:
+    """Refuses flags about relations that do not fit the graph or the other flags."""
+    if settings.relation and choose_objective(settings, graph) == "supervised":
+        raise InputError("--relation is for learning from edges. Leave it out, or give --objective link or both.")
+    for name in settings.relation_fanouts or ():
+        known_name(name, [edge_type[1] for edge_type in graph.edge_sets], "--relation-fanouts", graph.folder)
+        if (count := len(settings.fanouts_of(name))) != len(settings.fanouts):
+            raise InputError(
+                f"--relation-fanouts gives {name} {count} layers, and --fanouts has {len(settings.fanouts)}. "
+                "Give as many in both."
+            )
 
 
 def inherit_shape(

@@ -36,7 +36,7 @@ class TrainStep:
 
     def __call__(self, batch: LocalBatch, following: Sequence[LocalBatch] = ()) -> None:
         """The next calls must be for the batches `following`, which may be loaded ahead."""
-        if self.optimizer.model.layers.stack[0].uses_torch_rng:
+        if self.optimizer.model.layers.kind.uses_torch_rng:
             torch.manual_seed(random_key(batch.key, self.optimizer.group.rank))
         self._run(batch, following)
 

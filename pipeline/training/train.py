@@ -1,22 +1,25 @@
 """A worker's whole part in training: set up, run the loop, save the best weights, and score them exactly."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from partitioning.formats.checkpoint import LoopPosition
+from partitioning.formats.checkpoint import CheckpointFiles, LoopPosition
 from partitioning.formats.graph import WEIGHT
 from partitioning.formats.inventory import WEIGHTS
 from partitioning.formats.manifest import ModelManifest, Scores
 from partitioning.io import Digest, InputError, Stopwatch, fingerprint, log
 from partitioning.io.machine import machine_memory, return_freed_memory
+from pipeline.analysis.link_baselines import link_baselines
 from pipeline.analysis.nights.feature_shift import feature_profile
 from pipeline.analysis.projection import PROJECTED_NODES, Projection, project
 from pipeline.inference.embed import Spread
+from pipeline.inference.id_files import IdFiles, save_id_vectors
 from pipeline.inference.saved_model import load_saved_model, save_model
 from pipeline.nn.dgl_layer import source_digest
-from pipeline.nn.encoder import FeatureEncoder, fit_encoding
 from pipeline.nn.linear import fastest_route, taking_route
 from pipeline.nn.model import GraphSAGE, Model, try_layer
 from pipeline.runtime.device import has_bfloat16
@@ -24,9 +27,12 @@ from pipeline.sampling.samplers import choose_sampler
 from pipeline.settings import AGGREGATORS, TASKS, TrainSettings, WorkerSettings, resolve
 from pipeline.stores import Worker, open_store
 from pipeline.tasks.classification import NodeClassification
+from pipeline.tasks.link import LinkPrediction
 from pipeline.tasks.task import Evaluator, Task
+from pipeline.training.checkpoints import Checkpoints
 from pipeline.training.evaluation import EmbeddingSample, Validation, evaluate_exactly
-from pipeline.training.loop import Checkpoints, TrainingLoop
+from pipeline.training.inputs import fit_encoders, new_id_tables
+from pipeline.training.loop import TrainingLoop
 from pipeline.training.optimizer import DataParallelOptimizer, plan_schedule
 from pipeline.training.runners import can_capture
 from pipeline.training.spec import TrainSpec
@@ -34,26 +40,31 @@ from pipeline.training.step import TrainStep
 
 # Of the weights: themselves, the gradient, two moments and the best so far, and four of those twice more while saving.
 _COPIES_ON_HOST = {"cpu": 13, "cuda": 12}
+_COPIES_OF_IDS = {"cpu": 2, "cuda": 1}  # the best so far are always on the host
 
 
 def train(spec: TrainSpec, machine: WorkerSettings) -> tuple[ModelManifest, Projection] | None:
     """Runs on every worker. The first writes the weights, and returns their manifest and a plot of some embeddings."""
     run = TrainingRun(spec, machine)
-    worker, task, nodes = run.worker, run.task, spec.graph.nodes
-    spread, plotted = Spread(spec.settings.dim, worker.device), EmbeddingSample(nodes.sample(PROJECTED_NODES), worker)
+    worker, task = run.worker, run.task
+    nodes, spread = spec.graph.node_sets[task.seeds.node_type], Spread(spec.settings.dim, worker.device)
+    plotted = EmbeddingSample(nodes, PROJECTED_NODES, worker)
     with (
         worker.explaining_out_of_memory("lower --batch-size, --fanouts or --dim"),
         taking_route(fastest_route(worker, training=False)),
     ):
         model = run.new_model()
         history = run.fit(model)
-        files = {} if worker.group.rank else run.save(model)
+        id_files, files = run.save(model)
         evaluators: dict[str, Evaluator] = {**task.evaluators, "plot": plotted}
-        scores = evaluate_exactly(evaluators, model, worker, task.evaluation_view, spec.settings.precision, spread)
+        scores = evaluate_exactly(
+            evaluators, model, worker, task.evaluation_view, spec.settings.precision, {nodes.type: spread}
+        )
     results: dict[str, Any] = {
         "val": scores.get("val"),
         "test": scores.get("test"),
-        "spread": spread.total(worker.group, task.min_spread),
+        "spread": spread.total(worker.group, task.min_spread, nodes.type),
+        "id_files": id_files,
     }
     run.clock.lap("exact scores")
     results["baselines"] = run.baselines(model)
@@ -63,53 +74,47 @@ def train(spec: TrainSpec, machine: WorkerSettings) -> tuple[ModelManifest, Proj
 
 
 class TrainingRun:
-    """The stages of one worker's training. All but `save` and `describe` are collectives."""
+    """The stages of one worker's training. All but `describe` are collectives."""
 
     def __init__(self, spec: TrainSpec, machine: WorkerSettings) -> None:
         """Joins the other workers, checks the settings, reads the task's examples, and finds any checkpoint."""
         self.spec, self.settings, self.clock = spec, spec.settings, Stopwatch()
         self.worker = worker = Worker(spec.graph, machine, in_feats := spec.estimate_in_feats())
         _check_settings(worker, spec.settings)
-        _check_memory(worker, spec.settings, in_feats)
-        self.objective = spec.settings.objective or ("supervised" if spec.graph.nodes.label_type else "unsupervised")
+        _check_memory(worker, spec, in_feats)
+        self.objective = spec.objective
         self.task: Task = resolve(TASKS, self.objective).from_graph(worker, spec.settings)
         if spec.settings.metric not in (None, self.task.metric):
             raise InputError(f"--objective {self.objective} is scored by {self.task.metric}. Leave --metric out.")
-        self.task.training_view = replace(self.task.training_view, inductive=spec.settings.inductive)
+        if spec.settings.inductive and not self.task.training_view.inductive:
+            self.task.training_view = replace(self.task.training_view, inductive=self.task.seeds.node_type)
         # The class that --layer names may have been edited since a checkpoint was written.
         self.layer_source = source = source_digest(spec.settings.layer)
-        self.checkpoints = Checkpoints(spec.checkpoints, fingerprint([spec.run, source]) if source else spec.run)
-        self.checkpoint = worker.group.all_gather_object(None if worker.group.rank else self.checkpoints.latest())[0]
+        files = CheckpointFiles(spec.checkpoints, fingerprint([spec.run, source]) if source else spec.run)
+        self.checkpoints = Checkpoints(files, worker)
+        self.checkpoint = self.checkpoints.latest()
 
     def new_model(self) -> Model:
         """Builds the model from the seed, so that all workers have the same, or from the model of --init-from."""
         init_from, settings = self.spec.init_from, self.settings
         start = init_from and (load_saved_model(*init_from), init_from[1])
-        encoder = (self.checkpoint and self.checkpoint.encoder) or self._fit_encoder()
+        spec, worker, view = self.spec, self.worker, self.task.training_view
+        encoders = (self.checkpoint and self.checkpoint.encoders) or fit_encoders(spec, worker, view)
         with torch.random.fork_rng([]):
             torch.manual_seed(settings.seed)
-            layers = GraphSAGE(encoder.out_feats, settings)
+            in_feats = {name: encoder.out_feats for name, encoder in encoders.items()}
+            layers = GraphSAGE(in_feats, settings, spec.graph.manifest.edge_types)
             head = self.task.new_head(settings.dim, len(self.task.manifest_fields().get("classes", ())))
+        self.task.init_layers(layers, encoders)
         self.task.init_head(head, start)
         if start:
             try:
                 layers.load_state_dict(start[0].layers.state_dict())
             except RuntimeError as error:
                 raise InputError(f"The tensors of --init-from do not fit --layer. {error}") from None
-        return Model(encoder, layers, head).to(self.worker.device)
-
-    def _fit_encoder(self) -> FeatureEncoder:
-        """Fits the encoder to what training sees.
-
-        Under --init-from it keeps that model's columns, but not its scale.
-        """
-        view, init_from, nodes = self.task.training_view, self.spec.init_from, self.spec.graph.nodes
-        shards = self.worker.own_shards(nodes)
-        options = self.settings.degree_features, self.settings.feature_transform == "log"
-        encoding = (
-            init_from[1].encoding if init_from else fit_encoding(nodes, shards, view, self.worker.group, *options)
-        )
-        return FeatureEncoder.fit(encoding, self.worker, view)
+        model = Model(encoders, layers, head).to(worker.device)
+        model.id_tables, model.id_dropout = new_id_tables(spec, worker, view), settings.id_dropout
+        return model
 
     def fit(self, model: Model) -> dict[str, Any]:
         """Runs the training loop, leaves the best weights in `model`, and returns the manifest's fields about that.
@@ -117,18 +122,21 @@ class TrainingRun:
         The stores are freed when this returns, which makes room for exact inference.
         """
         settings, worker, task, group = self.settings, self.worker, self.task, self.worker.group
-        sampler = choose_sampler(settings.sampler, worker.device, worker.graph.edges.num_edges, worker.partitioned)
+        most_edges = max(edge_set.num_edges for edge_set in worker.graph.edge_sets.values())
+        sampler = choose_sampler(settings.sampler, worker.device, most_edges, worker.partitioned)
         log.info("Sampler: %s, because %s.", *sampler)
         dtype = torch.float32 if settings.precision == "float32" else torch.float16
-        store = evaluated = open_store(worker, task.training_view, model.encoder, sampler.new_sampler, dtype)
+        store = evaluated = open_store(worker, task.training_view, model.encoders, sampler.new_sampler, dtype)
         # A resumed run keeps the batch and the products that it began with, whatever its workers are now.
         position = self.checkpoint.position if self.checkpoint else self._starting_position()
         schedule = plan_schedule(settings, task.learning_rate, position.workers, group.total(len(task.seeds)))
-        validate = None
-        capture = self.spec.cuda_graph and can_capture(model.layers, store, -(-schedule.batch_size // group.size))
-        if task.epoch_evaluator:
-            if task.evaluation_view.cache_key != task.training_view.cache_key:
-                evaluated = open_store(worker, task.evaluation_view, model.encoder, sampler.new_sampler, dtype, store)
+        validate: Callable[[], Scores] | None = None
+        capture = self.spec.cuda_graph and can_capture(model, task, store, -(-schedule.batch_size // group.size))
+        if task.epoch_evaluator and task.validates_exactly:
+            validate = functools.partial(self._score_exactly, task.epoch_evaluator, model)
+        elif task.epoch_evaluator:
+            if task.evaluation_view != task.training_view:
+                evaluated = open_store(worker, task.evaluation_view, model.encoders, sampler.new_sampler, dtype, store)
             validate = Validation(task.epoch_evaluator, model, evaluated, group, schedule.batch_size, capture)
         # Not every layer that DGL can call works in bfloat16.
         bfloat16 = settings.precision == "auto" and has_bfloat16(worker.device) and not settings.layer
@@ -151,54 +159,68 @@ class TrainingRun:
         }
         return vars(schedule) | how | {"best_epoch": loop.position.best_epoch, "epochs": loop.position.epochs}
 
+    def _score_exactly(self, evaluator: Evaluator, model: Model) -> Scores:
+        view, precision = self.task.evaluation_view, self.settings.precision
+        return evaluate_exactly({"val": evaluator}, model, self.worker, view, precision, {})["val"]
+
     def _starting_position(self) -> LoopPosition:
         route = fastest_route(self.worker, training=True, bfloat16=self.settings.precision == "auto")
         return LoopPosition(workers=self.worker.group.size, products=self.worker.group.all_gather_object(route)[0])
 
-    def save(self, model: Model) -> dict[str, Digest]:
-        """Writes the weights, and returns their file's digest."""
-        nodes, out, view = self.spec.graph.nodes, self.spec.out, self.task.training_view
-        with out.recording() as files:
-            save_model(out, model, feature_profile(nodes, model.encoder.encoding.vocabularies, view.inductive))
+    def save(self, model: Model) -> tuple[IdFiles, dict[str, Digest]]:
+        """Writes the weights. Returns the files of the id vectors, and on the first worker the digests of all."""
+        out, hidden = self.spec.out, self.task.training_view.inductive
+        id_files, files = save_id_vectors(out, model, self.worker)
+        if not self.worker.group.rank:
+            profiles = {
+                name: feature_profile(nodes, model.encoders[name].encoding.vocabularies, name == hidden)
+                for name, nodes in self.spec.graph.node_sets.items()
+            }
+            with out.recording() as weights:
+                save_model(out, model, profiles)
+            files = weights | files
         log.info("The weights are saved, and are now scored over all neighbours.")
-        return files
+        return id_files, files
 
     def baselines(self, model: Model) -> dict[str, Scores]:
-        """Returns the report's baselines on the first worker."""
+        """Returns the scores that the model is shown beside, on the first worker."""
+        if isinstance(self.task, LinkPrediction):
+            return link_baselines(self.worker, self.task)
         if not self.spec.baselines or not isinstance(self.task, NodeClassification):
             return {}
         from pipeline.analysis.evaluate import quick_baselines  # it imports scikit-learn, which takes a second
 
-        return quick_baselines(self.worker, self.task.labels, model.encoder.encoding)
+        return quick_baselines(self.worker, self.task.labels, model.encoders[self.task.labels.node_type].encoding)
 
     def describe(self, model: Model, files: dict[str, Digest], fields: dict[str, Any]) -> ModelManifest:
         """Returns the manifest of the saved model, which has `fields` too."""
-        spec, worker, graph, encoding = self.spec, self.worker, self.spec.graph, model.encoder.encoding
+        spec, worker, graph, target = self.spec, self.worker, self.spec.graph, self.task.seeds.node_type
         return ModelManifest(
-            fingerprint=files[WEIGHTS]["sha256"][:32],
+            fingerprint=fingerprint(sorted(files.items())) if model.id_tables else files[WEIGHTS]["sha256"][:32],
             contents=files,
             graph=graph.manifest.fingerprint,
-            tables=graph.manifest.tables,
-            feature_widths=graph.manifest.feature_widths,
-            column_names=graph.manifest.column_names,
             init_from=spec.init_from[1].fingerprint if spec.init_from else None,
             settings=self.settings.values(TrainSettings),
             layer_source=self.layer_source,
-            encoding=encoding,
+            encodings={name: encoder.encoding for name, encoder in model.encoders.items()},
+            encoding=model.encoders[target].encoding,
+            target_type=target,
+            relation=self.task.relation,
             objective=self.objective,
             metric=self.task.metric,
             device=worker.device.type,
             workers=worker.group.size,
             store=worker.store_name,
             stage_seconds=self.clock.laps,
-            **self.task.manifest_fields() | fields,
+            **graph.manifest.schema_fields() | self.task.manifest_fields() | fields,
         )
 
 
 def _check_settings(worker: Worker, settings: TrainSettings) -> None:
     """Refuses a layer that cannot run here, or that would ignore the graph's edge weights."""
     graph, workers = worker.graph, worker.group.size
-    if not try_layer(settings, worker.device).takes_edge_weights and WEIGHT in graph.edges.attributes:
+    weighted = any(WEIGHT in edge_set.attributes for edge_set in graph.edge_sets.values())
+    if not try_layer(settings, worker.device).takes_edge_weights and weighted:
         able = ", ".join(name for name in AGGREGATORS if resolve(AGGREGATORS, name).takes_edge_weights)
         chosen = f"--layer {settings.layer}" if settings.layer else f"--aggregator {settings.aggregator}"
         raise InputError(
@@ -209,12 +231,19 @@ def _check_settings(worker: Worker, settings: TrainSettings) -> None:
         log.info("A worker's share of a batch is small. --batch-size-per-worker 512 would use them better.")
 
 
-def _check_memory(worker: Worker, settings: TrainSettings, in_feats: int) -> None:
+def _check_memory(worker: Worker, spec: TrainSpec, in_feats: int) -> None:
     """Refuses a model that could not be trained here, before the kernel would end the process for it."""
+    settings, graph = spec.settings, spec.graph
     matrices = 1 if settings.layer or settings.aggregator == "gcn" else 2  # of a layer, at the least
-    weights = matrices * settings.dim * (in_feats + settings.dim * (len(settings.fanouts) - 1))
+    weights = matrices * len(graph.edge_sets) * settings.dim * (in_feats + settings.dim * (len(settings.fanouts) - 1))
     if (needed := 4 * weights * _COPIES_ON_HOST[worker.device.type]) > (memory := machine_memory()):
         raise InputError(
             f"The model has {weights:,} weights or more. With Adam's moments and a checkpoint, training needs "
             f"{needed / 1e9:.1f} GB, and this machine allows {memory / 1e9:.1f} GB. Lower --dim, or use fewer layers."
+        )
+    values = sum(spec.id_dim(name) * max(map(len, book.spans)) for name, book in worker.books.items())
+    if (needed := 4 * values * _COPIES_OF_IDS[worker.device.type]) > memory:
+        raise InputError(
+            f"A worker's learned id vectors need {needed / 1e9:.1f} GB, and this machine allows {memory / 1e9:.1f} GB. "
+            "Add --workers on more machines, lower --id-dim, or give --id-embeddings off."
         )

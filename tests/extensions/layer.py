@@ -9,7 +9,10 @@ class ContrastLayer(AveragingLayer):
 
     def __init__(self, in_feats, settings):
         super().__init__(in_feats, settings)
-        self.fc_self, self.fc_gap = Linear(in_feats, self.out_feats), Linear(in_feats, self.out_feats, bias=False)
+        self.fc_self, self.fc_gap = (
+            Linear(in_feats.src, self.out_feats),
+            Linear(in_feats.src, self.out_feats, bias=False),
+        )
 
     def combine(self, h_dst, mean, counts):
         return self.fc_self(h_dst) + self.fc_gap((h_dst - mean).abs())

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from partitioning.formats.graph import NODE_TYPE, TEST, TRAIN, VAL
+from partitioning.formats.graph import TEST, TRAIN, VAL
+from partitioning.formats.types import NODE_TYPE
 from pipeline.stores import Seeds
 from pipeline.tasks.metrics import mean_over_workers
 from pipeline.tasks.task import Task
@@ -18,7 +19,7 @@ class NumberRegression(Task):
 
     def __init__(self, nodes, split):
         self.seeds = nodes[split == TRAIN]
-        self.evaluators = {"val": R2(nodes[split == VAL]), "test": R2(nodes[split == TEST])}
+        self.evaluators = {"val": R2([nodes[split == VAL]]), "test": R2([nodes[split == TEST]])}
         self.epoch_evaluator = self.evaluators["val"]
 
     @classmethod
@@ -37,13 +38,13 @@ class NumberRegression(Task):
 
 @dataclass
 class R2:
-    seeds: Seeds
+    seeds: list[Seeds]
 
     def outputs(self, head, z, seeds):
         return head(z).float()
 
-    def score(self, outputs, seeds, group):
-        target = seeds.data["target"].numpy()
+    def score(self, done, group):
+        outputs, target = done[0].data["outputs"], done[0].data["target"].numpy()
         error = mean_over_workers((outputs[:, 0].numpy() - target) ** 2, group)
         variance = mean_over_workers((target - mean_over_workers(target, group)) ** 2, group)
         return {"r2": 1 - error / variance, "loss": error}

@@ -2,7 +2,7 @@
 
 import torch
 
-from partitioning.formats.graph import NODE_TYPE
+from partitioning.formats.types import EDGE_TYPE, NODE_TYPE
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sampling.batches import LocalBatch
 from pipeline.sampling.samplers import KeyedSampler
@@ -11,7 +11,7 @@ from pipeline.stores.store import Seeds
 from pipeline.tasks.classification import NodeClassification
 from pipeline.tasks.joint import JointTask
 from pipeline.tasks.labels import Classes, Labels
-from pipeline.tasks.unsupervised import RandomWalkTask
+from pipeline.tasks.unsupervised import RandomWalkTask, Walks
 from pipeline.training.optimizer import DataParallelOptimizer, Schedule
 from pipeline.training.step import TrainStep
 from tests.pipeline.helpers import adjacency_of, new_model, ragged, store_of
@@ -41,7 +41,7 @@ def new_step(device, capture=False, *, loss=None, sampler=KeyedSampler, host="",
     task = (JointTask if loss else NodeClassification)(labels, False, device)
     if loss:
         degrees = adjacency_of(ragged()).degrees().tensor_split(group.size)[group.rank]
-        task.with_walks(RandomWalkTask(degrees, settings, group, device))
+        task.with_walks(RandomWalkTask(Walks((EDGE_TYPE,), degrees, degrees), settings, group, device))
     model, schedule = new_model(settings, 9, 3).to(device), Schedule(32, 0.01, settings.warmup_steps or 0)
     return TrainStep(DataParallelOptimizer(model, schedule, 0, group, bfloat16), task, store, capture)
 

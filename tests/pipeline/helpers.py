@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 import sagepipe
-from partitioning.formats.graph import EDGE_TYPE, NODE_TYPE
 from partitioning.formats.manifest import Encoding
+from partitioning.formats.types import EDGE_TYPE, NODE_TYPE
 from pipeline.nn.encoder import FeatureEncoder
 from pipeline.nn.model import GraphSAGE, Model
 from pipeline.runtime.process_group import ProcessGroup
@@ -24,7 +24,7 @@ from pipeline.stores.features import FeatureTable
 from pipeline.stores.replicated import ReplicatedStore
 from pipeline.stores.store import Seeds
 from pipeline.tasks.classification import NodeClassification
-from pipeline.training.loop import Checkpoints
+from pipeline.training.checkpoints import Checkpoints
 from tests.graphs import write_tables
 from tests.worker_group import on_worker_group
 
@@ -121,7 +121,9 @@ def store_of(sampler, lists, table, device=None):
         {NODE_TYPE: FeatureTable(table, device)},
         {NODE_TYPE: PartitionBook([range(len(lists))] * group.size, group)},
     )
-    return ReplicatedStore({EDGE_TYPE: sampler(adjacency)}, features, books, adjacency.max_degree(), device)
+    return ReplicatedStore(
+        {EDGE_TYPE: sampler(adjacency)}, features, books, {EDGE_TYPE: adjacency.max_degree()}, device
+    )
 
 
 def seeds_of(nodes):
@@ -138,7 +140,11 @@ def unscaled(width):
 
 
 def new_model(settings, width, classes):
-    return Model(unscaled(width), GraphSAGE(width, settings), NodeClassification.new_head(settings.dim, classes))
+    return Model(
+        {NODE_TYPE: unscaled(width)},
+        GraphSAGE({NODE_TYPE: width}, settings),
+        NodeClassification.new_head(settings.dim, classes),
+    )
 
 
 def ragged(nodes=200):

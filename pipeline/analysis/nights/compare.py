@@ -5,6 +5,7 @@ ranges meet its own. The distance of two vectors is half their squared differenc
 their cosine.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,10 +15,11 @@ import numpy as np
 import pyarrow as pa
 
 from partitioning.formats.embeddings import Embeddings, as_lists, as_rows, part_file, write_part, write_rotation
-from partitioning.formats.graph import ID_HASH, Graph, pack_rows, unpack_rows
+from partitioning.formats.graph import ID_HASH, NodeSet, pack_rows, unpack_rows
 from partitioning.formats.id_hashes import HashIndex, hash_ids, shard_of
 from partitioning.formats.manifest import Alignment, Measurements
 from partitioning.formats.nights import CHANGES, STATE, Night
+from partitioning.formats.types import NodeType
 from partitioning.io import Folder
 from partitioning.io.tasks import StageRunner
 from partitioning.tables.ids import as_json
@@ -55,10 +57,10 @@ def _read(
     night: Embeddings, shard: int, shards: int, folder: str, unpack: Callable[[pa.ChunkedArray], np.ndarray]
 ) -> Vectors:
     # Tonight's embeddings are not a `Night` yet, and have the shards of tonight's graph.
-    stored, pieces = night.manifest.shards if isinstance(night, Night) else shards, []
+    stored, pieces = night.shards if isinstance(night, Night) else shards, []
     ends = np.array([-(-(at << 32) // shards) for at in (shard, shard + 1)]) - [0, 1]  # the top halves of the id hashes
     first, last = shard_of(ends.astype(np.uint64) << np.uint64(32), stored)
-    for name in sorted({part_file(number) for number in range(first, last + 1)} & set(night.manifest.files)):
+    for name in sorted({part_file(number, night.node_type) for number in range(first, last + 1)} & set(night.files)):
         table = night.read(folder + name, ["id", "embedding"])
         ids, rows = table["id"].combine_chunks(), unpack(table["embedding"])
         id_hashes = hash_ids(ids)
@@ -74,9 +76,9 @@ def _read(
 
 @dataclass(frozen=True)
 class Comparison:
-    """Tonight's graph and embeddings, and the nights that they are compared with."""
+    """Tonight's nodes of one type and their embeddings, and those of the nights that they are compared with."""
 
-    graph: Graph
+    nodes: NodeSet
     tonight: Embeddings
     previous: Night | None  # what drift is measured from
     follows: Night | None  # whose state the feed goes on from
@@ -86,7 +88,7 @@ class Comparison:
     def id_type(self) -> pa.DataType:
         """The type of the ids in the feed: tonight's, unless the ids that are gone need a wider one."""
         nights = filter(None, [self.tonight, self.follows])
-        schemas = [night.read(night.manifest.files[0], ["id"]).schema for night in nights]
+        schemas = [night.read(night.files[0], ["id"]).schema for night in nights]
         try:
             return pa.unify_schemas(schemas, promote_options="permissive")[0].type
         except pa.ArrowTypeError:
@@ -95,12 +97,16 @@ class Comparison:
 
 def compare(comparison: Comparison, stages: StageRunner) -> Measurements:
     """Measures tonight's embeddings and writes the feed, with one task for each shard."""
-    shards = stages.run("compare", _compare_shard, [(comparison, shard) for shard in comparison.graph.nodes.shards])
+    shards = stages.run(
+        _stage("compare", comparison.tonight),
+        _compare_shard,
+        [(comparison, shard) for shard in comparison.nodes.shards],
+    )
 
     def total(name: str) -> Any:
         return np.sum([shard[name] for shard in shards if name in shard], axis=0)
 
-    finite, common = max(comparison.graph.nodes.num_nodes - int(total("not_finite")), 1), int(total("common"))
+    finite, common = max(comparison.nodes.num_nodes - int(total("not_finite")), 1), int(total("common"))
     farthest = sorted((node for shard in shards for node in shard.get("farthest", [])), key=lambda node: -node[1])
     return Measurements(
         not_once=int(total("not_once")),
@@ -113,6 +119,27 @@ def compare(comparison: Comparison, stages: StageRunner) -> Measurements:
     )
 
 
+def _stage(name: str, embeddings: Embeddings) -> str:
+    return f"{name} {embeddings.node_type}" if embeddings.node_type else name
+
+
+def merged(of_types: list[Measurements]) -> Measurements:
+    """Sums up the measurements of all node types. Of the spread and the drift, it takes the worst."""
+    histograms, changes = (
+        [each.histogram for each in of_types if each.histogram],
+        [each.changes for each in of_types if each.changes],
+    )
+    return Measurements(
+        not_once=sum(each.not_once for each in of_types),
+        not_finite=sum(each.not_finite for each in of_types),
+        spread=min(each.spread for each in of_types),
+        drift=max((each.drift for each in of_types if each.drift is not None), default=None),
+        histogram=np.sum(histograms, axis=0).tolist() if histograms else None,
+        farthest=sorted((node for each in of_types for node in each.farthest), key=lambda node: -node[1])[:_FARTHEST],
+        changes={kind: sum(each[kind] for each in changes) for kind in CHANGE_KINDS} if changes else None,
+    )
+
+
 def _distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     gaps = a - b
     distances: np.ndarray = np.nan_to_num(np.einsum("ij,ij->i", gaps, gaps) / 2, nan=2).clip(max=2)
@@ -120,9 +147,9 @@ def _distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _compare_shard(_name: str, comparison: Comparison, shard: int) -> dict[str, Any]:
-    shards = len(comparison.graph.nodes.shards)
+    shards = len(comparison.nodes.shards)
     tonight = read_vectors(comparison.tonight, shard, shards)
-    expected = comparison.graph.nodes.read(shard, [ID_HASH])[0].to_numpy()
+    expected = comparison.nodes.read(shard, [ID_HASH])[0].to_numpy()
     squares = np.einsum("ij,ij->i", tonight.rows, tonight.rows)
     finite = np.isfinite(squares)
     result = {
@@ -164,9 +191,9 @@ def _write_feed(comparison: Comparison, tonight: Vectors, shard: int) -> dict[st
     A node has moved when it is far from the vector that it had when the feed last reported it, so slow drift is caught
     too.
     """
-    follows, out = comparison.follows, comparison.tonight.folder
+    follows, out, name = comparison.follows, comparison.tonight.folder, part_file(shard, comparison.tonight.node_type)
     known = Vectors(tonight.id_hashes[:0], tonight.ids[:0], tonight.rows[:0])
-    known = read_state(follows, shard, len(comparison.graph.nodes.shards)) if follows else known
+    known = read_state(follows, shard, len(comparison.nodes.shards)) if follows else known
     places, state = known.rows_of(tonight), tonight.rows.copy()
     moved = places >= 0
     if known.rows.shape[1] == state.shape[1]:
@@ -177,31 +204,47 @@ def _write_feed(comparison: Comparison, tonight: Vectors, shard: int) -> dict[st
     ids = pa.concat_arrays([each.cast(comparison.id_type) for each in changed])
     change = pa.array(CHANGE_KINDS).take(np.repeat(range(len(CHANGE_KINDS)), list(map(len, changed))))
     if len(ids) or not shard:  # an empty feed still has a file, for readers to open
-        write_part(out / CHANGES, part_file(shard), pa.table({"id": ids, "change": change}))
+        write_part(out / CHANGES, name, pa.table({"id": ids, "change": change}))
     if len(state):
-        write_part(out / STATE, part_file(shard), pa.table({"id": tonight.ids, "embedding": pack_rows(state)}))
+        write_part(out / STATE, name, pa.table({"id": tonight.ids, "embedding": pack_rows(state)}))
     return dict(zip(CHANGE_KINDS, map(len, changed), strict=True))
 
 
-def align(new: Embeddings, shards: int, old: Night, out: Folder, stages: StageRunner) -> Alignment:
-    """Writes `new` to `out`, rotated into the space of `old`, and returns how well they match.
+def align(
+    new: Embeddings, node_sets: list[NodeSet], old: Night, out: Folder, stages: StageRunner
+) -> dict[NodeType, Alignment]:
+    """Writes some types of `new` to `out`, rotated into the space of `old`, and returns how well each matches.
 
-    The rotation is that of orthogonal Procrustes. `new` was made from a graph of so many `shards`.
+    They get one rotation, that of orthogonal Procrustes, so their dot products with each other stay as they are.
     """
-    dim, tasks = (
-        new.manifest.dim,
-        [(stages.scratch, new, old, task, shards) for task in range(min(_MOST_TASKS, shards))],
-    )
-    cross, common = np.zeros((dim, dim)), 0
-    for name, count in stages.run("match spaces", _cross_covariance, tasks):
-        cross += np.frombuffer(stages.scratch.read(name)).reshape(dim, dim)
-        common += count
-    left, _, right = np.linalg.svd(cross + 1e-9 * np.eye(dim))  # directions that no node uses stay as they are
+    dim, crosses, commons = new.manifest.dim, {}, {}
+    for nodes in node_sets:
+        ours, theirs, shards = new.of_type(nodes.type), old.if_it_has(nodes.type), len(nodes.shards)
+        tasks = [(stages.scratch, ours, theirs, task, shards) for task in range(min(_MOST_TASKS, shards)) if theirs]
+        crosses[nodes.type], commons[nodes.type] = np.zeros((dim, dim)), 0
+        for name, count in stages.run(_stage("match spaces", ours), _cross_covariance, tasks):
+            crosses[nodes.type] += np.frombuffer(stages.scratch.read(name)).reshape(dim, dim)
+            commons[nodes.type] += count
+    left, _, right = np.linalg.svd(sum(crosses.values()) + 1e-9 * np.eye(dim))  # unused directions stay as they are
     rotation = (left @ right).astype(np.float32)
-    stages.run("rotate", _rotate, [(new, name, rotation, out) for name in new.manifest.files])
-    write_rotation(out, rotation)
-    cosines = np.array([np.trace(cross), np.sum(rotation * cross)]) / max(common, 1)
-    return Alignment(common, *cosines.tolist())
+    for ours in map(new.of_type, crosses):
+        stages.run(_stage("rotate", ours), _rotate, [(ours, name, rotation, out) for name in ours.files])
+        write_rotation(out, ours.node_type, rotation)
+    return {
+        name: Alignment(
+            commons[name],
+            *(float(each) / max(commons[name], 1) for each in (np.trace(cross), np.sum(rotation * cross))),
+        )
+        for name, cross in crosses.items()
+    }
+
+
+def mean_alignment(of_types: list[Alignment]) -> Alignment | None:
+    """Returns the alignment over all their common nodes."""
+    if len(of_types) < 2:
+        return next(iter(of_types), None)
+    counts, *cosines = np.array([dataclasses.astuple(each) for each in of_types]).T
+    return Alignment(int(counts.sum()), *(cosines @ counts / max(counts.sum(), 1)).tolist())
 
 
 def _cross_covariance(

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import safetensors.numpy
 
 from partitioning.formats.graph import TEST, VAL, NodeSet, category_column
-from partitioning.formats.inventory import PROFILE, WEIGHTS
+from partitioning.formats.inventory import WEIGHTS, input_tensor
 from partitioning.formats.manifest import FeatureShift, ModelManifest
 from partitioning.io import Folder
 
@@ -46,10 +46,12 @@ def _moments(values: np.ndarray, there: np.ndarray) -> list[np.ndarray]:
 
 def feature_shift(node_set: NodeSet, model_folder: Folder, model: ModelManifest) -> FeatureShift:
     """Finds the feature of `node_set` that differs most from those that the model was trained on."""
-    vocabularies, numeric = model.encoding.vocabularies, node_set.num_features
+    vocabularies, numeric = model.encodings[node_set.type].vocabularies, node_set.num_features
     if not numeric and not vocabularies:
         return FeatureShift()
-    training = safetensors.numpy.load(model.inventory(model_folder).read(WEIGHTS))[PROFILE]
+    training = safetensors.numpy.load(model.inventory(model_folder).read(WEIGHTS))[
+        input_tensor(node_set.type, "profile")
+    ]
     value, column, aspect = _largest_shift(training, feature_profile(node_set, vocabularies))
     name = node_set.feature_name(column) if column < numeric else list(vocabularies)[column - numeric]
     return FeatureShift(value, name, aspect)

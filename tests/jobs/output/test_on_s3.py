@@ -9,7 +9,7 @@ import pytest
 import sagepipe
 from jobs.output.lease import Lease
 from partitioning.io.storage import Folder
-from pipeline.training.loop import Checkpoints
+from pipeline.training.checkpoints import Checkpoints
 from tests.graphs import cli, communities, read_embeddings, write_tables
 from tests.s3 import KEEPER
 

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from partitioning.formats.graph import NODE_TYPE
+from partitioning.formats.types import NODE_TYPE
 from pipeline.runtime.hashing import permute
 from pipeline.sampling.batches import Batches
 from pipeline.sampling.samplers import KeyedSampler

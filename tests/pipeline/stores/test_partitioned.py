@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from partitioning.formats.graph import EDGE_TYPE, NODE_TYPE, Graph
+from partitioning.formats.graph import Graph
+from partitioning.formats.types import EDGE_TYPE, NODE_TYPE
 from partitioning.io.storage import Folder
 from pipeline.sampling.batches import Batches
 from pipeline.sampling.samplers import SamplerChoice

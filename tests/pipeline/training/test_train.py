@@ -6,7 +6,7 @@ import torch
 
 import sagepipe
 from pipeline.nn.encoder import FeatureEncoder
-from pipeline.training.loop import Checkpoints
+from pipeline.training.checkpoints import Checkpoints
 from tests.graphs import communities, write_tables
 from tests.pipeline.helpers import (
     QUICK,

@@ -1,0 +1,88 @@
+"""What manifests record of a graph's node types and relations. A graph made without types has one of each."""
+
+from dataclasses import dataclass, field
+
+from partitioning.io import InputError, TableSettings, listed
+
+NodeType = str
+EdgeType = tuple[NodeType, str, NodeType]
+"""DGL's canonical edge type: the type that messages come from, a relation or its reverse, and the type they go to."""
+NODE_TYPE, RELATION = "node", "edge"  # of a graph made without types
+EDGE_TYPE: EdgeType = (NODE_TYPE, RELATION, NODE_TYPE)
+REVERSE = "rev_"  # before a relation's name, as in PyG
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeSchema:
+    """How the tables of one node type were read."""
+
+    tables: TableSettings
+    feature_widths: list[int]  # of `tables.feature_columns`
+    column_names: list[dict[str, str]]  # for each table, of the columns that were given by position
+
+    @property
+    def feature_columns(self) -> dict[str, int]:
+        """The numeric feature columns, each with its number of values."""
+        return dict(zip(self.tables.feature_columns or (), self.feature_widths, strict=True))
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeFacts(NodeSchema):
+    """The same, with what was found in them."""
+
+    nodes: int
+    id_type: str
+    label_type: str | None
+    split: dict[str, int]
+    isolated: int
+    shards: int
+    inputs: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class RelationSchema:
+    """How the table of one relation was read, which decides the directions that messages flow in."""
+
+    tables: TableSettings
+    column_names: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def ends(self) -> tuple[NodeType, NodeType]:
+        """The types of its sources and of its destinations."""
+        return self.tables.src_type or NODE_TYPE, self.tables.dst_type or NODE_TYPE
+
+    @property
+    def undirected(self) -> bool:
+        """Whether each edge is stored in both directions, in one edge set."""
+        return self.ends[0] == self.ends[1] and not self.tables.directed and not self.tables.both_directions
+
+    def edge_types(self, name: str) -> list[EdgeType]:
+        """Returns the edge type of the relation `name`, and then that of its reverse if that has its own weights."""
+        src, dst = self.ends
+        return [(src, name, dst), (dst, REVERSE + name, src)][: 2 if src != dst or self.tables.both_directions else 1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RelationFacts(RelationSchema):
+    """The same, with what was found in it."""
+
+    edges: int  # in its own direction, in which an undirected edge counts twice
+    split: dict[str, int]  # of those
+    dropped: dict[str, int]  # rows, by reason
+    inputs: str
+
+
+def known_name(name: str, known: list[str], flag: str, where: object) -> str:
+    """Returns the name of a node type or a relation, and refuses one that is not among those `known` in `where`."""
+    if name not in known:
+        raise InputError(f"{flag}: {where} has no {name!r}. It has: {listed(known)}.")
+    return name
+
+
+def choose_type(name: NodeType | None, known: list[NodeType], flag: str, where: object) -> NodeType:
+    """Returns the node type that a flag names. It may be left out if `where` has only one."""
+    if name is None and len(known) > 1:
+        raise InputError(f"{where} has several types: {listed(known)}. Choose one with {flag}.")
+    if name not in (None, NODE_TYPE) and known == [NODE_TYPE]:
+        raise InputError(f"{where} has no types, so there is no {name!r}. Leave {flag} out.")
+    return known[0] if name is None else known_name(name, known, flag, where)

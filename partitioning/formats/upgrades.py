@@ -1,0 +1,42 @@
+"""Fills in, as a manifest's JSON is read, the keys that its format version did not have yet."""
+
+import fnmatch
+from typing import Any
+
+from partitioning.formats.inventory import PARTS, ROTATION, WEIGHTS
+from partitioning.formats.types import NODE_TYPE, RELATION
+from partitioning.io import Folder
+
+
+def contents_of_version_1(folder: Folder, stored: dict[str, Any]) -> dict[str, Any]:
+    """Lists a version 1 folder's files. It recorded no sizes, and only half of a graph's and a model's digests."""
+    if stored["kind"] == "model":
+        return {WEIGHTS: {"sha256": stored["fingerprint"]}}
+    if stored["kind"] == "graph":
+        return {
+            f"{table}/shard-{number:05}.parquet": {"sha256": shard[f"{table}_digest"]}
+            for number, shard in enumerate(stored["shards"])
+            for table in ("nodes", "edges")
+        }
+    if stored["kind"] == "tables":
+        return {name: {} for name in fnmatch.filter(folder.files(), f"*/{PARTS}")}
+    names = stored["files"] + [ROTATION] * stored["rotated"]
+    if stored.get("backfill") is False:  # a night with a feed
+        names += [f"_state/{name}" for name in stored["files"]] + ["_changes/part-00000.parquet"]
+    return {name: {} for name in names}
+
+
+def types_before_version_3(stored: dict[str, Any]) -> dict[str, Any]:
+    """Describes the nodes and edges of an older graph or model as one node type and one relation."""
+    names, tables = stored.get("column_names") or {"nodes": [], "edges": {}}, stored["tables"]
+    nodes = {"tables": tables, "feature_widths": stored["feature_widths"], "column_names": names["nodes"]}
+    edges = {"tables": tables, "column_names": names["edges"]}
+    added = {"typed": False, "node_types": {NODE_TYPE: nodes}, "relations": {RELATION: edges}}
+    if stored["kind"] == "model":
+        relation = None if stored["objective"] == "supervised" else RELATION
+        return added | {"encodings": {NODE_TYPE: stored["encoding"]}, "relation": relation}
+    nodes |= {key: stored[key] for key in ("nodes", "id_type", "label_type", "split", "isolated")}
+    nodes |= {"shards": len(stored["shards"]), "inputs": stored["inputs"]["nodes"]}
+    edges |= {"edges": stored["edges"], "dropped": stored["dropped"], "inputs": stored["inputs"]["edges"]}
+    edges |= {"split": {"train": stored["edges"], "val": 0, "test": 0}}
+    return added | {"shards": [shard | {"edges_by_relation": {RELATION: shard["edges"]}} for shard in stored["shards"]]}

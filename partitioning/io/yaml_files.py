@@ -1,0 +1,49 @@
+"""Reads the YAML files that users write: --config and --schema."""
+
+import collections
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+import yaml
+
+from partitioning.io.errors import InputError
+from partitioning.io.storage import filesystem
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Values stay text until a setting reads them. YAML would take `2:4` for 124, and `no` for false."""
+
+    def compose_mapping_node(self, anchor: Any) -> Any:
+        """Refuses a key that is there twice, of which YAML would keep the last in silence."""
+        node = super().compose_mapping_node(anchor)
+        keys = collections.Counter(key.value for key, _ in node.value if isinstance(key.value, str))
+        if twice := [key for key, count in keys.items() if count > 1]:
+            raise yaml.YAMLError(f"the key '{twice[0]}' is there twice, from line {node.start_mark.line + 1} on.")
+        return node
+
+
+for _kind in ("int", "float", "timestamp", "bool"):
+    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda _, node: node.value)
+
+
+def read_yaml(url: str, flag: str, example: str, as_text: bool = True) -> dict[Any, Any]:
+    """Returns the mapping in the file that `flag` names. `example` shows what it should hold, for a refusal."""
+    fs, path = filesystem(url)
+    try:
+        content = yaml.load(fs.cat_file(path), _TextLoader if as_text else yaml.SafeLoader) or {}
+    except (FileNotFoundError, IsADirectoryError):
+        raise InputError(f"{flag} {url} is no file. Check the path.") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{url} is not valid YAML: {error}") from None
+    except RecursionError:
+        raise InputError(f"{url} is nested too deeply. It must hold lines such as `{example}`.") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{url} must hold lines such as `{example}`.")
+    return content
+
+
+def suggestion(word: str, known: Iterable[str], otherwise: str) -> str:
+    """Returns a question that names the known word nearest to a misspelt one, if any is near."""
+    close = difflib.get_close_matches(word, known, 1)
+    return f"Is it '{close[0]}'?" if close else otherwise

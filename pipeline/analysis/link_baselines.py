@@ -1,0 +1,48 @@
+"""What a recommender must beat: the most popular destinations, and item-to-item collaborative filtering."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from partitioning.formats.graph import TRAIN
+from partitioning.formats.manifest import Scores
+from pipeline.inference.grid import Grid
+from pipeline.inference.scratch import Scratch
+from pipeline.stores import HOST, Worker
+from pipeline.tasks.link import LinkPrediction
+
+_TYPICAL_WIDTH = 128  # the sources that are scored at once
+
+
+def link_baselines(worker: Worker, task: LinkPrediction) -> dict[str, Scores]:
+    """Scores both on the model's test edges, or else its validation edges, from its training edges. A collective.
+
+    popularity: a destination's number of edges.
+
+    item_cosine: the sum, over the source's destinations j, of the cosine between the sets of sources of j and of the
+    candidate. That is two rounds of message passing, so no matrix of all pairs is ever made.
+    """
+    if not (evaluator := task.rankings.get("test") or task.rankings.get("val")):
+        return {}
+    edge_set, scratch = task.edge_set, Scratch.of(worker, HOST)
+    of_src, of_dst = worker.books[edge_set.src.type], worker.books[edge_set.dst.type]
+    in_edges, out_edges = worker.own_adjacency(edge_set, task.training_view), task.out_edges.slice(of_src.own_span)
+    to_src, to_dst = (
+        Grid(replace(edges, edata={}), book, scratch, [_TYPICAL_WIDTH])
+        for edges, book in ((out_edges, of_dst), (in_edges, of_src))
+    )
+    degrees = in_edges.degrees().float()
+    scales = degrees.clamp(min=1).rsqrt()
+
+    def popularity(rows: slice) -> Tensor:
+        return degrees.repeat(len(evaluator.sources[rows]), 1)
+
+    def item_cosine(rows: slice) -> Tensor:
+        row, column, split = evaluator.edges_of(rows)
+        linked = torch.zeros(len(degrees), len(evaluator.sources[rows]))
+        linked[column[split == TRAIN], row[split == TRAIN]] = scales[column[split == TRAIN]]
+        return to_dst.aggregate(to_src.aggregate(linked, None, "sum"), None, "sum").T.contiguous().mul_(scales)
+
+    on_host = replace(evaluator, device=HOST)
+    return {each.__name__: on_host.rank(each, worker.group) for each in (popularity, item_cosine)}

@@ -1,0 +1,1 @@
+"""Top-k search over embeddings, for `recommend` and `similar --all`: exact in blocks, or approximate with faiss."""

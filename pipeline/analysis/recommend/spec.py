@@ -1,0 +1,49 @@
+"""What a job asks its workers to search. It imports no torch, so that a driver starts quickly."""
+
+import importlib.util
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from partitioning.formats.embeddings import Embeddings
+from partitioning.formats.graph import Graph
+from partitioning.io import Folder, InputError, log
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchSpec:
+    """For each of `sources`, the `k` `candidates` whose embeddings have the largest dot product with its own."""
+
+    sources: Embeddings
+    candidates: Embeddings
+    k: int
+    out: Folder
+    relation: str | None = None
+    linked_in: Graph | None = None  # the pairs that its `relation` links are left out
+    only: np.ndarray | None = None  # the id hashes of the sources, if not all are wanted
+    approximate: bool = False
+
+    def __post_init__(self) -> None:
+        check_approximate(self.approximate)
+
+    @classmethod
+    def along(cls, graph: Graph, embeddings: Embeddings, relation: str | None, **fields: Any) -> Self:
+        """Returns the search for new edges of a relation: the one named, or else the one that the model learnt."""
+        learnt = embeddings.manifest.relation
+        edge_set = graph.predicted(relation or (learnt if learnt in graph.manifest.relations else None))
+        if graph.typed != bool(embeddings.manifest.types):
+            raise InputError(f"Only one of {graph.folder} and {embeddings.folder} has types. Embed that graph.")
+        src, _, dst = edge_set.type
+        sources, candidates = (embeddings.of_type(name, f"The relation {edge_set.relation}") for name in (src, dst))
+        if src != dst and {src, dst} != set(embeddings.manifest.shared_space):
+            log.warning(
+                f"The model never learnt to compare {src} with {dst}, so these scores mean little. Train it with "
+                f"--objective link --relation {edge_set.relation}."
+            )
+        return cls(sources=sources, candidates=candidates, relation=edge_set.relation, linked_in=graph, **fields)
+
+
+def check_approximate(approximate: bool) -> None:
+    if approximate and not importlib.util.find_spec("faiss"):
+        raise InputError("--approximate needs faiss: pip install faiss-cpu, or sagepipe's extra 'approximate'.")

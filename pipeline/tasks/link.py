@@ -1,0 +1,105 @@
+"""Link prediction, as for recommendations: an edge's source must pick its destination from those of the whole batch."""
+
+from collections.abc import Mapping
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from partitioning.formats.graph import EdgeSet
+from partitioning.formats.types import NodeType
+from partitioning.io import InputError, log
+from pipeline.nn.encoder import FeatureEncoder
+from pipeline.nn.mean import MeanLayer
+from pipeline.nn.model import GraphSAGE
+from pipeline.sampling.loader import RandomKeys, Roots
+from pipeline.settings import TrainSettings
+from pipeline.stores.store import Seeds, Store
+from pipeline.stores.view import View
+from pipeline.stores.worker import Worker
+from pipeline.tasks.contrastive import in_batch_mask, in_batch_softmax
+from pipeline.tasks.ranking import RankingEvaluator, ranking_evaluators
+from pipeline.tasks.task import NO_EARLY_STOPPING, Task, choose_metric, refuse_class_weight
+
+HELD_OUT_FRACTION = 0.1
+_OF_FEATURES = 0.03  # scales their random weights, which would otherwise drown the small id vectors
+_MAX_VALIDATION_SOURCES = 16_384  # after each epoch
+
+
+class LinkPrediction(Task):
+    """Each training edge of one relation is an example, whose seed is its source. The score of a pair is their cosine.
+
+    The loss is the in-batch softmax, corrected for popularity. A source's other destinations are no negatives, and the
+    edge itself is hidden from both its ends.
+    """
+
+    learning_rate = 0.001
+    min_spread = 0.02
+    validates_exactly = True  # every destination is ranked, and inference embeds them all sooner than sampling would
+    rankings: dict[str, RankingEvaluator]  # its `evaluators`
+
+    def __init__(self, worker: Worker, edge_set: EdgeSet, view: View, temperature: float) -> None:
+        """A collective."""
+        self.edge_set, self.relation, self.training_view, self.evaluation_view = edge_set, edge_set.relation, view, view
+        self._temperature, self._group = temperature, worker.group
+        self.out_edges = worker.load_out_edges(edge_set, view)
+        self.capturable = edge_set.reverse is not None  # or else the store has no out-edges to keep on a GPU
+        own = self.out_edges.slice(worker.books[edge_set.src.type].own_span)
+        if not worker.group.total(len(own.indices)):
+            raise InputError(
+                f"Training sees no edges of {edge_set.relation} in {worker.graph.folder}. Check its table, "
+                "its split and --inductive."
+            )
+        book, log_degrees = (
+            worker.books[edge_set.dst.type],
+            worker.own_adjacency(edge_set, view).degrees().float().log(),
+        )
+        log_q = [book.fetch(log_degrees, dst) for dst in book.group.in_step(own.source_chunks(), own.indices[:0])]
+        sources = torch.repeat_interleave(own.degrees()) + own.first
+        self.seeds = Seeds(edge_set.src.type, sources, {"dst": own.indices, "log q": torch.cat(log_q)})
+
+    @classmethod
+    def from_graph(cls, worker: Worker, settings: TrainSettings) -> Self:
+        metric = choose_metric(settings, ["recall_at_20", "ndcg_at_20", "mrr"], "--objective link")
+        refuse_class_weight(settings, "link")
+        edge_set = worker.graph.predicted(settings.relation)
+        view = View(edge_set.src.type if settings.inductive else None, edge_set.relation, HELD_OUT_FRACTION)
+        task = cls(worker, edge_set, view, settings.temperature)
+        task.metric, task.rankings = metric, ranking_evaluators(worker, edge_set, view)
+        task.evaluators = dict(task.rankings)
+        if "val" in task.evaluators:
+            task.epoch_evaluator = task.rankings["val"].of_at_most(_MAX_VALIDATION_SOURCES)
+        else:
+            log.warning("There are too few edges to hold any out, so %s", NO_EARLY_STOPPING)
+        return task
+
+    @torch.no_grad()
+    def init_layers(self, layers: GraphSAGE, encoders: Mapping[NodeType, FeatureEncoder]) -> None:
+        """Starts the maps of id vectors as the identity, so that a node begins as its own plus its neighbours' mean.
+
+        A user's neighbours are then in the items' space from the first step on, as in LightGCN.
+        """
+        for depth, of_depth in enumerate(layers.stack):
+            for (src, _, dst), layer in of_depth.items():
+                if not isinstance(layer, MeanLayer) or not any(each.encoding.id_dim for each in encoders.values()):
+                    return
+                layer.fc_self.bias.zero_()
+                terms = sum(edge_type[2] == dst for edge_type in of_depth)  # each of which has the node's own row
+                for linear, node_type, scale in ((layer.fc_neigh, src, 1.0), (layer.fc_self, dst, 1 / terms)):
+                    width = layers.dim if depth else encoders[node_type].encoding.id_dim
+                    linear.weight.mul_(_OF_FEATURES)[:, linear.in_features - width :] = scale * torch.eye(
+                        layers.dim, width
+                    )
+
+    def nodes_to_embed(self, store: Store, seeds: Seeds, keys: RandomKeys) -> Roots:
+        """Returns the sources, and then the destinations."""
+        (src_type, _, dst_type), src, dst = self.edge_set.type, seeds.nodes, seeds.data["dst"].long()
+        out_edges = store.samplers[self.edge_set.reverse].adjacency if self.edge_set.reverse else self.out_edges
+        mask = in_batch_mask(out_edges, src, dst, src_type == dst_type, store.books[src_type].group)
+        edge = {"edge": torch.stack([src, dst], 1)}
+        ends = Seeds(src_type, src, edge), Seeds(dst_type, dst, edge)
+        return Roots.of_pairs(self.edge_set.both_directions, *ends, {"no negatives": mask})
+
+    def loss(self, head: nn.Module | None, z: Tensor, seeds: Seeds, loss_weights: Tensor) -> Tensor:
+        mask, log_q = seeds.data["no negatives"], seeds.data["log q"]
+        return in_batch_softmax(z, loss_weights, mask, log_q, self._temperature, self._group)

@@ -1,0 +1,87 @@
+"""A run's checkpoints: the first worker writes the dense state, and every worker its own learned id vectors."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from partitioning.formats.checkpoint import CheckpointFiles, CheckpointHeader, LoopPosition
+from partitioning.formats.types import NodeType
+from pipeline.nn.encoder import FeatureEncoder
+from pipeline.stores import Worker
+
+IdState = dict[NodeType, dict[str, Tensor]]
+"""For each type with id vectors, some tensors that have a row for each node that the worker owns."""
+
+
+class Checkpoint(NamedTuple):
+    """All that a resumed run needs in order to end with the weights of an unbroken one."""
+
+    tensors: dict[str, Tensor]
+    position: LoopPosition
+    encoders: dict[NodeType, FeatureEncoder]  # kept because another number of workers would fit slightly different ones
+    id_files: dict[NodeType, list[str]]
+
+
+class Checkpoints:
+    """Saves and finds one run's checkpoints. `save` is a collective if there are id vectors, and `latest` always."""
+
+    def __init__(self, files: CheckpointFiles, worker: Worker) -> None:
+        self._files, self._worker, self._group = files, worker, worker.group
+
+    def save(
+        self,
+        encoders: dict[NodeType, FeatureEncoder],
+        steps: int,
+        tensors: dict[str, Tensor],
+        ids: IdState,
+        position: LoopPosition,
+    ) -> None:
+        id_files = {node_type: self._save_ids(steps, node_type, state) for node_type, state in ids.items()}
+        if self._group.rank:
+            return
+        encodings = {node_type: encoder.encoding for node_type, encoder in encoders.items()}
+        header = bytearray(CheckpointHeader(self._files.run, position, encodings, id_files).to_bytes())
+        tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
+        for node_type, encoder in encoders.items():
+            tensors |= encoder.tensors(node_type)
+        self._files.write(
+            steps, safetensors.torch.save(tensors | {"header": torch.frombuffer(header, dtype=torch.uint8)})
+        )
+
+    def _save_ids(self, steps: int, node_type: NodeType, state: dict[str, Tensor]) -> list[str]:
+        """Writes a file for each of the worker's shards, and returns the names of all workers' files."""
+        names = []
+        for shard, rows in self._worker.shard_rows(node_type):
+            data = safetensors.torch.save({name: tensor[rows].cpu() for name, tensor in state.items()})
+            names.append(self._files.write_ids(steps, f"{node_type}-{shard:05}", data))
+        return [name for of_worker in self._group.all_gather_object(names) for name in of_worker]
+
+    def latest(self) -> Checkpoint | None:
+        """Returns the run's newest undamaged checkpoint, if it has one."""
+        candidates = iter(()) if self._group.rank else self._newest_first()
+        while found := self._group.all_gather_object(next(candidates, None))[0]:
+            own = [names[shard] for each, names in found.id_files.items() for shard, _ in self._worker.shard_rows(each)]
+            if not self._group.total(not all(map(self._files.read, own))):
+                return found
+        return None
+
+    def _newest_first(self) -> Iterator[Checkpoint]:
+        for url, data in self._files.newest_first():
+            tensors = safetensors.torch.load(data)
+            header = CheckpointHeader.parse(tensors.pop("header").numpy().tobytes(), url)
+            if header.run == self._files.run:
+                encoders = {
+                    name: FeatureEncoder.from_tensors(each, name, tensors) for name, each in header.encodings.items()
+                }
+                yield Checkpoint(tensors, header.position, encoders, header.id_files)
+
+    def load_ids(self, checkpoint: Checkpoint, ids: IdState) -> None:
+        """Overwrites the worker's tensors with those of a checkpoint, which any number of workers may have written."""
+        for node_type, state in ids.items():
+            for shard, rows in self._worker.shard_rows(node_type):
+                stored = safetensors.torch.load(self._files.folder.read(checkpoint.id_files[node_type][shard]))
+                for name, tensor in state.items():
+                    tensor[rows] = stored[name]
