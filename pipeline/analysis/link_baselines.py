@@ -35,8 +35,11 @@ def link_baselines(worker: Worker, task: LinkPrediction) -> dict[str, Scores]:
     degrees = in_edges.degrees().float()
     scales = degrees.clamp(min=1).rsqrt()
 
+    # Ties go by the nodes' numbers, so that any number of workers ranks alike.
+    by_popularity = degrees.double() - (torch.arange(len(degrees)) + in_edges.first).double() / of_dst.num_nodes
+
     def popularity(rows: slice) -> Tensor:
-        return degrees.repeat(len(evaluator.sources[rows]), 1)
+        return by_popularity.repeat(len(evaluator.sources[rows]), 1)
 
     def item_cosine(rows: slice) -> Tensor:
         row, column, split = evaluator.edges_of(rows)

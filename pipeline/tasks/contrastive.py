@@ -35,12 +35,15 @@ def in_batch_mask(
 def in_batch_softmax(
     z: Tensor, loss_weights: Tensor, mask: Tensor, log_q: Tensor | None, temperature: float, group: ProcessGroup
 ) -> Tensor:
-    """Returns the weighted sum of the cross-entropies. `z` is [2B, D]: the seeds, then their partners. A collective.
+    """Returns the weighted sum of the cross-entropies. A collective.
 
-    A popular node is in many batches, and so is pushed away more often than its share. Subtracting `log_q` [B], the
-    logarithm of each partner's frequency, from its logit undoes that (Yi et al. 2019).
+    `z` has the B seeds, and then the candidates: their B partners, and perhaps B more. A popular node is in many
+    batches, and so is pushed away more often than its share. Subtracting `log_q`, the logarithm of each candidate's
+    frequency, from its logit undoes that (Yi et al. 2019).
     """
-    offsets = torch.where(loss_weights > 0, 0 if log_q is None else -log_q, _MASKED_LOGIT)  # padding is no negative
+    log_q = torch.zeros_like(loss_weights) if log_q is None else log_q
+    is_real = (loss_weights > 0).repeat(len(log_q) // max(len(loss_weights), 1))  # padding is no negative
+    offsets = -log_q.where(is_real, -_MASKED_LOGIT)
     loss: Tensor = _SoftmaxOverWorkers.apply(z, loss_weights, offsets, mask, temperature, group)
     return loss
 
@@ -62,7 +65,7 @@ class _SoftmaxOverWorkers(torch.autograd.Function):
         temperature: float,
         group: ProcessGroup,
     ) -> Tensor:
-        seeds, partners = z.detach().split([len(loss_weights)] * 2)
+        seeds, partners = z.detach().split([len(loss_weights), len(offsets)])
         gathered, own = group.all_gather_in_step(torch.cat([partners, offsets[:, None]], 1))
         partners, scaled = gathered[:, :-1].contiguous(), (loss_weights / temperature)[:, None]
         logits = linear(seeds / temperature, partners, None).float().add_(gathered[:, -1].contiguous())  # [B, G]

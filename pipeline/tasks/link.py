@@ -30,7 +30,8 @@ class LinkPrediction(Task):
     """Each training edge of one relation is an example, whose seed is its source. The score of a pair is their cosine.
 
     The loss is the in-batch softmax, corrected for popularity. A source's other destinations are no negatives, and the
-    edge itself is hidden from both its ends.
+    edge itself is hidden from both its ends. Within one type, the batch's sources are candidates too: a node that no
+    edge leads to would otherwise never be a negative, and could rank first.
     """
 
     learning_rate = 0.001
@@ -50,13 +51,12 @@ class LinkPrediction(Task):
                 f"Training sees no edges of {edge_set.relation} in {worker.graph.folder}. Check its table, "
                 "its split and --inductive."
             )
-        book, log_degrees = (
-            worker.books[edge_set.dst.type],
-            worker.own_adjacency(edge_set, view).degrees().float().log(),
-        )
-        log_q = [book.fetch(log_degrees, dst) for dst in book.group.in_step(own.source_chunks(), own.indices[:0])]
-        sources = torch.repeat_interleave(own.degrees()) + own.first
-        self.seeds = Seeds(edge_set.src.type, sources, {"dst": own.indices, "log q": torch.cat(log_q)})
+        book, counts = worker.books[edge_set.dst.type], worker.own_adjacency(edge_set, view).degrees()
+        self._one_type, sources = edge_set.src is edge_set.dst, torch.repeat_interleave(own.degrees())
+        log_counts = (counts + own.degrees() if self._one_type else counts).float().log()  # as a batch's candidate
+        of_dst = [book.fetch(log_counts, dst) for dst in book.group.in_step(own.source_chunks(), own.indices[:0])]
+        log_q = torch.stack([torch.cat(of_dst), *([log_counts[sources]] if self._one_type else [])], 1)
+        self.seeds = Seeds(edge_set.src.type, sources + own.first, {"dst": own.indices, "log q": log_q})
 
     @classmethod
     def from_graph(cls, worker: Worker, settings: TrainSettings) -> Self:
@@ -95,11 +95,13 @@ class LinkPrediction(Task):
         """Returns the sources, and then the destinations."""
         (src_type, _, dst_type), src, dst = self.edge_set.type, seeds.nodes, seeds.data["dst"].long()
         out_edges = store.samplers[self.edge_set.reverse].adjacency if self.edge_set.reverse else self.out_edges
-        mask = in_batch_mask(out_edges, src, dst, src_type == dst_type, store.books[src_type].group)
+        candidates = torch.cat([dst, src]) if self._one_type else dst
+        mask = in_batch_mask(out_edges, src, candidates, self._one_type, store.books[src_type].group)
         edge = {"edge": torch.stack([src, dst], 1)}
         ends = Seeds(src_type, src, edge), Seeds(dst_type, dst, edge)
         return Roots.of_pairs(self.edge_set.both_directions, *ends, {"no negatives": mask})
 
     def loss(self, head: nn.Module | None, z: Tensor, seeds: Seeds, loss_weights: Tensor) -> Tensor:
-        mask, log_q = seeds.data["no negatives"], seeds.data["log q"]
+        mask, log_q = seeds.data["no negatives"], seeds.data["log q"].T.flatten()
+        z = torch.cat([z, z[: len(seeds)]]) if self._one_type else z
         return in_batch_softmax(z, loss_weights, mask, log_q, self._temperature, self._group)

@@ -24,6 +24,7 @@ from pipeline.stores.features import FeatureTable
 from pipeline.stores.replicated import ReplicatedStore
 from pipeline.stores.store import Seeds
 from pipeline.tasks.classification import NodeClassification
+from pipeline.training import train as training
 from pipeline.training.checkpoints import Checkpoints
 from tests.graphs import write_tables
 from tests.worker_group import on_worker_group
@@ -98,6 +99,14 @@ def train_until_its_first_checkpoint(graph, out, **settings):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(Checkpoints, "save", lambda *given: (save(*given), 1 / 0))
         train(graph, out, **settings)
+
+
+def until_the_second_checkpoint(*arguments):
+    """A worker's part in training, which fails there on all workers."""
+    save, left = Checkpoints.save, iter([1, 0])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Checkpoints, "save", lambda *given: (save(*given), ProcessGroup().total(0), 1 / next(left)))
+        return training.train(*arguments)
 
 
 def embed(graph, model, out, **settings):

@@ -27,7 +27,7 @@ class ApproximateIndex:
         self._candidates, self._k, (count, dim) = candidates, min(k, len(candidates)), candidates.shape
         lists = max(min(int(2 * count**0.5), count // _FEWEST_PER_LIST), 1)
         faiss.omp_set_num_threads(torch.get_num_threads())
-        self._index: Any = faiss.index_factory(dim, f"IVF{lists},Flat", faiss.METRIC_INNER_PRODUCT)
+        self._index = faiss.IndexIVFFlat(faiss.IndexFlatIP(dim), dim, lists, faiss.METRIC_INNER_PRODUCT)
         self._index.cp.min_points_per_centroid = 1  # or it prints a warning about a tiny catalogue
         self._index.train(candidates[:: max(count // (lists * _TRAINED_ON_PER_LIST), 1)].nan_to_num().numpy())
         self._index.add(candidates.numpy())

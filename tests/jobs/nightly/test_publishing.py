@@ -19,7 +19,7 @@ import sagepipe
 from jobs.nightly import builder as making
 from jobs.nightly import night as night_module
 from jobs.output.lease import Lease
-from partitioning.build.plan import BuildPlan
+from partitioning.build.plan import NodePlan
 from partitioning.formats.embeddings import as_rows
 from partitioning.formats.nights import Root, open_embeddings
 from partitioning.io.storage import Folder, is_local
@@ -106,7 +106,7 @@ def roots(lake, trained, request, monkeypatch):
     """Gives new roots, each with the nights 1 and 2 of a small graph, where the test schedules the runs."""
     base = Folder(lake.folder / "roots" if request.param == "local" else request.getfixturevalue("s3"))
     monkeypatch.setattr(night_module, "write_report", lambda *_: None)
-    monkeypatch.setattr(BuildPlan, "shards", 1)
+    monkeypatch.setattr(NodePlan, "shards", lambda *_: 1)
     monkeypatch.setattr(making, "PartitionSettings", functools.partial(making.PartitionSettings, parts=1))
     for day in (1, 2):
         lake.night(day, root=(base / "first").url)

@@ -10,9 +10,10 @@ from partitioning.build import edges as edge_tasks
 from partitioning.build import partition, runs, shuffle
 from partitioning.build.plan import BuildPlan, InputTables
 from partitioning.formats.graph import SPLITS, Graph
-from partitioning.io.settings import PartitionSettings
+from partitioning.io.settings import PartitionSettings, TableSettings
 from partitioning.io.storage import Folder
 from partitioning.io.tasks import StageRunner, in_threads
+from partitioning.tables.schema import Schema
 from tests.graphs import communities, write_tables
 
 
@@ -165,7 +166,9 @@ def test_a_build_resumes_from_its_scratch_without_redoing_tasks(tmp_path, monkey
     nodes, edges = messy()
     shrink(monkeypatch, nodes_per_group=250)
     tables = write_tables(tmp_path, nodes, edges, 3)
-    plan = BuildPlan.of(InputTables.find([tables["nodes"]], tables["edges"]), PartitionSettings())
+    plan = BuildPlan.of(
+        InputTables.find(Schema.from_flags([tables["nodes"]], tables["edges"], TableSettings())), PartitionSettings()
+    )
     out, scratch = Folder(tmp_path / "cut"), tmp_path / "cut" / partition.SCRATCH
 
     def until_cut_off(tasks):
@@ -186,7 +189,10 @@ def test_a_build_resumes_from_its_scratch_without_redoing_tasks(tmp_path, monkey
 def test_ray_tasks_write_the_same_graph_as_threads(tmp_path, cluster, method):
     nodes, edges = messy(text=True)
     urls = write_tables(tmp_path, nodes, edges, 3)
-    plan = BuildPlan.of(InputTables.find([urls["nodes"]], urls["edges"]), PartitionSettings(method=method))
+    plan = BuildPlan.of(
+        InputTables.find(Schema.from_flags([urls["nodes"]], urls["edges"], TableSettings())),
+        PartitionSettings(method=method),
+    )
     here = partition.build_graph(plan, Folder(tmp_path / "here"), in_threads(1))
     sagepipe.partition(**urls, out=tmp_path / "graph", workers=2, method=method)
     assert check(tmp_path / "graph", nodes, edges).manifest.fingerprint == here.fingerprint

@@ -8,6 +8,7 @@ import torch
 
 from partitioning.formats.graph import Graph
 from partitioning.formats.manifest import ModelManifest
+from partitioning.formats.types import NODE_TYPE
 from partitioning.io import Folder
 from pipeline.inference import embed as embedding
 from pipeline.inference import grid
@@ -75,10 +76,14 @@ def embed_every_hundredth(graph, model):
     worker = Worker(Graph.open(Folder(graph)), WorkerSettings(device="cpu", store="partitioned"))
     loaded, nodes = load_saved_model(Folder(model), ModelManifest.read(Folder(model))), worker.graph.nodes
     wanted = torch.tensor([node for node in worker.books[nodes.type].own_span if node % 100 == 0])
-    inference = LayerwiseInference.on(worker, loaded, View(), "auto", wanted)
-    assert torch.equal(inference.nodes, wanted)
-    z = inference.run()(slice(0, len(wanted)))
-    return nodes.take(wanted.numpy(), "id").to_numpy(), z.numpy(), [len(hop.src_rows) for hop in inference.hops]
+    inference = LayerwiseInference.on(worker, loaded, View(), "auto", {NODE_TYPE: wanted})
+    assert torch.equal(inference.nodes[NODE_TYPE], wanted)
+    z = inference.run()[NODE_TYPE](slice(0, len(wanted)))
+    return (
+        nodes.take(wanted.numpy(), "id").to_numpy(),
+        z.numpy(),
+        [len(hop.src_rows[NODE_TYPE]) for hop in inference.hops],
+    )
 
 
 @pytest.mark.parametrize("aggregator", AGGREGATORS)
@@ -105,7 +110,7 @@ def test_a_resumed_embed_computes_no_finished_layer_again(graph, tmp_path, said,
         patch.setattr(embedding, "_columns", lambda *_: 1 / 0)
         embed(graph, model, tmp_path / "out")
     if damaged:
-        (file,) = (tmp_path / "out").rglob("layer-2-00001")
+        (file,) = (tmp_path / "out").rglob("layer-2-node-00001")
         file.write_bytes(bytes(file.stat().st_size))
     run_layer, depths = LayerwiseInference._run_layer, []
     with on(workers), pytest.MonkeyPatch.context() as patch:

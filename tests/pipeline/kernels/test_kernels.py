@@ -130,3 +130,16 @@ def test_several_threads_give_the_bits_of_one(monkeypatch):
     monkeypatch.setattr(cpu, "_VALUES_PER_RANGE", 100)
     arguments = torch.randn(50, 70), torch.randint(50, (101, 5)), torch.rand(101, 5)
     assert torch.equal(*(run_here(lambda: cpu.sum_rows(*arguments), threads) for threads in (1, 3)))
+
+
+@pytest.mark.parametrize("candidates", [0, 1, 300])
+def test_linked(kernels, candidates):
+    random = np.random.default_rng(0)
+    lists = [random.choice(90, degree, replace=False).tolist() for degree in (0, 1, 2, 3, 17, 90, 0)]
+    graph, rows, wanted = (
+        adjacency_of(lists),
+        torch.tensor([6, 0, 5, 1, 2, 3, 4, 4]),
+        torch.tensor(random.integers(92, size=candidates)),
+    )
+    expected = [[node in lists[row] for node in wanted.tolist()] for row in rows.tolist()]
+    assert kernels.linked(rows, wanted, graph.indptr, graph.indices).tolist() == expected

@@ -12,6 +12,7 @@ from pipeline.inference import full_block
 from pipeline.inference.full_block import FullBlock, stable_sample
 from pipeline.inference.saved_model import load_saved_model
 from pipeline.inference.scratch import Scratch
+from pipeline.nn.layer import InFeats
 from pipeline.runtime.block import Block
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sampling.samplers import KeyedSampler, SamplerChoice
@@ -31,7 +32,7 @@ def sampled_embeddings(graph, model, sampler):
     """All nodes through the form that training uses, by id."""
     worker = Worker(Graph.open(Folder(graph)), WorkerSettings(device="cpu"))
     loaded = load_saved_model(Folder(model), ModelManifest.read(Folder(model)))
-    store = open_store(worker, View(), loaded.encoder, SamplerChoice(sampler, "").new_sampler, torch.float32)
+    store = open_store(worker, View(), loaded.encoders, SamplerChoice(sampler, "").new_sampler, torch.float32)
     nodes = torch.from_numpy(worker.graph.nodes.read_column("id").to_numpy().argsort())
     return loaded(loaded.layers.loader(store).load(batch_of(nodes))).detach().numpy()
 
@@ -59,7 +60,7 @@ def test_fanouts_above_the_top_degree_give_whole_graph_inference(tmp_path, monke
 @pytest.mark.parametrize("aggregator", AGGREGATORS)
 def test_only_a_layer_that_says_so_minds_the_order_of_neighbours(aggregator):
     torch.manual_seed(0)
-    layer, h = resolve(AGGREGATORS, aggregator)(7, TrainSettings(dim=8)), torch.randn(50, 7)
+    layer, h = resolve(AGGREGATORS, aggregator)(InFeats(7, 7), TrainSettings(dim=8)), torch.randn(50, 7)
     block = Block(torch.randint(50, (12, 6)), torch.arange(12) % 7)
     shuffled = block.shuffle(torch.arange(12), torch.tensor(1))
     assert torch.allclose(layer(h, h[:12], block), layer(h, h[:12], shuffled), atol=1e-5) == (aggregator in ORDERLESS)
@@ -71,7 +72,7 @@ def test_only_a_layer_that_says_so_minds_the_order_of_neighbours(aggregator):
 def test_sources_and_destinations_may_be_different_nodes(tmp_path, aggregator, width):
     """Against the same layer on one table that holds both, and in both of the layer's forms."""
     torch.manual_seed(0)
-    layer = resolve(AGGREGATORS, aggregator)(width, TrainSettings(dim=8))
+    layer = resolve(AGGREGATORS, aggregator)(InFeats(width, width), TrainSettings(dim=8))
     h_src, h_dst, edges = torch.randn(40, width), torch.randn(40, width), adjacency_of(ragged(40))
     block = KeyedSampler(edges)(torch.arange(40), 39, torch.tensor(0))
     both = torch.cat([h_dst, h_src])
@@ -86,7 +87,7 @@ def test_attention_is_one_head_of_gat():
     from torch_geometric.nn import GATConv
 
     torch.manual_seed(0)
-    layer, h = resolve(AGGREGATORS, "attention")(7, TrainSettings(dim=7)), torch.randn(50, 7)
+    layer, h = resolve(AGGREGATORS, "attention")(InFeats(7, 7), TrainSettings(dim=7)), torch.randn(50, 7)
     block, gat = (
         Block(torch.randint(50, (12, 6)), torch.arange(12) % 7),
         GATConv(7, 7, add_self_loops=False, bias=False),

@@ -6,8 +6,10 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
+from partitioning.formats.types import EDGE_TYPE, NODE_TYPE
 from pipeline import kernels
 from pipeline.nn.model import GraphSAGE
+from pipeline.runtime.block import relabel, unroll
 from pipeline.sampling.loader import RandomKeys
 from pipeline.sampling.samplers import DglSampler, KeyedSampler
 from pipeline.settings import TrainSettings
@@ -20,13 +22,13 @@ samplers = pytest.mark.parametrize("sampler", [DglSampler, KeyedSampler])
 def test_on_a_regular_tree_a_seed_gets_10_neighbours_and_each_of_those_25(sampler):
     nodes = 1 + 30 + 30**2
     children = [range(30 * node + 1, 30 * node + 31) if node <= 30 else [] for node in range(nodes)]
-    loader = GraphSAGE(1, TrainSettings()).loader(store_of(sampler, children, torch.zeros(nodes, 1)))
+    loader = GraphSAGE({NODE_TYPE: 1}, TrainSettings()).loader(store_of(sampler, children, torch.zeros(nodes, 1)))
     batch = loader.load(batch_of(torch.tensor([0]), 7))
-    outer, inner = batch.blocks
+    outer, inner = (hop[EDGE_TYPE] for hop in batch.blocks)
     assert inner.counts.tolist() == [10]
-    assert len(set(batch.dst_nodes[0][inner.index[0]].tolist()) & set(children[0])) == 10
+    assert len(set(batch.dst_nodes[0][NODE_TYPE][inner.index[0]].tolist()) & set(children[0])) == 10
     assert outer.counts.tolist() == [25] * 11
-    for node, row in zip(batch.dst_nodes[0].tolist(), outer.index.tolist(), strict=True):
+    for node, row in zip(batch.dst_nodes[0][NODE_TYPE].tolist(), outer.index.tolist(), strict=True):
         assert len(set(row) & set(children[node])) == 25
 
 
@@ -70,4 +72,4 @@ def test_any_edge_attribute_stays_with_its_edge(sampler):
     mask = block.mask()
     assert torch.equal(block.edata["ends"][mask], torch.stack([mask.nonzero()[:, 0], block.index[mask]], 1))
     assert torch.equal(block.edata["half"][mask], block.index[mask] / 2)
-    assert block.relabel(nodes)[1].edata is block.unroll(nodes)[1].edata is block.edata
+    assert relabel(nodes, [block])[1][0].edata is unroll(nodes, [block])[1][0].edata is block.edata

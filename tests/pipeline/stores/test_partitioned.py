@@ -68,7 +68,9 @@ def open_partitioned(graph, row_cache_gb=0):
     settings = WorkerSettings(device="cpu", store="partitioned", row_cache_gb=row_cache_gb)
     worker = Worker(Graph.open(Folder(graph)), settings)
     encoder = unscaled(worker.graph.nodes.num_features)
-    return worker, open_store(worker, View(), encoder, SamplerChoice("keyed", "").new_sampler, torch.float16)
+    return worker, open_store(
+        worker, View(), {NODE_TYPE: encoder}, SamplerChoice("keyed", "").new_sampler, torch.float16
+    )
 
 
 def features_sent(graph, fanout, reply, row_cache_gb=0):

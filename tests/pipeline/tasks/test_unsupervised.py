@@ -1,5 +1,7 @@
 """Learning from random walks, and its validation on held-out edges."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,18 +9,19 @@ import torch.nn.functional as F
 from sklearn.metrics import roc_auc_score
 
 import sagepipe
-from partitioning.formats.graph import Graph
+from partitioning.formats.graph import TEST, TRAIN, VAL, Graph
+from partitioning.formats.types import EDGE_TYPE, NODE_TYPE, RELATION
 from partitioning.io.storage import Folder
 from pipeline.runtime.process_group import ALONE, ProcessGroup
-from pipeline.sampling.loader import RandomKeys
+from pipeline.sampling.loader import NeighborLoader, RandomKeys
 from pipeline.sampling.samplers import DglSampler, KeyedSampler
 from pipeline.settings import TrainSettings, WorkerSettings
 from pipeline.stores.book import PartitionBook
 from pipeline.stores.view import View
 from pipeline.stores.worker import Worker
 from pipeline.tasks.held_out import LinkEvaluator
-from pipeline.tasks.unsupervised import RandomWalkTask, walk_ends
-from tests.pipeline.helpers import Sample, embed, manifest, seeds_of, store_of, train
+from pipeline.tasks.unsupervised import RandomWalkTask, Walks, walk_ends
+from tests.pipeline.helpers import Sample, batch_of, embed, manifest, ragged, seeds_of, store_of, train
 from tests.worker_group import on_worker_group
 
 CPU = torch.device("cpu")
@@ -29,7 +32,9 @@ def test_a_walk_takes_one_to_five_steps_and_stops_at_a_dead_end(sampler):
     path = [[node + 1] for node in range(5001)] + [[]]
     seeds = torch.arange(5002)
     steps = (
-        walk_ends(store_of(sampler, path, torch.zeros(5002, 1)), seeds, 5, RandomKeys.derive(torch.tensor(1), 1))
+        walk_ends(
+            store_of(sampler, path, torch.zeros(5002, 1)), (EDGE_TYPE,), seeds, 5, RandomKeys.derive(torch.tensor(1), 1)
+        )
         - seeds
     )
     assert steps[-2:].tolist() == [1, 0]
@@ -39,29 +44,54 @@ def test_a_walk_takes_one_to_five_steps_and_stops_at_a_dead_end(sampler):
 def test_a_walk_never_pairs_a_node_with_itself():
     seeds = torch.arange(100)
     store = store_of(KeyedSampler, [[node ^ 1] for node in range(100)], torch.zeros(100, 1))
-    assert torch.equal(walk_ends(store, seeds, 5, RandomKeys.derive(torch.tensor(1), 1)), seeds ^ 1)
+    assert torch.equal(walk_ends(store, (EDGE_TYPE,), seeds, 5, RandomKeys.derive(torch.tensor(1), 1)), seeds ^ 1)
+
+
+def walks_with(degrees):
+    return Walks((EDGE_TYPE,), degrees, degrees)
 
 
 def test_the_losses_are_their_formulas():
     torch.manual_seed(0)
     z, seeds, loss_weights = F.normalize(torch.randn(28, 8)), seeds_of(torch.arange(4)), torch.full((4,), 0.25)
     tasks = {
-        name: RandomWalkTask(torch.ones(4), TrainSettings(walk_loss=name), ProcessGroup(), CPU)
+        name: RandomWalkTask(walks_with(torch.ones(4)), TrainSettings(walk_loss=name), ProcessGroup(), CPU)
         for name in ("paper", "softmax")
     }
     u, v, negatives = z[:4], z[4:8], z[8:]
-    paper = -F.logsigmoid((u * v).sum(1)) - 20 * F.logsigmoid(-u @ negatives.T).mean(1)
-    torch.testing.assert_close(tasks["paper"].loss(None, z, seeds, loss_weights), paper.mean())
-    softmax = -(u @ v.T / 0.5).log_softmax(1).diag()
-    torch.testing.assert_close(tasks["softmax"].loss(None, z[:8], seeds, loss_weights), softmax.mean())
+    masks = {"paper": torch.rand(4, 20) < 0.3, "softmax": torch.tensor([[0, 1, 0, 0]] + [[0] * 4] * 3).bool()}
+    paper = -F.logsigmoid((u * v).sum(1)) - (F.logsigmoid(-u @ negatives.T) * ~masks["paper"]).sum(1)
+    softmax = -(u @ v.T / 0.5).masked_fill(masks["softmax"], -torch.inf).log_softmax(1).diag()
+    for name, rows, losses in (("paper", z, paper), ("softmax", z[:8], softmax)):
+        masked = replace(seeds, data={"no negatives": masks[name]})
+        torch.testing.assert_close(tasks[name].loss(None, rows, masked, loss_weights), losses.mean())
+
+
+def test_no_neighbour_is_a_negative_and_a_seed_does_not_see_its_end():
+    lists, seeds = ragged(), torch.arange(1, 40)
+    store = store_of(KeyedSampler, lists, torch.zeros(200, 1))
+    task = RandomWalkTask(walks_with(torch.ones(200)), TrainSettings(walk_length=1), ProcessGroup(), CPU)
+    batch = NeighborLoader(store, {EDGE_TYPE: (40,)}, True, nodes_to_embed=task.nodes_to_embed).load(batch_of(seeds))
+    ends, block = batch.dst_nodes[0][NODE_TYPE][len(seeds) :].tolist(), batch.blocks[0][EDGE_TYPE]
+    for row, seed in enumerate(seeds.tolist()):
+        assert set(block.index[row, : block.counts[row]].tolist()) == set(lists[seed]) - {ends[row]}
+        near = [column != row and end in (seed, *lists[seed]) for column, end in enumerate(ends)]
+        assert batch.seeds.data["no negatives"][row].tolist() == near
 
 
 def test_negatives_are_drawn_by_degree_to_the_three_quarters():
     task = RandomWalkTask(
-        torch.tensor([0, 1, 16, 0, 81]), TrainSettings(walk_loss="paper", negatives=36_000), ProcessGroup(), CPU
+        walks_with(torch.tensor([0, 1, 16, 0, 81])),
+        TrainSettings(walk_loss="paper", negatives=36_000),
+        ProcessGroup(),
+        CPU,
     )
     store = store_of(KeyedSampler, [[]] * 5, torch.zeros(5, 1))
-    drawn = task.nodes_to_embed(store, seeds_of(torch.arange(0)), RandomKeys.derive(torch.tensor(1), 1)).bincount()
+    drawn = (
+        task.nodes_to_embed(store, seeds_of(torch.arange(0)), RandomKeys.derive(torch.tensor(1), 1))
+        .nodes[NODE_TYPE]
+        .nodes.bincount()
+    )
     assert drawn.tolist() == pytest.approx([0, 1000, 8000, 0, 27_000], rel=0.1)
 
 
@@ -89,16 +119,16 @@ def test_a_graph_with_no_labels_is_judged_on_held_out_edges(tmp_path):
         train(graph, tmp_path / "other", objective="both")
 
 
-def judged(graph, view, mask):
-    """The pairs of ids whose edges have that mask set."""
+def judged(graph, view, splits):
+    """The pairs of ids whose edges the view puts in those splits."""
     ids = graph.nodes.read_column("id").to_numpy()
-    pieces = [each.edges.where(getattr(each, mask)) for each in view.judge_edges(graph.edges, graph.edges.shards, None)]
+    pieces = [each.edges.where(np.isin(each.split, splits)) for each in view.judge_edges(graph.edges, None)]
     return {pair for edges in pieces for pair in zip(ids[edges.src], ids[edges.dst], strict=True)}
 
 
 def test_sampling_sees_neither_direction_of_a_held_out_edge(graph):
     opened = Graph.open(Folder(graph))
-    seen, held = (judged(opened, View(holds_out=True), mask) for mask in ("visible", "held_out"))
+    seen, held = (judged(opened, View(holds_out=RELATION), splits) for splits in ([TRAIN], [VAL, TEST]))
     assert len(seen) + len(held) == opened.edges.num_edges
     assert 0.03 < len(held) / opened.edges.num_edges < 0.07
     assert not seen & (held | {(src, dst) for dst, src in held})
@@ -110,7 +140,7 @@ def test_the_same_edges_are_held_out_of_a_graph_that_has_grown(tmp_path):
         task = RandomWalkTask.from_graph(
             Worker(graph, WorkerSettings(device="cpu")), TrainSettings(objective="unsupervised")
         )
-        return judged(graph, task.training_view, "held_out")
+        return judged(graph, task.training_view, [VAL, TEST])
 
     today, tomorrow = Sample(), Sample(nodes=330)
     tomorrow.src, tomorrow.dst = today.src, today.dst
@@ -121,8 +151,10 @@ def test_link_scores_are_those_of_a_brute_force():
     random = np.random.default_rng(0)
     z, edges, pool = random.normal(size=(60, 4)), np.arange(20).reshape(10, 2), np.arange(20, 60)
     degrees = torch.from_numpy(random.integers(5, size=60))
-    evaluator = LinkEvaluator(edges, pool, degrees, PartitionBook([range(60)], ALONE))
-    scores = evaluator.score(torch.from_numpy(z), evaluator.seeds, ALONE)
+    evaluator = LinkEvaluator(edges, pool, degrees, EDGE_TYPE, {NODE_TYPE: PartitionBook([range(60)], ALONE)})
+    scores = evaluator.score(
+        [replace(each, data={"outputs": torch.from_numpy(z)[each.nodes]}) for each in evaluator.seeds], ALONE
+    )
     rivals = [[src, *pool] for _, src in edges]
     products = [z[nodes] @ z[dst] for nodes, (dst, _) in zip(rivals, edges, strict=True)]
     assert scores["mrr"] == pytest.approx(np.mean([1 / (row >= row[0]).sum() for row in products]))
