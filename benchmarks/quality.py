@@ -1,7 +1,7 @@
 """python -m benchmarks.quality DATA [--graphs cora,photo] [--seeds 0,1,2] [--workers 2] [--as-workers 8] [--set A=B]
 
 Scores of the default settings on public graphs, beside those of DGL's own GraphSAGE, as a Markdown table.
-DATA has a folder for each graph, with `nodes` and `edges` in it. Exits with 1 if a graph misses its reference.
+DATA has a folder for each graph, with `nodes` and `edges` or a `schema.yaml`. Exits with 1 if one misses its reference.
 --as-workers N trains with the batch, rate and warm-up that --batch-size-per-worker 512 gives N workers. The steps are
 those that N workers would take.
 Choose settings by the validation column alone.
@@ -30,7 +30,9 @@ REFERENCES = {
     "photo": ("micro_f1", 0.955),
     "tolokers": ("roc_auc", 0.816),
     "facebook": ("micro_f1", 0.948),
+    "dblp": ("micro_f1", 0.931),  # of three plain layers on the whole graph
 }
+OWN_SETTINGS = {"dblp": {"fanouts": "25,10,10"}}  # as deep as its reference
 TOLERANCE = 0.015
 COLUMNS = ["graph", "metric", "epochs", "validation", "test", "test, lowest to highest", "reference", "met"]
 
@@ -40,10 +42,14 @@ def train_seeds(
 ) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
-        sagepipe.partition(nodes=tables / "nodes", edges=tables / "edges", out=work / "graph", quiet=True)
+        schema, settings = tables / "schema.yaml", OWN_SETTINGS.get(tables.name, {}) | settings
+        inputs: dict[str, Any] = (
+            {"schema": schema} if schema.exists() else {name: tables / name for name in ("nodes", "edges")}
+        )
+        sagepipe.partition(**inputs, out=work / "graph", quiet=True)
         if as_workers:
-            graph = Graph.open(Folder(work / "graph"))
-            training = int((graph.nodes.read_column("split").to_numpy() == TRAIN).sum())
+            labelled = Graph.open(Folder(work / "graph")).labelled()
+            training = int((labelled.read_column("split").to_numpy() == TRAIN).sum()) if labelled else 0
             settings = (
                 vars(plan_schedule(TrainSettings(batch_size_per_worker=512), 0.01, as_workers, training)) | settings
             )

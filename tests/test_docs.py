@@ -42,6 +42,8 @@ def test_what_the_docs_show_runs(files):
     for language, text in (block for page in PAGES for block in blocks(page)):
         if language == "python":
             exec(text, {})
+        if language == "yaml" and (named := re.match(r"# (\S+\.yaml)\n", text)):
+            Path(named[1]).write_text(text)
         for words in (
             shlex.split(line, comments=True)[1:] for line in text.splitlines() if line.startswith("sagepipe ")
         ):

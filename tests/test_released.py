@@ -1,7 +1,7 @@
 """What earlier releases stored still opens. A new format version adds a folder to `released/`, and changes none.
 
 Each was made from `communities(40, 120, features=3)`, and holds a graph, a model, that model's run cut off after the
-first of its two epochs, and a root with one night.
+first of its two epochs, and a root with one night. From version 3, `typed` has the same for `Shop()` and a link model.
 """
 
 import shutil
@@ -14,6 +14,7 @@ import torch
 import sagepipe
 from tests.graphs import communities, read_embeddings, write_tables
 from tests.pipeline.helpers import weights
+from tests.typed import Shop, embed_types, vectors_by_type
 
 SETTINGS = {"dim": 4, "epochs": 2, "sampler": "keyed", "no_report": True}
 
@@ -61,3 +62,23 @@ def test_a_model_made_with_a_dgl_layer_gives_the_embeddings_that_it_gave(tmp_pat
     old = Path(__file__).parent / "released" / "version-2"
     sagepipe.embed(graph=old / "graph", model=old / "layer-model", out=tmp_path, layer="dgl.nn:GATConv")
     np.testing.assert_allclose(read_embeddings(tmp_path)[1], read_embeddings(old / "layer-embeddings")[1], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "folder", sorted(Path(__file__).parent.glob("released/*/typed")), ids=lambda each: each.parent.name
+)
+def test_a_typed_graph_model_checkpoint_and_root(folder, tmp_path, capfd):
+    old = shutil.copytree(folder, tmp_path / "old")
+    published, settings = old / "root" / "date=2026-01-01", SETTINGS | {"objective": "link"}
+    sagepipe.train(graph=old / "graph", out=old / "cut-off", **settings)
+    assert "Resuming at epoch 2" in capfd.readouterr().err
+    for model in ("model", "cut-off"):
+        for name, rows in embed_types(old / "graph", old / model, tmp_path / model).items():
+            np.testing.assert_allclose(
+                rows, vectors_by_type(published)[name], atol=1e-3 if model == "cut-off" else 1e-5
+            )
+    night = sagepipe.nightly(
+        schema=Shop().write(tmp_path / "tables"), model=old / "model", root=old / "root", date="2026-01-02"
+    )
+    assert (night["follows"], night["changes"]) == ("2026-01-01", {"new": 0, "moved": 0, "gone": 0})
+    assert sagepipe.info(old / "top", verify=True)["rows"] == 400

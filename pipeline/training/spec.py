@@ -25,7 +25,7 @@ _SHAPE: tuple[str, ...] = (
     "id_dim",
 )
 # What link prediction takes where the user has not chosen. docs/recommendations.md says how these were found.
-LINK_DEFAULTS: dict[str, Any] = {"fanouts": (25,), "temperature": 0.12, "id_dropout": 0.3, "patience": 2}
+LINK_DEFAULTS: dict[str, Any] = {"fanouts": (25,), "dim": 128, "temperature": 0.08, "id_dropout": 0.3, "patience": 2}
 _LINK_BATCHES, _FEWEST_LINK_STEPS = (1024, 512, 256, 128), 32  # the largest batch that leaves an epoch so many steps
 
 
