@@ -16,8 +16,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import sagepipe
-from jobs.nightly import builder as making
 from jobs.nightly import night as night_module
+from jobs.nightly import tables
 from jobs.output.lease import Lease
 from partitioning.build.plan import NodePlan
 from partitioning.formats.embeddings import as_rows
@@ -107,7 +107,7 @@ def roots(lake, trained, request, monkeypatch):
     base = Folder(lake.folder / "roots" if request.param == "local" else request.getfixturevalue("s3"))
     monkeypatch.setattr(night_module, "write_report", lambda *_: None)
     monkeypatch.setattr(NodePlan, "shards", lambda *_: 1)
-    monkeypatch.setattr(making, "PartitionSettings", functools.partial(making.PartitionSettings, parts=1))
+    monkeypatch.setattr(tables, "PartitionSettings", functools.partial(tables.PartitionSettings, parts=1))
     for day in (1, 2):
         lake.night(day, root=(base / "first").url)
     files = (base / "first").files()

@@ -83,7 +83,7 @@ def test_a_part_of_other_embeddings_is_not_read(out):
     with pytest.raises(sagepipe.InputError, match=r"part-00007\.parquet is not in the manifest"):
         sagepipe.info(parts)
     (parts / "part-00007.parquet").replace(parts / "part-00001.parquet")
-    with pytest.raises(sagepipe.InputError, match=r"00001\.parquet is (not the file|cut off or damaged)"):
+    with pytest.raises(sagepipe.InputError, match=r"00001\.parquet is (damaged, or is not the file|cut off or damaged)"):
         sagepipe.similar(0, embeddings=parts)
 
 
@@ -116,8 +116,8 @@ def test_damaged_scratch_files_are_made_again(made, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(partition, "_write_edges", interrupt)
         sagepipe.partition(**made[0], out=tmp_path / "g", parts=2)
-    for path in (tmp_path / "g").glob("_work/*/out/_scratch/*"):
-        if path.suffix != ".done" or "write-nodes" in path.name:
+    for path in (tmp_path / "g").glob("_work/*/out/_scratch/**/*"):
+        if path.is_file() and (path.suffix != ".done" or "write-nodes" in path.name):
             flip_a_bit(path)
     sagepipe.partition(**made[0], out=tmp_path / "g", parts=2)
     ours, theirs = (json.loads((graph / "_manifest.json").read_text()) for graph in (tmp_path / "g", made[1] / "graph"))
