@@ -12,6 +12,7 @@ from pipeline.inference.scratch import Scratch
 from pipeline.stores import HOST, Worker
 from pipeline.tasks.link import LinkPrediction
 
+_STEPS_PER_UNIT = 99_991  # of a score, so that the order of a sum breaks no tie
 _TYPICAL_WIDTH = 128  # the sources that are scored at once
 
 
@@ -36,7 +37,8 @@ def link_baselines(worker: Worker, task: LinkPrediction) -> dict[str, Scores]:
     scales = degrees.clamp(min=1).rsqrt()
 
     # Ties go by the nodes' numbers, so that any number of workers ranks alike.
-    by_popularity = degrees.double() - (torch.arange(len(degrees)) + in_edges.first).double() / of_dst.num_nodes
+    ties = (torch.arange(len(degrees)) + in_edges.first).double() / of_dst.num_nodes
+    by_popularity = degrees - ties
 
     def popularity(rows: slice) -> Tensor:
         return by_popularity.repeat(len(evaluator.sources[rows]), 1)
@@ -45,7 +47,8 @@ def link_baselines(worker: Worker, task: LinkPrediction) -> dict[str, Scores]:
         row, column, split = evaluator.edges_of(rows)
         linked = torch.zeros(len(degrees), len(evaluator.sources[rows]))
         linked[column[split == TRAIN], row[split == TRAIN]] = scales[column[split == TRAIN]]
-        return to_dst.aggregate(to_src.aggregate(linked, None, "sum"), None, "sum").T.contiguous().mul_(scales)
+        sums = to_dst.aggregate(to_src.aggregate(linked, None, "sum"), None, "sum").T.contiguous()
+        return sums.mul_(scales * _STEPS_PER_UNIT).round_().double().sub_(ties)
 
     on_host = replace(evaluator, device=HOST)
     return {each.__name__: on_host.rank(each, worker.group) for each in (popularity, item_cosine)}

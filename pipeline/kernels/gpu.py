@@ -124,7 +124,7 @@ def linked_kernel(
         half = left // 2
         places = tl.where(tl.load(indices + places + half) <= wanted, places + half, places)
         left -= half
-    found = tl.load(indices + places, mask=(columns < count) & (degree > 0), other=-1) == wanted
+    found = tl.load(indices + places, mask=places < start + degree, other=-1) == wanted
     tl.store(out + i * count + columns, found.to(tl.int8), mask=columns < count)
 
 

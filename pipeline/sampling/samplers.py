@@ -67,7 +67,7 @@ class DglSampler:
         if len(nodes) and len(self.adjacency.indices):
             self._dgl.seed(random_key(int(key), self._rank) % 2**31)
             sampled = self._dgl.sampling.sample_neighbors(
-                self._graph, {"dst": nodes.int()}, fanout, copy_ndata=False, copy_edata=has_edata
+                self._graph, {"src": nodes[:0].int(), "dst": nodes.int()}, fanout, copy_ndata=False, copy_edata=has_edata
             )
             # The edges come node by node, in the order asked, and an edge's id is its position in our arrays.
             block.index.masked_scatter_(mask := block.mask(), sampled.edges(order="eid")[0].long())

@@ -11,7 +11,7 @@ import torch
 from benchmarks import gpu as benchmark
 from benchmarks.generated import Generated
 from pipeline.runtime.block import Block
-from pipeline.sampling.samplers import DglSampler
+from pipeline.sampling.samplers import DglSampler, KeyedSampler
 from pipeline.training.step import train_on
 from tests.gpu import standin
 from tests.gpu.steps import BATCHES, assert_same_steps, local_batch, new_step, take_steps
@@ -59,11 +59,12 @@ def test_dgls_sampler_feeds_the_captured_step(dgl_build, loss):
             samples.append(Block(block.index.cpu().clone(), block.counts.cpu().clone()))
             return block
 
-    def repeating(_adjacency):
-        return lambda *_: samples.pop(0)
+    class Repeating(KeyedSampler):
+        def __call__(self, *_):
+            return samples.pop(0)
 
     ours = take_steps(new_step("cuda", capture=True, loss=loss, sampler=Recording, host="" if dgl_build else "edges"))
-    reference = new_step("cpu", loss=loss, sampler=repeating)
+    reference = new_step("cpu", loss=loss, sampler=Repeating)
     loader = dataclasses.replace(reference.loader, padded_size=32)
     for key, batch in enumerate(BATCHES):
         train_on(reference.optimizer, reference.task, loader.load(local_batch(reference, batch, key)))

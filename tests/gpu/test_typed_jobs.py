@@ -47,7 +47,9 @@ def test_train_and_embed(shop, tmp_path, full, workers, case):
 def test_mixed_precision_and_recommend(shop, tmp_path, workers):
     machine = {"device": "cuda", "workers": workers}
     with on_gpus(workers):
-        result = train(shop, tmp_path / "model", objective="link", id_embeddings="on", epochs=1, **machine)
+        result = train(
+            shop, tmp_path / "model", objective="link", id_embeddings="on", epochs=1, sampler="keyed", **machine
+        )
         z = embed_types(shop, tmp_path / "model", tmp_path / "out")
         sagepipe.recommend(graph=shop, embeddings=tmp_path / "out", out=tmp_path / "top", **machine)
     assert result["test"]["recall_at_20"] > 2 * result["baselines"]["popularity"]["recall_at_20"]

@@ -83,7 +83,7 @@ def test_a_part_of_other_embeddings_is_not_read(out):
     with pytest.raises(sagepipe.InputError, match=r"part-00007\.parquet is not in the manifest"):
         sagepipe.info(parts)
     (parts / "part-00007.parquet").replace(parts / "part-00001.parquet")
-    with pytest.raises(sagepipe.InputError, match=r"00001\.parquet is (damaged, or is not the file|cut off or damaged)"):
+    with pytest.raises(sagepipe.InputError, match=r"00001\.parquet is (damaged, or is not|cut off or damaged)"):
         sagepipe.similar(0, embeddings=parts)
 
 

@@ -179,7 +179,7 @@ def test_a_build_resumes_from_its_scratch_without_redoing_tasks(tmp_path, monkey
 
     with pytest.raises(KeyboardInterrupt):
         partition.build_graph(plan, out, until_cut_off)
-    done = {path: path.stat().st_mtime_ns for path in scratch.iterdir()}
+    done = {path: path.stat().st_mtime_ns for path in scratch.rglob("*") if path.is_file()}
     resumed = partition.build_graph(plan, out, in_threads(2))
     assert resumed == partition.build_graph(plan, Folder(tmp_path / "whole"), in_threads(2))
     assert {path: path.stat().st_mtime_ns for path in done} == done
