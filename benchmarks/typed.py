@@ -2,6 +2,7 @@
 
 A supervised training step on a generated typed graph of a million nodes, beside stock DGL's: `NeighborSampler`,
 `DataLoader`, `HeteroGraphConv` over `SAGEConv`, and a sparse `nn.Embedding` for the type without features.
+The sampler is not fused, since on several threads that ends in a segmentation fault on this graph (DGL 2.1).
 """
 
 import argparse
@@ -86,10 +87,10 @@ def stock_dgl_step(folder: Path) -> float:
         torch.optim.Adam([*layers.parameters(), *head.parameters()], 0.01),
         torch.optim.Adagrad(ids.parameters(), 0.03),
     ]
-    seeds, sampler = {LABELLED: torch.arange(len(labels)).int()}, dgl.dataloading.NeighborSampler([25, 10])
+    seeds, sampler = {LABELLED: torch.arange(len(labels)).int()}, dgl.dataloading.NeighborSampler([25, 10], fused=False)
     loader, clock = dgl.dataloading.DataLoader(graph, seeds, sampler, batch_size=512, shuffle=True), []
     for inputs, outputs, blocks in itertools.islice(loader, 5 + STEPS):
-        h = {name: ids[name](nodes) if name in ids else features[name][nodes] for name, nodes in inputs.items()}
+        h = {name: ids[name](nodes.long()) if name in ids else features[name][nodes] for name, nodes in inputs.items()}
         for layer, block in zip(layers, blocks, strict=True):
             h = {
                 name: F.normalize(rows if block is blocks[-1] else rows.relu())
