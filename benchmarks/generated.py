@@ -67,7 +67,7 @@ class Generated:
     def embed(self, model: Model) -> Tensor:
         scratch = Scratch(Path(tempfile.gettempdir()), 2**62, self.device)
         hops = needed_hops(
-            {EDGE_TYPE: self.adjacency}, {NODE_TYPE: self._book()}, {NODE_TYPE: None}, len(model.layers), scratch
+            [{EDGE_TYPE: self.adjacency}] * len(model.layers), {NODE_TYPE: self._book()}, {NODE_TYPE: None}, scratch
         )
         inference = LayerwiseInference(
             model.layers, hops, lambda _: [self.features], hops[0].src_rows.__getitem__, scratch, self.device
@@ -79,7 +79,7 @@ class Generated:
     def test_score(self, model: Model) -> float:
         assert model.head is not None
         right = model.head(self.embed(model)).argmax(1).cpu() == self.labels.values
-        return float(right[self.labels.nodes(TEST)].float().mean())
+        return float(right[self.labels.of_split(TEST)].float().mean())
 
 
 def _pairs(community: Tensor, count: int) -> Tensor:

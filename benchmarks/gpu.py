@@ -119,7 +119,7 @@ def host_operations(graph: Generated, step: TrainStep) -> int:
 
 def run_epochs(graph: Generated, step: Callable[[LocalBatch], None], epochs: int, steps: int | None = None) -> float:
     """The seconds of the last epoch. The first pays for compiling."""
-    seeds, store = graph.labels.seeds(graph.labels.nodes(TRAIN)), graph.store(torch.float32)
+    seeds, store = graph.labels.seeds(graph.labels.of_split(TRAIN)), graph.store(torch.float32)
 
     def epoch(number: int) -> None:
         batches = Batches(store, seeds, SETTINGS.batch_size, (number,), shuffle=True)
@@ -180,7 +180,7 @@ def main() -> int:
     ours, wide = new_step(graph, capture=True, narrow=True), new_step(graph, capture=False)
     epoch, eager = (run_epochs(graph, step, args.epochs) for step in (ours, wide))
     scores = [graph.test_score(step.optimizer.model) for step in (ours, wide)]
-    chance = max(0.005, len(graph.labels.nodes(TEST)) ** -0.5)  # more only at a small --scale
+    chance = max(0.005, len(graph.labels.of_split(TEST)) ** -0.5)  # more only at a small --scale
     checks.append((f"test score {scores[0]:.4f}, against float32's", abs(scores[0] - scores[1]), chance))
     print(table(["check", "value", "at most", "met"], rows_of(checks)), end="\n\n")
 

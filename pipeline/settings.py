@@ -20,7 +20,7 @@ AGGREGATORS = {
     "attention": "pipeline.nn.attention:AttentionLayer",
 }
 TASKS = {
-    "supervised": "pipeline.tasks.classification:NodeClassification",
+    "supervised": "pipeline.tasks.label_task:LabelTask",
     "unsupervised": "pipeline.tasks.unsupervised:RandomWalkTask",
     "both": "pipeline.tasks.joint:JointTask",
     "link": "pipeline.tasks.link:LinkPrediction",
@@ -29,7 +29,10 @@ STORES = {
     "replicated": "pipeline.stores.replicated:ReplicatedStore",
     "partitioned": "pipeline.stores.partitioned:PartitionedStore",
 }
-Metric = Literal["micro_f1", "macro_f1", "roc_auc", "average_precision", "mrr", "recall_at_20", "ndcg_at_20"]
+Metric = Literal[
+    "micro_f1", "macro_f1", "roc_auc", "average_precision", "mrr", "recall_at_20", "ndcg_at_20", "mae", "rmse", "r2"
+]
+LOWER_IS_BETTER = ("mae", "rmse")
 MAX_FANOUT = 100_000
 
 
@@ -116,6 +119,9 @@ class TrainSettings(BatchSettings, RelationSettings, TargetSettings, PrecisionSe
         default=None,
         metavar="YAML",
     )
+    neighbours: Literal["recent", "uniform"] = setting(
+        "Which of a node's earlier edges are sampled, where edges have times.", default="recent"
+    )
     layer_options: str | dict[str, Any] | None = setting(
         "Keyword arguments of --layer, such as '{aggregator_type: mean}'.", default=None, metavar="YAML"
     )
@@ -124,7 +130,7 @@ class TrainSettings(BatchSettings, RelationSettings, TargetSettings, PrecisionSe
     )
     objective: str | None = setting(
         "Learn from labels, random walks, both, or link prediction, which has defaults of its own. "
-        "[default: supervised if labelled, else link if typed, else unsupervised]",
+        "[default: supervised if labelled, else link if typed or timed, else unsupervised]",
         default=None,
         choices=TASKS,
     )
@@ -133,7 +139,9 @@ class TrainSettings(BatchSettings, RelationSettings, TargetSettings, PrecisionSe
     )
     walk_length: int = setting("A random walk takes up to this many steps.", default=5, low=1, high=100)
     temperature: float = setting("Of the softmax loss.", default=0.5, low=0.01, high=100)
-    negatives: int = setting("Nodes drawn for the paper's loss.", default=20, low=1, high=100_000)
+    negatives: int = setting(
+        "Nodes drawn for the paper's loss, or for each timed link.", default=20, low=1, high=100_000
+    )
     inductive: bool = setting("Hide the validation and test nodes from training.", default=False)
     degree_features: bool = setting("Add each node's degree to its features.", default=False)
     id_embeddings: Literal["auto", "on", "off"] = setting(
@@ -157,7 +165,7 @@ class TrainSettings(BatchSettings, RelationSettings, TargetSettings, PrecisionSe
     weight_decay: float = setting("Decoupled weight decay, as in AdamW.", default=0.0, low=0, high=1e30)
     metric: Metric | None = setting(
         "What picks the best epoch. [default: micro_f1; average_precision for two classes; mrr if unsupervised; "
-        "recall_at_20 for link]",
+        "recall_at_20 for link, and average_precision with times; mae for regression]",
         default=None,
     )
     class_weight: Literal["balanced"] | None = setting(

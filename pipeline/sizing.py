@@ -9,7 +9,7 @@ from typing import Self
 
 import pyarrow.compute as pc
 
-from partitioning.formats.graph import Graph, NodeSet, category_column
+from partitioning.formats.graph import Graph, NodeSet, category_column, category_entries
 from partitioning.formats.manifest import Encoding
 
 MAX_VOCABULARY = 1000  # values of a categorical column that become features
@@ -29,7 +29,7 @@ def estimate_input_width(graph: Graph, degrees: bool) -> int:
 def _input_width(node_set: NodeSet, degrees: bool) -> int:
     width = node_set.num_features
     for name in node_set.categorical_columns:
-        values = node_set.take(nodes := node_set.sample(_SAMPLED_NODES), category_column(name)).drop_null()
+        _, values = category_entries(node_set.take(nodes := node_set.sample(_SAMPLED_NODES), category_column(name)))
         counts = pc.value_counts(values).field("counts").to_numpy()
         more_unseen = len(nodes) < node_set.num_nodes and (counts == 1).any()
         width += MAX_VOCABULARY if more_unseen else min(int((counts > 1).sum()), MAX_VOCABULARY)

@@ -19,7 +19,8 @@ def summary(command: str, result: Result) -> str:
         lines = [f"model       {result['path']}: {kept} ({result['seconds']:.1f} s)", *_details(result, "val", "test")]
         return "\n".join(lines + _details(result["baselines"], "popularity", "item_cosine"))
     if command == "embed":
-        return "embeddings  {path}: {nodes:,} nodes, {dim} wide ({seconds:.1f} s)".format(**result)
+        things = "rows" if "rows" in result else "nodes"
+        return "embeddings  {path}: {nodes:,} {0}, {dim} wide ({seconds:.1f} s)".format(things, **result)
     if command in ("recommend", "similar") and "rows" in result:
         line = "top {k:<8}{path}: {rows:,} rows for {sources:,} nodes ({seconds:.1f} s)"
         return "\n".join([line.format(**result), *_details(result, "approximate")])

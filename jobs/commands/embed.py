@@ -10,18 +10,37 @@ from jobs.output.produce import produce, shared_files
 from jobs.output.staging import StagingArea
 from partitioning.formats.manifest import EmbeddingsManifest, ModelManifest
 from partitioning.formats.types import NodeType, choose_type
-from partitioning.io import Folder, InputError, Location, fingerprint, listed, setting
+from partitioning.io import Folder, InputError, Location, fingerprint, listed, log, setting
 from partitioning.io.settings import Names
 from pipeline.settings import LayerSettings, PrecisionSettings, WorkerSettings
 
 if TYPE_CHECKING:
+    from partitioning.formats.graph import Graph
     from pipeline.inference.spec import EmbedSpec
 
 
 class EmbedSettings(LaunchSettings, OutputSettings, WorkerSettings, PrecisionSettings, LayerSettings):
     """The settings of embedding, which `run` and `nightly` have too."""
 
-    predictions: bool = setting("Add each node's predicted label and probabilities.", default=False)
+    predictions: bool = setting("Add each node's predicted label and probabilities, or number.", default=False)
+    at: str | float | None = setting(
+        "Embed as of this time, from the edges before it. [default: after the last; for a night, its date]",
+        default=None,
+        metavar="TIME",
+    )
+
+    def time_in(self, graph: "Graph") -> float | None:
+        """Returns --at as the graph stores times, or else its end. None if nothing in it depends on time."""
+        if not (timeline := graph.manifest.timeline):
+            if self.at is not None:
+                raise InputError(f"--at needs times, and {graph.folder} has none. Partition with --time-column.")
+            return None
+        at = timeline.end if self.at is None else timeline.parse(str(self.at), "--at", "the graph")
+        if graph.manifest.timed and at <= timeline.earliest:
+            log.warning(
+                "No timed edge is before --at %s: the first is at %s.", self.at, timeline.show(timeline.earliest)
+            )
+        return at
 
     def precision_for(self, model: ModelManifest) -> str:
         """Returns float32 if either the flag or the model's training asks for it."""
@@ -36,9 +55,9 @@ class EmbedSettings(LaunchSettings, OutputSettings, WorkerSettings, PrecisionSet
         from pipeline.inference.spec import check_layer_named
 
         check_layer_named(self.layer, folder, model)
-        if self.predictions and not model.classes:
+        if self.predictions and not model.predicts:
             raise InputError(
-                f"--predictions needs a model that learnt from labels to classify, and {folder} did not. Leave it out."
+                f"--predictions needs a model that learnt from labels, and {folder} did not. Leave it out."
             )
 
 
@@ -53,6 +72,11 @@ class EmbedRequest(EmbedSettings):
     types: Names | None = setting(
         "In a typed graph, write only these types. [default: all]", default=None, metavar="A,B"
     )
+    targets: Location | None = setting(
+        "A table of id and time. Writes a row for each of its rows, as of that time, with any prediction.",
+        default=None,
+        metavar="TABLE",
+    )
     align_to: Location | None = setting(
         "Rotate them into the space of this root of `nightly`.", default=None, metavar="ROOT"
     )
@@ -66,6 +90,7 @@ def embed(request: EmbedRequest) -> Result:
       sagepipe embed --graph graph --model model --out embeddings
       sagepipe embed --graph tomorrow --model model --out scored --predictions --workers 2
       sagepipe embed --graph shop --model model --out items --types item
+      sagepipe embed --graph graph --model model --out backtest --targets last-year.parquet
       sagepipe embed --graph graph --model model --out two --only 17,42 --align-to nights
     """
     from partitioning.formats.nights import Root
@@ -73,6 +98,8 @@ def embed(request: EmbedRequest) -> Result:
 
     spec = embed_spec(Folder(request.graph), Folder(request.model), Folder(request.out), request)
     spec = dataclasses.replace(spec, types=_chosen_types(request, spec))
+    if request.targets is not None:
+        spec = _for_targets(request, spec)
     if isinstance(request.only, tuple):
         (name,) = spec.types
         ids = named_ids(list(map(str, request.only)), spec.model.node_types[name].tables.id_column)
@@ -89,6 +116,26 @@ def embed(request: EmbedRequest) -> Result:
         spec = dataclasses.replace(spec, rotations=night.rotations(), space=night.manifest.space)
     with Launcher(request) as launcher:
         return make_embeddings(spec, request, launcher)
+
+
+def _for_targets(request: EmbedRequest, spec: "EmbedSpec") -> "EmbedSpec":
+    """The rows are of the type that was named, or else of the model's own."""
+    from partitioning.tables.targets import Targets
+
+    if request.at is not None or request.only is not None or (request.types and len(spec.types) > 1):
+        raise InputError(
+            "--targets says which nodes of one type to embed, and when. Leave out --at, --only and --types."
+        )
+    model = spec.model
+    name = spec.types[0] if len(spec.types) == 1 else model.target_type if model.predicts else None
+    if name is None:
+        raise InputError(
+            f"Each type of {spec.graph.folder} has its own ids, so --targets needs --type: one of {listed(spec.types)}."
+        )
+    targets = Targets.open(str(request.targets), spec.graph, name, labelled=False)
+    return dataclasses.replace(
+        spec, targets=targets, types=[name], predictions=model.predicts and name == model.target_type
+    )
 
 
 def _chosen_types(request: EmbedRequest, spec: "EmbedSpec") -> list[NodeType]:
@@ -116,7 +163,14 @@ def embed_spec(graph_folder: Folder, model_folder: Folder, out: Folder, request:
     check_fit(graph, model_folder, model)
     request.check_model(model_folder, model)
     return EmbedSpec(
-        graph, model_folder, model, out, list(graph.node_sets), request.predictions, request.precision_for(model)
+        graph,
+        model_folder,
+        model,
+        out,
+        list(graph.node_sets),
+        request.predictions,
+        request.precision_for(model),
+        at=request.time_in(graph),
     )
 
 
@@ -132,14 +186,26 @@ def make_embeddings(spec: "EmbedSpec", request: EmbedSettings, launcher: Launche
     if spec.types != list(spec.graph.node_sets):
         made_from["--types"] = spec.types
     made_from |= request.precision_change(spec.model)
+    if spec.targets:
+        made_from["targets table"] = spec.targets.version
+    elif request.at is not None and spec.at is not None and (timeline := spec.graph.manifest.timeline):
+        made_from["--at"] = timeline.show(spec.at)
+        if spec.model.trained_until is not None and spec.at < spec.model.trained_until:
+            log.info(
+                "The model was trained on edges up to %s, so this is no backtest.",
+                timeline.show(spec.model.trained_until),
+            )
 
     def make(staging: StagingArea) -> EmbeddingsManifest:
-        urls = shared_files(staging, spec.graph.folder, spec.model_folder)
+        urls = shared_files(staging, spec.graph.folder, spec.model_folder) + (spec.targets.urls if spec.targets else [])
         return write_embeddings(dataclasses.replace(spec, out=staging.staged), request, launcher, urls)
 
     manifest = produce(spec.out, EmbeddingsManifest, made_from, request, make)
-    return {"path": spec.out.url, "nodes": manifest.nodes, "dim": manifest.dim} | (
-        {"types": manifest.types} if manifest.types else {}
+    result = {"path": spec.out.url, "nodes": manifest.nodes, "dim": manifest.dim}
+    return (
+        result
+        | ({"types": manifest.types} if manifest.types else {})
+        | ({"rows": manifest.nodes} if spec.targets else {})
     )
 
 

@@ -15,7 +15,7 @@ class EvaluateRequest(JobSettings, CacheSettings, TargetSettings):
 
 @job(EvaluateRequest)
 def evaluate(request: EvaluateRequest) -> Result:
-    """Score embeddings by logistic regression, beside raw features and random guesses.
+    """Score embeddings by a linear model, beside raw features and random guesses.
 
     Examples:
       sagepipe evaluate --graph out/graph --embeddings out/embeddings
@@ -36,6 +36,6 @@ def evaluate(request: EvaluateRequest) -> Result:
     from pipeline.stores import Cache
 
     scores = evaluation.evaluate(
-        graph, node_set, embeddings, request.max_nodes, request.deepwalk, request.seed, Cache(request)
+        graph, node_set, embeddings, request.max_nodes, request.deepwalk, request.seed, Cache(request), request.task
     )
     return {"path": embeddings.folder.url, "scores": scores}

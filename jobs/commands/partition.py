@@ -89,7 +89,9 @@ def make_graph(
 
     manifest = produce(out, GraphManifest, made_from, output, make, only_validates=["--max-dangling"])
     log_profile(Graph(out, manifest))
-    features = manifest.features + sum(len(each.tables.categorical_columns) for each in manifest.node_types.values())
+    features = manifest.features + sum(
+        len(each.tables.categorical_columns) + len(each.timestamp_columns) for each in manifest.node_types.values()
+    )
     counts = {"path": out.url, "nodes": manifest.nodes, "edges": manifest.edges, "features": features}
     if manifest.typed:
         counts["types"] = {name: each.nodes for name, each in manifest.node_types.items()}

@@ -23,6 +23,11 @@ class TrainJobSettings(LaunchSettings, OutputSettings, WorkerSettings, TrainSett
     init_from: Location | None = setting(
         "Go on from this model's weights, in its shape.", default=None, metavar="MODEL"
     )
+    targets: Location | None = setting(
+        "A table of id, time, label and perhaps split. Each row sees only the edges before its time.",
+        default=None,
+        metavar="TABLE",
+    )
     no_report: bool = setting("Write no report.html, and fit no baselines for it.", default=False)
     no_cuda_graph: bool = setting("On a GPU, launch a step's kernels one by one.", default=False)
 
@@ -40,6 +45,7 @@ def train(request: TrainRequest) -> Result:
       sagepipe train --graph graph --out model
       sagepipe train --graph graph --out model --workers 4 --batch-size-per-worker 512 --class-weight balanced
       sagepipe train --graph graph --out model --objective link --relation bought
+      sagepipe train --graph graph --out model --targets churned.parquet
       sagepipe train --graph graph --out model --layer dgl.nn:GATConv --layer-options '{num_heads: 4}'
     """
     with Launcher(request) as launcher:
@@ -50,10 +56,15 @@ def make_model(graph_folder: Folder, out: Folder, request: TrainJobSettings, lau
     """Produces the model's folder, and returns the command's result."""
     from jobs.report.training import write_metrics, write_report
     from partitioning.formats.graph import Graph
+    from partitioning.tables.targets import Targets
     from pipeline.inference.spec import check_fit
-    from pipeline.training.spec import TrainSpec, check_relations, inherit_shape, with_link_defaults
+    from pipeline.training.spec import TrainSpec, check_relations, for_targets, inherit_shape, with_link_defaults
 
     graph, settings, start = Graph.open(graph_folder), request.subset(TrainSettings), None
+    targets = None
+    if request.targets is not None:
+        settings, node_type = for_targets(settings, request.given), settings.target_type or graph.manifest.target_type
+        targets = Targets.open(str(request.targets), graph, node_type, labelled=True, task=settings.task)
     settings = with_link_defaults(settings, request.given, graph)
     if request.init_from is not None:
         start = Folder(request.init_from), ModelManifest.read(Folder(request.init_from))
@@ -63,7 +74,7 @@ def make_model(graph_folder: Folder, out: Folder, request: TrainJobSettings, lau
         settings = inherit_shape(settings, request.given, *start)
     check_relations(settings, graph)
     made_from = {"graph": graph.manifest.fingerprint, "--init-from": start and start[1].fingerprint}
-    made_from |= settings.changed(TrainSettings)
+    made_from |= settings.changed(TrainSettings) | ({"targets table": targets.version} if targets else {})
 
     def make(staging: StagingArea) -> ModelManifest:
         spec = TrainSpec(
@@ -76,9 +87,11 @@ def make_model(graph_folder: Folder, out: Folder, request: TrainJobSettings, lau
             init_from=start,
             baselines=not request.no_report,
             cuda_graph=not request.no_cuda_graph,
+            targets=targets,
         )
         restarts, useful_gpus = launcher.restarts, functools.partial(spec.useful_gpus, request)
         function, urls = functools.partial(_on_worker, spec, request.on_workers()), shared_files(staging, graph.folder)
+        urls += targets.urls if targets else []
         manifest: ModelManifest
         manifest, projection = launcher.run_on_workers(function, request.device, urls, "train", useful_gpus)
         write_metrics(staging.staged, manifest)
@@ -106,9 +119,10 @@ def _warn_if_beaten(model: ModelManifest) -> None:
     """Warns of each baseline that ranks links better than the model does, on the same edges."""
     scores = model.test or model.val
     for name, baseline in model.baselines.items() if scores and model.objective == "link" else ():
-        if scores and (ours := scores[model.metric] or 0) < (theirs := baseline[model.metric] or 0):
+        metric = model.metric if model.metric in baseline else "recall_at_20"
+        if scores and (ours := scores.get(metric) or 0) < (theirs := baseline[metric] or 0):
             log.warning(
-                f"The model loses to the {name} baseline: its {model.metric} is {ours:.4f}, against {theirs:.4f}. Try "
+                f"The model loses to the {name} baseline: its {metric} is {ours:.4f}, against {theirs:.4f}. Try "
                 "--id-embeddings on, another --temperature or more --epochs, or use that baseline."
             )
 

@@ -208,6 +208,7 @@ class NightBuilder(NightPlan):
             self.request.predictions,
             self.request.precision_for(self.model),
             finite_only=False,
+            at=replace(self.request, at=self.made_from.get("--at")).time_in(graph),
         )
         if known:
             spec = replace(spec, rotations=known.rotations(), space=known.manifest.space)

@@ -31,6 +31,8 @@ def run_night(request: NightlyRequest) -> tuple[Folder, NightManifest]:
         raise InputError(f"{folder} is a file. Give a folder as the root.")
     made_from: dict[str, Any] = inputs.versions() | {"model": model.fingerprint, "--predictions": request.predictions}
     made_from |= {"--move-threshold": request.move_threshold} | request.precision_change(model)
+    if (at := request.time_for(model)) is not None:
+        made_from["--at"] = at
     if request.recommend:
         made_from |= {
             "--recommend": request.recommend,

@@ -58,6 +58,8 @@ def scores(model: ModelManifest) -> str:
     note = note if model.baselines else ""
     if model.objective == "link":
         note = f"On edges of {model.relation} that training did not see, ranked among all their possible destinations."
+        if model.trained_until is not None:
+            note += " Ranks are as of the split's start. The other scores set each edge against a random one."
     if model.objective == "unsupervised":
         note = "On edges that training did not see."
         if test := model.test:

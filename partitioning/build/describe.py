@@ -1,13 +1,15 @@
 """Adds up what a build's tasks have counted into the graph's manifest."""
 
+import itertools
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from partitioning.build.plan import BuildPlan, NodePlan, RelationPlan
-from partitioning.formats.graph import SPLITS, edge_table, node_table, shard_file
+from partitioning.formats.graph import SPLITS, TIME, TIMESTAMPS, edge_table, node_table, shard_file
 from partitioning.formats.manifest import GraphManifest, Shard, from_json
+from partitioning.formats.times import Timeline, check_units
 from partitioning.formats.types import NODE_TYPE, RELATION, NodeFacts, NodeType, RelationFacts
 from partitioning.io.settings import TableSettings
 from partitioning.io.storage import Digest, fingerprint
@@ -33,6 +35,7 @@ def describe(
         typed=plan.typed,
         node_types=node_types,
         relations=relations,
+        timeline=_timeline(plan, [shard for of_type in counts.values() for shard in of_type]),
         target_type=plan.settings.target_type,
         tables=only.tables if only else plan.settings.subset(TableSettings),
         feature_widths=only.feature_widths if only else [],
@@ -66,6 +69,23 @@ def describe(
     )
 
 
+def _timeline(plan: BuildPlan, shards: ShardCounts) -> Timeline | None:
+    """Returns the span of the edges' times, or without any, that of the timestamp features."""
+    if not (kind := plan.time_kind()):
+        return None
+    of_relations = {
+        f"column '{each.columns.time}' of {each.table.url}": (min(times), max(times))
+        for each in plan.relations
+        if (times := [time for shard in shards for time in shard["edge_times"][TIME].get(each.name, [])])
+    }
+    if kind == "number":
+        check_units(of_relations)
+    times = [time for ends in of_relations.values() for time in ends]
+    for shard in () if times else shards:
+        times += [*shard["node_timestamps"], *itertools.chain(*shard["edge_times"][TIMESTAMPS].values())]
+    return Timeline(kind, min(times, default=0.0), max(times, default=0.0))
+
+
 def _loads(shards: ShardCounts, parts: int) -> np.ndarray:
     """Returns each part's nodes, edges and training nodes."""
     counts = [[shard["nodes"], shard["edges"], shard["split"]["train"]] for shard in shards]
@@ -75,10 +95,14 @@ def _loads(shards: ShardCounts, parts: int) -> np.ndarray:
 
 def _node_facts(nodes: NodePlan, shards: ShardCounts) -> NodeFacts:
     columns = nodes.columns
-    found: dict[str, Any] = {"feature_columns": list(columns.features), "categorical_columns": columns.categories}
+    found: dict[str, Any] = {
+        "feature_columns": [*columns.features, *columns.timestamps],
+        "categorical_columns": columns.categories,
+    }
     return NodeFacts(
         tables=replace(nodes.source.settings, label_column=columns.label, split_column=columns.split, **found),
         feature_widths=list(columns.features.values()),
+        timestamp_columns=list(columns.timestamps),
         column_names=[table.fragments[0].pinned for table in nodes.tables],
         nodes=sum(shard["nodes"] for shard in shards),
         id_type=str(columns.id_type),

@@ -11,16 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from partitioning.build.attributes import attribute_dtype, read_attributes
 from partitioning.build.runs import RunWriter
 from partitioning.build.shuffle import BUCKET, ShuffleBlock, ShuffleFile, collect, scatter
-from partitioning.formats.graph import ID_HASH, SPLIT, TRAIN, UNUSED, WEIGHT, shard_file
+from partitioning.formats.graph import ID_HASH, fewer_if_wide, shard_file
 from partitioning.formats.id_hashes import HashIndex, hash_ids, shard_of
 from partitioning.formats.types import RelationSchema
 from partitioning.io import Folder
 from partitioning.io.storage import reading_parquet
 from partitioning.tables.columns import EdgeColumns
 from partitioning.tables.fragments import Fragment, read_batches
-from partitioning.tables.values import read_ids, read_split, read_weights
+from partitioning.tables.values import read_ids
 
 NODES_PER_GROUP = 1 << 23
 _BATCH_ROWS = 1 << 16  # small enough that NumPy's passes over a batch stay in the CPU's cache
@@ -109,32 +110,23 @@ class Numbering:
         return self.src.groups * self.dst.groups
 
 
-def attribute_dtype(columns: EdgeColumns) -> np.dtype:
-    """Returns the structured type in which an edge's attributes are sorted and merged."""
-    return np.dtype([(WEIGHT, "<f8")] * bool(columns.weight) + [(SPLIT, "i1")] * bool(columns.split))
-
-
-def _read(fragments: list[Fragment], columns: EdgeColumns) -> Iterator[HashedEdges]:
-    for batch in read_batches(fragments, columns.names, _BATCH_ROWS):
+def _read(fragments: list[Fragment], numbering: Numbering) -> Iterator[HashedEdges]:
+    columns, dtype = numbering.columns, attribute_dtype(numbering.relation)
+    for batch in read_batches(fragments, columns.names, fewer_if_wide(_BATCH_ROWS, dtype)):
         src, dst = hash_ids(read_ids(batch, columns.src)), hash_ids(read_ids(batch, columns.dst))
-        data = np.empty(len(src), attribute_dtype(columns))
-        if columns.weight:
-            data[WEIGHT] = read_weights(batch, columns.weight)
-        if columns.split:
-            data[SPLIT] = np.where((split := read_split(batch, columns.split)) == UNUSED, TRAIN, split)
-        yield HashedEdges(src, dst, data if data.dtype.names else None)
+        yield HashedEdges(src, dst, read_attributes(batch, columns, dtype, src + dst) if dtype.names else None)
 
 
 def number_fragments(name: str, numbering: Numbering, fragments: list[Fragment]) -> dict[str, Any]:
     """The task that numbers edges straight from the user's files, where each end's type is one group."""
-    return _number(name, numbering, _read(fragments, numbering.columns), (0, 0))
+    return _number(name, numbering, _read(fragments, numbering), (0, 0))
 
 
 def scatter_edges(name: str, numbering: Numbering, fragments: list[Fragment]) -> list[ShuffleFile]:
     """The task that shuffles edges into a bucket for each pair of groups."""
 
     def tables() -> Iterator[pa.Table]:
-        for src, dst, data in _read(fragments, numbering.columns):
+        for src, dst, data in _read(fragments, numbering):
             bucket = numbering.src.group_of(src) * numbering.dst.groups + numbering.dst.group_of(dst)
             packed = {} if data is None else {"data": _as_bytes(data)}
             yield pa.table({"src": src, "dst": dst, BUCKET: bucket} | packed)
@@ -152,7 +144,7 @@ def number_bucket(
     name: str, numbering: Numbering, scratch: Folder, bucket: int, blocks: list[ShuffleBlock]
 ) -> dict[str, Any]:
     """The task that numbers some of the edges between one pair of groups, which lie in `scratch`."""
-    dtype = attribute_dtype(numbering.columns)
+    dtype = attribute_dtype(numbering.relation)
 
     def batches() -> Iterator[HashedEdges]:
         for table in collect(scratch, blocks):

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from partitioning.build.edges import NodeIndex, Renumbering
+from partitioning.build.nodes import node_schema
 from partitioning.build.shuffle import BUCKET, ShuffleFile, scatter
-from partitioning.formats.graph import ID_HASH, NodeSet
+from partitioning.formats.graph import FEATURES, ID_HASH, REMAINDERS, NodeSet, pack_remainders
 from partitioning.formats.id_hashes import shard_of
 from partitioning.io import Folder
 from partitioning.io.tasks import StageRunner
+from partitioning.tables.columns import NodeColumns
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,15 @@ class Assignment:
         return (parts.astype(np.int32) * per_part + shard_of(id_hashes, per_part)).astype(np.int32)
 
 
-def move_nodes(name: str, assignment: Assignment, node_set: NodeSet, shard: int) -> list[ShuffleFile]:
+def move_nodes(
+    name: str, assignment: Assignment, node_set: NodeSet, columns: NodeColumns, shard: int
+) -> list[ShuffleFile]:
     """The task that shuffles one shard's nodes to their new shards."""
     table, shards = node_set.read(shard), len(node_set.shards)
+    if FEATURES in table.column_names and REMAINDERS not in table.column_names:  # other shards may have some
+        place, none = table.column_names.index(FEATURES) + 1, pack_remainders(np.empty((len(table), 0)))
+        table = table.add_column(place, REMAINDERS, none)
+    table = table.cast(node_schema(columns))  # Parquet has renamed the items of lists
     buckets = assignment.new_shards(node_set.span(shard).start, table[ID_HASH].to_numpy(), shards)
     return scatter(assignment.scratch, name, [table.append_column(BUCKET, [buckets])], shards)
 

@@ -9,22 +9,41 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from partitioning.build.shuffle import BUCKET, ShuffleBlock, ShuffleFile, collect, scatter
-from partitioning.formats.graph import ID_HASH, SPLITS, UNUSED, category_column, pack_rows, unpack_rows
+from partitioning.formats.graph import (
+    FEATURES,
+    ID_HASH,
+    REMAINDERS,
+    SPLITS,
+    TIMESTAMPS,
+    UNUSED,
+    category_column,
+    pack_remainders,
+    pack_rows,
+    unpack_remainders,
+    unpack_rows,
+)
 from partitioning.formats.id_hashes import hash_ids, shard_of
 from partitioning.io import Folder, InputError
 from partitioning.tables import values
 from partitioning.tables.columns import NodeColumns
 from partitioning.tables.fragments import Batch, Fragment, Origin, read_batches
+from partitioning.tables.times import extremes, read_timestamps
 
 _BATCH_VALUES = 1 << 21
+_LARGE = 1 << 16  # above this, float32 has steps of a hundredth or more
 
 
 def node_schema(columns: NodeColumns) -> pa.Schema:
     """Returns the Arrow schema of a node shard."""
     fields = [(ID_HASH, pa.uint64()), ("id", columns.id_type), ("split", pa.int8())]
     if columns.width:
-        fields.append(("features", pa.binary(4 * columns.width)))
-    fields += [(category_column(name), pa.string()) for name in columns.categories]
+        fields += [(FEATURES, pa.binary(4 * columns.width)), (REMAINDERS, pack_remainders(np.empty((0, 0))).type)]
+    fields += [
+        (category_column(name), pa.list_(pa.string()) if name in columns.lists else pa.string())
+        for name in columns.categories
+    ]
+    if columns.timestamps:
+        fields.append((TIMESTAMPS, pa.binary(8 * len(columns.timestamps))))
     if columns.label:
         fields.append(("label", columns.label_type))
     return pa.schema(fields)
@@ -49,13 +68,25 @@ def scatter_nodes(
             hashes = hash_ids(ids)
             arrays = [hashes, ids, _split(batch, columns, hashes)]
             if columns.width:
-                arrays.append(pack_rows(values.read_features(batch, columns.features, ids)))
-            arrays += [values.read_category(batch, category) for category in columns.categories]
+                arrays += _features(batch, columns, ids)
+            arrays += [values.read_category(batch, each, each in columns.lists) for each in columns.categories]
+            if columns.timestamps:
+                arrays.append(pack_rows(read_timestamps(batch, columns.timestamps), "<f8"))
             if columns.label:
                 arrays.append(_labels(batch, columns.label, columns))
             yield _addressed(arrays, columns, batch.origins, shards)
 
     return scatter(scratch, name, tables(), shards)
+
+
+def _features(batch: Batch, columns: NodeColumns, ids: pa.Array) -> list[pa.Array]:
+    """Returns the numeric features in float32, and what that loses of large ones, such as epoch milliseconds."""
+    features, remainders = values.read_features(batch, columns.features, ids), np.empty((len(ids), 0))
+    if features.size and max(np.fmax.reduce(features, None), -np.fmin.reduce(features, None)) > _LARGE:
+        remainders = np.where(
+            np.abs(features) > _LARGE, values.read_features(batch, columns.features, ids, np.float64) - features, 0
+        )
+    return [pack_rows(features), pack_remainders(remainders)]
 
 
 def _split(batch: Batch, columns: NodeColumns, hashes: np.ndarray) -> np.ndarray:
@@ -137,29 +168,40 @@ def _joined(tables: list[pa.Table], owns: list[NodeColumns], columns: NodeColumn
     hashes = ids[ID_HASH].to_numpy()
     joined = {ID_HASH: hashes, "id": ids["id"], "split": values.split_by_hash(hashes)}
     features = np.full((len(ids), columns.width), np.nan, np.float32)
+    remainders, timestamps = np.zeros_like(features), np.full((len(ids), len(columns.timestamps)), np.nan)
     starts = dict(zip(columns.features, np.cumsum([0, *columns.features.values()]), strict=False))
     for table, own in zip(tables, owns, strict=True):
         rows = pc.index_in(ids[ID_HASH], table[ID_HASH])
+        present = rows.is_valid().to_numpy()
         for name in [*map(category_column, own.categories), *["label"] * bool(own.label)]:
             joined[name] = table[name].take(rows)
         if own.split or own.masks:
             joined["split"] = table["split"].take(rows).fill_null(UNUSED)
         if own.width:
             places = np.concatenate([starts[name] + np.arange(width) for name, width in own.features.items()])
-            features[np.ix_(rows.is_valid().to_numpy(), places)] = unpack_rows(table["features"])
-    return pa.table(joined | ({"features": pack_rows(features)} if columns.width else {}), schema=node_schema(columns))
+            features[np.ix_(present, places)] = unpack_rows(table[FEATURES])
+            remainders[np.ix_(present, places)] = unpack_remainders(table[REMAINDERS], own.width)
+        if own.timestamps:
+            places = np.array([list(columns.timestamps).index(name) for name in own.timestamps])
+            timestamps[np.ix_(present, places)] = unpack_rows(table[TIMESTAMPS], "<f8")
+    joined |= {FEATURES: pack_rows(features), REMAINDERS: pack_remainders(remainders)} if columns.width else {}
+    joined |= {TIMESTAMPS: pack_rows(timestamps, "<f8")} if columns.timestamps else {}
+    return pa.table(joined, schema=node_schema(columns))
 
 
 def _write(out: Folder, file: str, table: pa.Table) -> dict[str, Any]:
-    table = table.combine_chunks()
+    table, has_features = table.combine_chunks(), FEATURES in table.column_names
+    if has_features and not len(pc.list_flatten(table[REMAINDERS])):
+        table = table.drop_columns(REMAINDERS)
     with out.writing(file) as path:
         pq.write_table(
             table, path, compression="lz4", use_dictionary=["split"], write_statistics=False, write_page_checksum=True
         )
     split = table["split"].to_numpy()
-    has_features = "features" in table.column_names
+    timestamps = unpack_rows(table[TIMESTAMPS], "<f8") if TIMESTAMPS in table.column_names else np.empty(0)
     return {
         "nodes": len(table),
         "split": {word: int((split == code).sum()) for word, code in SPLITS.items()},
-        "missing_values": int(np.isnan(unpack_rows(table["features"])).sum()) if has_features else 0,
+        "missing_values": int(np.isnan(unpack_rows(table[FEATURES])).sum()) if has_features else 0,
+        "node_timestamps": extremes(timestamps),
     }

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from partitioning.build import edges as edge_tasks
 from partitioning.build import metis, propagation
+from partitioning.build.attributes import attribute_dtype
 from partitioning.build.describe import ShardCounts, describe
 from partitioning.build.edges import NodeIndex
 from partitioning.build.moving import move_nodes, renumber
@@ -48,7 +49,9 @@ def build_graph(plan: BuildPlan, out: Folder, run_tasks: RunTasks) -> GraphManif
     assignment = method(stages, union, plan.settings.parts)
     for name, node_set in graph.node_sets.items():
         own, stage = replace(assignment, first=union.firsts[name]), plan.stage("move nodes", name)
-        moves = stages.run(stage, move_nodes, [(own, node_set, shard) for shard in node_set.shards])
+        moves = stages.run(
+            stage, move_nodes, [(own, node_set, plan.nodes[name].columns, shard) for shard in node_set.shards]
+        )
         nodes[name] = _sort_nodes(plan, plan.nodes[name], stages, {stage: (plan.nodes[name].columns, moves)})
         moved = edge_tasks.Renumbering(stages.scratch / type_folder(name), _offsets(nodes[name]))
         renumber(stages, plan.stage("renumber", name), own, indexes[name], moved)
@@ -210,7 +213,7 @@ def _write_edges(
     for edge_type, (relation, its_runs) in runs.items():
         if edge_type[2] != node_type:
             continue
-        table, dtype = edge_table(edge_type, plan.typed), edge_tasks.attribute_dtype(relation.columns)
+        table, dtype = edge_table(edge_type, plan.typed), attribute_dtype(relation.schema)
         bounds = offsets[edge_type[0]][:: (len(offsets[edge_type[0]]) - 1) // parts]  # of the sources' parts
         for shard, ranges in enumerate(ranges_by_shard(its_runs, len(files))):
             part = shard * parts // len(files)

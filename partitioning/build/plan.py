@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from partitioning.build import metis, propagation
-from partitioning.formats.graph import MAX_NODES
+from partitioning.build.attributes import MAX_LIST
+from partitioning.formats.graph import MAX_NODES, edge_columns_dtype, fewer_if_wide
 from partitioning.formats.manifest import TableSchema
+from partitioning.formats.times import TimeKind, common_kind
 from partitioning.formats.types import NodeType, RelationSchema, known_name
 from partitioning.io import Folder, InputError, PartitionSettings, fingerprint
 from partitioning.tables import columns as roles
@@ -88,7 +90,15 @@ class RelationPlan:
 
     @property
     def schema(self) -> RelationSchema:
-        return RelationSchema(tables=self.source.settings, column_names=self.table.fragments[0].pinned)
+        return RelationSchema(
+            tables=self.source.settings,
+            column_names=self.table.fragments[0].pinned,
+            feature_columns=self.columns.features,
+            categorical_columns={
+                name: MAX_LIST if name in self.columns.lists else 1 for name in self.columns.categories
+            },
+            timestamp_columns=list(self.columns.timestamps),
+        )
 
     def ends_of(self, node_type: NodeType) -> list[roles.IdColumn]:
         """Returns those of its two columns that have ids of one type."""
@@ -108,7 +118,12 @@ class NodePlan:
 
     @classmethod
     def of(
-        cls, name: NodeType, inputs: InputTables, relations: list[RelationPlan], earlier: TableSchema | None
+        cls,
+        name: NodeType,
+        inputs: InputTables,
+        relations: list[RelationPlan],
+        earlier: TableSchema | None,
+        task: str | None,
     ) -> Self:
         source, relations = inputs.schema.nodes[name], [each for each in relations if each.ends_of(name)]
         pinned = itertools.chain(earlier.node_types[name].column_names if earlier else [], itertools.repeat(None))
@@ -116,7 +131,7 @@ class NodePlan:
             options = roles.node_read_options(settings := source.settings)
             tables = [Table.open(url, inputs.files[url], options, next(pinned)) for url in source.urls]
             ends = [end for relation in relations for end in relation.ends_of(name)]
-            columns = roles.node_columns(tables, settings) if tables else roles.columns_of_ends(ends, settings)
+            columns = roles.node_columns(tables, settings, task) if tables else roles.columns_of_ends(ends, settings)
         warn_about_nodes(tables, columns, settings)
         return cls(name, source, tables, replace(columns, labels_needed=not earlier), relations)
 
@@ -134,7 +149,11 @@ class NodePlan:
         """Returns the number of shards: a multiple of --parts that is large enough for each shard to be small."""
         edge_rows = sum(relation.table.rows for relation in self.relations)
         nodes = max((table.rows for table in self.tables), default=edge_rows / _EDGE_ROWS_PER_NODE)
-        return parts * math.ceil(max(nodes * self.row_bytes / SHARD_BYTES, edge_rows / EDGE_ROWS_PER_SHARD) / parts)
+        for_edges = sum(
+            each.table.rows / fewer_if_wide(EDGE_ROWS_PER_SHARD, edge_columns_dtype(each.schema))
+            for each in self.relations
+        )
+        return parts * math.ceil(max(nodes * self.row_bytes / SHARD_BYTES, for_edges) / parts)
 
 
 @dataclass(frozen=True)
@@ -155,10 +174,30 @@ class BuildPlan:
         if settings.target_type:
             known_name(settings.target_type, list(inputs.schema.nodes), "--target-type", "the schema")
         relations = [RelationPlan.of(name, inputs, earlier) for name in inputs.schema.edges]
-        nodes = {name: NodePlan.of(name, inputs, relations, earlier) for name in inputs.schema.nodes}
+        nodes = {name: NodePlan.of(name, inputs, relations, earlier, settings.task) for name in inputs.schema.nodes}
         plan = cls(inputs, settings, nodes, relations)
         plan.check_size({name: max((table.rows for table in each.tables), default=0) for name, each in nodes.items()})
+        plan.time_kind()
         return plan
+
+    def time_kind(self) -> TimeKind | None:
+        """Returns the kind of the edges' times and the timestamp features, or refuses a mix that cannot be compared."""
+        kinds = {
+            f"column '{each.columns.time}' of {each.table.url}": each.columns.time_kind
+            for each in self.relations
+            if each.columns.time_kind
+        }
+        kinds |= {
+            f"column '{name}' of {each.table.url}": kind
+            for each in self.relations
+            for name, kind in each.columns.timestamps.items()
+        }
+        kinds |= {
+            f"column '{name}' of {each.where}": kind
+            for each in self.nodes.values()
+            for name, kind in each.columns.timestamps.items()
+        }
+        return common_kind(kinds) if kinds else None
 
     @property
     def typed(self) -> bool:

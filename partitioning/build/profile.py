@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from partitioning.formats.graph import Graph, NodeSet, category_column
+from partitioning.formats.graph import Graph, NodeSet, category_column, category_entries
 from partitioning.io import listed, log
 from partitioning.tables.cells import MISSING
 
@@ -30,6 +30,8 @@ def log_profile(graph: Graph, for_training: bool = True) -> None:
             **facts.dropped
         )
     )
+    if timeline := facts.timeline:
+        log.info("Times: from %s to %s.", timeline.show(timeline.earliest), timeline.show(timeline.latest))
     for table, rows in (facts.rows or {}).items():
         if skipped := ", ".join(f"{count:,} {why}" for why, count in rows["skipped"].items()):
             log.info(f"Rows of the {table}' files: {rows['read']:,} read. Skipped: {skipped}.")
@@ -53,6 +55,7 @@ def log_profile(graph: Graph, for_training: bool = True) -> None:
 
 def _features(nodes: NodeSet) -> str:
     columns = f" and {len(nodes.categorical_columns)} categorical" * bool(nodes.categorical_columns)
+    columns += f" and {len(nodes.timestamp_columns)} of timestamps" * bool(nodes.timestamp_columns)
     return f"{nodes.num_features:,} feature{'s' * (nodes.num_features != 1)}{columns}"
 
 
@@ -75,6 +78,10 @@ def _classes(nodes: NodeSet) -> tuple[dict[Any, int], str]:
     if not nodes.label_type:
         return {}, "There are no labels."
     labels = nodes.take(nodes.sample(_LABELS), "label").combine_chunks()
+    if labels.type == pa.float64():
+        low, high = pc.min_max(labels).as_py().values()
+        share = 1 - labels.null_count / len(labels)
+        return {}, f"{share:.0%} are labelled, with numbers to predict, from {low or 0:.4g} to {high or 0:.4g}."
     values = (labels.flatten() if pa.types.is_list(labels.type) else labels).drop_null()
     counts = sorted(pc.value_counts(values).to_pylist(), key=lambda entry: -entry["counts"])
     shares = [
@@ -106,7 +113,7 @@ def _warn_about_classes(counts: dict[Any, int]) -> None:
 
 def _warn_about_categories(nodes: NodeSet) -> None:
     for name in nodes.categorical_columns:
-        values = nodes.take(nodes.sample(_LABELS), category_column(name)).drop_null()
+        _, values = category_entries(nodes.take(nodes.sample(_LABELS), category_column(name)))
         if len(values.unique()) > max(0.9 * len(values), _FEW):
             log.warning("Column '%s' is categorical, and nearly all its values differ, so it adds little.", name)
 

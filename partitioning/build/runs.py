@@ -1,6 +1,7 @@
 """An external merge sort of edges, each packed as `dst << 32 | src`: sorted runs, then a merge for each shard.
 
-Neither phase holds more than a fixed number of edges in memory, however many one node has.
+Neither phase holds more than a fixed number of edges in memory, however many one node has. Repeats are merged, unless
+they are events, which have a `TIE`. Those of one pair are then held together, and sorted by that.
 """
 
 from collections.abc import Iterator
@@ -10,8 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from partitioning.formats.graph import EDGES_PER_ROW_GROUP, SPLIT, SPLITS, WEIGHT
+from partitioning.build.attributes import stored_columns
+from partitioning.formats.graph import EDGES_PER_ROW_GROUP, SPLIT, SPLITS, TIE, TIME, TIMESTAMPS, WEIGHT, fewer_if_wide
 from partitioning.io import Folder
+from partitioning.tables.times import extremes
 
 EDGES_PER_RUN = 1 << 22
 EDGES_PER_MERGE = 1 << 22
@@ -21,7 +24,6 @@ Packed = tuple[np.ndarray, np.ndarray | None]  # packed edges, and their attribu
 # How the attributes of repeated edges are merged. Weights add up in float64, where the order of the terms hardly ever
 # shows. A pair that has a row for training is linked already, and so cannot be predicted.
 _MERGED_BY: dict[str, np.ufunc] = {WEIGHT: np.add, SPLIT: np.minimum}
-_STORED = {WEIGHT: pa.float32(), SPLIT: pa.int8()}
 _PARQUET: dict[str, Any] = {
     "compression": "none",
     "use_dictionary": [SPLIT],
@@ -45,14 +47,23 @@ def _sorted(edges: np.ndarray, data: np.ndarray | None) -> Packed:
         edges.sort()
         return edges, None
     order = np.argsort(edges)
+    if _are_events(data.dtype) and (same := np.diff(edges[order]) == 0).any():
+        places = np.flatnonzero(np.append(same, False) | np.append(False, same))
+        tied = order[places]
+        keys = [data[name][tied] for name in (SPLIT, TIE) if name in (data.dtype.names or ())]
+        order[places] = tied[np.lexsort((*keys, edges[tied]))]
     return edges[order], data[order]
+
+
+def _are_events(dtype: np.dtype) -> bool:
+    return TIE in (dtype.names or ())
 
 
 def _distinct(edges: np.ndarray, data: np.ndarray | None) -> Packed:
     """Sorts edges, and merges repeats."""
     edges, data = _sorted(edges, data)
     new = np.concatenate([[True], edges[1:] != edges[:-1]])
-    if not len(edges) or new.all():
+    if not len(edges) or new.all() or (data is not None and _are_events(data.dtype)):
         return edges, data
     if data is None:
         return edges.compress(new), None
@@ -76,9 +87,10 @@ class RunWriter:
     def add(self, dst: np.ndarray, src: np.ndarray, data: np.ndarray | None) -> None:
         if self._mirrored:
             dst, src = np.minimum(dst, src), np.maximum(dst, src)
-        for start in range(0, len(dst), EDGES_PER_RUN):
-            rows = slice(start, start + EDGES_PER_RUN)
-            if self._filled + len(dst[rows]) > EDGES_PER_RUN:
+        most = EDGES_PER_RUN if data is None else fewer_if_wide(EDGES_PER_RUN, data.dtype)
+        for start in range(0, len(dst), most):
+            rows = slice(start, start + most)
+            if self._filled + len(dst[rows]) > most:
                 self._flush()
             place = self._edges[self._filled : self._filled + len(dst[rows])]
             np.left_shift(dst[rows], 32, out=place, dtype=np.int64)
@@ -125,15 +137,26 @@ def _read(scratch: Folder, name: str, rows: range, dtype: np.dtype) -> np.ndarra
     return np.frombuffer(scratch.read(name, dtype.itemsize * rows.start, dtype.itemsize * rows.stop), dtype)
 
 
+def _to_the_end_of_a_pair(scratch: Folder, name: str, rows: range, rest: range) -> range:
+    """Extends the first `rows` of the `rest` of a run, so that they end with all the edges of their last pair."""
+    while len(rows) < len(rest):
+        ahead = _read(scratch, name, rest[len(rows) - 1 :][:1024], np.dtype(np.int64))
+        rows = rest[: len(rows) + int((ahead[1:] == ahead[0]).sum())]
+        if ahead[-1] != ahead[0]:
+            break
+    return rows
+
+
 def _merged(scratch: Folder, of_shard: list[RunRange], dtype: np.dtype) -> Iterator[Packed]:
     """Merges runs in rounds. Each round takes, from all runs, the edges that no unread edge can come before."""
-    per_run = max(EDGES_PER_MERGE // max(len(of_shard), 1), 1024)
+    per_run = max(fewer_if_wide(EDGES_PER_MERGE, dtype) // max(len(of_shard), 1), 1024)
     unread = {name: range(start, stop) for name, start, stop in of_shard}
     held: dict[str, Packed] = {}
     while unread or held:
         for name, rest in list(unread.items()):
             if (have := len(held[name][0]) if name in held else 0) <= per_run // 2:
                 rows = rest[: per_run - have]
+                rows = _to_the_end_of_a_pair(scratch, name, rows, rest) if _are_events(dtype) else rows
                 data = _read(scratch, f"{name}.data", rows, dtype) if dtype.names else None
                 more = _read(scratch, name, rows, np.dtype(np.int64)), data
                 held[name] = _joined([held[name], more]) if have else more
@@ -147,14 +170,14 @@ def _merged(scratch: Folder, of_shard: list[RunRange], dtype: np.dtype) -> Itera
         yield _distinct(*taken)
 
 
-def _in_row_groups(rounds: Iterator[Packed]) -> Iterator[Packed]:
+def _in_row_groups(rounds: Iterator[Packed], size: int) -> Iterator[Packed]:
     """Regroups edges into equal row groups, so that a file's bytes do not depend on how the work was divided."""
     rest: Packed | None = None
     for packed in rounds:
         rest = packed if rest is None else _joined([rest, packed])
-        while len(rest[0]) >= EDGES_PER_ROW_GROUP:
-            yield _sliced(rest, slice(EDGES_PER_ROW_GROUP))
-            rest = _sliced(rest, slice(EDGES_PER_ROW_GROUP, None))
+        while len(rest[0]) >= size:
+            yield _sliced(rest, slice(size))
+            rest = _sliced(rest, slice(size, None))
     if rest is not None and len(rest[0]):
         yield rest
 
@@ -173,19 +196,25 @@ def merge_edges(_name: str, scratch: Folder, out: Folder, nodes: range, shards: 
     degrees, cut = np.zeros(len(nodes), np.int64), 0
     firsts = np.arange(nodes.start, nodes.stop + 1, dtype=np.int64) << 32
     splits = {name: np.zeros(len(SPLITS), np.int64) for name in shards}
+    times: dict[str, dict[str, list[float]]] = {each: {name: [] for name in shards} for each in (TIME, TIMESTAMPS)}
     for name, shard in shards.items():
-        fields = [("dst", pa.int32()), ("src", pa.int32())] + [
-            (each, _STORED[each]) for each in shard.attributes.names or ()
-        ]
+        size, stored = (
+            fewer_if_wide(EDGES_PER_ROW_GROUP, shard.attributes),
+            stored_columns(np.empty(0, shard.attributes)),
+        )
+        fields = [("dst", pa.int32()), ("src", pa.int32()), *((each, column.type) for each, column in stored.items())]
         schema = pa.schema([pa.field(*each, nullable=False) for each in fields])
         with out.writing(shard.file) as path, pq.ParquetWriter(path, schema, **_PARQUET) as writer:
-            for edges, data in _in_row_groups(_merged(scratch, shard.ranges, shard.attributes)):
-                src, edata = edges.astype(np.int32), {} if data is None else _stored_columns(data)
+            for edges, data in _in_row_groups(_merged(scratch, shard.ranges, shard.attributes), size):
+                src, edata = edges.astype(np.int32), {} if data is None else stored_columns(data)
                 columns = [(edges >> 32).astype(np.int32), src, *edata.values()]
-                writer.write_table(pa.table(columns, schema=schema), EDGES_PER_ROW_GROUP)
+                writer.write_table(pa.table(columns, schema=schema), size)
                 degrees += np.diff(np.searchsorted(edges, firsts))
                 cut += int(np.count_nonzero((src < shard.part.start) | (src >= shard.part.stop)))
                 splits[name] += np.bincount(edata[SPLIT], minlength=len(SPLITS)) if SPLIT in edata else [len(src), 0, 0]
+                if data is not None:
+                    for each in times.keys() & edata:
+                        times[each][name] += extremes(data[each])
     return {
         "edges": int(degrees.sum()),
         "cut": cut,
@@ -193,11 +222,5 @@ def merge_edges(_name: str, scratch: Folder, out: Folder, nodes: range, shards: 
         "max_degree": int(degrees.max(initial=0)),
         "edges_by_relation": {name: int(counts.sum()) for name, counts in splits.items()},
         "edge_splits": {name: counts.tolist() for name, counts in splits.items()},
+        "edge_times": times,
     }
-
-
-def _stored_columns(data: np.ndarray) -> dict[str, np.ndarray]:
-    columns = {name: np.ascontiguousarray(data[name]) for name in data.dtype.names or ()}
-    if WEIGHT in columns:
-        columns[WEIGHT] = columns[WEIGHT].clip(max=np.finfo(np.float32).max).astype(np.float32)
-    return columns

@@ -9,29 +9,36 @@ them are streamed. A part, in the sense of --parts, is a range of consecutive sh
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from numpy.typing import DTypeLike
 
 from partitioning.formats.id_hashes import HashIndex, shard_of
 from partitioning.formats.inventory import Inventory
 from partitioning.formats.manifest import GraphManifest
-from partitioning.formats.types import EDGE_TYPE, EdgeType, NodeType, known_name
+from partitioning.formats.types import EDGE_TYPE, EdgeType, NodeType, RelationSchema, known_name
 from partitioning.io import Folder, InputError, listed
 
 ID_HASH = "key"  # the column of a node shard that holds the hash of each id
 WEIGHT = "weight"  # the edge attribute that --weight-column becomes
 SPLIT = "split"  # the column that --edge-split-column becomes, which only views read
+TIME = "time"  # the edge attribute that --time-column becomes
+TIE = "tie"  # a hash of an edge's ids and attributes, which orders the edges of one time, or of one pair
+FEATURES, CATEGORIES, TIMESTAMPS = "features", "categories", "timestamps"  # the kinds of feature, a row of each
+REMAINDERS = "remainders"  # of a node's large features: what float32 has lost of them
 TRAIN, VAL, TEST, UNUSED = 0, 1, 2, 3
 SPLITS = {"train": TRAIN, "val": VAL, "test": TEST}
 MAX_NODES = 2**31 - 1
 EDGES_PER_ROW_GROUP = 1 << 20
 _SAMPLED_PARTS = 16
+_NARROW_EDGE = 32  # bytes
 
 
 class Edges(NamedTuple):
@@ -41,9 +48,37 @@ class Edges(NamedTuple):
     src: np.ndarray
     edata: dict[str, np.ndarray]
 
-    def where(self, keep: np.ndarray) -> "Edges":
-        """Returns the edges that a boolean mask selects."""
+    def where(self, keep: np.ndarray | slice) -> "Edges":
+        """Returns the edges that a boolean mask, a slice or an array of positions selects."""
         return Edges(self.dst[keep], self.src[keep], {name: values[keep] for name, values in self.edata.items()})
+
+    def in_time_order(self) -> "Edges":
+        """Returns them with each destination's sorted by time, if they have times."""
+        return self.where(np.lexsort((self.edata[TIE], self.edata[TIME], self.dst))) if TIME in self.edata else self
+
+    @classmethod
+    def joined(cls, pieces: Sequence["Edges"]) -> "Edges":
+        dst, src, edatas = zip(*pieces, strict=True)
+        edata = {name: np.concatenate([each[name] for each in edatas]) for name in edatas[0]}
+        return cls(np.concatenate(dst), np.concatenate(src), edata)
+
+
+def edge_columns_dtype(relation: RelationSchema) -> np.dtype:
+    """Returns a structured type with a field for each column that a relation's edges have beside their ends."""
+    tables, fields = relation.tables, list[tuple[Any, ...]]()
+    fields += [(WEIGHT, "<f4")] * bool(tables.weight_column) + [(SPLIT, "i1")] * bool(tables.edge_split_column)
+    fields += [(TIME, "<f8")] * bool(tables.time_column) + [(TIE, "<i8")] * relation.has_inputs
+    rows = [
+        (FEATURES, "<f8", sum(relation.feature_columns.values())),
+        (CATEGORIES, "<i8", sum(relation.categorical_columns.values())),  # the values' hashes, and 0 for none
+        (TIMESTAMPS, "<f8", len(relation.timestamp_columns)),
+    ]
+    return np.dtype(fields + [(name, kind, (width,)) for name, kind, width in rows if width])
+
+
+def fewer_if_wide(edges: int, columns: np.dtype) -> int:
+    """Scales down a number of edges to hold at once, if they have many features."""
+    return max(edges // max(-(-columns.itemsize // _NARROW_EDGE), 1), 1)
 
 
 def node_table(node_type: NodeType, typed: bool) -> str:
@@ -66,17 +101,51 @@ def category_column(name: str) -> str:
     return f"category_{name.casefold().encode().hex()}"
 
 
-def pack_rows(rows: np.ndarray) -> pa.Array:
-    """Turns a float32 matrix into one binary value a row, which Parquet moves many times faster than lists."""
-    data = pa.py_buffer(np.ascontiguousarray(rows, "<f4"))
-    return pa.FixedSizeBinaryArray.from_buffers(pa.binary(4 * rows.shape[1]), len(rows), [None, data])
+def category_entries(column: pa.Array | pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
+    """Returns each row's distinct values in a categorical column of strings or of lists, after their sorted rows."""
+    column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    if not pa.types.is_list(column.type):
+        return np.flatnonzero(column.is_valid().to_numpy(zero_copy_only=False)), column.drop_null()
+    words = column.flatten().dictionary_encode()
+    known = pc.not_equal(column.flatten(), "").fill_null(False).to_numpy(zero_copy_only=False)
+    entries = np.unique(
+        (pc.list_parent_indices(column).to_numpy() << 32 | words.indices.fill_null(0).to_numpy())[known]
+    )
+    return entries >> 32, words.dictionary.take(entries & (2**32 - 1))
 
 
-def unpack_rows(column: pa.ChunkedArray) -> np.ndarray:
+def pack_rows(rows: np.ndarray, dtype: DTypeLike = "<f4") -> pa.Array:
+    """Turns a matrix into one binary value a row, which Parquet moves many times faster than lists."""
+    rows = np.ascontiguousarray(rows, dtype)
+    return pa.FixedSizeBinaryArray.from_buffers(
+        pa.binary(rows.itemsize * rows.shape[1]), len(rows), [None, pa.py_buffer(rows)]
+    )
+
+
+def unpack_rows(column: pa.ChunkedArray | pa.Array, dtype: DTypeLike = "<f4") -> np.ndarray:
     """Returns the matrix that `pack_rows` was given, read-only."""
-    array, width = column.combine_chunks(), column.type.byte_width // 4
-    values = np.frombuffer(array.buffers()[1] or b"", "<f4", len(array) * width, 4 * width * array.offset)
-    return values.reshape(len(array), width)
+    array, size = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column, column.type.byte_width
+    width = size // np.dtype(dtype).itemsize
+    return np.frombuffer(array.buffers()[1] or b"", dtype, len(array) * width, size * array.offset).reshape(
+        len(array), width
+    )
+
+
+def pack_remainders(remainders: np.ndarray) -> pa.Array:
+    """Turns a matrix that is mostly zeros into a list, for each row, of the other values and their places."""
+    rows, places = remainders.nonzero()
+    entries = pa.StructArray.from_arrays(
+        [places.astype(np.int32), remainders[rows, places].astype(np.float32)], ["place", "value"]
+    )
+    return pa.ListArray.from_arrays(np.searchsorted(rows, np.arange(len(remainders) + 1)).astype(np.int32), entries)
+
+
+def unpack_remainders(column: pa.ChunkedArray, width: int) -> np.ndarray:
+    """Returns the matrix that `pack_remainders` was given, in float64."""
+    lists, matrix = column.combine_chunks(), np.zeros((len(column), width))
+    places, values = (each.to_numpy() for each in lists.flatten().flatten())
+    matrix[lists.value_parent_indices().to_numpy(), places] = values
+    return matrix
 
 
 @dataclass(frozen=True)
@@ -107,6 +176,7 @@ class NodeSet(_ShardedTable):
     type: NodeType
     feature_columns: dict[str, int]  # each with its number of values
     categorical_columns: list[str]
+    timestamp_columns: list[str]
     label_type: str | None  # in Arrow's words; None if there are no labels
     clusters: int  # the parts that --method made, or 1 if all nodes are in the order of their id hashes
 
@@ -139,7 +209,7 @@ class NodeSet(_ShardedTable):
 
     def read(self, shard: int, columns: list[str] | None = None) -> pa.Table:
         """Reads some columns of a shard, or all."""
-        with self._open(shard, whole=columns is None or "features" in columns) as file:
+        with self._open(shard, whole=columns is None or FEATURES in columns) as file:
             return file.read(columns, use_threads=False)
 
     def read_column(self, name: str, shards: range | None = None) -> pa.ChunkedArray:
@@ -148,10 +218,23 @@ class NodeSet(_ShardedTable):
         return pa.concat_tables(tables or [self.read(0, [name]).slice(0, 0)])[name]
 
     def read_features(self, shard: int) -> np.ndarray:
-        """Reads a shard's numeric features, unscaled, as [nodes, features] in float32. NaN is a missing value."""
+        """Reads a shard's numeric features, unscaled, as [nodes, features]. NaN is a missing value.
+
+        They are float32, or float64 if any is too large for that to keep its differences.
+        """
         if not self.num_features:
             return np.empty((self.shard_sizes[shard], 0), np.float32)
-        return unpack_rows(self.read(shard, ["features"])["features"])
+        table = self.read(shard, [FEATURES, REMAINDERS])
+        features = unpack_rows(table[FEATURES])
+        return (
+            features + unpack_remainders(table[REMAINDERS], self.num_features)
+            if REMAINDERS in table.column_names
+            else features
+        )
+
+    def read_timestamps(self, shards: range) -> np.ndarray:
+        """Reads the timestamp features of some shards, as [nodes, columns] times. NaN is a missing one."""
+        return unpack_rows(self.read_column(TIMESTAMPS, shards), "<f8")
 
     def by_shard(self, nodes: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         """Yields each shard that has any of the sorted `nodes`, with their row numbers in it."""
@@ -197,12 +280,26 @@ class EdgeSet(_ShardedTable):
     dst: NodeSet
     relation: str
     reverse: EdgeType | None  # has the same edges turned round: this set itself if undirected, and none if directed
-    attributes: list[str]  # the float32 columns that an edge's message depends on
+    columns: np.dtype  # its `edge_columns_dtype`
     split: dict[str, int] | None  # the number of edges of each, if the user has split them
 
     @property
     def num_edges(self) -> int:
         return sum(self.shard_sizes)
+
+    @property
+    def attributes(self) -> list[str]:
+        """The columns that an edge's message depends on."""
+        return [name for name in self.columns.names or () if name not in (SPLIT, TIE)]
+
+    @property
+    def timed(self) -> bool:
+        return TIME in self.attributes
+
+    @property
+    def repeats(self) -> bool:
+        """Whether a pair of nodes may have several edges."""
+        return TIE in (self.columns.names or ())
 
     @property
     def both_directions(self) -> tuple[EdgeType, ...]:
@@ -212,19 +309,21 @@ class EdgeSet(_ShardedTable):
     @property
     def bytes_per_edge(self) -> int:
         """The size of an edge in an adjacency list: its source and its attributes."""
-        return 4 + 4 * len(self.attributes)
+        return 4 + sum(self.columns[name].itemsize for name in self.attributes)
 
     def empty(self) -> Edges:
         """Returns no edges, in arrays of the types that `read` gives."""
-        nodes = np.empty(0, np.int32)
-        edata: dict[str, np.ndarray] = {name: np.empty(0, np.float32) for name in self.attributes}
-        return Edges(nodes, nodes, edata | ({SPLIT: np.empty(0, np.int8)} if self.split else {}))
+        nodes, data = np.empty(0, np.int32), np.empty(0, self.columns)
+        return Edges(nodes, nodes, {name: data[name] for name in self.columns.names or ()})
 
     def read(self, shard: int) -> Iterator[Edges]:
-        """Streams a shard's edges, about a million at a time."""
+        """Streams a shard's edges, up to about a million at a time."""
         with self._open(shard, whole=True) as file:
-            for batch in file.iter_batches(EDGES_PER_ROW_GROUP):
-                edata = {name: batch[name].to_numpy() for name in self.empty().edata}
+            for batch in file.iter_batches(fewer_if_wide(EDGES_PER_ROW_GROUP, self.columns)):
+                edata = {
+                    name: unpack_rows(batch[name], like.dtype) if like.ndim > 1 else batch[name].to_numpy()
+                    for name, like in self.empty().edata.items()
+                }
                 yield Edges(batch["dst"].to_numpy(), batch["src"].to_numpy(), edata)
 
     def into(self, nodes: np.ndarray) -> Edges:
@@ -232,9 +331,7 @@ class EdgeSet(_ShardedTable):
         found = [self.empty()]
         for shard, rows in self.dst.by_shard(nodes):
             found += [edges.where(np.isin(edges.dst, rows + self.dst.offsets[shard])) for edges in self.read(shard)]
-        dst, src, edatas = zip(*found, strict=True)
-        edata = {name: np.concatenate([each[name] for each in edatas]) for name in self.attributes}
-        return Edges(np.concatenate(dst), np.concatenate(src), edata)
+        return Edges.joined(found)
 
 
 class Graph:
@@ -252,6 +349,7 @@ class Graph:
                 type=name,
                 feature_columns=facts.feature_columns,
                 categorical_columns=list(facts.tables.categorical_columns),
+                timestamp_columns=facts.timestamp_columns,
                 label_type=facts.label_type,
                 clusters=1 if manifest.method == "hash" else manifest.parts,
             )
@@ -267,7 +365,7 @@ class Graph:
                 dst=self.node_sets[edge_type[2]],
                 relation=name,
                 reverse=reverse if facts.undirected or reverse != edge_type else None,
-                attributes=[WEIGHT] if facts.tables.weight_column else [],
+                columns=edge_columns_dtype(facts),
                 split=facts.split if facts.tables.edge_split_column else None,
             )
             for name, facts in manifest.relations.items()
@@ -282,17 +380,22 @@ class Graph:
         """Returns the edge sets along which nodes of one type get messages."""
         return [edge_set for edge_set in self.edge_sets.values() if edge_set.dst.type == node_type]
 
-    def edges_from(self, edge_set: EdgeSet, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Reads the sources and destinations of all edges that leave some sorted nodes."""
+    def edges_from(
+        self, edge_set: EdgeSet, nodes: np.ndarray, before: float | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Reads the sources and destinations of all edges that leave some sorted nodes, perhaps `before` a time."""
         if edge_set.reverse:
-            return self.edge_sets[edge_set.reverse].into(nodes)[:2]
-        batches = (edges for shard in edge_set.shards for edges in edge_set.read(shard))
-        dst, src, _ = zip(edge_set.empty(), *(edges.where(np.isin(edges.src, nodes)) for edges in batches), strict=True)
-        return np.concatenate(src), np.concatenate(dst)
+            found = self.edge_sets[edge_set.reverse].into(nodes)
+        else:
+            batches = (edges for shard in edge_set.shards for edges in edge_set.read(shard))
+            found = Edges.joined([edge_set.empty(), *(edges.where(np.isin(edges.src, nodes)) for edges in batches)])
+        found = found.where(found.edata[TIME] < before) if before is not None and edge_set.timed else found
+        return (found.dst, found.src) if edge_set.reverse else (found.src, found.dst)
 
     def in_degrees(self, node_type: NodeType, shard: int) -> np.ndarray:
-        """Counts the edges, of all relations and splits, that lead to each node of one shard."""
-        span, batches = self.node_sets[node_type].span(shard), (each.read(shard) for each in self.edges_into(node_type))
+        """Counts the edges, of all splits and of the relations without times, that lead to each node of one shard."""
+        span = self.node_sets[node_type].span(shard)
+        batches = (each.read(shard) for each in self.edges_into(node_type) if not each.timed)
         counts = (np.bincount(edges.dst - span.start, minlength=len(span)) for edges in itertools.chain(*batches))
         return sum(counts, np.zeros(len(span), np.int64))
 

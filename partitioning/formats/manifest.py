@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NotRequired, Self, TypedDict, get_args, get_origin
 
 from partitioning.formats.inventory import Inventory
+from partitioning.formats.times import Timeline
 from partitioning.formats.types import (
     NODE_TYPE,
     EdgeType,
@@ -28,11 +29,12 @@ from partitioning.io.settings import alternatives
 from partitioning.io.storage import DRAFT
 
 MANIFEST, CLAIM = "_manifest.json", "_job.json"
-# Version 2 has `contents` and `made_from`, and its models may have a --layer. Version 3 has node types and relations.
+# Version 2 has `contents` and `made_from`, and its models may have a --layer. Version 3 has types and times.
 FORMAT_VERSIONS = {"graph": 3, "model": 3, "embeddings": 3, "recommendations": 3, "tables": 2}
 # The names that any release has given to a run's staging area.
 STAGING_NAMES = re.compile(rf"({re.escape(DRAFT)}|removed-|[0-9-]{{11}})?[0-9a-f]{{32}}")
 DEGREE_BUCKETS = 16
+AGE_CODES = 8  # the inputs that one age becomes
 _CHECKSUM = "checksum"
 
 Scores = dict[str, float | None]
@@ -113,6 +115,7 @@ class TableSchema(Manifest):
     typed: bool
     node_types: Mapping[NodeType, NodeSchema]
     relations: Mapping[str, RelationSchema]
+    timeline: Timeline | None = None  # if edges have times, or any feature is a timestamp
     # The next three repeat that for a graph made without types. A typed one has only the command's flags here.
     tables: TableSettings
     feature_widths: list[int]
@@ -121,6 +124,11 @@ class TableSchema(Manifest):
     @property
     def edge_types(self) -> list[EdgeType]:
         return [each for name, relation in self.relations.items() for each in relation.edge_types(name)]
+
+    @property
+    def timed(self) -> bool:
+        """Whether any relation has times."""
+        return any(relation.tables.time_column for relation in self.relations.values())
 
     @property
     def relation_ends(self) -> dict[str, tuple[NodeType, NodeType]]:
@@ -170,11 +178,21 @@ class Encoding:
     degrees: bool = False
     log: bool = False  # the numbers become sign(x) log(1 + |x|)
     vocabularies: dict[str, list[str]] = field(default_factory=dict)  # the known values of each categorical column
-    id_dim: int = 0  # the width of the learned id vector that follows those inputs, and is not among their `width`
+    # These follow those inputs. They are not among their `width`, since no table of features can hold them.
+    ages: int = 0  # timestamp columns, each of which becomes `AGE_CODES` inputs
+    id_dim: int = 0  # the width of the learned id vector
 
     def width(self, num_features: int) -> int:
         """Returns the number of inputs for nodes that have `num_features` numeric features."""
         return num_features + sum(map(len, self.vocabularies.values())) + (1 + DEGREE_BUCKETS) * self.degrees
+
+
+@dataclass(frozen=True)
+class LabelScale:
+    """A regression head's output y stands for the label `center + scale * y`."""
+
+    center: float
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -203,6 +221,8 @@ class ModelManifest(TableSchema):
     classes: list[Any] | None = None
     multilabel: bool = False
     positive_class: Any = None
+    label_scale: LabelScale | None = None  # set for regression
+    trained_until: float | None = None  # training saw no edge from this time on
     objective: str
     metric: str
     device: str
@@ -232,6 +252,11 @@ class ModelManifest(TableSchema):
         return self.settings.get("layer")
 
     @property
+    def predicts(self) -> bool:
+        """Whether it has learnt from labels."""
+        return bool(self.classes or self.label_scale)
+
+    @property
     def shared_space(self) -> tuple[NodeType, ...]:
         """The node types whose embeddings were trained to be compared with each other."""
         return self.relations[self.relation].ends if self.relation else ()
@@ -254,7 +279,10 @@ class EmbeddingsManifest(Manifest):
     space: str  # the model whose vectors these can be compared with
     rotated: bool
     types: dict[NodeType, int] | None = None  # of a typed graph: the number of nodes of each type that is here
-    classes: list[Any] | None = None  # this and the next two are set only with predictions
+    at: float | None = None  # the time as of which they were computed, if that matters
+    of_targets: bool = False  # they have a row for each of a targets table's, and `nodes` counts those
+    regression: bool = False  # this and the next three are set only with predictions
+    classes: list[Any] | None = None
     multilabel: bool | None = None
     positive_class: Any = None
     target_type: NodeType | None = None  # the model's, in a typed graph

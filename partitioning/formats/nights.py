@@ -40,7 +40,9 @@ def open_embeddings(folder: Folder) -> Embeddings:
         return root.open(date)
     if folder.exists(HELD):
         raise InputError(f"{folder} has no published night. Those that were held back are in {folder / HELD}.")
-    return Embeddings(folder, EmbeddingsManifest.read(folder))
+    if (manifest := EmbeddingsManifest.read(folder)).of_targets:
+        raise InputError(f"{folder} has rows of a targets table, and not each node once. Use `embed --at` for that.")
+    return Embeddings(folder, manifest)
 
 
 class Root:

@@ -17,13 +17,14 @@ class NodeSchema:
     """How the tables of one node type were read."""
 
     tables: TableSettings
-    feature_widths: list[int]  # of `tables.feature_columns`
+    feature_widths: list[int]  # of the first of `tables.feature_columns`
+    timestamp_columns: list[str] = field(default_factory=list)  # the rest of those
     column_names: list[dict[str, str]]  # for each table, of the columns that were given by position
 
     @property
     def feature_columns(self) -> dict[str, int]:
         """The numeric feature columns, each with its number of values."""
-        return dict(zip(self.tables.feature_columns or (), self.feature_widths, strict=True))
+        return dict(zip(self.tables.feature_columns or (), self.feature_widths, strict=False))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +46,16 @@ class RelationSchema:
 
     tables: TableSettings
     column_names: dict[str, str] = field(default_factory=dict)
+    feature_columns: dict[str, int] = field(default_factory=dict)  # the numeric ones, each with its number of values
+    categorical_columns: dict[str, int] = field(default_factory=dict)  # each with the most values that an edge has
+    timestamp_columns: list[str] = field(default_factory=list)
+
+    @property
+    def has_inputs(self) -> bool:
+        """Whether its edges have times or features. Repeats are then kept, since each is an event of its own."""
+        return bool(
+            self.tables.time_column or self.feature_columns or self.categorical_columns or self.timestamp_columns
+        )
 
     @property
     def ends(self) -> tuple[NodeType, NodeType]:

@@ -157,6 +157,8 @@ def _scalar(field: dataclasses.Field[Any], kind: Any, value: Any) -> Any:
     if kind is str:
         if type(value) is int:  # a column's position
             return str(value)
+        if field.metadata["metavar"] == "TIME":  # a number, a date or a datetime, of Python, NumPy or pandas
+            return str(value)
         if not isinstance(value, str | os.PathLike):
             raise InputError(
                 f"{shown(field)} must be a name or a path, not a {type(value).__name__}. Save a table first."
@@ -186,7 +188,8 @@ class TableSettings(Settings):
     row_number_ids: bool = setting("The node table has no ids: a node's id is the number of its row.", default=False)
     first_row_number: int = setting("With --row-number-ids, the first row's.", default=0, low=0, high=1)
     feature_columns: Names | None = setting(
-        "Numbers, lists of them, or text; by name, pattern (f*) or position (2-9). [default: features, if there]",
+        "Numbers, text, lists of either, or timestamps; by name, pattern (f*) or position (2-9). "
+        "[default: features, if there]",
         default=None,
         metavar="A,B",
     )
@@ -216,6 +219,17 @@ class TableSettings(Settings):
     weight_column: str | None = setting(
         "Edge weights, for a weighted mean of neighbours.", default=None, metavar="NAME"
     )
+    time_column: str | None = setting(
+        "When each edge happened: timestamps, dates or numbers. Repeated edges are then kept.",
+        default=None,
+        metavar="NAME",
+    )
+    edge_feature_columns: Names = setting(
+        "The edges' own features, of the kinds that nodes have.", default=(), metavar="A,B"
+    )
+    edge_categorical_columns: Names = setting(
+        "More of those, whose values are names even if they are numbers.", default=(), metavar="A,B"
+    )
     header: Literal["auto", "yes", "no"] = setting(
         "Whether text tables have one. Without, columns go by position, from 1.", default="auto"
     )
@@ -244,12 +258,15 @@ class TableSettings(Settings):
 
 
 class TargetSettings(Settings):
-    """--target-type alone, which `partition` notes as a default for `train` and `evaluate`."""
+    """What is to be predicted. `partition` notes these as defaults for `train` and `evaluate`."""
 
     target_type: str | None = setting(
         "In a typed graph, the type whose labels count. [default: the one that has labels]",
         default=None,
         metavar="NAME",
+    )
+    task: Literal["classification", "regression"] | None = setting(
+        "Whether labels are classes or numbers to predict. [default: regression if they have fractions]", default=None
     )
 
 

@@ -7,18 +7,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from partitioning.io import TableSettings, listed, log
-from partitioning.tables.columns import PANDAS_INDEX, EdgeColumns, NodeColumns
+from partitioning.tables.columns import EdgeColumns, NodeColumns
+from partitioning.tables.finding import PANDAS_INDEX
 from partitioning.tables.table import Table
-from partitioning.tables.types import is_list, is_number, is_vector, plain
+from partitioning.tables.types import is_moment, is_number, is_vector, plain
+from partitioning.tables.values import as_float64
 
-_EDGE_ROWS, _VALUES = 1 << 18, 1 << 20
+_EDGE_ROWS = 1 << 18
 _TINY_WEIGHT = np.finfo(np.float32).tiny
 _SPLIT_NAME = re.compile(r"(is_?)?(train(ing)?|val(id|idation)?|test)(_?(set|masks?|idx))?|(sub)?set|fold|data_?split")
 _ROLE = re.compile(r"src|dst|source|target|dest(ination)?|from|to|start|end|head|tail|node|vertex|ids?|\b[a-z]\b|\d")
 
 
 def warn_about_nodes(tables: list[Table], columns: NodeColumns, settings: TableSettings) -> None:
-    """Warns of numeric columns that go unused, of a split that is ignored, and of features too fine for float32."""
+    """Warns of numeric columns that go unused, and of a split that is ignored."""
     if unused := [name for table in tables for name in _unused_numbers(table, columns.names)]:
         log.warning("Numeric columns that are not used as features: %s. See --feature-columns.", listed(unused))
     names = [name for table in tables for name in table.fragments[0].schema.names if name not in columns.names]
@@ -29,18 +31,21 @@ def warn_about_nodes(tables: list[Table], columns: NodeColumns, settings: TableS
             "train_mask, val_mask and test_mask.",
             listed(splits, 3),
         )
-    if blurred := [name for table in tables for name in _imprecise_features(table, columns.within(table))]:
-        log.warning(
-            "Features are stored as float32, which cannot tell the values of %s apart: they are large and close "
-            "together, as times are. Subtract a constant from them.",
-            listed(blurred, 5),
-        )
 
 
 def warn_about_edges(table: Table, columns: EdgeColumns, typed: bool) -> None:
     """Warns of weights that go unused or underflow, and of two kinds of node whose ids overlap."""
-    if not columns.weight and (unused := _unused_numbers(table, columns.names)):
-        log.warning("The edges have no weights. To use %s as theirs, give --weight-column.", listed(unused, 3))
+    if not (columns.weight or columns.feature_names) and (unused := _unused_numbers(table, columns.names)):
+        log.warning(
+            "The edges have no weights or features. To use %s, give --weight-column or --edge-feature-columns.",
+            listed(unused, 3),
+        )
+    moments = [field.name for field in table.fragments[0].schema if is_moment(plain(field.type))]
+    if moments and not columns.time and not columns.timestamps:
+        log.warning(
+            "The edges have no times, so every label sees the future. To use %s, give --time-column.",
+            listed(moments, 3),
+        )
     if not table.rows:
         return
     if not columns.split and table.fragments[0].find("split"):
@@ -48,7 +53,7 @@ def warn_about_edges(table: Table, columns: EdgeColumns, typed: bool) -> None:
             "The column 'split' of %s is not used. To split the edges by it, give --edge-split-column.", table.url
         )
     if columns.weight:
-        weights = _as_float64(table.head([columns.weight], _EDGE_ROWS)[columns.weight])
+        weights = as_float64(table.head([columns.weight], _EDGE_ROWS)[columns.weight])
         if len(tiny := weights[(weights > 0) & (weights < _TINY_WEIGHT)]):
             log.warning("Weights in '%s' as small as %g count as 0 in float32. Scale them up.", columns.weight, tiny[0])
     src, dst = (table.fragments[0].find(end) or end for end in (columns.src, columns.dst))
@@ -77,25 +82,3 @@ def _unused_numbers(table: Table, names: list[str]) -> list[str]:
     kinds = {field.name: plain(field.type) for field in fragment.schema if field.name not in used}
     found = [name for name, kind in kinds.items() if is_number(kind) or is_vector(kind)]
     return [f"column {name}" if name.isdecimal() else name for name in found]
-
-
-def _imprecise_features(table: Table, columns: NodeColumns) -> list[str]:
-    """Lists the features in which float32's steps are so coarse that many different values become one."""
-    if not columns.features:
-        return []
-    found = []
-    for name, column in table.head(list(columns.features), max(_VALUES // columns.width, 2)).items():
-        column, width = column.drop_null(), columns.features[name]
-        column = column.flatten() if is_list(column.type) else column
-        if is_number(plain(column.type)) and column.type != pa.float32() and len(column) and not len(column) % width:
-            values = np.sort(_as_float64(column).reshape(-1, width), axis=0)
-            with np.errstate(all="ignore"):
-                given, kept = ((np.diff(each, axis=0) > 0).sum(0) for each in (values, values.astype(np.float32)))
-                narrow = np.fmax.reduce(np.abs(values)) > 1000 * (np.fmax.reduce(values) - values[0])
-            found += [name] * bool((narrow & (kept < 0.9 * given)).any())
-    return found
-
-
-def _as_float64(column: pa.Array) -> np.ndarray:
-    values: np.ndarray = column.cast(plain(column.type)).cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    return values

@@ -17,6 +17,7 @@ ONLY_RELATION = "to"  # the name of the relation of --src-type and --dst-type
 _OF_TEXT = ["header", "separator", "quoting"]
 _OF_NODES = ["id-column", "row-number-ids", "first-row-number", "feature-columns", "categorical-columns"]
 _OF_EDGES = ["src-type", "dst-type", "src-column", "dst-column", "weight-column", "edge-split-column"]
+_OF_EDGES += ["time-column", "edge-feature-columns", "edge-categorical-columns"]
 _KEYS = {
     "nodes": ["path", *_OF_NODES, "label-column", "split-column", *_OF_TEXT],
     "edges": ["path", *_OF_EDGES, "directed", "both-directions", "max-dangling", *_OF_TEXT],

@@ -34,3 +34,11 @@ def is_vector(kind: pa.DataType) -> bool:
     return is_spark_vector(kind) or (
         is_list(kind) and (is_number(kind.value_type) or pa.types.is_null(kind.value_type))
     )
+
+
+def is_words(kind: pa.DataType) -> bool:
+    return is_list(kind) and is_text(plain(kind.value_type))
+
+
+def is_moment(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_timestamp(kind) or pa.types.is_date(kind))

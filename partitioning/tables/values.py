@@ -11,6 +11,7 @@ from partitioning.tables.types import is_list, is_spark_vector, is_text, is_vect
 
 MAX_ID_BYTES = 65_536
 MAX_WEIGHT = 1e30  # so that float32 holds the sum over any node's neighbours
+_LARGEST = float(np.finfo(np.float32).max)
 _NO_ID = pa.array(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "(null)", "None", "\\N"])
 SPLIT_WORDS = {"train": TRAIN, "training": TRAIN, "val": VAL, "valid": VAL, "validation": VAL, "test": TEST}
 
@@ -24,11 +25,16 @@ def _column(batch: Batch, name: str) -> pa.Array:
     return column.cast(plain(column.type))
 
 
-def _floats(column: pa.Array) -> np.ndarray:
-    """Converts to float32, with NaN for null. A number that is too large becomes infinite."""
+def as_float64(column: pa.Array) -> np.ndarray:
+    """Converts numbers of any type, with NaN for null."""
+    return _floats(column.cast(plain(column.type)), np.float64)
+
+
+def _floats(column: pa.Array, dtype: type[np.floating] = np.float32) -> np.ndarray:
+    """Converts to floats, with NaN for null. A number that is too large becomes infinite."""
     if pa.types.is_decimal(column.type):
         column = column.cast(pa.float64())
-    values: np.ndarray = column.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)
+    values: np.ndarray = column.cast(pa.from_numpy_dtype(dtype), safe=False).to_numpy(zero_copy_only=False)
     return values
 
 
@@ -61,27 +67,35 @@ def vector_lengths(column: pa.Array) -> pa.Array:
     return pc.if_else(pc.equal(dense, 1), pc.list_value_length(values), size)
 
 
-def _matrix(column: pa.Array, width: int) -> np.ndarray:
+def _matrix(column: pa.Array, width: int, dtype: type[np.floating]) -> np.ndarray:
     if not is_spark_vector(column.type):
-        return _floats(column.flatten()).reshape(-1, width)
+        return _floats(column.flatten(), dtype).reshape(-1, width)
     kind, _, indices, values = column.flatten()
-    dense, matrix = kind.to_numpy() == 1, np.zeros((len(column), width), np.float32)
-    matrix[dense] = _matrix(values.filter(dense), width)
+    dense, matrix = kind.to_numpy() == 1, np.zeros((len(column), width), dtype)
+    matrix[dense] = _matrix(values.filter(dense), width, dtype)
     indices, rows = indices.filter(~dense), np.flatnonzero(~dense)
     places = rows[pc.list_parent_indices(indices).to_numpy()], indices.flatten().to_numpy()
-    matrix[places] = _floats(values.filter(~dense).flatten())
+    matrix[places] = _floats(values.filter(~dense).flatten(), dtype)
     return matrix
 
 
-def read_category(batch: Batch, name: str) -> pa.Array:
+def read_category(batch: Batch, name: str, as_lists: bool) -> pa.Array:
+    """Returns a categorical column as strings, or as lists of them."""
+    if as_lists:
+        return _column(batch, name).cast(pa.list_(pa.string()))
     values = _column(batch, name).cast(pa.string())
     return pc.if_else(pc.equal(values, ""), None, values)
 
 
-def read_features(batch: Batch, widths: dict[str, int], ids: pa.Array) -> np.ndarray:
-    """Returns [rows, features] in float32, with NaN where a value is missing. `ids` are for error messages."""
-    features = np.empty((len(ids), sum(widths.values())), np.float32)
-    start = 0
+def read_features(
+    batch: Batch, widths: dict[str, int], ids: pa.Array | None = None, dtype: type[np.floating] = np.float32
+) -> np.ndarray:
+    """Returns [rows, features], with NaN where a value is missing. A node's `ids` are for error messages."""
+    features, start = np.empty((sum(origin.rows for origin in batch.origins), sum(widths.values())), dtype), 0
+
+    def subject(row: int) -> str:
+        return "the edge" if ids is None else f"node {ids[row].as_py()!r}"
+
     for name, width in widths.items():
         column, place = _column(batch, name), features[:, start : start + width]
         start += width
@@ -91,19 +105,19 @@ def read_features(batch: Batch, widths: dict[str, int], ids: pa.Array) -> np.nda
                 row = _first(lengths != width)
                 raise batch.refuse(
                     row,
-                    f"node {ids[row].as_py()!r} has {lengths[row]} values in column '{name}', where the first node has "
-                    f"{width}. Give every node the same number.",
+                    f"{subject(row)} has {lengths[row]} values in column '{name}', where the first has {width}. Give "
+                    "every row the same number.",
                 )
             present = column.is_valid().to_numpy(zero_copy_only=False)
             place[~present] = np.nan
-            place[present if column.null_count else slice(None)] = _matrix(column.drop_null(), width)
+            place[present if column.null_count else slice(None)] = _matrix(column.drop_null(), width, dtype)
         else:
-            place[:] = _floats(column)[:, None]
-        if np.isinf(place).any():
-            row = _first(np.isinf(place).any(axis=1))
+            place[:] = _floats(column, dtype)[:, None]
+        if (too_large := np.isinf(place) if dtype == np.float32 else np.abs(place) > _LARGEST).any():
+            row = _first(too_large.any(axis=1))
             raise batch.refuse(
                 row,
-                f"node {ids[row].as_py()!r} has a value in column '{name}' that is infinite or too large for float32. "
+                f"{subject(row)} has a value in column '{name}' that is infinite or too large for float32. "
                 "Replace it with a finite number or null.",
             )
     return features
@@ -115,6 +129,10 @@ def read_labels(batch: Batch, name: str, kind: pa.DataType) -> pa.Array:
     if pa.types.is_floating(labels.type):
         labels = labels.cast(pa.float64())
         labels = pc.if_else(pc.is_nan(labels), None, labels)
+    if kind == pa.float64():
+        if (infinite := np.isinf(numbers := as_float64(labels))).any():
+            raise batch.refuse(_first(infinite), f"column '{name}' is infinite. Write a finite number or null.")
+        return pa.array(numbers, from_pandas=True)
     if is_list(labels.type):
         _refuse_flags(batch, name, labels)
     try:
@@ -125,18 +143,18 @@ def read_labels(batch: Batch, name: str, kind: pa.DataType) -> pa.Array:
         at = _first((numbers != numbers.round()) | (np.abs(numbers) >= 2**63))
         raise batch.refuse(
             pc.list_parent_indices(labels)[at].as_py() if is_list(labels.type) else at,
-            f"column '{name}' holds fractions or huge numbers, which are no classes ({error}). sagepipe classifies: "
-            "bin them, or ignore them with --label-column ''.",
+            f"column '{name}' holds fractions in a list, or huge numbers, which are no classes ({error}). To predict "
+            "one number a node, give --task regression. --label-column '' ignores them.",
         ) from None
     if is_text(kind):
         labels = pc.if_else(pc.equal(labels, ""), None, labels)
     classes = labels.flatten() if is_list(kind) else labels
-    if classes.type == pa.int64() and pc.any(minus_one := pc.equal(classes, -1).fill_null(False)).as_py():
-        at = _first(minus_one)
+    if classes.type == pa.int64() and pc.min(classes).as_py() == -1:  # beside lower ones, it is just a number
+        at = _first(pc.equal(classes, -1).fill_null(False))
         raise batch.refuse(
             pc.list_parent_indices(labels)[at].as_py() if is_list(kind) else at,
             f"column '{name}' holds -1, which may mean a class or no label. Write null for no label, or give the "
-            "class another value.",
+            "class another value. If these are numbers to predict, give --task regression.",
         )
     return labels
 

@@ -12,32 +12,43 @@ from partitioning.formats.id_hashes import HashIndex, hash_ids
 from partitioning.formats.manifest import Encoding, Scores
 from partitioning.io import InputError, log, track
 from pipeline.analysis.deepwalk import DeepWalk, homogeneous
-from pipeline.analysis.probe import Probe
+from pipeline.analysis.probe import NumberProbe, Probe
 from pipeline.nn.encoder import fit_encoding, unscaled_reader
 from pipeline.runtime.process_group import ALONE
 from pipeline.stores import Cache, View, Worker
-from pipeline.tasks.labels import Classes, Labels, read_labels
-from pipeline.tasks.metrics import classification_scores
+from pipeline.tasks.examples import Examples, node_examples
+from pipeline.tasks.labels import NUMBERS, Classes, Labels, are_numbers, read_labels
+from pipeline.tasks.metrics import classification_scores, regression_scores
 from pipeline.tasks.task import take_evenly
 
 _QUICK_NODES, _QUICK_VALUES, _QUICK_CLASSES = 5000, 1 << 22, 200  # the most that `quick_baselines` takes on
 
 
 def evaluate(
-    graph: Graph, node_set: NodeSet, embeddings: Embeddings, most: int, deepwalk: bool, seed: int, cache: Cache
+    graph: Graph,
+    node_set: NodeSet,
+    embeddings: Embeddings,
+    most: int,
+    deepwalk: bool,
+    seed: int,
+    cache: Cache,
+    task: str | None,
 ) -> dict[str, Scores]:
     """Returns a linear probe's test scores on the embeddings and each baseline, from `most` nodes of a split."""
     if embeddings.manifest.graph != graph.manifest.fingerprint:
         log.warning("%s was made from another graph than %s. Nodes are matched by id.", embeddings.folder, graph.folder)
     walker = DeepWalk(seed) if deepwalk else None
-    nodes, probe = probe_of(labels := read_labels(graph, node_set, node_set.shards, ALONE), most)
+    examples = node_examples(graph, node_set, node_set.shards)
+    numbers = are_numbers(examples, task or ("regression" if embeddings.manifest.regression else None))
+    nodes, probe = probe_of(labels := read_labels(examples, ALONE, NUMBERS if numbers else None), most)
     if len(nodes) < (labels.split >= 0).sum():
         log.info("Scoring on %d nodes: at most %d of each split (--max-nodes).", len(nodes), most)
     if not probe.possible:
         raise InputError(
             f"{graph.folder} needs labelled test nodes, and training nodes of two classes. Check its split."
         )
-    features = raw_features(graph, node_set, nodes, fit_encoding(node_set, node_set.shards, View(), ALONE, Encoding()))
+    encoding = fit_encoding(node_set, node_set.shards, lambda shard: ~View().hidden(node_set, shard), ALONE, Encoding())
+    features = raw_features(graph, node_set, nodes, encoding)
     vectors = {"embeddings": _rows_of(embeddings, "embedding", node_set, nodes), "raw_features": features}
     if walker:
         adjacency, firsts = homogeneous(graph, cache)
@@ -46,18 +57,20 @@ def evaluate(
         vectors |= {"deepwalk": walked, "deepwalk_features": np.hstack([walked, features])}
     scores = {name: probe.score_vectors(vectors[name]) for name in track(list(vectors), "fit", len(vectors))}
     return (
-        _own_predictions(graph, node_set, embeddings, nodes[probe.split == TEST])
+        _own_predictions(examples, node_set, embeddings, nodes[probe.split == TEST])
         | scores
-        | {"random": probe.score_random(seed)}
+        | probe.score_guesses(seed)
     )
 
 
 def probe_of(labels: Labels, most: int) -> tuple[Tensor, Probe]:
     """Takes up to `most` labelled nodes of each split. Returns the worker's own, sorted, and a probe of all of them."""
-    splits = [take_evenly(labels.nodes(split), most, labels.group) for split in (TRAIN, VAL, TEST)]
-    nodes, gather = torch.cat(splits).sort().values, labels.group.all_gather
-    values, split = (gather(column[nodes - labels.first]).numpy() for column in (labels.values, labels.split))
-    return nodes, Probe(labels.classes, values, split)
+    splits = [take_evenly(labels.of_split(split), most, labels.group) for split in (TRAIN, VAL, TEST)]
+    chosen, gather = torch.cat(splits).sort().values, labels.group.all_gather
+    values, split = (gather(column[chosen - labels.first]).numpy() for column in (labels.values, labels.split))
+    return labels.seeds(chosen).nodes, (NumberProbe if labels.classes == NUMBERS else Probe)(
+        labels.classes, values, split
+    )
 
 
 def quick_baselines(worker: Worker, labels: Labels, encoding: Encoding) -> dict[str, Scores]:
@@ -72,11 +85,13 @@ def quick_baselines(worker: Worker, labels: Labels, encoding: Encoding) -> dict[
         return {}
     features = None
     if len(labels.classes.names) <= _QUICK_CLASSES and width and not labels.classes.multilabel:
-        features = worker.group.all_gather(torch.from_numpy(raw_features(graph, node_set, nodes, encoding))).numpy()
+        features = worker.group.all_gather(
+            torch.from_numpy(raw_features(graph, node_set, nodes, encoding)).double()
+        ).numpy()
     if worker.group.rank:
         return {}
     of_features = {} if features is None else {"raw_features": probe.score_vectors(features)}
-    return {"random": probe.score_random(0), **of_features}
+    return probe.score_guesses(0) | of_features
 
 
 def raw_features(graph: Graph, node_set: NodeSet, nodes: Tensor, encoding: Encoding) -> np.ndarray:
@@ -88,15 +103,20 @@ def raw_features(graph: Graph, node_set: NodeSet, nodes: Tensor, encoding: Encod
     return np.concatenate(parts)
 
 
-def _own_predictions(graph: Graph, node_set: NodeSet, embeddings: Embeddings, test: Tensor) -> dict[str, Scores]:
+def _own_predictions(examples: Examples, node_set: NodeSet, embeddings: Embeddings, test: Tensor) -> dict[str, Scores]:
     """Scores the predictions that `embed` wrote, if it wrote any. That needs no training label of this graph."""
-    if not embeddings.manifest.classes or embeddings.node_type != embeddings.manifest.target_type:
+    if embeddings.node_type != embeddings.manifest.target_type:
+        return {}
+    if embeddings.manifest.regression:
+        truth = read_labels(examples, ALONE, NUMBERS).values[test].numpy()
+        return {"predictions": regression_scores(truth, _rows_of(embeddings, "prediction", node_set, test))}
+    if not embeddings.manifest.classes:
         return {}
     classes = Classes.from_manifest(embeddings.manifest)
     if not classes.match(node_set.label_type):
         log.warning("The predictions are not scored: their classes are of another type than this graph's labels.")
         return {}
-    truth = read_labels(graph, node_set, node_set.shards, ALONE, classes).values[test].numpy()
+    truth = read_labels(examples, ALONE, classes).values[test].numpy()
     probabilities = _rows_of(embeddings, "probabilities", node_set, test)
     confidence = probabilities[:, classes.positive or 0]
     return {"predictions": classification_scores(truth, classes.decide(probabilities), classes.positive, confidence)}
@@ -110,7 +130,7 @@ def _rows_of(embeddings: Embeddings, column: str, node_set: NodeSet, nodes: Tens
     for batch in embeddings.batches(["id", column]):
         found = index.find(hash_ids(batch["id"]))
         places.append(order[found[found >= 0]])
-        rows.append(as_rows(batch[column])[found >= 0])
+        rows.append((batch[column].to_numpy() if column == "prediction" else as_rows(batch[column]))[found >= 0])
     if missing := len(nodes) - sum(map(len, places)):
         graph = node_set.inventory.folder
         raise InputError(f"{embeddings.folder} lacks {missing:,} of the labelled nodes of {graph}. Embed that graph.")

@@ -17,7 +17,7 @@ _TYPICAL_WIDTH = 128  # the sources that are scored at once
 
 
 def link_baselines(worker: Worker, task: LinkPrediction) -> dict[str, Scores]:
-    """Scores both on the model's test edges, or else its validation edges, from its training edges. A collective.
+    """Scores both on the model's test edges, or else its validation edges, from the edges that it sees. A collective.
 
     popularity: a destination's number of edges.
 
@@ -28,7 +28,11 @@ def link_baselines(worker: Worker, task: LinkPrediction) -> dict[str, Scores]:
         return {}
     edge_set, scratch = task.edge_set, Scratch.of(worker, HOST)
     of_src, of_dst = worker.books[edge_set.src.type], worker.books[edge_set.dst.type]
-    in_edges, out_edges = worker.own_adjacency(edge_set, task.training_view), task.out_edges.slice(of_src.own_span)
+    view, last_known = replace(evaluator.view, pairs=True), evaluator.split - 1 if evaluator.view.all_splits else TRAIN
+    in_edges, out_edges = (
+        worker.own_adjacency(edge_set, view),
+        worker.load_out_edges(edge_set, view).slice(of_src.own_span),
+    )
     to_src, to_dst = (
         Grid(replace(edges, edata={}), book, scratch, [_TYPICAL_WIDTH])
         for edges, book in ((out_edges, of_dst), (in_edges, of_src))
@@ -46,7 +50,8 @@ def link_baselines(worker: Worker, task: LinkPrediction) -> dict[str, Scores]:
     def item_cosine(rows: slice) -> Tensor:
         row, column, split = evaluator.edges_of(rows)
         linked = torch.zeros(len(degrees), len(evaluator.sources[rows]))
-        linked[column[split == TRAIN], row[split == TRAIN]] = scales[column[split == TRAIN]]
+        known = split <= last_known
+        linked[column[known], row[known]] = scales[column[known]]
         sums = to_dst.aggregate(to_src.aggregate(linked, None, "sum"), None, "sum").T.contiguous()
         return sums.mul_(scales * _STEPS_PER_UNIT).round_().double().sub_(ties)
 

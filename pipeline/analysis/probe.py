@@ -1,4 +1,4 @@
-"""A linear probe: logistic regression on fixed vectors, fitted on train, tuned on validation and scored on test."""
+"""A linear probe: logistic or ridge regression on fixed vectors, tuned on validation and scored on test."""
 
 import warnings
 from collections.abc import Callable, Iterable
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import log_loss
 from threadpoolctl import threadpool_limits
 
@@ -18,7 +18,7 @@ from partitioning.formats.manifest import Encoding, Scores
 from partitioning.io.machine import cores
 from pipeline.nn.encoder import FeatureEncoder, Moments
 from pipeline.tasks.labels import Classes
-from pipeline.tasks.metrics import classification_scores
+from pipeline.tasks.metrics import classification_scores, regression_scores
 
 _STRENGTHS = (0.01, 0.1, 1.0)  # scikit-learn's C
 _UNTUNED = 0.1
@@ -72,11 +72,11 @@ class Probe:
         confidence = probabilities[:, classes.positive or 0]
         return classification_scores(truth, classes.decide(probabilities), classes.positive, confidence)
 
-    def score_random(self, seed: int) -> Scores:
+    def score_guesses(self, seed: int) -> dict[str, Scores]:
         """Returns the test scores of giving each node the label of a random training node."""
         random, truth = np.random.default_rng(seed), self.truth[self.split == TEST]
         guesses = random.choice(self.truth[self.split == TRAIN], len(truth))
-        return classification_scores(truth, guesses, self.classes.positive, random.random(len(truth)))
+        return {"random": classification_scores(truth, guesses, self.classes.positive, random.random(len(truth)))}
 
     def _scaled(self, vectors: np.ndarray) -> list[np.ndarray]:
         parts = [torch.from_numpy(vectors[self.split == split]) for split in (TRAIN, VAL, TEST)]
@@ -88,6 +88,26 @@ class Probe:
         positive = self.classes.positive
         scores = classification_scores(truth, probabilities.argmax(1), positive, probabilities[:, positive or 0])
         return scores.get("average_precision") or scores["micro_f1"] or 0.0
+
+
+class NumberProbe(Probe):
+    """The same for labels that are numbers."""
+
+    def score_vectors(self, vectors: np.ndarray) -> Scores:
+        (train, val, test), (known, checked, truth) = (
+            self._scaled(vectors),
+            (self.truth[self.split == each] for each in (TRAIN, VAL, TEST)),
+        )
+        fits = _in_parallel(
+            lambda strength: Ridge(1 / strength).fit(train, known), _STRENGTHS if len(val) else [_UNTUNED]
+        )
+        best = min(fits, key=lambda fit: np.abs(fit.predict(val) - checked).mean()) if len(val) else fits[0]
+        return regression_scores(truth, best.predict(test))
+
+    def score_guesses(self, seed: int) -> dict[str, Scores]:
+        """Returns the test scores of always predicting the training labels' mean."""
+        truth = self.truth[self.split == TEST]
+        return {"mean": regression_scores(truth, np.full_like(truth, self.truth[self.split == TRAIN].mean()))}
 
 
 def _in_parallel(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:

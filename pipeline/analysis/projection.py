@@ -22,5 +22,12 @@ def project(node_set: NodeSet, nodes: np.ndarray, vectors: np.ndarray) -> Projec
     centred = np.pad(centred - centred.mean(0), (0, 1))  # so that there are always two directions
     directions = np.linalg.svd(centred, full_matrices=False)[2][:2].T
     labels = node_set.take(nodes, "label").to_pylist() if node_set.label_type else [None] * len(nodes)
+    if node_set.label_type == "double" and (known := [label for label in labels if label is not None]):
+        bounds = np.quantile(known, [0.25, 0.5, 0.75])
+        names = [
+            f"quarter 1, below {bounds[0]:.3g}",
+            *(f"quarter {at}, from {bound:.3g}" for at, bound in enumerate(bounds, 2)),
+        ]
+        labels = [None if label is None else names[np.searchsorted(bounds, label, "right")] for label in labels]
     firsts = [next(iter(label), None) if isinstance(label, list) else label for label in labels]
     return Projection(centred[:-1] @ directions, [None if label is None else str(label) for label in firsts])

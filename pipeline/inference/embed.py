@@ -1,42 +1,35 @@
-"""A worker's whole part in `embed`: every node, or a chosen few, through the model and out to Parquet."""
+"""A worker's whole part in `embed`: every node, a few or a targets table, through the model and out to Parquet."""
 
 import functools
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import torch
 from torch import Tensor
 
-from partitioning.formats.embeddings import as_lists, write_part
 from partitioning.formats.types import NODE_TYPE, NodeType
-from partitioning.io import Digest, InputError, track
+from partitioning.io import Digest, track
 from partitioning.io.progress import log
-from partitioning.io.tasks import finished, perform
+from partitioning.io.tasks import finished
 from pipeline.inference.id_files import load_id_tables, read_id_vectors
 from pipeline.inference.layer_files import LayerFiles
 from pipeline.inference.layerwise import LayerwiseInference
 from pipeline.inference.saved_model import load_saved_model
 from pipeline.inference.spec import EmbedSpec
 from pipeline.inference.subgraph import infer_some
+from pipeline.inference.targets import embed_targets
+from pipeline.inference.writing import pending_columns, write_file
 from pipeline.nn.dgl_layer import check_layer_device
 from pipeline.nn.linear import fastest_route, taking_route
 from pipeline.nn.model import Model
-from pipeline.runtime.device import to_host_later
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.settings import WorkerSettings
 from pipeline.stores import HOST, Worker
 from pipeline.stores.view import WHOLE_GRAPH
-from pipeline.tasks.labels import Classes
 from pipeline.tasks.task import Task
 
 _WRITERS = 2
-
-PendingColumns = dict[str, Callable[[], Tensor]]
-"""Columns that are still on the device. Calling one copies it to the host."""
 
 
 @torch.no_grad()
@@ -48,17 +41,18 @@ def embed(spec: EmbedSpec, settings: WorkerSettings) -> dict[str, Digest]:
     with worker.explaining_out_of_memory("add --workers"), taking_route(fastest_route(worker, training=False)):
         if spec.only is not None:
             (name,), id_vectors = spec.types, functools.partial(read_id_vectors, spec.model_folder, spec.model)
-            z = infer_some(worker, model, name, spec.only, id_vectors)
-            return _write(spec, name, 0, spec.only, _columns(spec, model, name, z))
-        shards = [
-            (name, shard) for name in spec.types for shard, rows in worker.shard_rows(name) if rows.stop > rows.start
-        ]
-        receipts = {each: finished(spec.out, spec.file(*each)) for each in shards}
-        files = {name: digest for kept in receipts.values() if kept for name, digest in kept.files.items()}
-        missing = [each for each in shards if not receipts[each]]
-        if any(worker.group.all_gather_int(len(missing))):
-            files |= _embed_shards(spec, worker, model, missing)
+            z = infer_some(worker, model, name, spec.only, id_vectors, spec.at)
+            return write_file(spec, name, 0, spec.only, pending_columns(spec, model, name, z))
+        files = embed_targets(spec, spec.targets, worker, model) if spec.targets else _embed_all(spec, worker, model)
     return {name: digest for of_worker in worker.group.all_gather_object(files) for name, digest in of_worker.items()}
+
+
+def _embed_all(spec: EmbedSpec, worker: Worker, model: Model) -> dict[str, Digest]:
+    shards = [(name, shard) for name in spec.types for shard, rows in worker.shard_rows(name) if rows.stop > rows.start]
+    receipts = {each: finished(spec.out, spec.file(*each)) for each in shards}
+    files = {name: digest for kept in receipts.values() if kept for name, digest in kept.files.items()}
+    missing = [each for each in shards if not receipts[each]]
+    return files | _embed_shards(spec, worker, model, missing) if worker.group.total(len(missing)) else files
 
 
 def _embed_shards(
@@ -66,7 +60,9 @@ def _embed_shards(
 ) -> dict[str, Digest]:
     """While one shard's last layer is computed, threads copy the shards before it from the device and write them."""
     model.id_tables = load_id_tables(spec.model_folder, spec.model, worker)
-    inference = LayerwiseInference.on(worker, model, WHOLE_GRAPH, spec.precision, dict.fromkeys(spec.types))
+    inference = LayerwiseInference.on(
+        worker, model, replace(WHOLE_GRAPH, at=spec.at), spec.precision, dict.fromkeys(spec.types)
+    )
     with LayerFiles(spec.out, worker) as layer_files:
         embeddings = inference.run(layer_files)
         layer_files.wait()
@@ -82,7 +78,7 @@ def _embed_shards(
                 z[rows.start - start : rows.stop - start] = embeddings[name](rows)
             spreads[name].add(z)
             nodes = np.arange(span.start, span.stop)
-            pending.append(threads.submit(_write, spec, name, shard, nodes, _columns(spec, model, name, z)))
+            pending.append(threads.submit(write_file, spec, name, shard, nodes, pending_columns(spec, model, name, z)))
             if len(pending) > writers:
                 files |= pending.pop(0).result()
         for future in pending:
@@ -90,37 +86,6 @@ def _embed_shards(
     for name, spread in spreads.items():
         spread.total(worker.group, Task.min_spread, name)
     return files
-
-
-def _columns(spec: EmbedSpec, model: Model, node_type: NodeType, z: Tensor) -> PendingColumns:
-    """Does the device's part of writing: it rotates the embeddings, and applies the head to the unrotated ones."""
-    rotated = z @ torch.tensor(spec.rotations[node_type], device=z.device) if spec.rotations else z
-    columns = {"embedding": to_host_later(rotated)}
-    if spec.predicts(node_type) and model.head:
-        columns["probabilities"] = to_host_later(Classes.from_manifest(spec.model).probabilities(model.head(z)))
-    return columns
-
-
-def _write(
-    spec: EmbedSpec, node_type: NodeType, shard: int, nodes: np.ndarray, pending: PendingColumns
-) -> dict[str, Digest]:
-    """Does the host's part, on any thread: it writes one file under the user's ids, and returns its digest by name."""
-    name, ids = spec.file(node_type, shard), spec.graph.node_sets[node_type].take(nodes, "id")
-    values = {column: rows().numpy() for column, rows in pending.items()}
-    if spec.finite_only and not np.isfinite(values["embedding"]).all():
-        node = ids[int(np.argmin(np.isfinite(values["embedding"]).all(axis=1)))].as_py()
-        raise InputError(
-            f"The embedding of {node_type} {node!r} in {spec.graph.folder} is not finite. Features near it are far "
-            "outside the range that the model was trained on: check their units."
-        )
-    columns: dict[str, Any] = {"id": ids, "embedding": as_lists(values["embedding"])}
-    if spec.predicts(node_type):
-        classes = Classes.from_manifest(spec.model)
-        columns["prediction"] = classes.predicted_labels(values["probabilities"])
-        columns["probabilities"] = as_lists(values["probabilities"])
-        if classes.positive is not None:
-            columns["score"] = values["probabilities"][:, classes.positive]
-    return perform(spec.out, name, lambda: write_part(spec.out, name, pa.table(columns))).files
 
 
 class Spread:

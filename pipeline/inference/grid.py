@@ -38,7 +38,7 @@ class Grid:
         self._dst_counts = group.all_gather_int(own.num_nodes)[self._row.start : self._row.stop]
         self._piece_bytes = min(_PIECE_BYTES, *group.all_gather_int(scratch.memory // 4))
         indptr = F.pad(self._join(own.degrees()).cumsum(0), (1, 0)) if self.columns > 1 else own.indptr
-        edata = {name: self._join(values) for name, values in own.edata.items()}
+        edata = {name: self._join(values) for name, values in own.edata.items() if name == WEIGHT}
         self._edges = edges = Adjacency(0, indptr, self._join(own.indices), edata)
         self._named = None  # the sorted sources on other workers, if it is worth asking for just those
         if workload.names_few_rows(group.size, self.columns):
@@ -140,4 +140,4 @@ def _measure(own: Adjacency, book: PartitionBook) -> Workload:
     edges = group.total(len(own.indices))
     cut = group.total(sum(len(_remote(sources, book)) for sources in own.source_chunks())) if group.size > 1 else 0
     relative_cut = Workload.relative_cut_of(cut / max(edges, 1), group.size)
-    return Workload(max(book.num_nodes, 1), edges, 0, 4 + 4 * len(own.edata), relative_cut)
+    return Workload(max(book.num_nodes, 1), edges, 0, 4 + 4 * (WEIGHT in own.edata), relative_cut)

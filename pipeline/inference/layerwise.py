@@ -9,18 +9,23 @@ import torch
 from torch import Tensor
 
 from partitioning.formats.graph import ID_HASH
+from partitioning.formats.manifest import AGE_CODES
 from partitioning.formats.types import EdgeType, NodeType
 from partitioning.io import track
 from partitioning.io.machine import return_freed_memory
+from pipeline.inference.as_of import edges_by_layer
 from pipeline.inference.full_block import FullBlock
 from pipeline.inference.layer_files import LayerFiles
 from pipeline.inference.neighbourhood import Hop, needed_hops
 from pipeline.inference.scratch import Scratch
+from pipeline.nn.edge_inputs import EdgeInputs
 from pipeline.nn.layer import LazyRows
 from pipeline.nn.model import GraphSAGE, Model
+from pipeline.runtime.times import ages_at
 from pipeline.sizing import Workload
 from pipeline.stores import HOST, View, Worker, release
 
+_AGES_AT_ONCE = 1 << 16
 _ROUNDED_EDGES, _ROUNDED_DEGREE = 1 << 22, 16  # on a smaller or sparser graph, 16-bit rows would save little
 
 
@@ -35,6 +40,8 @@ class LayerwiseInference:
     scratch: Scratch  # edges and tables live where it does
     device: torch.device  # on which the layers compute
     rounds_rows: bool = False
+    edges: EdgeInputs | None = None
+    at: float | None = None  # the time at which ages are taken
 
     def __post_init__(self) -> None:
         # Layers that have the same edges share their block, so that a grid pools those only once.
@@ -55,21 +62,25 @@ class LayerwiseInference:
         own = {edge_type: worker.own_adjacency(edge_set, view) for edge_type, edge_set in graph.edge_sets.items()}
         first = {name: book.own_span.start for name, book in worker.books.items()}
         rows = {name: None if nodes is None else nodes - first[name] for name, nodes in wanted.items()}
-        hops = needed_hops(own, worker.books, rows, len(layers), scratch)
+        hops = needed_hops(edges_by_layer(own, layers, at := view.time(graph)), worker.books, rows, scratch)
         size = _peak_bytes(layers, hops[0], Workload.of(graph), worker.group.size)
-        scratch = scratch if (home := worker.place("edges and layers", size)) == HOST else Scratch.of(worker, home)
+        host, home = scratch, worker.place("edges and layers", size)
+        scratch = host if home == HOST else Scratch.of(worker, home)
 
         def inputs(name: NodeType) -> list[Tensor]:
             nodes, encoder, tables = graph.node_sets[name], model.encoders[name], []
             if len(encoder.mean):
                 tables.append(worker.load_features(nodes, worker.own_shards(nodes), encoder, view, torch.float32))
+            if encoder.encoding.ages:
+                tables.append(age_codes(model, name, worker.load_timestamps(nodes, worker.own_shards(nodes)), at, host))
             return tables + ([model.id_tables[name].vectors] if encoder.encoding.id_dim else [])
 
         def id_hashes(name: NodeType) -> Tensor:
             return worker.read_column(graph.node_sets[name], ID_HASH)
 
         dense = graph.manifest.edges >= max(_ROUNDED_EDGES, _ROUNDED_DEGREE * graph.manifest.nodes)
-        inference = cls(layers, hops, inputs, id_hashes, scratch, worker.device, precision == "auto" and dense)
+        rounds_rows = precision == "auto" and dense and not graph.manifest.timed  # or later edges would decide that
+        inference = cls(layers, hops, inputs, id_hashes, scratch, worker.device, rounds_rows, model.edges, at)
         inference.nodes = {name: rows + first[name] for name, rows in inference.nodes.items()}
         return inference
 
@@ -116,6 +127,11 @@ class LayerwiseInference:
             for each, block in self._blocks[depth].items()
             if each[2] == node_type
         ]
+        terms += [
+            self.edges.infer(depth, each, block.adjacency, self.at, self.device)
+            for each, block in self._blocks[depth].items()
+            if each[2] == node_type and self.edges and each in self.edges.of_type
+        ]
         return lambda rows: layers.activate([term(rows) for term in terms], depth)
 
     def _select(self, tables: list[Tensor], rows: Tensor) -> Tensor:
@@ -147,6 +163,14 @@ class LayerwiseInference:
         return FullBlock(
             at_home, hop.books[src], self.scratch, self.device, widths, id_hashes, self.rounds_rows, src == dst
         )
+
+
+def age_codes(model: Model, node_type: NodeType, timestamps: Tensor, at: float | None, scratch: Scratch) -> Tensor:
+    """Returns a table of the inputs that some nodes' timestamp features give at one time."""
+    encoder, table = model.age_encoders[node_type], scratch.zeros(len(timestamps), AGE_CODES * timestamps.shape[1])
+    for rows, place in zip(timestamps.split(_AGES_AT_ONCE), table.split(_AGES_AT_ONCE), strict=True):
+        place.copy_(encoder(ages_at(at or 0.0, rows.to(encoder.knots.device))))
+    return table
 
 
 def _widths(layers: GraphSAGE, edge_type: EdgeType) -> list[int]:

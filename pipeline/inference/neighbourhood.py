@@ -1,7 +1,7 @@
 """Finds the nodes and edges that some nodes' embeddings depend on, hop by hop, with each worker holding its own."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -26,15 +26,15 @@ class Hop(NamedTuple):
 
 
 def needed_hops(
-    own: Mapping[EdgeType, Adjacency],
+    by_layer: Sequence[Mapping[EdgeType, Adjacency]],
     books: Mapping[NodeType, PartitionBook],
     wanted: Mapping[NodeType, Tensor | None],
-    layers: int,
     scratch: Scratch,
 ) -> list[Hop]:
     """Returns a hop for each layer, input first. `wanted` has sorted rows of some types, or None for all. A collective.
 
-    The last hop may have more destinations than were wanted. Where a hop has all edges of a type, they are not copied.
+    `by_layer` has the in-edges that each reads, of all own nodes. The last hop may have more destinations than were
+    wanted. Where a hop has all edges of a type, they are not copied.
     """
     every, hops = {name: torch.arange(len(book.own_span)) for name, book in books.items()}, list[Hop]()
 
@@ -43,7 +43,7 @@ def needed_hops(
         return every[name] if rows is None or many else rows
 
     rows = {name: few_or_every(name, each) for name, each in wanted.items()}
-    for _ in range(layers):
+    for own in reversed(by_layer):
         edges = {
             each: adjacency if rows[each[2]] is every[each[2]] else _take(adjacency, rows[each[2]], scratch)
             for each, adjacency in own.items()
@@ -73,7 +73,7 @@ def _take(own: Adjacency, rows: Tensor, scratch: Scratch) -> Adjacency:
     """Returns a copy of some rows' neighbour lists."""
     indptr = F.pad(own.degrees()[rows].cumsum(0), (1, 0))
     columns = [own.indices, *own.edata.values()]
-    copies = [scratch.zeros(int(indptr[-1]), dtype=column.dtype) for column in columns]
+    copies = [scratch.zeros(int(indptr[-1]), *column.shape[1:], dtype=column.dtype) for column in columns]
     taken, shifts = (
         Adjacency(0, indptr, copies[0], dict(zip(own.edata, copies[1:], strict=True))),
         own.indptr[rows] - indptr[:-1],

@@ -3,15 +3,18 @@
 This module imports no torch, so that a driver starts quickly.
 """
 
+import fnmatch
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from partitioning.formats.embeddings import part_file
 from partitioning.formats.graph import Graph
+from partitioning.formats.inventory import PARTS
 from partitioning.formats.manifest import EmbeddingsManifest, ModelManifest
 from partitioning.formats.types import NodeSchema, NodeType, RelationSchema
 from partitioning.io import Digest, Folder, InputError, fingerprint, listed
+from partitioning.tables.targets import Targets
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class EmbedSpec:
     space: str | None = None  # the fingerprint of the model whose space the rotations lead to
     only: np.ndarray | None = None  # sorted nodes of the one type, if not all are wanted
     finite_only: bool = True  # an embedding that is not finite is an error
+    at: float | None = None  # as of when they are embedded, if anything in the graph depends on time
+    targets: Targets | None = None  # in place of the nodes, its rows are embedded, each at its time
 
     def file(self, node_type: NodeType, shard: int) -> str:
         return part_file(shard, node_type if self.graph.typed else None)
@@ -43,10 +48,19 @@ class EmbedSpec:
             name: self.graph.node_sets[name].shard_sizes if self.only is None else [len(self.only)]
             for name in self.types
         }
+        files = [self.file(name, shard) for name in self.types for shard, size in enumerate(sizes[name]) if size]
+        if self.targets:
+            sizes, files = (
+                {self.targets.node_type: [self.targets.table.rows]},
+                sorted(fnmatch.filter(contents, f"*{PARTS}")),
+            )
         return EmbeddingsManifest(
             nodes=sum(map(sum, sizes.values())),
+            at=None if self.targets else self.at,
+            of_targets=bool(self.targets),
+            regression=self.predictions and bool(model.label_scale),
             dim=model.settings["dim"],
-            files=[self.file(name, shard) for name in self.types for shard, size in enumerate(sizes[name]) if size],
+            files=files,
             graph=self.graph.manifest.fingerprint,
             model=model.fingerprint,
             space=self.space or model.fingerprint,
@@ -80,6 +94,8 @@ def check_fit(graph: Graph, folder: Folder, model: ModelManifest) -> None:
             f"The model {folder} does not fit the graph {graph.folder}: {'; '.join(differences)}. "
             "Partition the tables as the model's were, or train a model on this graph."
         )
+    if ours.timeline and model.timeline:
+        ours.timeline.check_comparable(str(graph.folder), model.timeline, f"the graph that {folder} was trained on")
 
 
 def check_layer_named(layer: str | None, folder: Folder, model: ModelManifest) -> None:
@@ -130,13 +146,22 @@ def _describe_nodes(nodes: NodeSchema) -> dict[str, str]:
     return {
         "--feature-columns": f"{sum(widths)} features from {listed(columns, 20)}{digest}" if widths else "no features",
         "--categorical-columns": f"the categories {categories}" if categories else "no categories",
+        "--feature-columns of timestamps": f"the timestamps {listed(nodes.timestamp_columns)}"
+        if nodes.timestamp_columns
+        else "no timestamps",
     }
 
 
 def _describe_edges(edges: RelationSchema) -> dict[str, str]:
     """Does the same for a relation."""
     tables, both = edges.tables, len(edges.edge_types("")) > 1
+    columns = [f"{name}[{width}]" for name, width in (edges.feature_columns | edges.categorical_columns).items()]
+    kinds = f" ({len(edges.categorical_columns)} categorical)" * bool(edges.categorical_columns)
     return {
+        "--time-column": "edges with times" if tables.time_column else "edges without times",
+        "--edge-feature-columns": f"the edge features {', '.join(every)}{kinds}"
+        if (every := columns + edges.timestamp_columns)
+        else "no edge features",
         "--directed": "directed edges" if not both and not edges.undirected else "undirected edges",
         "--both-directions": "weights for each direction" if both else "no weights for each direction",
         "--weight-column": f"weights from '{tables.weight_column}'" if tables.weight_column else "no weights",

@@ -18,7 +18,7 @@ from torch import Tensor
 from partitioning.formats.id_hashes import GOLDEN, MIX_1, MIX_2
 from pipeline.kernels import plain
 from pipeline.kernels.plain import EdgeCursor
-from pipeline.kernels.simd import add_scaled, lanes_for, load, maximum, prefetch, store, zeros
+from pipeline.kernels.simd import add_scaled, lanes_for, load, maximum, prefetch, store, where_positive, zeros
 
 mix, coefficients = plain.mix, plain.coefficients  # these gain from fusing only on a GPU
 
@@ -31,6 +31,7 @@ _BLOCK_BYTES = 6 << 20
 _EDGES_PER_VISIT = 6
 # A hub's sum goes through partial sums. Else its terms would become small beside it, and be rounded all one way.
 _HUB_DEGREE = 1024
+_MESSAGE_LANES, _FUSED_INPUTS, _NODES_PER_PART = 32, 128, 256  # with more inputs, a matrix product is faster
 _FILTER = 1 << 16  # flags, by the low bits of a node's number, that rule out most nodes at once
 
 _kernel = numba.njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
@@ -99,6 +100,20 @@ def _pick(start: int, stop: int, picks: Any, nodes: Any, degrees: Any, key: int)
                     taken |= picks[i, earlier] == position
                 position = last if taken else position
             picks[i, draw] = position
+
+
+def count_before(starts: Tensor, degrees: Tensor, edge_times: Tensor, times: Tensor) -> Tensor:
+    counts = torch.empty(len(starts), dtype=torch.int64)
+    _run(
+        _count_before, len(starts), 64 * len(starts), counts.numpy(), *map(_array, (starts, degrees, edge_times, times))
+    )
+    return counts
+
+
+@_kernel
+def _count_before(start: int, stop: int, counts: Any, starts: Any, degrees: Any, edge_times: Any, times: Any) -> None:
+    for i in range(start, stop):
+        counts[i] = np.searchsorted(edge_times[starts[i] : starts[i] + degrees[i]], times[i])
 
 
 def linked(rows: Tensor, candidates: Tensor, indptr: Tensor, indices: Tensor) -> Tensor:
@@ -208,6 +223,69 @@ def _sum_rows(lanes: int) -> Callable[..., None]:
                 store(out, i, column, total, 0)
 
     return sum_rows
+
+
+def sum_messages(inputs: Tensor, weight: Tensor, bias: Tensor, coefficients: Tensor) -> Tensor:
+    fused = len(weight) == _MESSAGE_LANES and weight.shape[1] <= _FUSED_INPUTS
+    out: Tensor = (_SumMessages.apply if fused else plain.sum_messages)(inputs, weight, bias, coefficients)
+    return out
+
+
+class _SumMessages(torch.autograd.Function):
+    """A message stays in registers, and the backward pass computes it again, so that none is ever in memory."""
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor, coefficients: Tensor) -> Tensor:
+        out, linear_map = torch.empty(len(inputs), len(weight)), torch.cat([weight.T, bias[None]])
+        context.arrays = _array(inputs), _array(linear_map), _array(coefficients)
+        _run(_sum_messages, len(out), 4 * inputs.numel(), out.numpy(), *context.arrays)
+        return out
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[None, Tensor, Tensor, None]:
+        inputs, linear_map, _ = context.arrays
+        parts = torch.zeros(-(-len(inputs) // _NODES_PER_PART), *linear_map.shape)
+        _run(_message_gradients, len(parts), 8 * inputs.size, parts.numpy(), _array(gradient), *context.arrays)
+        total = parts.sum(0)
+        return None, total[:-1].T, total[-1], None
+
+
+@numba.njit(inline="always")
+def _message(inputs: Any, i: int, j: int, linear_map: Any) -> Any:
+    total = load(linear_map, inputs.shape[2], 0, zeros(_MESSAGE_LANES))
+    for column in range(inputs.shape[2]):
+        total = add_scaled(total, inputs[i, j, column], load(linear_map, column, 0, total))
+    return total
+
+
+@_kernel
+def _sum_messages(start: int, stop: int, out: Any, inputs: Any, linear_map: Any, factors: Any) -> None:
+    for i in range(start, stop):
+        total = zeros(_MESSAGE_LANES)
+        for j in range(inputs.shape[1]):
+            if factors[i, j] != 0:
+                total = add_scaled(
+                    total, factors[i, j], maximum(_message(inputs, i, j, linear_map), zeros(_MESSAGE_LANES))
+                )
+        store(out, i, 0, total, 0)
+
+
+@_kernel
+def _message_gradients(
+    start: int, stop: int, parts: Any, gradients: Any, inputs: Any, linear_map: Any, factors: Any
+) -> None:
+    """Each part sums a fixed range of nodes, so that the number of threads changes no bit."""
+    width, nothing = inputs.shape[2], zeros(_MESSAGE_LANES)
+    for number in range(start, stop):
+        part = parts[number]
+        for i in range(number * _NODES_PER_PART, min((number + 1) * _NODES_PER_PART, len(inputs))):
+            for j in range(inputs.shape[1]):
+                if factors[i, j] != 0:
+                    gradient = where_positive(_message(inputs, i, j, linear_map), load(gradients, i, 0, nothing))
+                    for column in range(width):
+                        scale = factors[i, j] * inputs[i, j, column]
+                        store(part, column, 0, add_scaled(load(part, column, 0, nothing), scale, gradient), 0)
+                    store(part, width, 0, add_scaled(load(part, width, 0, nothing), factors[i, j], gradient), 0)
 
 
 def max_rows(table: Tensor, index: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:

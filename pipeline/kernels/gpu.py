@@ -15,7 +15,7 @@ from partitioning.formats.id_hashes import GOLDEN, MIX_1, MIX_2
 from pipeline.kernels import plain
 from pipeline.kernels.plain import EdgeCursor
 
-max_rows, adagrad_rows = plain.max_rows, plain.adagrad_rows
+pick, max_rows, adagrad_rows, sum_messages = plain.pick, plain.max_rows, plain.adagrad_rows, plain.sum_messages
 
 EDGES_PER_SEGMENT = 1024  # the most that one program reads, so that a hub holds up no other node
 _WIDEST_SAMPLE = 256  # a node's picks stay in registers
@@ -100,6 +100,29 @@ def sample_kernel(
     tl.store(counts + i, tl.minimum(degree, WIDTH), mask=i < count)
     if POSITIONS:
         tl.store(positions + places, edges, mask=inside)
+
+
+def count_before(starts: Tensor, degrees: Tensor, edge_times: Tensor, times: Tensor) -> Tensor:
+    counts = torch.empty_like(starts)
+    if len(starts):
+        arguments = counts, starts.contiguous(), degrees.contiguous(), edge_times, times.contiguous(), len(starts)
+        count_before_kernel[(triton.cdiv(len(starts), 128),)](*arguments, NODES=128)
+    return counts
+
+
+@triton.jit
+def count_before_kernel(
+    counts: tl.tensor, starts: tl.tensor, degrees: tl.tensor, edge_times: tl.tensor, times: tl.tensor, count: tl.tensor,
+    NODES: tl.constexpr,
+) -> None:  # fmt: skip
+    i = tl.program_id(0).to(tl.int64) * NODES + tl.arange(0, NODES)
+    start, time = tl.load(starts + i, mask=i < count, other=0), tl.load(times + i, mask=i < count, other=0.0)
+    low, high = start, start + tl.load(degrees + i, mask=i < count, other=0)
+    while tl.max(high - low, 0) > 0:
+        middle = (low + high) >> 1
+        before = (tl.load(edge_times + middle, mask=low < high, other=0.0) < time) & (low < high)
+        low, high = tl.where(before, middle + 1, low), tl.where(before, high, middle)
+    tl.store(counts + i, low - start, mask=i < count)
 
 
 def linked(rows: Tensor, candidates: Tensor, indptr: Tensor, indices: Tensor) -> Tensor:

@@ -80,6 +80,16 @@ def sample(
     return indices.take(edges).long(), degrees.clamp(max=fanout), edges if with_positions else None
 
 
+def count_before(starts: Tensor, degrees: Tensor, edge_times: Tensor, times: Tensor) -> Tensor:
+    """Returns how many of each node's `degrees` edges from `starts` on are before its time. Theirs must be sorted."""
+    low, high = starts, starts + degrees
+    for _ in range(len(edge_times).bit_length()):  # a fixed number, so that the host need not wait for a GPU
+        middle = (low + high) >> 1
+        before = (edge_times[middle.clamp(max=len(edge_times) - 1)] < times) & (low < high)
+        low, high = torch.where(before, middle + 1, low), torch.where(before, high, middle)
+    return low - starts
+
+
 def linked(rows: Tensor, candidates: Tensor, indptr: Tensor, indices: Tensor) -> Tensor:
     """Returns [N, candidates] booleans: which of the candidates are in each of the sorted neighbour lists `rows`.
 
@@ -115,6 +125,11 @@ def sum_rows(table: Tensor, index: Tensor, coefficients: Tensor) -> Tensor:
     for column in range(index.shape[1]):
         out.addcmul_(table.index_select(0, index[:, column]).float(), coefficients[:, column, None])
     return out
+
+
+def sum_messages(inputs: Tensor, weight: Tensor, bias: Tensor, coefficients: Tensor) -> Tensor:
+    """Returns [N, H]: the sum over j of `coefficients[i, j] * relu(linear(inputs[i, j]))`. The map gets gradients."""
+    return (F.linear(inputs, weight, bias).relu() * coefficients[:, :, None]).sum(1)
 
 
 def max_rows(table: Tensor, index: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:

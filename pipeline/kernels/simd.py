@@ -107,6 +107,17 @@ def maximum(_typing: Any, one: Any, other: Any) -> Any:
 
 
 @intrinsic
+def where_positive(_typing: Any, test: Any, vector: Any) -> Any:
+    """Returns `vector` where `test` is above zero, and zero elsewhere."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        zero = arguments[0].type(None)
+        return builder.select(builder.fcmp_ordered(">", arguments[0], zero), arguments[1], zero)
+
+    return test(test, test), generate
+
+
+@intrinsic
 def prefetch(_typing: Any, table: Any, row: Any, column: Any) -> Any:
     """Asks the CPU to start loading the cache line of `table[row, column]`. That place need not exist."""
 

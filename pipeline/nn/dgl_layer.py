@@ -52,7 +52,7 @@ class DglLayer(Layer):
 
     def forward(self, h_src: Tensor, h_dst: Tensor, block: Block) -> Tensor:
         mask, indptr = block.mask(), nn.functional.pad(block.counts.cumsum(0), (1, 0))
-        edata = {name: values[mask] for name, values in block.edata.items()}
+        edata = {name: values[mask] for name, values in block.edata.items() if name == WEIGHT}
         return self._call(h_src, h_dst, Adjacency(0, indptr, block.index[mask], edata))
 
     def infer(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:

@@ -15,9 +15,9 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from partitioning.formats.graph import NodeSet, category_column
+from partitioning.formats.graph import TIME, NodeSet, category_column, category_entries
 from partitioning.formats.inventory import input_tensor
-from partitioning.formats.manifest import DEGREE_BUCKETS, Encoding
+from partitioning.formats.manifest import AGE_CODES, DEGREE_BUCKETS, Encoding
 from partitioning.formats.types import NODE_TYPE, NodeType
 from partitioning.io import log, track
 from pipeline.runtime.process_group import ProcessGroup
@@ -27,6 +27,9 @@ from pipeline.stores.adjacency import total_degrees
 
 _COUNTED = 100_000  # the most values of a column that a worker keeps count of
 _CHUNK_VALUES = 1 << 18
+
+Shown = Callable[[int], np.ndarray]
+"""From a shard to a boolean for each of its nodes: whether training may know of it."""
 
 
 @dataclass(frozen=True)
@@ -64,16 +67,16 @@ class FeatureEncoder:
     scale: Tensor
 
     @classmethod
-    def fit(cls, encoding: Encoding, worker: Worker, node_set: NodeSet, view: View) -> "FeatureEncoder":
-        """Fits the mean and scale to the nodes that `view` shows. A collective; each worker reads its own shards."""
+    def fit(cls, encoding: Encoding, worker: Worker, node_set: NodeSet, view: View, shown: Shown) -> "FeatureEncoder":
+        """Fits the mean and scale to the nodes that are `shown`. A collective; each worker reads its own shards."""
         if not encoding.width(node_set.num_features):
             return cls(encoding, torch.zeros(0), torch.ones(0))
         in_edges = worker.load_in_edges(node_set, view) if encoding.degrees else []
         nothing = moments = Moments.of(torch.empty(0, encoding.width(node_set.num_features)))
         for shard in track(shards := worker.own_shards(node_set), "fit scaler", len(shards)):
-            shown = ~view.hidden(node_set, shard)
+            mask = shown(shard)
             for places, rows in _unscaled_chunks(encoding, node_set, shard, in_edges):
-                moments += Moments.of(rows[shown[places]] if view.inductive == node_set.type else rows)
+                moments += Moments.of(rows if mask[places].all() else rows[mask[places]])
         return cls.from_moments(encoding, sum(worker.group.all_gather_object(moments), nothing))
 
     @classmethod
@@ -83,7 +86,8 @@ class FeatureEncoder:
         scale = (moments.squares / moments.nonzero.clamp(min=1)).sqrt()
         constant = scale <= 1e-12 * moments.mean.abs() + 1e-30
         scale = torch.where(constant, moments.mean.abs().clamp(min=1), scale)
-        return cls(encoding, moments.mean.float(), scale.float())
+        too_coarse = ((moments.mean.float() - moments.mean).abs() > 1e-3 * scale).any()  # as for epoch milliseconds
+        return cls(encoding, moments.mean if too_coarse else moments.mean.float(), scale.float())
 
     @classmethod
     def from_tensors(cls, encoding: Encoding, node_type: NodeType, tensors: dict[str, Tensor]) -> "FeatureEncoder":
@@ -96,15 +100,15 @@ class FeatureEncoder:
 
     @property
     def out_feats(self) -> int:
-        """The width of the first layer's input, with any id vector."""
-        return len(self.mean) + self.encoding.id_dim
+        """The width of the first layer's input, with any ages and id vector."""
+        return len(self.mean) + AGE_CODES * self.encoding.ages + self.encoding.id_dim
 
     @property
     def cache_key(self) -> list[object]:
         return [repr(self.encoding), hashlib.sha256(torch.cat([self.mean, self.scale]).numpy().data).hexdigest()]
 
     def standardize(self, rows: Tensor) -> Tensor:
-        return (rows - self.mean).div_(self.scale).nan_to_num_(0.0)
+        return (rows - self.mean).div_(self.scale).float().nan_to_num_(0.0)
 
     def encode_shard(self, node_set: NodeSet, shard: int, in_edges: list[Adjacency]) -> Iterator[Tensor]:
         return (self.standardize(rows) for _, rows in _unscaled_chunks(self.encoding, node_set, shard, in_edges))
@@ -117,14 +121,18 @@ def unscaled_reader(
 
     A missing value is NaN, and so is an unknown category. `degrees` are the shard's, if the encoding has them.
     """
-    numeric, codes = as_tensor(node_set.read_features(shard)), []
-    for name, words in encoding.vocabularies.items():
-        found = pc.index_in(node_set.read(shard, [category_column(name)])[0], pa.array(words, pa.string()))
-        codes.append((as_tensor(found.fill_null(-1).to_numpy()), len(words)))
+    numeric = as_tensor(node_set.read_features(shard))
+    categories = [
+        (node_set.read(shard, [category_column(name)])[0], pa.array(words, pa.string()))
+        for name, words in encoding.vocabularies.items()
+    ]
 
     def read(rows: slice | np.ndarray) -> Tensor:
         parts = [signed_log(numeric[rows]) if encoding.log else numeric[rows]]
-        parts += [one_hot(code[rows], words) for code, words in codes]
+        parts += [
+            one_hot(column[rows] if isinstance(rows, slice) else column.take(rows), words)
+            for column, words in categories
+        ]
         parts += [] if degrees is None else [degree_features(degrees[rows])]
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
@@ -136,14 +144,21 @@ def _unscaled_chunks(
 ) -> Iterator[tuple[slice, Tensor]]:
     """Reads a shard at once, and returns an iterator over slices of it, each with its unscaled rows."""
     span, step = node_set.span(shard), max(_CHUNK_VALUES // encoding.width(node_set.num_features), 1)
-    read = unscaled_reader(encoding, node_set, shard, total_degrees(in_edges, span) if encoding.degrees else None)
+    untimed = [each for each in in_edges if TIME not in each.edata]  # a count of the others would tell of the future
+    read = unscaled_reader(encoding, node_set, shard, total_degrees(untimed, span) if encoding.degrees else None)
     return ((rows, read(rows)) for rows in (slice(start, start + step) for start in range(0, len(span), step)))
 
 
-def fit_encoding(node_set: NodeSet, shards: range, view: View, group: ProcessGroup, wanted: Encoding) -> Encoding:
-    """Adds to `wanted` each categorical column's vocabulary in `view`. A collective; each worker reads its `shards`."""
-    vocabularies = {name: _vocabulary(node_set, shards, view, group, name) for name in node_set.categorical_columns}
-    if featureless := not node_set.num_features and not any(vocabularies.values()) and not wanted.id_dim:
+def fit_encoding(
+    node_set: NodeSet, shards: range, shown: Shown, group: ProcessGroup, wanted: Encoding, edges_tell: bool = False
+) -> Encoding:
+    """Adds to `wanted` each categorical column's vocabulary. A collective; each worker reads its `shards`.
+
+    If `edges_tell` of the nodes, by their times or features, then nodes without features are nothing to warn of.
+    """
+    vocabularies = {name: _vocabulary(node_set, shards, shown, group, name) for name in node_set.categorical_columns}
+    featureless = not (node_set.num_features or any(vocabularies.values()) or wanted.id_dim or wanted.ages)
+    if featureless and not edges_tell:
         log.warning(
             "There are no features%s, so degrees stand in. They describe a node's role, not its community: for that, "
             "give --id-embeddings on.",
@@ -152,12 +167,12 @@ def fit_encoding(node_set: NodeSet, shards: range, view: View, group: ProcessGro
     return replace(wanted, degrees=wanted.degrees or featureless, vocabularies=vocabularies)
 
 
-def _vocabulary(node_set: NodeSet, shards: range, view: View, group: ProcessGroup, name: str) -> list[str]:
+def _vocabulary(node_set: NodeSet, shards: range, shown: Shown, group: ProcessGroup, name: str) -> list[str]:
     """Returns a column's most common values. One that only a single node has could teach nothing about another."""
     counts: collections.Counter[str] = collections.Counter()
     for shard in shards:
         values = node_set.read(shard, [category_column(name)])[0]
-        found = pc.value_counts(values.filter(~view.hidden(node_set, shard)).drop_null())
+        found = pc.value_counts(category_entries(values.filter(shown(shard)))[1])
         counts.update(dict(zip(found.field("values").to_pylist(), found.field("counts").to_pylist(), strict=True)))
         counts = collections.Counter(dict(counts.most_common(_COUNTED)))
     counts = sum(group.all_gather_object(counts), collections.Counter())
@@ -172,9 +187,14 @@ def signed_log(x: Tensor) -> Tensor:
     return x.abs().log1p().copysign(x)
 
 
-def one_hot(codes: Tensor, words: int) -> Tensor:
-    """Returns [codes, words]. A negative code stands for an unknown word, and gives a row of NaN."""
-    return (codes[:, None] == torch.arange(words)).float().where(codes[:, None] >= 0, torch.nan)
+def one_hot(column: pa.Array | pa.ChunkedArray, words: pa.Array) -> Tensor:
+    """Returns [rows, words] for a column of strings or of lists. A null, or an unknown string, gives a row of NaN."""
+    (rows, values), flags = category_entries(column), np.zeros((len(column), len(words)), np.float32)
+    codes = pc.index_in(values, words).fill_null(-1).to_numpy()
+    flags[rows[codes >= 0], codes[codes >= 0]] = 1
+    missing = column.is_null().to_numpy(False) if pa.types.is_list(column.type) else ~flags.any(1)
+    flags[missing] = np.nan
+    return torch.from_numpy(flags)
 
 
 def degree_features(degrees: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import pyarrow as pa
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -20,7 +21,7 @@ from pipeline.settings import TrainSettings
 
 
 class DglModel(nn.Module):
-    """A trained model in DGL's own `layers`. `head` maps an embedding to class logits, or is None without labels.
+    """A trained model in DGL's own `layers`. `head` maps an embedding to class logits or the predicted number.
 
     With several edge types, each of the `layers` is a `HeteroGraphConv`, whose modules go by canonical edge type.
     """
@@ -28,12 +29,19 @@ class DglModel(nn.Module):
     def __init__(self, model: Model, manifest: ModelManifest, id_vectors: Callable[[NodeType, Any], Tensor]) -> None:
         """`id_vectors` returns those of some ids of one type."""
         super().__init__()
+        if model.edges or model.age_encoders:
+            raise InputError(
+                "DGL's layers have nothing like this model's times, timestamps or edge features. Use `embed`."
+            )
         settings, self._plain = TrainSettings(**manifest.settings), manifest.edge_types == [EDGE_TYPE]
         stack = [{each: _dgl_layer(layer, settings) for each, layer in layers.items()} for layers in model.layers.stack]
         self.layers = nn.ModuleList(
             layers[EDGE_TYPE] if self._plain else import_dgl().nn.HeteroGraphConv(layers, "sum") for layers in stack
         )
         self.head, self.id_vectors = copy.deepcopy(model.head), id_vectors
+        if manifest.label_scale and isinstance(self.head, nn.Linear):
+            self.head.weight.detach().mul_(manifest.label_scale.scale)
+            self.head.bias.detach().mul_(manifest.label_scale.scale).add_(manifest.label_scale.center)
         self._encodings, self._typed = manifest.encodings, manifest.typed
         for node_type, encoder in model.encoders.items():
             self.register_buffer(_buffer("mean", node_type), encoder.mean.clone())
@@ -109,13 +117,11 @@ class DglModel(nn.Module):
         encoding, parts, of_type = self._encodings[name], [], f" for {name}" * self._typed
         mean, scale = (self.get_buffer(_buffer(each, name)) for each in ("mean", "scale"))
         if features is not None:
-            parts.append(signed_log(features.float()) if encoding.log else features.float())
+            parts.append(signed_log(features.to(mean.dtype)) if encoding.log else features.to(mean.dtype))
         for column, words in encoding.vocabularies.items():
             if column not in categories:
                 raise InputError(f"The model needs `categories` with the column {column!r}{of_type}.")
-            numbers = {word: number for number, word in enumerate(words)}
-            codes = torch.tensor([-1 if value is None else numbers.get(str(value), -1) for value in categories[column]])
-            parts.append(one_hot(codes, len(words)))
+            parts.append(one_hot(_as_words(categories[column]), pa.array(words, pa.string())))
         if encoding.degrees:
             if degrees is None:
                 raise InputError("The model has degree features, so on blocks it needs the input nodes' `degrees`.")
@@ -124,12 +130,18 @@ class DglModel(nn.Module):
             given = 0 if features is None else features.shape[1]
             raise InputError(f"The model needs {given + len(mean) - width} features{of_type}, and was given {given}.")
         if parts:
-            parts = [((torch.cat([part.to(mean.device) for part in parts], 1) - mean) / scale).nan_to_num(0.0)]
+            parts = [((torch.cat([part.to(mean.device) for part in parts], 1) - mean) / scale).float().nan_to_num(0.0)]
         if encoding.id_dim:
             if ids is None:
                 raise InputError(f"The model has learned id vectors, so it needs the input nodes' `ids`{of_type}.")
             parts.append(self.id_vectors(name, ids).to(mean.device))
         return torch.cat(parts, 1)
+
+
+def _as_words(values: Sequence[Any]) -> pa.Array:
+    if any(isinstance(value, list | tuple) for value in values):
+        return pa.array([value and list(map(str, value)) for value in values], pa.list_(pa.string()))
+    return pa.array([None if value is None else str(value) for value in values], pa.string())
 
 
 def _buffer(name: str, node_type: NodeType) -> str:

@@ -8,9 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from partitioning.formats.inventory import type_folder
 from partitioning.formats.types import EDGE_TYPE, EdgeType, NodeType
 from pipeline import kernels
+from pipeline.nn.ages import AgeEncoder
 from pipeline.nn.dgl_layer import DglLayer, check_layer_device
+from pipeline.nn.edge_inputs import EdgeInputs
 from pipeline.nn.encoder import FeatureEncoder
 from pipeline.nn.id_table import IdTable
 from pipeline.nn.layer import AveragingLayer, InFeats, Layer
@@ -35,6 +38,7 @@ class GraphSAGE(nn.ModuleList):
         stack = [{each: new_layer(InFeats(of[each[0]], of[each[2]]), settings) for each in edge_types} for of in widths]
         super().__init__(map(_saved_module, stack))
         self.stack, self.dim, self.dropout = stack, settings.dim, settings.dropout
+        self.recent = settings.neighbours == "recent"
         self.fanouts = {edge_type: settings.fanouts_of(edge_type[1]) for edge_type in edge_types}
 
     @property
@@ -42,7 +46,7 @@ class GraphSAGE(nn.ModuleList):
         """The class of all its layers."""
         return type(next(iter(self.stack[0].values())))
 
-    def forward(self, batch: MiniBatch) -> Tensor:
+    def forward(self, batch: MiniBatch, edges: EdgeInputs | None = None) -> Tensor:
         """Returns the embeddings of `batch.dst_nodes[-1]`, type after type. They begin with the seeds'."""
         h = batch.features
         for depth, (layers, blocks, dst_nodes) in enumerate(
@@ -56,10 +60,15 @@ class GraphSAGE(nn.ModuleList):
                     outputs[dst].append(layer.combine(h[dst], batch.neighbour_means[edge_type], block.counts))
                 else:
                     outputs[dst].append(layer(h[src], h[dst][: block.num_dst_nodes], block))
+                if edges and edge_type in edges.of_type:
+                    outputs[dst].append(edges(depth, edge_type, block))
             h = {node_type: self.activate(terms, depth) for node_type, terms in outputs.items()}
             if self.training and self.dropout and depth < len(self.stack) - 1:
                 key = batch.keys.dropout[depth]
-                h = {name: keyed_dropout(rows, dst_nodes[name], key, self.dropout) for name, rows in h.items()}
+                h = {
+                    name: keyed_dropout(rows, batch.node_keys[name][: len(rows)], key, self.dropout)
+                    for name, rows in h.items()
+                }
         return torch.cat(list(h.values())) if len(h) > 1 else next(iter(h.values()))
 
     def activate(self, terms: list[Tensor], depth: int) -> Tensor:
@@ -75,7 +84,9 @@ class GraphSAGE(nn.ModuleList):
             edge_type: tuple(min(fanout, max(store.max_degrees[edge_type], 1)) for fanout in wanted)
             for edge_type, wanted in self.fanouts.items()
         }
-        return NeighborLoader(store, fanouts, issubclass(self.kind, AveragingLayer), self.kind.depends_on_order)
+        return NeighborLoader(
+            store, fanouts, issubclass(self.kind, AveragingLayer), self.kind.depends_on_order, recent=self.recent
+        )
 
 
 def _saved_module(layers: dict[EdgeType, Layer]) -> nn.Module:
@@ -85,38 +96,72 @@ def _saved_module(layers: dict[EdgeType, Layer]) -> nn.Module:
 
 
 class Model(nn.Module):
-    """The `encoders` that the stores apply, any learned id vectors, the `layers` that embed, and the task's `head`."""
+    """The `encoders` that the stores apply, the `layers` that embed, and the task's `head`.
+
+    Some graphs need more: learned id vectors, the `ages` of timestamp features, and the terms of the `edges`.
+    """
 
     def __init__(
-        self, encoders: dict[NodeType, FeatureEncoder], layers: GraphSAGE, head: nn.Module | None = None
+        self,
+        encoders: dict[NodeType, FeatureEncoder],
+        layers: GraphSAGE,
+        head: nn.Module | None = None,
+        edges: EdgeInputs | None = None,
     ) -> None:
         super().__init__()
         self.encoders, self.layers, self.head = encoders, layers, head
+        self.edges = edges if edges and edges.of_type else None
+        self.age_encoders = {
+            name: AgeEncoder(each.encoding.ages) for name, each in encoders.items() if each.encoding.ages
+        }
+        self.ages = nn.ModuleDict({type_folder(name): each for name, each in self.age_encoders.items()})
         self.id_tables: dict[NodeType, IdTable] = {}  # a worker's own rows, once it has a graph to key them by
         self.id_dropout = 0.0
 
     def forward(self, batch: MiniBatch) -> Tensor:
         """Returns the batch's embeddings. The task applies the head, to those that it has targets for."""
+        batch = _appended(batch, {name: self._age_codes(batch, name) for name in batch.ages})
         for node_type in self.id_tables:
-            batch = self._with_id_vectors(batch, node_type)
-        embeddings: Tensor = self.layers(batch)
+            batch = _appended(batch, self._id_vectors(batch, node_type))
+        embeddings: Tensor = self.layers(batch, self.edges)
         return embeddings
 
-    def _with_id_vectors(self, batch: MiniBatch, node_type: NodeType) -> MiniBatch:
-        """Appends one type's id vectors to its features, and their means to the neighbours' means. A collective."""
-        features, means, bags = dict(batch.features), dict(batch.neighbour_means or {}), dict[Any, Bags]()
+    def trained_buffers(self) -> list[Tensor]:
+        """Returns the buffers that a step may change, such as BatchNorm's statistics. The others are fitted before."""
+        return [*self.layers.buffers(), *(self.head.buffers() if self.head else ())]
+
+    def _age_codes(self, batch: MiniBatch, name: NodeType | EdgeType) -> Tensor:
+        """Returns the codes of one type's timestamp features, or their means over the sources of one edge type."""
+        codes: Tensor = self.age_encoders[name if isinstance(name, str) else name[0]](batch.ages[name])
+        return (
+            codes
+            if isinstance(name, str)
+            else (codes * kernels.mean_coefficients(batch.blocks[0][name])[:, :, None]).sum(1)
+        )
+
+    def _id_vectors(self, batch: MiniBatch, node_type: NodeType) -> dict[NodeType | EdgeType, Tensor]:
+        """Returns one type's id vectors, and their means over each averaged edge type from it. A collective."""
+        bags = dict[NodeType | EdgeType, Bags]()
         if (nodes := batch.input_nodes.get(node_type)) is not None:
-            draws = top_bits(kernels.on(nodes.device).mix(nodes ^ batch.keys.id_dropout), 24)
+            draws = top_bits(kernels.on(nodes.device).mix(batch.node_keys[node_type] ^ batch.keys.id_dropout), 24)
             bags[node_type] = Bags(nodes[:, None], (draws >= self.training * self.id_dropout * 2**24).float()[:, None])
         if batch.neighbour_means is not None:
             from_here = {edge_type: block for edge_type, block in batch.blocks[0].items() if edge_type[0] == node_type}
             bags |= {each: Bags(block.index, kernels.mean_coefficients(block)) for each, block in from_here.items()}
-        if not bags:
-            return batch
-        for name, rows in zip(bags, self.id_tables[node_type].lookup(list(bags.values()), self.training), strict=True):
-            inputs: dict[Any, Tensor] = features if name == node_type else means
-            inputs[name] = torch.cat([inputs[name], rows], 1) if name in inputs else rows
-        return replace(batch, features=features, neighbour_means=None if batch.neighbour_means is None else means)
+        return (
+            dict(zip(bags, self.id_tables[node_type].lookup(list(bags.values()), self.training), strict=True))
+            if bags
+            else {}
+        )
+
+
+def _appended(batch: MiniBatch, more: dict[NodeType | EdgeType, Tensor]) -> MiniBatch:
+    """Appends columns to some node types' features, and to some edge types' neighbour means."""
+    features, means = dict(batch.features), dict(batch.neighbour_means or {})
+    for name, rows in more.items():
+        inputs: dict[Any, Tensor] = features if isinstance(name, str) else means
+        inputs[name] = torch.cat([inputs[name], rows], 1) if name in inputs else rows
+    return replace(batch, features=features, neighbour_means=None if batch.neighbour_means is None else means)
 
 
 def new_layer(in_feats: InFeats, settings: TrainSettings) -> Layer:

@@ -61,14 +61,15 @@ class Block:
         priorities = top_bits(mix(mix(dst_nodes ^ key)[:, None] + self.index), 62).masked_fill_(~self.mask(), 2**62)
         return self._reordered(priorities.argsort(1), self.counts)
 
+    def sorted_by_source(self) -> "Block":
+        return self._reordered(self.index.masked_fill(~self.mask(), 2**62).argsort(dim=1, stable=True), self.counts)
+
     def without(self, sources: Tensor) -> "Block":
-        """Removes each node's edge from the one of `sources` [N], if it was sampled. The shapes stay."""
-        fanout = self.index.shape[1]
-        found, place = (self.index == sources[:, None]).max(1)
-        found &= place < self.counts
-        columns = torch.arange(fanout, device=self.index.device)
-        order = (columns + (columns >= place.where(found, fanout)[:, None])).clamp_(max=fanout - 1)
-        return self._reordered(order, self.counts - found.long())
+        """Removes any edges of each node from the one of `sources` [N]. The shapes stay."""
+        kept, fanout = self.mask() & (self.index != sources[:, None]), self.index.shape[1]
+        columns = torch.arange(fanout, device=self.index.device).expand_as(kept)
+        order = columns.new_zeros(len(kept), fanout + 1).scatter_(1, (kept.cumsum(1) - 1).where(kept, fanout), columns)
+        return self._reordered(order[:, :fanout], kept.sum(1))
 
     def _reordered(self, order: Tensor, counts: Tensor) -> "Block":
         rows = torch.arange(len(order), device=order.device)[:, None]

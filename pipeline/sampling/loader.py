@@ -10,9 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from partitioning.formats.graph import TIME
 from partitioning.formats.types import EdgeType, NodeType
 from pipeline import kernels
 from pipeline.runtime.block import Block, expand, relabel, unroll
+from pipeline.runtime.times import TREE_KEY, When, ages_at, with_ages
 from pipeline.sampling.batches import LocalBatch
 from pipeline.stores import Seeds, Store
 
@@ -76,6 +78,8 @@ class SampledBatch(SeedBatch):
     blocks: list[dict[EdgeType, Block]]
     dst_nodes: list[dict[NodeType, Tensor]]  # those that each layer computes; they are also the first rows of its input
     input_nodes: dict[NodeType, Tensor]  # those whose features are fetched
+    node_keys: dict[NodeType, Tensor]  # for their dropout masks: those nodes again, or in a timed batch their keys
+    ages: dict[NodeType | EdgeType, Tensor]  # of their timestamp features, and of the sources' of an averaged hop
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,9 @@ class NeighborLoader:
     # From the seeds to all nodes whose embeddings the loss needs. Without it, those are just the seeds.
     nodes_to_embed: Callable[[Store, Seeds, RandomKeys], Roots] | None = None
     padded_size: int = 0  # if set, seeds are padded to this many and blocks unrolled, so that all shapes are fixed
+    # These two apply if the store has times. A seed's time holds at every hop, so each seed then has its own tree.
+    recent: bool = True  # a node's latest timed edges are taken, and not uniform ones
+    random: bool = True  # or else evenly spaced edges stand in for uniform ones, as inference needs
 
     def load(self, batch: LocalBatch) -> MiniBatch:
         """Runs all three stages."""
@@ -119,9 +126,11 @@ class NeighborLoader:
     def sample(self, batch: SeedBatch) -> SampledBatch:
         """Samples outward from the seeds, one hop for each layer. A block's sources are the next hop's destinations."""
         seeds, num_layers = batch.seeds, max(map(len, self.fanouts.values()))
-        keys, roots = RandomKeys.derive(batch.step_key, num_layers), Roots({seeds.node_type: replace(seeds, data={})})
+        keys, roots = RandomKeys.derive(batch.step_key, num_layers), Roots({seeds.node_type: seeds.bare()})
         roots = self.nodes_to_embed(self.store, seeds, keys) if self.nodes_to_embed else roots
         frontier, blocks, dst_nodes = roots.nodes, list[dict[EdgeType, Block]](), list[dict[NodeType, Tensor]]()
+        if timed := self.store.at is not None:
+            frontier = {node_type: self._with_times(each) for node_type, each in frontier.items()}
         for layer in reversed(range(num_layers)):
             hop = {}
             for number, (edge_type, fanouts) in enumerate(self.fanouts.items()):
@@ -129,17 +138,43 @@ class NeighborLoader:
                     continue
                 key = keys.sample[layer] + number * _KEY_STRIDE if number else keys.sample[layer]
                 assigned = dst.nodes is seeds.nodes and dst.node_type == seeds.node_type
-                block = self.store.sample(edge_type, dst.nodes, fanouts[layer], key, assigned)
+                when = When(dst.data[TIME], dst.data[TREE_KEY] if self.random else None, self.recent) if timed else None
+                block = self.store.sample(edge_type, dst.nodes, fanouts[layer], key, assigned, when)
+                block = replace(block, edata=with_ages(block.edata, when.times[:, None, None])) if when else block
                 if edge_type in roots.predicted:
                     block = block.without(_other_ends(dst, roots.predicted[0]))
                 hop[edge_type] = block.shuffle(dst.nodes, keys.shuffle[layer]) if self.shuffles_neighbours else block
             dst_nodes.insert(0, {node_type: each.nodes for node_type, each in frontier.items()})
             if layer > 0 or not self.averages_outer_hop:
-                frontier, hop = self._sources(frontier, hop, as_trees=bool(roots.predicted) and layer > 0)
+                frontier, hop = self._sources(frontier, hop, as_trees=timed or (bool(roots.predicted) and layer > 0))
             blocks.insert(0, hop)
-        input_nodes = {node_type: each.nodes for node_type, each in frontier.items()}
-        batch = replace(batch, seeds=replace(seeds, data=seeds.data | roots.data))
-        return SampledBatch(**vars(batch), keys=keys, blocks=blocks, dst_nodes=dst_nodes, input_nodes=input_nodes)
+        return SampledBatch(
+            **vars(replace(batch, seeds=replace(seeds, data=seeds.data | roots.data))),
+            keys=keys,
+            blocks=blocks,
+            dst_nodes=dst_nodes,
+            input_nodes={node_type: each.nodes for node_type, each in frontier.items()},
+            node_keys={node_type: each.data.get(TREE_KEY, each.nodes) for node_type, each in frontier.items()},
+            ages=self._ages(frontier, blocks[0] if self.averages_outer_hop else {}),
+        )
+
+    def _with_times(self, roots: Seeds) -> Seeds:
+        """Gives the store's time to nodes that have none of their own."""
+        times = torch.full_like(roots.nodes, self.store.at or 0.0, dtype=torch.float64)
+        return replace(roots, data={TIME: times, TREE_KEY: roots.nodes} | roots.data)
+
+    def _ages(
+        self, inputs: dict[NodeType, Seeds], averaged: dict[EdgeType, Block]
+    ) -> dict[NodeType | EdgeType, Tensor]:
+        store, ages = self.store, dict[NodeType | EdgeType, Tensor]()
+        for node_type, each in inputs.items():
+            if node_type in store.timestamps:
+                ages[node_type] = ages_at(each.data[TIME][:, None], store.read_timestamps(node_type, each.nodes))
+        for (src, relation, dst), block in averaged.items():
+            if src in store.timestamps:
+                times = inputs[dst].data[TIME][:, None, None]
+                ages[src, relation, dst] = ages_at(times, store.read_timestamps(src, block.index))
+        return ages
 
     def _sources(
         self, dst: dict[NodeType, Seeds], hop: dict[EdgeType, Block], as_trees: bool
@@ -155,16 +190,26 @@ class NeighborLoader:
             first = dst.get(node_type) or _placeholder(node_type, next(iter(dst.values())))
             nodes, relabelled = number(first.nodes, list(blocks.values()))
             data = (
-                [first.data, *(self._of_each_edge(dst[each[2]], blocks[each]) for each in blocks)] if as_trees else [{}]
+                [first.data, *(self._of_each_edge(dst[each[2]], each, blocks[each]) for each in blocks)]
+                if as_trees
+                else [{}]
             )
             sources[node_type] = Seeds(node_type, nodes, {name: torch.cat([d[name] for d in data]) for name in data[0]})
             numbered.update(zip(blocks, relabelled, strict=True))
         return sources, numbered
 
-    def _of_each_edge(self, dst: Seeds, block: Block) -> dict[str, Tensor]:
-        """Repeats each destination's data for each of its sources."""
+    def _of_each_edge(self, dst: Seeds, edge_type: EdgeType, block: Block) -> dict[str, Tensor]:
+        """Repeats each destination's data for each of its sources, which get keys of their own."""
         repeats = block.index.shape[1] if self.padded_size else block.counts
-        return {name: rows.repeat_interleave(repeats, 0) for name, rows in dst.data.items()}
+        data = {name: rows.repeat_interleave(repeats, 0) for name, rows in dst.data.items()}
+        if TREE_KEY in data:
+            places = (
+                torch.arange(block.index.shape[1], device=dst.nodes.device)
+                + (1 + list(self.fanouts).index(edge_type)) * _KEY_STRIDE
+            )
+            keys = kernels.on(dst.nodes.device).mix(dst.data[TREE_KEY])[:, None] + places
+            data[TREE_KEY] = keys.flatten() if self.padded_size else keys[block.mask()]
+        return data
 
     def fetch_features(self, batch: SampledBatch) -> MiniBatch:
         """Reads the first layer's input from the store."""

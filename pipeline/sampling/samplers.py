@@ -1,4 +1,4 @@
-"""The two uniform neighbour samplers, DGL's and our own, and the choice between them."""
+"""The two neighbour samplers, DGL's and our own, and the choice between them."""
 
 import functools
 from dataclasses import replace
@@ -7,11 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from partitioning.formats.graph import MAX_NODES
+from partitioning.formats.graph import MAX_NODES, TIME
 from partitioning.io import InputError
 from pipeline import kernels
 from pipeline.runtime.block import Block
 from pipeline.runtime.hashing import random_key
+from pipeline.runtime.times import VISIBLE, When
 from pipeline.sampling.dgl_import import import_dgl
 from pipeline.stores import HOST, Adjacency, Sampler, Worker
 
@@ -27,15 +28,35 @@ class KeyedSampler:
     def __init__(self, adjacency: Adjacency) -> None:
         self.adjacency, self.capturable = adjacency, adjacency.indices.is_cuda
 
-    def __call__(self, nodes: Tensor, fanout: int, key: Tensor) -> Block:
+    def __call__(self, nodes: Tensor, fanout: int, key: Tensor, when: When | None = None) -> Block:
         graph, device = self.adjacency, self.adjacency.indices.device
         if not len(graph.indices):
             index = torch.zeros(len(nodes), fanout, dtype=torch.int64, device=device)
-            return Block(index, index.new_zeros(len(nodes)), graph.edata_at(index))
+            visible = {VISIBLE: index.float()} if when and TIME in graph.edata else {}
+            return Block(index, index.new_zeros(len(nodes)), graph.edata_at(index) | visible)
+        if when:
+            return self._as_of(nodes.to(device), fanout, key.to(device), when)
         index, counts, positions = kernels.on(device).sample(
             nodes.to(device), fanout, key.to(device), graph.first, graph.indptr, graph.indices, bool(graph.edata)
         )
         return Block(index, counts, graph.edata_at(positions))
+
+    def _as_of(self, nodes: Tensor, fanout: int, key: Tensor, when: When) -> Block:
+        """Samples from the prefix of each list that is visible. Beyond one bisection, a node's degree costs nothing."""
+        graph, device, timed = self.adjacency, nodes.device, TIME in self.adjacency.edata
+        starts, draws = graph.indptr[rows := nodes - graph.first], torch.arange(fanout, device=device)
+        visible = graph.indptr[rows + 1] - starts
+        if timed:
+            visible = kernels.on(device).count_before(starts, visible, graph.edata[TIME], when.times.to(device))
+        if timed and when.recent:
+            picks = (visible - fanout).clamp_(min=0)[:, None] + draws
+        elif when.keys is None:
+            picks = (2 * draws + 1) * visible.clamp(min=fanout)[:, None] // (2 * fanout)
+        else:
+            picks = kernels.on(device).pick(when.keys.to(device), visible, fanout, key)
+        positions = picks.add_(starts[:, None]).clamp_(max=len(graph.indices) - 1)
+        edata = graph.edata_at(positions) | ({VISIBLE: visible.float()[:, None].repeat(1, fanout)} if timed else {})
+        return Block(graph.indices.take(positions).long(), visible.clamp(max=fanout), edata)
 
 
 class DglSampler:
@@ -60,14 +81,19 @@ class DglSampler:
             self._graph.pin_memory_()
         self._degrees = adjacency.degrees().to(self._device)
 
-    def __call__(self, nodes: Tensor, fanout: int, key: Tensor) -> Block:
+    def __call__(self, nodes: Tensor, fanout: int, key: Tensor, when: When | None = None) -> Block:
+        assert not when, "`choose_sampler` takes ours for a graph with times"
         nodes, has_edata = nodes.to(self._device), bool(self.adjacency.edata)
         block = Block(nodes.new_zeros(len(nodes), fanout), self._degrees[nodes].clamp(max=fanout))
         positions = torch.zeros_like(block.index)
         if len(nodes) and len(self.adjacency.indices):
             self._dgl.seed(random_key(int(key), self._rank) % 2**31)
             sampled = self._dgl.sampling.sample_neighbors(
-                self._graph, {"src": nodes[:0].int(), "dst": nodes.int()}, fanout, copy_ndata=False, copy_edata=has_edata
+                self._graph,
+                {"src": nodes[:0].int(), "dst": nodes.int()},
+                fanout,
+                copy_ndata=False,
+                copy_edata=has_edata,
             )
             # The edges come node by node, in the order asked, and an edge's id is its position in our arrays.
             block.index.masked_scatter_(mask := block.mask(), sampled.edges(order="eid")[0].long())
@@ -91,12 +117,16 @@ class SamplerChoice(NamedTuple):
         return DglSampler(adjacency.to(home), worker.group.rank, worker.device)
 
 
-def choose_sampler(wanted: str, device: torch.device, num_edges: int = 0, partitioned: bool = False) -> SamplerChoice:
+def choose_sampler(
+    wanted: str, device: torch.device, num_edges: int = 0, partitioned: bool = False, timed: bool = False
+) -> SamplerChoice:
     """Resolves --sampler. auto takes DGL's wherever it can sample on `device`."""
     if wanted == "keyed":
         return SamplerChoice("keyed", "--sampler asks for it")
     if partitioned:
         obstacle: str | None = "the store is partitioned"
+    elif timed:
+        obstacle = "the graph has times"
     elif num_edges > MAX_DGL_EDGES:
         obstacle = f"the graph has more than {MAX_DGL_EDGES:,} edges"
     else:

@@ -22,7 +22,10 @@ EDGES_AT_ONCE = {"cpu": 1 << 19, "cuda": 1 << 24}
 
 @dataclass(frozen=True)
 class Adjacency:
-    """Neighbour lists: node `first + i` aggregates from the sorted sources `indices[indptr[i] : indptr[i + 1]]`."""
+    """Neighbour lists: node `first + i` aggregates from the sources `indices[indptr[i] : indptr[i + 1]]`.
+
+    A list is sorted by time if the edges have one, so that those before a time are a prefix, and otherwise by source.
+    """
 
     first: int
     indptr: Tensor  # int64
@@ -97,7 +100,12 @@ class Adjacency:
                 name: values.new_zeros(*positions.shape, *values.shape[1:], device=positions.device)
                 for name, values in self.edata.items()
             }
-        return {name: values[positions.to(values.device)].to(positions.device) for name, values in self.edata.items()}
+        return {
+            name: values.index_select(0, positions.flatten().to(values.device))
+            .unflatten(0, positions.shape)
+            .to(positions.device)
+            for name, values in self.edata.items()
+        }
 
 
 def total_degrees(adjacencies: Iterable[Adjacency], span: range) -> Tensor:
@@ -114,7 +122,7 @@ def load_adjacency(
     """
     span = edge_set.dst.span(shards := held_shards(edge_set.dst, books))
     cache_key = [edge_set.type, edge_set.fingerprint, span.start, span.stop, view.cache_key(edge_set)]
-    hides_edges = any(view.cache_key(edge_set))
+    hides_edges, as_pairs = any(view.cache_key(edge_set)), view.pairs and edge_set.repeats
 
     @functools.cache
     def visible_bits() -> list[np.ndarray]:
@@ -128,7 +136,11 @@ def load_adjacency(
         visible_bits()
 
     def arrays_of(edges: Edges) -> dict[str, np.ndarray]:
-        return {"indices": edges.src} | {name: edges.edata[name] for name in edge_set.attributes}
+        return {"indices": edges.src} | {name: edges.edata[name] for name in edge_set.attributes if not as_pairs}
+
+    def visible(shard: int, masks: Iterator[np.ndarray] | None) -> Iterator[Edges]:
+        for edges in edge_set.read(shard):
+            yield edges.where(np.unpackbits(next(masks), count=len(edges.src)).view(bool)) if masks else edges
 
     def build() -> Iterator[dict[str, np.ndarray]]:
         yield {"indptr": np.zeros(1, np.int64), **arrays_of(edge_set.empty())}
@@ -136,8 +148,10 @@ def load_adjacency(
         for shard in track(shards, "load edges", len(shards)):
             nodes = np.arange(*edge_set.dst.offsets[shard : shard + 2], dtype=np.int32)
             ends = np.zeros(len(nodes), np.int64)
-            for edges in edge_set.read(shard):
-                edges = edges.where(np.unpackbits(next(masks), count=len(edges.src)).view(bool)) if masks else edges
+            batches = visible(shard, masks)
+            if as_pairs or edge_set.timed:
+                batches = map(_distinct_pairs if as_pairs else Edges.in_time_order, _in_whole_lists(batches))
+            for edges in batches:
                 ends += np.searchsorted(edges.dst, nodes, "right")
                 yield arrays_of(edges)
             yield {"indptr": total + ends}
@@ -146,3 +160,19 @@ def load_adjacency(
     size = 8 * len(span) + edge_set.bytes_per_edge * sum(edge_set.shard_sizes[shards.start : shards.stop])
     arrays = cache.get(cache_key, size, build)
     return Adjacency(span.start, arrays.pop("indptr"), arrays.pop("indices"), arrays)
+
+
+def _in_whole_lists(batches: Iterable[Edges]) -> Iterator[Edges]:
+    """Regroups edges so that those of one destination come together."""
+    held: list[Edges] = []
+    for edges in (each for each in batches if len(each.dst)):
+        if last_list := int(np.searchsorted(edges.dst, edges.dst[-1])):
+            yield Edges.joined([*held, edges.where(slice(last_list))])
+            held = []
+        held.append(edges.where(slice(last_list, None)))
+    if held:
+        yield Edges.joined(held)
+
+
+def _distinct_pairs(edges: Edges) -> Edges:
+    return edges.where((np.diff(edges.dst, prepend=-1) != 0) | (np.diff(edges.src, prepend=-1) != 0))

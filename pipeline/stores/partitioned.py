@@ -16,6 +16,7 @@ from partitioning.formats.types import EdgeType, NodeType
 from pipeline.runtime.block import Block
 from pipeline.runtime.exchange import Addressed, Exchange
 from pipeline.runtime.process_group import ProcessGroup
+from pipeline.runtime.times import When
 from pipeline.stores.book import PartitionBook
 from pipeline.stores.features import Bags, FeatureTable
 from pipeline.stores.store import Seeds, Store
@@ -35,17 +36,28 @@ class PartitionedStore(Store):
         """Leaves each seed with its owner. With a good partition, most of its neighbours are local too."""
         return self.books[seeds.node_type].owners(seeds.nodes)
 
-    def sample(self, edge_type: EdgeType, nodes: Tensor, fanout: int, key: Tensor, assigned: bool = False) -> Block:
+    def sample(
+        self,
+        edge_type: EdgeType,
+        nodes: Tensor,
+        fanout: int,
+        key: Tensor,
+        assigned: bool = False,
+        when: When | None = None,
+    ) -> Block:
         book, sampler, attributes = self.books[edge_type[2]], self.samplers[edge_type], list[str]()
         if assigned:
-            return sampler(nodes, fanout, key).to(self.device)
+            return sampler(nodes, fanout, key, when).to(self.device)
 
         def serve(wanted: list[Tensor]) -> list[list[Tensor]]:
-            block = sampler(wanted[0].long(), fanout, key).to(self.device)
+            asked = when and When(wanted[1], wanted[2] if wanted[2:] else None, when.recent)
+            block = sampler(wanted[0].long(), fanout, key, asked).to(self.device)
             attributes.extend(block.edata)
             return [[block.index.int(), block.counts.int(), *block.edata.values()]]
 
-        ((index, counts, *edata),) = book.exchange.request([book.to_owners(nodes)], serve, (edge_type, fanout))
+        question = book.to_owners(nodes)
+        question.columns.extend(column for column in (when[:2] if when else ()) if column is not None)
+        ((index, counts, *edata),) = book.exchange.request([question], serve, (edge_type, fanout))
         return Block(index.long(), counts.long(), dict(zip(attributes, edata, strict=True)))
 
     def read(self, node_type: NodeType, nodes: Tensor, bags: Bags | None) -> tuple[Tensor, Tensor | None]:

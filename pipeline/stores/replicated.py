@@ -4,6 +4,7 @@ from torch import Tensor
 
 from partitioning.formats.types import EdgeType, NodeType
 from pipeline.runtime.block import Block
+from pipeline.runtime.times import When
 from pipeline.stores.features import Bags
 from pipeline.stores.store import Seeds, Store
 
@@ -15,8 +16,16 @@ class ReplicatedStore(Store):
         """Gives each worker an equal slice of every batch."""
         return places * self.books[seeds.node_type].group.size // batch_sizes
 
-    def sample(self, edge_type: EdgeType, nodes: Tensor, fanout: int, key: Tensor, assigned: bool = False) -> Block:
-        return self.samplers[edge_type](nodes, fanout, key).to(self.device)
+    def sample(
+        self,
+        edge_type: EdgeType,
+        nodes: Tensor,
+        fanout: int,
+        key: Tensor,
+        assigned: bool = False,
+        when: When | None = None,
+    ) -> Block:
+        return self.samplers[edge_type](nodes, fanout, key, when).to(self.device)
 
     def read(self, node_type: NodeType, nodes: Tensor, bags: Bags | None) -> tuple[Tensor, Tensor | None]:
         table = self.features[node_type]

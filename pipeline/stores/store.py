@@ -5,17 +5,18 @@ To add a store, subclass `Store` in a file of its own and name it in `STORES` in
 
 import abc
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
-from partitioning.formats.graph import NodeSet
+from partitioning.formats.graph import TIME, NodeSet
 from partitioning.formats.types import EdgeType, NodeType
 from partitioning.io import log
 from pipeline import kernels
 from pipeline.runtime.block import Block
+from pipeline.runtime.times import TREE_KEY, When
 from pipeline.settings import STORES, resolve
 from pipeline.sizing import cached_rows
 from pipeline.stores.adjacency import Adjacency
@@ -46,6 +47,10 @@ class Seeds:
     def to(self, device: torch.device) -> "Seeds":
         return self.map(lambda column: column.to(device))
 
+    def bare(self) -> "Seeds":
+        """Returns them without the data of their task, but with their times if they have any."""
+        return replace(self, data={name: rows for name, rows in self.data.items() if name in (TIME, TREE_KEY)})
+
 
 class Sampler(Protocol):
     """Samples neighbours from one adjacency. `pipeline.sampling.samplers` implements it."""
@@ -53,8 +58,8 @@ class Sampler(Protocol):
     adjacency: Adjacency
     capturable: bool  # it runs on a GPU and never waits for the host, so a CUDA graph can hold it
 
-    def __call__(self, nodes: Tensor, fanout: int, key: Tensor) -> Block:
-        """Returns up to `fanout` in-edges of each node, drawn uniformly and without replacement."""
+    def __call__(self, nodes: Tensor, fanout: int, key: Tensor, when: When | None = None) -> Block:
+        """Returns up to `fanout` in-edges of each node: drawn uniformly and without replacement, or as `when` says."""
 
 
 NewSampler = Callable[[Adjacency, Worker, torch.device], Sampler]
@@ -76,13 +81,23 @@ class Store(abc.ABC):
     max_degrees: dict[EdgeType, int]  # over all workers
     device: torch.device
     row_caches: dict[NodeType, RowCache] = field(default_factory=dict)
+    timestamps: dict[NodeType, Tensor] = field(default_factory=dict)  # of the types that have such features
+    at: float | None = None  # the time of seeds that have none; None if nothing in the graph depends on time
 
     @abc.abstractmethod
     def assign(self, seeds: Seeds, places: Tensor, batch_sizes: Tensor) -> Tensor:
         """Returns the rank that trains on each of this worker's own seeds, from its place in its batch. On the host."""
 
     @abc.abstractmethod
-    def sample(self, edge_type: EdgeType, nodes: Tensor, fanout: int, key: Tensor, assigned: bool = False) -> Block:
+    def sample(
+        self,
+        edge_type: EdgeType,
+        nodes: Tensor,
+        fanout: int,
+        key: Tensor,
+        assigned: bool = False,
+        when: When | None = None,
+    ) -> Block:
         """Returns up to `fanout` distinct in-edges of each node, drawn with the random `key`.
 
         `assigned` says that every worker's nodes are seeds that `assign` gave it.
@@ -91,6 +106,16 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def read(self, node_type: NodeType, nodes: Tensor, bags: Bags | None) -> tuple[Tensor, Tensor | None]:
         """Returns the encoded features of `nodes`, and the sums of features that `bags` asks for, both in float32."""
+
+    def read_timestamps(self, node_type: NodeType, nodes: Tensor) -> Tensor:
+        """Returns the timestamp features of `nodes`, which may have any shape."""
+        table, flat = self.timestamps[node_type], nodes.flatten()
+        rows = (
+            self.books[node_type].fetch(table, flat)
+            if self.partitioned
+            else table.index_select(0, flat.to(table.device))
+        )
+        return rows.view(*nodes.shape, table.shape[1]).to(self.device)
 
     def gather(self, node_type: NodeType, nodes: Tensor, block: Block | None = None) -> tuple[Tensor, Tensor | None]:
         """Returns the features of `nodes`, and for each node of a block from `sample` the mean of its sources'.
@@ -144,8 +169,15 @@ def open_store(
         caches.pop(name, None)
         if not shared and (cache := _row_cache(worker, nodes, view, features[name])):
             caches[name] = cache
+    timestamps = {
+        name: worker.load_timestamps(nodes, worker.held_shards(nodes)).to(home)
+        for name, nodes in graph.node_sets.items()
+        if nodes.timestamp_columns
+    }
     kind = resolve(STORES, worker.store_name)
-    store: Store = kind(samplers, features, worker.books, max_degrees, worker.device, caches)
+    store: Store = kind(
+        samplers, features, worker.books, max_degrees, worker.device, caches, timestamps, view.time(graph)
+    )
     return store
 
 

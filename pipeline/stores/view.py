@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from partitioning.formats.graph import ID_HASH, SPLIT, TEST, TRAIN, UNUSED, VAL, Edges, EdgeSet, NodeSet
+from partitioning.formats.graph import ID_HASH, SPLIT, TEST, TIME, TRAIN, UNUSED, VAL, Edges, EdgeSet, Graph, NodeSet
 from partitioning.formats.id_hashes import mix
 from partitioning.formats.types import NodeType
 from pipeline.stores.book import PartitionBook, held_shards
@@ -17,7 +17,7 @@ class JudgedEdges(NamedTuple):
     """Some edges, and what a view makes of each."""
 
     edges: Edges
-    split: np.ndarray  # TRAIN if it is visible, VAL or TEST if it is held out, and UNUSED if it touches a hidden node
+    split: np.ndarray  # TRAIN if it is visible, VAL or TEST if it is held out, and UNUSED if it is hidden otherwise
     hashes: np.ndarray  # of an edge's two ids: the same in both directions, and in tomorrow's graph
     src_hashes: np.ndarray  # 32 bits of its source's id hash
 
@@ -30,15 +30,31 @@ class View:
     holds_out: str | None = None  # a relation that is predicted; unless the user has, some of its edges are held out
     fraction: float = 0.05  # of those edges, for validation and test together
     all_splits: bool = False
+    held_from: tuple[float, float] | None = None  # if that relation has times: when validation and test begin
+    before: float | None = None  # timed edges from this time on are hidden
+    at: float | None = None  # what nodes without a time of their own are asked about; None is after everything
+    pairs: bool = False  # a pair's repeated edges show as one, without attributes, so that lists are sorted by source
+
+    def time(self, graph: Graph) -> float | None:
+        """Returns the time that is asked about, or None if nothing in the graph depends on one."""
+        timeline = graph.manifest.timeline
+        return None if not timeline else timeline.end if self.at is None else self.at
 
     def cache_key(self, edge_set: EdgeSet) -> list[object]:
         """Returns a JSON value that identifies the view of one edge set. Nothing in it is true if all edges show."""
         nodes = self.inductive in (edge_set.src.type, edge_set.dst.type) and self.inductive
-        return [nodes, bool(edge_set.split) and not self.all_splits, self.held_out_by_id(edge_set)]
+        times = (
+            edge_set.timed
+            and (self.held_from or self.before is not None)
+            and (self.holds_out, self.held_from, self.before)
+        )
+        marked = bool(edge_set.split) and not self.all_splits
+        return [nodes, marked, self.held_out_by_id(edge_set), times, self.pairs and edge_set.repeats]
 
     def held_out_by_id(self, edge_set: EdgeSet) -> float:
         """Returns the fraction of a set's training edges that are held out by the hashes of their ids."""
-        return self.fraction * (edge_set.relation == self.holds_out and not (edge_set.split or {}).get("val"))
+        has_none = edge_set.relation == self.holds_out and not (edge_set.split or {}).get("val")
+        return self.fraction * (has_none and not edge_set.timed)
 
     def hidden(self, node_set: NodeSet, shards: range | int) -> np.ndarray:
         """Returns a boolean for each node of some shards."""
@@ -61,6 +77,10 @@ class View:
             split = edges.edata[SPLIT].copy() if edge_set.split and not self.all_splits else np.zeros(len(src), np.int8)
             held = np.flatnonzero((hashes < limit) & (split == TRAIN))
             split[held] = VAL if has_test else np.where(hashes[held] % 2, TEST, VAL)
+            if edge_set.timed and self.held_from and edge_set.relation == self.holds_out:
+                split = np.where(split == TRAIN, np.searchsorted(self.held_from, edges.edata[TIME], "right"), split)
+            if edge_set.timed and self.before is not None:
+                split[(split == TRAIN) & (edges.edata[TIME] >= self.before)] = UNUSED
             split[(src | dst) & 1 == 1] = UNUSED
             if edges is not nothing:
                 yield JudgedEdges(edges, split, hashes, src >> 1)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from partitioning.formats.graph import EdgeSet, Graph, NodeSet
+from partitioning.formats.graph import TIMESTAMPS, EdgeSet, Graph, NodeSet
 from partitioning.formats.manifest import Encoding
 from partitioning.formats.types import NodeType
 from partitioning.io import InputError, SagepipeError, log, track
@@ -20,7 +20,7 @@ from pipeline.runtime.device import choose_device
 from pipeline.runtime.process_group import ALONE, ProcessGroup
 from pipeline.settings import STORES, WorkerSettings, resolve
 from pipeline.sizing import FRACTION_FOR_GRAPH, Workload
-from pipeline.stores.adjacency import Adjacency, load_adjacency
+from pipeline.stores.adjacency import Adjacency, load_adjacency, total_degrees
 from pipeline.stores.book import PartitionBook, own_shards
 from pipeline.stores.cache import Cache, as_tensor, release
 from pipeline.stores.view import View
@@ -118,6 +118,24 @@ class Worker:
     def load_in_edges(self, node_set: NodeSet, view: View) -> list[Adjacency]:
         """Returns `load_adjacency` of every edge set that leads to a node set. A collective."""
         return [self.load_adjacency(edge_set, view) for edge_set in self.graph.edges_into(node_set.type)]
+
+    def has_edges(self, node_set: NodeSet, view: View) -> Tensor:
+        """Returns, for each node of a set that it owns, whether `view` has any edge to or from that. A collective."""
+        degrees = total_degrees(self.load_in_edges(node_set, view), self.books[node_set.type].own_span)
+        return (
+            degrees
+            + sum(self.out_degrees(each, view) for each in self.graph.edges_into(node_set.type) if not each.reverse)
+            > 0
+        )
+
+    def load_timestamps(self, node_set: NodeSet, shards: range) -> Tensor:
+        """Returns the timestamp features of some shards, memory-mapped from the cache."""
+        span, width = node_set.span(shards), len(node_set.timestamp_columns)
+        pieces = [range(0), *(range(shard, shard + 1) for shard in shards)]
+        cache_key = [TIMESTAMPS, node_set.type, node_set.fingerprint, span.start, span.stop]
+        return self.cache.get(
+            cache_key, 8 * width * len(span), lambda: ({"rows": node_set.read_timestamps(each)} for each in pieces)
+        )["rows"]
 
     def load_features(
         self, node_set: NodeSet, shards: range, encoder: Encoder, view: View, dtype: torch.dtype

@@ -8,26 +8,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from partitioning.formats.graph import TEST, TRAIN, VAL
+from partitioning.formats.graph import TEST, VAL
 from partitioning.formats.manifest import ModelManifest, Scores
-from partitioning.io import InputError, log
+from partitioning.io import log
 from pipeline.nn.model import Model
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.settings import TrainSettings
-from pipeline.stores import Seeds, View, Worker
+from pipeline.stores import Seeds, Worker
+from pipeline.tasks.examples import Examples
+from pipeline.tasks.label_task import LabelTask
 from pipeline.tasks.labels import Classes, Labels, read_labels
 from pipeline.tasks.metrics import classification_scores, mean_over_workers
-from pipeline.tasks.task import NO_EARLY_STOPPING, Task, choose_metric, take_evenly
-
-_MAX_VALIDATION_NODES = 200_000  # nodes after each epoch; the final scores are of all
+from pipeline.tasks.task import choose_metric
 
 
-class NodeClassification(Task):
+class NodeClassification(LabelTask):
     """Learns from labelled nodes with a linear head and cross-entropy, or binary cross-entropy for multi-label."""
 
     def __init__(self, labels: Labels, balanced: bool, device: torch.device) -> None:
         """A collective. With `balanced`, each class counts in inverse proportion to its frequency."""
-        self.labels, self.seeds, group = labels, labels.seeds(labels.nodes(TRAIN)), labels.group
+        super().__init__(labels)
+        group = labels.group
         known, count, multilabel = self.seeds.data["label"], len(labels.classes.names), labels.classes.multilabel
         sizes = group.all_reduce(known[:, :count].sum(0) if multilabel else torch.bincount(known, minlength=count))
         self._priors = (sizes + 0.5) / ((total := group.total(len(known))) + 1)
@@ -35,49 +36,24 @@ class NodeClassification(Task):
         self._class_weights = inverses.to(device) if balanced else None
 
     @classmethod
-    def from_graph(cls, worker: Worker, settings: TrainSettings) -> Self:
-        graph = worker.graph
-        if not (nodes := graph.labelled(settings.target_type)) or not nodes.label_type:
-            of_type = f" for {nodes.type}" if nodes else ""
-            raise InputError(
-                f"--objective {settings.objective or 'supervised'} needs labels, and {graph.folder} has none{of_type}. "
-                "Partition it with --label-column, or use --objective unsupervised or link."
-            )
-        labels = read_labels(graph, nodes, worker.own_shards(nodes), worker.group)
+    def from_examples(cls, worker: Worker, settings: TrainSettings, examples: Examples) -> Self:
+        labels = read_labels(examples, worker.group)
         task, binary = (
             cls(labels, settings.class_weight == "balanced", worker.device),
             labels.classes.positive is not None,
         )
         metrics = ["average_precision", "roc_auc"] * binary + ["micro_f1", "macro_f1"]
         task.metric = choose_metric(settings, metrics, "two classes" if binary else "these labels")
-        task.training_view = View(nodes.type if settings.inductive else None)
-        task._add_evaluators()
-        return task
-
-    def _add_evaluators(self) -> None:
-        labels, group = self.labels, self.labels.group
-        splits = {"val": labels.nodes(VAL), "test": labels.nodes(TEST)}
-        self.evaluators = {
-            name: LabelEvaluator(labels.classes, labels.seeds(nodes))
-            for name, nodes in splits.items()
-            if group.total(len(nodes))
-        }
-        val = take_evenly(splits["val"], _MAX_VALIDATION_NODES, group)
-        if reason := labels.why_unscorable(val, "validation"):
-            log.warning("%s, so %s", reason, NO_EARLY_STOPPING)
-        else:
-            self.epoch_evaluator = LabelEvaluator(labels.classes, labels.seeds(val))
-        if "test" in self.evaluators and (reason := labels.why_unscorable(splits["test"], "test")):
-            log.warning("%s, so the test scores say little.", reason)
-        if unseen := labels.count_unseen(torch.cat(list(splits.values()))):
+        task.prepare(worker, settings)
+        if unseen := labels.count_unseen(torch.cat([labels.of_split(VAL), labels.of_split(TEST)])):
             log.warning(
                 f"{unseen:,} validation and test nodes have a class that no training node has. They count as wrong, "
                 "and the loss is that of the others."
             )
+        return task
 
-    @staticmethod
-    def new_head(dim: int, num_classes: int) -> nn.Module:
-        return nn.Linear(dim, num_classes)
+    def evaluator(self, seeds: Seeds) -> "LabelEvaluator":
+        return LabelEvaluator(self.labels.classes, seeds)
 
     def manifest_fields(self) -> dict[str, Any]:
         names, multilabel, positive = dataclasses.astuple(self.labels.classes)

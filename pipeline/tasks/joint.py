@@ -1,32 +1,41 @@
-"""--objective both: node classification with the random-walk loss added, so that unlabelled nodes teach too."""
+"""--objective both: the supervised task with the random-walk loss added, so that unlabelled nodes teach too."""
 
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from partitioning.formats.manifest import ModelManifest
+from pipeline.nn.model import Model
 from pipeline.sampling.loader import RandomKeys, Roots
 from pipeline.settings import TrainSettings
 from pipeline.stores import Seeds, Store, Worker
-from pipeline.tasks.classification import NodeClassification
+from pipeline.tasks.label_task import LabelTask
+from pipeline.tasks.supervised import supervised_task
+from pipeline.tasks.task import Task
 from pipeline.tasks.unsupervised import RandomWalkTask, Walks, walked_edges
 
 
-class JointTask(NodeClassification):
-    """The sum of the two losses, over the seeds of either. Its head and metrics are those of classification."""
+class JointTask(Task):
+    """The sum of the two losses, over the seeds of either. Its head and metrics are those of the supervised task."""
 
     min_spread = RandomWalkTask.min_spread
+    new_head = staticmethod(LabelTask.new_head)
 
     @classmethod
     def from_graph(cls, worker: Worker, settings: TrainSettings) -> Self:
-        task = super().from_graph(worker, settings)
-        edge_set = walked_edges(worker.graph, settings, task.seeds.node_type)
-        task.relation, walks = edge_set.relation, Walks.on(worker, edge_set, task.training_view)
-        return task.with_walks(RandomWalkTask(walks, settings, worker.group, worker.device))
+        supervised = supervised_task(worker, settings)
+        edge_set = walked_edges(worker.graph, settings, supervised.seeds.node_type)
+        walks = Walks.on(worker, edge_set, supervised.training_view)
+        task = cls(supervised, RandomWalkTask(walks, settings, worker.group, worker.device))
+        task.relation, task.metric, task.training_view = edge_set.relation, supervised.metric, supervised.training_view
+        task.evaluators, task.epoch_evaluator = supervised.evaluators, supervised.epoch_evaluator
+        return task
 
-    def with_walks(self, walks: RandomWalkTask) -> Self:
-        """Completes the task with its second loss. A collective."""
-        labelled, self._walks, total = self.seeds, walks, self.labels.group.total
+    def __init__(self, supervised: LabelTask, walks: RandomWalkTask) -> None:
+        """A collective."""
+        self.supervised, self._walks = supervised, walks
+        labelled, total = supervised.seeds, supervised.labels.group.total
         nodes = torch.cat([labelled.nodes, walks.seeds.nodes]).unique()
         labels, has_label = labelled.data["label"], torch.isin(nodes, labelled.nodes)
         # Only the training labels are copied, so that no other can reach a gradient.
@@ -35,11 +44,16 @@ class JointTask(NodeClassification):
         label_weight = has_label * (total(len(nodes)) / total(len(labelled)))
         weights = torch.stack([label_weight, torch.isin(nodes, walks.seeds.nodes).float()], 1)
         self.seeds = Seeds(labelled.node_type, nodes, {"label": label, "weights of the losses": weights})
-        return self
+
+    def manifest_fields(self) -> dict[str, Any]:
+        return self.supervised.manifest_fields()
+
+    def init_head(self, head: nn.Module | None, start: tuple[Model, ModelManifest] | None) -> None:
+        self.supervised.init_head(head, start)
 
     def nodes_to_embed(self, store: Store, seeds: Seeds, keys: RandomKeys) -> Roots:
         return self._walks.nodes_to_embed(store, seeds, keys)
 
     def loss(self, head: nn.Module | None, z: Tensor, seeds: Seeds, loss_weights: Tensor) -> Tensor:
         of_labels, of_walks = seeds.data["weights of the losses"].T * loss_weights
-        return super().loss(head, z, seeds, of_labels) + self._walks.loss(head, z, seeds, of_walks)
+        return self.supervised.loss(head, z, seeds, of_labels) + self._walks.loss(head, z, seeds, of_walks)

@@ -1,19 +1,22 @@
 """The classes that a model can predict, and the labels of a worker's nodes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import torch
 from torch import Tensor
 
-from partitioning.formats.graph import TRAIN, Graph, NodeSet
+from partitioning.formats.graph import TRAIN
 from partitioning.formats.manifest import EmbeddingsManifest, ModelManifest
 from partitioning.formats.types import NODE_TYPE, NodeType
 from partitioning.io import InputError, log
+from partitioning.tables.values import as_float64
 from pipeline.runtime.process_group import ALONE, ProcessGroup
 from pipeline.stores import Seeds, as_tensor
+from pipeline.tasks.examples import Examples
 
 MAX_CLASSES = 20_000
 _NO_AND_YES = {("0", "1"), ("false", "true"), ("no", "yes"), ("n", "y"), ("negative", "positive")}
@@ -54,32 +57,38 @@ class Classes:
         return pa.ListArray.from_arrays(offsets, pa.array(self.names).take(decided.nonzero()[1]))
 
 
+NUMBERS = Classes([], False, None)
+"""Stands for labels that are numbers to predict."""
+
+
 @dataclass(frozen=True)
 class Labels:
-    """The labels of one worker's nodes, of which `first` is the first.
+    """The labels of one worker's examples, which are numbered from `first` as in `Examples`.
 
-    Values that no training node has are numbered after the classes, and never predicted.
+    Values that no training example has are numbered after the classes, and never predicted.
     """
 
     classes: Classes
-    values: Tensor  # int32 [nodes], or for multi-label uint8 [nodes, values]
-    split: Tensor  # int8 [nodes], and -1 where a node has no label
+    values: Tensor  # int32 [examples], or for multi-label uint8 [examples, values], or float64 numbers
+    split: Tensor  # int8 [examples], and -1 where one has no label
     first: int = 0
-    group: ProcessGroup = ALONE  # whose other workers have the other nodes
+    group: ProcessGroup = ALONE  # whose other workers have the other examples
     node_type: NodeType = NODE_TYPE
+    rows: Seeds | None = None
 
-    def nodes(self, split: int) -> Tensor:
-        """Returns the sorted labelled nodes of one split."""
+    def of_split(self, split: int) -> Tensor:
+        """Returns the sorted numbers of one split's labelled examples."""
         return (self.split == split).nonzero().flatten() + self.first
 
-    def seeds(self, nodes: Tensor) -> Seeds:
-        """Returns some of its nodes as seeds, each with its "label"."""
-        return Seeds(self.node_type, nodes, {"label": self.values[nodes - self.first]})
+    def seeds(self, numbers: Tensor) -> Seeds:
+        """Returns some of its examples as seeds, each with its "label"."""
+        seeds = Seeds(self.node_type, numbers) if self.rows is None else self.rows[numbers]
+        return replace(seeds, data=seeds.data | {"label": self.values[numbers - self.first]})
 
     def count_unseen(self, nodes: Tensor) -> int:
-        """Counts the `nodes` of all workers whose class no training node has. For multi-label that is none."""
+        """Counts the `nodes` of all workers whose single class no training node has."""
         unseen = self.values[nodes - self.first] >= len(self.classes.names)
-        return 0 if self.classes.multilabel else self.group.total(int(unseen.sum()))
+        return 0 if self.classes.multilabel or self.classes == NUMBERS else self.group.total(int(unseen.sum()))
 
     def why_unscorable(self, nodes: Tensor, split: str) -> str | None:
         """Returns why scores on the `nodes` of all workers could not tell a good model from a bad one, or None."""
@@ -98,24 +107,21 @@ class Labels:
         return None
 
 
-def read_labels(
-    graph: Graph, node_set: NodeSet, shards: range, group: ProcessGroup, classes: Classes | None = None
-) -> Labels:
-    """Returns the labels of a worker's `shards`. A collective. The training labels define any `classes` not given."""
-    column = node_set.read_column("label", shards).combine_chunks()
-    split = np.where(column.is_valid().to_numpy(False), node_set.read_column("split", shards).to_numpy(), -1)
+def read_labels(examples: Examples, group: ProcessGroup, classes: Classes | None = None) -> Labels:
+    """Returns the labels of a worker's examples. A collective. The training labels define any `classes` not given."""
+    column, of_examples = examples.labels, (examples.first, group, examples.node_type, examples.rows)
+    split = np.where(column.is_valid().to_numpy(False), examples.split, -1)
+    if classes == NUMBERS:
+        return Labels(NUMBERS, torch.tensor(as_float64(column)), as_tensor(split.astype(np.int8)), *of_examples)
     multilabel = pa.types.is_list(column.type)
     flat = column.flatten() if multilabel else column
     rows = pc.list_parent_indices(column).to_numpy() if multilabel else np.arange(len(column))
     rows, flat = rows[flat.is_valid().to_numpy(False)], flat.drop_null()
 
-    everywhere = _count(flat, graph, group)
+    everywhere = _count(flat, examples.where, group)
     if classes is None:
         classes = _training_classes(
-            _count(flat.filter(split[rows] == TRAIN), graph, group),
-            everywhere,
-            multilabel,
-            graph.manifest.node_types[node_set.type].inputs,
+            _count(flat.filter(split[rows] == TRAIN), examples.where, group), everywhere, multilabel, examples.where
         )
     names = classes.names + sorted(everywhere.keys() - set(classes.names))
     numbers = pc.index_in(flat, pa.array(names, flat.type)).to_numpy()
@@ -126,12 +132,10 @@ def read_labels(
     else:
         values = np.zeros(len(column), np.int32)
         values[rows] = numbers
-    return Labels(
-        classes, as_tensor(values), as_tensor(split.astype(np.int8)), node_set.span(shards).start, group, node_set.type
-    )
+    return Labels(classes, as_tensor(values), as_tensor(split.astype(np.int8)), *of_examples)
 
 
-def _count(labels: pa.Array, graph: Graph, group: ProcessGroup) -> dict[Any, int]:
+def _count(labels: pa.Array, where: str, group: ProcessGroup) -> dict[Any, int]:
     """Counts each label value over all workers, and refuses too many distinct ones. A collective."""
     counts: dict[Any, int] = {}
     for found in group.all_gather_object(pc.value_counts(labels)[: MAX_CLASSES + 1].to_pylist()):
@@ -139,8 +143,8 @@ def _count(labels: pa.Array, graph: Graph, group: ProcessGroup) -> dict[Any, int
             counts[entry["values"]] = counts.get(entry["values"], 0) + entry["counts"]
     if len(counts) > MAX_CLASSES:
         raise InputError(
-            f"The labels of {graph.folder} have more than {MAX_CLASSES:,} distinct values, which is the limit. "
-            "Check --label-column, or merge rare classes."
+            f"The labels of {where} have more than {MAX_CLASSES:,} distinct values, which is the limit. "
+            "Check --label-column, or merge rare classes. If they are numbers to predict, give --task regression."
         )
     return counts
 
@@ -163,3 +167,18 @@ def _training_classes(training: dict[Any, int], everywhere: dict[Any, int], mult
         says_so = tuple(str(name).lower() for name in names) in _NO_AND_YES
         positive = 1 if says_so or training[names[1]] <= training[names[0]] else 0
     return Classes(names, multilabel, positive)
+
+
+def are_numbers(examples: Examples, task: str | None) -> bool:
+    """Returns whether labels are numbers to predict: by --task, or else if they were stored as such."""
+    stored = examples.labels.type
+    if task == "regression" and stored not in (pa.float64(), pa.int64()):
+        raise InputError(
+            f"--task regression needs a number for each label, and those of {examples.where} are {stored}."
+        )
+    if task == "classification" and stored == pa.float64():
+        raise InputError(
+            f"The labels of {examples.where} were read as numbers to predict, and fractions are no classes. Bin them, "
+            "or leave out --task classification."
+        )
+    return task == "regression" or stored == pa.float64()

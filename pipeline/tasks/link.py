@@ -1,17 +1,14 @@
 """Link prediction, as for recommendations: an edge's source must pick its destination from those of the whole batch."""
 
-from collections.abc import Mapping
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from partitioning.formats.graph import EdgeSet
-from partitioning.formats.types import NodeType
 from partitioning.io import InputError, log
-from pipeline.nn.encoder import FeatureEncoder
 from pipeline.nn.mean import MeanLayer
-from pipeline.nn.model import GraphSAGE
+from pipeline.nn.model import Model
 from pipeline.sampling.loader import RandomKeys, Roots
 from pipeline.settings import TrainSettings
 from pipeline.stores.store import Seeds, Store
@@ -23,7 +20,7 @@ from pipeline.tasks.task import NO_EARLY_STOPPING, Task, choose_metric, refuse_c
 
 HELD_OUT_FRACTION = 0.1
 _OF_FEATURES = 0.03  # scales their random weights, which would otherwise drown the small id vectors
-_MAX_VALIDATION_SOURCES = 16_384  # after each epoch
+MAX_VALIDATION_SOURCES = 16_384  # after each epoch
 
 
 class LinkPrediction(Task):
@@ -36,8 +33,7 @@ class LinkPrediction(Task):
 
     learning_rate = 0.001
     min_spread = 0.02
-    validates_exactly = True  # every destination is ranked, and inference embeds them all sooner than sampling would
-    rankings: dict[str, RankingEvaluator]  # its `evaluators`
+    rankings: dict[str, RankingEvaluator]
 
     def __init__(self, worker: Worker, edge_set: EdgeSet, view: View, temperature: float) -> None:
         """A collective."""
@@ -66,24 +62,28 @@ class LinkPrediction(Task):
         view = View(edge_set.src.type if settings.inductive else None, edge_set.relation, HELD_OUT_FRACTION)
         task = cls(worker, edge_set, view, settings.temperature)
         task.metric, task.rankings = metric, ranking_evaluators(worker, edge_set, view)
-        task.evaluators = dict(task.rankings)
+        # Every destination is ranked, and inference embeds them all sooner than sampling would.
+        task.evaluators, task.validates_exactly = dict(task.rankings), view
         if "val" in task.evaluators:
-            task.epoch_evaluator = task.rankings["val"].of_at_most(_MAX_VALIDATION_SOURCES)
+            task.epoch_evaluator = task.rankings["val"].of_at_most(MAX_VALIDATION_SOURCES)
         else:
             log.warning("There are too few edges to hold any out, so %s", NO_EARLY_STOPPING)
         return task
 
     @torch.no_grad()
-    def init_layers(self, layers: GraphSAGE, encoders: Mapping[NodeType, FeatureEncoder]) -> None:
+    def init_layers(self, model: Model) -> None:
         """Starts the maps of id vectors as the identity, so that a node begins as its own plus its neighbours' mean.
 
         A user's neighbours are then in the items' space from the first step on, as in LightGCN.
         """
+        layers, encoders = model.layers, model.encoders
         for depth, of_depth in enumerate(layers.stack):
-            for (src, _, dst), layer in of_depth.items():
+            for (src, relation, dst), layer in of_depth.items():
                 if not isinstance(layer, MeanLayer) or not any(each.encoding.id_dim for each in encoders.values()):
                     return
                 layer.fc_self.bias.zero_()
+                if model.edges and (of_edges := model.edges.stack[depth].get((src, relation, dst))):
+                    of_edges.fc_edges.weight.mul_(_OF_FEATURES)
                 terms = sum(edge_type[2] == dst for edge_type in of_depth)  # each of which has the node's own row
                 for linear, node_type, scale in ((layer.fc_neigh, src, 1.0), (layer.fc_self, dst, 1 / terms)):
                     width = layers.dim if depth else encoders[node_type].encoding.id_dim

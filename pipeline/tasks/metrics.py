@@ -1,4 +1,4 @@
-"""Scores of classification, over predictions that stay spread among the workers."""
+"""Scores of classification and regression, over predictions that stay spread among the workers."""
 
 import numpy as np
 import torch
@@ -38,6 +38,15 @@ def classification_scores(
     if positive is not None and confidence is not None:
         scores |= _ranking_scores(truth == positive, confidence, group)
     return scores
+
+
+def regression_scores(truth: np.ndarray, predicted: np.ndarray, group: ProcessGroup = ALONE) -> Scores:
+    """Returns the mean absolute error, the root of the mean squared one, and R². A collective; there must be labels."""
+    errors, center = predicted - truth, mean_over_workers(truth, group) or 0.0
+    absolute, squared, variance = (
+        mean_over_workers(each, group) or 0.0 for each in (np.abs(errors), errors**2, (truth - center) ** 2)
+    )
+    return {"mae": absolute, "rmse": squared**0.5, "r2": 1 - squared / variance if variance else None}
 
 
 def mean_over_workers(values: np.ndarray, group: ProcessGroup) -> float | None:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from partitioning.formats.graph import SPLITS, EdgeSet
+from partitioning.formats.graph import SPLITS, UNUSED, EdgeSet
 from partitioning.formats.manifest import Scores
 from partitioning.formats.types import EdgeType, NodeType
 from pipeline.runtime.process_group import ProcessGroup
@@ -45,6 +45,7 @@ class RankingEvaluator:
     edges: Tensor  # [src, dst, split] of theirs that lead to this worker's nodes, sorted by source
     books: dict[NodeType, PartitionBook]
     device: torch.device
+    view: View  # the edges that the ranking, and so any baseline, may know
 
     @property
     def seeds(self) -> list[Seeds]:
@@ -109,17 +110,29 @@ def ranking_evaluators(worker: Worker, edge_set: EdgeSet, view: View) -> dict[st
     """Returns an evaluator for the validation edges and one for the test edges, where there are any. A collective."""
     work = max(edge_set.num_edges, _EDGES_PER_DESTINATION * edge_set.dst.num_nodes)
     most, marked = min(max(_MOST_WORK / work, _FEWEST_SOURCES), _MOST_SOURCES), edge_set.split or {}
-    held_out = max(marked.get("val", 0), marked.get("test", 0), view.held_out_by_id(edge_set) * edge_set.num_edges, 1)
+    held_out = max(
+        marked.get("val", 0), marked.get("test", 0), 0 if marked.get("val") else view.fraction * edge_set.num_edges, 1
+    )
     limit, found = most / min(edge_set.src.num_nodes, held_out) * 2**32, [np.empty((0, 3), np.int64)]
     for edges, split, _, src_hashes in view.judge_edges(edge_set, worker.books):
         found.append(np.stack([edges.src, edges.dst, split], 1)[src_hashes < limit])
     own = torch.from_numpy(np.concatenate(found))
+    if edge_set.repeats:  # a pair counts in its earliest split
+        pairs, which = (own[:, 0] << 32 | own[:, 1]).unique(return_inverse=True)
+        own = torch.stack(
+            [
+                pairs >> 32,
+                pairs & 2**32 - 1,
+                torch.full_like(pairs, UNUSED).scatter_reduce_(0, which, own[:, 2], "amin"),
+            ],
+            1,
+        )
     own, evaluators = own[own[:, 0].argsort(stable=True)], {}
     for name in ("val", "test"):
         sources = worker.group.all_gather(own[own[:, 2] == SPLITS[name], 0].unique()).unique()
         if len(sources):
             theirs = own[torch.isin(own[:, 0], sources)]
             evaluators[name] = RankingEvaluator(
-                edge_set.type, SPLITS[name], sources, theirs, worker.books, worker.device
+                edge_set.type, SPLITS[name], sources, theirs, worker.books, worker.device, view
             )
     return evaluators

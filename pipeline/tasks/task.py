@@ -4,7 +4,7 @@ To add a task, subclass `Task` in a file of its own and name it in `TASKS` in `p
 """
 
 import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from partitioning.formats.manifest import ModelManifest, Scores
 from partitioning.formats.types import NodeType
 from partitioning.io import InputError
-from pipeline.nn.encoder import FeatureEncoder
-from pipeline.nn.model import GraphSAGE, Model
+from pipeline.nn.model import Model
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sampling.loader import RandomKeys, Roots
 from pipeline.settings import TrainSettings
@@ -28,7 +27,7 @@ class Evaluator(Protocol):
 
     @property
     def seeds(self) -> list[Seeds]:
-        """One or more lists of the nodes that it needs and this worker owns, sorted and on the host."""
+        """Lists of the nodes that it needs and this worker owns, on the host. Those without times are sorted."""
 
     def outputs(self, head: nn.Module | None, z: Tensor, seeds: Seeds) -> Tensor:
         """Returns one float32 row for each of some `seeds`, from their embeddings `z`.
@@ -50,12 +49,13 @@ class Task(abc.ABC):
     min_spread = 0.001  # embeddings that lie closer together than this are reported as collapsed
 
     seeds: Seeds  # those that this worker owns, sorted and on the host, with their targets as data
-    metric: str  # the evaluators' score that picks the best epoch; higher is better
+    metric: str  # the evaluators' score that picks the best epoch; see `LOWER_IS_BETTER`
     relation: str | None = None  # whose two ends' embeddings it trains to be compared
     training_view = evaluation_view = View()
     evaluators: Mapping[str, Evaluator] = {}  # "val" and "test", where there are any, for the final scores
     epoch_evaluator: Evaluator | None = None  # for early stopping
-    validates_exactly = False  # that evaluator gets embeddings over all neighbours, and not over a sample
+    validates_exactly: View | None = None  # if set, that evaluator gets what inference gives in this view
+    more_evaluations: Sequence[tuple[View, Mapping[str, Evaluator]]] = ()  # final scores that need other views
     capturable = True  # its part of a step has fixed shapes, and never waits for the host
 
     @classmethod
@@ -72,7 +72,7 @@ class Task(abc.ABC):
         """Returns the fields of `ModelManifest` that say what was learnt, such as the head's classes."""
         return {}
 
-    def init_layers(self, layers: GraphSAGE, encoders: Mapping[NodeType, FeatureEncoder]) -> None:  # noqa: B027
+    def init_layers(self, model: Model) -> None:  # noqa: B027
         """Sets new layers' weights before training, if the task knows better than their random ones."""
 
     def init_head(self, head: nn.Module | None, start: tuple[Model, ModelManifest] | None) -> None:  # noqa: B027
@@ -80,7 +80,7 @@ class Task(abc.ABC):
 
     def nodes_to_embed(self, store: Store, seeds: Seeds, keys: RandomKeys) -> Roots:
         """Returns the nodes whose embeddings the loss needs: the seeds, and then any others."""
-        return Roots({seeds.node_type: Seeds(seeds.node_type, seeds.nodes)})
+        return Roots({seeds.node_type: seeds.bare()})
 
     @abc.abstractmethod
     def loss(self, head: nn.Module | None, z: Tensor, seeds: Seeds, loss_weights: Tensor) -> Tensor:
@@ -117,5 +117,6 @@ def choose_metric(settings: TrainSettings, possible: list[str], case: str) -> st
     if settings.metric and settings.metric not in possible:
         needs = "held-out edges" if settings.metric == "mrr" else "labels" if "f1" in settings.metric else "two classes"
         needs = "--objective link" if settings.metric.endswith("_at_20") else needs
+        needs = "numbers to predict" if settings.metric in ("mae", "rmse", "r2") else needs
         raise InputError(f"--metric {settings.metric} needs {needs}. With {case}, use {' or '.join(possible)}.")
     return settings.metric or possible[0]

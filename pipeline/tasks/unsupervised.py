@@ -124,6 +124,11 @@ class RandomWalkTask(Task):
 def walked_edges(graph: Graph, settings: TrainSettings, seed_type: NodeType | None = None) -> EdgeSet:
     """Returns the edge set of a walk's first step. It leads to `seed_type`, or else to the relation's sources."""
     edge_set = graph.predicted(settings.relation, touching=seed_type)
+    if edge_set.timed:
+        raise InputError(
+            f"A random walk would go back and forth in time along {edge_set.relation}. Use --objective link, or "
+            "partition without --time-column."
+        )
     if edge_set.reverse and edge_set.dst.type != (seed_type or edge_set.src.type):
         return graph.edge_sets[edge_set.reverse]
     return edge_set

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from partitioning.formats.graph import NodeSet
+from partitioning.formats.graph import TIME, NodeSet
 from partitioning.formats.manifest import Scores
 from partitioning.formats.types import NodeType
+from pipeline.inference.as_of import TreeInference
 from pipeline.inference.embed import Spread
 from pipeline.inference.layerwise import LayerwiseInference
 from pipeline.nn.model import Model
@@ -19,6 +20,8 @@ from pipeline.sampling.loader import MiniBatch
 from pipeline.stores import HOST, Seeds, Store, View, Worker
 from pipeline.tasks.task import Evaluator, own_seeds
 from pipeline.training.runners import make_runner
+
+_Lists = list[tuple[str, Seeds, list[Tensor]]]  # an evaluator's name, one list of its seeds, and their outputs
 
 
 class Validation:
@@ -83,14 +86,40 @@ def evaluate_exactly(
 ) -> dict[str, Scores]:
     """Returns each evaluator's scores, and adds the embeddings that were computed to their type's spread. A collective.
 
-    It takes one layer-wise inference, over only the nodes and edges that the evaluators' nodes depend on.
+    It takes one layer-wise inference, over only the nodes and edges that the evaluators' nodes depend on. Seeds that
+    have times of their own go through the model as trees.
     """
     lists = [(name, seeds, list[Tensor]()) for name, evaluator in evaluators.items() for seeds in evaluator.seeds]
-    wanted = {
+    if timed := [each for each in lists if TIME in each[1].data]:
+        trees = TreeInference(worker, model, view)
+        for name, seeds, outputs in timed:
+            outputs += [evaluators[name].outputs(model.head, z, some).cpu() for some, z in trees.run(seeds)]
+    if untimed := [each for each in lists if TIME not in each[1].data]:
+        _fill_layerwise(
+            untimed, evaluators, model, LayerwiseInference.on(worker, model, view, precision, _wanted(untimed)), spreads
+        )
+    return {
+        name: evaluator.score(
+            [_with_outputs(seeds, outputs) for its, seeds, outputs in lists if its == name], worker.group
+        )
+        for name, evaluator in evaluators.items()
+    }
+
+
+def _wanted(lists: _Lists) -> dict[NodeType, Tensor]:
+    return {
         node_type: torch.cat([seeds.nodes for _, seeds, _ in lists if seeds.node_type == node_type]).unique()
         for node_type in dict.fromkeys(seeds.node_type for _, seeds, _ in lists)
     }
-    inference = LayerwiseInference.on(worker, model, view, precision, wanted)
+
+
+def _fill_layerwise(
+    lists: _Lists,
+    evaluators: Mapping[str, Evaluator],
+    model: Model,
+    inference: LayerwiseInference,
+    spreads: Mapping[NodeType, Spread],
+) -> None:
     for node_type, embeddings in inference.run().items():
         for rows in list(inference.chunks(node_type)) or [slice(0, 0)]:
             z, nodes = embeddings(rows), inference.nodes[node_type][rows]
@@ -101,9 +130,3 @@ def evaluate_exactly(
                 here = seeds[slice(*torch.searchsorted(seeds.nodes, ends).tolist())]
                 own = z[torch.searchsorted(nodes, here.nodes).to(z.device)]
                 outputs.append(evaluators[name].outputs(model.head, own, here.to(z.device)).cpu())
-    return {
-        name: evaluator.score(
-            [_with_outputs(seeds, outputs) for its, seeds, outputs in lists if its == name], worker.group
-        )
-        for name, evaluator in evaluators.items()
-    }

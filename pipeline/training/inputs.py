@@ -1,31 +1,86 @@
-"""Prepares what a new model makes of each node type: its feature encoder, and any learned id vectors."""
+"""Prepares what a new model makes of each node type: its encoders, and any learned id vectors."""
+
+import collections
+from dataclasses import replace
 
 import numpy as np
+import torch
 
-from partitioning.formats.graph import ID_HASH
+from partitioning.formats.graph import ID_HASH, NodeSet
 from partitioning.formats.manifest import Encoding
 from partitioning.formats.types import NodeType
 from pipeline.inference.id_files import read_id_vectors
-from pipeline.nn.encoder import FeatureEncoder, fit_encoding
+from pipeline.nn.encoder import FeatureEncoder, Shown, fit_encoding
 from pipeline.nn.id_table import IdTable, new_vectors
-from pipeline.stores import PartitionBook, View, Worker, total_degrees
+from pipeline.nn.model import Model
+from pipeline.runtime.process_group import ProcessGroup
+from pipeline.sampling.batches import Batches
+from pipeline.stores import PartitionBook, View, Worker
+from pipeline.stores.store import Store
+from pipeline.tasks.task import Task, take_evenly
 from pipeline.training.spec import TrainSpec
 
+_FITTED_SEEDS = 2048
 
-def fit_encoders(spec: TrainSpec, worker: Worker, view: View) -> dict[NodeType, FeatureEncoder]:
+
+def fit_encoders(spec: TrainSpec, worker: Worker, task: Task) -> dict[NodeType, FeatureEncoder]:
     """Fits the encoders to what training sees. A collective.
 
     Under --init-from they keep that model's columns, but not its scale.
     """
-    encoders, settings = {}, spec.settings
+    encoders, settings, view = {}, spec.settings, task.training_view
     for name, nodes in spec.graph.node_sets.items():
+        shown = _shown(worker, nodes, task)
         if spec.init_from:
             encoding = spec.init_from[1].encodings[name]
         else:
-            wanted = Encoding(settings.degree_features, settings.feature_transform == "log", id_dim=spec.id_dim(name))
-            encoding = fit_encoding(nodes, worker.own_shards(nodes), view, worker.group, wanted)
-        encoders[name] = FeatureEncoder.fit(encoding, worker, nodes, view)
+            edges_tell = any(each.repeats for each in spec.graph.edges_into(name))
+            wanted = Encoding(
+                settings.degree_features,
+                settings.feature_transform == "log",
+                ages=len(nodes.timestamp_columns),
+                id_dim=spec.id_dim(name),
+            )
+            encoding = fit_encoding(nodes, worker.own_shards(nodes), shown, worker.group, wanted, edges_tell)
+        encoders[name] = FeatureEncoder.fit(encoding, worker, nodes, view, shown)
     return encoders
+
+
+def _shown(worker: Worker, node_set: NodeSet, task: Task) -> Shown:
+    """If training ends at some time, a node that is neither a seed nor has an edge by then belongs to the future."""
+    view, rows = task.training_view, dict(worker.shard_rows(node_set.type))
+    if view.before is None:
+        return lambda shard: ~view.hidden(node_set, shard)
+    known = worker.has_edges(node_set, view)
+    if node_set.type == task.seeds.node_type:
+        known[task.seeds.nodes - worker.books[node_set.type].own_span.start] = True
+    return lambda shard: ~view.hidden(node_set, shard) & known[rows[shard]].numpy()
+
+
+def fit_to_batches(model: Model, task: Task, store: Store, batch_size: int, group: ProcessGroup) -> None:
+    """Fits the encoders of edges and of ages to what some training seeds sample, and so see. A collective."""
+    if not model.edges and not model.age_encoders:
+        return
+    loader = replace(model.layers.loader(store), nodes_to_embed=task.nodes_to_embed)
+    chosen = take_evenly(torch.arange(len(task.seeds)), _FITTED_SEEDS, group)
+    batches = Batches(store, task.seeds[chosen], batch_size, ("fit",), shuffle=False)
+    edge_types = list(model.edges.of_type) if model.edges else []
+    edges, ages = collections.defaultdict(list), collections.defaultdict(list)
+    for step in range(len(batches)):
+        batch = loader.sample(loader.take_seeds(batches[step]))
+        for edge_type, block in (each for hop in batch.blocks for each in hop.items() if each[0] in edge_types):
+            edges[edge_type].append({name: values[block.mask()].cpu() for name, values in block.edata.items()})
+        for name, values in batch.ages.items():
+            ages[name if isinstance(name, str) else name[0]].append(
+                values if isinstance(name, str) else values[batch.blocks[0][name].mask()]
+            )
+    for edge_type, pieces in edges.items():
+        assert model.edges
+        model.edges.of_type[edge_type].fit(
+            {name: torch.cat([each[name] for each in pieces]) for name in pieces[0]}, group
+        )
+    for node_type, of_type in ages.items():
+        model.age_encoders[node_type].fit(torch.cat(of_type), group)
 
 
 def new_id_tables(spec: TrainSpec, worker: Worker, view: View) -> dict[NodeType, IdTable]:
@@ -36,10 +91,8 @@ def new_id_tables(spec: TrainSpec, worker: Worker, view: View) -> dict[NodeType,
     tables, graph = {}, spec.graph
     for name in filter(spec.id_dim, graph.node_sets):
         nodes, book = graph.node_sets[name], worker.books[name]
-        degrees = total_degrees(worker.load_in_edges(nodes, view), book.own_span)
-        degrees += sum(worker.out_degrees(each, view) for each in graph.edges_into(name) if not each.reverse)
         vectors = new_vectors(hashes := worker.read_column(nodes, ID_HASH), spec.id_dim(name), spec.settings.seed)
-        vectors[degrees == 0] = 0
+        vectors[~worker.has_edges(nodes, view)] = 0
         if spec.init_from:
             read_id_vectors(*spec.init_from, name, hashes.numpy().view(np.uint64), vectors)
         home = worker.place(f"id vectors of {name}", 2 * vectors.nbytes)  # as much again is left for the graph

@@ -9,6 +9,7 @@ from partitioning.formats.manifest import Epoch, Scores
 from partitioning.io import SagepipeError, log, track
 from pipeline.runtime import resize
 from pipeline.sampling.batches import Batches
+from pipeline.settings import LOWER_IS_BETTER
 from pipeline.stores.worker import HOST
 from pipeline.training.checkpoints import Checkpoint, Checkpoints, IdState
 from pipeline.training.spec import TrainSpec
@@ -94,7 +95,8 @@ class TrainingLoop:
     def _sort_key(self, epoch: int) -> tuple[float, float]:
         """Returns what epochs are compared by: the metric, and where that ties or is undefined, the validation loss."""
         scores = self.position.epochs[epoch].val or {}
-        return -math.inf if (score := scores[self._metric]) is None else score, -(scores.get("loss") or 0.0)
+        score, sign = scores[self._metric], -1 if self._metric in LOWER_IS_BETTER else 1
+        return -math.inf if score is None else sign * score, -(scores.get("loss") or 0.0)
 
     def _finished(self) -> bool:
         """Returns whether --epochs are done, or without that flag, whether to stop early."""

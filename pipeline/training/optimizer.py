@@ -77,16 +77,16 @@ class DataParallelOptimizer:
 
     def snapshot(self) -> Tensor:
         """Returns a flat copy of the model's weights and buffers, such as BatchNorm's statistics."""
-        return torch.cat([self.weights, *(tensor.flatten().float() for tensor in self.model.buffers())])
+        return torch.cat([self.weights, *(tensor.flatten().float() for tensor in self.model.trained_buffers())])
 
     def load_snapshot(self, snapshot: Tensor) -> None:
-        tensors = [self.weights, *self.model.buffers()]
+        tensors = [self.weights, *self.model.trained_buffers()]
         for tensor, values in zip(tensors, snapshot.split([tensor.numel() for tensor in tensors]), strict=True):
             tensor.copy_(values.view_as(tensor))
 
     def broadcast_buffers(self) -> None:
         """Gives every worker the first one's buffers, as `DistributedDataParallel` does. A collective."""
-        for tensor in self.model.buffers():
+        for tensor in self.model.trained_buffers():
             self.group.broadcast(tensor, 0)
 
     def step(self, loss: Callable[[], Tensor]) -> None:

@@ -46,6 +46,9 @@ def can_capture(model: Model, task: Task, store: Store, num_seeds: int) -> bool:
         "--id-embeddings off": not model.id_tables,
         "a relation that is followed both ways": task.capturable,
         "--aggregator mean or gcn": loader.averages_outer_hop,
+        "edges without categories": not any(
+            len(each.words) for each in (model.edges.of_type.values() if model.edges else ())
+        ),
         "--store replicated": isinstance(store, ReplicatedStore),
         "a smaller batch or fanouts": 4 * rows * width <= _MOST_UNROLLED_BYTES,
     }

@@ -9,6 +9,7 @@ from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import NodeType, known_name
 from partitioning.io import Folder, InputError
 from partitioning.io.settings import flag
+from partitioning.tables.targets import Targets
 from pipeline.inference.spec import check_layer_named
 from pipeline.settings import TrainSettings, WorkerSettings
 from pipeline.sizing import Workload, estimate_input_width
@@ -23,9 +24,12 @@ _SHAPE: tuple[str, ...] = (
     "feature_transform",
     "id_embeddings",
     "id_dim",
+    "neighbours",
 )
 # What link prediction takes where the user has not chosen. docs/recommendations.md says how these were found.
 LINK_DEFAULTS: dict[str, Any] = {"fanouts": (25,), "dim": 128, "temperature": 0.08, "id_dropout": 0.3, "patience": 2}
+TIMED_LINK_DEFAULTS: dict[str, Any] = {"negatives": 4}
+TARGETS_DEFAULTS: dict[str, Any] = {"dim": 64, "dropout": 0.3}  # a smaller model holds up better as times change
 _LINK_BATCHES, _FEWEST_LINK_STEPS = (1024, 512, 256, 128), 32  # the largest batch that leaves an epoch so many steps
 
 
@@ -42,6 +46,7 @@ class TrainSpec:
     init_from: tuple[Folder, ModelManifest] | None = None
     baselines: bool = True  # whether to fit them, for the report
     cuda_graph: bool = True
+    targets: Targets | None = None
 
     @property
     def objective(self) -> str:
@@ -52,7 +57,14 @@ class TrainSpec:
         if self.init_from:
             return self.init_from[1].encodings[node_type].id_dim
         nodes, settings = self.graph.node_sets[node_type], self.settings
-        by_default = self.graph.typed and not nodes.num_features and not nodes.categorical_columns
+        by_default = (
+            self.graph.typed
+            and not nodes.num_features
+            and not nodes.categorical_columns
+            and not nodes.timestamp_columns
+        )
+        # A vector that is trained on all rows of a targets table would show the earlier rows their future.
+        by_default = by_default and not self.targets
         return (settings.id_dim or settings.dim) * {"on": True, "off": False, "auto": by_default}[
             settings.id_embeddings
         ]
@@ -77,14 +89,17 @@ def choose_objective(settings: TrainSettings, graph: Graph) -> str:
         return settings.objective
     if graph.typed and settings.relation:
         return "link"
-    return "supervised" if graph.labelled(settings.target_type) else "link" if graph.typed else "unsupervised"
+    if settings.task or graph.labelled(settings.target_type):
+        return "supervised"
+    return "link" if graph.typed or graph.manifest.timed else "unsupervised"
 
 
 def with_link_defaults(settings: TrainSettings, named: Collection[str], graph: Graph) -> TrainSettings:
     """Returns `settings`, and for link prediction with its own defaults for those that the user has not `named`."""
     if choose_objective(settings, graph) != "link":
         return settings
-    defaults, edges = dict(LINK_DEFAULTS), graph.predicted(settings.relation).num_edges
+    edge_set = graph.predicted(settings.relation)
+    defaults, edges = LINK_DEFAULTS | (TIMED_LINK_DEFAULTS if edge_set.timed else {}), edge_set.num_edges
     if not settings.batch_size_per_worker:
         defaults["batch_size"] = next(
             (size for size in _LINK_BATCHES if edges >= _FEWEST_LINK_STEPS * size), _LINK_BATCHES[-1]
@@ -96,6 +111,10 @@ def check_relations(settings: TrainSettings, graph: Graph) -> None:
     """Refuses flags about relations that do not fit the graph or the other flags."""
     if settings.relation and choose_objective(settings, graph) == "supervised":
         raise InputError("--relation is for learning from edges. Leave it out, or give --objective link or both.")
+    if settings.task and choose_objective(settings, graph) in ("link", "unsupervised"):
+        raise InputError(
+            f"--task is for learning from labels. Leave it out, or --objective {choose_objective(settings, graph)}."
+        )
     for name in settings.relation_fanouts or ():
         known_name(name, [edge_type[1] for edge_type in graph.edge_sets], "--relation-fanouts", graph.folder)
         if (count := len(settings.fanouts_of(name))) != len(settings.fanouts):
@@ -103,6 +122,18 @@ def check_relations(settings: TrainSettings, graph: Graph) -> None:
                 f"--relation-fanouts gives {name} {count} layers, and --fanouts has {len(settings.fanouts)}. "
                 "Give as many in both."
             )
+
+
+def for_targets(settings: TrainSettings, named: Collection[str]) -> TrainSettings:
+    """Returns `settings` for learning from a targets table, with its defaults for those not `named`."""
+    if settings.objective not in (None, "supervised") or settings.relation:
+        raise InputError("--targets has labels to learn from. Leave out --objective and --relation, or else --targets.")
+    if settings.inductive:
+        raise InputError(
+            "With --targets, training sees nothing after its last row, and nodes have no split. Leave out --inductive."
+        )
+    defaults = {name: value for name, value in TARGETS_DEFAULTS.items() if name not in named}
+    return replace(settings, objective="supervised", **defaults)
 
 
 def inherit_shape(

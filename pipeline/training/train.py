@@ -20,18 +20,23 @@ from pipeline.inference.embed import Spread
 from pipeline.inference.id_files import IdFiles, save_id_vectors
 from pipeline.inference.saved_model import load_saved_model, save_model
 from pipeline.nn.dgl_layer import source_digest
+from pipeline.nn.edge_inputs import EdgeInputs
 from pipeline.nn.linear import fastest_route, taking_route
 from pipeline.nn.model import GraphSAGE, Model, try_layer
 from pipeline.runtime.device import has_bfloat16
 from pipeline.sampling.samplers import choose_sampler
 from pipeline.settings import AGGREGATORS, TASKS, TrainSettings, WorkerSettings, resolve
 from pipeline.stores import Worker, open_store
-from pipeline.tasks.classification import NodeClassification
+from pipeline.stores.view import View
+from pipeline.tasks.joint import JointTask
+from pipeline.tasks.label_task import LabelTask
 from pipeline.tasks.link import LinkPrediction
+from pipeline.tasks.supervised import supervised_task
 from pipeline.tasks.task import Evaluator, Task
+from pipeline.tasks.timed_link import TimedLinkPrediction
 from pipeline.training.checkpoints import Checkpoints
 from pipeline.training.evaluation import EmbeddingSample, Validation, evaluate_exactly
-from pipeline.training.inputs import fit_encoders, new_id_tables
+from pipeline.training.inputs import fit_encoders, fit_to_batches, new_id_tables
 from pipeline.training.loop import TrainingLoop
 from pipeline.training.optimizer import DataParallelOptimizer, plan_schedule
 from pipeline.training.runners import can_capture
@@ -60,6 +65,9 @@ def train(spec: TrainSpec, machine: WorkerSettings) -> tuple[ModelManifest, Proj
         scores = evaluate_exactly(
             evaluators, model, worker, task.evaluation_view, spec.settings.precision, {nodes.type: spread}
         )
+        for view, more in task.more_evaluations:
+            for name, found in evaluate_exactly(more, model, worker, view, spec.settings.precision, {}).items():
+                scores[name] |= found
     results: dict[str, Any] = {
         "val": scores.get("val"),
         "test": scores.get("test"),
@@ -83,7 +91,7 @@ class TrainingRun:
         _check_settings(worker, spec.settings)
         _check_memory(worker, spec, in_feats)
         self.objective = spec.objective
-        self.task: Task = resolve(TASKS, self.objective).from_graph(worker, spec.settings)
+        self.task = _new_task(worker, spec)
         if spec.settings.metric not in (None, self.task.metric):
             raise InputError(f"--objective {self.objective} is scored by {self.task.metric}. Leave --metric out.")
         if spec.settings.inductive and not self.task.training_view.inductive:
@@ -99,20 +107,24 @@ class TrainingRun:
         init_from, settings = self.spec.init_from, self.settings
         start = init_from and (load_saved_model(*init_from), init_from[1])
         spec, worker, view = self.spec, self.worker, self.task.training_view
-        encoders = (self.checkpoint and self.checkpoint.encoders) or fit_encoders(spec, worker, view)
+        encoders = (self.checkpoint and self.checkpoint.encoders) or fit_encoders(spec, worker, self.task)
         with torch.random.fork_rng([]):
             torch.manual_seed(settings.seed)
             in_feats = {name: encoder.out_feats for name, encoder in encoders.items()}
             layers = GraphSAGE(in_feats, settings, spec.graph.manifest.edge_types)
             head = self.task.new_head(settings.dim, len(self.task.manifest_fields().get("classes", ())))
-        self.task.init_layers(layers, encoders)
+            model = Model(encoders, layers, head, EdgeInputs(spec.graph.manifest.relations, settings))
+        self.task.init_layers(model)
         self.task.init_head(head, start)
         if start:
             try:
                 layers.load_state_dict(start[0].layers.state_dict())
             except RuntimeError as error:
                 raise InputError(f"The tensors of --init-from do not fit --layer. {error}") from None
-        model = Model(encoders, layers, head).to(worker.device)
+            model.ages.load_state_dict(start[0].ages.state_dict())
+            if model.edges and start[0].edges:
+                model.edges.load_state_dict(start[0].edges.state_dict())
+        model.to(worker.device)
         model.id_tables, model.id_dropout = new_id_tables(spec, worker, view), settings.id_dropout
         return model
 
@@ -123,17 +135,21 @@ class TrainingRun:
         """
         settings, worker, task, group = self.settings, self.worker, self.task, self.worker.group
         most_edges = max(edge_set.num_edges for edge_set in worker.graph.edge_sets.values())
-        sampler = choose_sampler(settings.sampler, worker.device, most_edges, worker.partitioned)
+        sampler = choose_sampler(
+            settings.sampler, worker.device, most_edges, worker.partitioned, bool(worker.graph.manifest.timeline)
+        )
         log.info("Sampler: %s, because %s.", *sampler)
         dtype = torch.float32 if settings.precision == "float32" else torch.float16
         store = evaluated = open_store(worker, task.training_view, model.encoders, sampler.new_sampler, dtype)
         # A resumed run keeps the batch and the products that it began with, whatever its workers are now.
         position = self.checkpoint.position if self.checkpoint else self._starting_position()
         schedule = plan_schedule(settings, task.learning_rate, position.workers, group.total(len(task.seeds)))
+        if not self.checkpoint and not self.spec.init_from:
+            fit_to_batches(model, task, store, schedule.batch_size, group)
         validate: Callable[[], Scores] | None = None
         capture = self.spec.cuda_graph and can_capture(model, task, store, -(-schedule.batch_size // group.size))
         if task.epoch_evaluator and task.validates_exactly:
-            validate = functools.partial(self._score_exactly, task.epoch_evaluator, model)
+            validate = functools.partial(self._score_exactly, task.epoch_evaluator, task.validates_exactly, model)
         elif task.epoch_evaluator:
             if task.evaluation_view != task.training_view:
                 evaluated = open_store(worker, task.evaluation_view, model.encoders, sampler.new_sampler, dtype, store)
@@ -159,9 +175,8 @@ class TrainingRun:
         }
         return vars(schedule) | how | {"best_epoch": loop.position.best_epoch, "epochs": loop.position.epochs}
 
-    def _score_exactly(self, evaluator: Evaluator, model: Model) -> Scores:
-        view, precision = self.task.evaluation_view, self.settings.precision
-        return evaluate_exactly({"val": evaluator}, model, self.worker, view, precision, {})["val"]
+    def _score_exactly(self, evaluator: Evaluator, view: View, model: Model) -> Scores:
+        return evaluate_exactly({"val": evaluator}, model, self.worker, view, self.settings.precision, {})["val"]
 
     def _starting_position(self) -> LoopPosition:
         route = fastest_route(self.worker, training=True, bfloat16=self.settings.precision == "auto")
@@ -186,11 +201,12 @@ class TrainingRun:
         """Returns the scores that the model is shown beside, on the first worker."""
         if isinstance(self.task, LinkPrediction):
             return link_baselines(self.worker, self.task)
-        if not self.spec.baselines or not isinstance(self.task, NodeClassification):
+        task = self.task.supervised if isinstance(self.task, JointTask) else self.task
+        if not self.spec.baselines or not isinstance(task, LabelTask):
             return {}
         from pipeline.analysis.evaluate import quick_baselines  # it imports scikit-learn, which takes a second
 
-        return quick_baselines(self.worker, self.task.labels, model.encoders[self.task.labels.node_type].encoding)
+        return quick_baselines(self.worker, task.labels, model.encoders[task.labels.node_type].encoding)
 
     def describe(self, model: Model, files: dict[str, Digest], fields: dict[str, Any]) -> ModelManifest:
         """Returns the manifest of the saved model, which has `fields` too."""
@@ -206,6 +222,7 @@ class TrainingRun:
             encoding=model.encoders[target].encoding,
             target_type=target,
             relation=self.task.relation,
+            trained_until=self.task.training_view.before,
             objective=self.objective,
             metric=self.task.metric,
             device=worker.device.type,
@@ -216,11 +233,25 @@ class TrainingRun:
         )
 
 
+def _new_task(worker: Worker, spec: TrainSpec) -> Task:
+    """Builds the task of --objective. Two of those have variants, which the labels or the edges decide between."""
+    if spec.objective == "supervised":
+        return supervised_task(worker, spec.settings, spec.targets)
+    timed = spec.objective == "link" and spec.graph.predicted(spec.settings.relation).timed
+    task: Task = (TimedLinkPrediction if timed else resolve(TASKS, spec.objective)).from_graph(worker, spec.settings)
+    return task
+
+
 def _check_settings(worker: Worker, settings: TrainSettings) -> None:
     """Refuses a layer that cannot run here, or that would ignore the graph's edge weights."""
     graph, workers = worker.graph, worker.group.size
     weighted = any(WEIGHT in edge_set.attributes for edge_set in graph.edge_sets.values())
-    if not try_layer(settings, worker.device).takes_edge_weights and weighted:
+    if (layer := try_layer(settings, worker.device)).depends_on_order and graph.manifest.timeline:
+        raise InputError(
+            f"--aggregator {settings.aggregator} reads neighbours in a random order, which does not go with the times "
+            f"of {graph.folder}. Use another, such as mean."
+        )
+    if not layer.takes_edge_weights and weighted:
         able = ", ".join(name for name in AGGREGATORS if resolve(AGGREGATORS, name).takes_edge_weights)
         chosen = f"--layer {settings.layer}" if settings.layer else f"--aggregator {settings.aggregator}"
         raise InputError(

@@ -12,6 +12,7 @@ VARIANTS = [
     (gpu.mix_kernel, "*i64 *i64 i32", {"VALUES": 1024}),
     (gpu.sample_kernel, SAMPLE.format("None"), gpu.tile_constants(25) | {"POSITIONS": False}),
     (gpu.sample_kernel, SAMPLE.format("*i64"), gpu.tile_constants(1) | {"POSITIONS": True}),
+    (gpu.count_before_kernel, "*i64 *i64 *i64 *fp64 *fp64 i32", {"NODES": 128}),
     (gpu.linked_kernel, "*i8 *i64 *i64 *i64 *i32 i32", {"COLUMNS": 256}),
     (gpu.coefficients_kernel, "*fp32 *i64 None i32", gpu.tile_constants(25) | {"WEIGHTED": False}),
     (gpu.coefficients_kernel, "*fp32 *i64 *fp32 i32", gpu.tile_constants(1) | {"WEIGHTED": True}),

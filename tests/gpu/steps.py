@@ -38,10 +38,10 @@ def new_step(device, capture=False, *, loss=None, sampler=KeyedSampler, host="",
     table = torch.randn(200, 9).half().to("cpu" if "features" in host else device)
     store = store_of(lambda edges: sampler(edges.to("cpu" if "edges" in host else device)), ragged(), table, device)
     labels = Labels(Classes([0, 1, 2], False, None), torch.arange(200).int() % 3, torch.arange(200) % 2)
-    task = (JointTask if loss else NodeClassification)(labels, False, device)
+    task = NodeClassification(labels, False, device)
     if loss:
         degrees = adjacency_of(ragged()).degrees().tensor_split(group.size)[group.rank]
-        task.with_walks(RandomWalkTask(Walks((EDGE_TYPE,), degrees, degrees), settings, group, device))
+        task = JointTask(task, RandomWalkTask(Walks((EDGE_TYPE,), degrees, degrees), settings, group, device))
     model, schedule = new_model(settings, 9, 3).to(device), Schedule(32, 0.01, settings.warmup_steps or 0)
     return TrainStep(DataParallelOptimizer(model, schedule, 0, group, bfloat16), task, store, capture)
 

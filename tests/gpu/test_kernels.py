@@ -15,7 +15,13 @@ from pipeline.kernels.plain import EdgeCursor
 from tests.gpu import standin
 from tests.graphs import ROOT
 from tests.pipeline.helpers import adjacency_of
-from tests.pipeline.kernels.test_kernels import test_accumulate, test_linked, test_sample, test_sum_rows  # noqa: F401
+from tests.pipeline.kernels.test_kernels import (  # noqa: F401
+    test_accumulate,
+    test_count_before,
+    test_linked,
+    test_sample,
+    test_sum_rows,
+)
 
 pytestmark = pytest.mark.usefixtures("triton_kernels")
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import safetensors.numpy
 
-from partitioning.formats.graph import TEST, VAL, NodeSet, category_column
+from partitioning.formats.graph import TEST, VAL, NodeSet, category_column, category_entries
 from partitioning.formats.inventory import WEIGHTS, input_tensor
 from partitioning.formats.manifest import FeatureShift, ModelManifest
 from partitioning.io import Folder
@@ -27,10 +27,10 @@ def feature_profile(node_set: NodeSet, vocabularies: dict[str, list[str]], induc
     If `inductive`, the validation and test nodes are left out.
     """
     nodes = node_set.sample(min(_MOST_NODES, max(_MOST_VALUES // max(node_set.num_features, 1), 1000)))
-    known = [
-        pc.is_in(node_set.take(nodes, category_column(name)), pa.array(words, pa.string())).to_numpy()
-        for name, words in vocabularies.items()
-    ]
+    known = np.zeros((len(vocabularies), len(nodes)), bool)
+    for flags, (name, words) in zip(known, vocabularies.items(), strict=True):
+        rows, values = category_entries(node_set.take(nodes, category_column(name)))
+        flags[rows[pc.is_in(values, pa.array(words, pa.string())).to_numpy(False)]] = True
     x = np.column_stack([node_set.take_features(nodes), *known])
     x = x[~np.isin(node_set.take(nodes, "split").to_numpy(), [VAL, TEST])] if inductive else x
     filled = np.abs(x) > 0

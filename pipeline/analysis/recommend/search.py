@@ -123,7 +123,7 @@ class Searcher:
         if spec.linked_in and self._edge_set and self._row_of_node is not None:
             nodes = self._edge_set.src.find(hash_ids(ids))
             order, unknown = nodes.argsort(), int((nodes < 0).sum())
-            src, dst = spec.linked_in.edges_from(self._edge_set, nodes[order][unknown:])
+            src, dst = spec.linked_in.edges_from(self._edge_set, nodes[order][unknown:], spec.sources.manifest.at)
             linked = np.stack([order[np.searchsorted(nodes[order], src)], self._row_of_node[dst]], 1)
             pairs.append(linked[linked[:, 1] >= 0])
         every = np.concatenate(pairs)

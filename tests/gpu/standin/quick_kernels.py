@@ -14,7 +14,7 @@ def install(kernels):
     call = kernels.Triton._call
 
     def quickly(self, name, *arguments):
-        if interpret:
+        if interpret or name == "sum_messages":  # which is plain torch on a GPU too
             return call(self, name, *arguments)
         function = getattr(importlib.import_module("pipeline.kernels.cpu"), name)
         if name == "normalize":  # which autograd must see

@@ -143,3 +143,32 @@ def test_linked(kernels, candidates):
     )
     expected = [[node in lists[row] for node in wanted.tolist()] for row in rows.tolist()]
     assert kernels.linked(rows, wanted, graph.indptr, graph.indices).tolist() == expected
+
+
+def test_count_before(kernels):
+    random = np.random.default_rng(0)
+    lists = [np.sort(random.integers(9, size=degree)) + 1.7e9 for degree in (0, 1, 2, 17, 400, 0)]
+    degrees, rows, times = (
+        torch.tensor(list(map(len, lists))),
+        random.integers(6, size=200),
+        random.integers(-1, 11, 200) + 1.7e9,
+    )
+    arguments = (
+        (degrees.cumsum(0) - degrees)[rows],
+        degrees[rows],
+        torch.tensor(np.concatenate(lists)),
+        torch.tensor(times),
+    )
+    assert kernels.count_before(*arguments).tolist() == [
+        (lists[row] < time).sum() for row, time in zip(rows, times, strict=True)
+    ]
+
+
+@pytest.mark.parametrize(("nodes", "width"), [(0, 3), (700, 1), (300, 19)])
+def test_fused_messages_and_their_gradients_are_those_of_autograd(nodes, width):
+    torch.manual_seed(0)
+    inputs, linear, gradient = torch.randn(nodes, 5, width), torch.nn.Linear(width, 32), torch.randn(nodes, 32)
+    factors = torch.rand(nodes, 5) * (torch.rand(nodes, 5) < 0.7)
+    outputs = [each.sum_messages(inputs, linear.weight, linear.bias, factors) for each in (cpu, plain)]
+    ours, theirs = ([out, *torch.autograd.grad(out, list(linear.parameters()), gradient)] for out in outputs)
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)

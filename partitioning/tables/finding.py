@@ -1,0 +1,116 @@
+"""Finds a column in the files of a table, and the types that it has there."""
+
+import fnmatch
+import re
+from collections.abc import Callable
+
+import pyarrow as pa
+
+from partitioning.formats.times import TimeKind, common_kind
+from partitioning.io import InputError, listed
+from partitioning.tables.fragments import Fragment
+from partitioning.tables.table import Table, natural_order
+from partitioning.tables.times import kind_of_text, kind_of_type
+from partitioning.tables.types import is_text, plain
+
+OR_ROW_NUMBERS = "If the table has no ids, and edges name rows by their numbers, give --row-number-ids."
+PANDAS_INDEX = {"index", "__index_level_0__"}
+
+
+def expand_names(tables: list[Table], given: list[str], taken: set[str | None]) -> list[str]:
+    """Expands a range such as 2-5 and a pattern such as f* into column names, in an order that no file can change."""
+    names = []
+    for name in given:
+        matches = [name]
+        if not any(has_column(table, name) for table in tables):
+            if span := re.fullmatch(r"([0-9]{1,6})-([0-9]{1,6})", name):
+                matches = [
+                    tables[0].fragments[0].find(str(at)) or str(at) for at in range(int(span[1]), int(span[2]) + 1)
+                ]
+            elif "*" in name:
+                free = {column for table in tables for column in table.fragments[0].schema.names} - taken
+                free -= PANDAS_INDEX
+                matches = [column for column in free if fnmatch.fnmatchcase(column.casefold(), name.casefold())]
+                matches.sort(key=natural_order)
+        names += matches or [name]
+    return names
+
+
+def table_with(tables: list[Table], name: str) -> Table:
+    """Returns the node table that has a column. If none has it, returns the first, for the error to name."""
+    homes = [table for table in tables if has_column(table, name)] or tables[:1]
+    if len(homes) > 1:
+        raise InputError(
+            f"Column '{name}' is in both {homes[0].url} and {homes[1].url}, which are joined on the id. Rename one, or "
+            "if they are shards of one table, give --nodes once, as a folder or a glob."
+        )
+    return homes[0]
+
+
+def has_column(table: Table, name: str) -> bool:
+    return any(fragment.find(name) for fragment in table.fragments)
+
+
+def optional_column(tables: list[Table], given: str | None, default: str) -> str | None:
+    """Resolves a flag such as --label-column: if it is not given, the `default` column counts where there is one."""
+    if given is None:
+        return default if any(has_column(table, default) for table in tables) else None
+    return given or None
+
+
+def types_of(
+    table: Table, name: str, flag: str, fits: Callable[[pa.DataType], bool], expected: str
+) -> dict[pa.DataType, Fragment]:
+    """Returns the types that a column has across the files, each with a file that has it.
+
+    Refuses a file that lacks the column or has a type that `fits` rejects. A file in which it is all null is passed
+    over.
+    """
+    found: dict[pa.DataType, Fragment] = {}
+    for fragment in table.fragments:
+        there = fragment.find(name)
+        if there is None:
+            raise InputError(
+                f"{fragment.file.url} has no column '{fragment.pinned.get(name, name)}'. It has: "
+                f"{listed(fragment.schema.names)}. Name the right one with {flag}."
+                + f" {OR_ROW_NUMBERS}"
+                * (flag == "--id-column")
+            )
+        kind = plain(fragment.schema.field(there).type)
+        if pa.types.is_null(kind):
+            continue
+        if not fits(kind):
+            raise InputError(
+                f"{fragment.file.url}: column '{name}' is {kind}, and must hold {expected}. "
+                f"Convert it, or name another with {flag}."
+            )
+        found.setdefault(kind, fragment)
+    return found
+
+
+def type_clash(name: str, types: dict[pa.DataType, Fragment]) -> InputError:
+    where = " and ".join(f"{kind} in {fragment.file.url}" for kind, fragment in types.items())
+    return InputError(f"Column '{name}' is {where}. Write all files of the table with one type.")
+
+
+def first_cells(fragment: Fragment, name: str, count: int) -> pa.Array:
+    """Returns up to `count` of the first values of a column that are not null."""
+    batches = (batch.columns[name].drop_null() for batch in fragment.batches([name], 1 << 12))
+    return next(filter(len, batches), pa.nulls(0))[:count]
+
+
+def time_kind(table: Table, name: str, flag: str) -> TimeKind:
+    """Returns the kind of a column of times, and refuses one that holds none, or several kinds."""
+    kinds, expected = dict[str, TimeKind](), "timestamps, dates or numbers"
+    for stored, fragment in types_of(
+        table, name, flag, lambda each: bool(kind_of_type(each)) or is_text(each), expected
+    ).items():
+        if not (kind := kind_of_type(stored) or kind_of_text(cells := first_cells(fragment, name, 1))):
+            raise InputError(
+                f"{fragment.file.url}: column '{name}' holds {next(iter(cells.to_pylist()), '')!r}, which is no time. "
+                f"Write times in ISO 8601, as 2026-01-31 14:05:00, or name another column with {flag}."
+            )
+        kinds[f"column '{name}' of {fragment.file.url}"] = kind
+    if not kinds:
+        raise InputError(f"{table.url}: the time in column '{name}' is missing in every row. Fill it.")
+    return common_kind(kinds)

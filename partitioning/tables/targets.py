@@ -1,0 +1,120 @@
+"""A targets table: rows of `id`, `time` and perhaps `label` and `split`, each asking about one node at one moment."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+
+from partitioning.formats.graph import Graph
+from partitioning.formats.id_hashes import hash_ids
+from partitioning.formats.times import TimeKind, common_kind
+from partitioning.formats.types import NodeType, choose_type
+from partitioning.io import InputError, fingerprint, listed, log
+from partitioning.io.storage import absolute
+from partitioning.tables.columns import IdColumn, common_id_type, label_type
+from partitioning.tables.finding import has_column, time_kind, types_of
+from partitioning.tables.fragments import Batch, ReadOptions, read_batches
+from partitioning.tables.listing import list_files
+from partitioning.tables.table import Table
+from partitioning.tables.times import read_times
+from partitioning.tables.types import is_text, plain
+from partitioning.tables.values import read_ids, read_labels, read_split
+
+FLAG = "--targets"
+_ROWS_AT_ONCE, _ROWS_FOR_THE_TYPE = 1 << 18, 10_000
+
+
+class TargetRows(NamedTuple):
+    """Some rows of the table."""
+
+    batch: Batch
+    ids: pa.Array
+    columns: pa.Table  # "seconds" as a graph stores times, "time" as the user wrote it, and any "label" and "split"
+
+
+@dataclass(frozen=True)
+class Targets:
+    """An opened targets table, with its columns checked."""
+
+    table: Table
+    node_type: NodeType
+    id: str
+    time_kind: TimeKind
+    label_type: pa.DataType | None  # None if labels are not read
+    has_split: bool
+
+    @classmethod
+    def open(cls, url: str, graph: Graph, node_type: NodeType | None, labelled: bool, task: str | None = None) -> Self:
+        """Without a `node_type`, the ids decide which it is. Labels and the split are read only if `labelled`."""
+        id_names = list(dict.fromkeys(["id", *(each.tables.id_column for each in graph.manifest.node_types.values())]))
+        options = ReadOptions(("id",), ("split", *id_names), ("time",), "label")
+        table = Table.open(url := absolute(url), list_files(url), options)
+        if not table.rows:
+            raise InputError(f"{url} has no rows. {FLAG} needs at least one.")
+        id_name = next((name for name in id_names if has_column(table, name)), "id")
+        for name in (id_name, "time", *["label"] * labelled):
+            if not has_column(table, name):
+                raise InputError(
+                    f"{url} has no column '{name}'. It has: {listed(table.fragments[0].schema.names)}. {FLAG} needs "
+                    f"id{', time and label' if labelled else ' and time'}: rename its columns."
+                )
+        common_id_type([IdColumn(table, id_name, FLAG)])
+        kind, labels = time_kind(table, "time", FLAG), label_type(table, "label", FLAG, task) if labelled else None
+        if labelled and not labels:
+            raise InputError(f"{url}: column 'label' is null in every row. Fill it.")
+        if has_split := labelled and has_column(table, "split"):
+            types_of(table, "split", FLAG, is_text, "the words train, val and test")
+        if graph.manifest.timeline:
+            common_kind({str(graph.folder): graph.manifest.timeline.kind, url: kind})
+        return cls(table, _type_of_ids(table, id_name, graph, node_type), id_name, kind, labels, has_split)
+
+    @property
+    def version(self) -> str:
+        """A fingerprint that changes when any of its files does."""
+        return fingerprint([file.identity for file in dict.fromkeys(each.file for each in self.table.fragments)])
+
+    @property
+    def urls(self) -> list[str]:
+        """One of its files, by which to check that another machine sees it."""
+        return [self.table.fragments[0].file.url]
+
+    def batches(self) -> Iterator[TargetRows]:
+        types = {plain(each.schema.field(each.find("time")).type) for each in self.table.fragments}
+        names = [self.id, "time", *["label"] * bool(self.label_type), *["split"] * self.has_split]
+        for batch in read_batches(self.table.fragments, names, _ROWS_AT_ONCE):
+            seconds = read_times(batch, "time", self.time_kind, required=True)
+            written = batch.columns["time"].cast(*types) if len(types) == 1 else self._in_one_type(seconds)
+            columns = {"seconds": seconds, "time": written}
+            if self.label_type:
+                columns["label"] = read_labels(batch, "label", self.label_type)
+            if self.has_split:
+                columns["split"] = read_split(batch, "split")
+            yield TargetRows(batch, read_ids(batch, self.id), pa.table(columns))
+
+    def _in_one_type(self, seconds: np.ndarray) -> pa.Array:
+        """Returns the times of files that differ in their type, unit or zone."""
+        if self.time_kind == "number":
+            return pa.array(seconds)
+        return pa.array(
+            (seconds * 1e6).round().astype(np.int64), pa.timestamp("us", "UTC" if self.time_kind == "zoned" else None)
+        )
+
+
+def _type_of_ids(table: Table, name: str, graph: Graph, named: NodeType | None) -> NodeType:
+    """Returns the type that was named, or else the only one that has the table's first ids."""
+    if named or not graph.typed:
+        return choose_type(named, list(graph.node_sets), "--target-type", graph.folder)
+    hashes = np.unique(hash_ids(read_ids(next(table.fragments[0].batches([name], _ROWS_FOR_THE_TYPE)), name)))
+    found = {each: int((nodes.find(hashes) >= 0).sum()) for each, nodes in graph.node_sets.items()}
+    likely = [each for each, count in found.items() if count == max(found.values())]
+    with_tables = [each for each in likely if graph.manifest.node_types[each].column_names]
+    if len(likely) > 1 and len(with_tables) == 1:
+        log.warning(
+            "The targets' ids could be of %s, and are taken for %s. See --target-type.", listed(likely), *with_tables
+        )
+        return with_tables[0]
+    if len(likely) > 1:
+        raise InputError(f"The ids of {table.url} could be of {listed(likely)}. Choose one with --target-type.")
+    return likely[0]

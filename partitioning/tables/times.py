@@ -1,0 +1,96 @@
+"""Reads columns of times: timestamps, dates, numbers, and text in ISO 8601."""
+
+import contextlib
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from partitioning.formats.times import TimeKind
+from partitioning.tables.cells import convert
+from partitioning.tables.fragments import Batch
+from partitioning.tables.types import is_number, is_text, plain
+
+_PARSED_AS: dict[TimeKind, pa.DataType] = {
+    "date": pa.date32(),
+    "local": pa.timestamp("us"),
+    "zoned": pa.timestamp("us", "UTC"),
+    "number": pa.float64(),
+}
+_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+
+
+def kind_of_type(kind: pa.DataType) -> TimeKind | None:
+    """Returns the kind of time that an Arrow type can hold. Text has none until its cells are seen."""
+    if pa.types.is_timestamp(kind):
+        return "zoned" if kind.tz else "local"
+    return "date" if pa.types.is_date(kind) else "number" if is_number(kind) and kind != pa.bool_() else None
+
+
+def kind_of_text(cells: pa.Array) -> TimeKind | None:
+    """Returns the kind of time that all of some cells spell, if there is one."""
+    for kind in _PARSED_AS:
+        with contextlib.suppress(pa.ArrowInvalid):
+            if _parsed(cells, kind).null_count < len(cells):
+                return kind
+    return None
+
+
+def _parsed(cells: pa.Array, kind: TimeKind) -> pa.Array:
+    cells = pc.utf8_trim_whitespace(cells.cast(pa.string()))
+    cells = pc.if_else(pc.is_in(cells, pa.array(["", "NaT"])), None, cells)
+    if kind in ("local", "zoned"):  # digits past the microsecond, and the zone as BigQuery and Snowflake write it
+        cells = pc.replace_substring_regex(cells, r"(\.[0-9]{6})[0-9]+", r"\1")
+        cells = pc.replace_substring_regex(cells, r" ?UTC$", "Z")
+        cells = pc.replace_substring_regex(cells, r" ([-+][0-9:]+)$", r"\1")
+    return convert(cells, _PARSED_AS[kind])
+
+
+def read_times(batch: Batch, name: str, kind: TimeKind, required: bool) -> np.ndarray:
+    """Returns a column as a graph stores times. A missing one is refused if `required`, and otherwise NaN."""
+    column = batch.columns[name]
+    column = column.cast(plain(column.type))
+    if is_text(column.type):
+        column = _parsed_or_refused(batch, name, column, kind)
+    column = column.cast(pa.timestamp("s")) if pa.types.is_date(column.type) else column
+    if pa.types.is_timestamp(column.type):
+        ticks, unit = column.cast(pa.int64()).fill_null(0).to_numpy(), _PER_SECOND[column.type.unit]
+        times = ticks // max(unit // 10**6, 1) / min(unit, 10**6)  # one rounding, so that all units agree
+        times[column.is_null().to_numpy(zero_copy_only=False)] = np.nan
+    else:
+        times = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    if required and not np.isfinite(times).all():
+        raise batch.refuse(
+            int(np.isfinite(times).argmin()),
+            f"the time in column '{name}' is missing. Fill it or drop the row, since a guess could show the future.",
+        )
+    return np.asarray(times)
+
+
+def _parsed_or_refused(batch: Batch, name: str, cells: pa.Array, kind: TimeKind) -> pa.Array:
+    with contextlib.suppress(pa.ArrowInvalid):
+        return _parsed(cells, "local" if kind == "date" else kind)  # later rows may have a time of day
+    first, last = 0, len(cells) - 1
+    while first < last:  # Arrow does not say which cell failed
+        middle = (first + last) // 2
+        try:
+            _parsed(cells[first : middle + 1], "local" if kind == "date" else kind)
+            first = middle + 1
+        except pa.ArrowInvalid:
+            last = middle
+    raise batch.refuse(
+        first,
+        f"column '{name}' holds {cells[first].as_py()!r}, which is no time like its first. Write all in ISO 8601, as "
+        "2026-01-31 14:05:00, and either all with a time zone or none.",
+    )
+
+
+def read_timestamps(batch: Batch, columns: dict[str, TimeKind]) -> np.ndarray:
+    """Returns some timestamp features as [rows, columns]."""
+    return np.stack([read_times(batch, name, kind, required=False) for name, kind in columns.items()], 1)
+
+
+def extremes(times: np.ndarray) -> list[float]:
+    """Returns the earliest and the latest time, or nothing if all are missing."""
+    known = times[~np.isnan(times)]
+    return [float(known.min()), float(known.max())] if len(known) else []

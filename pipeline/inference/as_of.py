@@ -1,0 +1,72 @@
+"""Inference as of a time. A model that was trained on a node's latest edges must be given those, and not all.
+
+So in a graph with timed edges, each layer reads up to its fanout of every relation: the latest, or where training drew
+uniformly, evenly spaced ones. Nothing is random, and both ways to compute it give the same:
+
+- For all nodes at one time, `edges_by_layer` cuts those edges out, and layer-wise inference runs on them.
+- For nodes that each have their own time, `TreeInference` runs the model on each one's tree, as training does.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from partitioning.formats.graph import TIME
+from partitioning.formats.types import EdgeType
+from pipeline.nn.model import GraphSAGE, Model
+from pipeline.runtime.times import When
+from pipeline.sampling.batches import LocalBatch
+from pipeline.sampling.samplers import KeyedSampler, SamplerChoice
+from pipeline.stores import Adjacency, Seeds, View, Worker, open_store
+
+_EDGES_AT_ONCE = 1 << 18
+
+
+def edges_by_layer(
+    own: Mapping[EdgeType, Adjacency], layers: GraphSAGE, at: float | None
+) -> list[Mapping[EdgeType, Adjacency]]:
+    """Returns the edges that each layer reads: all, unless some relation has times."""
+    if at is None or not any(TIME in edges.edata for edges in own.values()):
+        return [own] * len(layers)
+    cut = {
+        (each, fanout): _as_of(edges, at, fanout, layers.recent)
+        for each, edges in own.items()
+        for fanout in set(layers.fanouts[each])
+    }
+    return [{each: cut[each, layers.fanouts[each][depth]] for each in own} for depth in range(len(layers))]
+
+
+def _as_of(edges: Adjacency, at: float, fanout: int, recent: bool) -> Adjacency:
+    """Returns the edges that the sampler takes at one time, with each list sorted by source."""
+    sampler, fanout, pieces = KeyedSampler(edges), min(fanout, max(edges.max_degree(), 1)), []
+    for nodes in torch.arange(edges.first, edges.first + edges.num_nodes).split(max(_EDGES_AT_ONCE // fanout, 1)):
+        block = sampler(
+            nodes, fanout, torch.tensor(0), When(torch.full(nodes.shape, at, dtype=torch.float64), None, recent)
+        )
+        block, mask = block.sorted_by_source(), block.mask()
+        pieces.append([block.counts, block.index[mask].int(), *(values[mask] for values in block.edata.values())])
+    counts, indices, *edata = map(torch.cat, zip(*pieces, strict=True))
+    return Adjacency(edges.first, F.pad(counts.cumsum(0), (1, 0)), indices, dict(zip(block.edata, edata, strict=True)))
+
+
+class TreeInference:
+    """Embeds seeds that each have a time. Making one, and `run`, are collectives."""
+
+    def __init__(self, worker: Worker, model: Model, view: View) -> None:
+        store = open_store(worker, view, model.encoders, SamplerChoice("keyed", "").new_sampler, torch.float32)
+        self._model, self._worker = model.to(worker.device).eval(), worker
+        self._loader = replace(model.layers.loader(store), random=False)
+        hops = (1 + sum(of_layer) for of_layer in zip(*self._loader.fanouts.values(), strict=True))
+        self._step = max(4 * _EDGES_AT_ONCE // math.prod(hops), 16) // (1 if self._loader.averages_outer_hop else 8)
+
+    @torch.no_grad()
+    def run(self, seeds: Seeds) -> Iterator[tuple[Seeds, Tensor]]:
+        """Yields the worker's own `seeds` on the device, some at a time and perhaps none, with their embeddings."""
+        chunks = (seeds[start : start + self._step] for start in range(0, max(len(seeds), 1), self._step))
+        for chunk in self._worker.group.in_step(chunks, seeds[:0]):
+            batch = self._loader.load(LocalBatch(chunk.to(self._worker.device), 1, 0))
+            yield batch.seeds, self._model(batch)
