@@ -28,6 +28,7 @@ from jobs.commands.demo import demo  # noqa: E402
 from jobs.commands.doctor import doctor  # noqa: E402
 from jobs.commands.embed import embed  # noqa: E402
 from jobs.commands.evaluate import evaluate  # noqa: E402
+from jobs.commands.explain import explain  # noqa: E402
 from jobs.commands.info import info  # noqa: E402
 from jobs.commands.load_model import load_model  # noqa: E402
 from jobs.commands.partition import partition  # noqa: E402
@@ -37,6 +38,7 @@ from jobs.commands.run import run  # noqa: E402
 from jobs.commands.similar import similar  # noqa: E402
 from jobs.commands.submit import submit  # noqa: E402
 from jobs.commands.train import train  # noqa: E402
+from jobs.commands.tune import tune  # noqa: E402
 from jobs.nightly.command import nightly  # noqa: E402
 from partitioning.io.errors import BusyError, HeldBackError, InputError, SagepipeError  # noqa: E402
 from pipeline.sampling.dgl_import import import_dgl  # noqa: E402
@@ -51,6 +53,7 @@ __all__ = [
     "doctor",
     "embed",
     "evaluate",
+    "explain",
     "import_dgl",
     "info",
     "load_model",
@@ -62,6 +65,7 @@ __all__ = [
     "similar",
     "submit",
     "train",
+    "tune",
 ]
 
 if __name__ == "__main__":

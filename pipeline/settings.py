@@ -34,6 +34,21 @@ Metric = Literal[
 ]
 LOWER_IS_BETTER = ("mae", "rmse")
 MAX_FANOUT = 100_000
+# docs/training.md says how these were chosen.
+PRESETS: dict[str, dict[str, Any]] = {
+    "paper": {},
+    "strong": {
+        "architecture": "residual",
+        "dim": 128,
+        "dropout": 0.3,
+        "input_dropout": 0.0,
+        "quantile_codes": 16,
+        "degree_features": True,
+        "schedule": "cosine",
+        "learning_rate": 0.01,
+        "weight_decay": 0.01,
+    },
+}
 
 
 def resolve(table: dict[str, str], name: str) -> Any:
@@ -104,6 +119,11 @@ class RelationSettings(Settings):
 class TrainSettings(BatchSettings, RelationSettings, TargetSettings, PrecisionSettings, LayerSettings):
     """Everything that decides the weights. A model keeps these, and a resumed run must have the same."""
 
+    preset: str = setting(
+        "A set of flags, over which those given beside it win. strong scores better, and takes longer.",
+        default="paper",
+        choices=PRESETS,
+    )
     epochs: int | None = setting(
         "Run exactly this many. [default: until validation stops improving]", default=None, low=1
     )
@@ -114,6 +134,9 @@ class TrainSettings(BatchSettings, RelationSettings, TargetSettings, PrecisionSe
         "End each epoch after this many steps. [default: all seeds once]", default=None, low=1
     )
     aggregator: str = setting("How a node combines its neighbours.", default="mean", choices=AGGREGATORS)
+    architecture: Literal["paper", "residual"] = setting(
+        "After each layer comes ReLU and L2 normalisation, or a residual block with LayerNorm.", default="paper"
+    )
     relation_fanouts: str | dict[str, Any] | None = setting(
         "Other --fanouts for some relations, or one direction: '{bought: [10, 5], rev_bought: [25, 10]}'.",
         default=None,
@@ -144,6 +167,13 @@ class TrainSettings(BatchSettings, RelationSettings, TargetSettings, PrecisionSe
     )
     inductive: bool = setting("Hide the validation and test nodes from training.", default=False)
     degree_features: bool = setting("Add each node's degree to its features.", default=False)
+    quantile_codes: int = setting(
+        "Add so many codes for each numeric column, between its quantiles, if there are at most 128 columns.",
+        default=0,
+        low=0,
+        high=64,
+    )
+    label_inputs: bool = setting("Let a node see its neighbours' training labels, and never its own.", default=False)
     id_embeddings: Literal["auto", "on", "off"] = setting(
         "Learn a vector for each id. auto does for a typed graph's types that have no features.", default="auto"
     )
@@ -161,7 +191,12 @@ class TrainSettings(BatchSettings, RelationSettings, TargetSettings, PrecisionSe
     warmup_steps: int | None = setting(
         "Raise the rate evenly over this many steps. [default: 0, unless the rate is scaled]", default=None, low=0
     )
+    schedule: Literal["constant", "cosine"] = setting(
+        "cosine lets the rate rise and then fall to zero, over --epochs or else 10 epochs and at least 300 steps.",
+        default="constant",
+    )
     dropout: float = setting("Share of hidden values dropped in training.", default=0.0, low=0, high=0.95)
+    input_dropout: float = setting("Share of a node's inputs dropped in training.", default=0.0, low=0, high=0.95)
     weight_decay: float = setting("Decoupled weight decay, as in AdamW.", default=0.0, low=0, high=1e30)
     metric: Metric | None = setting(
         "What picks the best epoch. [default: micro_f1; average_precision for two classes; mrr if unsupervised; "
@@ -193,6 +228,41 @@ class TrainSettings(BatchSettings, RelationSettings, TargetSettings, PrecisionSe
             return BatchSettings(fanouts=fanouts).layer_fanouts
         except InputError as error:
             raise InputError(f"--relation-fanouts, for {relation}: {error}") from None
+
+
+class ThresholdSettings(Settings):
+    """From which score on a node is predicted to be of the positive class, of two."""
+
+    threshold: str | float | None = setting(
+        "For two classes, predict the positive one from this score on. auto has the best F1 on validation. "
+        "[default: the model's, or 0.5]",
+        default=None,
+        metavar="P|auto",
+    )
+    target_precision: float | None = setting(
+        "Or take the threshold that finds most, at this precision on validation.", default=None, low=0, high=1
+    )
+    target_recall: float | None = setting(
+        "Or take the highest one that has this recall on validation.", default=None, low=0, high=1
+    )
+
+    def __post_init__(self) -> None:
+        if isinstance(self.threshold, float):
+            object.__setattr__(self, "threshold", str(self.threshold))
+        super().__post_init__()
+        if sum(each is not None for each in (self.threshold, self.target_precision, self.target_recall)) > 1:
+            raise InputError("Give one of --threshold, --target-precision and --target-recall.")
+        try:
+            fits = 0 <= (self.fixed_threshold or 0) <= 1
+        except ValueError:
+            fits = False
+        if not fits:
+            raise InputError(f"--threshold must be a number from 0 to 1, or auto, not {self.threshold!r}.")
+
+    @property
+    def fixed_threshold(self) -> float | None:
+        """--threshold, if that is a number."""
+        return None if self.threshold in (None, "auto") else float(str(self.threshold))
 
 
 class CacheSettings(Settings):

@@ -13,6 +13,7 @@ from partitioning.formats.graph import Graph, NodeSet, category_column, category
 from partitioning.formats.manifest import Encoding
 
 MAX_VOCABULARY = 1000  # values of a categorical column that become features
+MAX_CODED_COLUMNS = 128  # numeric ones, for --quantile-codes
 FRACTION_FOR_GRAPH = 0.7  # of a machine's memory or a GPU's; the rest is for a batch, or for the chunks of a layer
 FRACTION_FOR_LAYERS = 0.4  # of a worker's memory, above which the tables of inference spill to disk
 _FRACTION_CACHED = 0.1  # of the rows, and of the memory
@@ -20,14 +21,14 @@ _FEW_EDGES_PER_ROW = 2  # with more, so few rows go unnamed that it is not worth
 _SAMPLED_NODES = 100_000
 
 
-def estimate_input_width(graph: Graph, degrees: bool) -> int:
+def estimate_input_width(graph: Graph, degrees: bool, codes: int = 0) -> int:
     """Estimates, from a sample, how many inputs the average node has once its categories are one-hot."""
-    values = sum(_input_width(node_set, degrees) * node_set.num_nodes for node_set in graph.node_sets.values())
+    values = sum(_input_width(node_set, degrees, codes) * node_set.num_nodes for node_set in graph.node_sets.values())
     return -(-values // graph.manifest.nodes)
 
 
-def _input_width(node_set: NodeSet, degrees: bool) -> int:
-    width = node_set.num_features
+def _input_width(node_set: NodeSet, degrees: bool, codes: int) -> int:
+    width = node_set.num_features * (1 + codes * (node_set.num_features <= MAX_CODED_COLUMNS))
     for name in node_set.categorical_columns:
         _, values = category_entries(node_set.take(nodes := node_set.sample(_SAMPLED_NODES), category_column(name)))
         counts = pc.value_counts(values).field("counts").to_numpy()

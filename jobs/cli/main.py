@@ -18,6 +18,7 @@ from jobs.commands.demo import demo
 from jobs.commands.doctor import doctor
 from jobs.commands.embed import embed
 from jobs.commands.evaluate import evaluate
+from jobs.commands.explain import explain
 from jobs.commands.info import info
 from jobs.commands.partition import partition
 from jobs.commands.plan import plan
@@ -26,8 +27,9 @@ from jobs.commands.run import run
 from jobs.commands.similar import similar
 from jobs.commands.submit import submit
 from jobs.commands.train import train
+from jobs.commands.tune import tune
 from jobs.common import Result, printable
-from jobs.common.flags import arguments, parameters
+from jobs.common.flags import arguments, by_section, parameters
 from jobs.nightly.command import nightly
 from partitioning.io import SagepipeError
 
@@ -35,7 +37,9 @@ COMMANDS = (
     run,
     partition,
     train,
+    tune,
     embed,
+    explain,
     recommend,
     nightly,
     evaluate,
@@ -66,6 +70,15 @@ class _InOrder(click.Group):
         return list(self.commands)
 
 
+class _Grouped(click.Command):
+    """Lists the flags under headings, the common ones first."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, options in by_section(str(self.name), self.get_params(ctx)).items():
+            with formatter.section(title):
+                formatter.write_dl([record for option in options if (record := option.get_help_record(ctx))])
+
+
 def _command(name: str, function: Callable[..., Result]) -> click.Command:
     def call(as_json: bool, **given: Any) -> None:
         try:
@@ -78,7 +91,7 @@ def _command(name: str, function: Callable[..., Result]) -> click.Command:
         click.echo(json.dumps(result) if as_json else printable(summary(name, result)))
 
     text = (inspect.getdoc(function) or "").replace("Examples:", "\b\nExamples:")
-    return click.Command(name, callback=call, params=parameters(name), help=text, short_help=text.split(".")[0] + ".")
+    return _Grouped(name, callback=call, params=parameters(name), help=text, short_help=text.split(".")[0] + ".")
 
 
 def parser() -> click.Group:

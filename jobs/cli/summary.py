@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from jobs.common import Result, in_words, printable
+from partitioning.io.settings import flag
 
 
 def summary(command: str, result: Result) -> str:
@@ -14,10 +15,19 @@ def summary(command: str, result: Result) -> str:
     if command == "partition":
         line = "graph       {path}: {nodes:,} nodes, {edges:,} edges, {features:,} features ({seconds:.1f} s)"
         return "\n".join([line.format(**result), *_details(result, "types", "relations")])
+    if command == "tune":
+        trials = f"  trials    {len(result['trials'])}, in {result['path']}/trials.csv"
+        return "\n".join([summary("train", result), trials, f"  flags     {result['flags'] or 'the defaults'}"])
+    if command == "explain":
+        return _explanation(result)
+    if command == "info" and "models" in result:
+        return _comparison(result["models"])
     if command == "train":
         kept = f"epoch {result['best_epoch']} of {len(result['losses'])}"
         lines = [f"model       {result['path']}: {kept} ({result['seconds']:.1f} s)", *_details(result, "val", "test")]
-        return "\n".join(lines + _details(result["baselines"], "popularity", "item_cosine"))
+        return "\n".join(
+            lines + _details(result["baselines"], "trees", "popularity", "item_cosine") + _threshold(result)
+        )
     if command == "embed":
         things = "rows" if "rows" in result else "nodes"
         return "embeddings  {path}: {nodes:,} {0}, {dim} wide ({seconds:.1f} s)".format(things, **result)
@@ -46,7 +56,7 @@ def summary(command: str, result: Result) -> str:
         rows += [
             [name, *(in_words(scores.get(metric)) for metric in metrics)] for name, scores in result["scores"].items()
         ]
-        return "\n".join("".join(f"{cell:<19}" for cell in row).rstrip() for row in rows)
+        return _table(rows)
     return "\n".join(_outline({key: value for key, value in result.items() if key != "seconds"}))
 
 
@@ -54,6 +64,58 @@ def _details(result: Result, *names: str) -> list[str]:
     """Returns an indented line for each of these keys that has a value."""
     width = max(9, *map(len, names)) + 1
     return [f"  {name:<{width}}{in_words(result[name])}" for name in names if result.get(name)]
+
+
+def _table(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _threshold(result: Result) -> list[str]:
+    found = [
+        f"  precision among the top k test scores: {in_words(top)}"
+        for top in filter(None, [result.get("precision_at_k")])
+    ]
+    return found + [
+        f"  from the threshold {result['threshold']:.4g}, on {name}: {in_words(each)}"
+        for name, each in result.get("at_threshold", {}).items()
+    ]
+
+
+def _explanation(result: Result) -> str:
+    score = f", with a score of {result['score']:.4f}" if "score" in result else ""
+    what = f"the log-odds of {result['class']}" if "class" in result else "the prediction"
+    lines = [f"{result['id']} is predicted {in_words(result['prediction'])}{score}."]
+    lines.append(f"Its inputs take {what} from {result['baseline']:.4g}, for average ones, to {result['output']:.4g}.")
+    for key, title in {
+        "features": "Its own features",
+        "neighbour_features": "Its neighbours' features",
+        "neighbours": "By neighbour",
+    }.items():
+        names = [" ".join(str(each[part]) for part in ("name", "type", "id") if part in each) for each in result[key]]
+        rows = [
+            f"  {each['contribution']:+9.4f}  {printable(name, kept='')}"
+            for each, name in zip(result[key], names, strict=True)
+        ]
+        lines += [title, *rows] if rows else []
+    return "\n".join(lines)
+
+
+def _comparison(models: list[Result]) -> str:
+    """Returns a column for each model."""
+    scores = dict.fromkeys(
+        (split, name) for split in ("val", "test") for model in models for name in model[split] or {}
+    )
+    rows = [["", *("/".join(model["path"].split("/")[-2:]) for model in models)]]
+    rows += [
+        [f"{split} {name}", *(in_words((model[split] or {}).get(name)) for model in models)] for split, name in scores
+    ]
+    rows += [
+        [name.replace("_", " "), *(in_words(model[name]) for model in models)]
+        for name in ("best_epoch", "train_seconds")
+    ]
+    rows += [[flag(name), *(in_words(model["settings"][name]) for model in models)] for name in models[0]["settings"]]
+    return _table(rows)
 
 
 def _plan(plan: Result) -> str:

@@ -63,6 +63,30 @@ def run_task(call: PickledCall) -> Any:
     return call.open()()
 
 
+def run_trial(config: dict[str, Any]) -> None:
+    """Runs a function for Ray Tune, and reports each epoch that it logs.
+
+    That report does not return if it is to stop.
+    """
+    import torch
+    from ray import tune
+
+    class Report(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            if metrics := getattr(record, "metrics", None):
+                tune.report({"metrics": metrics, "steps": metrics["steps"], "merit": metrics["merit"]})
+
+    log, error = logging.getLogger("sagepipe"), None
+    log.handlers, log.propagate = [Report()], False
+    log.setLevel(logging.INFO)
+    torch.set_num_threads(int(ray.get_runtime_context().get_assigned_resources()["CPU"]))
+    try:
+        run_task(config["call"])
+    except Exception as raised:
+        error = raised
+    tune.report({"end": pickle.dumps(error).hex()})
+
+
 def check(modules: list[str], find_missing_file: PickledCall) -> str | None:
     """Returns what keeps this machine from working, as the end of a sentence, or None."""
     if lacking := [name for name in modules if not importlib.util.find_spec(name)]:
@@ -277,8 +301,8 @@ class _Forward(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self.records += 1
-        extra = {"progress": record.progress} if hasattr(record, "progress") else {}
-        if self._first or not extra:
+        extra = {name: getattr(record, name) for name in ("progress", "metrics") if hasattr(record, name)}
+        if self._first or "progress" not in extra:
             _post(self._trainer, "log", (record.levelno, record.getMessage(), extra))
         if self._report and hasattr(record, "metrics"):
             self.epochs.put(record.metrics)

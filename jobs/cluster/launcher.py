@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from jobs.cluster.connect import already_connected, attached, private_cluster
-from jobs.cluster.worker_group import Machine, WorkerGroup, plan_worker_group
+from jobs.cluster.trials import TrialPool
+from jobs.cluster.worker_group import Machine, WorkerGroup, plan_worker_group, total
 from jobs.common import LaunchSettings
 from partitioning.io import InputError, SagepipeError, log
 from partitioning.io.machine import cores, machine_memory
@@ -124,6 +125,24 @@ class Launcher(contextlib.ExitStack):
             self._workers = remote.RayWorkers(settings, environment)
             self.callback(self._workers.close)
         return self._workers.run(function, plan, name if self._on_cluster else None, on_loss)
+
+    def trial_pool(self, device: str, urls: list[str]) -> TrialPool:
+        """Returns a runner of trials, each on one worker.
+
+        By default there is one for each GPU, or for each two cores.
+        """
+        settings = self._settings
+        environment = self._connect(self._wanted[1] if self._wanted else 1)
+        from jobs.cluster import remote
+
+        if self._on_cluster:
+            remote.check_machines(_WORKERS_NEED, urls, environment)
+            device = remote.check_gpus(device, environment)
+        machines = remote.machines()
+        on_gpus = device == "cuda" or (device == "auto" and total(machines, "GPU"))
+        wanted = self._wanted or (None if on_gpus else (1, max(total(machines, "CPU") // (settings.threads or 2), 2)))
+        group = plan_worker_group(machines, wanted, settings.threads, device)
+        return TrialPool(group.workers, group.threads, group.gpu, environment, settings.max_restarts)
 
     def _worth_taking(self, gpus: int, useful_gpus: UsefulGpus | None, memory: float) -> int:
         """Returns how many of `gpus` make the job faster, and says once if that leaves some idle."""

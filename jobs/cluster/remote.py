@@ -40,7 +40,7 @@ def machines() -> list[Machine]:
     return [node["Resources"] for node in _nodes()]
 
 
-def _pickled(function: Callable[[], Any], environment: dict[str, str]) -> bootstrap.PickledCall:
+def pickled(function: Callable[[], Any], environment: dict[str, str]) -> bootstrap.PickledCall:
     return bootstrap.PickledCall(pickle.dumps(function), str(Path(__file__).parents[2]), environment)
 
 
@@ -63,7 +63,7 @@ def _ask_each(
 
 def check_machines(modules: list[str], urls: list[str], environment: dict[str, str]) -> None:
     """Refuses a cluster on which a machine lacks a dependency or cannot see the storage."""
-    check, call = ray.remote(num_cpus=0)(bootstrap.check), _pickled(functools.partial(first_missing, urls), environment)
+    check, call = ray.remote(num_cpus=0)(bootstrap.check), pickled(functools.partial(first_missing, urls), environment)
     for address, problem in _ask_each(_nodes(), check, modules, call).items():
         if problem:
             raise InputError(f"The cluster's machine {address} {problem}")
@@ -74,7 +74,7 @@ def check_gpus(device: str, environment: dict[str, str]) -> str:
     nodes = [node for node in _nodes() if node["Resources"].get("GPU") and device != "cpu"]
     # In a process of its own, since CUDA keeps the first CUDA_VISIBLE_DEVICES that it sees.
     probe = ray.remote(num_cpus=0, max_calls=1)(bootstrap.run_task)
-    answers = _ask_each(nodes, probe, _pickled(_gpu_obstacle, environment))
+    answers = _ask_each(nodes, probe, pickled(_gpu_obstacle, environment))
     for address, obstacle in answers.items():
         if obstacle:
             reason = f"Ray counts GPUs on {address}, but torch there {obstacle}"
@@ -110,7 +110,7 @@ def run_tasks(
             elif time.monotonic() - seen_cpus > settings.wait_seconds:
                 raise _not_provided("a CPU", settings.wait_seconds)
             while waiting and len(running) < max(cpus, workers):
-                started.append(remote.remote(_pickled(waiting.popleft(), environment)))
+                started.append(remote.remote(pickled(waiting.popleft(), environment)))
                 running.append(started[-1])
             _, running = ray.wait(running, timeout=1)
             while started and started[0] not in running:
@@ -156,7 +156,7 @@ class RayWorkers:
         `on_loss` gets the cause of each loss, and raises to give up. With a `name`, a new group and its epochs are
         reported to Ray Train's dashboard.
         """
-        call, started, seen_workers = _pickled(function, self._environment), None, time.monotonic()
+        call, started, seen_workers = pickled(function, self._environment), None, time.monotonic()
         while True:
             group, finished = plan(machines(), started), False
             try:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from jobs.cluster.launcher import Launcher, run_here
@@ -11,15 +12,17 @@ from jobs.output.staging import StagingArea
 from partitioning.formats.manifest import EmbeddingsManifest, ModelManifest
 from partitioning.formats.types import NodeType, choose_type
 from partitioning.io import Folder, InputError, Location, fingerprint, listed, log, setting
-from partitioning.io.settings import Names
-from pipeline.settings import LayerSettings, PrecisionSettings, WorkerSettings
+from partitioning.io.settings import Frame, Names
+from pipeline.settings import LayerSettings, PrecisionSettings, ThresholdSettings, TrainSettings, WorkerSettings
 
 if TYPE_CHECKING:
     from partitioning.formats.graph import Graph
     from pipeline.inference.spec import EmbedSpec
 
 
-class EmbedSettings(LaunchSettings, OutputSettings, WorkerSettings, PrecisionSettings, LayerSettings):
+class EmbedSettings(
+    LaunchSettings, OutputSettings, WorkerSettings, ThresholdSettings, PrecisionSettings, LayerSettings
+):
     """The settings of embedding, which `run` and `nightly` have too."""
 
     predictions: bool = setting("Add each node's predicted label and probabilities, or number.", default=False)
@@ -50,6 +53,12 @@ class EmbedSettings(LaunchSettings, OutputSettings, WorkerSettings, PrecisionSet
         """Returns the flag as an entry of `made_from`, if it makes a difference."""
         return {} if self.precision_for(model) == model.settings["precision"] else {"--precision": self.precision}
 
+    def with_threshold(self, model: ModelManifest) -> ModelManifest:
+        """Returns the model with the threshold that the flags ask for, if they do."""
+        from pipeline.analysis.thresholds import choose_threshold
+
+        return dataclasses.replace(model, threshold=choose_threshold(self, model))
+
     def check_model(self, folder: Folder, model: ModelManifest) -> None:
         """Refuses a model that these settings do not fit."""
         from pipeline.inference.spec import check_layer_named
@@ -65,14 +74,14 @@ class EmbedRequest(EmbedSettings):
     graph: Location = setting("What `partition` wrote. The model need not have seen it.", metavar="GRAPH")
     model: Location = setting("What `train` wrote.", metavar="MODEL")
     out: Location = setting("The embeddings' folder.", metavar="EMBEDDINGS")
-    only: Location | tuple[str | int, ...] | list[Any] | None = setting(
+    only: Location | tuple[str | int, ...] | Iterable[Any] | Frame | None = setting(
         "Just these nodes: a,b,c, or a table of ids, or a .txt of one a line.", default=None, metavar="IDS"
     )
     type: str | None = setting("In a typed graph, the type of those nodes.", default=None, metavar="NAME")
     types: Names | None = setting(
         "In a typed graph, write only these types. [default: all]", default=None, metavar="A,B"
     )
-    targets: Location | None = setting(
+    targets: Location | Frame | None = setting(
         "A table of id and time. Writes a row for each of its rows, as of that time, with any prediction.",
         default=None,
         metavar="TABLE",
@@ -100,6 +109,8 @@ def embed(request: EmbedRequest) -> Result:
     spec = dataclasses.replace(spec, types=_chosen_types(request, spec))
     if request.targets is not None:
         spec = _for_targets(request, spec)
+    for flag in () if spec.predictions else request.changed(ThresholdSettings):
+        raise InputError(f"{flag} needs --predictions.")
     if isinstance(request.only, tuple):
         (name,) = spec.types
         ids = named_ids(list(map(str, request.only)), spec.model.node_types[name].tables.id_column)
@@ -165,7 +176,7 @@ def embed_spec(graph_folder: Folder, model_folder: Folder, out: Folder, request:
     return EmbedSpec(
         graph,
         model_folder,
-        model,
+        model if isinstance(request, TrainSettings) else request.with_threshold(model),  # `run` has put it there
         out,
         list(graph.node_sets),
         request.predictions,
@@ -186,6 +197,8 @@ def make_embeddings(spec: "EmbedSpec", request: EmbedSettings, launcher: Launche
     if spec.types != list(spec.graph.node_sets):
         made_from["--types"] = spec.types
     made_from |= request.precision_change(spec.model)
+    if spec.predictions and spec.model.threshold is not None:
+        made_from["--threshold"] = spec.model.threshold
     if spec.targets:
         made_from["targets table"] = spec.targets.version
     elif request.at is not None and spec.at is not None and (timeline := spec.graph.manifest.timeline):
@@ -204,6 +217,7 @@ def make_embeddings(spec: "EmbedSpec", request: EmbedSettings, launcher: Launche
     result = {"path": spec.out.url, "nodes": manifest.nodes, "dim": manifest.dim}
     return (
         result
+        | ({} if manifest.threshold is None else {"threshold": manifest.threshold})
         | ({"types": manifest.types} if manifest.types else {})
         | ({"rows": manifest.nodes} if spec.targets else {})
     )

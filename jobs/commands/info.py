@@ -1,15 +1,23 @@
 """`sagepipe info`: describes and verifies what a folder holds."""
 
-from jobs.common import JobSettings, Result, job
-from partitioning.formats.manifest import Manifest, is_finished, read_stored_manifest
-from partitioning.io import DamagedError, Folder, Location, log, setting
+from typing import Any
 
-_TOO_LONG_TO_SHOW = ("shards", "files", "epochs", "contents")
+from jobs.common import JobSettings, Result, job
+from partitioning.formats.manifest import Manifest, ModelManifest, is_finished, read_stored_manifest
+from partitioning.io import DamagedError, Folder, Location, log, setting
+from partitioning.io.errors import InputError
+from pipeline.settings import TrainSettings
+
+_TOO_LONG_TO_SHOW = ("shards", "files", "epochs", "contents", "trials")
 _OF_TYPES = ("node_types", "relations", "encodings", "by_type", "edges_by_relation")  # without types, they only repeat
 
 
 class InfoRequest(JobSettings):
-    path: Location = setting("A graph, a model, embeddings, or what `run` wrote.", kw_only=False)
+    path: Location | tuple[Location, ...] | list[Any] = setting(
+        "A graph, a model, embeddings, or what `run` wrote; or several models, to compare.",
+        kw_only=False,
+        metavar="PATH",
+    )
     verify: bool = setting(
         "Read every file, and compare it with its digest. Without, sizes are compared.", default=False
     )
@@ -23,8 +31,12 @@ def info(request: InfoRequest) -> Result:
       sagepipe info out/graph
       sagepipe info out --json
       sagepipe info nights --verify
+      sagepipe info model other-model
     """
-    folder = Folder(request.path)
+    folders = [Folder(path) for path in request.path] if isinstance(request.path, tuple) else []
+    if len(folders) != 1:
+        return _compare(folders, request.verify)
+    (folder,) = folders
     if folder.exists("_latest.json") or folder.exists("_held"):
         from partitioning.formats.nights import HELD, Root
 
@@ -60,6 +72,29 @@ def info(request: InfoRequest) -> Result:
     return {"path": folder.url, **found}
 
 
+def _compare(folders: list[Folder], verify: bool) -> Result:
+    """Returns each model's scores, and those of its settings in which the models differ."""
+    if not folders:
+        raise InputError("PATH is required.")
+    folders = [each / "model" if not is_finished(each) and is_finished(each / "model") else each for each in folders]
+    models = [ModelManifest.read(folder) for folder in folders]
+    for folder in folders:
+        _describe(folder, verify)
+    if len({(model.graph, model.made_from.get("targets table")) for model in models}) > 1:
+        log.warning("The models were trained on different graphs or targets, so their scores may not be comparable.")
+    settings = [TrainSettings(**model.settings).values(TrainSettings) for model in models]
+    differing = [name for name, value in settings[0].items() if any(each[name] != value for each in settings)]
+    rows = [
+        {"path": folder.url, **model.as_json("metric", "val", "test", "best_epoch")}
+        | {
+            "train_seconds": round(sum(model.stage_seconds.values()), 1),
+            "settings": {name: own[name] for name in differing},
+        }
+        for folder, model, own in zip(folders, models, settings, strict=True)
+    ]
+    return {"models": rows}
+
+
 def _describe(folder: Folder, verify: bool) -> Result:
     manifest = read_stored_manifest(folder)  # it is shown as it is, in whichever format version
     for problem in Manifest.read(folder).inventory(folder).check(digests=verify):
@@ -68,6 +103,7 @@ def _describe(folder: Folder, verify: bool) -> Result:
         log.warning("%s", problem)
     if "measured" in manifest:  # a night
         manifest["changes"] = manifest.pop("measured")["changes"]
+    manifest.pop("curves", None)
     if "id_files" in manifest:
         manifest["id_files"] = {name: len(files) for name, files in manifest["id_files"].items()}
     if not manifest.get("typed", manifest.get("types")):

@@ -1,14 +1,19 @@
 """`sagepipe.load_model`: opens a trained model in the caller's own process."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder, Location
+from partitioning.io.settings import Frame
 from pipeline.settings import LayerSettings
 
 if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from jobs.commands.embed_frames import ServedModel
     from pipeline.nn.export import DglModel
     from pipeline.nn.model import Model
 
@@ -25,6 +30,30 @@ class TrainedModel:
     def classes(self) -> list[Any] | None:
         """The labels that the head's outputs stand for, in order. None if the model learnt from none."""
         return self._manifest.classes
+
+    def embed(
+        self,
+        nodes: Frame | Mapping[str, Frame] | None = None,
+        edges: Frame | Mapping[str, Frame] | None = None,
+        *,
+        type: str | None = None,
+        at: Any = None,
+    ) -> "pa.Table":
+        """Embeds the nodes of a small graph, here and on the CPU. Returns `id`, `embedding` and any predictions.
+
+        The frames have the columns that the model was trained on, and are the whole graph: so for a new node, give the
+        rows of all nodes within as many hops as the model has layers, and their edges. With types, they are dicts by
+        node type and by relation, and `type` says whose rows are returned. `at` is as for `sagepipe embed`.
+        """
+        from jobs.commands.embed_frames import embed_frames
+
+        return embed_frames(self._served, nodes, edges, type, at)
+
+    @functools.cached_property
+    def _served(self) -> "ServedModel":
+        from jobs.commands.embed_frames import ServedModel
+
+        return ServedModel(Folder(self.path), self._manifest, self._model)
 
     def to_dgl(self) -> "DglModel":
         """Returns a torch module of real `dgl.nn.SAGEConv` layers, or of the model's --layer, on the CPU in eval mode.

@@ -9,6 +9,7 @@ from jobs.output.produce import produce, shared_files
 from jobs.output.staging import StagingArea
 from partitioning.formats.manifest import GraphManifest, is_finished
 from partitioning.io import Folder, InputError, Location, PartitionSettings, Settings, TableSettings, setting
+from partitioning.io.settings import Frame
 
 if TYPE_CHECKING:
     from partitioning.tables.schema import Schema
@@ -17,12 +18,12 @@ if TYPE_CHECKING:
 class TableInputs(Settings):
     """Where the node and edge tables are."""
 
-    nodes: Location | tuple[Location, ...] | list[Any] | None = setting(
+    nodes: Location | tuple[Location, ...] | list[Any] | Frame | None = setting(
         "The node table; given again, tables are joined on the id. [default: the ends of the edges]",
         default=(),
         metavar="URL",
     )
-    edges: Location | None = setting(
+    edges: Location | Frame | None = setting(
         "The edge table: a file, folder or glob, of Parquet or text.", default=None, metavar="URL"
     )
     schema: Location | None = setting(

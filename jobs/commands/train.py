@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from jobs.cluster.launcher import Launcher
 from jobs.common import LaunchSettings, OutputSettings, Result, job
@@ -11,10 +12,16 @@ from jobs.output.staging import StagingArea
 from partitioning.formats.checkpoint import CHECKPOINTS
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder, InputError, Location, fingerprint, log, setting
-from pipeline.settings import TrainSettings, WorkerSettings
+from partitioning.io.settings import Frame
+from pipeline.settings import LOWER_IS_BETTER, ThresholdSettings, TrainSettings, WorkerSettings
+
+if TYPE_CHECKING:
+    from partitioning.formats.graph import Graph
+    from partitioning.tables.targets import Targets
+    from pipeline.training.spec import TrainSpec
 
 
-class TrainJobSettings(LaunchSettings, OutputSettings, WorkerSettings, TrainSettings):
+class TrainJobSettings(LaunchSettings, OutputSettings, WorkerSettings, ThresholdSettings, TrainSettings):
     """The settings of a training job, which `run` has too."""
 
     checkpoint_seconds: float = setting(
@@ -23,10 +30,17 @@ class TrainJobSettings(LaunchSettings, OutputSettings, WorkerSettings, TrainSett
     init_from: Location | None = setting(
         "Go on from this model's weights, in its shape.", default=None, metavar="MODEL"
     )
-    targets: Location | None = setting(
+    targets: Location | Frame | None = setting(
         "A table of id, time, label and perhaps split. Each row sees only the edges before its time.",
         default=None,
         metavar="TABLE",
+    )
+    no_degree_features: bool = setting("Leave out the --degree-features of a preset.", default=False)
+    track: Literal["mlflow", "tensorboard"] | None = setting(
+        "Send the settings, epochs and scores there. Needs the extra of that name.", default=None
+    )
+    track_dir: Location | None = setting(
+        "Where that keeps them. [default: $MLFLOW_TRACKING_URI or ./mlruns; ./runs]", default=None, metavar="DIR"
     )
     no_report: bool = setting("Write no report.html, and fit no baselines for it.", default=False)
     no_cuda_graph: bool = setting("On a GPU, launch a step's kernels one by one.", default=False)
@@ -43,6 +57,7 @@ def train(request: TrainRequest) -> Result:
 
     Examples:
       sagepipe train --graph graph --out model
+      sagepipe train --graph graph --out model --preset strong --target-precision 0.8
       sagepipe train --graph graph --out model --workers 4 --batch-size-per-worker 512 --class-weight balanced
       sagepipe train --graph graph --out model --objective link --relation bought
       sagepipe train --graph graph --out model --targets churned.parquet
@@ -52,78 +67,161 @@ def train(request: TrainRequest) -> Result:
         return make_model(Folder(request.graph), Folder(request.out), request, launcher)
 
 
-def make_model(graph_folder: Folder, out: Folder, request: TrainJobSettings, launcher: Launcher) -> Result:
-    """Produces the model's folder, and returns the command's result."""
-    from jobs.report.training import write_metrics, write_report
-    from partitioning.formats.graph import Graph
-    from partitioning.tables.targets import Targets
-    from pipeline.inference.spec import check_fit
-    from pipeline.training.spec import TrainSpec, check_relations, for_targets, inherit_shape, with_link_defaults
+@dataclass(frozen=True)
+class Training:
+    """A training job whose inputs are opened and whose settings are resolved, but which has no output yet."""
 
-    graph, settings, start = Graph.open(graph_folder), request.subset(TrainSettings), None
-    targets = None
-    if request.targets is not None:
-        settings, node_type = for_targets(settings, request.given), settings.target_type or graph.manifest.target_type
-        targets = Targets.open(str(request.targets), graph, node_type, labelled=True, task=settings.task)
-    settings = with_link_defaults(settings, request.given, graph)
-    if request.init_from is not None:
-        start = Folder(request.init_from), ModelManifest.read(Folder(request.init_from))
-        if start[0].url == out.url:
-            raise InputError(f"--init-from and --out are both {out}. Give the new model a folder of its own.")
-        check_fit(graph, *start)
-        settings = inherit_shape(settings, request.given, *start)
-    check_relations(settings, graph)
-    made_from = {"graph": graph.manifest.fingerprint, "--init-from": start and start[1].fingerprint}
-    made_from |= settings.changed(TrainSettings) | ({"targets table": targets.version} if targets else {})
+    request: TrainJobSettings
+    graph: "Graph"
+    settings: TrainSettings
+    start: tuple[Folder, ModelManifest] | None
+    targets: "Targets | None"
 
-    def make(staging: StagingArea) -> ModelManifest:
-        spec = TrainSpec(
-            graph=graph,
-            settings=settings,
+    @classmethod
+    def open(cls, graph_folder: Folder, out: Folder, request: TrainJobSettings) -> Self:
+        from partitioning.formats.graph import Graph
+        from partitioning.tables.targets import Targets
+        from pipeline.inference.spec import check_fit
+        from pipeline.training.spec import for_targets
+
+        graph, settings, start, targets = Graph.open(graph_folder), request.subset(TrainSettings), None, None
+        if request.targets is not None:
+            settings, node_type = (
+                for_targets(settings, request.given),
+                settings.target_type or graph.manifest.target_type,
+            )
+            targets = Targets.open(str(request.targets), graph, node_type, labelled=True, task=settings.task)
+        if request.init_from is not None:
+            start = Folder(request.init_from), ModelManifest.read(Folder(request.init_from))
+            if start[0].url == out.url:
+                raise InputError(f"--init-from and --out are both {out}. Give the new model a folder of its own.")
+            check_fit(graph, *start)
+        return cls(request, graph, settings, start, targets).trying({})
+
+    def trying(self, values: dict[str, Any]) -> Self:
+        """Returns it as if `values` had been given as flags too, with the defaults that follow for the rest."""
+        from pipeline.training.spec import (
+            check_label_inputs,
+            check_relations,
+            for_targets,
+            inherit_shape,
+            with_defaults,
+        )
+
+        request, named = self.request, self.request.given | values.keys()
+        settings = dataclasses.replace(request.subset(TrainSettings), **values)
+        if request.no_degree_features:
+            settings, named = dataclasses.replace(settings, degree_features=False), named | {"degree_features"}
+        settings = with_defaults(for_targets(settings, named) if self.targets else settings, named, self.graph)
+        settings = inherit_shape(settings, named, *self.start) if self.start else settings
+        check_relations(settings, self.graph)
+        check_label_inputs(settings, self.graph, self.targets)
+        return dataclasses.replace(self, settings=settings)
+
+    @property
+    def made_from(self) -> dict[str, Any]:
+        """All that decides the weights."""
+        inputs = {"graph": self.graph.manifest.fingerprint, "--init-from": self.start and self.start[1].fingerprint}
+        return (
+            inputs
+            | self.settings.changed(TrainSettings)
+            | ({"targets table": self.targets.version} if self.targets else {})
+        )
+
+    def spec(self, out: Folder, staging: StagingArea) -> "TrainSpec":
+        from pipeline.training.spec import TrainSpec
+
+        return TrainSpec(
+            graph=self.graph,
+            settings=self.settings,
             out=staging.staged,
             checkpoints=out / CHECKPOINTS,
-            run=fingerprint(made_from),
-            checkpoint_seconds=request.checkpoint_seconds,
-            init_from=start,
-            baselines=not request.no_report,
-            cuda_graph=not request.no_cuda_graph,
-            targets=targets,
+            run=fingerprint(self.made_from),
+            checkpoint_seconds=self.request.checkpoint_seconds,
+            init_from=self.start,
+            baselines=not self.request.no_report,
+            threshold=self.request.subset(ThresholdSettings),
+            cuda_graph=not self.request.no_cuda_graph,
+            targets=self.targets,
         )
-        restarts, useful_gpus = launcher.restarts, functools.partial(spec.useful_gpus, request)
-        function, urls = functools.partial(_on_worker, spec, request.on_workers()), shared_files(staging, graph.folder)
-        urls += targets.urls if targets else []
-        manifest: ModelManifest
-        manifest, projection = launcher.run_on_workers(function, request.device, urls, "train", useful_gpus)
-        write_metrics(staging.staged, manifest)
-        if not request.no_report:
-            write_report(staging.staged, manifest, projection)
-        return dataclasses.replace(manifest, restarts=launcher.restarts - restarts)
 
-    model = produce(out, ModelManifest, made_from, request, make)
-    if settings.layer:
+    def urls(self, staging: StagingArea) -> list[str]:
+        """Returns files that every machine must see."""
+        return shared_files(staging, self.graph.folder) + (self.targets.urls if self.targets else [])
+
+    def make(self, out: Folder, launcher: Launcher, staging: StagingArea) -> ModelManifest:
+        """Trains, and stages the model's files."""
+        from jobs.report.tracking import tracking
+        from jobs.report.training import write_metrics, write_report
+        from pipeline.analysis.thresholds import choose_threshold
+
+        request, spec, restarts = self.request, self.spec(out, staging), launcher.restarts
+        function, useful_gpus = (
+            functools.partial(_on_worker, spec, request.on_workers()),
+            functools.partial(spec.useful_gpus, request),
+        )
+        model: ModelManifest
+        with tracking(request.track, request.track_dir, out.url, self.settings.values(TrainSettings)) as tracker:
+            model, projection = launcher.run_on_workers(
+                function, request.device, self.urls(staging), "train", useful_gpus
+            )
+            tracker.finish(model)
+        try:
+            model = dataclasses.replace(model, threshold=choose_threshold(request, model))
+        except InputError as error:  # `embed` can still be given one
+            log.warning("The model is saved without a threshold. %s", error)
+        write_metrics(staging.staged, model)
+        if not request.no_report:
+            write_report(staging.staged, model, projection)
+        return dataclasses.replace(model, restarts=launcher.restarts - restarts)
+
+
+def make_model(graph_folder: Folder, out: Folder, request: TrainJobSettings, launcher: Launcher) -> Result:
+    """Produces the model's folder, and returns the command's result."""
+    training = Training.open(graph_folder, out, request)
+    made_from = training.made_from | request.changed(ThresholdSettings)
+    return model_result(
+        out, produce(out, ModelManifest, made_from, request, functools.partial(training.make, out, launcher))
+    )
+
+
+def model_result(out: Folder, model: ModelManifest) -> Result:
+    """Returns what `train` and `tune` print of a finished model, and logs any warnings about it."""
+    from pipeline.analysis.thresholds import at_threshold, precision_at_top
+
+    if model.layer:
         from pipeline.nn.dgl_layer import warn_if_edited
 
         warn_if_edited(out, model)
     log.info("Kept epoch %d of %d.", model.best_epoch, len(model.epochs))
     _warn_if_beaten(model)
-    return {
+    result = {
         "path": out.url,
         "losses": [epoch.loss for epoch in model.epochs],
         "epoch_seconds": [epoch.seconds for epoch in model.epochs],
         **model.as_json("steps_per_epoch", "best_epoch", "restarts", "sampler", "store", "workers", "val", "test"),
         "baselines": model.baselines,
     }
+    if "test" in model.curves:
+        result["precision_at_k"] = precision_at_top(model.curves["test"])
+    if (threshold := model.threshold) is not None:
+        result["threshold"] = threshold
+        result["at_threshold"] = {name: at_threshold(curve, threshold) for name, curve in model.curves.items()}
+    return result
 
 
 def _warn_if_beaten(model: ModelManifest) -> None:
-    """Warns of each baseline that ranks links better than the model does, on the same edges."""
-    scores = model.test or model.val
-    for name, baseline in model.baselines.items() if scores and model.objective == "link" else ():
+    """Warns of each baseline that does better than the model, on the same split."""
+    scores, link = model.test or model.val or {}, model.objective == "link"
+    advice = "--id-embeddings on, another --temperature or more --epochs" if link else "`sagepipe tune`"
+    advice = advice if link or model.settings.get("preset") == "strong" else f"--preset strong or {advice}"
+    for name, baseline in model.baselines.items():
         metric = model.metric if model.metric in baseline else "recall_at_20"
-        if scores and (ours := scores.get(metric) or 0) < (theirs := baseline[metric] or 0):
+        ours, theirs, sign = scores.get(metric), baseline.get(metric), -1 if metric in LOWER_IS_BETTER else 1
+        if (link or name == "trees") and ours is not None and theirs is not None and sign * ours < sign * theirs:
             log.warning(
                 f"The model loses to the {name} baseline: its {metric} is {ours:.4f}, against {theirs:.4f}. Try "
-                "--id-embeddings on, another --temperature or more --epochs, or use that baseline."
+                f"{advice}, or use that baseline."
             )
 
 

@@ -83,7 +83,8 @@ def console(quiet: bool) -> Iterator[None]:
         return
     handler, before = Bars() if sys.stderr.isatty() else Lines(), (log.level, log.propagate)
     log.addHandler(handler)
-    log.setLevel(logging.WARNING if quiet else logging.INFO)
+    log.setLevel(logging.INFO)
+    handler.setLevel(logging.WARNING if quiet else logging.INFO)
     log.propagate = False
     try:
         yield

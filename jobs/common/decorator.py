@@ -17,7 +17,8 @@ from jobs.common.console import console
 from jobs.common.settings import JobSettings
 from partitioning.io import InputError, SagepipeError
 from partitioning.io.machine import environment, thread_settings
-from partitioning.io.settings import shown
+from partitioning.io.settings import Frame, alternatives, repeatable, shown
+from pipeline.settings import CacheSettings
 
 P = ParamSpec("P")
 R = TypeVar("R", bound=JobSettings)
@@ -39,14 +40,14 @@ def job(request: Callable[P, R]) -> Callable[[Callable[[R], Result]], Callable[P
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> Result:
             started = time.monotonic()
-            built = build_request(request, args, kwargs)
-            with console(built.quiet), environment(**thread_settings()):
-                try:
+            try:
+                built = build_request(request, args, kwargs)
+                with console(built.quiet), environment(**thread_settings()):
                     return timed(function(built), started)
-                except OSError as error:
-                    raise _explained(error) from error
-                except MemoryError as error:
-                    raise InputError(f"This machine has too little memory for the job ({error}).") from error
+            except OSError as error:
+                raise _explained(error) from error
+            except MemoryError as error:
+                raise InputError(f"This machine has too little memory for the job ({error}).") from error
 
         call.__signature__ = inspect.signature(request).replace(return_annotation=Result)  # type: ignore[attr-defined]
         return call
@@ -69,9 +70,25 @@ def build_request(request: Any, args: tuple[Any, ...], given: dict[str, Any]) ->
     for field in fields:
         if field.default is dataclasses.MISSING and field.name not in (*given, *positional[: len(args)]):
             raise InputError(f"{shown(field)} is required.")
-    built = request(*args, **given)
+    if len(args) > len(positional) > 0 and repeatable(next(each for each in fields if each.name == positional[-1])):
+        args = (*args[: len(positional) - 1], args[len(positional) - 1 :])
+    cache = CacheSettings(cache_dir=given.get("cache_dir")).cache_folder
+    of_tables = [field.name for field in fields if field.name in given and Frame in alternatives(field.type)]
+    built = request(*args, **given | {name: _with_files(given[name], name, cache) for name in of_tables})
     object.__setattr__(built, "given", frozenset(name for name, value in given.items() if value is not None))
     return built
+
+
+def _with_files(value: Any, name: str, cache_folder: Path) -> Any:
+    """Replaces a data frame, or each in a list, by the path of a file that holds it."""
+    if isinstance(value, list | tuple):
+        return [_with_files(item, name, cache_folder) for item in value]
+    value = value.collect() if type(value).__name__ == "LazyFrame" else value
+    if not hasattr(value, "columns") and not hasattr(value, "schema"):
+        return value.to_list() if hasattr(value, "to_list") else value
+    from partitioning.tables.frames import save_frame
+
+    return save_frame(value, name, cache_folder)
 
 
 def read_config(url: Any) -> dict[str, Any]:

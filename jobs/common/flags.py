@@ -7,8 +7,53 @@ from typing import Any
 import click
 
 from jobs.common.decorator import REQUESTS, build_request
+from jobs.common.settings import JobSettings, LaunchSettings
 from partitioning.io import InputError
-from partitioning.io.settings import alternatives, choices, flag, repeatable
+from partitioning.io.settings import PartitionSettings, Settings, alternatives, choices, flag, repeatable
+from pipeline.analysis.nights.checks import CheckSettings
+from pipeline.settings import ThresholdSettings, TrainSettings, WorkerSettings
+
+_COMMON = """preset epochs workers device predictions targets init_from overwrite config as_json help nodes edges schema
+    id_column feature_columns label_column src_column dst_column date keep trials minutes"""
+_TRAINING = "patience max_steps batch_size batch_size_per_worker learning_rate warmup_steps schedule dropout "
+_TRAINING += "input_dropout weight_decay metric class_weight inductive seed"
+_OBJECTIVE = "objective task target_type relation walk_loss walk_length temperature negatives"
+_SECTIONS: dict[str, list[type[Settings]] | str] = {  # a flag is under the first that has it, by name or by class
+    "Common options": _COMMON,
+    "What to learn": _OBJECTIVE,
+    "Tables": [PartitionSettings],
+    "Training": _TRAINING,
+    "Workers and machines": "sampler precision no_cuda_graph checkpoint_seconds lock_seconds",
+    "The model": [TrainSettings],
+    "Thresholds": [ThresholdSettings],
+    "Checks": [CheckSettings],
+}
+_SHORT_HELP = 14  # so few flags need no headings
+
+
+def by_section(command: str, options: Sequence[click.Parameter]) -> dict[str, list[click.Parameter]]:
+    """Groups a command's options under headings, in the order in which they are shown."""
+    options = [each for each in options if isinstance(each, click.Option)]
+    if len(options) <= _SHORT_HELP:
+        return {"Options": list(options)}
+
+    def names(of: Sequence[type[Settings]] | str) -> list[str]:
+        return of.split() if isinstance(of, str) else [field.name for each in of for field in dataclasses.fields(each)]
+
+    sections: dict[str, list[str]] = {title: names(of) for title, of in _SECTIONS.items()} | {"Other options": []}
+    sections["Common options"] += [
+        each.name for each in dataclasses.fields(REQUESTS[command]) if each.default is dataclasses.MISSING
+    ]
+    sections["Workers and machines"] += [
+        name for name in names([LaunchSettings, WorkerSettings]) if name not in names([JobSettings])
+    ]
+    titles = [
+        next((title for title, known in sections.items() if each.name in known), "Other options") for each in options
+    ]
+    order = sorted(
+        set(titles), key=lambda title: (title in ("Workers and machines", "Other options"), list(sections).index(title))
+    )
+    return {title: [each for each, its in zip(options, titles, strict=True) if its == title] for title in order}
 
 
 def parameters(command: str) -> list[click.Parameter]:

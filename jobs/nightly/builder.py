@@ -30,6 +30,7 @@ from partitioning.formats.types import NodeType
 from partitioning.io import Folder, Stopwatch, fingerprint, for_each, log
 from partitioning.io.tasks import StageRunner
 from pipeline.analysis.nights.compare import CHANGE_KINDS, Comparison, align, compare, mean_alignment, merged
+from pipeline.analysis.nights.edges import inspect_edges
 from pipeline.analysis.nights.feature_shift import feature_shift
 from pipeline.analysis.projection import PROJECTED_NODES, Projection, project
 from pipeline.analysis.recommend.spec import SearchSpec
@@ -116,7 +117,12 @@ class NightBuilder(NightPlan):
             for name, each in last.manifest.findings.items()
         }
         self.clock.lap("reuse")
-        return replace(last.manifest, contents=files, **self._identity() | self._summed_up(findings))
+        edges = {
+            name: replace(each, turnover=0.0, degree_change=0.0) for name, each in last.manifest.edge_findings.items()
+        }
+        return replace(
+            last.manifest, contents=files, edge_findings=edges, **self._identity() | self._summed_up(findings)
+        )
 
     def _summed_up(self, findings: dict[NodeType, TypeFindings]) -> dict[str, Any]:
         """Returns the manifest's fields for what was found of the node types."""
@@ -146,12 +152,18 @@ class NightBuilder(NightPlan):
         }
         if self.past.follows and (gone := set(self.past.follows.types) - findings.keys()):
             log.warning("The model has no type %s, whose feed therefore ends.", " and ".join(sorted(gone)))
+        with self.staging.staged.recording() as samples:
+            edges = {
+                name: inspect_edges(graph.predicted(name), self.staging.staged, self.past.previous)
+                for name in graph.manifest.relations
+            }
         night = NightManifest(
-            **vars(replace(embedded, contents=embedded.contents | stages.written))
+            **vars(replace(embedded, contents=embedded.contents | stages.written | samples))
             | self._identity()
             | self._summed_up(findings),
             edges=graph.manifest.edges,
             edges_by_relation={name: each.edges for name, each in graph.manifest.relations.items() if graph.typed},
+            edge_findings=edges,
             rows=graph.manifest.rows,
         )
         self.clock.lap("checks and feed")
@@ -162,7 +174,8 @@ class NightBuilder(NightPlan):
         previous, follows = (night and night.if_it_has(nodes.type) for night in (self.past.previous, self.past.follows))
         comparable = previous if previous and previous.manifest.space == tonight.manifest.space else None
         threshold = None if self.past.backfill else self.request.move_threshold
-        return Comparison(nodes, tonight.of_type(nodes.type), comparable, follows, threshold)
+        predicting = self.model if self.request.predictions and nodes.type == self.model.target_type else None
+        return Comparison(nodes, tonight.of_type(nodes.type), comparable, follows, threshold, predicting)
 
     def _recommend(self, graph: Graph, tonight: Embeddings, night: NightManifest) -> NightManifest:
         """Stages what --recommend asks for, and returns the manifest with that."""
@@ -207,6 +220,7 @@ class NightBuilder(NightPlan):
             list(graph.node_sets),
             self.request.predictions,
             self.request.precision_for(self.model),
+            splits=False,
             finite_only=False,
             at=replace(self.request, at=self.made_from.get("--at")).time_in(graph),
         )

@@ -15,13 +15,17 @@ from jobs.output.staging import clear_staging, staging_area, tidy
 from partitioning.formats.manifest import ModelManifest, NightManifest
 from partitioning.formats.nights import NIGHT_CLAIM
 from partitioning.io import Folder, HeldBackError, InputError, log
-from pipeline.analysis.nights.checks import run_checks
+from pipeline.analysis.nights.checks import advice, run_checks
+from pipeline.settings import ThresholdSettings
 
 
 def run_night(request: NightlyRequest) -> tuple[Folder, NightManifest]:
     """Returns the published night's folder and manifest. Raises `HeldBackError` if it fails its checks."""
     date, folder, model = request.day(), Folder(request.root), ModelManifest.read(Folder(request.model))
     request.check_model(Folder(request.model), model)
+    for flag in () if request.predictions else request.changed(ThresholdSettings):
+        raise InputError(f"{flag} needs --predictions.")
+    model = request.with_threshold(model)
     if date > today():
         log.warning("--date %s lies in the future. Until then, every night will be a backfill.", date)
     request.check_recommend(model)
@@ -31,6 +35,8 @@ def run_night(request: NightlyRequest) -> tuple[Folder, NightManifest]:
         raise InputError(f"{folder} is a file. Give a folder as the root.")
     made_from: dict[str, Any] = inputs.versions() | {"model": model.fingerprint, "--predictions": request.predictions}
     made_from |= {"--move-threshold": request.move_threshold} | request.precision_change(model)
+    if request.predictions and model.threshold is not None:
+        made_from["--threshold"] = model.threshold
     if (at := request.time_for(model)) is not None:
         made_from["--at"] = at
     if request.recommend:
@@ -92,7 +98,9 @@ def _make_and_publish(root: Publisher, plan: NightPlan) -> None:
         with Launcher(request) as launcher:
             builder = NightBuilder(**vars(plan), staging=staging, launcher=launcher)
             night, projection = builder.build()
-        checks = run_checks(night, past.previous.manifest if past.previous else None, request)
+        checks = run_checks(
+            night, past.previous.manifest if past.previous else None, request, request.given, root.history(date)
+        )
         problems = "; ".join(f"{name}: {check['problem']}" for name, check in checks.items() if not check["passed"])
         status = "passed" if not problems else "forced" if request.force else HELD_BACK
         night = dataclasses.replace(night, checks=checks, status=status, stage_seconds=builder.clock.laps)
@@ -106,4 +114,7 @@ def _make_and_publish(root: Publisher, plan: NightPlan) -> None:
             return
         held = root.hold(staging, manifest)
     tidy(root.lease)
-    raise HeldBackError(f"{date} is held back by its checks. {problems}. It is in {held}; --force publishes anyway.")
+    raise HeldBackError(
+        f"{date} is held back by its checks. {problems}. It is in {held}, with a report. {advice(checks)} Then run the "
+        "same command again. If the change is real, add --force, and later nights are compared with this one."
+    )

@@ -1,20 +1,42 @@
 """Changes a root of nights. Wherever a change is cut off, `_latest.json` still points at a whole night."""
 
+import datetime
 import fnmatch
 import json
+from typing import Any
 
 from jobs.output.lease import Lease
 from jobs.output.staging import StagingArea, earlier_staging
 from partitioning.formats.inventory import PARTS, ROTATION, type_folder
 from partitioning.formats.manifest import CLAIM, MANIFEST, NightManifest
-from partitioning.formats.nights import CHANGES, HELD, LATEST, METRICS, RECOMMENDATIONS, STATE, Root, is_night
+from partitioning.formats.nights import (
+    CHANGES,
+    EDGE_SAMPLE,
+    HELD,
+    LATEST,
+    METRICS,
+    RECOMMENDATIONS,
+    STATE,
+    Root,
+    is_night,
+)
 from partitioning.io import DamagedError, Folder, InputError, is_local, log
 
 HELD_BACK = "held back"
 _POINTER_VERSION = 1
-_DATA = [PARTS, ROTATION, type_folder("*"), CHANGES, STATE, RECOMMENDATIONS, "_report"]  # at the top of a night
+_DATA = [
+    PARTS,
+    ROTATION,
+    type_folder("*"),
+    CHANGES,
+    STATE,
+    RECOMMENDATIONS,
+    EDGE_SAMPLE,
+    "_report",
+]  # at the top of a night
 _OF_A_TYPE = [PARTS, ROTATION, f"{type_folder('*')}/{PARTS}", f"{type_folder('*')}/{ROTATION}"]
 _OURS = [CLAIM, MANIFEST, f"{RECOMMENDATIONS}/{PARTS}", "_report/report.html", "_report/metrics.jsonl", "*.draft-*"]
+_OURS += [f"{EDGE_SAMPLE}/*.parquet"]
 _OURS += [folder + name for folder in ("", f"{CHANGES}/", f"{STATE}/") for name in _OF_A_TYPE]
 
 
@@ -109,6 +131,23 @@ class Publisher(Root):
         before = self.folder.read(METRICS) if self.folder.exists(METRICS) else b""
         if (line := json.dumps(metrics_of(night)).encode() + b"\n") not in before:
             self.lease.write(METRICS, before + line)
+
+    def history(self, before: str) -> list[dict[str, Any]]:
+        """Returns the metrics of the nights that were published before a date, in order, those since removed too."""
+        by_date = {}
+        for line in (self.folder.read(METRICS) if self.folder.exists(METRICS) else b"").splitlines():
+            try:
+                night = json.loads(line)
+                if (
+                    night["status"] != HELD_BACK
+                    and not night["backfill"]
+                    and night["date"] < before
+                    and night["checks"]
+                ):
+                    by_date[datetime.date.fromisoformat(night["date"])] = night
+            except (ValueError, KeyError, TypeError):
+                log.warning("A line of %s/%s is damaged, so the checks learn nothing from it.", self.folder, METRICS)
+        return [by_date[date] for date in sorted(by_date)]
 
     def _foreign(self, date: str) -> str | None:
         patterns = _OURS if is_night(self.folder_of(date)) else []

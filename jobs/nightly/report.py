@@ -8,6 +8,7 @@ from jobs.report.page import json_lines, page, section, table
 from jobs.report.training import scores
 from partitioning.formats.manifest import ModelManifest, NightManifest
 from partitioning.io import Folder
+from pipeline.analysis.nights.checks import advice
 from pipeline.analysis.nights.compare import DRIFT_BINS
 from pipeline.analysis.projection import Projection
 
@@ -15,7 +16,11 @@ _METRICS = ("date", "id", "status", "backfill", "model", "space", "nodes", "edge
 
 
 def metrics_of(night: NightManifest) -> dict[str, Any]:
-    return night.as_json(*_METRICS, "stage_seconds") | {"changes": night.measured.changes}
+    return night.as_json(*_METRICS, "stage_seconds") | {
+        "changes": night.measured.changes,
+        "flagged": night.measured.flagged,
+        "unchanged": "reuse" in night.stage_seconds,
+    }
 
 
 def write_report(out: Folder, night: NightManifest, model: ModelManifest, projection: Projection | None) -> None:
@@ -23,6 +28,8 @@ def write_report(out: Folder, night: NightManifest, model: ModelManifest, projec
     measured = night.measured
     lead = f"{night.nodes:,} nodes and {night.edges:,} edges, by model {night.model[:8]}. "
     lead += f"Change feed: {in_words(measured.changes)}."
+    if measured.flagged is not None:
+        lead += f" {measured.flagged:,} nodes are flagged."
     if night.recommendations:
         lead += " Recommendations: {rows:,} for {sources:,} sources.".format(**night.recommendations)
     if alignment := night.alignment:
@@ -30,6 +37,7 @@ def write_report(out: Folder, night: NightManifest, model: ModelManifest, projec
         lead += f" from {alignment.cosine_before:.3f} to {alignment.cosine_after:.3f}."
     rows = [[name, c["value"], c["limit"], "passed" if c["passed"] else "FAILED"] for name, c in night.checks.items()]
     problems = " ".join(f"{name}: {check['problem']}." for name, check in night.checks.items() if not check["passed"])
+    problems += f" {advice(night.checks)}" * bool(problems)
     sections = [section("Checks", table(["", "value", "limit", ""], rows), problems)]
     if measured.histogram:
         sections.append(figures.drift(measured.histogram, DRIFT_BINS, night.made_from["--move-threshold"]))

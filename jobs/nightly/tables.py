@@ -20,7 +20,8 @@ def find_tables(request: NightlyRequest, model: ModelManifest) -> InputTables:
         raise InputError(f"Tonight's tables have {has}, and {request.model} was trained with {had}. Give its --schema.")
     if model.typed and not has:
         raise InputError(f"{request.model} was trained on the tables of a --schema. Give that, in place of --edges.")
-    given: dict[str, Any] = {"split_column": "", "edge_split_column": None}
+    given: dict[str, Any] = {"edge_split_column": None}
+    given |= {} if model.settings.get("label_inputs") else {"split_column": ""}  # it says which labels are inputs
     given |= {} if request.max_dangling is None else {"max_dangling": request.max_dangling}
 
     def as_trained(source: Source, trained: TableSettings) -> Source:
@@ -33,6 +34,8 @@ def find_tables(request: NightlyRequest, model: ModelManifest) -> InputTables:
 
 def open_tables(inputs: InputTables, model: ModelManifest) -> BuildPlan:
     """Opens tonight's tables, without their label columns if those are what fails."""
+    if model.settings.get("label_inputs"):
+        return BuildPlan.of(inputs, PartitionSettings(), model)
     with contextlib.suppress(InputError):  # labels only colour the report's map, and tonight's tables may have none
         return BuildPlan.of(inputs, PartitionSettings(), model)
     nodes = {

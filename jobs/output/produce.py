@@ -20,7 +20,7 @@ _LEFT_OVER = [CHECKPOINTS, SCRATCH, f"{DRAFT}*"]
 _OURS = {
     "tables": ["nodes/*", "edges/*"],
     "graph": ["nodes/*", "edges/*"],
-    "model": [WEIGHTS, ID_VECTORS, "report.html", "metrics.jsonl"],
+    "model": [WEIGHTS, ID_VECTORS, "report.html", "metrics.jsonl", "settings.yaml", "trials.csv"],
     "embeddings": [PARTS, ROTATION, type_folder("*")],
     "recommendations": [PARTS],
 }

@@ -8,11 +8,14 @@ import numpy as np
 from matplotlib import colormaps, colors, rc_context, ticker
 from matplotlib.figure import Figure
 
-from jobs.report.page import legend, section
-from partitioning.formats.manifest import ModelManifest
+from jobs.common.console import in_words
+from jobs.report.page import legend, section, table
+from partitioning.formats.manifest import Curve, ModelManifest
 from pipeline.analysis.projection import Projection
+from pipeline.analysis.thresholds import at_threshold, precision_and_recall, precision_at_top
 
 _BLUE, _GREY = "#2f6fb3", "#c4c8cf"
+_CALIBRATION_SHARES = np.array([0.01, 0.03, *np.arange(1, 11) / 10])  # of the examples, from the top score down
 _PALETTE = [colors.to_hex(colormaps["tab10"](number)) for number in (0, 1, 2, 3, 4, 5, 6, 8, 9)]
 
 
@@ -60,8 +63,30 @@ def embedding_map(projection: Projection) -> str:
         )
     axes.axis("off")
     keys = [*colour_of.items(), *([("other or none", _GREY)] if _GREY in painted else [])]
-    note = f"{len(painted):,} sampled nodes along their two principal components, coloured by label."
-    return section("Embeddings", _svg(figure) + legend(keys), note)
+    note = f"{len(painted):,} sampled nodes along their two principal components{', coloured by label' * bool(common)}."
+    return section("Embeddings", _svg(figure) + legend(keys if common else []), note)
+
+
+def precision_recall(curve: Curve, split: str, threshold: float) -> str:
+    """Returns the section with the precision-recall curve of one split, and its calibration."""
+    (precision, recall), marked = precision_and_recall(curve), at_threshold(curve, threshold)
+    figure, (left, right) = _figure(2.9, 2)
+    left.plot(recall[recall > 0], precision[recall > 0], color=_BLUE)
+    left.plot(marked["recall"], marked["precision"], "o", color="#1c2430")
+    left.axhline(precision[-1], color=_GREY, linestyle="--", zorder=0)
+    left.set(xlabel="recall", ylabel="precision", xlim=(0, 1.02), ylim=(0, 1.02))
+    ends = np.unique(np.searchsorted(curve.flagged, np.ceil(_CALIBRATION_SHARES * curve.flagged[-1])))
+    counts, positives, sums = (
+        np.diff(np.array(each)[ends], prepend=0) for each in (curve.flagged, curve.positives, curve.score_sums)
+    )
+    right.plot([0, 1], [0, 1], color=_GREY, linestyle="--")
+    right.plot(sums / counts, positives / counts, ".-", color=_BLUE)
+    right.set(xlabel="mean score", ylabel="share that is positive")
+    note = f"On {split}. The dot is the threshold {threshold:.4g}, with {in_words(marked)}. "
+    note += "On the right, scores that can be read as probabilities lie on the dashed line."
+    tops = precision_at_top(curve)
+    at_top = table(["among the top", *tops], [["precision", *tops.values()]]) if tops else ""
+    return section("Precision, recall and calibration", _svg(figure) + at_top, note)
 
 
 def drift(counts: list[int], bins: np.ndarray, threshold: float) -> str:

@@ -29,10 +29,26 @@ def write_report(out: Folder, model: ModelManifest, projection: Projection) -> N
         figures.embedding_map(projection),
         figures.times(model.stage_seconds),
     ]
+    sections[2:2] = [_importance(model)] * any(model.importance.values())
+    for split in list(model.curves)[-1:]:
+        threshold = 0.5 if model.threshold is None else model.threshold
+        sections.insert(2, figures.precision_recall(model.curves[split], split, threshold))
     if model.typed:
         lead += f" The plot is of the type {model.target_type}."
         sections.insert(2, _types(model))
     out.write("report.html", page(f"Model {model.fingerprint[:8]}", lead, sections))
+
+
+def _importance(model: ModelManifest) -> str:
+    titles = {"features": "a node's own", "neighbour_features": "its neighbours' and edges'"}
+    tables = (
+        table([titles[kind], "importance"], list(ranked.items())[:10])
+        for kind, ranked in model.importance.items()
+        if ranked
+    )
+    unit = "the label's units" if model.label_scale else "log-odds"
+    note = f"The mean size of a feature's contribution to some predictions, in {unit}, by integrated gradients."
+    return section("Feature importance", "".join(tables), note)
 
 
 def _types(model: ModelManifest) -> str:
@@ -54,7 +70,8 @@ def scores(model: ModelManifest) -> str:
     rows = {name: scores for name, scores in (("model, val", model.val), ("model, test", model.test)) if scores}
     split = "test" if model.test or model.objective != "link" else "val"
     rows |= {f"{name.replace('_', ' ')}, {split}": scores for name, scores in model.baselines.items()}
-    note = "The baselines are fitted on a small sample, and so may score low. sagepipe evaluate has them in full."
+    note = "The trees are boosted ones, on a node's features and its neighbours' means. " * ("trees" in model.baselines)
+    note += "The linear baseline is fitted on a small sample, and sagepipe evaluate has it in full."
     note = note if model.baselines else ""
     if model.objective == "link":
         note = f"On edges of {model.relation} that training did not see, ranked among all their possible destinations."

@@ -173,18 +173,20 @@ class GraphManifest(TableSchema):
 
 @dataclass(frozen=True)
 class Encoding:
-    """Which inputs a model makes of a node's columns: its numbers, its categories one-hot, and then its degree."""
+    """Which inputs a model makes of a node's columns: its numbers, categories one-hot, degree and quantile codes."""
 
     degrees: bool = False
     log: bool = False  # the numbers become sign(x) log(1 + |x|)
     vocabularies: dict[str, list[str]] = field(default_factory=dict)  # the known values of each categorical column
+    quantiles: list[list[float]] = field(default_factory=list)  # of each numeric column: a code between each two
     # These follow those inputs. They are not among their `width`, since no table of features can hold them.
     ages: int = 0  # timestamp columns, each of which becomes `AGE_CODES` inputs
     id_dim: int = 0  # the width of the learned id vector
 
     def width(self, num_features: int) -> int:
         """Returns the number of inputs for nodes that have `num_features` numeric features."""
-        return num_features + sum(map(len, self.vocabularies.values())) + (1 + DEGREE_BUCKETS) * self.degrees
+        words, codes = sum(map(len, self.vocabularies.values())), sum(len(knots[1:]) for knots in self.quantiles)
+        return num_features + words + (1 + DEGREE_BUCKETS) * self.degrees + codes
 
 
 @dataclass(frozen=True)
@@ -202,6 +204,21 @@ class Epoch:
     loss: float
     seconds: float
     val: Scores | None
+
+    def as_metrics(self, number: int) -> dict[str, float]:
+        """Returns it flat, as dashboards take it."""
+        scores = {f"val_{name}": value for name, value in (self.val or {}).items() if value is not None}
+        return {"epoch": number, "loss": self.loss, "seconds": self.seconds, **scores}
+
+
+@dataclass(frozen=True)
+class Curve:
+    """For two classes, what each of some thresholds would flag of one split. They fall, and the last flags all."""
+
+    thresholds: list[float]
+    flagged: list[int]  # the examples whose score is at least that
+    positives: list[int]  # among those
+    score_sums: list[float]  # of those
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -221,6 +238,9 @@ class ModelManifest(TableSchema):
     classes: list[Any] | None = None
     multilabel: bool = False
     positive_class: Any = None
+    threshold: float | None = None  # the score from which that class is predicted, if one was asked for
+    curves: dict[str, Curve] = field(default_factory=dict)  # of val and test
+    importance: dict[str, dict[str, float]] = field(default_factory=dict)  # of the top features, own and neighbours'
     label_scale: LabelScale | None = None  # set for regression
     trained_until: float | None = None  # training saw no edge from this time on
     objective: str
@@ -233,6 +253,7 @@ class ModelManifest(TableSchema):
     batch_size: int | None = None  # this and the next two are not in version 1
     learning_rate: float | None = None
     warmup_steps: int | None = None
+    decay_steps: int = 0  # after which a cosine schedule's rate is zero
     sampler: str
     cuda_graph: bool = False
     products: str | None = None  # how a CPU multiplied: torch, onednn or bfloat16
@@ -245,6 +266,7 @@ class ModelManifest(TableSchema):
     graph: str  # the fingerprint of the training graph
     init_from: str | None
     restarts: int = 0
+    trials: list[dict[str, Any]] = field(default_factory=list)  # of `tune`, the best first
 
     @property
     def layer(self) -> str | None:
@@ -281,10 +303,11 @@ class EmbeddingsManifest(Manifest):
     types: dict[NodeType, int] | None = None  # of a typed graph: the number of nodes of each type that is here
     at: float | None = None  # the time as of which they were computed, if that matters
     of_targets: bool = False  # they have a row for each of a targets table's, and `nodes` counts those
-    regression: bool = False  # this and the next three are set only with predictions
+    regression: bool = False  # this and the next four are set only with predictions
     classes: list[Any] | None = None
     multilabel: bool | None = None
     positive_class: Any = None
+    threshold: float | None = None
     target_type: NodeType | None = None  # the model's, in a typed graph
     relation: str | None = None  # the model's, if it learnt from one
     shared_space: list[NodeType] = field(default_factory=list)  # that relation's ends, which can be compared
@@ -326,6 +349,18 @@ class Measurements:
     histogram: list[int] | None  # of those distances
     farthest: list[Any]  # [id, distance] of the nodes that moved most
     changes: dict[str, int] | None  # the counts of the change feed; a backfill has none
+    predictions: list[int] | None = None  # a histogram of the scores or numbers, or the count of each class
+    flagged: int | None = None  # of two classes, the nodes that are predicted positive
+
+
+@dataclass(frozen=True)
+class EdgeFindings:
+    """What a night has found in a sample of one relation's edges."""
+
+    likeness: float | None  # the mean cosine between the centred features of an edge's two ends
+    likeness_error: float  # the standard error of that
+    turnover: float | None = None  # the share of the edges that are not the night before's, apart from growth
+    degree_change: float | None = None  # the share of the edges that would have to move to give the degrees of before
 
 
 @dataclass(frozen=True)
@@ -375,6 +410,7 @@ class NightManifest(EmbeddingsManifest):
     # In a typed graph, the fields above sum up these two.
     by_type: dict[NodeType, TypeFindings] = field(default_factory=dict)
     edges_by_relation: dict[str, int] = field(default_factory=dict)
+    edge_findings: dict[str, EdgeFindings] = field(default_factory=dict)  # by relation, be the graph typed or not
     recommendations: dict[str, Any] | None = None  # the counts and settings of --recommend
     checks: dict[str, Check] = field(default_factory=dict)
     status: str = "unchecked"  # and then passed, forced or held back

@@ -12,7 +12,7 @@ from partitioning.io import DamagedError, Folder, InputError, is_local
 
 LATEST, METRICS, HELD = "_latest.json", "_metrics.jsonl", "_held"  # in a root
 CHANGES, STATE = "_changes", "_state"  # in a night: its change feed, and each vector as the feed last reported it
-RECOMMENDATIONS = "_recommendations"  # in a night
+RECOMMENDATIONS, EDGE_SAMPLE = "_recommendations", "_edge_sample"  # in a night
 NIGHT_CLAIM = Claim("night", {})
 _UNREADABLE = FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError
 

@@ -12,7 +12,7 @@ import reprlib
 import types
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar, Union, dataclass_transform, get_args, get_origin
+from typing import Any, Literal, Protocol, TypeVar, Union, dataclass_transform, get_args, get_origin
 
 from partitioning.io.errors import InputError
 
@@ -21,6 +21,14 @@ _LARGEST = {int: 2**63 - 1, float: 1e290}  # of a setting that has no bound of i
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 S = TypeVar("S", bound="Settings")
 Location = str | os.PathLike[str]
+
+
+class Frame(Protocol):
+    """A data frame of pandas, Polars, Arrow or DuckDB."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
+
+
 Names = str | tuple[str, ...] | list[str]
 
 
@@ -58,7 +66,7 @@ def shown(field: dataclasses.Field[Any]) -> str:
 def repeatable(field: dataclasses.Field[Any]) -> bool:
     """Returns whether a setting takes several values by repeating its flag, because a value may hold commas."""
     several = any(get_origin(kind) is tuple for kind in alternatives(field.type))
-    return several and field.metadata["metavar"] in ("URL", "IDS", "COMMAND")
+    return several and field.metadata["metavar"] in ("URL", "IDS", "COMMAND", "PATH")
 
 
 def alternatives(annotation: Any) -> tuple[Any, ...]:
@@ -134,8 +142,10 @@ def _one_of(field: dataclasses.Field[Any], kinds: tuple[Any, ...], value: Any) -
 
 
 def _items(field: dataclasses.Field[Any], value: Any) -> list[Any]:
-    if isinstance(value, tuple | list):
+    if isinstance(value, tuple | list | range | set | frozenset):
         return list(value)
+    if hasattr(value, "to_pylist") or getattr(value, "ndim", 0) == 1:  # an array or a series
+        return list(value.to_pylist() if hasattr(value, "to_pylist") else value.tolist())
     if isinstance(value, str) and not repeatable(field):
         return [item.strip() for item in value.split(",")] if value else []
     return [value]
@@ -155,14 +165,12 @@ def _scalar(field: dataclasses.Field[Any], kind: Any, value: Any) -> Any:
             raise refuse("true or false")
         return _TRUTHS[str(value).lower()]
     if kind is str:
-        if type(value) is int:  # a column's position
+        if isinstance(value, numbers.Integral) and not isinstance(value, bool):  # a column's position
             return str(value)
         if field.metadata["metavar"] == "TIME":  # a number, a date or a datetime, of Python, NumPy or pandas
             return str(value)
         if not isinstance(value, str | os.PathLike):
-            raise InputError(
-                f"{shown(field)} must be a name or a path, not a {type(value).__name__}. Save a table first."
-            )
+            raise InputError(f"{shown(field)} must be a name or a path, not a {type(value).__name__}.")
         return os.fspath(value)
     wanted = "a whole number" if kind is int else "a number"
     if isinstance(value, bool) or not isinstance(value, str | (numbers.Integral if kind is int else numbers.Real)):

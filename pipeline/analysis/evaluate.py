@@ -78,7 +78,7 @@ def quick_baselines(worker: Worker, labels: Labels, encoding: Encoding) -> dict[
 
     A collective: each worker reads the features of its own nodes in the sample, and only the first returns scores.
     """
-    graph, encoding = worker.graph, replace(encoding, degrees=False)
+    graph, encoding = worker.graph, replace(encoding, degrees=False, quantiles=[])
     width = encoding.width((node_set := graph.node_sets[labels.node_type]).num_features)
     nodes, probe = probe_of(labels, min(_QUICK_NODES, max(_QUICK_VALUES // max(width, 1), 500)))
     if not probe.possible:

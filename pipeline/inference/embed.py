@@ -16,8 +16,9 @@ from pipeline.inference.id_files import load_id_tables, read_id_vectors
 from pipeline.inference.layer_files import LayerFiles
 from pipeline.inference.layerwise import LayerwiseInference
 from pipeline.inference.saved_model import load_saved_model
+from pipeline.inference.scratch import Scratch
 from pipeline.inference.spec import EmbedSpec
-from pipeline.inference.subgraph import infer_some
+from pipeline.inference.subgraph import Subgraph
 from pipeline.inference.targets import embed_targets
 from pipeline.inference.writing import pending_columns, write_file
 from pipeline.nn.dgl_layer import check_layer_device
@@ -41,7 +42,8 @@ def embed(spec: EmbedSpec, settings: WorkerSettings) -> dict[str, Digest]:
     with worker.explaining_out_of_memory("add --workers"), taking_route(fastest_route(worker, training=False)):
         if spec.only is not None:
             (name,), id_vectors = spec.types, functools.partial(read_id_vectors, spec.model_folder, spec.model)
-            z = infer_some(worker, model, name, spec.only, id_vectors, spec.at)
+            near = Subgraph.around({name: spec.only}, spec.graph, model, id_vectors, Scratch.of(worker, HOST), spec.at)
+            z = near.embed(name, spec.only, worker.device)
             return write_file(spec, name, 0, spec.only, pending_columns(spec, model, name, z))
         files = embed_targets(spec, spec.targets, worker, model) if spec.targets else _embed_all(spec, worker, model)
     return {name: digest for of_worker in worker.group.all_gather_object(files) for name, digest in of_worker.items()}

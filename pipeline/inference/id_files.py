@@ -46,15 +46,25 @@ def save_id_vectors(folder: Folder, model: Model, worker: Worker) -> tuple[IdFil
 
 
 def read_id_vectors(
-    folder: Folder, manifest: ModelManifest, node_type: NodeType, hashes: np.ndarray, out: Tensor
+    folder: Folder,
+    manifest: ModelManifest,
+    node_type: NodeType,
+    hashes: np.ndarray,
+    out: Tensor,
+    files: dict[str, dict[str, Tensor]] | None = None,
 ) -> int:
-    """Overwrites the rows of `out` whose distinct id `hashes` the model has a vector for. Returns their number."""
+    """Overwrites the rows of `out` whose distinct id `hashes` the model has a vector for. Returns their number.
+
+    `files` keeps those that have been read, for a caller that asks again and again.
+    """
     order, known = np.argsort(hashes), 0
     index, inventory = HashIndex(ordered := hashes[order]), manifest.inventory(folder)
     for name, ends in manifest.id_files[node_type].items():
         low, high = np.array(ends, np.uint64)
         if np.searchsorted(ordered, low) < np.searchsorted(ordered, high, "right"):
-            stored = safetensors.torch.load(inventory.read(name))
+            stored = (files or {}).get(name) or safetensors.torch.load(inventory.read(name))
+            if files is not None:
+                files[name] = stored
             found = index.find(stored["id_hashes"].numpy().view(np.uint64))
             out[order[found[found >= 0]]] = stored["vectors"][torch.from_numpy(found >= 0)]
             known += int((found >= 0).sum())

@@ -15,10 +15,12 @@ from partitioning.io import track
 from partitioning.io.machine import return_freed_memory
 from pipeline.inference.as_of import edges_by_layer
 from pipeline.inference.full_block import FullBlock
+from pipeline.inference.known_labels import neighbour_labels
 from pipeline.inference.layer_files import LayerFiles
 from pipeline.inference.neighbourhood import Hop, needed_hops
 from pipeline.inference.scratch import Scratch
 from pipeline.nn.edge_inputs import EdgeInputs
+from pipeline.nn.label_inputs import LabelInputs
 from pipeline.nn.layer import LazyRows
 from pipeline.nn.model import GraphSAGE, Model
 from pipeline.runtime.times import ages_at
@@ -42,6 +44,7 @@ class LayerwiseInference:
     rounds_rows: bool = False
     edges: EdgeInputs | None = None
     at: float | None = None  # the time at which ages are taken
+    labels: tuple[LabelInputs, Tensor] | None = None  # with their summary for each of the worker's own nodes
 
     def __post_init__(self) -> None:
         # Layers that have the same edges share their block, so that a grid pools those only once.
@@ -81,6 +84,8 @@ class LayerwiseInference:
         dense = graph.manifest.edges >= max(_ROUNDED_EDGES, _ROUNDED_DEGREE * graph.manifest.nodes)
         rounds_rows = precision == "auto" and dense and not graph.manifest.timed  # or later edges would decide that
         inference = cls(layers, hops, inputs, id_hashes, scratch, worker.device, rounds_rows, model.edges, at)
+        if model.labels and model.labels.node_type in wanted:
+            inference.labels = model.labels, neighbour_labels(model.labels, worker, view)
         inference.nodes = {name: rows + first[name] for name, rows in inference.nodes.items()}
         return inference
 
@@ -132,7 +137,11 @@ class LayerwiseInference:
             for each, block in self._blocks[depth].items()
             if each[2] == node_type and self.edges and each in self.edges.of_type
         ]
-        return lambda rows: layers.activate([term(rows) for term in terms], depth)
+        if self.labels and self.labels[0].node_type == node_type and depth == len(layers) - 1:
+            of_labels, summary = self.labels
+            terms.append(lambda rows: of_labels(summary[dst_rows[rows]].to(self.device)))
+        own = self._block_into(node_type, depth).read(h_dst) if layers.blocks else lambda _rows: None
+        return lambda rows: layers.activate(depth, node_type, [term(rows) for term in terms], own(rows))
 
     def _select(self, tables: list[Tensor], rows: Tensor) -> Tensor:
         """Returns a table of some sorted rows of others side by side, where tables live."""

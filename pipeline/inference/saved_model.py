@@ -9,9 +9,8 @@ from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import NodeType
 from partitioning.io import Folder, InputError
 from pipeline.nn.dgl_layer import warn_if_edited
-from pipeline.nn.edge_inputs import EdgeInputs
 from pipeline.nn.encoder import FeatureEncoder
-from pipeline.nn.model import GraphSAGE, Model
+from pipeline.nn.model import Model, new_model
 from pipeline.settings import TASKS, TrainSettings, resolve
 
 
@@ -35,11 +34,8 @@ def load_saved_model(folder: Folder, manifest: ModelManifest) -> Model:
         encoders[node_type] = FeatureEncoder.from_tensors(encoding, node_type, tensors)
         del tensors[input_tensor(node_type, "profile")]
     with torch.random.fork_rng([]):
-        head = resolve(TASKS, manifest.objective).new_head(settings.dim, len(manifest.classes or ()))
-        in_feats = {node_type: encoder.out_feats for node_type, encoder in encoders.items()}
-        model = Model(
-            encoders, GraphSAGE(in_feats, settings, manifest.edge_types), head, EdgeInputs(manifest.relations, settings)
-        )
+        new_head = resolve(TASKS, manifest.objective).new_head
+        model = new_model(encoders, settings, manifest, new_head, manifest.target_type, vars(manifest))
     try:
         model.load_state_dict(tensors)
     except RuntimeError as error:

@@ -7,6 +7,7 @@ import fnmatch
 from dataclasses import dataclass, field
 
 import numpy as np
+import pyarrow as pa
 
 from partitioning.formats.embeddings import part_file
 from partitioning.formats.graph import Graph
@@ -31,6 +32,7 @@ class EmbedSpec:
     rotations: dict[NodeType, np.ndarray] = field(default_factory=dict)  # orthogonal, to multiply the embeddings by
     space: str | None = None  # the fingerprint of the model whose space the rotations lead to
     only: np.ndarray | None = None  # sorted nodes of the one type, if not all are wanted
+    splits: bool = True  # predictions come with each node's split
     finite_only: bool = True  # an embedding that is not finite is an error
     at: float | None = None  # as of when they are embedded, if anything in the graph depends on time
     targets: Targets | None = None  # in place of the nodes, its rows are embedded, each at its time
@@ -70,7 +72,7 @@ class EmbedSpec:
             relation=model.relation,
             shared_space=list(dict.fromkeys(model.shared_space)),
             contents=contents,
-            **(model.as_json("classes", "multilabel", "positive_class") if self.predictions else {}),
+            **(model.as_json("classes", "multilabel", "positive_class", "threshold") if self.predictions else {}),
         )
 
 
@@ -94,8 +96,22 @@ def check_fit(graph: Graph, folder: Folder, model: ModelManifest) -> None:
             f"The model {folder} does not fit the graph {graph.folder}: {'; '.join(differences)}. "
             "Partition the tables as the model's were, or train a model on this graph."
         )
+    if model.settings.get("label_inputs"):
+        _check_labels(graph, folder, model)
     if ours.timeline and model.timeline:
         ours.timeline.check_comparable(str(graph.folder), model.timeline, f"the graph that {folder} was trained on")
+
+
+def _check_labels(graph: Graph, folder: Folder, model: ModelManifest) -> None:
+    found = graph.node_sets[model.target_type].label_type
+    kind = pa.array(model.classes or [0.0]).type
+    fitting = [pa.list_(kind) if model.multilabel else kind, *[pa.int64()] * bool(model.label_scale)]
+    if found not in [str(each) for each in fitting]:
+        has = f"has labels of the type {found}" if found else "has no labels"
+        raise InputError(
+            f"The model {folder} reads the neighbours' training labels (--label-inputs), which were {fitting[0]}, and "
+            f"{graph.folder} {has}. Give the node table its label column, with empty cells for unknown ones."
+        )
 
 
 def check_layer_named(layer: str | None, folder: Folder, model: ModelManifest) -> None:

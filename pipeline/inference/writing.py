@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from partitioning.formats.embeddings import as_lists, write_part
+from partitioning.formats.graph import SPLITS
+from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import NodeType
 from partitioning.io.errors import InputError
 from partitioning.io.storage import Digest
@@ -28,10 +30,7 @@ def pending_columns(spec: EmbedSpec, model: Model, node_type: NodeType, z: Tenso
     rotated = z @ torch.tensor(spec.rotations[node_type], device=z.device) if spec.rotations else z
     columns = {"embedding": to_host_later(rotated)}
     if spec.predicts(node_type) and model.head:
-        outputs = model.head(z)
-        columns["outputs"] = to_host_later(
-            outputs if spec.model.label_scale else Classes.from_manifest(spec.model).probabilities(outputs)
-        )
+        columns["outputs"] = to_host_later(head_outputs(spec.model, model.head, z))
     return columns
 
 
@@ -44,7 +43,8 @@ def write_file(
     times: pa.ChunkedArray | None = None,
 ) -> dict[str, Digest]:
     """Does the host's part, on any thread: it writes one file under the user's ids, and returns its digest by name."""
-    name, ids = spec.file(node_type, number), spec.graph.node_sets[node_type].take(nodes, "id")
+    node_set = spec.graph.node_sets[node_type]
+    name, ids = spec.file(node_type, number), node_set.take(nodes, "id")
     values = {column: rows().numpy() for column, rows in pending.items()}
     if spec.finite_only and not np.isfinite(values["embedding"]).all():
         node = ids[int(np.argmin(np.isfinite(values["embedding"]).all(axis=1)))].as_py()
@@ -54,12 +54,23 @@ def write_file(
         )
     columns: dict[str, Any] = {"id": ids} | ({} if times is None else {"time": times})
     columns["embedding"] = as_lists(values["embedding"])
-    if spec.predicts(node_type) and spec.model.label_scale:
-        columns["prediction"] = predicted_numbers(values["outputs"], spec.model.label_scale)
-    elif spec.predicts(node_type):
-        classes = Classes.from_manifest(spec.model)
-        columns["prediction"] = classes.predicted_labels(values["outputs"])
-        columns["probabilities"] = as_lists(values["outputs"])
-        if classes.positive is not None:
-            columns["score"] = values["outputs"][:, classes.positive]
+    if spec.predicts(node_type):
+        columns |= prediction_columns(spec.model, values["outputs"])
+        if spec.splits and times is None and node_set.label_type:
+            columns["split"] = pa.array([*SPLITS, None]).take(node_set.take(nodes, "split"))
     return perform(spec.out, name, lambda: write_part(spec.out, name, pa.table(columns))).files
+
+
+def head_outputs(manifest: ModelManifest, head: nn.Module, z: Tensor) -> Tensor:
+    """Returns the classes' probabilities, or the scaled number."""
+    outputs: Tensor = head(z)
+    return outputs if manifest.label_scale else Classes.from_manifest(manifest).probabilities(outputs)
+
+
+def prediction_columns(manifest: ModelManifest, outputs: np.ndarray) -> dict[str, Any]:
+    """Turns what `head_outputs` gave into the columns that users read."""
+    if manifest.label_scale:
+        return {"prediction": predicted_numbers(outputs, manifest.label_scale)}
+    classes = Classes.from_manifest(manifest)
+    columns = {"prediction": classes.predicted_labels(outputs), "probabilities": as_lists(outputs)}
+    return columns | ({} if classes.positive is None else {"score": outputs[:, classes.positive]})

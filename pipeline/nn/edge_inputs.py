@@ -120,7 +120,7 @@ class EdgeLayer(nn.Module):
 
     def mean(self, inputs: Tensor | None, codes: Tensor | None, coefficients: Tensor) -> Tensor:
         """Returns [N, H] for the edges of a block, each of which has its part in `coefficients` [N, K]."""
-        if codes is not None or not self.fc_message:
+        if codes is not None or inputs is None or inputs.requires_grad or not self.fc_message:
             return (
                 self.messages(inputs, codes).view(*coefficients.shape, MESSAGE_WIDTH) * coefficients[:, :, None]
             ).sum(1)

@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from partitioning.formats.inventory import type_folder
 from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import EDGE_TYPE, NODE_TYPE, NodeType
 from partitioning.io import InputError
 from pipeline.nn.dgl_layer import call_layer, one_head, weight_argument
-from pipeline.nn.encoder import degree_features, one_hot, signed_log
+from pipeline.nn.encoder import degree_features, one_hot, quantile_codes, signed_log
 from pipeline.nn.layer import Layer
 from pipeline.nn.model import Model
 from pipeline.sampling.dgl_import import import_dgl
@@ -29,15 +30,16 @@ class DglModel(nn.Module):
     def __init__(self, model: Model, manifest: ModelManifest, id_vectors: Callable[[NodeType, Any], Tensor]) -> None:
         """`id_vectors` returns those of some ids of one type."""
         super().__init__()
-        if model.edges or model.age_encoders:
+        if model.edges or model.age_encoders or model.labels:
             raise InputError(
-                "DGL's layers have nothing like this model's times, timestamps or edge features. Use `embed`."
+                "DGL's layers have nothing like this model's times, edge features or label inputs. Use `embed`."
             )
         settings, self._plain = TrainSettings(**manifest.settings), manifest.edge_types == [EDGE_TYPE]
         stack = [{each: _dgl_layer(layer, settings) for each, layer in layers.items()} for layers in model.layers.stack]
         self.layers = nn.ModuleList(
             layers[EDGE_TYPE] if self._plain else import_dgl().nn.HeteroGraphConv(layers, "sum") for layers in stack
         )
+        self.blocks = copy.deepcopy(model.blocks)  # of --architecture residual
         self.head, self.id_vectors = copy.deepcopy(model.head), id_vectors
         if manifest.label_scale and isinstance(self.head, nn.Linear):
             self.head.weight.detach().mul_(manifest.label_scale.scale)
@@ -87,10 +89,14 @@ class DglModel(nn.Module):
             h[name] = self._input(name, x, words or {}, counts, own_ids)
         for depth, (layer, block, weight) in enumerate(zip(self.layers, blocks, edge_weights, strict=True), 1):
             outputs = self._call(layer, block, h, weight)
-            h = {
-                name: F.normalize(rows if depth == len(self.layers) else rows.relu()) for name, rows in outputs.items()
-            }
+            h = {name: self._activate(depth, name, rows, h[name][: len(rows)]) for name, rows in outputs.items()}
         return h if self._typed else h[NODE_TYPE]
+
+    def _activate(self, depth: int, node_type: NodeType, rows: Tensor, h_dst: Tensor) -> Tensor:
+        if not self.blocks:
+            return F.normalize(rows if depth == len(self.layers) else rows.relu())
+        rows = self.blocks[depth - 1].get_submodule(type_folder(node_type))(h_dst, rows)
+        return F.normalize(rows) if depth == len(self.layers) else rows
 
     def _call(self, layer: nn.Module, block: Any, h: dict[NodeType, Tensor], weight: Any) -> dict[NodeType, Tensor]:
         if self._plain:
@@ -126,9 +132,9 @@ class DglModel(nn.Module):
             if degrees is None:
                 raise InputError("The model has degree features, so on blocks it needs the input nodes' `degrees`.")
             parts.append(degree_features(degrees.cpu().long()))
-        if (width := sum(part.shape[1] for part in parts)) != len(mean):
-            given = 0 if features is None else features.shape[1]
-            raise InputError(f"The model needs {given + len(mean) - width} features{of_type}, and was given {given}.")
+        if (given := 0 if features is None else features.shape[1]) != (needed := len(mean) - encoding.width(0)):
+            raise InputError(f"The model needs {needed} features{of_type}, and was given {given}.")
+        parts += [] if features is None else quantile_codes(features, encoding.quantiles)
         if parts:
             parts = [((torch.cat([part.to(mean.device) for part in parts], 1) - mean) / scale).float().nan_to_num(0.0)]
         if encoding.id_dim:

@@ -1,7 +1,7 @@
 """The model: feature encoders, GraphSAGE layers and a task's head. `GraphSAGE.forward` is the paper's Algorithm 1."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from partitioning.formats.inventory import type_folder
+from partitioning.formats.manifest import TableSchema
 from partitioning.formats.types import EDGE_TYPE, EdgeType, NodeType
 from pipeline import kernels
 from pipeline.nn.ages import AgeEncoder
@@ -16,7 +17,9 @@ from pipeline.nn.dgl_layer import DglLayer, check_layer_device
 from pipeline.nn.edge_inputs import EdgeInputs
 from pipeline.nn.encoder import FeatureEncoder
 from pipeline.nn.id_table import IdTable
+from pipeline.nn.label_inputs import NEIGHBOUR_LABELS, LabelInputs
 from pipeline.nn.layer import AveragingLayer, InFeats, Layer
+from pipeline.nn.residual import ResidualBlock
 from pipeline.runtime.hashing import top_bits
 from pipeline.sampling.loader import MiniBatch, NeighborLoader
 from pipeline.settings import AGGREGATORS, TrainSettings, resolve
@@ -25,7 +28,7 @@ from pipeline.stores.features import Bags
 
 
 class GraphSAGE(nn.ModuleList):
-    """A stack of layers, with ReLU between them and L2 normalisation after each.
+    """A stack of layers, with ReLU between them and L2 normalisation after each, or else with residual `blocks`.
 
     At each depth every edge type has a layer of its own, and a node gets the sum of those that lead to its type, as in
     DGL's `HeteroGraphConv`. The `ModuleList` holds their `saved_module`s, so that tensors have DGL's names.
@@ -38,6 +41,11 @@ class GraphSAGE(nn.ModuleList):
         stack = [{each: new_layer(InFeats(of[each[0]], of[each[2]]), settings) for each in edge_types} for of in widths]
         super().__init__(map(_saved_module, stack))
         self.stack, self.dim, self.dropout = stack, settings.dim, settings.dropout
+        self.input_dropout = settings.input_dropout
+        self.blocks = [
+            {name: ResidualBlock(None if depth else width, settings.dim) for name, width in of.items()}
+            for depth, of in enumerate(widths if settings.architecture == "residual" else ())
+        ]
         self.recent = settings.neighbours == "recent"
         self.fanouts = {edge_type: settings.fanouts_of(edge_type[1]) for edge_type in edge_types}
 
@@ -46,9 +54,15 @@ class GraphSAGE(nn.ModuleList):
         """The class of all its layers."""
         return type(next(iter(self.stack[0].values())))
 
-    def forward(self, batch: MiniBatch, edges: EdgeInputs | None = None) -> Tensor:
-        """Returns the embeddings of `batch.dst_nodes[-1]`, type after type. They begin with the seeds'."""
+    def forward(self, batch: MiniBatch, edges: EdgeInputs | None = None, of_seeds: Tensor | None = None) -> Tensor:
+        """Returns the embeddings of `batch.dst_nodes[-1]`, type after type. They begin with the seeds'.
+
+        `of_seeds` is one more term of the last layer, for a batch that embeds only its seeds.
+        """
         h = batch.features
+        if self.training and self.input_dropout:
+            key = ~batch.keys.dropout[0]
+            h = {name: keyed_dropout(rows, batch.node_keys[name], key, self.input_dropout) for name, rows in h.items()}
         for depth, (layers, blocks, dst_nodes) in enumerate(
             zip(self.stack, batch.blocks, batch.dst_nodes, strict=True)
         ):
@@ -62,21 +76,36 @@ class GraphSAGE(nn.ModuleList):
                     outputs[dst].append(layer(h[src], h[dst][: block.num_dst_nodes], block))
                 if edges and edge_type in edges.of_type:
                     outputs[dst].append(edges(depth, edge_type, block))
-            h = {node_type: self.activate(terms, depth) for node_type, terms in outputs.items()}
-            if self.training and self.dropout and depth < len(self.stack) - 1:
-                key = batch.keys.dropout[depth]
-                h = {
-                    name: keyed_dropout(rows, batch.node_keys[name][: len(rows)], key, self.dropout)
-                    for name, rows in h.items()
-                }
+            if of_seeds is not None and depth == len(self.stack) - 1:
+                outputs[batch.seeds.node_type].append(of_seeds)
+            h = {
+                name: self.activate(depth, name, terms, h[name][: len(terms[0])], self._dropout(batch, depth, name))
+                for name, terms in outputs.items()
+            }
         return torch.cat(list(h.values())) if len(h) > 1 else next(iter(h.values()))
 
-    def activate(self, terms: list[Tensor], depth: int) -> Tensor:
-        """Sums what the layers at `depth` give one type, applies ReLU unless they are the last, and normalises rows."""
-        out: Tensor = kernels.on(terms[0].device).normalize(
-            functools.reduce(torch.add, terms), depth < len(self.stack) - 1
-        )
-        return out
+    def activate(
+        self,
+        depth: int,
+        node_type: NodeType,
+        terms: list[Tensor],
+        h_dst: Tensor | None,
+        dropout: Callable[[Tensor], Tensor] | None = None,
+    ) -> Tensor:
+        """Turns what the layers at `depth` give one type into its next rows. Only residual blocks read `h_dst`."""
+        out, hidden = functools.reduce(torch.add, terms), depth < len(self.stack) - 1
+        normalize = kernels.on(out.device).normalize
+        if self.blocks:
+            out = self.blocks[depth][node_type](h_dst, out, dropout)
+            return out if hidden else normalize(out, False)
+        out = normalize(out, hidden)
+        return dropout(out) if dropout and hidden else out
+
+    def _dropout(self, batch: MiniBatch, depth: int, node_type: NodeType) -> Callable[[Tensor], Tensor] | None:
+        if not self.training or not self.dropout:
+            return None
+        nodes, key = batch.node_keys[node_type], batch.keys.dropout[depth]
+        return lambda rows: keyed_dropout(rows, nodes[: len(rows)], key, self.dropout)
 
     def loader(self, store: Store) -> NeighborLoader:
         """Returns a loader of the mini-batches that these layers take."""
@@ -98,7 +127,8 @@ def _saved_module(layers: dict[EdgeType, Layer]) -> nn.Module:
 class Model(nn.Module):
     """The `encoders` that the stores apply, the `layers` that embed, and the task's `head`.
 
-    Some graphs need more: learned id vectors, the `ages` of timestamp features, and the terms of the `edges`.
+    Some graphs need more: learned id vectors, the `ages` of timestamp features, and the terms of the `edges`
+    and of the neighbours' `labels`.
     """
 
     def __init__(
@@ -107,10 +137,15 @@ class Model(nn.Module):
         layers: GraphSAGE,
         head: nn.Module | None = None,
         edges: EdgeInputs | None = None,
+        labels: LabelInputs | None = None,
     ) -> None:
         super().__init__()
         self.encoders, self.layers, self.head = encoders, layers, head
         self.edges = edges if edges and edges.of_type else None
+        self.labels = labels
+        self.blocks = nn.ModuleList(  # here, since `layers` has only what DGL's layers have
+            nn.ModuleDict({type_folder(name): block for name, block in of_depth.items()}) for of_depth in layers.blocks
+        )
         self.age_encoders = {
             name: AgeEncoder(each.encoding.ages) for name, each in encoders.items() if each.encoding.ages
         }
@@ -120,10 +155,19 @@ class Model(nn.Module):
 
     def forward(self, batch: MiniBatch) -> Tensor:
         """Returns the batch's embeddings. The task applies the head, to those that it has targets for."""
+        return self.embed(self.with_all_inputs(batch))
+
+    def with_all_inputs(self, batch: MiniBatch) -> MiniBatch:
+        """Appends the ages and the id vectors to a loaded batch's features. A collective."""
         batch = _appended(batch, {name: self._age_codes(batch, name) for name in batch.ages})
         for node_type in self.id_tables:
             batch = _appended(batch, self._id_vectors(batch, node_type))
-        embeddings: Tensor = self.layers(batch, self.edges)
+        return batch
+
+    def embed(self, batch: MiniBatch) -> Tensor:
+        """Runs the layers on a batch that has all its inputs."""
+        of_labels = self.labels(batch.seeds.data[NEIGHBOUR_LABELS]) if self.labels else None
+        embeddings: Tensor = self.layers(batch, self.edges, of_labels)
         return embeddings
 
     def trained_buffers(self) -> list[Tensor]:
@@ -153,6 +197,21 @@ class Model(nn.Module):
             if bags
             else {}
         )
+
+
+def new_model(
+    encoders: dict[NodeType, FeatureEncoder],
+    settings: TrainSettings,
+    schema: TableSchema,
+    new_head: Callable[[int, int], nn.Module | None],
+    target_type: NodeType,
+    learnt: dict[str, Any],
+) -> Model:
+    """Builds a model with random weights. `learnt` has those fields of `ModelManifest` that say what it predicts."""
+    layers = GraphSAGE({name: encoder.out_feats for name, encoder in encoders.items()}, settings, schema.edge_types)
+    head, edges = new_head(settings.dim, len(learnt.get("classes") or ())), EdgeInputs(schema.relations, settings)
+    labels = LabelInputs(schema, target_type, settings.dim, learnt) if settings.label_inputs else None
+    return Model(encoders, layers, head, edges, labels)
 
 
 def _appended(batch: MiniBatch, more: dict[NodeType | EdgeType, Tensor]) -> MiniBatch:

@@ -41,7 +41,7 @@ class RandomKeys:
     sample = property(lambda self: self.table[1:, 0])
     shuffle = property(lambda self: self.table[1:, 1])
     dropout = property(lambda self: self.table[1:, 2])
-    id_dropout = property(lambda self: self.table[-1, 2])  # nothing is dropped after the last layer
+    id_dropout = property(lambda self: self.table[-1, 2])  # shared with the last `dropout`, which hashes it once more
 
 
 @dataclass(frozen=True)

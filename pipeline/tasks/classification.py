@@ -1,6 +1,5 @@
 """Node classification, with one class a node or several: the task and its evaluator."""
 
-import dataclasses
 from typing import Any, Self
 
 import numpy as np
@@ -56,9 +55,9 @@ class NodeClassification(LabelTask):
         return LabelEvaluator(self.labels.classes, seeds)
 
     def manifest_fields(self) -> dict[str, Any]:
-        names, multilabel, positive = dataclasses.astuple(self.labels.classes)
-        positive_class = None if positive is None else names[positive]
-        return {"classes": names, "multilabel": multilabel, "positive_class": positive_class}
+        classes = self.labels.classes
+        positive_class = None if classes.positive is None else classes.names[classes.positive]
+        return {"classes": classes.names, "multilabel": classes.multilabel, "positive_class": positive_class}
 
     @torch.no_grad()
     def init_head(self, head: nn.Module | None, start: tuple[Model, ModelManifest] | None) -> None:
@@ -95,6 +94,7 @@ class LabelEvaluator:
 
     def __init__(self, classes: Classes, seeds: Seeds) -> None:
         self.seeds, self._classes = [seeds], classes
+        self.scored: tuple[np.ndarray, np.ndarray] | None = None  # of two classes: the last scores, and the truth
 
     def outputs(self, head: nn.Module | None, z: Tensor, seeds: Seeds) -> Tensor:
         """Returns each node's loss, its likeliest class and the positive class's probability.
@@ -115,5 +115,7 @@ class LabelEvaluator:
             scores = classification_scores(truth, classes.decide(rows[:, 1:]), group=group)
         else:
             scores = classification_scores(truth, rows[:, 1].astype(np.int64), classes.positive, rows[:, 2], group)
+        if classes.positive is not None:
+            self.scored = np.nan_to_num(rows[:, 2]), truth == classes.positive
         losses = rows[:, 0] if classes.multilabel else rows[truth < len(classes.names), 0]
         return scores | {"loss": mean_over_workers(losses, group)}

@@ -29,11 +29,13 @@ class Classes:
     names: list[Any]
     multilabel: bool
     positive: int | None  # with two classes, the number of the one that scores are for
+    threshold: float | None = None  # the score from which that one is predicted; None is the likelier class
 
     @classmethod
     def from_manifest(cls, manifest: ModelManifest | EmbeddingsManifest) -> "Classes":
         names, positive = manifest.classes or [], manifest.positive_class
-        return cls(names, bool(manifest.multilabel), None if positive is None else names.index(positive))
+        number = None if positive is None else names.index(positive)
+        return cls(names, bool(manifest.multilabel), number, manifest.threshold)
 
     def match(self, label_type: str | None) -> bool:
         """Returns whether labels of an Arrow type, as a graph's manifest names it, can be of these classes."""
@@ -45,6 +47,9 @@ class Classes:
 
     def decide(self, probabilities: np.ndarray) -> np.ndarray:
         """Returns the predicted class number of each node, or for multi-label a row of booleans."""
+        if self.threshold is not None and self.positive is not None:
+            flagged = probabilities[:, self.positive].astype(np.float64) >= self.threshold
+            return np.where(flagged, self.positive, 1 - self.positive)
         decided: np.ndarray = probabilities > 0.5 if self.multilabel else probabilities.argmax(1)
         return decided
 

@@ -31,10 +31,18 @@ class Validation:
     """
 
     def __init__(
-        self, evaluator: Evaluator, model: Model, store: Store, group: ProcessGroup, batch_size: int, capture: bool
+        self,
+        evaluator: Evaluator,
+        lists: list[Seeds],
+        model: Model,
+        store: Store,
+        group: ProcessGroup,
+        batch_size: int,
+        capture: bool,
     ) -> None:
+        """`lists` are the evaluator's seeds, with any more data that the model needs."""
         self._evaluator, self._model, self._group = evaluator, model, group
-        self._lists = [Batches(store, seeds, batch_size, ("validation",), shuffle=False) for seeds in evaluator.seeds]
+        self._lists = [Batches(store, seeds, batch_size, ("validation",), shuffle=False) for seeds in lists]
 
         def outputs(batch: MiniBatch) -> Tensor:
             return evaluator.outputs(model.head, model(batch), batch.seeds)

@@ -10,7 +10,7 @@ from partitioning.formats.graph import ID_HASH, NodeSet
 from partitioning.formats.manifest import Encoding
 from partitioning.formats.types import NodeType
 from pipeline.inference.id_files import read_id_vectors
-from pipeline.nn.encoder import FeatureEncoder, Shown, fit_encoding
+from pipeline.nn.encoder import FeatureEncoder, Shown, fit_encoding, fit_quantiles
 from pipeline.nn.id_table import IdTable, new_vectors
 from pipeline.nn.model import Model
 from pipeline.runtime.process_group import ProcessGroup
@@ -38,6 +38,7 @@ def fit_encoders(spec: TrainSpec, worker: Worker, task: Task) -> dict[NodeType, 
             wanted = Encoding(
                 settings.degree_features,
                 settings.feature_transform == "log",
+                quantiles=fit_quantiles(nodes, worker.own_shards(nodes), shown, worker.group, settings.quantile_codes),
                 ages=len(nodes.timestamp_columns),
                 id_dim=spec.id_dim(name),
             )

@@ -12,12 +12,14 @@ from pipeline.sampling.batches import Batches
 from pipeline.settings import LOWER_IS_BETTER
 from pipeline.stores.worker import HOST
 from pipeline.training.checkpoints import Checkpoint, Checkpoints, IdState
+from pipeline.training.optimizer import steps_per_epoch
 from pipeline.training.spec import TrainSpec
 from pipeline.training.step import TrainStep
 
 MAX_EPOCHS = 500
 PATIENCE_STEPS = 100  # an epoch of a small graph is a few steps, too few to tell that learning has ended
 EPOCHS_WITHOUT_VALIDATION = 10
+_WORST = 1e300
 _STEPS_BETWEEN_CHECKS = 100  # reading the loss makes the host wait for a GPU
 
 
@@ -39,7 +41,7 @@ class TrainingLoop:
         self._id_tables = self._optimizer.model.id_tables
         self._best_ids = {name: table.vectors.to(HOST, copy=True) for name, table in self._id_tables.items()}
         self._saved_at, num_seeds = time.monotonic(), self._group.total(len(step.task.seeds))
-        self.steps_per_epoch = min(-(-num_seeds // self._batch_size), self._settings.max_steps or 2**62)
+        self.steps_per_epoch = steps_per_epoch(self._settings, num_seeds, self._batch_size)
         self.position = position
 
     def run(self, checkpoint: Checkpoint | None) -> None:
@@ -85,12 +87,16 @@ class TrainingLoop:
             self._best = self._optimizer.snapshot()
             for name, table in self._id_tables.items():
                 self._best_ids[name].copy_(table.vectors)
-        score = scores and scores[self._metric]
+        self.log_epoch(len(position.epochs))
+
+    def log_epoch(self, number: int) -> None:
+        """Logs a finished epoch, with its metrics for any dashboard. Its "merit", for `tune`, is the best so far."""
+        epoch = self.position.epochs[number - 1]
+        score = epoch.val and epoch.val[self._metric]
         shown = "" if score is None else f", val {self._metric} {score:.4f}"
-        number, seconds = len(position.epochs), position.epochs[-1].seconds
-        metrics = {"epoch": number, "loss": loss, "seconds": seconds}
-        metrics |= {f"val_{name}": value for name, value in (scores or {}).items() if value is not None}
-        log.info("Epoch %d: loss %.4f%s (%.1f s)", number, loss, shown, seconds, extra={"metrics": metrics})
+        merit = max(-_WORST, *(self._sort_key(each)[0] for each in range(number))) if epoch.val else 0
+        metrics = epoch.as_metrics(number) | {"steps": number * self.steps_per_epoch, "merit": merit}
+        log.info("Epoch %d: loss %.4f%s (%.1f s)", number, epoch.loss, shown, epoch.seconds, extra={"metrics": metrics})
 
     def _sort_key(self, epoch: int) -> tuple[float, float]:
         """Returns what epochs are compared by: the metric, and where that ties or is undefined, the validation loss."""
@@ -103,6 +109,8 @@ class TrainingLoop:
         done, best = len(self.position.epochs), self.position.best_epoch
         if self._settings.epochs:
             return done >= self._settings.epochs
+        if decay_steps := self._optimizer.schedule.decay_steps:  # the best epochs of such a schedule are its last
+            return done * self.steps_per_epoch >= decay_steps
         enough_steps = math.ceil(PATIENCE_STEPS / self.steps_per_epoch)
         if not self._validate:
             return done >= max(EPOCHS_WITHOUT_VALIDATION, enough_steps)

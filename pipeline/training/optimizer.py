@@ -16,6 +16,7 @@ from pipeline.runtime.process_group import ProcessGroup
 from pipeline.settings import TrainSettings
 
 WARMUP_STEPS = 20  # of a scaled rate
+_COSINE_EPOCHS, _COSINE_STEPS = 10, 300  # a cosine schedule is at least so long, unless --epochs says otherwise
 _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
 
 
@@ -26,6 +27,7 @@ class Schedule:
     batch_size: int
     learning_rate: float
     warmup_steps: int = 0  # over which the rate rises linearly to `learning_rate`
+    decay_steps: int = 0  # if set, it is also multiplied by half a wave of a cosine, which ends there at zero
 
 
 def plan_schedule(settings: TrainSettings, default_rate: float, workers: int, num_seeds: int) -> Schedule:
@@ -35,13 +37,22 @@ def plan_schedule(settings: TrainSettings, default_rate: float, workers: int, nu
     gradient's noise does. A batch stops growing once it holds all seeds, and so does the rate.
     """
     rate, each = settings.learning_rate or default_rate, settings.batch_size_per_worker
-    if not each:
-        return Schedule(settings.batch_size, rate, settings.warmup_steps or 0)
-    batch_size = min(each * workers, max(num_seeds, each))
-    warmup = WARMUP_STEPS * (batch_size > each) if settings.warmup_steps is None else settings.warmup_steps
-    schedule = Schedule(batch_size, rate * math.sqrt(batch_size / each), warmup)
-    log.info("A batch is %d seeds, at a rate of %.3g after %d steps of warm-up.", *vars(schedule).values())
-    return schedule
+    batch_size, warmup, decay = settings.batch_size, 0, 0
+    if each:
+        batch_size = min(each * workers, max(num_seeds, each))
+        rate, warmup = rate * math.sqrt(batch_size / each), WARMUP_STEPS * (batch_size > each)
+    if settings.schedule == "cosine":
+        steps = steps_per_epoch(settings, num_seeds, batch_size)
+        decay = steps * (settings.epochs or max(_COSINE_EPOCHS, math.ceil(_COSINE_STEPS / steps)))
+        warmup = max(warmup, decay // 10)
+    warmup = warmup if settings.warmup_steps is None else settings.warmup_steps
+    if each:
+        log.info("A batch is %d seeds, at a rate of %.3g after %d steps of warm-up.", batch_size, rate, warmup)
+    return Schedule(batch_size, rate, warmup, decay)
+
+
+def steps_per_epoch(settings: TrainSettings, num_seeds: int, batch_size: int) -> int:
+    return min(-(-num_seeds // batch_size), settings.max_steps or 2**62)
 
 
 class DataParallelOptimizer:
@@ -121,6 +132,8 @@ class DataParallelOptimizer:
         rate: float | Tensor = self.schedule.learning_rate
         if warmup := self.schedule.warmup_steps:
             rate = (self._steps + 1).clamp_(max=warmup).mul_(rate / warmup)  # on the device, so that it is captured
+        if decay := self.schedule.decay_steps:
+            rate = (self._steps * (math.pi / 2 / decay)).cos_().square_().mul_(rate)
         # The function and not the class, which imports torch's compiler: two seconds and 140 MB in every worker.
         weights, gradient, (mean, squares) = self.weights, self._bucket[:-1], self._moments.values()
         options: Any = {"lr": rate, "weight_decay": self._decay, "capturable": weights.is_cuda, "fused": True}

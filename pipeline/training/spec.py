@@ -1,22 +1,26 @@
 """What a job asks its workers to train. It imports no torch, so that a driver starts quickly."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from partitioning.formats.graph import Graph
 from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import NodeType, known_name
 from partitioning.io import Folder, InputError
+from partitioning.io.progress import log
 from partitioning.io.settings import flag
 from partitioning.tables.targets import Targets
 from pipeline.inference.spec import check_layer_named
-from pipeline.settings import TrainSettings, WorkerSettings
+from pipeline.settings import PRESETS, ThresholdSettings, TrainSettings, WorkerSettings
 from pipeline.sizing import Workload, estimate_input_width
 
 SEEDS_PER_GPU = 512  # a step of fewer is mostly launches and the all-reduce, which more GPUs do not shorten
 _SHAPE: tuple[str, ...] = (
     "aggregator",
+    "architecture",
+    "quantile_codes",
+    "label_inputs",
     "fanouts",
     "dim",
     "lstm_dim",
@@ -44,7 +48,8 @@ class TrainSpec:
     run: str  # the fingerprint of all that decides the weights
     checkpoint_seconds: float = 300
     init_from: tuple[Folder, ModelManifest] | None = None
-    baselines: bool = True  # whether to fit them, for the report
+    baselines: bool = True  # whether to fit them and to rank the features, for the report
+    threshold: ThresholdSettings = field(default_factory=ThresholdSettings)
     cuda_graph: bool = True
     targets: Targets | None = None
 
@@ -71,7 +76,7 @@ class TrainSpec:
 
     def estimate_in_feats(self) -> int:
         """Estimates the width of the first layer's input."""
-        return estimate_input_width(self.graph, self.settings.degree_features)
+        return estimate_input_width(self.graph, self.settings.degree_features, self.settings.quantile_codes)
 
     def useful_gpus(self, machine: WorkerSettings, memory: float) -> int | None:
         """Returns the most GPUs that make this run faster, on machines with `memory` bytes, or None for no limit."""
@@ -94,9 +99,12 @@ def choose_objective(settings: TrainSettings, graph: Graph) -> str:
     return "link" if graph.typed or graph.manifest.timed else "unsupervised"
 
 
-def with_link_defaults(settings: TrainSettings, named: Collection[str], graph: Graph) -> TrainSettings:
-    """Returns `settings`, and for link prediction with its own defaults for those that the user has not `named`."""
-    if choose_objective(settings, graph) != "link":
+def with_defaults(settings: TrainSettings, named: Collection[str], graph: Graph) -> TrainSettings:
+    """Returns `settings` with the preset's values, or link prediction's, for those that the user has not `named`."""
+    if (objective := choose_objective(settings, graph)) in ("link", "unsupervised") and PRESETS[settings.preset]:
+        log.warning("--preset %s was chosen for learning from labels, and may do worse here.", settings.preset)
+    settings = replace(settings, **{name: each for name, each in PRESETS[settings.preset].items() if name not in named})
+    if objective != "link":
         return settings
     edge_set = graph.predicted(settings.relation)
     defaults, edges = LINK_DEFAULTS | (TIMED_LINK_DEFAULTS if edge_set.timed else {}), edge_set.num_edges
@@ -122,6 +130,17 @@ def check_relations(settings: TrainSettings, graph: Graph) -> None:
                 f"--relation-fanouts gives {name} {count} layers, and --fanouts has {len(settings.fanouts)}. "
                 "Give as many in both."
             )
+
+
+def check_label_inputs(settings: TrainSettings, graph: Graph, targets: Targets | None) -> None:
+    """Refuses --label-inputs where a label could not be kept from its own node, or from the past."""
+    if settings.label_inputs and (targets or graph.manifest.timed):
+        raise InputError(
+            "--label-inputs does not go with times, since a label may be known only later. Leave it out, or give "
+            "earlier outcomes as edges with their times."
+        )
+    if settings.label_inputs and choose_objective(settings, graph) != "supervised":
+        raise InputError("--label-inputs needs labels, and --objective supervised. Leave it out.")
 
 
 def for_targets(settings: TrainSettings, named: Collection[str]) -> TrainSettings:

@@ -3,31 +3,38 @@
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
 from partitioning.formats.checkpoint import CheckpointFiles, LoopPosition
-from partitioning.formats.graph import WEIGHT
+from partitioning.formats.graph import TEST, TRAIN, VAL, WEIGHT
 from partitioning.formats.inventory import WEIGHTS
-from partitioning.formats.manifest import ModelManifest, Scores
+from partitioning.formats.manifest import Curve, ModelManifest, Scores
 from partitioning.io import Digest, InputError, Stopwatch, fingerprint, log
 from partitioning.io.machine import machine_memory, return_freed_memory
+from pipeline.analysis.importance import feature_importance
 from pipeline.analysis.link_baselines import link_baselines
 from pipeline.analysis.nights.feature_shift import feature_profile
 from pipeline.analysis.projection import PROJECTED_NODES, Projection, project
+from pipeline.analysis.thresholds import check_two_classes
 from pipeline.inference.embed import Spread
 from pipeline.inference.id_files import IdFiles, save_id_vectors
+from pipeline.inference.known_labels import neighbour_labels
 from pipeline.inference.saved_model import load_saved_model, save_model
 from pipeline.nn.dgl_layer import source_digest
-from pipeline.nn.edge_inputs import EdgeInputs
+from pipeline.nn.label_inputs import NEIGHBOUR_LABELS
 from pipeline.nn.linear import fastest_route, taking_route
-from pipeline.nn.model import GraphSAGE, Model, try_layer
+from pipeline.nn.model import Model, new_model, try_layer
 from pipeline.runtime.device import has_bfloat16
 from pipeline.sampling.samplers import choose_sampler
 from pipeline.settings import AGGREGATORS, TASKS, TrainSettings, WorkerSettings, resolve
 from pipeline.stores import Worker, open_store
+from pipeline.stores.store import Seeds, Store
 from pipeline.stores.view import View
+from pipeline.tasks.classification import LabelEvaluator
+from pipeline.tasks.curves import score_curves
 from pipeline.tasks.joint import JointTask
 from pipeline.tasks.label_task import LabelTask
 from pipeline.tasks.link import LinkPrediction
@@ -42,6 +49,9 @@ from pipeline.training.optimizer import DataParallelOptimizer, plan_schedule
 from pipeline.training.runners import can_capture
 from pipeline.training.spec import TrainSpec
 from pipeline.training.step import TrainStep
+
+if TYPE_CHECKING:
+    from pipeline.analysis.trees import TreeBaseline
 
 # Of the weights: themselves, the gradient, two moments and the best so far, and four of those twice more while saving.
 _COPIES_ON_HOST = {"cpu": 13, "cuda": 12}
@@ -61,6 +71,7 @@ def train(spec: TrainSpec, machine: WorkerSettings) -> tuple[ModelManifest, Proj
         model = run.new_model()
         history = run.fit(model)
         id_files, files = run.save(model)
+        trees, importance = run.inspect(model)
         evaluators: dict[str, Evaluator] = {**task.evaluators, "plot": plotted}
         scores = evaluate_exactly(
             evaluators, model, worker, task.evaluation_view, spec.settings.precision, {nodes.type: spread}
@@ -73,12 +84,24 @@ def train(spec: TrainSpec, machine: WorkerSettings) -> tuple[ModelManifest, Proj
         "test": scores.get("test"),
         "spread": spread.total(worker.group, task.min_spread, nodes.type),
         "id_files": id_files,
+        "importance": importance,
+        "curves": run.curves(),
     }
     run.clock.lap("exact scores")
     results["baselines"] = run.baselines(model)
     if worker.group.rank:
         return None
+    results["baselines"] |= trees.scores() if trees else {}
     return run.describe(model, files, history | results), project(nodes, plotted.nodes, plotted.embeddings)
+
+
+def try_settings(spec: TrainSpec, machine: WorkerSettings) -> None:
+    """Runs only the training loop, for a trial of `tune`. It logs each epoch, and never scores the test."""
+    run = TrainingRun(spec, machine)
+    if not run.task.epoch_evaluator:
+        raise InputError(f"`tune` chooses by validation scores, and {spec.graph.folder} gives none. Check its split.")
+    with run.worker.explaining_out_of_memory("lower --batch-size, --fanouts or --dim"):
+        run.fit(run.new_model(), logs_earlier_epochs=True)
 
 
 class TrainingRun:
@@ -94,6 +117,9 @@ class TrainingRun:
         self.task = _new_task(worker, spec)
         if spec.settings.metric not in (None, self.task.metric):
             raise InputError(f"--objective {self.objective} is scored by {self.task.metric}. Leave --metric out.")
+        supervised = self.task.supervised if isinstance(self.task, JointTask) else self.task
+        self.supervised = supervised if isinstance(supervised, LabelTask) else None
+        check_two_classes(spec.threshold, self.task.manifest_fields().get("positive_class") is not None)
         if spec.settings.inductive and not self.task.training_view.inductive:
             self.task.training_view = replace(self.task.training_view, inductive=self.task.seeds.node_type)
         # The class that --layer names may have been edited since a checkpoint was written.
@@ -101,6 +127,8 @@ class TrainingRun:
         files = CheckpointFiles(spec.checkpoints, fingerprint([spec.run, source]) if source else spec.run)
         self.checkpoints = Checkpoints(files, worker)
         self.checkpoint = self.checkpoints.latest()
+        self._stores: dict[View, Store] = {}  # from `fit` until `inspect`
+        self._neighbour_labels: dict[View, Tensor] = {}
 
     def new_model(self) -> Model:
         """Builds the model from the seed, so that all workers have the same, or from the model of --init-from."""
@@ -110,37 +138,38 @@ class TrainingRun:
         encoders = (self.checkpoint and self.checkpoint.encoders) or fit_encoders(spec, worker, self.task)
         with torch.random.fork_rng([]):
             torch.manual_seed(settings.seed)
-            in_feats = {name: encoder.out_feats for name, encoder in encoders.items()}
-            layers = GraphSAGE(in_feats, settings, spec.graph.manifest.edge_types)
-            head = self.task.new_head(settings.dim, len(self.task.manifest_fields().get("classes", ())))
-            model = Model(encoders, layers, head, EdgeInputs(spec.graph.manifest.relations, settings))
+            learnt, target = self.task.manifest_fields(), self.task.seeds.node_type
+            model = new_model(encoders, settings, spec.graph.manifest, self.task.new_head, target, learnt)
         self.task.init_layers(model)
-        self.task.init_head(head, start)
+        self.task.init_head(model.head, start)
         if start:
             try:
-                layers.load_state_dict(start[0].layers.state_dict())
+                model.layers.load_state_dict(start[0].layers.state_dict())
             except RuntimeError as error:
                 raise InputError(f"The tensors of --init-from do not fit --layer. {error}") from None
             model.ages.load_state_dict(start[0].ages.state_dict())
+            model.blocks.load_state_dict(start[0].blocks.state_dict())
+            if (
+                (ours := model.labels)
+                and (old := start[0].labels)
+                and (old.classes, old.paths) == (ours.classes, ours.paths)
+            ):
+                ours.load_state_dict(old.state_dict())
             if model.edges and start[0].edges:
                 model.edges.load_state_dict(start[0].edges.state_dict())
         model.to(worker.device)
         model.id_tables, model.id_dropout = new_id_tables(spec, worker, view), settings.id_dropout
         return model
 
-    def fit(self, model: Model) -> dict[str, Any]:
-        """Runs the training loop, leaves the best weights in `model`, and returns the manifest's fields about that.
-
-        The stores are freed when this returns, which makes room for exact inference.
-        """
+    def fit(self, model: Model, logs_earlier_epochs: bool = False) -> dict[str, Any]:
+        """Runs the training loop, leaves the best weights in `model`, and returns the manifest's fields about that."""
         settings, worker, task, group = self.settings, self.worker, self.task, self.worker.group
         most_edges = max(edge_set.num_edges for edge_set in worker.graph.edge_sets.values())
-        sampler = choose_sampler(
+        self._sampler = sampler = choose_sampler(
             settings.sampler, worker.device, most_edges, worker.partitioned, bool(worker.graph.manifest.timeline)
         )
         log.info("Sampler: %s, because %s.", *sampler)
-        dtype = torch.float32 if settings.precision == "float32" else torch.float16
-        store = evaluated = open_store(worker, task.training_view, model.encoders, sampler.new_sampler, dtype)
+        store, task.seeds = self._in_view(model, task.training_view, task.seeds)
         # A resumed run keeps the batch and the products that it began with, whatever its workers are now.
         position = self.checkpoint.position if self.checkpoint else self._starting_position()
         schedule = plan_schedule(settings, task.learning_rate, position.workers, group.total(len(task.seeds)))
@@ -151,15 +180,17 @@ class TrainingRun:
         if task.epoch_evaluator and task.validates_exactly:
             validate = functools.partial(self._score_exactly, task.epoch_evaluator, task.validates_exactly, model)
         elif task.epoch_evaluator:
-            if task.evaluation_view != task.training_view:
-                evaluated = open_store(worker, task.evaluation_view, model.encoders, sampler.new_sampler, dtype, store)
-            validate = Validation(task.epoch_evaluator, model, evaluated, group, schedule.batch_size, capture)
+            lists = [self._in_view(model, task.evaluation_view, seeds) for seeds in task.epoch_evaluator.seeds]
+            evaluated, seeds = lists[0][0], [seeds for _, seeds in lists]
+            validate = Validation(task.epoch_evaluator, seeds, model, evaluated, group, schedule.batch_size, capture)
         # Not every layer that DGL can call works in bfloat16.
         bfloat16 = settings.precision == "auto" and has_bfloat16(worker.device) and not settings.layer
         optimizer = DataParallelOptimizer(model, schedule, settings.weight_decay, group, bfloat16)
         loop = TrainingLoop(TrainStep(optimizer, task, store, capture), self.spec, validate, self.checkpoints, position)
         return_freed_memory()  # the tables have been read
         self.clock.lap("loading")
+        for number in range(len(position.epochs) * logs_earlier_epochs):
+            loop.log_epoch(number + 1)
         gpus = [worker.device] if worker.device.type == "cuda" else []
         with torch.random.fork_rng(gpus), taking_route(position.products):  # a step may seed torch
             loop.run(self.checkpoint)
@@ -174,6 +205,49 @@ class TrainingRun:
             "steps_per_epoch": loop.steps_per_epoch,
         }
         return vars(schedule) | how | {"best_epoch": loop.position.best_epoch, "epochs": loop.position.epochs}
+
+    def _in_view(self, model: Model, view: View, seeds: Seeds) -> tuple[Store, Seeds]:
+        """Returns a view's store, and the seeds with any labels that they see there. Each is loaded once."""
+        worker, dtype = self.worker, torch.float32 if self.settings.precision == "float32" else torch.float16
+        if view not in self._stores:
+            first = next(iter(self._stores.values()), None)
+            self._stores[view] = open_store(worker, view, model.encoders, self._sampler.new_sampler, dtype, first)
+            if model.labels:
+                self._neighbour_labels[view] = neighbour_labels(model.labels, worker, view)
+        if model.labels:
+            rows = seeds.nodes - worker.books[seeds.node_type].own_span.start
+            seeds = replace(seeds, data=seeds.data | {NEIGHBOUR_LABELS: self._neighbour_labels[view][rows]})
+        return self._stores[view], seeds
+
+    @torch.no_grad()
+    def inspect(self, model: Model) -> tuple["TreeBaseline | None", dict[str, dict[str, float]]]:
+        """Reads the tree baseline's rows, and ranks the features. Then it frees the stores, for exact inference."""
+        trees, importance, worker = None, {}, self.worker
+        if (task := self.supervised) and self.spec.baselines:
+            from pipeline.analysis.trees import MAX_TREE_CLASSES, TreeBaseline  # scikit-learn takes a second
+
+            labels, views = (
+                task.labels,
+                {TRAIN: task.training_view, VAL: task.evaluation_view, TEST: task.evaluation_view},
+            )
+            splits = {
+                each: self._in_view(model, view, labels.seeds(labels.of_split(each))) for each, view in views.items()
+            }
+            if len(labels.classes.names) <= MAX_TREE_CLASSES:
+                trees = TreeBaseline.gather(worker, model, labels.classes, splits)
+            explained = task.manifest_fields().get("label_scale", labels.classes)
+            importance = feature_importance(
+                worker, model, *splits[VAL if "val" in task.evaluators else TRAIN], explained
+            )
+            self.clock.lap("feature importance")
+        self._stores, self._neighbour_labels = {}, {}
+        return trees, importance
+
+    def curves(self) -> dict[str, Curve]:
+        """For two classes, returns what each threshold would flag, once the task's evaluators have scored."""
+        evaluators, fixed = self.task.evaluators.items(), self.spec.threshold.fixed_threshold
+        scored = {name: each.scored for name, each in evaluators if isinstance(each, LabelEvaluator) and each.scored}
+        return score_curves(scored, [fixed or 0.0], self.worker.group)
 
     def _score_exactly(self, evaluator: Evaluator, view: View, model: Model) -> Scores:
         return evaluate_exactly({"val": evaluator}, model, self.worker, view, self.settings.precision, {})["val"]
@@ -201,8 +275,7 @@ class TrainingRun:
         """Returns the scores that the model is shown beside, on the first worker."""
         if isinstance(self.task, LinkPrediction):
             return link_baselines(self.worker, self.task)
-        task = self.task.supervised if isinstance(self.task, JointTask) else self.task
-        if not self.spec.baselines or not isinstance(task, LabelTask):
+        if not self.spec.baselines or not (task := self.supervised):
             return {}
         from pipeline.analysis.evaluate import quick_baselines  # it imports scikit-learn, which takes a second
 

@@ -1,1 +1,1 @@
-"""The arithmetic of `nightly`: alignment, drift, the change feed, feature shift and the checks on them."""
+"""The arithmetic of `nightly`: alignment, drift, the change feed, edges, feature shift and the checks on them."""

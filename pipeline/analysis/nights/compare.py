@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from partitioning.formats.embeddings import Embeddings, as_lists, as_rows, part_file, write_part, write_rotation
 from partitioning.formats.graph import ID_HASH, NodeSet, pack_rows, unpack_rows
 from partitioning.formats.id_hashes import HashIndex, hash_ids, shard_of
-from partitioning.formats.manifest import Alignment, Measurements
+from partitioning.formats.manifest import Alignment, Measurements, ModelManifest
 from partitioning.formats.nights import CHANGES, STATE, Night
 from partitioning.formats.types import NodeType
 from partitioning.io import Folder
@@ -26,6 +27,7 @@ from partitioning.tables.ids import as_json
 
 CHANGE_KINDS = ("new", "moved", "gone")
 DRIFT_BINS = np.logspace(-6, np.log10(2), 39)  # smaller distances count in the first
+_SCORE_BINS = np.linspace(-12, 12, 49)
 _FARTHEST = 10
 _MOST_TASKS = 64  # each returns a square matrix
 
@@ -83,6 +85,7 @@ class Comparison:
     previous: Night | None  # what drift is measured from
     follows: Night | None  # whose state the feed goes on from
     threshold: float | None  # None writes no feed
+    model: ModelManifest | None = None  # if it has predicted for these nodes
 
     @functools.cached_property
     def id_type(self) -> pa.DataType:
@@ -116,6 +119,8 @@ def compare(comparison: Comparison, stages: StageRunner) -> Measurements:
         histogram=total("histogram").tolist() if common else None,
         farthest=farthest[:_FARTHEST],
         changes=None if comparison.threshold is None else {kind: int(total(kind)) for kind in CHANGE_KINDS},
+        predictions=total("predictions").tolist() if comparison.model else None,
+        flagged=int(total("flagged")) if comparison.model and comparison.model.positive_class is not None else None,
     )
 
 
@@ -137,6 +142,8 @@ def merged(of_types: list[Measurements]) -> Measurements:
         histogram=np.sum(histograms, axis=0).tolist() if histograms else None,
         farthest=sorted((node for each in of_types for node in each.farthest), key=lambda node: -node[1])[:_FARTHEST],
         changes={kind: sum(each[kind] for each in changes) for kind in CHANGE_KINDS} if changes else None,
+        flagged=next((each.flagged for each in of_types if each.flagged is not None), None),
+        predictions=next((each.predictions for each in of_types if each.predictions), None),
     )
 
 
@@ -158,11 +165,32 @@ def _compare_shard(_name: str, comparison: Comparison, shard: int) -> dict[str, 
         "squares": float(squares.sum(dtype=np.float64, where=finite)),
         "sum": (tonight.rows if finite.all() else tonight.rows[finite]).sum(0, np.float64).tolist(),
     }
+    if comparison.model and len(expected):
+        result |= _count_predictions(comparison.tonight, shard, comparison.model)
     if comparison.previous:
         result |= _drift(tonight, read_vectors(comparison.previous, shard, shards))
     if comparison.threshold is not None:
         result |= _write_feed(comparison, tonight, shard)
     return result
+
+
+def _count_predictions(tonight: Embeddings, shard: int, model: ModelManifest) -> dict[str, Any]:
+    """Counts one shard's predictions: each class, or else a histogram of the log-odds or of the scaled numbers."""
+    binary = model.positive_class is not None
+    table = tonight.read(part_file(shard, tonight.node_type), ["prediction", *["score"] * binary])
+    predicted = table["prediction"].combine_chunks()
+    if scale := model.label_scale:
+        values = 3 * np.arcsinh((predicted.to_numpy() - scale.center) / scale.scale)
+    elif binary:
+        scores = table["score"].to_numpy().astype(np.float64).clip(1e-9, 1 - 1e-9)
+        values = np.log(scores / (1 - scores))
+    else:
+        numbers = pc.index_in(predicted.flatten() if model.multilabel else predicted, pa.array(model.classes))
+        return {"predictions": np.bincount(numbers.to_numpy(), minlength=len(model.classes or ())).tolist()}
+    counts = np.histogram(np.nan_to_num(values).clip(*_SCORE_BINS[[0, -1]]), _SCORE_BINS)[0].tolist()
+    return {"predictions": counts} | (
+        {"flagged": pc.equal(predicted, model.positive_class).true_count} if binary else {}
+    )
 
 
 def _not_once(expected: np.ndarray, found: np.ndarray) -> int:

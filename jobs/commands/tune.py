@@ -1,0 +1,185 @@
+"""`sagepipe tune`: tries many settings, and keeps the model of those that do best on validation."""
+
+import csv
+import dataclasses
+import functools
+import io
+import itertools
+import json
+import shlex
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jobs.cluster.launcher import Launcher
+from jobs.cluster.trials import Outcome
+from jobs.commands.train import Training, TrainRequest, model_result
+from jobs.common import Result, job
+from jobs.output.produce import produce
+from jobs.output.staging import StagingArea
+from partitioning.formats.manifest import ModelManifest
+from partitioning.io import Folder, SagepipeError, log, setting
+from partitioning.io.settings import flag
+from partitioning.io.tasks import finished, perform
+from pipeline.settings import ThresholdSettings, TrainSettings
+from pipeline.training.search_space import candidates
+
+_TRIALS = 20
+_FAILURES_AT_FIRST = 3  # if so many trials fail before any has scored, the input is at fault
+
+
+class TuneRequest(TrainRequest):
+    trials: int | None = setting(
+        "Try so many settings. [default: 20, or no limit with --minutes]", default=None, low=1, high=10_000
+    )
+    minutes: float | None = setting(
+        "End the search after this long. The best trial is then trained to its end.", default=None, low=0.01, high=10**6
+    )
+
+
+@job(TuneRequest)
+def tune(request: TuneRequest) -> Result:
+    """Search for the best settings on validation, and write that model. Flags that are given stay fixed.
+
+    Examples:
+      sagepipe tune --graph graph --out model --trials 20
+      sagepipe tune --graph graph --out model --minutes 30 --workers 8 --dim 128
+    """
+    training, out = Training.open(Folder(request.graph), Folder(request.out), request), Folder(request.out)
+    made_from = training.made_from | request.changed(ThresholdSettings)
+    made_from |= {"--trials": request.trials or (None if request.minutes else _TRIALS), "--minutes": request.minutes}
+    fixed = request.given | ({"degree_features"} if request.no_degree_features else set())
+    made_from["set of fixed flags"] = sorted(fixed & training.settings.values(TrainSettings).keys())
+
+    def make(staging: StagingArea) -> ModelManifest:
+        trials = _Search(training, out, staging).run(launcher, made_from["--trials"], request.minutes)
+        best = training.trying(trials[0]["settings"])
+        log.info("Trial %d is the best, and becomes the model.", trials[0]["trial"])
+        model = dataclasses.replace(best.make(out, launcher, staging), trials=trials, made_from=made_from)
+        _write_findings(staging.staged, model)
+        return model
+
+    with Launcher(request) as launcher:
+        model = produce(out, ModelManifest, made_from, request, make)
+    settings = _deciding(model)
+    return model_result(out, model) | {"settings": settings, "flags": _as_flags(settings), "trials": model.trials}
+
+
+class _Search:
+    """The trials of one job. Each leaves a receipt when it ends, and checkpoints before, so a search resumes."""
+
+    def __init__(self, training: Training, out: Folder, staging: StagingArea) -> None:
+        self._training, self._out, self._staging = training, out, staging
+        self._records: list[dict[str, Any]] = []
+        self._values: dict[int, dict[str, Any]] = {}
+        self._errors: list[BaseException] = []
+        self._started = time.monotonic()
+
+    def run(self, launcher: Launcher, count: int | None, minutes: float | None) -> list[dict[str, Any]]:
+        """Returns a record of each trial, the best first."""
+        planned = list(itertools.islice(self._distinct(), count or 10_000))
+        receipts = [finished(self._staging.staged, f"trial-{number}") for number in range(1, len(planned) + 1)]
+        self._records, self._values = [each.result for each in receipts if each], dict(enumerate(planned, 1))
+        spent = max((record["at"] for record in self._records), default=0.0)
+        left = minutes and 60 * minutes - spent
+        if self._records:
+            log.info("Resuming after %d trials.", len(self._records))
+        if not all(receipts) and (left is None or left > 0):
+            pool = launcher.trial_pool(self._training.request.device, self._training.urls(self._staging))
+            self._started, numbers = time.monotonic() - spent, [n for n, each in enumerate(receipts, 1) if not each]
+            pool.run(self._functions(numbers), left, self._record)
+        if not any(record["merit"] is not None for record in self._records):
+            raise self._errors[0] if self._errors else SagepipeError("No trial reached a validation score.")
+        self._records.sort(key=lambda record: (record["merit"] is None, -(record["merit"] or 0), record["trial"]))
+        return [{key: value for key, value in each.items() if key not in ("at", "merit")} for each in self._records]
+
+    def _distinct(self) -> Iterator[dict[str, Any]]:
+        """Yields the flags of each trial, without those that come to the same as an earlier one's."""
+        from pipeline.training.spec import choose_objective
+
+        training, seen = self._training, set[str]()
+        fixed = set(training.request.given) | ({"preset", "dim", "fanouts"} if training.start else set())
+        fixed |= {"fanouts"} if training.settings.relation_fanouts else set()
+        for values in candidates(choose_objective(training.settings, training.graph), fixed, training.settings.seed):
+            if (key := repr(training.trying(values).settings)) not in seen:
+                seen.add(key)
+                yield values
+
+    def _functions(self, numbers: list[int]) -> Iterator[tuple[int, Callable[[], Any]]]:
+        for number in numbers:
+            if len(self._errors) >= _FAILURES_AT_FIRST and not self._records:
+                return
+            spec = self._training.trying(self._values[number]).spec(self._out, self._staging)
+            yield number, functools.partial(_on_worker, spec, self._training.request.on_workers())
+
+    def _record(self, number: int, outcome: Outcome) -> None:
+        if outcome.error:
+            self._errors.append(outcome.error)
+            log.info("Trial %d failed: %s", number, outcome.error)
+        if outcome.error and not self._records:  # the input may be at fault, and be mended before the next try
+            return
+        scored = [] if outcome.error else outcome.epochs
+        merit = scored[-1]["merit"] if scored else None
+        best = next((epoch for epoch in scored if epoch["merit"] == merit), {})
+        record = {
+            "trial": number,
+            "status": outcome.status,
+            "val": {name.removeprefix("val_"): value for name, value in best.items() if name.startswith("val_")},
+            "epochs": int(scored[-1]["epoch"]) if scored else 0,
+            "seconds": round(sum(epoch["seconds"] for epoch in scored), 3),
+            "settings": self._values[number],
+            "merit": merit,
+            "at": time.monotonic() - self._started,
+        }
+        self._records.append(perform(self._staging.staged, f"trial-{number}", lambda: record).result)
+        if merit is not None:
+            flags = _as_flags(self._values[number]) or "the defaults"
+            log.info(
+                "Trial %d, %s at epoch %d: val %.4f with %s",
+                number,
+                outcome.status,
+                record["epochs"],
+                abs(merit),
+                flags,
+            )
+
+
+def _deciding(model: ModelManifest) -> dict[str, Any]:
+    """Returns the flags that give `train` this model, by the names of its arguments."""
+    given, tried = model.made_from.get("set of fixed flags", []), model.trials[0]["settings"]
+    return {name: model.settings[name] for name in [*given, *tried] if model.settings[name] is not None}
+
+
+def _as_flags(settings: dict[str, Any]) -> str:
+    words = []
+    for name, value in settings.items():
+        text = (
+            ",".join(map(str, value))
+            if isinstance(value, list | tuple)
+            else json.dumps(value)
+            if isinstance(value, dict)
+            else str(value)
+        )
+        words += [flag(name), text] if not isinstance(value, bool) else [flag(name)] * value
+        words += ["--no-degree-features"] * (name == "degree_features" and not value)
+    return shlex.join(words)
+
+
+def _write_findings(out: Folder, model: ModelManifest) -> None:
+    import yaml
+
+    out.write("settings.yaml", yaml.safe_dump(_deciding(model), default_flow_style=None).encode())
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow(["trial", f"val_{model.metric}", "status", "epochs", "seconds", "flags"])
+    for each in model.trials:
+        flags = _as_flags(each["settings"])
+        writer.writerow(
+            [each["trial"], each["val"].get(model.metric), each["status"], each["epochs"], each["seconds"], flags]
+        )
+    out.write("trials.csv", text.getvalue().encode())
+
+
+def _on_worker(*arguments: Any) -> None:
+    from pipeline.training.train import try_settings
+
+    try_settings(*arguments)

@@ -1,0 +1,125 @@
+"""Explains one node's prediction, from its own neighbourhood and in this process."""
+
+import collections
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from partitioning.formats.manifest import ModelManifest
+from partitioning.io import log
+from partitioning.tables.ids import as_json
+from pipeline import kernels
+from pipeline.analysis.attribution import SEED, Attribution, integrate
+from pipeline.inference.subgraph import Subgraph
+from pipeline.inference.writing import head_outputs, prediction_columns
+from pipeline.nn.label_inputs import NEIGHBOUR_LABELS
+from pipeline.sampling.batches import LocalBatch
+from pipeline.sampling.loader import NeighborLoader
+from pipeline.sampling.samplers import KeyedSampler
+from pipeline.stores import HOST, Seeds
+from pipeline.stores.features import FeatureTable
+from pipeline.stores.replicated import ReplicatedStore
+from pipeline.tasks.labels import Classes
+
+_STEPS = 32
+_MOST_VALUES = 1 << 24  # in the node's tree
+
+
+@torch.no_grad()
+def explain(near: Subgraph, manifest: ModelManifest, node: int, top: int) -> dict[str, Any]:
+    """Returns the command's result, for a node of the model's target type that `near` was read around."""
+    model, name = near.model, manifest.target_type
+    assert model.head
+    outputs = head_outputs(manifest, model.head, near.embed(name, np.array([node]), HOST))
+    (predicted,) = pa.table(prediction_columns(manifest, outputs.numpy())).to_pylist()
+    rows = torch.from_numpy(np.searchsorted(near.nodes[name], [node]))
+    seeds = Seeds(name, rows, {NEIGHBOUR_LABELS: near.neighbour_labels(model.labels)[rows]} if model.labels else {})
+    loader, classes = _loader(near, manifest.timed), Classes.from_manifest(manifest)
+    found = integrate(near.graph, model, loader.load(LocalBatch(seeds, 1, 0)), manifest.label_scale or classes, _STEPS)
+    own, others = (
+        _largest(((name, float(each[0])) for name, each in columns.items()), top) for columns in found.by_column()
+    )
+    if manifest.classes:
+        predicted["class"] = classes.names[int(outputs.argmax()) if classes.positive is None else classes.positive]
+    return predicted | {
+        "unit": "log-odds" if manifest.classes else "label",
+        "baseline": float(found.baseline),
+        "output": float(found.output),
+        "features": [{"name": name, "contribution": value} for name, value in own],
+        "neighbour_features": [{"name": name, "contribution": value} for name, value in others],
+        "neighbours": [
+            _neighbour(near, code) | {"contribution": value}
+            for code, value in _largest(_by_neighbour(found, loader), top)
+        ],
+    }
+
+
+def _loader(near: Subgraph, timed: bool) -> NeighborLoader:
+    """Returns a loader of trees with the edges that inference reads, or with a sample of them if they are too many."""
+    model = near.model
+    store = ReplicatedStore(
+        {edge_type: KeyedSampler(edges) for edge_type, edges in near.edges.items()},
+        {name: FeatureTable(_with_a_row(near.inputs(name)), HOST) for name in near.nodes},
+        near.books,
+        {edge_type: edges.max_degree() for edge_type, edges in near.edges.items()},
+        HOST,
+        at=near.at,
+    )
+    loader = replace(model.layers.loader(store), padded_size=1, random=False)
+    if timed or loader.shuffles_neighbours:
+        return loader
+    width, depths = (
+        max(model.layers.dim, *(each.out_feats for each in model.encoders.values())),
+        range(len(model.layers)),
+    )
+    most = [max(*store.max_degrees.values(), 1) for _ in depths]
+
+    def fanouts() -> dict[Any, tuple[int, ...]]:
+        return {name: tuple(min(max(degree, 1), each) for each in most) for name, degree in store.max_degrees.items()}
+
+    def values() -> int:
+        hops = [1 + sum(each[depth] for each in fanouts().values()) for depth in depths]
+        return math.prod(hops[1:]) * (width + hops[0] if loader.averages_outer_hop else width * hops[0])
+
+    while values() > _MOST_VALUES and max(most) > 1:
+        most[most.index(max(most))] = max(most) * 3 // 4
+    if min(most) < max(store.max_degrees.values()):
+        log.info("The neighbourhood is large, so the contributions are those of a sample of it.")
+    return replace(loader, fanouts=fanouts())
+
+
+def _with_a_row(table: torch.Tensor) -> torch.Tensor:
+    """A block's padding must have a row to point at."""
+    return table if len(table) else table.new_zeros(1, table.shape[1])
+
+
+def _by_neighbour(found: Attribution, loader: NeighborLoader) -> Iterable[tuple[int, float]]:
+    """Returns what each direct neighbour contributes, with all that reaches the seed through it."""
+    types, totals = list(found.graph.node_sets), collections.defaultdict[int, float](float)
+    for key, values, (_, neighbours) in found.contributions():
+        shares = values.sum(1)
+        if key[0] == "means" and key[1][2] == found.batch.seeds.node_type:  # the seed's own mean is split among them
+            block, src = found.batch.blocks[0][key[1]], key[1][0]
+            of_sources = loader.store.features[src].rows[block.index[0]] @ found.gradients[key][0]
+            shares = torch.cat([shares, of_sources * kernels.mean_coefficients(block)[0]])
+            neighbours = torch.cat([neighbours, block.index[0] * len(types) + types.index(src)])
+        codes, places = neighbours.unique(return_inverse=True)
+        for code, total in zip(codes.tolist(), places.bincount(shares).tolist(), strict=True):
+            totals[code] += total
+    return ((code, total) for code, total in totals.items() if code != SEED)
+
+
+def _neighbour(near: Subgraph, code: int) -> dict[str, Any]:
+    row, number = divmod(code, len(near.nodes))
+    name = list(near.graph.node_sets)[number]
+    node_id = as_json(near.graph.node_sets[name].take(near.nodes[name][row : row + 1], "id")[0])
+    return {"id": node_id} | ({"type": name} if near.graph.typed else {})
+
+
+def _largest(contributions: Iterable[tuple[Any, float]], top: int) -> list[tuple[Any, float]]:
+    return sorted((each for each in contributions if each[1]), key=lambda each: -abs(each[1]))[:top]

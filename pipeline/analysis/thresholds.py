@@ -1,0 +1,58 @@
+"""Reads a model's `Curve`s: the threshold that a user asks for, and precision at the top. It imports no torch."""
+
+import numpy as np
+
+from partitioning.formats.manifest import Curve, ModelManifest
+from partitioning.io import InputError
+from pipeline.settings import ThresholdSettings
+
+_TOPS = (10, 100, 1000, 10_000)
+
+
+def choose_threshold(wanted: ThresholdSettings, model: ModelManifest) -> float | None:
+    """Returns the threshold that the flags ask for, by the validation scores alone, or else the model's own."""
+    if not (flags := list(wanted.changed(ThresholdSettings))):
+        return model.threshold
+    check_two_classes(wanted, model.positive_class is not None)
+    if wanted.fixed_threshold is not None:
+        return wanted.fixed_threshold
+    if not (curve := model.curves.get("val")):
+        raise InputError(
+            f"{flags[0]} needs validation scores of both classes, and the model has kept none. Give --threshold a "
+            "number, or train again with such validation nodes."
+        )
+    precision, recall = precision_and_recall(curve)
+    if wanted.target_recall is not None:
+        return curve.thresholds[int(np.argmax(recall >= wanted.target_recall))]
+    if wanted.target_precision is None:
+        return curve.thresholds[int(np.argmax(precision * recall / (precision + recall).clip(min=1e-12)))]
+    if not (enough := (precision >= wanted.target_precision) & (recall > 0)).any():
+        raise InputError(
+            f"No threshold reaches --target-precision {wanted.target_precision:g} on validation: the best precision "
+            f"is {precision.max():.3f}. Ask for less."
+        )
+    return curve.thresholds[int(np.argmax(recall * enough))]
+
+
+def check_two_classes(wanted: ThresholdSettings, binary: bool) -> None:
+    for flag in () if binary else wanted.changed(ThresholdSettings):
+        raise InputError(f"{flag} is for a model of two classes. Leave it out.")
+
+
+def precision_and_recall(curve: Curve) -> tuple[np.ndarray, np.ndarray]:
+    """Returns both at each threshold. One that flags nothing has a precision of 0."""
+    positives = np.array(curve.positives)
+    return positives / np.clip(curve.flagged, 1, None), positives / positives[-1]
+
+
+def at_threshold(curve: Curve, threshold: float) -> dict[str, float]:
+    """Returns the precision, the recall and the number flagged at one of the curve's thresholds."""
+    place = int(np.argmin(np.abs(np.array(curve.thresholds) - threshold)))
+    precision, recall = (float(each[place]) for each in precision_and_recall(curve))
+    return {"precision": precision, "recall": recall, "flagged": curve.flagged[place]}
+
+
+def precision_at_top(curve: Curve) -> dict[str, float]:
+    """Returns the share of positives among the k highest scores, for some k. Ties count at their average."""
+    found = np.interp(_TOPS, [0, *curve.flagged], [0, *curve.positives])
+    return {str(k): float(count / k) for k, count in zip(_TOPS, found, strict=True) if k <= curve.flagged[-1]}

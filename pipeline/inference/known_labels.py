@@ -1,0 +1,48 @@
+"""Reads the training labels that a model with --label-inputs needs of a graph, and counts them over its edges."""
+
+import functools
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from partitioning.formats.graph import TRAIN, Graph
+from partitioning.formats.types import EdgeType
+from pipeline.inference.grid import Grid
+from pipeline.inference.scratch import Scratch
+from pipeline.nn.label_inputs import LabelInputs
+from pipeline.runtime.process_group import ALONE, ProcessGroup
+from pipeline.stores import HOST, View, Worker
+from pipeline.tasks.examples import node_examples
+from pipeline.tasks.labels import NUMBERS, Classes, read_labels
+
+_FARTHEST = 10  # of a scaled number, so that one outlier does not swamp its neighbours
+
+
+def known_labels(inputs: LabelInputs, graph: Graph, shards: range, group: ProcessGroup = ALONE) -> Tensor:
+    """Returns what `LabelInputs.summarize` takes, for the nodes of some shards. Only training labels count."""
+    nodes = graph.node_sets[inputs.node_type]
+    if not nodes.label_type:
+        return torch.zeros(len(nodes.span(shards)), inputs.width + 1)
+    classes = Classes(inputs.classes, bool(inputs.multilabel), None) if inputs.classes else NUMBERS
+    labels = read_labels(node_examples(graph, nodes, shards), group, classes)
+    values, known = labels.values, labels.split == TRAIN
+    if scale := inputs.label_scale:
+        values = ((values - scale.center) / scale.scale).clamp(-_FARTHEST, _FARTHEST)[:, None]
+    elif not classes.multilabel:
+        values, known = values[:, None] == torch.arange(inputs.width), known & (values < inputs.width)
+    return F.pad(values[:, : inputs.width].float(), (0, 1), value=1).where(known[:, None], 0)
+
+
+def neighbour_labels(inputs: LabelInputs, worker: Worker, view: View) -> Tensor:
+    """Returns the summary for each node that the worker owns, on the host. A collective."""
+    graph, scratch = worker.graph, Scratch.of(worker, HOST)
+
+    @functools.cache
+    def grid(edge_type: EdgeType) -> Grid:
+        edges = worker.own_adjacency(graph.edge_sets[edge_type], replace(view, pairs=True))
+        return Grid(replace(edges, edata={}), worker.books[edge_type[0]], scratch, [inputs.width + 2])
+
+    known = known_labels(inputs, graph, worker.own_shards(graph.node_sets[inputs.node_type]), worker.group)
+    return inputs.summarize(known, lambda edge_type, table: grid(edge_type).aggregate(table, None, "sum"))
