@@ -66,7 +66,7 @@ def step(work: Path, rounds: int) -> int:
     edges = dict[str, Any](zip(("src", "dst"), random.integers(NODES, size=(2, EDGES)), strict=True))
     edges |= {"at": _timestamps(random.uniform(0, 100, EDGES)), "more": as_lists(random.standard_normal((EDGES, 4)))}
     pq.write_table(pa.table(edges), work / "edges")
-    timed, targets = {"time_column": "at"}, ("--targets", work / "targets")
+    timed, targets = {"time_column": "at"}, ("--targets", work / "targets", "--dropout", 0)
     graphs: dict[str, dict[str, Any]] = {
         "plain": {},
         "timed": timed,

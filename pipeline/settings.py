@@ -39,9 +39,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
     "strong": {
         "architecture": "residual",
-        "dim": 128,
+        "dim": 64,
         "dropout": 0.3,
-        "input_dropout": 0.0,
+        "input_dropout": 0.3,
         "quantile_codes": 16,
         "degree_features": True,
         "schedule": "cosine",

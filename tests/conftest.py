@@ -60,8 +60,8 @@ def cluster(own_environment):
         from jobs.cluster import remote
 
         # A job sets its workers' variables only on a cluster that it started itself.
-        call = remote._pickled
-        patch.setattr(remote, "_pickled", lambda *given: dataclasses.replace(call(*given), environment=environment))
+        call = remote.pickled
+        patch.setattr(remote, "pickled", lambda *given: dataclasses.replace(call(*given), environment=environment))
         yield
 
 

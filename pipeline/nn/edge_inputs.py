@@ -129,12 +129,12 @@ class EdgeLayer(nn.Module):
         )
         return out
 
-    def combine(self, mean: Tensor, visible: Tensor | None, fanout: int) -> Tensor:
-        """Maps the mean message [N, H], and for timed edges how many were `visible` [N, 1], to the layer's term."""
-        if visible is not None:
-            mean = torch.cat([mean, mean * (visible / fanout).clamp(max=1), visible.log1p() / _TYPICAL_LOG_COUNT], 1)
-        out: Tensor = self.fc_edges(mean)
-        return out
+
+def _summary(mean: Tensor, visible: Tensor | None, fanout: int) -> Tensor:
+    """Returns the input of `fc_edges`, from the mean message [N, H] and for timed edges how many were `visible`."""
+    if visible is None:
+        return mean
+    return torch.cat([mean, mean * (visible / fanout).clamp(max=1), visible.log1p() / _TYPICAL_LOG_COUNT], 1)
 
 
 class EdgeInputs(nn.Module):
@@ -154,12 +154,12 @@ class EdgeInputs(nn.Module):
         self.encoders, self.layers = _by_name(self.of_type), nn.ModuleList(map(_by_name, self.stack))
         self._fanouts = {edge_type: settings.fanouts_of(edge_type[1]) for edge_type in self.of_type}
 
-    def forward(self, depth: int, edge_type: EdgeType, block: Block) -> Tensor:
-        """Returns the term of a sampled block."""
+    def forward(self, depth: int, edge_type: EdgeType, block: Block) -> tuple[nn.Linear, Tensor]:
+        """Returns the term of a sampled block, as a linear map and the rows to apply it to."""
         layer, (inputs, codes) = self.stack[depth][edge_type], self.of_type[edge_type](block.edata)
         mean = layer.mean(inputs, codes, kernels.mean_coefficients(block))
         visible = block.edata[VISIBLE][:, :1] if VISIBLE in block.edata else None
-        return layer.combine(mean.float(), visible, self._fanouts[edge_type][depth])
+        return layer.fc_edges, _summary(mean.float(), visible, self._fanouts[edge_type][depth])
 
     def infer(
         self, depth: int, edge_type: EdgeType, edges: Adjacency, at: float | None, device: torch.device
@@ -181,7 +181,8 @@ class EdgeInputs(nn.Module):
                     if visible is not None:
                         visible[dst] = edata[VISIBLE][:, None]
             mean = sums[:, :-1] / sums[:, -1:].clamp(min=TINY)
-            return layer.combine(mean.float(), visible, self._fanouts[edge_type][depth])
+            out: Tensor = layer.fc_edges(_summary(mean.float(), visible, self._fanouts[edge_type][depth]))
+            return out
 
         return term
 

@@ -8,7 +8,7 @@ import contextlib
 import contextvars
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -45,6 +45,24 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(rows, weight, bias)
     out: Tensor = (_Bfloat16Product if _route.get() == "bfloat16" else _OneDnnProduct).apply(rows, weight, bias)
     return out
+
+
+def sum_of_linears(terms: Sequence[tuple[nn.Linear, Tensor]]) -> Tensor:
+    """Returns `sum(each(rows) for each, rows in terms)`, without a product and a result of its own for every term.
+
+    Maps of the same rows are added up first. Rows that need no gradient share one product, and the others another.
+    """
+    maps: dict[int, tuple[Tensor, Tensor]] = {}
+    for each, rows in terms:
+        maps[id(rows)] = rows, each.weight + maps[id(rows)][1] if id(rows) in maps else each.weight
+    biases, products = [each.bias for each, _ in terms if each.bias is not None], list[Tensor]()
+    for needs_gradient in (False, True):
+        if alike := [pair for pair in maps.values() if pair[0].requires_grad == needs_gradient]:
+            rows, weight = (torch.cat(parts, 1) if alike[1:] else parts[0] for parts in zip(*alike, strict=True))
+            products.append(
+                linear(rows, weight, functools.reduce(torch.add, biases) if biases and not products else None)
+            )
+    return functools.reduce(torch.add, products)
 
 
 @contextlib.contextmanager

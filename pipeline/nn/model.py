@@ -19,6 +19,8 @@ from pipeline.nn.encoder import FeatureEncoder
 from pipeline.nn.id_table import IdTable
 from pipeline.nn.label_inputs import NEIGHBOUR_LABELS, LabelInputs
 from pipeline.nn.layer import AveragingLayer, InFeats, Layer
+from pipeline.nn.linear import sum_of_linears
+from pipeline.nn.mean import MeanLayer
 from pipeline.nn.residual import ResidualBlock
 from pipeline.runtime.hashing import top_bits
 from pipeline.sampling.loader import MiniBatch, NeighborLoader
@@ -59,27 +61,34 @@ class GraphSAGE(nn.ModuleList):
 
         `of_seeds` is one more term of the last layer, for a batch that embeds only its seeds.
         """
+        batch = _with_dropout(batch, self.input_dropout) if self.training and self.input_dropout else batch
         h = batch.features
-        if self.training and self.input_dropout:
-            key = ~batch.keys.dropout[0]
-            h = {name: keyed_dropout(rows, batch.node_keys[name], key, self.input_dropout) for name, rows in h.items()}
         for depth, (layers, blocks, dst_nodes) in enumerate(
             zip(self.stack, batch.blocks, batch.dst_nodes, strict=True)
         ):
-            outputs: dict[NodeType, list[Tensor]] = {node_type: [] for node_type in dst_nodes}
+            own = {name: h[name][: len(nodes)] for name, nodes in dst_nodes.items()}
+            outputs: dict[NodeType, list[Tensor]] = {name: [] for name in dst_nodes}
+            linears: dict[NodeType, list[tuple[nn.Linear, Tensor]]] = {name: [] for name in dst_nodes}
             for edge_type, block in blocks.items():
                 layer, (src, _, dst) = layers[edge_type], edge_type
-                if depth == 0 and batch.neighbour_means is not None:  # the store has aggregated already
-                    assert isinstance(layer, AveragingLayer)
-                    outputs[dst].append(layer.combine(h[dst], batch.neighbour_means[edge_type], block.counts))
+                if not isinstance(layer, AveragingLayer):
+                    outputs[dst].append(layer(h[src], own[dst], block))
+                elif depth == 0 and batch.neighbour_means is not None:  # the store has aggregated already
+                    mean = batch.neighbour_means[edge_type]
                 else:
-                    outputs[dst].append(layer(h[src], h[dst][: block.num_dst_nodes], block))
+                    mean = block.sum(h[src], kernels.mean_coefficients(block))
+                if type(layer) is MeanLayer and (len(layers) > 1 or edges):  # many terms, which are taken together
+                    linears[dst] += [(layer.fc_self, own[dst]), (layer.fc_neigh, mean)]
+                elif isinstance(layer, AveragingLayer):
+                    outputs[dst].append(layer.combine(own[dst], mean, block.counts))
                 if edges and edge_type in edges.of_type:
-                    outputs[dst].append(edges(depth, edge_type, block))
+                    linears[dst].append(edges(depth, edge_type, block))
+            for name, pairs in linears.items():
+                outputs[name] += [sum_of_linears(pairs)] if pairs else []
             if of_seeds is not None and depth == len(self.stack) - 1:
                 outputs[batch.seeds.node_type].append(of_seeds)
             h = {
-                name: self.activate(depth, name, terms, h[name][: len(terms[0])], self._dropout(batch, depth, name))
+                name: self.activate(depth, name, terms, own[name], self._dropout(batch, depth, name))
                 for name, terms in outputs.items()
             }
         return torch.cat(list(h.values())) if len(h) > 1 else next(iter(h.values()))
@@ -116,6 +125,17 @@ class GraphSAGE(nn.ModuleList):
         return NeighborLoader(
             store, fanouts, issubclass(self.kind, AveragingLayer), self.kind.depends_on_order, recent=self.recent
         )
+
+
+def _with_dropout(batch: MiniBatch, rate: float) -> MiniBatch:
+    """Drops some of the features, and of any neighbour means."""
+    nodes, key, means = batch.node_keys, batch.keys.dropout[0], batch.neighbour_means
+    return replace(
+        batch,
+        features={name: keyed_dropout(rows, nodes[name], ~key, rate) for name, rows in batch.features.items()},
+        neighbour_means=means
+        and {each: keyed_dropout(rows, nodes[each[2]][: len(rows)], key // 2, rate) for each, rows in means.items()},
+    )
 
 
 def _saved_module(layers: dict[EdgeType, Layer]) -> nn.Module:
@@ -241,4 +261,4 @@ def keyed_dropout(h: Tensor, nodes: Tensor, key: Tensor, rate: float) -> Tensor:
     """Applies dropout with a mask that depends only on the node and the random key, whichever worker has the node."""
     words, mix = torch.arange(-(-h.shape[1] // 4), device=h.device), kernels.on(h.device).mix
     draws = mix(mix(nodes ^ key)[:, None] + words).view(torch.int16)[:, : h.shape[1]]  # four from each hash
-    return h * (draws >= round(rate * 2**16) - 2**15) / (1 - rate)
+    return h.mul(draws >= round(rate * 2**16) - 2**15).div_(1 - rate)

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import sagepipe
-from pipeline.inference import embed
+from pipeline.inference import writing
 from tests.graphs import cli
 
 
@@ -75,7 +75,7 @@ def test_a_held_night_is_no_baseline_and_force_publishes_it(lake):
 
 
 def test_a_node_written_twice_is_found(lake, monkeypatch):
-    write = embed.write_part
+    write = writing.write_part
     monkeypatch.setattr(
         embed, "write_part", lambda out, name, table: write(out, name, table.take([0, *range(len(table))]))
     )
