@@ -83,8 +83,7 @@ def _with_files(value: Any, name: str, cache_folder: Path) -> Any:
     """Replaces a data frame, or each in a list, by the path of a file that holds it."""
     if isinstance(value, list | tuple):
         return [_with_files(item, name, cache_folder) for item in value]
-    value = value.collect() if type(value).__name__ == "LazyFrame" else value
-    if not hasattr(value, "columns") and not hasattr(value, "schema"):
+    if not hasattr(type(value), "columns") and not hasattr(type(value), "schema"):
         return value.to_list() if hasattr(value, "to_list") else value
     from partitioning.tables.frames import save_frame
 

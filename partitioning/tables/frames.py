@@ -19,7 +19,7 @@ _KEPT_SECONDS = 7 * 86_400
 def as_table(frame: Any, name: str) -> pa.Table:
     """Converts a frame of pandas, Polars, Arrow or DuckDB. A named pandas index becomes a column."""
     try:
-        return pa.table(frame)
+        return pa.table(frame.collect() if type(frame).__name__ == "LazyFrame" else frame)
     except (pa.ArrowException, TypeError, ValueError) as error:
         reason = "; ".join(map(str, error.args))
         raise InputError(f"{name} must be a data frame whose columns each have one type: {reason}") from None

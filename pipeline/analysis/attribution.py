@@ -163,7 +163,7 @@ def _trace(batch: MiniBatch, types: list[NodeType]) -> dict[Key, Origins]:
             sources = index if averaged else batch.input_nodes[src].cpu()[index]
             neighbours = through.where(through != SEED, sources * len(types) + types.index(src))
             origins["edges", edge_type, depth] = of_edges = Origins(
-                seeds.expand_as(index).flatten(), neighbours.flatten()
+                seeds.repeat(1, index.shape[1]).flatten(), neighbours.flatten()
             )
             if averaged:
                 origins["means", edge_type] = Origins(seeds[:, 0], through[:, 0])

@@ -26,7 +26,7 @@ from pipeline.stores.features import FeatureTable
 from pipeline.stores.replicated import ReplicatedStore
 from pipeline.tasks.labels import Classes
 
-_STEPS = 32
+_STEPS = 64
 _MOST_VALUES = 1 << 24  # in the node's tree
 
 

@@ -55,7 +55,7 @@ def sum_of_linears(terms: Sequence[tuple[nn.Linear, Tensor]]) -> Tensor:
     maps: dict[int, tuple[Tensor, Tensor]] = {}
     for each, rows in terms:
         maps[id(rows)] = rows, each.weight + maps[id(rows)][1] if id(rows) in maps else each.weight
-    biases, products = [each.bias for each, _ in terms if each.bias is not None], list[Tensor]()
+    biases, products = list[Tensor](each.bias for each, _ in terms if each.bias is not None), list[Tensor]()
     for needs_gradient in (False, True):
         if alike := [pair for pair in maps.values() if pair[0].requires_grad == needs_gradient]:
             rows, weight = (torch.cat(parts, 1) if alike[1:] else parts[0] for parts in zip(*alike, strict=True))

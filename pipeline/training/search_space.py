@@ -7,7 +7,7 @@ from typing import Any
 
 # A value that stands twice is drawn twice as often.
 _COMMON: dict[str, list[Any]] = {"dim": [64, 128, 128, 256], "learning_rate": [0.001, 0.003, 0.01, 0.01, 0.02]}
-_OF_LABELS = _COMMON | {
+_OF_LABELS: dict[str, list[Any]] = _COMMON | {
     "preset": ["strong", "strong", "strong", "paper"],
     "fanouts": [(25, 10), (25, 10), (25, 25), (50,), (10, 10, 10)],
     "dropout": [0.0, 0.1, 0.3, 0.5],

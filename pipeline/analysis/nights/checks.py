@@ -14,7 +14,7 @@ from partitioning.io.settings import flag
 
 _FEW = 5  # nodes or edges: in a tiny graph, so few are a large share and no sign of a fault
 _FEW_FLAGGED = 10
-_STANDARD_ERRORS = 4
+_STANDARD_ERRORS = 3
 _FEWEST_NIGHTS, _MOST_NIGHTS, _TIMES_USUAL = 3, 30, 5
 # The checks whose limits follow the root's history, and the lowest that each may become.
 _FLOORS = {

@@ -77,7 +77,7 @@ def test_a_held_night_is_no_baseline_and_force_publishes_it(lake):
 def test_a_node_written_twice_is_found(lake, monkeypatch):
     write = writing.write_part
     monkeypatch.setattr(
-        embed, "write_part", lambda out, name, table: write(out, name, table.take([0, *range(len(table))]))
+        writing, "write_part", lambda out, name, table: write(out, name, table.take([0, *range(len(table))]))
     )
     with pytest.raises(sagepipe.HeldBackError, match="not_once"):
         lake.night(1)
