@@ -34,7 +34,7 @@ Metric = Literal[
 ]
 LOWER_IS_BETTER = ("mae", "rmse")
 MAX_FANOUT = 100_000
-# docs/training.md says how these were chosen.
+# docs/better-models.md says what these do, and how they were chosen.
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
     "strong": {

@@ -24,6 +24,33 @@ class Outcome:
     epochs: list[dict[str, float]] = field(default_factory=list)  # what it logged of each
     error: BaseException | None = None
 
+    def add(self, result: dict[str, Any]) -> None:
+        """Takes in what `bootstrap.run_trial` has reported."""
+        if "end" in result:
+            self.error = pickle.loads(bytes.fromhex(result["end"]))
+            self.status = "failed" if self.error else "finished"
+        else:  # a trial that is restarted reports its earlier epochs again
+            self.epochs[int(result["metrics"]["epoch"]) - 1 :] = [result["metrics"]]
+
+
+@dataclass
+class _State:
+    """What the driver knows of a search."""
+
+    calls: Iterator[tuple[int, Any]]
+    on_end: Callable[[int, Outcome], None]
+    deadline: float
+    outcomes: dict[int, Outcome] = field(default_factory=dict)
+
+    def next_config(self) -> dict[str, Any] | None:
+        if (self.outcomes and time.monotonic() > self.deadline) or not (following := next(self.calls, None)):
+            return None
+        self.outcomes[following[0]] = Outcome()
+        return {"number": following[0], "call": following[1]}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ()  # Ray Tune pickles its settings for a restore of its own, which is never asked for
+
 
 @dataclass(frozen=True)
 class TrialPool:
@@ -52,34 +79,28 @@ class TrialPool:
 
         from jobs.cluster import bootstrap, remote
 
-        outcomes: dict[int, Outcome] = {}
-        deadline = time.monotonic() + (seconds or float("inf"))
+        calls = ((number, remote.pickled(function, self.environment)) for number, function in trials)
+        state = _State(calls, on_end, time.monotonic() + (seconds or float("inf")))
 
         class Ours(Searcher):
-            def suggest(_self, _trial: str) -> Any:
-                if (outcomes and time.monotonic() > deadline) or not (following := next(trials, None)):
-                    return Searcher.FINISHED
-                outcomes[following[0]] = Outcome()
-                return {"number": following[0], "call": remote.pickled(following[1], self.environment)}
+            def suggest(self, _trial: str) -> Any:
+                return state.next_config() or Searcher.FINISHED
 
-            def on_trial_complete(_self, *_arguments: Any, **_options: Any) -> None:
-                pass
+            def on_trial_complete(self, *_arguments: Any, **_options: Any) -> None:
+                """The `Listener` hears of that, and the job keeps its own record of the trials."""
+
+            save = on_trial_complete
 
         class Listener(tune.Callback):
-            def on_trial_result(_self, _iteration: int, _trials: Any, trial: Any, result: Any, **_info: Any) -> None:
-                outcome = outcomes[trial.config["number"]]
-                if "end" in result:
-                    outcome.error = pickle.loads(bytes.fromhex(result["end"]))
-                    outcome.status = "failed" if outcome.error else "finished"
-                else:
-                    outcome.epochs.append(result["metrics"])
+            def on_trial_result(self, *, trial: Any, result: Any, **_info: Any) -> None:
+                state.outcomes[trial.config["number"]].add(result)
 
-            def on_trial_complete(_self, _iteration: int, _trials: Any, trial: Any, **_info: Any) -> None:
-                on_end(trial.config["number"], outcomes[trial.config["number"]])
+            def on_trial_complete(self, *, trial: Any, **_info: Any) -> None:
+                state.on_end(trial.config["number"], state.outcomes[trial.config["number"]])
 
-            def on_trial_error(_self, _iteration: int, _trials: Any, trial: Any, **_info: Any) -> None:
+            def on_trial_error(self, *, trial: Any, **_info: Any) -> None:
                 lost = SagepipeError("Its process or machine was lost more often than --max-restarts allows.")
-                on_end(trial.config["number"], Outcome("failed", error=lost))
+                state.on_end(trial.config["number"], Outcome("failed", error=lost))
 
         trainable = tune.with_resources(bootstrap.run_trial, {"cpu": self.threads, "gpu": int(self.gpu)})
         with (
@@ -101,7 +122,7 @@ class TrialPool:
                     storage_path=notes,
                     verbose=0,
                     callbacks=[Listener()],
-                    stop=lambda _trial, _result: time.monotonic() > deadline,
+                    stop=lambda _trial, _result: time.monotonic() > state.deadline,
                     failure_config=tune.FailureConfig(max_failures=self.max_restarts),
                 ),
             ).fit()

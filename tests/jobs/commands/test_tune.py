@@ -14,9 +14,9 @@ SMALL = {"dim": 8, "batch_size": 16, "epochs": 8, "sampler": "keyed", "no_report
 
 
 def test_it_resumes_ignores_the_test_and_leaves_a_model_that_its_flags_make(
-    cluster, tmp_path, monkeypatch, said, command
+    cluster, tmp_path, monkeypatch, said, command, full
 ):
-    sample, out = Sample(), tmp_path / "tuned"
+    sample, out, count = Sample(), tmp_path / "tuned", 8 if full else 3
     graph, record, recorded = sample.partition(tmp_path), tune._Search._record, []
 
     def cut_off_after_two(search, number, outcome):
@@ -27,20 +27,23 @@ def test_it_resumes_ignores_the_test_and_leaves_a_model_that_its_flags_make(
 
     monkeypatch.setattr(tune._Search, "_record", cut_off_after_two)
     with pytest.raises(KeyboardInterrupt):
-        sagepipe.tune(graph=graph, out=out, trials=8, workers=1, **SMALL)
-    result = sagepipe.tune(graph=graph, out=out, trials=8, workers=1, **SMALL)
-    assert sorted(recorded) == list(range(1, 9)) and "Resuming after 2 trials" in said.text
+        sagepipe.tune(graph=graph, out=out, trials=count, workers=1, **SMALL)
+    result = sagepipe.tune(graph=graph, out=out, trials=count, workers=1, **SMALL)
+    assert sorted(recorded) == list(range(1, count + 1)) and "Resuming after 2 trials" in said.text
 
     trials = result["trials"]
     scores = [each["val"]["micro_f1"] for each in trials]
     assert scores == sorted(scores, reverse=True) and not any("test" in each for each in trials)
-    assert {each["status"] for each in trials} == {"finished", "stopped"}
+    assert {each["status"] for each in trials} == {"finished", "stopped"} or not full
     assert all(each["epochs"] < 8 for each in trials if each["status"] == "stopped")
     assert not any("dim" in each["settings"] for each in trials)
     with (out / "trials.csv").open() as file:
         assert [float(row["val_micro_f1"]) for row in csv.DictReader(file)] == scores
-    assert sagepipe.info(out, verify=True)["trials"] == 8 and not (out / "_checkpoints").exists()
-    assert sagepipe.tune(graph=graph, out=out, trials=8, **SMALL)["flags"] == result["flags"] and len(recorded) == 8
+    assert sagepipe.info(out, verify=True)["trials"] == count and not (out / "_checkpoints").exists()
+    assert (
+        sagepipe.tune(graph=graph, out=out, trials=count, **SMALL)["flags"] == result["flags"]
+        and len(recorded) == count
+    )
 
     sample.labels = np.where(sample.split == "test", 0, sample.labels)
     other = sample.partition(tmp_path / "other")

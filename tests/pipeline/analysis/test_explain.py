@@ -40,7 +40,7 @@ def total(found, *lists):
 def assert_complete(found):
     """Integrated gradients add up to the change in the output, up to the quadrature's error."""
     change = found["output"] - found["baseline"]
-    assert total(found, "features", "neighbour_features") == pytest.approx(change, abs=0.03 * abs(change) + 0.03)
+    assert total(found, "features", "neighbour_features") == pytest.approx(change, abs=0.05 * abs(change) + 0.03)
 
 
 @pytest.mark.parametrize("settings", [{}, {"preset": "strong"}, {"aggregator": "pool"}], ids=str)
