@@ -34,7 +34,7 @@ REFERENCES = {
 }
 OWN_SETTINGS = {"dblp": {"fanouts": "25,10,10"}}  # as deep as its reference
 TOLERANCE = 0.015
-COLUMNS = ["graph", "metric", "epochs", "validation", "test", "test, lowest to highest", "reference", "met"]
+COLUMNS = ["graph", "metric", "epochs", "validation", "test", "test, lowest to highest", "reference", "met", "seconds"]
 
 
 def train_seeds(
@@ -76,6 +76,7 @@ def summarise(graph: str, runs: list[dict[str, Any]]) -> tuple[list[str], bool]:
         f"{min(test):.3f} to {max(test):.3f}",
         f"{reference:.3f}",
         "yes" if met else "no",
+        f"{statistics.mean(run['seconds'] for run in runs):.0f}",
     ], met
 
 

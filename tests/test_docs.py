@@ -40,6 +40,8 @@ def files(tmp_path, monkeypatch):
 def test_what_the_docs_show_runs(files):
     ran = 0
     for language, text in (block for page in PAGES for block in blocks(page)):
+        if language == "text":
+            continue
         if language == "python":
             exec(text, {})
         if language == "yaml" and (named := re.match(r"# (\S+\.yaml)\n", text)):

@@ -1,7 +1,8 @@
 """What earlier releases stored still opens. A new format version adds a folder to `released/`, and changes none.
 
 Each was made from `communities(40, 120, features=3)`, and holds a graph, a model, that model's run cut off after the
-first of its two epochs, and a root with one night. From version 3, `typed` has the same for `Shop()` and a link model.
+first of its two epochs, and a root with one night. From version 3, `typed` has the same for `Shop()` and a link model,
+`timed` for `Bank()` and its targets, and `strong` a model of two classes with --preset strong and --label-inputs.
 """
 
 import shutil
@@ -14,6 +15,7 @@ import torch
 import sagepipe
 from tests.graphs import communities, read_embeddings, write_tables
 from tests.pipeline.helpers import weights
+from tests.timed import Bank, assert_same_rows, embedded, rows_in
 from tests.typed import Shop, embed_types, vectors_by_type
 
 SETTINGS = {"dim": 4, "epochs": 2, "sampler": "keyed", "no_report": True}
@@ -82,3 +84,19 @@ def test_a_typed_graph_model_checkpoint_and_root(folder, tmp_path, capfd):
     )
     assert (night["follows"], night["changes"]) == ("2026-01-01", {"new": 0, "moved": 0, "gone": 0})
     assert sagepipe.info(old / "top", verify=True)["rows"] == 400
+
+
+def test_a_timed_graph_and_model_give_the_rows_that_they_gave(tmp_path):
+    old = Path(__file__).parent / "released" / "version-3" / "timed"
+    rows = embedded(old / "graph", old / "model", tmp_path, targets=Bank().targets[:20])
+    assert_same_rows(rows, rows_in(old / "rows" / "type=account"))
+
+
+def test_a_strong_model_keeps_its_threshold_and_its_root_takes_another_night(tmp_path):
+    old = shutil.copytree(Path(__file__).parent / "released" / "version-3" / "strong", tmp_path / "old")
+    nodes, edges = communities(40, 120, features=3)
+    tables = write_tables(tmp_path, nodes | {"label": nodes["label"] == 0}, edges)
+    night = sagepipe.nightly(**tables, model=old / "model", root=old / "root", date="2026-01-02", predictions=True)
+    assert night["checks"]["edge_turnover"]["value"] == night["checks"]["flagged_change"]["value"] == 0
+    assert_same_rows(*(rows_in(old / "root" / f"date=2026-01-0{day}") for day in (1, 2)))
+    assert sagepipe.info(old / "model", verify=True)["threshold"] == 0.25

@@ -1,4 +1,4 @@
-"""The baseline that users have without us: boosted trees on a node's features and its neighbours' means.
+"""The baseline that users have without us: boosted trees on a node's features, its neighbours' means and their number.
 
 The trees get the model's split, and what the model knows of times, edge features and neighbours' labels. So that they
 take seconds, their rows, columns and rounds are bounded.
@@ -103,7 +103,9 @@ class TreeBaseline:
             if VAL in self.rows and (seen := numbers | np.isin(checked := target(self.truth[VAL]), known)).any():
                 validation = {"X_val": self.rows[VAL][seen][:, columns], "y_val": checked[seen]}
             trees = (HistGradientBoostingRegressor if numbers else HistGradientBoostingClassifier)(
-                learning_rate=min(max(10 / rounds, 0.1), 0.3),
+                learning_rate=min(15 / rounds, 0.3),
+                max_features=0.3 if len(columns) > 12 else 1.0,
+                n_iter_no_change=max(rounds // 15, 5),
                 max_iter=rounds if validation else min(rounds, 100),
                 l2_regularization=1.0,
                 max_bins=127,
@@ -135,5 +137,5 @@ def _columns(worker: Worker, model: Model, batch: MiniBatch) -> Tensor:
         if model.edges and edge_type in model.edges.of_type:
             inputs, _ = model.edges.of_type[edge_type](block.edata)
             parts += [] if inputs is None else [(inputs * kernels.mean_coefficients(block)[:, :, None]).sum(1)]
-            parts.append(block.edata[VISIBLE][:, :1] if VISIBLE in block.edata else block.counts[:, None])
+        parts.append(block.edata[VISIBLE][:, :1] if VISIBLE in block.edata else block.counts[:, None])
     return torch.cat([part.float() for part in parts], 1).cpu()

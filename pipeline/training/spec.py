@@ -34,6 +34,14 @@ _SHAPE: tuple[str, ...] = (
 LINK_DEFAULTS: dict[str, Any] = {"fanouts": (25,), "dim": 128, "temperature": 0.08, "id_dropout": 0.3, "patience": 2}
 TIMED_LINK_DEFAULTS: dict[str, Any] = {"negatives": 4}
 TARGETS_DEFAULTS: dict[str, Any] = {"dim": 64, "dropout": 0.3}  # a smaller model holds up better as times change
+# With fewer than two training nodes for each feature, residual blocks learn those by heart. A preset then has these.
+FEW_EXAMPLES: dict[str, Any] = {
+    "architecture": "paper",
+    "schedule": "constant",
+    "dim": 256,
+    "dropout": 0.5,
+    "input_dropout": 0.5,
+}
 _LINK_BATCHES, _FEWEST_LINK_STEPS = (1024, 512, 256, 128), 32  # the largest batch that leaves an epoch so many steps
 
 
@@ -103,7 +111,18 @@ def with_defaults(settings: TrainSettings, named: Collection[str], graph: Graph)
     """Returns `settings` with the preset's values, or link prediction's, for those that the user has not `named`."""
     if (objective := choose_objective(settings, graph)) in ("link", "unsupervised") and PRESETS[settings.preset]:
         log.warning("--preset %s was chosen for learning from labels, and may do worse here.", settings.preset)
-    settings = replace(settings, **{name: each for name, each in PRESETS[settings.preset].items() if name not in named})
+    preset, labelled = (
+        PRESETS[settings.preset],
+        objective in ("supervised", "both") and graph.labelled(settings.target_type),
+    )
+    if (
+        preset
+        and labelled
+        and labelled.label_type
+        and graph.manifest.node_types[labelled.type].split["train"] < 2 * labelled.num_features
+    ):
+        preset = preset | FEW_EXAMPLES
+    settings = replace(settings, **{name: each for name, each in preset.items() if name not in named})
     if objective != "link":
         return settings
     edge_set = graph.predicted(settings.relation)

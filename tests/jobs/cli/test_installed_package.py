@@ -13,7 +13,7 @@ import pytest
 
 from tests.graphs import ROOT, read_embeddings
 
-SOURCES = ["pyproject.toml", "README.md", "sagepipe.py", "jobs", "partitioning", "pipeline"]
+SOURCES = ["pyproject.toml", "README.md", "sagepipe.py", "sagepipe-stubs", "jobs", "partitioning", "pipeline"]
 
 
 def call(*args, cwd=None):
@@ -54,6 +54,7 @@ def test_an_installed_copy_runs_beside_the_users_own_modules(tmp_path_factory, t
     for name in ("pipeline.py", "partitioning.py", "jobs/__init__.py"):
         Path(name).write_text("raise RuntimeError('the module of the user was imported')")
     assert call(scripts / "python", "-c", "import sagepipe; print(sagepipe.__file__)").startswith(str(packages))
+    assert "def train(" in (packages / "sagepipe-stubs" / "__init__.pyi").read_text()
     flags = ["--out", "out", "--epochs", 1, "--device", "cpu", "--no-report", "--json"]
     call(scripts / "sagepipe", "partition", *tables, "--out", "graph")
     trained = call(scripts / "sagepipe", "train", "--graph", "graph", *flags, "--workers", workers)

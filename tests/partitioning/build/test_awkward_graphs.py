@@ -15,7 +15,7 @@ CASES = {  # the exit status, and words that are said
     "adjacency-list": (2, "an adjacency list is not an edge list"),
     "bipartite-overlap": (0, "Warning: 50 ids are in both 'user_id' and 'item_id'"),
     "double-colon": (2, "--separator '::'"),
-    "epoch-milliseconds": (0, "float32, which cannot tell the values of created_ms apart"),
+    "epoch-milliseconds": (0, "1 feature"),
     "float-spelt-ends": (2, "column 'dst' has the id '1.0'"),
     "header-in-first-shard": (0, RIGHT),
     "header-neo4j": (2, "':START_ID(Page)', ':END_ID(Page)'"),

@@ -91,7 +91,9 @@ def test_predictions(tmp_path, labels, positive):
     graph = sample.partition(tmp_path)
     train(graph, model, epochs=20)
     written, described, tensors = embed(graph, model, out, predictions=True), manifest(out), weights(model)
-    assert list(written) == ["id", "embedding", "prediction", "probabilities"] + ["score"] * (positive is not None)
+    assert list(written) == ["id", "embedding", "prediction", "probabilities"] + ["score"] * (positive is not None) + [
+        "split"
+    ]
     assert (described["classes"], described["positive_class"]) == (sorted(set(labels)), positive)
     logits = F.linear(from_numpy(written["embedding"]).float(), tensors["head.weight"], tensors["head.bias"])
     np.testing.assert_allclose(written["probabilities"], logits.softmax(1), atol=1e-5)

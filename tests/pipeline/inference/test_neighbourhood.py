@@ -21,6 +21,7 @@ def test_only_gives_the_full_jobs_rows(tmp_path, aggregator):
     whole = embed(graph, model, tmp_path / "whole", predictions=True)
     assert sagepipe.embed(graph=graph, model=model, out=tmp_path / "some", only=ids, predictions=True)["nodes"] == 3
     some = pq.read_table(tmp_path / "some").sort_by("id").to_pydict()
+    assert some["split"] == whole.pop("split")[ids].tolist()
     for name, column in whole.items():
         np.testing.assert_allclose(some[name], column[ids], atol=1e-6)
 

@@ -107,7 +107,7 @@ def test_a_resumed_embed_computes_no_finished_layer_again(graph, tmp_path, said,
     train(graph, model := tmp_path / "model", fanouts="2,2,2")
     unbroken = embed(graph, model, tmp_path / "unbroken")["embedding"]
     with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(embedding, "_columns", lambda *_: 1 / 0)
+        patch.setattr(embedding, "pending_columns", lambda *_: 1 / 0)
         embed(graph, model, tmp_path / "out")
     if damaged:
         (file,) = (tmp_path / "out").rglob("layer-2-node-00001")

@@ -34,6 +34,12 @@ def test_flags_beside_a_preset_win(graph, tmp_path):
     assert (settings["architecture"], settings["schedule"]) == ("residual", "cosine")
 
 
+def test_with_few_examples_for_its_features_it_keeps_the_papers_layers(tmp_path):
+    train(Sample(features=150).partition(tmp_path), tmp_path / "model", preset="strong", epochs=1)
+    settings = manifest(tmp_path / "model")["settings"]
+    assert (settings["architecture"], settings["input_dropout"]) == ("paper", 0.5)
+
+
 @pytest.mark.parametrize("aggregator", ["mean", "pool"])
 def test_embeddings_are_the_documented_formula(graph, tmp_path, aggregator):
     result = train(graph, model := tmp_path / "model", **STRONG, aggregator=aggregator, no_degree_features=True)

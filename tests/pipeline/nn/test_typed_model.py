@@ -115,7 +115,10 @@ def test_labels_are_learnt_through_types_without_features_and_predicted_for_thei
     assert "user (bought)" in (model / "report.html").read_text()
     sagepipe.embed(graph=shop, model=model, out=(out := tmp_path / "out"), predictions=True, types="item,tag")
     columns = {path.name: pq.read_table(path).column_names for path in out.glob("type=*")}
-    assert columns == {"type=item": ["id", "embedding", "prediction", "probabilities"], "type=tag": ["id", "embedding"]}
+    assert columns == {
+        "type=item": ["id", "embedding", "prediction", "probabilities", "split"],
+        "type=tag": ["id", "embedding"],
+    }
     scores = sagepipe.evaluate(graph=shop, embeddings=out, deepwalk=True)["scores"]
     assert min(scores[name]["micro_f1"] for name in ("predictions", "embeddings", "deepwalk")) > 0.8
     assert scores["raw_features"]["micro_f1"] < 0.6

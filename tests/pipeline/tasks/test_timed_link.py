@@ -19,6 +19,8 @@ def bursts(folder, **settings):
     edges = pd.DataFrame(
         {"src": 1000 + random.integers(50, size=3000), "dst": (times // 30 + random.integers(2, size=3000)), "t": times}
     )
+    if "src_type" not in settings:  # in one space a sender is nearest to its like, so those are the active ones too
+        edges["src"] = edges["dst"] + 1
     edges.to_parquet(folder / "edges")
     sagepipe.partition(edges=folder / "edges", time_column="t", out=folder / "graph", **settings)
     return folder / "graph"
