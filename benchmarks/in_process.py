@@ -1,7 +1,7 @@
 """python -m benchmarks.in_process TABLES
 
-The time of `model.embed` for five nodes with up to 100 of their neighbours, once warm, beside that of the `embed --only`
-function on a graph that is partitioned already. TABLES is a folder with `nodes` and `edges`.
+The time of `model.embed` for five nodes with up to 100 of their neighbours, once warm, beside that of
+`embed --only` on a graph that is partitioned already. TABLES is a folder with `nodes` and `edges`.
 """
 
 import statistics

@@ -361,7 +361,7 @@ def embed(
     targets: str | PathLike[str] | Frame | None = None,
     align_to: str | PathLike[str] | None = None,
 ) -> dict[str, Any]:
-    """Write every node's embedding to Parquet, computed over all its neighbours."""
+    """Write every node's embedding to Parquet, and any predictions."""
 
 def explain(
     id: str | int,
@@ -426,6 +426,7 @@ def nightly(
     max_node_change: float = 0.25,
     max_edge_change: float = 0.25,
     max_feature_shift: float = 0.5,
+    max_edge_feature_shift: float = 0.5,
     max_drift: float = 0.15,
     max_model_drift: float = 0.5,
     max_edge_turnover: float = 0.3,

@@ -84,12 +84,13 @@ def _threshold(result: Result) -> list[str]:
 
 def _explanation(result: Result) -> str:
     score = f", with a score of {result['score']:.4f}" if "score" in result else ""
+    score += f" and a threshold of {result['threshold']:.4f}" if "threshold" in result else ""
     what = f"the log-odds of {result['class']}" if "class" in result else "the prediction"
     lines = [f"{result['id']} is predicted {in_words(result['prediction'])}{score}."]
     lines.append(f"Its inputs take {what} from {result['baseline']:.4g}, for average ones, to {result['output']:.4g}.")
     for key, title in {
         "features": "Its own features",
-        "neighbour_features": "Its neighbours' features",
+        "neighbour_features": "Its edges' and neighbours' features",
         "neighbours": "By neighbour",
     }.items():
         names = [" ".join(str(each[part]) for part in ("name", "type", "id") if part in each) for each in result[key]]

@@ -142,7 +142,7 @@ class Launcher(contextlib.ExitStack):
         on_gpus = device == "cuda" or (device == "auto" and total(machines, "GPU"))
         wanted = self._wanted or (None if on_gpus else (1, max(total(machines, "CPU") // (settings.threads or 2), 2)))
         group = plan_worker_group(machines, wanted, settings.threads, device)
-        return TrialPool(group.workers, group.threads, group.gpu, environment, settings.max_restarts)
+        return TrialPool(group.workers, group.threads, group.gpu, environment, settings.max_restarts, settings.verbose)
 
     def _worth_taking(self, gpus: int, useful_gpus: UsefulGpus | None, memory: float) -> int:
         """Returns how many of `gpus` make the job faster, and says once if that leaves some idle."""

@@ -1,6 +1,7 @@
 """Runs trials side by side on Ray Tune, whose ASHA scheduler stops the poor ones early."""
 
 import contextlib
+import io
 import pickle
 import sys
 import tempfile
@@ -61,6 +62,7 @@ class TrialPool:
     gpu: bool
     environment: dict[str, str]
     max_restarts: int
+    verbose: bool
 
     def run(
         self,
@@ -105,7 +107,7 @@ class TrialPool:
         trainable = tune.with_resources(bootstrap.run_trial, {"cpu": self.threads, "gpu": int(self.gpu)})
         with (
             tempfile.TemporaryDirectory(prefix="tune-", dir=ray.get_runtime_context().get_temp_dir()) as notes,
-            _quiet(),
+            _quiet(self.verbose),
         ):
             tune.Tuner(
                 trainable,
@@ -129,11 +131,11 @@ class TrialPool:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def _quiet(verbose: bool) -> Iterator[None]:
     """Keeps Ray Tune from writing logs of its own, from printing to standard output, and from catching Ctrl-C."""
     switches = ("DISABLE_AUTO_CALLBACK_LOGGERS", "DISABLE_SIGINT_HANDLER", "DISABLE_STRICT_METRIC_CHECKING")
     with (
         environment(**{f"TUNE_{name}": "1" for name in switches}, TUNE_GLOBAL_CHECKPOINT_S="1000000"),
-        contextlib.redirect_stdout(sys.stderr),
+        contextlib.redirect_stdout(sys.stderr if verbose else io.StringIO()),
     ):
         yield

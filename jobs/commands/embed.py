@@ -93,7 +93,7 @@ class EmbedRequest(EmbedSettings):
 
 @job(EmbedRequest)
 def embed(request: EmbedRequest) -> Result:
-    """Write every node's embedding to Parquet, computed over all its neighbours.
+    """Write every node's embedding to Parquet, and any predictions.
 
     Examples:
       sagepipe embed --graph graph --model model --out embeddings

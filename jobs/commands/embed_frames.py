@@ -21,6 +21,7 @@ from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import NodeType, choose_type, known_name
 from partitioning.io import Folder, InputError, PartitionSettings
 from partitioning.io.machine import machine_memory
+from partitioning.io.settings import TableSettings
 from partitioning.tables.frames import as_table
 from partitioning.tables.schema import Schema, Source
 from pipeline.inference.id_files import read_id_vectors
@@ -72,8 +73,9 @@ def embed_frames(served: ServedModel, nodes: Any, edges: Any, node_type: NodeTyp
         )
         stored = pa.concat_tables(node_set.read(shard, ["id", ID_HASH]) for shard in node_set.shards)
     except InputError as error:
+        found = str(error).replace(f"{folder}/tables/", "").replace(".parquet", "").replace(f" {folder}/graph", "")
         raise InputError(
-            str(error).replace(f"{folder}/tables/", "").replace(".parquet", "").replace(f" {folder}/graph", "")
+            f"{found} (Those flags are the model's own: mend the frames.)" if "--" in found else found
         ) from None
     finally:
         folder.remove("")
@@ -112,6 +114,8 @@ def _graph(folder: Folder, manifest: ModelManifest, nodes: dict[str, pa.Table], 
         unread: dict[str, Any] = (
             {} if manifest.settings.get("label_inputs") else {"label_column": "", "split_column": ""}
         )
+        if name in nodes:
+            nodes[name] = _needed_columns(nodes[name], replace(schema.tables, **unread))
         node_sources[name] = Source(
             saved("nodes", name, nodes[name]) if name in nodes else [], replace(schema.tables, **unread)
         )
@@ -125,6 +129,14 @@ def _graph(folder: Folder, manifest: ModelManifest, nodes: dict[str, pa.Table], 
     inputs = InputTables.find(Schema(manifest.typed, node_sources, edge_sources))
     plan = BuildPlan.of(inputs, PartitionSettings(parts=1), manifest)
     return Graph(folder / "graph", build_graph(plan, folder / "graph", lambda tasks: (task() for task in tasks)))
+
+
+def _needed_columns(table: pa.Table, settings: TableSettings) -> pa.Table:
+    """Drops the columns that the model does not read, so that nothing warns of them."""
+    named = [settings.id_column, *(settings.feature_columns or ()), *settings.categorical_columns]
+    if settings.label_column or any(map(str.isdigit, named)) or settings.id_column not in table.column_names:
+        return table
+    return table.select([name for name in table.column_names if name.casefold() in map(str.casefold, named)])
 
 
 def _no_edges(manifest: ModelManifest, name: str) -> pa.Table:

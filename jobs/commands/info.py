@@ -83,6 +83,8 @@ def _compare(folders: list[Folder], verify: bool) -> Result:
     if len({(model.graph, model.made_from.get("targets table")) for model in models}) > 1:
         log.warning("The models were trained on different graphs or targets, so their scores may not be comparable.")
     settings = [TrainSettings(**model.settings).values(TrainSettings) for model in models]
+    for own, model in zip(settings, models, strict=True):  # where the flag was left to the run
+        own |= {name: vars(model)[name] or own[name] for name in ("learning_rate", "objective", "metric")}
     differing = [name for name, value in settings[0].items() if any(each[name] != value for each in settings)]
     rows = [
         {"path": folder.url, **model.as_json("metric", "val", "test", "best_epoch")}

@@ -213,7 +213,8 @@ def model_result(out: Folder, model: ModelManifest) -> Result:
 def _warn_if_beaten(model: ModelManifest) -> None:
     """Warns of each baseline that does better than the model, on the same split."""
     scores, link = model.test or model.val or {}, model.objective == "link"
-    advice = "--id-embeddings on, another --temperature or more --epochs" if link else "`sagepipe tune`"
+    ids = "--id-embeddings on, " * (not all(each.id_dim for each in model.encodings.values()))
+    advice = f"{ids}another --temperature or more --epochs" if link else "`sagepipe tune`"
     advice = advice if link or model.settings.get("preset") == "strong" else f"--preset strong or {advice}"
     for name, baseline in model.baselines.items():
         metric = model.metric if model.metric in baseline else "recall_at_20"

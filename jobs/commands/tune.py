@@ -54,7 +54,7 @@ def tune(request: TuneRequest) -> Result:
     def make(staging: StagingArea) -> ModelManifest:
         trials = _Search(training, out, staging).run(launcher, made_from["--trials"], request.minutes)
         best = training.trying(trials[0]["settings"])
-        log.info("Trial %d is the best, and becomes the model.", trials[0]["trial"])
+        log.info("Trial %d is the best. The model goes on from its checkpoint.", trials[0]["trial"])
         model = dataclasses.replace(best.make(out, launcher, staging), trials=trials, made_from=made_from)
         _write_findings(staging.staged, model)
         return model
@@ -135,7 +135,7 @@ class _Search:
         if merit is not None:
             flags = _as_flags(self._values[number]) or "the defaults"
             log.info(
-                "Trial %d, %s at epoch %d: val %.4f with %s",
+                "Trial %d, %s at epoch %d: best validation score %.4f, with %s",
                 number,
                 outcome.status,
                 record["epochs"],

@@ -16,10 +16,11 @@ from partitioning.build.partition import build_graph
 from partitioning.build.plan import InputTables
 from partitioning.build.profile import log_profile
 from partitioning.formats.embeddings import Embeddings, as_rows, part_file, write_part
-from partitioning.formats.graph import Graph, NodeSet
+from partitioning.formats.graph import EdgeSet, Graph, NodeSet
 from partitioning.formats.manifest import (
     FORMAT_VERSIONS,
     Alignment,
+    EdgeFindings,
     EmbeddingsManifest,
     ModelManifest,
     NightManifest,
@@ -31,10 +32,12 @@ from partitioning.io import Folder, Stopwatch, fingerprint, for_each, log
 from partitioning.io.tasks import StageRunner
 from pipeline.analysis.nights.compare import CHANGE_KINDS, Comparison, align, compare, mean_alignment, merged
 from pipeline.analysis.nights.edges import inspect_edges
-from pipeline.analysis.nights.feature_shift import feature_shift
+from pipeline.analysis.nights.feature_shift import edge_feature_shift, feature_shift
 from pipeline.analysis.projection import PROJECTED_NODES, Projection, project
 from pipeline.analysis.recommend.spec import SearchSpec
 from pipeline.inference.spec import EmbedSpec, check_fit
+
+_STALE_SECONDS = 2 * 86_400
 
 
 @dataclass(frozen=True)
@@ -153,10 +156,7 @@ class NightBuilder(NightPlan):
         if self.past.follows and (gone := set(self.past.follows.types) - findings.keys()):
             log.warning("The model has no type %s, whose feed therefore ends.", " and ".join(sorted(gone)))
         with self.staging.staged.recording() as samples:
-            edges = {
-                name: inspect_edges(graph.predicted(name), self.staging.staged, self.past.previous)
-                for name in graph.manifest.relations
-            }
+            edges = {name: self._inspect(graph.predicted(name)) for name in graph.manifest.relations}
         night = NightManifest(
             **vars(replace(embedded, contents=embedded.contents | stages.written | samples))
             | self._identity()
@@ -169,6 +169,10 @@ class NightBuilder(NightPlan):
         self.clock.lap("checks and feed")
         plotted = graph.node_sets[self.model.target_type]
         return self._recommend(graph, tonight, night), _projection(plotted, tonight.of_type(plotted.type))
+
+    def _inspect(self, edge_set: EdgeSet) -> EdgeFindings:
+        found = inspect_edges(edge_set, self.staging.staged, self.past.previous)
+        return replace(found, feature_shift=edge_feature_shift(edge_set, Folder(self.request.model), self.model))
 
     def _comparison(self, nodes: NodeSet, tonight: Embeddings) -> Comparison:
         previous, follows = (night and night.if_it_has(nodes.type) for night in (self.past.previous, self.past.follows))
@@ -224,6 +228,14 @@ class NightBuilder(NightPlan):
             finite_only=False,
             at=replace(self.request, at=self.made_from.get("--at")).time_in(graph),
         )
+        timeline = graph.manifest.timeline
+        if (
+            graph.manifest.timed
+            and timeline
+            and timeline.kind != "number"
+            and (spec.at or 0) > timeline.end + _STALE_SECONDS
+        ):
+            log.warning("The latest edge is from %s. Check that the export is current.", timeline.show(timeline.latest))
         if known:
             spec = replace(spec, rotations=known.rotations(), space=known.manifest.space)
         if known or not latest or latest.manifest.dim != self.model.settings["dim"]:

@@ -62,7 +62,7 @@ def _types(model: ModelManifest) -> str:
         ]
         for name, encoding in model.encodings.items()
     ]
-    return section("Node types", table(["", "features", "id vector", "messages from"], rows))
+    return section("Node types", table(["", "inputs, with any of degrees", "id vector", "messages from"], rows))
 
 
 def scores(model: ModelManifest) -> str:
@@ -71,7 +71,9 @@ def scores(model: ModelManifest) -> str:
     split = "test" if model.test or model.objective != "link" else "val"
     rows |= {f"{name.replace('_', ' ')}, {split}": scores for name, scores in model.baselines.items()}
     note = "The trees are boosted ones, on a node's features and its neighbours' means. " * ("trees" in model.baselines)
-    note += "The linear baseline is fitted on a small sample, and sagepipe evaluate has it in full."
+    note += "The linear model of raw features is fitted on a sample, and sagepipe evaluate has it in full." * (
+        "raw_features" in model.baselines
+    )
     note = note if model.baselines else ""
     if model.objective == "link":
         note = f"On edges of {model.relation} that training did not see, ranked among all their possible destinations."

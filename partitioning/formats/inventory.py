@@ -21,6 +21,11 @@ _REPORTS = ("report.html", "metrics.jsonl")
 _NOT_AS_WRITTEN = "is damaged, or is not the file that the manifest describes"
 
 
+def edge_profile_tensor(relation: str) -> str:
+    """Returns the name under which a model keeps the profile of a relation's features."""
+    return f"edges.{relation}.profile"
+
+
 def input_tensor(node_type: NodeType, name: str) -> str:
     """Returns the name, among a model's weights, of the "mean", "scale" or "profile" of one type's features."""
     return f"input.{name}" if node_type == NODE_TYPE else f"input.{node_type}.{name}"

@@ -312,6 +312,10 @@ class EmbeddingsManifest(Manifest):
     relation: str | None = None  # the model's, if it learnt from one
     shared_space: list[NodeType] = field(default_factory=list)  # that relation's ends, which can be compared
 
+    def is_trained_for(self, node_type: NodeType) -> bool:
+        """Returns whether the model's last layer was trained for a type. Any other's may well be all alike."""
+        return self.target_type in (None, node_type) or node_type in self.shared_space
+
 
 @dataclass(frozen=True, kw_only=True)
 class RecommendationsManifest(Manifest):
@@ -354,6 +358,15 @@ class Measurements:
 
 
 @dataclass(frozen=True)
+class FeatureShift:
+    """The feature that differs most from the training graph's: by how much, and in what."""
+
+    value: float = 0.0
+    column: str | None = None
+    aspect: str | None = None
+
+
+@dataclass(frozen=True)
 class EdgeFindings:
     """What a night has found in a sample of one relation's edges."""
 
@@ -361,15 +374,7 @@ class EdgeFindings:
     likeness_error: float  # the standard error of that
     turnover: float | None = None  # the share of the edges that are not the night before's, apart from growth
     degree_change: float | None = None  # the share of the edges that would have to move to give the degrees of before
-
-
-@dataclass(frozen=True)
-class FeatureShift:
-    """The feature that differs most from the training graph's: by how much, and in what."""
-
-    value: float = 0.0
-    column: str | None = None
-    aspect: str | None = None
+    feature_shift: FeatureShift | None = None
 
 
 class Check(TypedDict):

@@ -51,6 +51,11 @@ class RelationSchema:
     timestamp_columns: list[str] = field(default_factory=list)
 
     @property
+    def has_features(self) -> bool:
+        """Whether its edges have numbers or categories."""
+        return bool(self.feature_columns or self.categorical_columns)
+
+    @property
     def has_inputs(self) -> bool:
         """Whether its edges have times or features. Repeats are then kept, since each is an event of its own."""
         return bool(

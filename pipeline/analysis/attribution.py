@@ -73,7 +73,9 @@ class Attribution:
             relation = self.graph.manifest.relations[self.graph.edge_sets[key[1]].relation]
             ages = [*filter(None, [relation.tables.time_column]), *relation.timestamp_columns]
             names = [name for name, width in relation.feature_columns.items() for _ in range(width)]
-            return [f"{key[1][1]}.{name}" for name in names + [name for name in ages for _ in range(AGE_CODES)]]
+            prefix = self.graph.edge_sets[key[1]].relation if len(self.graph.manifest.relations) > 1 else "edge"
+            prefix += " (outgoing)" * (key[1][0] == key[1][2] and key[1][1] != self.graph.edge_sets[key[1]].relation)
+            return [f"{prefix}.{name}" for name in names + [f"{name} (age)" for name in ages for _ in range(AGE_CODES)]]
         node_type = key[1] if key[0] == "features" else key[1][0]
         names = input_columns(self.model.encoders[node_type].encoding, self.graph.node_sets[node_type])
         return [f"{node_type}.{name}" for name in names] if self.graph.typed and not own else names

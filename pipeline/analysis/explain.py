@@ -44,6 +44,8 @@ def explain(near: Subgraph, manifest: ModelManifest, node: int, top: int) -> dic
     own, others = (
         _largest(((name, float(each[0])) for name, each in columns.items()), top) for columns in found.by_column()
     )
+    if manifest.threshold is not None:
+        predicted["threshold"] = manifest.threshold
     if manifest.classes:
         predicted["class"] = classes.names[int(outputs.argmax()) if classes.positive is None else classes.positive]
     return predicted | {

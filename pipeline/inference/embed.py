@@ -86,7 +86,8 @@ def _embed_shards(
         for future in pending:
             files |= future.result()
     for name, spread in spreads.items():
-        spread.total(worker.group, Task.min_spread, name)
+        trained = name == spec.model.target_type or name in spec.model.shared_space
+        spread.total(worker.group, Task.min_spread * trained, name)
     return files
 
 

@@ -4,9 +4,8 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from partitioning.formats.inventory import WEIGHTS, input_tensor
+from partitioning.formats.inventory import WEIGHTS, edge_profile_tensor, input_tensor
 from partitioning.formats.manifest import ModelManifest
-from partitioning.formats.types import NodeType
 from partitioning.io import Folder, InputError
 from pipeline.nn.dgl_layer import warn_if_edited
 from pipeline.nn.encoder import FeatureEncoder
@@ -14,13 +13,11 @@ from pipeline.nn.model import Model, new_model
 from pipeline.settings import TASKS, TrainSettings, resolve
 
 
-def save_model(folder: Folder, model: Model, profiles: dict[NodeType, np.ndarray]) -> None:
+def save_model(folder: Folder, model: Model, profiles: dict[str, np.ndarray]) -> None:
     """Writes the model's tensors, with the `profiles` of its training features that `nightly` checks against."""
-    tensors = dict(model.state_dict())
+    tensors = dict(model.state_dict()) | {name: torch.from_numpy(each) for name, each in profiles.items()}
     for node_type, encoder in model.encoders.items():
-        tensors |= encoder.tensors(node_type) | {
-            input_tensor(node_type, "profile"): torch.from_numpy(profiles[node_type])
-        }
+        tensors |= encoder.tensors(node_type)
     copies = {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
     folder.write(WEIGHTS, safetensors.torch.save(copies))
 
@@ -33,6 +30,8 @@ def load_saved_model(folder: Folder, manifest: ModelManifest) -> Model:
     for node_type, encoding in manifest.encodings.items():
         encoders[node_type] = FeatureEncoder.from_tensors(encoding, node_type, tensors)
         del tensors[input_tensor(node_type, "profile")]
+    for relation in manifest.relations:
+        tensors.pop(edge_profile_tensor(relation), None)
     with torch.random.fork_rng([]):
         new_head = resolve(TASKS, manifest.objective).new_head
         model = new_model(encoders, settings, manifest, new_head, manifest.target_type, vars(manifest))

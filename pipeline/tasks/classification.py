@@ -3,6 +3,7 @@
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -19,6 +20,8 @@ from pipeline.tasks.label_task import LabelTask
 from pipeline.tasks.labels import Classes, Labels, read_labels
 from pipeline.tasks.metrics import classification_scores, mean_over_workers
 from pipeline.tasks.task import choose_metric
+
+_MANY_CLASSES = 10
 
 
 class NodeClassification(LabelTask):
@@ -43,6 +46,10 @@ class NodeClassification(LabelTask):
         )
         metrics = ["average_precision", "roc_auc"] * binary + ["micro_f1", "macro_f1"]
         task.metric = choose_metric(settings, metrics, "two classes" if binary else "these labels")
+        if not settings.task and examples.labels.type == pa.int64() and len(labels.classes.names) > _MANY_CLASSES:
+            log.info(
+                "The labels are %d classes. If they are amounts, give --task regression.", len(labels.classes.names)
+            )
         task.prepare(worker, settings)
         if unseen := labels.count_unseen(torch.cat([labels.of_split(VAL), labels.of_split(TEST)])):
             log.warning(

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from partitioning.formats.checkpoint import CheckpointFiles, LoopPosition
 from partitioning.formats.graph import TEST, TRAIN, VAL, WEIGHT
-from partitioning.formats.inventory import WEIGHTS
+from partitioning.formats.inventory import WEIGHTS, edge_profile_tensor, input_tensor
 from partitioning.formats.manifest import Curve, ModelManifest, Scores
 from partitioning.io import Digest, InputError, Stopwatch, fingerprint, log
 from partitioning.io.machine import machine_memory, return_freed_memory
 from pipeline.analysis.importance import feature_importance
 from pipeline.analysis.link_baselines import link_baselines
-from pipeline.analysis.nights.feature_shift import feature_profile
+from pipeline.analysis.nights.feature_shift import edge_profile, feature_profile
 from pipeline.analysis.projection import PROJECTED_NODES, Projection, project
 from pipeline.analysis.thresholds import check_two_classes
 from pipeline.inference.embed import Spread
@@ -262,13 +262,21 @@ class TrainingRun:
         id_files, files = save_id_vectors(out, model, self.worker)
         if not self.worker.group.rank:
             profiles = {
-                name: feature_profile(nodes, model.encoders[name].encoding.vocabularies, name == hidden)
+                input_tensor(name, "profile"): feature_profile(
+                    nodes, model.encoders[name].encoding.vocabularies, name == hidden
+                )
                 for name, nodes in self.spec.graph.node_sets.items()
             }
+            for name, relation in self.spec.graph.manifest.relations.items():
+                if relation.has_features:
+                    buffers = {key: each.cpu().numpy() for key, each in model.named_buffers()}
+                    profiles[edge_profile_tensor(name)] = edge_profile(
+                        self.spec.graph.predicted(name), relation, buffers
+                    )
             with out.recording() as weights:
                 save_model(out, model, profiles)
             files = weights | files
-        log.info("The weights are saved, and are now scored over all neighbours.")
+        log.info("The weights are saved, and are now scored as `embed` would use them.")
         return id_files, files
 
     def baselines(self, model: Model) -> dict[str, Scores]:

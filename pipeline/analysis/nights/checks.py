@@ -34,6 +34,7 @@ _ADVICE = {
     "max_node_change": "Check that the export of the nodes is whole",
     "max_edge_change": "Check that the export of the edges is whole",
     "max_feature_shift": "Check that column's units and its export, or train on tonight's graph with --init-from",
+    "max_edge_feature_shift": "Check that column's units and its export, or train a new model on tonight's graph",
     "max_model_drift": "Check that --model is the one you meant, or train it with --init-from the last",
     "max_edge_turnover": _OF_EDGES,
     "max_degree_change": _OF_EDGES,
@@ -52,6 +53,7 @@ class CheckSettings(Settings):
     max_feature_shift: float = setting(
         "Against training; 1 is a standard deviation, or a factor of two.", default=0.5, low=0
     )
+    max_edge_feature_shift: float = setting("The same, for the edges' features.", default=0.5, low=0)
     max_drift: float = setting("Mean cosine distance from last night's vectors; learnt.", default=0.15, low=0)
     max_model_drift: float = setting("The same, on a night with a new model.", default=0.5, low=0)
     max_edge_turnover: float = setting("Share of the edges that are replaced by others; learnt.", default=0.3, low=0)
@@ -86,6 +88,19 @@ def run_checks(
     found = [(name, _of_nodes(night, name, last)) for name in night.findings]
     found += [
         (name, _of_edges(night, name, last)) for name in _edge_counts(night) if last and name in _edge_counts(last)
+    ]
+    found += [
+        (
+            name,
+            {
+                "max_edge_feature_shift": (
+                    shift.value,
+                    f"edge feature {shift.column} differs from training in {shift.aspect}",
+                )
+            },
+        )
+        for name, each in night.edge_findings.items()
+        if (shift := each.feature_shift)
     ]
     checks: dict[str, Check] = {}
     for subject, of_subject in found:
@@ -137,7 +152,7 @@ def _of_nodes(night: NightManifest, node_type: NodeType, last: NightManifest | N
         "max_not_finite": (measured.not_finite, "embeddings are not finite"),
         "max_feature_shift": (shift.value, f"feature {shift.column} differs from training in {shift.aspect}"),
     }
-    if nodes > 1:
+    if nodes > 1 and night.is_trained_for(node_type):
         found["min_spread"] = (measured.spread, "the embeddings have collapsed toward one point")
     if not last or (node_type not in last.findings and last.findings.keys() & night.findings):  # a type may be added
         return found

@@ -5,17 +5,33 @@ values that are not zero, and the fraction of those. The second sees a change of
 word is. A categorical column counts as 1 where the model knows its value, and 0 where it does not.
 """
 
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import safetensors.numpy
 
-from partitioning.formats.graph import TEST, VAL, NodeSet, category_column, category_entries
-from partitioning.formats.inventory import WEIGHTS, input_tensor
+from partitioning.formats.graph import (
+    CATEGORIES,
+    FEATURES,
+    TEST,
+    VAL,
+    Edges,
+    EdgeSet,
+    NodeSet,
+    category_column,
+    category_entries,
+)
+from partitioning.formats.inventory import WEIGHTS, edge_profile_tensor, input_tensor
 from partitioning.formats.manifest import FeatureShift, ModelManifest
+from partitioning.formats.types import RelationSchema
 from partitioning.io import Folder
 
 _MOST_NODES, _MOST_VALUES = 16_384, 1 << 22
+_MOST_EDGES, _BATCHES = 65_536, 2
 _STANDARD_ERRORS = 4  # of a difference, which are put down to chance
 _FEWEST_VALUES = 10
 _ASPECTS = ("its mean", "the size of its values", "its share of zero, missing or unknown values")
@@ -32,7 +48,37 @@ def feature_profile(node_set: NodeSet, vocabularies: dict[str, list[str]], induc
         rows, values = category_entries(node_set.take(nodes, category_column(name)))
         flags[rows[pc.is_in(values, pa.array(words, pa.string())).to_numpy(False)]] = True
     x = np.column_stack([node_set.take_features(nodes), *known])
-    x = x[~np.isin(node_set.take(nodes, "split").to_numpy(), [VAL, TEST])] if inductive else x
+    return _profile(x[~np.isin(node_set.take(nodes, "split").to_numpy(), [VAL, TEST])] if inductive else x)
+
+
+def edge_profile(edge_set: EdgeSet, relation: RelationSchema, tensors: Mapping[str, Any]) -> np.ndarray:
+    """Returns the same for the first edges of a relation. `tensors` are the model's, with the words that it knows."""
+    batches = (edges for shard in edge_set.shards for edges in edge_set.read(shard))
+    most = min(_MOST_EDGES, _MOST_VALUES // max(sum(relation.feature_columns.values()), 1))
+    edges = Edges.joined([edge_set.empty(), *itertools.islice(batches, _BATCHES)])
+    edata = edges.where(slice(None, None, len(edges.src) // most + 1)).edata
+    columns: list[Any] = [edata[FEATURES]] if FEATURES in edata else []
+    words = np.hstack([tensors[f"edges.encoders.{':'.join(each)}.words"] for each in edge_set.both_directions])
+    ends = np.cumsum([0, *relation.categorical_columns.values()])
+    for known, (start, stop) in zip(words, itertools.pairwise(ends), strict=True):
+        columns.append(np.isin(edata[CATEGORIES][:, start:stop], known).max(1))
+    return _profile(np.column_stack(columns).astype(np.float64))
+
+
+def edge_feature_shift(edge_set: EdgeSet, model_folder: Folder, model: ModelManifest) -> FeatureShift | None:
+    """Finds the feature of a relation that differs most from those that the model was trained on, if it has any."""
+    if not (relation := model.relations[edge_set.relation]).has_features:
+        return None
+    tensors = safetensors.numpy.load(model.inventory(model_folder).read(WEIGHTS))
+    if (training := tensors.get(edge_profile_tensor(edge_set.relation))) is None:
+        return None
+    tonight = edge_profile(edge_set, relation, tensors)
+    value, column, aspect = _largest_shift(training, tonight)
+    names = [name for name, width in relation.feature_columns.items() for _ in range(width)]
+    return FeatureShift(value, [*names, *relation.categorical_columns][column], aspect)
+
+
+def _profile(x: np.ndarray) -> np.ndarray:
     filled = np.abs(x) > 0
     sizes = np.log2(np.abs(x), out=np.zeros_like(x), where=filled)
     return np.array([_moments(x, ~np.isnan(x)), _moments(sizes, filled), _moments(filled, np.ones_like(filled))])

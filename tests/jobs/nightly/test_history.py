@@ -5,6 +5,7 @@ import pytest
 
 import sagepipe
 from tests.graphs import communities
+from tests.timed import SMALL, START, Bank
 
 OPEN = {"max_drift": 2}  # so that only the check in question can hold the night
 
@@ -99,3 +100,28 @@ def test_a_damaged_line_of_history_is_passed_over(lake, said):
         file.write("{cut\n")
     lake.change()
     assert lake.night(2)["status"] == "passed" and "_metrics.jsonl is damaged" in said.text
+
+
+def test_edge_features_are_held_against_training_and_an_untrained_type_may_be_all_alike(tmp_path, said):
+    bank = Bank()
+    bank.tables["owns"]["dst"] = np.arange(60) % 2  # two devices, alike in their degrees and their accounts' means
+    bank.tables["account"] = bank.tables["account"].assign(income=0.0, opened=START, tags="a")
+    graph, targets = bank.partition(tmp_path)
+    sagepipe.train(graph=graph, targets=targets, out=tmp_path / "model", **SMALL | {"fanouts": "4"})
+    paid = bank.tables["paid"]
+
+    def night(name, table):
+        bank.tables["paid"] = table
+        return sagepipe.nightly(
+            schema=bank.write(tmp_path / name),
+            model=tmp_path / "model",
+            root=tmp_path / name / "root",
+            date="2025-06-01",
+        )
+
+    checks = night("same", paid)["checks"]
+    assert checks["edge_feature_shift of paid"]["value"] == 0 and "spread of account" in checks
+    assert "collapsed" not in said.text and "The latest edge is from 2025-04" in said.text
+    for name, changed in {"amount": paid["amount"] * 100, "channel": paid["channel"].str.upper()}.items():
+        with pytest.raises(sagepipe.HeldBackError, match=f"edge feature {name} differs from training"):
+            night(name, paid.assign(**{name: changed}))

@@ -205,7 +205,7 @@ def test_many_small_files_give_the_graph_of_one_and_a_fault_names_its_own_file(t
         for n in (1, 60)
     ]
     assert len({sagepipe.info(graph["path"])["fingerprint"] for graph in graphs}) == 1
-    for column, value, message in [("features", np.inf, "infinite"), ("label", np.inf, "infinite")]:
+    for column, value, message in [("features", np.inf, "infinite"), ("label", np.inf, "huge numbers")]:
         faulty = nodes | {column: nodes[column].astype(np.float32)}
         faulty[column][373] = value
         with pytest.raises(sagepipe.InputError, match=rf"part-37.parquet, row 4: .*{message}"):

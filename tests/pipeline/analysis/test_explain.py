@@ -102,7 +102,9 @@ def test_a_number_as_of_a_time(tmp_path):
     expected = embedded(graph, model, tmp_path / "out", at=day(40), predictions=True)["prediction"][3]
     assert found["prediction"] == pytest.approx(expected, abs=1e-2) == found["output"]
     assert total(found, "features", "neighbour_features") == pytest.approx(found["output"] - found["baseline"], abs=2)
-    assert {"paid.amount", "rev_paid.at"} <= {each["name"] for each in found["neighbour_features"]}
+    assert {"paid.amount", "paid.at (age)", "sent (outgoing).at (age)"} <= {
+        each["name"] for each in found["neighbour_features"]
+    }
     assert {"income", "opened", "tags"} >= {each["name"] for each in found["features"]} >= {"income"}
 
 
