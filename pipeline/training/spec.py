@@ -38,6 +38,8 @@ TARGETS_DEFAULTS: dict[str, Any] = {"dim": 64, "dropout": 0.3}  # a smaller mode
 FEW_EXAMPLES: dict[str, Any] = {
     "architecture": "paper",
     "schedule": "constant",
+    "learning_rate": 0.002,
+    "degree_features": False,
     "dim": 256,
     "dropout": 0.5,
     "input_dropout": 0.5,
