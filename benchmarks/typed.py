@@ -118,25 +118,24 @@ def main() -> int:
         bench.run(
             "partition", "sagepipe", "partition", "--schema", work / "schema.yaml", "--out", bench.graph, "--json"
         )
-        steps = bench.in_turns(
-            lambda: {
-                "ours": bench.train("model", "--epochs", 2, "--max-steps", STEPS, "--no-report").output[
-                    "epoch_seconds"
-                ][1]
-                / STEPS
-            },
-            lambda: {
-                "theirs": bench.run("stock DGL", "benchmarks.tuned", "benchmarks.typed", "--peer", work).output["step"]
-            },
-        )
-    ratio = steps["theirs"] / steps["ours"]
-    print(
-        table(
-            ["sagepipe", "stock DGL", "ratio", "target"],
-            [[*(f"{1000 * each:.0f} ms" for each in steps.values()), f"{ratio:.2f}", str(TARGET)]],
-        )
-    )
-    return int(ratio < TARGET)
+
+        def ours(sampler: str) -> dict[str, float]:
+            flags = "--epochs", 2, "--max-steps", STEPS, "--no-report", "--sampler", sampler
+            return {f"sagepipe, --sampler {sampler}": bench.train("model", *flags).output["epoch_seconds"][1] / STEPS}
+
+        def peer() -> dict[str, float]:
+            return {
+                "stock DGL": bench.run("stock DGL", "benchmarks.tuned", "benchmarks.typed", "--peer", work).output[
+                    "step"
+                ]
+            }
+
+        steps = bench.in_turns(lambda: ours("auto"), lambda: ours("keyed"), peer)
+    rows = [
+        [name, f"{1000 * seconds:.0f} ms", f"{steps['stock DGL'] / seconds:.2f}"] for name, seconds in steps.items()
+    ]
+    print(table(["", "a step", f"times as fast, with a target of {TARGET}"], rows))
+    return int(steps["stock DGL"] / steps["sagepipe, --sampler auto"] < TARGET)
 
 
 if __name__ == "__main__":

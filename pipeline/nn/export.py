@@ -14,9 +14,10 @@ from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import EDGE_TYPE, NODE_TYPE, NodeType
 from partitioning.io import InputError
 from pipeline.nn.dgl_layer import call_layer, one_head, weight_argument
-from pipeline.nn.encoder import degree_features, one_hot, quantile_codes, signed_log
+from pipeline.nn.encoder import degree_features, one_hot, signed_log
 from pipeline.nn.layer import Layer
 from pipeline.nn.model import Model
+from pipeline.nn.quantile_codes import quantile_codes
 from pipeline.sampling.dgl_import import import_dgl
 from pipeline.settings import TrainSettings
 

@@ -10,9 +10,10 @@ from partitioning.formats.graph import ID_HASH, NodeSet
 from partitioning.formats.manifest import Encoding
 from partitioning.formats.types import NodeType
 from pipeline.inference.id_files import read_id_vectors
-from pipeline.nn.encoder import FeatureEncoder, Shown, fit_encoding, fit_quantiles
+from pipeline.nn.encoder import FeatureEncoder, Shown, fit_encoding
 from pipeline.nn.id_table import IdTable, new_vectors
 from pipeline.nn.model import Model
+from pipeline.nn.quantile_codes import fit_quantiles
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sampling.batches import Batches
 from pipeline.stores import PartitionBook, View, Worker

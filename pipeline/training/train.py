@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from partitioning.formats.checkpoint import CheckpointFiles, LoopPosition
-from partitioning.formats.graph import TEST, TRAIN, VAL, WEIGHT
+from partitioning.formats.graph import TEST, TRAIN, VAL
 from partitioning.formats.inventory import WEIGHTS, edge_profile_tensor, input_tensor
 from partitioning.formats.manifest import Curve, ModelManifest, Scores
 from partitioning.io import Digest, InputError, Stopwatch, fingerprint, log
-from partitioning.io.machine import machine_memory, return_freed_memory
+from partitioning.io.machine import return_freed_memory
 from pipeline.analysis.importance import feature_importance
 from pipeline.analysis.link_baselines import link_baselines
 from pipeline.analysis.nights.feature_shift import edge_profile, feature_profile
@@ -26,10 +26,10 @@ from pipeline.inference.saved_model import load_saved_model, save_model
 from pipeline.nn.dgl_layer import source_digest
 from pipeline.nn.label_inputs import NEIGHBOUR_LABELS
 from pipeline.nn.linear import fastest_route, taking_route
-from pipeline.nn.model import Model, new_model, try_layer
+from pipeline.nn.model import Model, new_model
 from pipeline.runtime.device import has_bfloat16
 from pipeline.sampling.samplers import choose_sampler
-from pipeline.settings import AGGREGATORS, TASKS, TrainSettings, WorkerSettings, resolve
+from pipeline.settings import TASKS, TrainSettings, WorkerSettings, resolve
 from pipeline.stores import Worker, open_store
 from pipeline.stores.store import Seeds, Store
 from pipeline.stores.view import View
@@ -46,16 +46,13 @@ from pipeline.training.evaluation import EmbeddingSample, Validation, evaluate_e
 from pipeline.training.inputs import fit_encoders, fit_to_batches, new_id_tables
 from pipeline.training.loop import TrainingLoop
 from pipeline.training.optimizer import DataParallelOptimizer, plan_schedule
+from pipeline.training.refusals import check_memory, check_settings
 from pipeline.training.runners import can_capture
 from pipeline.training.spec import TrainSpec
 from pipeline.training.step import TrainStep
 
 if TYPE_CHECKING:
     from pipeline.analysis.trees import TreeBaseline
-
-# Of the weights: themselves, the gradient, two moments and the best so far, and four of those twice more while saving.
-_COPIES_ON_HOST = {"cpu": 13, "cuda": 12}
-_COPIES_OF_IDS = {"cpu": 2, "cuda": 1}  # the best so far are always on the host
 
 
 def train(spec: TrainSpec, machine: WorkerSettings) -> tuple[ModelManifest, Projection] | None:
@@ -111,8 +108,8 @@ class TrainingRun:
         """Joins the other workers, checks the settings, reads the task's examples, and finds any checkpoint."""
         self.spec, self.settings, self.clock = spec, spec.settings, Stopwatch()
         self.worker = worker = Worker(spec.graph, machine, in_feats := spec.estimate_in_feats())
-        _check_settings(worker, spec.settings)
-        _check_memory(worker, spec, in_feats)
+        check_settings(worker, spec.settings)
+        check_memory(worker, spec, in_feats)
         self.objective = spec.objective
         self.task = _new_task(worker, spec)
         if spec.settings.metric not in (None, self.task.metric):
@@ -321,41 +318,3 @@ def _new_task(worker: Worker, spec: TrainSpec) -> Task:
     timed = spec.objective == "link" and spec.graph.predicted(spec.settings.relation).timed
     task: Task = (TimedLinkPrediction if timed else resolve(TASKS, spec.objective)).from_graph(worker, spec.settings)
     return task
-
-
-def _check_settings(worker: Worker, settings: TrainSettings) -> None:
-    """Refuses a layer that cannot run here, or that would ignore the graph's edge weights."""
-    graph, workers = worker.graph, worker.group.size
-    weighted = any(WEIGHT in edge_set.attributes for edge_set in graph.edge_sets.values())
-    if (layer := try_layer(settings, worker.device)).depends_on_order and graph.manifest.timeline:
-        raise InputError(
-            f"--aggregator {settings.aggregator} reads neighbours in a random order, which does not go with the times "
-            f"of {graph.folder}. Use another, such as mean."
-        )
-    if not layer.takes_edge_weights and weighted:
-        able = ", ".join(name for name in AGGREGATORS if resolve(AGGREGATORS, name).takes_edge_weights)
-        chosen = f"--layer {settings.layer}" if settings.layer else f"--aggregator {settings.aggregator}"
-        raise InputError(
-            f"{chosen} cannot honour the edge weights of {graph.folder}. Use one of the aggregators {able}, or a layer "
-            "whose `forward` takes `edge_weight`, or partition without --weight-column."
-        )
-    if not settings.batch_size_per_worker and settings.batch_size < 128 * workers > 256:
-        log.info("A worker's share of a batch is small. --batch-size-per-worker 512 would use them better.")
-
-
-def _check_memory(worker: Worker, spec: TrainSpec, in_feats: int) -> None:
-    """Refuses a model that could not be trained here, before the kernel would end the process for it."""
-    settings, graph = spec.settings, spec.graph
-    matrices = 1 if settings.layer or settings.aggregator == "gcn" else 2  # of a layer, at the least
-    weights = matrices * len(graph.edge_sets) * settings.dim * (in_feats + settings.dim * (len(settings.fanouts) - 1))
-    if (needed := 4 * weights * _COPIES_ON_HOST[worker.device.type]) > (memory := machine_memory()):
-        raise InputError(
-            f"The model has {weights:,} weights or more. With Adam's moments and a checkpoint, training needs "
-            f"{needed / 1e9:.1f} GB, and this machine allows {memory / 1e9:.1f} GB. Lower --dim, or use fewer layers."
-        )
-    values = sum(spec.id_dim(name) * max(map(len, book.spans)) for name, book in worker.books.items())
-    if (needed := 4 * values * _COPIES_OF_IDS[worker.device.type]) > memory:
-        raise InputError(
-            f"A worker's learned id vectors need {needed / 1e9:.1f} GB, and this machine allows {memory / 1e9:.1f} GB. "
-            "Add --workers on more machines, lower --id-dim, or give --id-embeddings off."
-        )
