@@ -1,7 +1,8 @@
-"""`TrainedModel.embed`: a few data frames become a graph in memory, by the code of `partition`, and are embedded."""
+"""`TrainedModel.embed`: a few data frames become a temporary graph, by the code of `partition`, and are embedded."""
 
 import functools
-import uuid
+import shutil
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -62,7 +63,7 @@ def embed_frames(served: ServedModel, nodes: Any, edges: Any, node_type: NodeTyp
     )
     if not of_nodes and not of_edges:
         raise InputError("Give `nodes`, `edges` or both.")
-    folder = Folder(f"memory://sagepipe-{uuid.uuid4().hex}")
+    folder = Folder(tempfile.mkdtemp(prefix="sagepipe-"))
     try:
         graph = _graph(folder, manifest, of_nodes, of_edges)
         check_fit(graph, served.folder, manifest)
@@ -78,7 +79,7 @@ def embed_frames(served: ServedModel, nodes: Any, edges: Any, node_type: NodeTyp
             f"{found} (Those flags are the model's own: mend the frames.)" if "--" in found else found
         ) from None
     finally:
-        folder.remove("")
+        shutil.rmtree(folder.url)
     columns = {"id": stored["id"], "embedding": as_lists(z.numpy())}
     if model.head and name == manifest.target_type:
         columns |= prediction_columns(manifest, head_outputs(manifest, model.head, z).numpy())
@@ -105,8 +106,8 @@ def _graph(folder: Folder, manifest: ModelManifest, nodes: dict[str, pa.Table], 
     """Partitions the frames as the model's tables were. An edge that names an unknown node is refused."""
 
     def saved(kind: str, name: str, table: pa.Table) -> list[str]:
-        pq.write_table(table, sink := pa.BufferOutputStream(), compression="none", write_statistics=False)
-        folder.write(file := f"tables/{kind}{f'.{name}' * manifest.typed}.parquet", sink.getvalue().to_pybytes())
+        with folder.writing(file := f"tables/{kind}{f'.{name}' * manifest.typed}.parquet") as path:
+            pq.write_table(table, path, compression="none", write_statistics=False)
         return [folder.url_of(file)]
 
     node_sources = {}

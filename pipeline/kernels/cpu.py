@@ -191,8 +191,11 @@ class _Normalize(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         out, lengths = context.saved_tensors
-        of_rows = torch.addcmul(gradient, out, torch.linalg.vecdot(gradient, out)[:, None], value=-1).div_(lengths)
-        return torch.ops.aten.threshold_backward(of_rows, out, 0) if context.relu else of_rows, None
+        of_rows = gradient * out  # and all that follows is written into it, since fresh memory is slow
+        torch.addcmul(gradient, out, of_rows.sum(1, keepdim=True), value=-1, out=of_rows).div_(lengths)
+        if context.relu:
+            torch.ops.aten.threshold_backward.grad_input(of_rows, out, 0, grad_input=of_rows)
+        return of_rows, None
 
 
 def sum_rows(table: Tensor, index: Tensor, coefficients: Tensor) -> Tensor:
