@@ -62,7 +62,7 @@ def summary(command: str, result: Result) -> str:
 
 def _details(result: Result, *names: str) -> list[str]:
     """Returns an indented line for each of these keys that has a value."""
-    width = max(9, *map(len, names)) + 1
+    width = max([9, *(len(name) for name in names if result.get(name))]) + 1
     return [f"  {name:<{width}}{in_words(result[name])}" for name in names if result.get(name)]
 
 
