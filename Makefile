@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Without the compatible mode, a script beside a clone called sagepipe would import that folder.
 PIP := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt --config-settings editable_mode=compat
 
-.PHONY: install demo test test-gpu test-multi-host test-rest test-lowest lint
+.PHONY: install demo test test-gpu test-jobs test-multi-host test-rest test-lowest lint
 
 install: .venv/.installed
 
@@ -35,7 +35,7 @@ lint: install
 	if command -v npm; then npm install --silent --no-audit --no-fund --prefix $@ azurite@3.37.0; fi
 
 test: lint .venv/seaweedfs .venv/azurite
-	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 test-rest test-multi-host test-gpu test-lowest
+	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 test-jobs test-multi-host test-rest test-gpu test-lowest
 
 # A short job on the oldest Python and libraries that pyproject.toml admits. It needs micromamba.
 test-lowest: install
@@ -48,5 +48,8 @@ test-gpu: install
 test-multi-host:
 	$(BIN)/pytest -q tests/multi_host
 
+test-jobs:
+	$(BIN)/pytest -q tests/jobs
+
 test-rest:
-	$(BIN)/pytest -q --ignore tests/multi_host
+	$(BIN)/pytest -q --ignore tests/multi_host --ignore tests/jobs

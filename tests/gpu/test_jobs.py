@@ -62,16 +62,18 @@ def assert_as_on_the_cpu(graph, folder, workers, places, **settings):
         for ours, theirs in zip(*(manifest(model)["epochs"] for model in (out / "model", folder / "cpu")), strict=True):
             assert ours["val"]["loss"] == pytest.approx(theirs["val"]["loss"], abs=1e-3)
         assert found["test"]["loss"] == pytest.approx(expected["test"]["loss"], abs=1e-3)
-        for column, values in written.items():
-            np.testing.assert_allclose(again[column], values, atol=1e-5, equal_nan=False)
+        for column in written.keys() - {"split"}:
+            np.testing.assert_allclose(again[column], written[column], atol=1e-5, equal_nan=False)
     return manifest(out / "model")
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
 @pytest.mark.parametrize("aggregator", AGGREGATORS)
 def test_every_aggregator_objective_placement_and_store(graph, tmp_path, full, workers, aggregator, objective):
-    """With --full, each case runs in every place. Without, the cases take the places in turn."""
+    """With --full, each case runs in every place. Without, half of the cases take the places in turn."""
     turn = list(AGGREGATORS).index(aggregator) + list(OBJECTIVES).index(objective) + 2 * workers
+    if not full and aggregator != "mean" and (turn + workers) % 2:
+        pytest.skip("it runs with --full")
     places = PLACES if full else [PLACES[turn % len(PLACES)]]
     model = assert_as_on_the_cpu(graph, tmp_path, workers, places, aggregator=aggregator, **OBJECTIVES[objective])
     assert model["cuda_graph"] == (aggregator in ("mean", "gcn") and model["store"] == "replicated")

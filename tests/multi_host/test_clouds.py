@@ -59,7 +59,9 @@ def host():
         yield network.laptop
 
 
-@pytest.mark.parametrize("url", ["gs://lake/x", "abfss://lake@account.dfs.core.windows.net/x"])
+@pytest.mark.parametrize(
+    "url", ["gs://lake/x", pytest.param("abfss://lake@account.dfs.core.windows.net/x", marks=pytest.mark.long)]
+)
 def test_jobs_and_nights(host, tmp_path, url):
     if url.startswith("gs"):
         serve(host, "gcp-storage-emulator", "start", "--host=127.0.0.1", "--port=9000", "--in-memory")

@@ -174,6 +174,7 @@ def test_min_max_shrinks_after_a_loss_and_grows_at_a_checkpoint(drill, tmp_path)
     assert log.read_text().count("Going on from what was saved") == 1
 
 
+@pytest.mark.long
 def test_ctrl_c_leaves_no_process(drill, tmp_path):
     """On the private cluster that --workers starts, in a namespace where nothing else runs."""
     laptop, flags = drill.model.laptop, ["--workers", 2, "--epochs", 1000, "--config", drill.folder / "train.yaml"]

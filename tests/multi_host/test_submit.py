@@ -84,6 +84,7 @@ def test_the_reddit_sequence(network, tmp_path, full):
     assert submit(network, "--job-id", "waits", "--stop").stdout == "job waits: stopped\n"
 
 
+@pytest.mark.long
 def test_a_job_ends_itself_at_its_deadline_and_a_rerun_has_only_its_own_output(network):
     edges = f"{network.home}/edges"
     network.laptop.run("touch", edges).check_returncode()

@@ -149,6 +149,7 @@ def test_a_failure_names_its_worker_and_its_cause(cluster, said, function, warni
     wait_for(lambda: ray.available_resources().get("CPU") == 4, "freeing the CPUs for a restart", 30)
 
 
+@pytest.mark.long
 def test_the_same_workers_run_one_function_after_another_and_make_way_for_tasks(cluster, said):
     with Launcher(LaunchSettings(workers=2, threads=2, wait_seconds=120)) as launcher:
         processes = [launcher.run_on_workers(os.getpid, "cpu", [], "test") for _ in range(2)]

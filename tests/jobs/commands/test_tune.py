@@ -56,6 +56,7 @@ def test_it_resumes_ignores_the_test_and_leaves_a_model_that_its_flags_make(
     assert manifest(tmp_path / "config")["settings"] == manifest(out)["settings"]
 
 
+@pytest.mark.long
 def test_a_graph_without_validation_is_refused(cluster, tmp_path):
     sample = Sample()
     sample.split[sample.split == "val"] = "train"

@@ -59,6 +59,7 @@ def test_a_role_that_may_not_delete_makes_an_output_but_replaces_none(remote, s3
     assert sagepipe.info(remote["out"], verify=True)["parts"] == 8
 
 
+@pytest.mark.long
 def test_a_server_that_goes_away_for_a_while(remote, s3_server, tmp_path, monkeypatch, capfd):
     save, back = Checkpoints.save, threading.Timer(12, s3_server.start)
 

@@ -31,6 +31,7 @@ def test_embeddings_that_lack_nodes_and_a_graph_without_labels_are_refused(graph
         sagepipe.evaluate(graph=Sample().partition(tmp_path / "b", label_column=""), embeddings=tmp_path / "out")
 
 
+@pytest.mark.long
 def test_unsupervised_embeddings_of_cora_beat_raw_features_and_an_untrained_model(tmp_path):
     scores = {}
     for name, settings in {"trained": {"epochs": 8}, "untrained": {"epochs": 1, "learning_rate": 1e-12}}.items():
