@@ -115,6 +115,6 @@ def test_every_triton_kernel_compiles_for_ampere_and_hopper(tmp_path):
     printed = subprocess.run(command, cwd=ROOT, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
     assert set(printed.splitlines()) == {
         f"{name}_kernel sm_{sm}"
-        for name in ("mix", "sample", "coefficients", "normalize", "sum_rows", "fold", "linked")
+        for name in ("mix", "sample", "coefficients", "normalize", "sum_rows", "fold", "linked", "count_before")
         for sm in (80, 90)
     }

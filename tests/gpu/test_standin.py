@@ -29,7 +29,7 @@ def test_tensors_of_two_gpus():
 )
 def test_a_wait_for_the_host_during_capture(monkeypatch, wait):
     activate = GraphSAGE.activate
-    monkeypatch.setattr(GraphSAGE, "activate", lambda self, h, depth: (wait(h[0]), activate(self, h, depth))[1])
+    monkeypatch.setattr(GraphSAGE, "activate", lambda self, *given: (wait(given[2][0]), activate(self, *given))[1])
     take_steps(new_step("cuda"))
     with pytest.raises(SagepipeError, match=r"--no-cuda-graph.*not permitted when stream is capturing"):
         take_steps(new_step("cuda", capture=True))
