@@ -26,7 +26,7 @@ from pipeline.stores.features import FeatureTable
 from pipeline.stores.replicated import ReplicatedStore
 from pipeline.tasks.labels import Classes
 
-_STEPS = 64
+_STEPS, _TOLERANCE = (32, 128, 512), 0.02
 _MOST_VALUES = 1 << 24  # in the node's tree
 
 
@@ -40,7 +40,15 @@ def explain(near: Subgraph, manifest: ModelManifest, node: int, top: int) -> dic
     rows = torch.from_numpy(np.searchsorted(near.nodes[name], [node]))
     seeds = Seeds(name, rows, {NEIGHBOUR_LABELS: near.neighbour_labels(model.labels)[rows]} if model.labels else {})
     loader, classes = _loader(near, manifest.timed), Classes.from_manifest(manifest)
-    found = integrate(near.graph, model, loader.load(LocalBatch(seeds, 1, 0)), manifest.label_scale or classes, _STEPS)
+    batch = loader.load(LocalBatch(seeds, 1, 0))
+    for steps in _STEPS:  # until the contributions add up
+        found = integrate(near.graph, model, batch, manifest.label_scale or classes, steps)
+        change, total = (
+            float(found.output - found.baseline),
+            sum(float(each.sum()) for _, each, _ in found.contributions()),
+        )
+        if abs(total - change) <= _TOLERANCE * abs(change):
+            break
     own, others = (
         _largest(((name, float(each[0])) for name, each in columns.items()), top) for columns in found.by_column()
     )

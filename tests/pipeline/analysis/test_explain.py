@@ -40,13 +40,22 @@ def total(found, *lists):
 def assert_complete(found):
     """Integrated gradients add up to the change in the output, up to the quadrature's error."""
     change = found["output"] - found["baseline"]
-    assert total(found, "features", "neighbour_features") == pytest.approx(change, abs=0.05 * abs(change) + 0.03)
+    assert total(found, "features", "neighbour_features") == pytest.approx(change, abs=0.03 * abs(change) + 0.03)
 
 
 @pytest.mark.parametrize("settings", [{}, {"preset": "strong"}, {"aggregator": "pool"}], ids=str)
 def test_planted_causes_come_first(planted, tmp_path, settings):
     graph, nodes, linked, frauds = planted
-    train(graph, model := tmp_path / "model", epochs=25, batch_size=128, no_report=False, **settings)
+    train(
+        graph,
+        model := tmp_path / "model",
+        epochs=25,
+        batch_size=128,
+        dim=32,
+        sampler="keyed",
+        no_report=False,
+        **settings,
+    )
     scores = embed(graph, model, tmp_path / "out", predictions=True)["score"]
     importance = manifest(model)["importance"]
     assert [next(iter(ranked)) for ranked in importance.values()] == ["debt", "fraud"]
@@ -58,7 +67,8 @@ def test_planted_causes_come_first(planted, tmp_path, settings):
         assert found["id"] == node and found["prediction"] is True
         assert found["score"] == pytest.approx(scores[node], abs=1e-5) == 1 / (1 + np.exp(-found["output"]))
         assert_complete(found)
-        assert {each["id"] for each in found["neighbours"]} == set(np.flatnonzero(linked[node]))
+        named, real = {each["id"] for each in found["neighbours"]}, set(np.flatnonzero(linked[node]))
+        assert named <= real if "aggregator" in settings else named == real  # one may give no maximum
         assert total(found, "neighbours") == pytest.approx(total(found, "neighbour_features"), abs=1e-4)
         if by_debt[node]:
             assert found["features"][0]["name"] == "debt" and found["features"][0]["contribution"] > 0
