@@ -110,16 +110,12 @@ def _graph(folder: Folder, manifest: ModelManifest, nodes: dict[str, pa.Table], 
             pq.write_table(table, path, compression="none", write_statistics=False)
         return [folder.url_of(file)]
 
+    unread: dict[str, Any] = {} if manifest.settings.get("label_inputs") else {"label_column": "", "split_column": ""}
     node_sources = {}
     for name, schema in manifest.node_types.items():
-        unread: dict[str, Any] = (
-            {} if manifest.settings.get("label_inputs") else {"label_column": "", "split_column": ""}
-        )
-        if name in nodes:
-            nodes[name] = _needed_columns(nodes[name], replace(schema.tables, **unread))
-        node_sources[name] = Source(
-            saved("nodes", name, nodes[name]) if name in nodes else [], replace(schema.tables, **unread)
-        )
+        settings = replace(schema.tables, **unread)
+        urls = saved("nodes", name, _needed_columns(nodes[name], settings)) if name in nodes else []
+        node_sources[name] = Source(urls, settings)
     edge_sources = {
         name: Source(
             saved("edges", name, edges[name] if name in edges else _no_edges(manifest, name)),

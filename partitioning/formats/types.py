@@ -51,6 +51,11 @@ class RelationSchema:
     timestamp_columns: list[str] = field(default_factory=list)
 
     @property
+    def column_of_each_value(self) -> list[str]:
+        """For each of an edge's numeric values, the name of its column."""
+        return [name for name, width in self.feature_columns.items() for _ in range(width)]
+
+    @property
     def has_features(self) -> bool:
         """Whether its edges have numbers or categories."""
         return bool(self.feature_columns or self.categorical_columns)

@@ -72,7 +72,7 @@ class Attribution:
         if key[0] == "edges":
             relation = self.graph.manifest.relations[self.graph.edge_sets[key[1]].relation]
             ages = [*filter(None, [relation.tables.time_column]), *relation.timestamp_columns]
-            names = [name for name, width in relation.feature_columns.items() for _ in range(width)]
+            names = relation.column_of_each_value
             prefix = self.graph.edge_sets[key[1]].relation if len(self.graph.manifest.relations) > 1 else "edge"
             prefix += " (outgoing)" * (key[1][0] == key[1][2] and key[1][1] != self.graph.edge_sets[key[1]].relation)
             return [f"{prefix}.{name}" for name in names + [f"{name} (age)" for name in ages for _ in range(AGE_CODES)]]

@@ -83,10 +83,7 @@ def _loader(near: Subgraph, timed: bool) -> NeighborLoader:
     loader = replace(model.layers.loader(store), padded_size=1, random=False)
     if timed or loader.shuffles_neighbours:
         return loader
-    width, depths = (
-        max(model.layers.dim, *(each.out_feats for each in model.encoders.values())),
-        range(len(model.layers)),
-    )
+    width, depths = (model.widest_row, range(len(model.layers)))
     most = [max(*store.max_degrees.values(), 1) for _ in depths]
 
     def fanouts() -> dict[Any, tuple[int, ...]]:

@@ -22,7 +22,7 @@ def feature_importance(
     worker: Worker, model: Model, store: Store, seeds: Seeds, labels: Classes | LabelScale
 ) -> dict[str, dict[str, float]]:
     """Returns the top "features" and "neighbour_features", from some of all workers' `seeds`. A collective."""
-    loader, values = model.layers.loader(store), max(model.layers.dim, *(e.out_feats for e in model.encoders.values()))
+    loader, values = model.layers.loader(store), model.widest_row
     for depth in range(loader.averages_outer_hop, len(model.layers)):
         values *= 1 + sum(fanouts[depth] for fanouts in loader.fanouts.values())
     size = min(max(_VALUES_AT_ONCE // values, 1), _SEEDS)

@@ -190,6 +190,11 @@ class Model(nn.Module):
         embeddings: Tensor = self.layers(batch, self.edges, of_labels)
         return embeddings
 
+    @property
+    def widest_row(self) -> int:
+        """The most values that a node has in any layer's input or output, by which a batch's memory is estimated."""
+        return max(self.layers.dim, *(encoder.out_feats for encoder in self.encoders.values()))
+
     def trained_buffers(self) -> list[Tensor]:
         """Returns the buffers that a step may change, such as BatchNorm's statistics. The others are fitted before."""
         return [*self.layers.buffers(), *(self.head.buffers() if self.head else ())]

@@ -37,7 +37,6 @@ def can_capture(model: Model, task: Task, store: Store, num_seeds: int) -> bool:
     if store.device.type != "cuda":
         return False
     loader, rows = model.layers.loader(store), num_seeds
-    width = max(model.layers.dim, *(encoder.out_feats for encoder in model.encoders.values()))
     for depth in range(1, len(model.layers)):
         rows *= 1 + max(
             sum(of[depth] for each, of in loader.fanouts.items() if each[2] == name) for name in store.books
@@ -50,7 +49,7 @@ def can_capture(model: Model, task: Task, store: Store, num_seeds: int) -> bool:
             len(each.words) for each in (model.edges.of_type.values() if model.edges else ())
         ),
         "--store replicated": isinstance(store, ReplicatedStore),
-        "a smaller batch or fanouts": 4 * rows * width <= _MOST_UNROLLED_BYTES,
+        "a smaller batch or fanouts": 4 * rows * model.widest_row <= _MOST_UNROLLED_BYTES,
     }
     if lacking := [need for need, met in needs.items() if not met]:
         log.info("The step runs without a CUDA graph, which would need %s.", " and ".join(lacking))

@@ -74,7 +74,7 @@ def edge_feature_shift(edge_set: EdgeSet, model_folder: Folder, model: ModelMani
         return None
     tonight = edge_profile(edge_set, relation, tensors)
     value, column, aspect = _largest_shift(training, tonight)
-    names = [name for name, width in relation.feature_columns.items() for _ in range(width)]
+    names = relation.column_of_each_value
     return FeatureShift(value, [*names, *relation.categorical_columns][column], aspect)
 
 
