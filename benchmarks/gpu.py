@@ -1,30 +1,36 @@
 """python -m benchmarks.gpu [--scale 0.01] [--epochs 3]
 
-Checks and times the GPU path on a generated graph of Reddit's shape, with batch 512, fanouts 25,10 and the mean
-aggregator. It needs torch, Triton, NumPy and pyarrow, and torch-geometric for the peer. Exits with 1 if a check fails.
-The time targets are for an H100 at full scale.
+Checks and times the GPU path on the Reddit shape, with batch 512, fanouts 25,10 and the mean aggregator. It races our
+samplers and PyG, and then says where the time of a whole `sagepipe run` goes. It needs no Ray, DGL or data. Exits
+with 1 if a check fails.
 """
 
 import argparse
 import functools
 import importlib.util
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from benchmarks.generated import CLASSES, FEATURES, Generated
+from benchmarks.generated import Generated
+from benchmarks.reddit_shape import CLASSES, FEATURES, RedditShape
+from benchmarks.stages import run_stages
 from benchmarks.tables import table
 from partitioning.formats.graph import TEST, TRAIN
 from partitioning.formats.manifest import Encoding
 from partitioning.formats.types import NODE_TYPE
+from partitioning.io.machine import cores
 from pipeline import kernels
 from pipeline.kernels import plain
-from pipeline.kernels.plain import EdgeCursor
+from pipeline.kernels.plain import AdamState, EdgeCursor
 from pipeline.nn.encoder import FeatureEncoder
 from pipeline.nn.model import GraphSAGE, Model
 from pipeline.runtime.device import choose_device, has_bfloat16, to_host_later
@@ -32,14 +38,21 @@ from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sampling.batches import Batches, LocalBatch
 from pipeline.sampling.samplers import DglSampler, KeyedSampler, dgl_obstacle
 from pipeline.settings import TrainSettings
-from pipeline.stores import Sampler
+from pipeline.stores import HOST, Sampler
 from pipeline.tasks.classification import NodeClassification
 from pipeline.training.optimizer import DataParallelOptimizer, Schedule
 from pipeline.training.step import TrainStep
 
 SETTINGS = TrainSettings()
-MOST_HOST_OPERATIONS = 12  # of a captured step: padding its seeds, labels and weights, and copying them to its buffers
+# Of a captured step: padding its seeds and their data, copying those to its buffers, and two that torch 2.4 adds.
+MOST_HOST_OPERATIONS = 12
 Row = tuple[str, float, float]  # what, its figure, and the most that it may be
+
+
+class Steps(Protocol):
+    """Our training step, or the peer's."""
+
+    def over(self, batches: Batches, steps: range) -> Iterator[int]: ...
 
 
 def gap(ours: Tensor, reference: Tensor) -> float:
@@ -64,12 +77,21 @@ def check_kernels(graph: Generated, full_scale: bool) -> Iterator[Row]:
             each.accumulate(out, rows, 0, edges, given[1])
         yield f"whole-graph {name}, error", gap(*outs), 1e-5
     yield "copy to the host, error", gap(to_host_later(rows)(), rows.cpu()), 0
+    yield "AdamW, error", gap(*(_after_adamw(each, graph.features[:700]) for each in (fast, plain))), 1e-5
     if full_scale:
         large = torch.zeros(2**31 // FEATURES + 2, FEATURES, dtype=torch.float16, device=device)
         large[-1] = 1
         last = fast.sum_rows(large, nodes.new_full((1, 1), len(large) - 1), torch.ones(1, 1, device=device))
         yield "a row past 2^31 elements, error", gap(last, torch.ones_like(last)), 0
-    yield "Triton gave way to plain torch", fast.failed, 0
+    yield "Triton gave way to plain torch", fast is plain, 0
+
+
+def _after_adamw(module: Any, values: Tensor) -> Tensor:
+    weights, gradient = values.flatten().clone(), values.flatten().flip(0)
+    state = AdamState(weights, gradient, torch.zeros_like(weights), torch.zeros_like(weights), weights.new_zeros(()))
+    for _ in range(3):
+        module.adamw(state, 0.01, 0.1)
+    return weights
 
 
 def new_step(
@@ -104,7 +126,8 @@ class HostOperations(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operation(*args, **(kwargs or {}))
-        self.count += isinstance(result, Tensor) and result.is_cuda and not operation.is_view
+        on_gpu = any(isinstance(value, Tensor) and value.is_cuda for value in tree_leaves([args, result]))
+        self.count += on_gpu and not operation.is_view
         return result
 
 
@@ -117,14 +140,14 @@ def host_operations(graph: Generated, step: TrainStep) -> int:
     return operations.count
 
 
-def run_epochs(graph: Generated, step: Callable[[LocalBatch], None], epochs: int, steps: int | None = None) -> float:
+def run_epochs(graph: Generated, step: Steps, epochs: int, steps: int | None = None) -> float:
     """The seconds of the last epoch. The first pays for compiling."""
     seeds, store = graph.labels.seeds(graph.labels.of_split(TRAIN)), graph.store(torch.float32)
 
     def epoch(number: int) -> None:
         batches = Batches(store, seeds, SETTINGS.batch_size, (number,), shuffle=True)
-        for index in range(len(batches))[:steps]:
-            step(batches[index])
+        for _ in step.over(batches, range(len(batches))[:steps]):
+            pass
 
     for number in range(epochs):
         seconds = timed(functools.partial(epoch, number))
@@ -154,15 +177,31 @@ def peer_seconds(graph: Generated, epochs: int) -> dict[str, float]:
     samplers: dict[str, Sampler] = {"our keyed sampler": KeyedSampler(graph.adjacency)}
     if not dgl_obstacle(graph.device):
         samplers["DGL's sampler"] = DglSampler(graph.adjacency)
-    arguments = CLASSES, SETTINGS.layer_fanouts, SETTINGS.dim
+    arguments = CLASSES, FEATURES, SETTINGS.layer_fanouts, SETTINGS.dim
     return {
         name: run_epochs(graph, PygStep(graph.store(torch.float16, sampler=sampler), *arguments), epochs)
         for name, sampler in samplers.items()
     }
 
 
-def rows_of(rows: list[Row]) -> list[list[str]]:
-    return [[what, f"{value:.3g}", f"{most:g}", "yes" if value <= most else "NO"] for what, value, most in rows]
+def race(graph: Generated, epochs: int) -> tuple[dict[str, float], Row]:
+    """Returns the seconds of an epoch for each way to train, and the check that 16 bits leave the score alone."""
+    narrow, wide = new_step(graph, capture=True, narrow=True), new_step(graph, capture=False)
+    steps = {"sagepipe, keyed sampler": narrow, "the same, in float32 and not captured": wide}
+    sampler = None
+    if not dgl_obstacle(graph.device):
+        sampler, name = DglSampler(graph.adjacency), "sagepipe, DGL's sampler"
+    elif not dgl_obstacle(HOST):
+        sampler, name = DglSampler(graph.adjacency.to(HOST)), "sagepipe, DGL's sampler on the CPU"
+    if sampler:
+        steps[name] = new_step(graph, capture=True, narrow=True, sampler=sampler)
+    seconds = {name: run_epochs(graph, step, epochs) for name, step in steps.items()}
+    if importlib.util.find_spec("torch_geometric"):
+        seconds |= {f"PyG, fed by {name}": theirs for name, theirs in peer_seconds(graph, min(epochs, 2)).items()}
+    score, wide_score = (graph.test_score(step.optimizer.model) for step in (narrow, wide))
+    chance = max(0.005, len(graph.labels.of_split(TEST)) ** -0.5)  # more only at a small --scale
+    seconds["(embedding every node)"] = timed(lambda: graph.embed(narrow.optimizer.model))
+    return seconds, (f"test score {score:.4f}, against float32's", abs(score - wide_score), chance)
 
 
 def main() -> int:
@@ -172,33 +211,24 @@ def main() -> int:
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("torch finds no GPU.")
-    graph = Generated.on(device := choose_device("cuda"), args.scale)
-    name = torch.cuda.get_device_name(device)
-    print(f"{len(graph.features):,} nodes, {len(graph.adjacency.indices):,} edges, {name}, torch {torch.__version__}\n")
+    shape = RedditShape.generate(choose_device("cuda"), args.scale)
+    graph = Generated.of(shape)
+    hardware = f"{torch.cuda.get_device_name(graph.device)}, {cores()} CPU cores, torch {torch.__version__}"
+    print(f"{len(graph.features):,} nodes, {len(graph.adjacency.indices):,} edges, {hardware}\n")
 
     checks = [*check_kernels(graph, args.scale >= 1), *check_steps(graph)]
-    ours, wide = new_step(graph, capture=True, narrow=True), new_step(graph, capture=False)
-    epoch, eager = (run_epochs(graph, step, args.epochs) for step in (ours, wide))
-    scores = [graph.test_score(step.optimizer.model) for step in (ours, wide)]
-    chance = max(0.005, len(graph.labels.of_split(TEST)) ** -0.5)  # more only at a small --scale
-    checks.append((f"test score {scores[0]:.4f}, against float32's", abs(scores[0] - scores[1]), chance))
-    print(table(["check", "value", "at most", "met"], rows_of(checks)), end="\n\n")
+    seconds, score_check = race(graph, args.epochs)
+    checks.append(score_check)
+    rows = [[what, f"{value:.3g}", f"{most:g}", "yes" if value <= most else "NO"] for what, value, most in checks]
+    print(table(["check", "value", "at most", "met"], rows), end="\n\n")
+    ours = next(iter(seconds.values()))
+    rows = [[what, f"{value:.3g}", f"{value / ours:.1f}"] for what, value in seconds.items()]
+    print(table(["an epoch", "seconds", "over the first"], rows), end="\n\n", flush=True)
 
-    embedding = timed(lambda: graph.embed(ours.optimizer.model))
-    times: list[Row] = [("an epoch, seconds", epoch, 0.15), ("all embeddings, seconds", embedding, 0.3)]
-    notes = [f"Without capture and in float32, an epoch takes {eager:.3g} s."]
-    if not dgl_obstacle(device):
-        step = new_step(graph, capture=True, narrow=True, sampler=DglSampler(graph.adjacency))
-        notes.append(f"With DGL's sampler a batch ahead, it takes {run_epochs(graph, step, args.epochs):.3g} s.")
-    if importlib.util.find_spec("torch_geometric"):
-        sampler, theirs = min(peer_seconds(graph, min(args.epochs, 2)).items(), key=lambda item: item[1])
-        times.append(("our epoch over the peer's", epoch / theirs, 1 / 5))
-        notes.append(
-            f"The peer, PyG's SAGEConv fed by {sampler}, takes {theirs:.3g} s: {theirs / epoch:.1f} times ours."
-        )
-    else:
-        notes.append("There is no peer: torch-geometric is not installed.")
-    print(table(["time", "value", "target", "met"], rows_of(times)), "", *notes, sep="\n")
+    with tempfile.TemporaryDirectory(prefix="sagepipe-gpu-") as work:
+        shape.write_tables(Path(work))
+        stages = run_stages(Path(work), "--device", "cuda", "--workers", 1, "--epochs", args.epochs)
+    print(table(["a whole `run`", "seconds"], [[stage, f"{value:.1f}"] for stage, value in stages.items()]))
     return 0 if all(value <= most for _, value, most in checks) else 1
 
 

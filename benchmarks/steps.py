@@ -45,10 +45,10 @@ def new_step(graph_folder: Path, settings: WorkerSettings) -> TrainStep:
     return TrainStep(DataParallelOptimizer(model, Schedule(SETTINGS.batch_size, 0.01), 0, worker.group), task, store)
 
 
-def _batches(step: TrainStep, count: int) -> list[tuple[LocalBatch, list[LocalBatch]]]:
-    """Returns up to `count` full batches, each with those after it."""
+def _batches(step: TrainStep, count: int) -> list[LocalBatch]:
+    """Returns up to `count` full batches."""
     batches = Batches(step.loader.store, step.task.seeds, SETTINGS.batch_size, (0,), shuffle=True)
-    return list(batches.with_following(range(min(count, max(len(batches) - 1, 1)))))
+    return [batches[number] for number in range(min(count, max(len(batches) - 1, 1)))]
 
 
 @contextlib.contextmanager
@@ -62,34 +62,34 @@ def _counting_collectives() -> Iterator[list[Any]]:
 
 def count_steps(graph: Path, settings: WorkerSettings) -> dict[str, float]:
     """Returns the collectives of a step after the first, and the bytes that all workers send in one."""
-    pairs, calls = _batches(step := new_step(graph, settings), 40), []
-    step(*pairs[0])
+    step = new_step(graph, settings)
+    batches, calls = _batches(step, 40), []
+    taken = step.over(batches, range(len(batches)))
+    next(taken)
     with counting_loopback() as sent:
-        for pair in pairs[1:-2]:
+        for _ in batches[1:-2]:  # the last two have less to load ahead
             with _counting_collectives() as mocks:
-                step(*pair)
+                next(taken)
             calls.append(sum(each.call_count for each in mocks))
-    for pair in pairs[-2:]:
-        step(*pair)
+    list(taken)
     return {"mean": statistics.mean(calls), "most": max(calls), "bytes": sent() / len(calls)}
 
 
 def feature_bytes(graph: Path, settings: WorkerSettings) -> float:
     """Returns the bytes that all workers send for a batch's features, requests included."""
-    pairs, total = _batches(step := new_step(graph, settings), 20), 0
+    batches, total = _batches(step := new_step(graph, settings), 20), 0
     loader, group = step.loader, cast(PartitionedStore, step.loader.store).feature_exchange.group
-    for batch, _ in pairs:
+    for batch in batches:
         sampled = loader.sample(loader.take_seeds(batch))
         total -= group.bytes_sent
         loader.fetch_features(sampled)
         total += group.bytes_sent
-    return group.total(total) / len(pairs)
+    return group.total(total) / len(batches)
 
 
 def step_seconds(graph: Path, settings: WorkerSettings, steps: int = 60) -> float:
     """Returns the mean time of a step, after a few."""
-    clock = []
-    for pair in _batches(step := new_step(graph, settings), WARM_UP + steps):
-        step(*pair)
-        clock.append(time.perf_counter())
+    step = new_step(graph, settings)
+    batches = _batches(step, WARM_UP + steps)
+    clock = [time.perf_counter() for _ in step.over(batches, range(len(batches)))]
     return (clock[-1] - clock[WARM_UP - 1]) / (len(clock) - WARM_UP)
