@@ -51,8 +51,7 @@ available_node_types:
       BlockDeviceMappings: *disk
 
 setup_commands: []
-head_setup_commands:
-  - pip install --user boto3
+head_setup_commands: []  # the image has boto3, in a version that s3fs allows
 head_start_ray_commands:
   - ray stop
   - RAY_AUTH_MODE=token ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
