@@ -15,9 +15,11 @@ from torch import Tensor, nn
 from partitioning.formats.graph import WEIGHT
 from pipeline.inference.grid import Grid
 from pipeline.inference.scratch import Scratch
+from pipeline.kernels import dense
 from pipeline.nn.layer import LazyRows
 from pipeline.runtime.block import Block
 from pipeline.runtime.hashing import mix, top_bits
+from pipeline.runtime.sparse import SparseRows
 from pipeline.stores import Adjacency, PartitionBook, release
 
 _CHUNK_VALUES = {"cpu": 1 << 21, "cuda": 1 << 26}
@@ -64,6 +66,9 @@ class FullBlock:
         return table
 
     def read(self, table: Tensor) -> LazyRows:
+        if isinstance(table, SparseRows):
+            return lambda rows: table[rows] if table.device == self.device else dense(table[rows]).to(self.device)
+
         def read(rows: slice) -> Tensor:
             release(table[max(2 * rows.start - rows.stop, 0) : rows.start])  # the chunk before is done with
             return table[rows].to(self.device)

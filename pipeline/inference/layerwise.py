@@ -1,9 +1,9 @@
 """Layer-wise inference: each layer is computed for all its nodes, over all their neighbours, before the next."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, cast
 
 import torch
 from torch import Tensor
@@ -19,10 +19,12 @@ from pipeline.inference.known_labels import neighbour_labels
 from pipeline.inference.layer_files import LayerFiles
 from pipeline.inference.neighbourhood import Hop, needed_hops
 from pipeline.inference.scratch import Scratch
+from pipeline.kernels import dense
 from pipeline.nn.edge_inputs import EdgeInputs
 from pipeline.nn.label_inputs import LabelInputs
 from pipeline.nn.layer import LazyRows
 from pipeline.nn.model import GraphSAGE, Model
+from pipeline.runtime.sparse import Rows, SparseRows, SparseTable
 from pipeline.runtime.times import ages_at
 from pipeline.sizing import Workload
 from pipeline.stores import HOST, View, Worker, release
@@ -37,7 +39,7 @@ class LayerwiseInference:
 
     layers: GraphSAGE
     hops: list[Hop]
-    inputs: Callable[[NodeType], list[Tensor]]  # side by side, these are the first layer's input
+    inputs: Callable[[NodeType], Sequence[Rows]]  # side by side, these are the first layer's input
     id_hashes: Callable[[NodeType], Tensor]
     scratch: Scratch  # edges and tables live where it does
     device: torch.device  # on which the layers compute
@@ -70,10 +72,11 @@ class LayerwiseInference:
         host, home = scratch, worker.place("edges and layers", size)
         scratch = host if home == HOST else Scratch.of(worker, home)
 
-        def inputs(name: NodeType) -> list[Tensor]:
-            nodes, encoder, tables = graph.node_sets[name], model.encoders[name], []
+        def inputs(name: NodeType) -> list[Rows]:
+            nodes, encoder, tables = graph.node_sets[name], model.encoders[name], list[Rows]()
             if len(encoder.mean):
-                tables.append(worker.load_features(nodes, worker.own_shards(nodes), encoder, view, torch.float32))
+                features = worker.load_features(nodes, worker.own_shards(nodes), encoder, view, torch.float32)
+                tables.append(features.all_rows() if isinstance(features, SparseTable) else features)
             if encoder.encoding.ages:
                 tables.append(age_codes(model, name, worker.load_timestamps(nodes, worker.own_shards(nodes)), at, host))
             return tables + ([model.id_tables[name].vectors] if encoder.encoding.id_dim else [])
@@ -143,15 +146,25 @@ class LayerwiseInference:
         own = self._block_into(node_type, depth).read(h_dst) if layers.blocks else lambda _rows: None
         return lambda rows: layers.activate(depth, node_type, [term(rows) for term in terms], own(rows))
 
-    def _select(self, tables: list[Tensor], rows: Tensor) -> Tensor:
+    def _select(self, tables: Sequence[Rows], rows: Tensor) -> Tensor:
         """Returns a table of some sorted rows of others side by side, where tables live."""
-        if len(tables) == 1 and len(rows) == len(tables[0]):
-            return tables[0].to(self.scratch.device)
+        first, home = tables[0], self.scratch.device
+        if isinstance(first, Tensor):
+            if len(tables) == 1 and len(rows) == len(first):
+                return first.to(home)
+        elif len(tables) == 1 and self.layers.kind.takes_sparse_rows and first.shape[1] > self.layers.dim:
+            # Such layers multiply before they aggregate, so they only read the table, as `FullBlock.read` can.
+            return cast(Tensor, first.to(home)[rows.to(home)])
 
         def read(chunk: slice) -> Tensor:
-            selected = [table.index_select(0, rows[chunk].to(table.device)).to(self.scratch.device) for table in tables]
+            selected = []
             for table in tables:
-                release(table[int(rows[chunk.start]) : int(rows[chunk.stop - 1])])
+                chosen = rows[chunk].to(table.device)
+                if isinstance(table, SparseRows):
+                    selected.append(dense(table[chosen]).to(home))
+                else:
+                    selected.append(table.index_select(0, chosen).to(home))
+                    release(table[int(rows[chunk.start]) : int(rows[chunk.stop - 1])])
             return torch.cat(selected, 1) if len(selected) > 1 else selected[0]
 
         width = sum(table.shape[1] for table in tables)

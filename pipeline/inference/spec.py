@@ -4,6 +4,7 @@ This module imports no torch, so that a driver starts quickly.
 """
 
 import fnmatch
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,6 +17,10 @@ from partitioning.formats.manifest import EmbeddingsManifest, ModelManifest
 from partitioning.formats.types import NodeSchema, NodeType, RelationSchema
 from partitioning.io import Digest, Folder, InputError, fingerprint, listed
 from partitioning.tables.targets import Targets
+from pipeline.sizing import FRACTION_FOR_GRAPH, Workload
+
+# Reading and writing this much takes a worker about as long as starting Ray and further workers would.
+_BYTES_PER_GPU = 8e9
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,15 @@ class EmbedSpec:
 
     def predicts(self, node_type: NodeType) -> bool:
         return self.predictions and node_type == self.model.target_type
+
+    def useful_gpus(self, memory: float) -> int:
+        """Returns the most GPUs that make this job faster, on machines with `memory` bytes."""
+        workload = Workload.of(self.graph)
+        rows = self.targets.table.rows if self.targets else workload.nodes
+        layers = len(self.model.settings["fanouts"])
+        values = workload.nodes * workload.in_feats + rows * self.model.settings["dim"] * layers
+        size = workload.edge_bytes + 4 * values
+        return math.ceil(size / min(_BYTES_PER_GPU, max(FRACTION_FOR_GRAPH * memory, 1)))
 
     def manifest(self, contents: dict[str, Digest]) -> EmbeddingsManifest:
         """Returns the manifest of the embeddings, given the digests of their files."""

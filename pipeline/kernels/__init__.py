@@ -12,40 +12,35 @@ from partitioning.formats.graph import WEIGHT
 from partitioning.io import log
 from pipeline.kernels import plain
 from pipeline.runtime.block import Block
-
-
-class Triton:
-    """Calls the Triton kernels in `gpu` until one fails to load or compile, and from then on those in `plain`.
-
-    The plain kernel repeats the call that failed. So no function of `gpu` may change its arguments before its last
-    launch.
-    """
-
-    def __init__(self) -> None:
-        self.failed = False
-
-    def __getattr__(self, name: str) -> Any:
-        return functools.partial(self._call, name)
-
-    def _call(self, name: str, *arguments: Any) -> Any:
-        if not self.failed:
-            try:
-                return getattr(importlib.import_module("pipeline.kernels.gpu"), name)(*arguments)
-            except torch.cuda.OutOfMemoryError:
-                raise
-            except Exception as error:  # its compiler, its launcher and the C compiler each have their own kinds
-                self.failed = True
-                log.warning("Triton cannot run here, so slower kernels in plain torch do. It said: %s", error)
-        return getattr(plain, name)(*arguments)
+from pipeline.runtime.sparse import Rows, SparseRows
 
 
 @functools.cache
 def on(device: torch.device) -> Any:
-    """Returns the fastest kernels for tensors on `device`, as an object with the functions of `plain`."""
+    """Returns the fastest kernels for tensors on `device`, as a module with the functions of `plain`."""
     if device.type == "cuda":
-        return Triton()
+        return _for_gpu(device)
     compiled = device.type == "cpu" and importlib.util.find_spec("numba")
     return importlib.import_module("pipeline.kernels.cpu") if compiled else plain
+
+
+def _for_gpu(device: torch.device) -> Any:
+    """Returns the Triton kernels if one of them runs on a known input. Any later error is ours, and is raised."""
+    try:
+        gpu = importlib.import_module("pipeline.kernels.gpu")
+        gpu.mix(torch.zeros(1, dtype=torch.int64, device=device))
+    except torch.cuda.OutOfMemoryError:
+        raise
+    except Exception as error:  # its compiler, its launcher and the C compiler each have their own kinds
+        log.warning("Triton cannot run here, so slower kernels in plain torch do. It said: %s", error)
+        return plain
+    return gpu
+
+
+def dense(rows: Rows) -> Tensor:
+    """Returns rows as a tensor, be they sparse or not."""
+    out: Tensor = on(rows.device).densify(rows) if isinstance(rows, SparseRows) else rows
+    return out
 
 
 def mean_coefficients(block: Block) -> Tensor:

@@ -1,13 +1,7 @@
-"""The kernels of `plain`, compiled by numba for the CPU. They run on as many threads as torch does.
-
-Each compiled function takes a range of rows and releases the GIL. Our own threads take such ranges in turn and sleep
-when there are none, so a core that another process is using holds nothing up.
-"""
+"""The kernels of `plain`, compiled by numba for the CPU."""
 
 import functools
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numba
@@ -16,16 +10,17 @@ import torch
 from torch import Tensor
 
 from partitioning.formats.id_hashes import GOLDEN, MIX_1, MIX_2
-from pipeline.kernels import plain
+from pipeline.kernels import cpu_sparse, plain
 from pipeline.kernels.plain import EdgeCursor
 from pipeline.kernels.simd import add_scaled, lanes_for, load, maximum, prefetch, store, where_positive, zeros
+from pipeline.kernels.threads import LINE, as_array, kernel, reordering_kernel, run
+from pipeline.runtime.block import Block
+from pipeline.runtime.memory import empty
 
-mix, coefficients = plain.mix, plain.coefficients  # these gain from fusing only on a GPU
+mix, coefficients, adamw = plain.mix, plain.coefficients, plain.adamw  # these gain from a kernel only on a GPU
+densify, sparse_linear = cpu_sparse.densify, cpu_sparse.sparse_linear
 
-_LINE = 64  # bytes in a cache line
-_VALUES_PER_RANGE = 1 << 19  # the least work that is worth waking a thread for
-_RANGES_PER_THREAD = 8
-_PREFETCHED_FANOUT = 63  # more rows than this would push each other out of the cache
+_ROWS_AT_ONCE = 9  # are added while as many are fetched; memory serves a few long streams faster than many short ones
 # Sources are taken in blocks that stay in the last-level cache, if a node has enough edges into each to pay for it.
 _BLOCK_BYTES = 6 << 20
 _EDGES_PER_VISIT = 6
@@ -33,39 +28,6 @@ _EDGES_PER_VISIT = 6
 _HUB_DEGREE = 1024
 _MESSAGE_LANES, _FUSED_INPUTS, _NODES_PER_PART = 32, 128, 256  # with more inputs, a matrix product is faster
 _FILTER = 1 << 16  # flags, by the low bits of a node's number, that rule out most nodes at once
-
-_kernel = numba.njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
-
-
-@functools.cache
-def _pool(_process: int, threads: int) -> ThreadPoolExecutor:
-    """Returns this process's helper threads. A forked process has none of its parent's."""
-    return ThreadPoolExecutor(threads)
-
-
-def _run(kernel: Callable[..., None], count: int, values: int, *arguments: Any) -> None:
-    """Calls `kernel(start, stop, *arguments)` on ranges that cover `count` rows. `values` measures all their work."""
-    threads = torch.get_num_threads()
-    ranges = max(min(values // _VALUES_PER_RANGE, _RANGES_PER_THREAD * threads), 1)
-    numbers = iter(range(ranges))
-
-    def work() -> None:
-        for number in numbers:
-            kernel(count * number // ranges, count * (number + 1) // ranges, *arguments)
-
-    helpers = [_pool(os.getpid(), threads - 1).submit(work) for _ in range(min(threads, ranges) - 1)]
-    try:
-        work()
-    finally:
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
-
-
-def _array(tensor: Tensor) -> np.ndarray:
-    """Returns a tensor as the contiguous NumPy array that a kernel takes, with float16 as uint16."""
-    array = tensor.detach().contiguous().numpy()
-    return array.view(np.uint16) if tensor.dtype == torch.float16 else array
 
 
 @numba.njit(inline="always")
@@ -78,14 +40,14 @@ def _mix(x: Any) -> Any:
 
 def pick(nodes: Tensor, degrees: Tensor, fanout: int, key: Tensor) -> Tensor:
     picks = torch.empty(len(nodes), fanout, dtype=torch.int64)
-    _run(_pick, len(nodes), picks.numel() * fanout, picks.numpy(), _array(nodes), _array(degrees), int(key))
+    run(_pick, len(nodes), picks.numel() * fanout, picks.numpy(), as_array(nodes), as_array(degrees), int(key))
     return picks
 
 
 sample = functools.partial(plain.sample, pick=pick)
 
 
-@_kernel
+@kernel
 def _pick(start: int, stop: int, picks: Any, nodes: Any, degrees: Any, key: int) -> None:
     fanout = picks.shape[1]
     for i in range(start, stop):
@@ -104,13 +66,17 @@ def _pick(start: int, stop: int, picks: Any, nodes: Any, degrees: Any, key: int)
 
 def count_before(starts: Tensor, degrees: Tensor, edge_times: Tensor, times: Tensor) -> Tensor:
     counts = torch.empty(len(starts), dtype=torch.int64)
-    _run(
-        _count_before, len(starts), 64 * len(starts), counts.numpy(), *map(_array, (starts, degrees, edge_times, times))
+    run(
+        _count_before,
+        len(starts),
+        64 * len(starts),
+        counts.numpy(),
+        *map(as_array, (starts, degrees, edge_times, times)),
     )
     return counts
 
 
-@_kernel
+@kernel
 def _count_before(start: int, stop: int, counts: Any, starts: Any, degrees: Any, edge_times: Any, times: Any) -> None:
     for i in range(start, stop):
         counts[i] = np.searchsorted(edge_times[starts[i] : starts[i] + degrees[i]], times[i])
@@ -120,11 +86,11 @@ def linked(rows: Tensor, candidates: Tensor, indptr: Tensor, indices: Tensor) ->
     out, (ordered, columns) = np.zeros((len(rows), len(candidates)), bool), candidates.sort()
     may_be = np.zeros(_FILTER, bool)
     may_be[ordered.numpy() % _FILTER] = True
-    _run(_linked, len(rows), out.size, out, may_be, *map(_array, (rows, ordered, columns, indptr, indices)))
+    run(_linked, len(rows), out.size, out, may_be, *map(as_array, (rows, ordered, columns, indptr, indices)))
     return torch.from_numpy(out)
 
 
-@_kernel
+@kernel
 def _linked(
     start: int, stop: int, out: Any, may_be: Any, rows: Any, ordered: Any, columns: Any, indptr: Any, indices: Any
 ) -> None:
@@ -144,64 +110,148 @@ def _linked(
                     at += 1
 
 
-def adagrad_rows(table: Tensor, squares: Tensor, rows: Tensor, bags: plain.SortedBags, rate: float) -> None:
-    arrays = table.numpy(), squares.numpy(), _array(rows), tuple(map(_array, bags))
-    _run(_adagrad_rows, len(rows), len(bags.rows) * table.shape[1], *arrays, np.float32(rate))
+def adagrad_rows(table: Tensor, squares: Tensor, reads: plain.SortedReads, gradients: Tensor, rate: float) -> None:
+    arrays = table.numpy(), squares.numpy(), tuple(map(as_array, reads)), as_array(gradients)
+    run(_adagrad_rows, len(reads.rows), len(reads.rows) * table.shape[1], *arrays, np.float32(rate))
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True, fastmath={"reassoc", "contract"})
-def _adagrad_rows(start: int, stop: int, table: Any, squares: Any, rows: Any, bags: Any, rate: Any) -> None:
-    """Sums a row's gradient and applies it at once, so that the rows' gradients are never written to memory."""
-    gradients, index, factors, offsets = bags
+@reordering_kernel
+def _adagrad_rows(start: int, stop: int, table: Any, squares: Any, reads: Any, gradients: Any, rate: Any) -> None:
+    """Takes the rows whose first read is in the range. A row's gradient is applied at once, and is never in memory."""
+    rows, outputs, factors = reads
     width = table.shape[1]
     total = np.empty(width, np.float32)
-    for i in range(start, stop):
-        for offset in range(0, width, _LINE // 4):
-            prefetch(table, rows[min(i + 2, stop - 1)], offset)
+    for first in range(start, stop):
+        number = rows[first]
+        if number < 0 or (first > 0 and rows[first - 1] == number):
+            continue
+        for offset in range(0, width, LINE // 4):
+            prefetch(table, number, offset)
+            prefetch(table, rows[min(first + 4, stop - 1)], offset)
         total[:] = 0
-        for j in range(offsets[i], offsets[i + 1]):
-            gradient, factor = gradients[index[j]], factors[j]
+        read = first
+        while read < len(rows) and rows[read] == number:
+            gradient, factor = gradients[outputs[read]], factors[read]
             for column in range(width):
                 total[column] += factor * gradient[column]
+            read += 1
         square = np.float32(0)
         for column in range(width):
             square += total[column] * total[column]
-        squares[rows[i]] += square / np.float32(width)
-        row, step = table[rows[i]], rate / np.sqrt(max(squares[rows[i]], np.float32(plain.TINY)))
+        squares[number] += square / np.float32(width)
+        row, step = table[number], rate / np.sqrt(max(squares[number], np.float32(plain.TINY)))
         for column in range(width):
             row[column] -= step * total[column]
 
 
 def normalize(rows: Tensor, relu: bool) -> Tensor:
-    out: Tensor = _Normalize.apply(rows, relu)
+    out: Tensor = _Normalize.apply(rows.float(), relu)
     return out
 
 
 class _Normalize(torch.autograd.Function):
-    """It needs no kernel of ours. But autograd's own backward pass would go over the rows three times as often."""
+    """ReLU and the normalisation take one pass over the rows each way."""
 
     @staticmethod
-    def forward(context: Any, rows: Tensor, relu: bool) -> Tensor:
-        out = rows.float().relu() if relu else rows.to(torch.float32, copy=True)
-        lengths = torch.linalg.vector_norm(out, dim=1, keepdim=True).clamp_(min=plain.SHORTEST)
-        context.save_for_backward(out.div_(lengths), lengths)
-        context.relu = relu
+    def forward(ctx: Any, rows: Tensor, relu: bool) -> Tensor:
+        out, lengths = empty(*rows.shape), torch.empty(len(rows))
+        run(_normalize, len(rows), 2 * rows.numel(), out.numpy(), lengths.numpy(), as_array(rows), relu)
+        ctx.save_for_backward(out, lengths)
+        ctx.relu = relu
         return out
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        out, lengths = context.saved_tensors
-        of_rows = gradient * out  # and all that follows is written into it, since fresh memory is slow
-        torch.addcmul(gradient, out, of_rows.sum(1, keepdim=True), value=-1, out=of_rows).div_(lengths)
-        if context.relu:
-            torch.ops.aten.threshold_backward.grad_input(of_rows, out, 0, grad_input=of_rows)
-        return of_rows, None
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, None]:
+        grad_rows = empty(*grad_out.shape)
+        arrays = map(as_array, (grad_out, *ctx.saved_tensors))
+        run(_normalize_gradient, len(grad_out), 2 * grad_out.numel(), grad_rows.numpy(), *arrays, ctx.relu)
+        return grad_rows, None
 
 
-def sum_rows(table: Tensor, index: Tensor, coefficients: Tensor) -> Tensor:
-    out, width = torch.empty(len(index), table.shape[1]), table.shape[1]
-    arrays = out.numpy(), _array(table), _array(index), _array(coefficients)
-    _run(_sum_rows(min(lanes_for(width), 64)), len(index), index.numel() * width, *arrays)
+@reordering_kernel
+def _normalize(start: int, stop: int, out: Any, lengths: Any, rows: Any, relu: bool) -> None:
+    lowest = np.float32(0 if relu else -np.inf)
+    for i in range(start, stop):
+        row, result, square = rows[i], out[i], np.float32(0)
+        for column in range(len(row)):
+            value = lowest if row[column] < lowest else row[column]  # which keeps a NaN, so that it reaches the loss
+            result[column] = value
+            square += value * value
+        length = np.sqrt(square)
+        lengths[i] = np.float32(plain.SHORTEST) if length < plain.SHORTEST else length
+        scale = np.float32(1) / lengths[i]
+        for column in range(len(row)):
+            result[column] *= scale
+
+
+@reordering_kernel
+def _normalize_gradient(
+    start: int, stop: int, grad_rows: Any, grad_out: Any, out: Any, lengths: Any, relu: bool
+) -> None:
+    lowest = np.float32(0 if relu else -np.inf)
+    for i in range(start, stop):
+        result, gradient, unit, along = grad_rows[i], grad_out[i], out[i], np.float32(0)
+        for column in range(len(unit)):
+            along += gradient[column] * unit[column]
+        scale = np.float32(1) / lengths[i]
+        for column in range(len(unit)):
+            value = (gradient[column] - along * unit[column]) * scale
+            result[column] = np.float32(0) if unit[column] <= lowest else value
+
+
+def own_and_sum(h_src: Tensor, block: Block, coefficients: Tensor, num_own: int) -> tuple[Tensor, Tensor]:
+    both: tuple[Tensor, Tensor] = _OwnAndSum.apply(h_src.float(), block.index, coefficients, num_own)
+    return both
+
+
+class _OwnAndSum(torch.autograd.Function):
+    """Both gradients go into one matrix, where autograd would fill one for each and add them up."""
+
+    @staticmethod
+    def forward(ctx: Any, h_src: Tensor, index: Tensor, coefficients: Tensor, num_own: int) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(index, coefficients)
+        ctx.shape = h_src.shape
+        own = empty(num_own, h_src.shape[1]).copy_(h_src[:num_own])
+        return own, sum_rows(h_src, index, coefficients)
+
+    @staticmethod
+    def backward(ctx: Any, grad_own: Tensor, grad_sums: Tensor) -> tuple[Tensor, None, None, None]:
+        index, coefficients = ctx.saved_tensors
+        grad_src = empty(*ctx.shape)
+        work = (len(grad_src) + index.numel()) * grad_src.shape[1]
+        arrays = map(as_array, (grad_own, grad_sums, index, coefficients))
+        run(_own_and_sum_gradient, len(grad_src), work, grad_src.numpy(), *arrays)
+        return grad_src, None, None, None
+
+
+@kernel
+def _own_and_sum_gradient(
+    start: int, stop: int, grad_src: Any, grad_own: Any, grad_sums: Any, index: Any, factors: Any
+) -> None:
+    """Takes a range of the sources, and looks through all edges for theirs. So no two threads add to one row."""
+    width = grad_src.shape[1]
+    for source in range(start, stop):
+        row = grad_src[source]
+        if source < len(grad_own):
+            for column in range(width):
+                row[column] = grad_own[source, column]
+        else:
+            row[:] = 0
+    for i in range(len(index)):
+        for j in range(index.shape[1]):
+            if start <= index[i, j] < stop and factors[i, j] != 0:
+                row, gradient, factor = grad_src[index[i, j]], grad_sums[i], factors[i, j]
+                for column in range(width):
+                    row[column] += factor * gradient[column]
+
+
+def sum_rows(table: Tensor, index: Tensor, coefficients: Tensor, out: Tensor | None = None) -> Tensor:
+    width = table.shape[1]
+    out = empty(len(index), width) if out is None else out
+    # A kernel for contiguous rows serves some columns of a matrix too, if it is told of that matrix's whole rows.
+    whole_rows = out.as_strided((len(out), max(out.stride(0), width)), out.stride(), 0)
+    arrays = whole_rows.numpy(), out.storage_offset(), as_array(table), as_array(index), as_array(coefficients)
+    run(_sum_rows(min(lanes_for(width), 64)), len(index), index.numel() * width, *arrays)
     return out
 
 
@@ -209,21 +259,25 @@ def sum_rows(table: Tensor, index: Tensor, coefficients: Tensor) -> Tensor:
 def _sum_rows(lanes: int) -> Callable[..., None]:
     """Compiles the kernel for vectors of `lanes` values. A row's last vector overlaps the one before it."""
 
-    @_kernel
-    def sum_rows(start: int, stop: int, out: Any, table: Any, index: Any, factors: Any) -> None:
-        width, fanout, line = out.shape[1], index.shape[1], _LINE // table.itemsize
-        ahead = 1 + 8 // fanout  # the node whose rows are fetched from memory while this one's are added
+    @kernel
+    def sum_rows(start: int, stop: int, out: Any, first: int, table: Any, index: Any, factors: Any) -> None:
+        width, fanout, line = table.shape[1], index.shape[1], LINE // table.itemsize
+        all_rows, all_factors, last = index.reshape(-1), factors.reshape(-1), stop * fanout - 1
         for i in range(start, stop):
-            later = min(i + ahead, stop - 1)
-            for tile in range(0, width, lanes):
-                column, total = min(tile, width - lanes), zeros(lanes)
-                for j in range(fanout):
-                    if fanout <= _PREFETCHED_FANOUT and factors[later, j] != 0:
-                        for offset in range(0, lanes, line):
-                            prefetch(table, index[later, j], min(tile + offset, width - 1))
-                    if factors[i, j] != 0:
-                        total = add_scaled(total, factors[i, j], load(table, index[i, j], column, total))
-                store(out, i, column, total, 0)
+            for group in range(0, fanout, _ROWS_AT_ONCE):
+                edges = range(i * fanout + group, i * fanout + min(group + _ROWS_AT_ONCE, fanout))
+                for tile in range(0, width, lanes):
+                    column, total = min(tile, width - lanes), zeros(lanes)
+                    if group:
+                        total = load(out, i, first + column, total)
+                    for edge in edges:
+                        at, later = np.uint64(edge), np.uint64(min(edge + _ROWS_AT_ONCE, last))
+                        if all_factors[later] != 0:
+                            for offset in range(0, lanes, line):
+                                prefetch(table, all_rows[later], tile + offset)
+                        if all_factors[at] != 0:
+                            total = add_scaled(total, all_factors[at], load(table, all_rows[at], column, total))
+                    store(out, i, first + column, total, tile - column if group else 0)
 
     return sum_rows
 
@@ -240,15 +294,15 @@ class _SumMessages(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor, coefficients: Tensor) -> Tensor:
         out, linear_map = torch.empty(len(inputs), len(weight)), torch.cat([weight.T, bias[None]])
-        context.arrays = _array(inputs), _array(linear_map), _array(coefficients)
-        _run(_sum_messages, len(out), 4 * inputs.numel(), out.numpy(), *context.arrays)
+        context.arrays = as_array(inputs), as_array(linear_map), as_array(coefficients)
+        run(_sum_messages, len(out), 4 * inputs.numel(), out.numpy(), *context.arrays)
         return out
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[None, Tensor, Tensor, None]:
         inputs, linear_map, _ = context.arrays
         parts = torch.zeros(-(-len(inputs) // _NODES_PER_PART), *linear_map.shape)
-        _run(_message_gradients, len(parts), 8 * inputs.size, parts.numpy(), _array(gradient), *context.arrays)
+        run(_message_gradients, len(parts), 8 * inputs.size, parts.numpy(), as_array(gradient), *context.arrays)
         total = parts.sum(0)
         return None, total[:-1].T, total[-1], None
 
@@ -261,7 +315,7 @@ def _message(inputs: Any, i: int, j: int, linear_map: Any) -> Any:
     return total
 
 
-@_kernel
+@kernel
 def _sum_messages(start: int, stop: int, out: Any, inputs: Any, linear_map: Any, factors: Any) -> None:
     for i in range(start, stop):
         total = zeros(_MESSAGE_LANES)
@@ -273,7 +327,7 @@ def _sum_messages(start: int, stop: int, out: Any, inputs: Any, linear_map: Any,
         store(out, i, 0, total, 0)
 
 
-@_kernel
+@kernel
 def _message_gradients(
     start: int, stop: int, parts: Any, gradients: Any, inputs: Any, linear_map: Any, factors: Any
 ) -> None:
@@ -294,17 +348,17 @@ def _message_gradients(
 def max_rows(table: Tensor, index: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     largest = torch.zeros(len(index), table.shape[1])
     argmax = torch.zeros(largest.shape, dtype=torch.int32)
-    arrays = largest.numpy(), argmax.numpy(), _array(table), _array(index), _array(counts)
-    _run(_max_rows, len(index), index.numel() * table.shape[1], *arrays)
+    arrays = largest.numpy(), argmax.numpy(), as_array(table), as_array(index), as_array(counts)
+    run(_max_rows, len(index), index.numel() * table.shape[1], *arrays)
     return largest, argmax
 
 
-@_kernel
+@kernel
 def _max_rows(start: int, stop: int, largest: Any, argmax: Any, table: Any, index: Any, counts: Any) -> None:
     for i in range(start, stop):
         best, whose = largest[i], argmax[i]
         for j in range(counts[i]):
-            for offset in range(0, len(best), _LINE // 4):
+            for offset in range(0, len(best), LINE // 4):
                 prefetch(table, index[i, j + 1] if j + 1 < counts[i] else index[min(i + 1, stop - 1), 0], offset)
             row, source = table[index[i, j]], np.int32(index[i, j])
             for column in range(len(best)):
@@ -320,22 +374,22 @@ def accumulate(out: Tensor, table: Tensor, first: int, edges: EdgeCursor, reduct
     blocks = -(-table.nbytes // (1 + rounded) // _BLOCK_BYTES)
     step = -(-len(table) // blocks) if num_edges >= _EDGES_PER_VISIT * blocks * len(out) else len(table)
     nothing = np.empty(0, np.float32)
-    lists = *map(_array, edges[:3]), nothing if edges.edge_weights is None else _array(edges.edge_weights)
-    kernel, work = _accumulate(lanes_for(width), reduction == "max"), num_edges * width * step // len(table)
+    lists = *map(as_array, edges[:3]), nothing if edges.edge_weights is None else as_array(edges.edge_weights)
+    compiled, work = _accumulate(lanes_for(width), reduction == "max"), num_edges * width * step // len(table)
     for start in range(0, len(table), step):
         rows = table[start : start + step]
         rows, scales = _to_int16(rows) if rounded else (rows, torch.empty(0))
-        _run(kernel, len(out), work, out.numpy(), _array(rows), _array(scales), first + start, lists)
+        run(compiled, len(out), work, out.numpy(), as_array(rows), as_array(scales), first + start, lists)
 
 
 def _to_int16(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Returns int16 rows, and a scale for each. A scale for each column would let one outlier blur all other rows."""
     rounded, scales = torch.empty(rows.shape, dtype=torch.int16), torch.empty(len(rows))
-    _run(_round_rows, len(rows), 4 * rows.numel(), rounded.numpy(), scales.numpy(), _array(rows))
+    run(_round_rows, len(rows), 4 * rows.numel(), rounded.numpy(), scales.numpy(), as_array(rows))
     return rounded, scales
 
 
-@_kernel
+@kernel
 def _round_rows(start: int, stop: int, rounded: Any, scales: Any, rows: Any) -> None:
     bits = rows.view(np.int32)  # the sizes of floats are ordered as their bits are, with NaN the largest
     for i in range(start, stop):
@@ -352,18 +406,18 @@ def _round_rows(start: int, stop: int, rounded: Any, scales: Any, rows: Any) -> 
 def _accumulate(lanes: int, largest: bool) -> Callable[..., None]:
     """Compiles the kernel. It adds a node's edges in order, so that where a block of sources ends changes no bit."""
 
-    @_kernel
+    @kernel
     def accumulate(start: int, stop: int, out: Any, table: Any, scales: Any, first: int, lists: Any) -> None:
         cursor, indptr, indices, edge_weights = lists
         width, limit, edge_lines = out.shape[1], first + len(table), indices.reshape(1, -1)
         for i in range(start, stop):
             for line in range(3):
-                prefetch(edge_lines, 0, cursor[min(i + 4, stop - 1)] + line * _LINE // 4)
+                prefetch(edge_lines, 0, cursor[min(i + 4, stop - 1)] + line * LINE // 4)
             begin = end = cursor[i]
             while end < indptr[i + 1] and indices[end] < limit:
                 end += 1
             cursor[i], is_hub = end, not largest and indptr[i + 1] - indptr[i] > _HUB_DEGREE
-            for offset in range(0, width, _LINE // 4):
+            for offset in range(0, width, LINE // 4):
                 prefetch(out, i + 2, offset)
             for piece in range(begin, end, _HUB_DEGREE):
                 for tile in range(0, width, lanes):

@@ -3,6 +3,7 @@
 A launch costs a GPU more than a small operation does, so the chains of small ones in a step are fused here too.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,12 +16,15 @@ from partitioning.formats.id_hashes import GOLDEN, MIX_1, MIX_2
 from pipeline.kernels import plain
 from pipeline.kernels.plain import EdgeCursor
 
-pick, max_rows, adagrad_rows, sum_messages = plain.pick, plain.max_rows, plain.adagrad_rows, plain.sum_messages
+pick, max_rows, sum_messages, own_and_sum = plain.pick, plain.max_rows, plain.sum_messages, plain.own_and_sum
+densify, sparse_linear = plain.densify, plain.sparse_linear  # a GPU multiplies a batch's zeros in no time
 
 EDGES_PER_SEGMENT = 1024  # the most that one program reads, so that a hub holds up no other node
 _WIDEST_SAMPLE = 256  # a node's picks stay in registers
 _GOLDEN, _MIX_1, _MIX_2 = (tl.constexpr(value) for value in (GOLDEN, MIX_1, MIX_2))
 _TINY, _SHORTEST = tl.constexpr(plain.TINY), tl.constexpr(plain.SHORTEST)
+_BETA_1, _BETA_2, _EPSILON = (tl.constexpr(value) for value in (plain.BETA_1, plain.BETA_2, plain.EPSILON))
+_LOG_BETA_1, _LOG_BETA_2 = tl.constexpr(math.log(plain.BETA_1)), tl.constexpr(math.log(plain.BETA_2))
 
 
 def tile_constants(width: int) -> dict[str, Any]:
@@ -215,10 +219,16 @@ def normalize_kernel(
     tl.store(out + places, result.to(out.dtype.element_ty), mask=inside)
 
 
-def sum_rows(table: Tensor, index: Tensor, coefficients: Tensor) -> Tensor:
+def sum_rows(table: Tensor, index: Tensor, coefficients: Tensor, out: Tensor | None = None) -> Tensor:
     (count, fanout), constants = index.shape, row_constants(table.shape[1])
-    out = torch.empty(count, table.shape[1], dtype=torch.float32, device=table.device)
-    constants |= {"FANOUT": fanout, "ROWS": min(constants["ROWS"], triton.next_power_of_2(fanout))}
+    if coefficients.shape != index.shape:
+        raise ValueError(f"There are {tuple(coefficients.shape)} coefficients for {tuple(index.shape)} rows.")
+    out = torch.empty(count, table.shape[1], dtype=torch.float32, device=table.device) if out is None else out
+    constants |= {
+        "STRIDE": out.stride(0),
+        "FANOUT": fanout,
+        "ROWS": min(constants["ROWS"], triton.next_power_of_2(fanout)),
+    }
     if count:
         grid = (count, triton.cdiv(table.shape[1], constants["COLUMNS"]))
         sum_rows_kernel[grid](out, table.contiguous(), index.contiguous(), coefficients.contiguous(), **constants)
@@ -228,7 +238,7 @@ def sum_rows(table: Tensor, index: Tensor, coefficients: Tensor) -> Tensor:
 @triton.jit
 def sum_rows_kernel(
     out: tl.tensor, table: tl.tensor, index: tl.tensor, coefficients: tl.tensor,
-    FANOUT: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
+    STRIDE: tl.constexpr, FANOUT: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     i, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -238,7 +248,64 @@ def sum_rows_kernel(
         rows = tl.load(index + i * FANOUT + places, mask=places < FANOUT, other=0).to(tl.int64)[:, None]
         wanted = (coefficient != 0) & (columns[None, :] < WIDTH)
         total += coefficient * tl.load(table + rows * WIDTH + columns[None, :], mask=wanted, other=0.0).to(tl.float32)
-    tl.store(out + i * WIDTH + columns, tl.sum(total, 0), mask=columns < WIDTH)
+    tl.store(out + i * STRIDE + columns, tl.sum(total, 0), mask=columns < WIDTH)
+
+
+def adamw(state: plain.AdamState, rate: float | Tensor, weight_decay: float) -> None:
+    """torch's fused Adam gives a thread block to each 65,536 values, which leaves most of a GPU idle on our models."""
+    state.steps.add_(1)
+    count, constants = len(state.weights), {"SCHEDULED": isinstance(rate, Tensor), "VALUES": 1024}
+    adamw_kernel[(triton.cdiv(count, constants["VALUES"]),)](*state, rate, float(weight_decay), count, **constants)
+
+
+@triton.jit
+def adamw_kernel(
+    weights: tl.tensor, gradients: tl.tensor, exp_avg: tl.tensor, exp_avg_sq: tl.tensor, steps: tl.tensor,
+    rate: tl.tensor, decay: tl.tensor, count: tl.tensor, SCHEDULED: tl.constexpr, VALUES: tl.constexpr,
+) -> None:  # fmt: skip
+    i = tl.program_id(0).to(tl.int64) * VALUES + tl.arange(0, VALUES)
+    step, step_size = tl.load(steps), tl.load(rate) if SCHEDULED else rate
+    gradient = tl.load(gradients + i, mask=i < count, other=0.0)
+    mean = _BETA_1 * tl.load(exp_avg + i, mask=i < count, other=0.0) + (1 - _BETA_1) * gradient
+    square = _BETA_2 * tl.load(exp_avg_sq + i, mask=i < count, other=0.0) + (1 - _BETA_2) * gradient * gradient
+    unbiased_mean = mean / (1 - tl.exp(step * _LOG_BETA_1))
+    unbiased_square = square / (1 - tl.exp(step * _LOG_BETA_2))
+    weight = tl.load(weights + i, mask=i < count, other=0.0) * (1 - step_size * decay)
+    tl.store(weights + i, weight - step_size * unbiased_mean / (tl.sqrt(unbiased_square) + _EPSILON), mask=i < count)
+    tl.store(exp_avg + i, mean, mask=i < count)
+    tl.store(exp_avg_sq + i, square, mask=i < count)
+
+
+def adagrad_rows(table: Tensor, squares: Tensor, reads: plain.SortedReads, gradients: Tensor, rate: float) -> None:
+    if count := len(reads.rows):
+        arguments = table, squares, *reads, gradients.contiguous(), float(rate), count
+        adagrad_kernel[(count,)](*arguments, **tile_constants(table.shape[1]))
+
+
+@triton.jit
+def adagrad_kernel(
+    table: tl.tensor, squares: tl.tensor, rows: tl.tensor, outputs: tl.tensor, coefficients: tl.tensor,
+    gradients: tl.tensor, rate: tl.tensor, count: tl.tensor,
+    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """There is a program for each read. That of a row's first read takes all of its reads, and the others end."""
+    read, columns = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
+    row = tl.load(rows + read).to(tl.int64)
+    if (row >= 0) & (tl.load(rows + read - 1, mask=read > 0, other=-1) != row):
+        terms = tl.zeros((ROWS, COLUMNS), tl.float32)
+        while tl.load(rows + read, mask=read < count, other=-1) == row:
+            reads = read + tl.arange(0, ROWS)
+            of_row = tl.load(rows + reads, mask=reads < count, other=-1) == row
+            places = tl.load(outputs + reads, mask=of_row, other=0).to(tl.int64)[:, None] * WIDTH + columns[None, :]
+            values = tl.load(gradients + places, mask=of_row[:, None] & (columns[None, :] < WIDTH), other=0.0)
+            terms += tl.load(coefficients + reads, mask=of_row, other=0.0)[:, None] * values.to(tl.float32)
+            read += ROWS
+        gradient, place = tl.sum(terms, 0), table + row * WIDTH + columns
+        square = tl.load(squares + row) + tl.sum(gradient * gradient, 0) / WIDTH
+        moved = tl.load(place, mask=columns < WIDTH) - gradient * (rate / tl.sqrt(tl.maximum(square, _TINY)))
+        tl.debug_barrier()  # every thread has read the old values
+        tl.store(squares + row, square)
+        tl.store(place, moved, mask=columns < WIDTH)
 
 
 def accumulate(out: Tensor, table: Tensor, first: int, edges: EdgeCursor, reduction: plain.Reduction) -> None:
@@ -255,7 +322,7 @@ def _fold(
     """Aggregates the edges from the cursors to `ends` into the rows `targets` of `out`.
 
     A node's first segment of edges goes straight to `out`. A hub's other segments each make a partial row, and those
-    are aggregated in turn. Only the last launch writes to `out`, so one that fails to compile leaves it as it was.
+    are aggregated in turn.
     """
     if not len(targets):
         return None

@@ -4,17 +4,20 @@ Shapes: N nodes, K a fanout, W the width of a row.
 """
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.optim.adamw import adamw as torch_adamw
 
 from pipeline.runtime.block import Block
 from pipeline.runtime.hashing import below, mix
+from pipeline.runtime.sparse import SparseRows
 
 TINY = torch.finfo(torch.float32).tiny
 SHORTEST = 1e-12  # a row shorter than this is divided by it, and not by its length
+BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-8  # of Adam
 _CHUNK_VALUES = 1 << 24
 
 
@@ -31,18 +34,25 @@ class EdgeCursor(NamedTuple):
     edge_weights: Tensor | None = None
 
 
-class SortedBags(NamedTuple):
-    """Sums of any lengths: number i is that of `coefficients[j] * table[rows[j]]` from `offsets[i]` to the next."""
+class SortedReads(NamedTuple):
+    """What a lookup has read: `coefficients[j]` times the table's row `rows[j]` went into its result `outputs[j]`.
 
-    table: Tensor
+    `rows` is sorted. A row of -1 is padding, and has the coefficient zero.
+    """
+
     rows: Tensor
+    outputs: Tensor
     coefficients: Tensor
-    offsets: Tensor  # with the end of the last sum too
 
-    def sums(self) -> Tensor:
-        return F.embedding_bag(
-            self.rows, self.table, self.offsets[:-1], mode="sum", per_sample_weights=self.coefficients
-        )
+
+class AdamState(NamedTuple):
+    """A flat vector of weights, its gradient, Adam's two moments, and the number of steps taken, in float32."""
+
+    weights: Tensor
+    gradient: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+    steps: Tensor
 
 
 def pick(nodes: Tensor, degrees: Tensor, fanout: int, key: Tensor) -> Tensor:
@@ -116,15 +126,49 @@ def normalize(rows: Tensor, relu: bool) -> Tensor:
     return F.normalize(rows.float().relu() if relu else rows.float(), eps=SHORTEST)
 
 
-def sum_rows(table: Tensor, index: Tensor, coefficients: Tensor) -> Tensor:
+def sum_rows(table: Tensor, index: Tensor, coefficients: Tensor, out: Tensor | None = None) -> Tensor:
     """Returns [N, W] in float32: the sum over j of `coefficients[i, j] * table[index[i, j]]`.
 
-    The table may be float16.
+    The table may be float16. The result is written to `out`, if that is given: some columns of a matrix.
     """
-    out = torch.zeros(len(index), table.shape[1], device=table.device)
+    out = torch.zeros(len(index), table.shape[1], device=table.device) if out is None else out.zero_()
     for column in range(index.shape[1]):
         out.addcmul_(table.index_select(0, index[:, column]).float(), coefficients[:, column, None])
     return out
+
+
+def own_and_sum(h_src: Tensor, block: Block, coefficients: Tensor, num_own: int) -> tuple[Tensor, Tensor]:
+    """Returns the first `num_own` rows of `h_src`, and `block.sum` of it. `h_src` gets the gradient of both."""
+    return h_src[:num_own], block.sum(h_src, coefficients)
+
+
+def densify(rows: SparseRows) -> Tensor:
+    """Writes sparse rows out, as [N, W] in float32. All shapes are fixed, so the host need not wait for a GPU."""
+    table, width = rows.table, rows.shape[1]
+    out = rows.coefficients.sum(1, keepdim=True) * table.background
+    if not table.longest:
+        return out
+    places, at_once = torch.arange(table.longest, device=out.device), max(width // table.longest // 4, 1)
+    for index, factors in zip(rows.index.split(at_once, 1), rows.coefficients.split(at_once, 1), strict=True):
+        entries = table.indptr[index][:, :, None] + places
+        is_stored = entries < table.indptr[index + 1][:, :, None]
+        entries = entries.clamp_(max=len(table.values) - 1)
+        values = table.values[entries] * (factors[:, :, None] * is_stored)
+        out.scatter_add_(1, table.columns[entries].flatten(1).long(), values.flatten(1))
+    return out
+
+
+def sparse_linear(rows: SparseRows, weight: Tensor) -> Tensor:
+    """Returns `rows @ weight.T`. The weight gets a gradient."""
+    return F.linear(densify(rows), weight)
+
+
+def adamw(state: AdamState, rate: float | Tensor, weight_decay: float) -> None:
+    """Takes a step of AdamW, with torch's defaults for all else."""
+    # The function and not the class, which imports torch's compiler: two seconds and 140 MB in every worker.
+    options: dict[str, Any] = {"lr": rate, "weight_decay": weight_decay, "capturable": state.weights.is_cuda}
+    options |= {"beta1": BETA_1, "beta2": BETA_2, "eps": EPSILON, "amsgrad": False, "maximize": False, "fused": True}
+    torch_adamw([state.weights], [state.gradient], [state.exp_avg], [state.exp_avg_sq], [], [state.steps], **options)
 
 
 def sum_messages(inputs: Tensor, weight: Tensor, bias: Tensor, coefficients: Tensor) -> Tensor:
@@ -137,14 +181,19 @@ def max_rows(table: Tensor, index: Tensor, counts: Tensor) -> tuple[Tensor, Tens
     return Block(index, counts).max(table)
 
 
-def adagrad_rows(table: Tensor, squares: Tensor, rows: Tensor, bags: SortedBags, rate: float) -> None:
-    """Takes a step of row-wise Adagrad on the distinct `rows` of `table`, each with the gradient that `bags` sums.
+def adagrad_rows(table: Tensor, squares: Tensor, reads: SortedReads, gradients: Tensor, rate: float) -> None:
+    """Takes a step of row-wise Adagrad on the rows of `table` that were read, given the gradients of the results.
 
-    `squares` has one value for each row of the table: the sum, over all steps, of its gradient's mean square.
+    `squares` has one value for each row of the table: the sum, over all steps, of its gradient's mean square. All
+    shapes are fixed: each read of a row computes, and writes, the same new row.
     """
-    gradients = bags.sums()
-    squares[rows] = totals = squares[rows] + gradients.square().mean(1)
-    table[rows] -= gradients * (rate / totals.sqrt().clamp(min=TINY**0.5))[:, None]
+    rows = reads.rows.clamp(min=0).long()
+    first_read = torch.searchsorted(rows, rows)
+    terms = gradients[reads.outputs] * reads.coefficients[:, None]
+    totals = torch.zeros_like(terms).index_add_(0, first_read, terms)[first_read]
+    new_squares = squares[rows] + totals.square().mean(1)
+    squares[rows] = new_squares
+    table[rows] -= totals * (rate / new_squares.sqrt().clamp(min=TINY**0.5))[:, None]
 
 
 def accumulate(out: Tensor, table: Tensor, first: int, edges: EdgeCursor, reduction: Reduction) -> None:

@@ -111,6 +111,9 @@ class FeatureEncoder:
     def standardize(self, rows: Tensor) -> Tensor:
         return (rows - self.mean).div_(self.scale).float().nan_to_num_(0.0)
 
+    def standardized_zeros(self) -> Tensor:
+        return self.standardize(torch.zeros(1, len(self.mean)))[0]
+
     def encode_shard(self, node_set: NodeSet, shard: int, in_edges: list[Adjacency]) -> Iterator[Tensor]:
         return (self.standardize(rows) for _, rows in _unscaled_chunks(self.encoding, node_set, shard, in_edges))
 

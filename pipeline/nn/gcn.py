@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from partitioning.io.errors import InputError
 from pipeline.nn.layer import AveragingLayer, FullGraph, InFeats, LazyRows
 from pipeline.nn.linear import Linear
+from pipeline.runtime.sparse import Rows
 from pipeline.settings import TrainSettings
 
 
@@ -14,6 +15,8 @@ class GcnLayer(AveragingLayer):
 
     With edge weights, the neighbours divide their part of that mean by weight.
     """
+
+    takes_sparse_rows = True
 
     def __init__(self, in_feats: InFeats, settings: TrainSettings) -> None:
         super().__init__(in_feats, settings)
@@ -25,8 +28,10 @@ class GcnLayer(AveragingLayer):
         self.fc_neigh = Linear(in_feats.src, self.out_feats, bias=False)
         self.bias = nn.Parameter(torch.zeros(self.out_feats))
 
-    def combine(self, h_dst: Tensor, mean: Tensor, counts: Tensor) -> Tensor:
-        return self.fc_neigh(_mean_with_self(h_dst, mean, counts)) + self.bias
+    def combine(self, h_dst: Rows, mean: Rows, counts: Tensor) -> Tensor:
+        if isinstance(h_dst, Tensor) and isinstance(mean, Tensor):
+            return self.fc_neigh(_mean_with_self(h_dst, mean, counts)) + self.bias
+        return _mean_with_self(self.fc_neigh(h_dst), self.fc_neigh(mean), counts) + self.bias  # sparse rows stay so
 
     def infer(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:
         counts = graph.read(graph.degrees)

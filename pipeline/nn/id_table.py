@@ -7,16 +7,14 @@ state is one number for each row.
 Shapes: D the width of a vector.
 """
 
-import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from pipeline import kernels
-from pipeline.kernels.plain import SortedBags
+from pipeline.kernels.plain import SortedReads
 from pipeline.runtime.exchange import Addressed
 from pipeline.runtime.hashing import mix
 from pipeline.stores.book import PartitionBook
@@ -24,15 +22,6 @@ from pipeline.stores.features import Bags, FeatureTable
 
 _START = 0.02  # the largest value in a new vector
 _VALUES_AT_ONCE = 1 << 20
-
-
-class _Reads(NamedTuple):
-    """Which rows a lookup has read, sorted by node, and for which of its outputs."""
-
-    nodes: Tensor  # distinct
-    offsets: Tensor  # of each node's reads, and then their number
-    outputs: Tensor
-    coefficients: Tensor
 
 
 class IdTable:
@@ -43,17 +32,23 @@ class IdTable:
         self.vectors, self.squares, self._book = vectors, vectors.new_zeros(len(vectors)), book
         self._rate = learning_rate
         self.looked_up: list[Tensor] = []  # the results of this step's lookup, to be differentiated
-        self._reads: _Reads | None = None
+        self._reads: SortedReads | None = None
+
+    @property
+    def capturable(self) -> bool:
+        """Whether a lookup and an update have fixed shapes and never wait for the host, as a CUDA graph needs."""
+        return self.vectors.is_cuda and self._book.group.size == 1
 
     def lookup(self, bags: list[Bags], training: bool) -> list[Tensor]:
         """Returns [N, D] sums for each of `bags`. A collective. In `training`, `update` must follow."""
         device, home, alone = bags[0].nodes.device, self.vectors.device, self._book.group.size == 1
         bags, table = [Bags(each.nodes.to(home), each.coefficients.to(home)) for each in bags], self.vectors
         if training or not alone:
-            self._reads = reads = _sorted_reads(bags)
+            self._reads = reads = _sorted_reads(bags, padded=self.capturable)
         if not alone:
-            table = torch.cat([self._book.fetch(self.vectors, reads.nodes), table.new_zeros(1, table.shape[1])])
-            bags = [Bags(torch.searchsorted(reads.nodes, nodes.contiguous()), factors) for nodes, factors in bags]
+            wanted = reads.rows.unique_consecutive().long()
+            table = torch.cat([self._book.fetch(self.vectors, wanted), table.new_zeros(1, table.shape[1])])
+            bags = [Bags(torch.searchsorted(wanted, nodes.contiguous()), factors) for nodes, factors in bags]
         sums = [FeatureTable(table, device).sum(*each).requires_grad_(training) for each in bags]
         self.looked_up = sums if training else []
         return sums
@@ -64,31 +59,35 @@ class IdTable:
         assert self._reads
         book, reads, self.looked_up = self._book, self._reads, []
         table = torch.cat(list(gradients)).to(self.vectors.device)
-        of_rows = SortedBags(table, reads.outputs, reads.coefficients, reads.offsets)
-        if book.group.size > 1:
-            nodes, table = book.exchange.send(Addressed(book.owners(reads.nodes), [reads.nodes, of_rows.sums()]))
-            reads = _sorted_reads([Bags(nodes[:, None], table.new_ones(len(nodes), 1))])
-            of_rows = SortedBags(table, reads.outputs, reads.coefficients, reads.offsets)
-        kernels.on(table.device).adagrad_rows(
-            self.vectors, self.squares, reads.nodes - book.own_span.start, of_rows, self._rate
-        )
+        if book.group.size > 1:  # each row's gradient is summed here, and sent to the row's owner
+            nodes, counts = reads.rows.unique_consecutive(return_counts=True)
+            starts = counts.cumsum(0) - counts
+            sums = F.embedding_bag(reads.outputs, table, starts, mode="sum", per_sample_weights=reads.coefficients)
+            nodes, table = book.exchange.send(Addressed(book.owners(nodes), [nodes, sums]))
+            own_rows = Bags(nodes[:, None] - book.own_span.start, table.new_ones(len(nodes), 1))
+            reads = _sorted_reads([own_rows], padded=False)
+        kernels.on(table.device).adagrad_rows(self.vectors, self.squares, reads, table, self._rate)
 
 
-def _sorted_reads(bags: list[Bags]) -> _Reads:
-    """Turns the bags round, so that each row's gradient is one sum, taken in an order that repeats."""
-    factors = torch.cat([each.coefficients.flatten() for each in bags])
-    outputs = torch.cat(
-        [
-            torch.arange(start, start + len(each.nodes), device=factors.device).repeat_interleave(each.nodes.shape[1])
-            for start, each in zip(
-                itertools.accumulate([len(each.nodes) for each in bags], initial=0), bags, strict=False
-            )
-        ]
-    )
-    used = factors.nonzero().flatten()
-    nodes, order = torch.cat([each.nodes.flatten() for each in bags])[used].int().sort(stable=True)
-    distinct, counts = nodes.unique_consecutive(return_counts=True)
-    return _Reads(distinct.long(), F.pad(counts.cumsum(0), (1, 0)), outputs[used := used[order]], factors[used])
+def _sorted_reads(bags: list[Bags], padded: bool) -> SortedReads:
+    """Sorts the lookups by row, so that each row's gradient is one sum, taken in an order that repeats.
+
+    Those with a coefficient of zero are dropped, unless the result must be `padded` to a fixed length.
+    """
+    rows = torch.cat([bag.nodes.flatten() for bag in bags]).int()
+    coefficients = torch.cat([bag.coefficients.flatten() for bag in bags])
+    outputs, first = [], 0
+    for bag in bags:
+        numbers = torch.arange(first, first + len(bag.nodes), device=rows.device)
+        outputs.append(numbers[:, None].expand_as(bag.nodes).flatten())
+        first += len(bag.nodes)
+    if padded:
+        rows, order = rows.masked_fill(coefficients == 0, -1).sort(stable=True)
+    else:
+        used = coefficients.nonzero().flatten()
+        rows, among_used = rows[used].sort(stable=True)
+        order = used[among_used]
+    return SortedReads(rows, torch.cat(outputs)[order], coefficients[order])
 
 
 def new_vectors(id_hashes: Tensor, dim: int, seed: int) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from pipeline import kernels
 from pipeline.runtime.block import Block
+from pipeline.runtime.sparse import Rows
 from pipeline.settings import TrainSettings
 from pipeline.stores import Adjacency
 
@@ -69,6 +70,7 @@ class Layer(nn.Module, abc.ABC):
     """One round of aggregating and combining, before the non-linearity, on a sampled block or on the full graph."""
 
     takes_edge_weights = False
+    takes_sparse_rows = False  # it passes the first layer's input to nothing but a `Linear`, so that can stay sparse
     depends_on_order = False  # of the neighbours, which the loader then shuffles
     uses_torch_rng = False  # as nn.Dropout does, so that each step must seed it
 
@@ -96,8 +98,12 @@ class AveragingLayer(Layer):
 
     takes_edge_weights = True
 
+    def readable(self, rows: Rows) -> Rows:
+        """Returns `rows` as `combine` takes them."""
+        return rows if self.takes_sparse_rows else kernels.dense(rows)
+
     @abc.abstractmethod
-    def combine(self, h_dst: Tensor, mean: Tensor, counts: Tensor) -> Tensor:
+    def combine(self, h_dst: Rows, mean: Rows, counts: Tensor) -> Tensor:
         """Maps the nodes' own rows [N, I], their neighbours' mean [N, I] and the number of those [N] to [N, O]."""
 
     def forward(self, h_src: Tensor, h_dst: Tensor, block: Block) -> Tensor:

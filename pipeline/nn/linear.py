@@ -17,6 +17,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from partitioning.io.machine import cpu_name
+from pipeline import kernels
+from pipeline.runtime.memory import empty
+from pipeline.runtime.operand import as_operand
+from pipeline.runtime.sparse import Rows, SparseRows
 from pipeline.stores.worker import Worker
 
 Route = Literal["torch", "onednn", "bfloat16"]
@@ -35,34 +39,55 @@ class Linear(nn.Linear):
         super().reset_parameters()
         nn.init.xavier_uniform_(self.weight, gain=nn.init.calculate_gain("relu"))
 
-    def forward(self, rows: Tensor) -> Tensor:
+    def forward(self, rows: Rows) -> Tensor:
         return linear(rows, self.weight, self.bias)
 
 
-def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(rows: Rows, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Returns `F.linear(rows, weight, bias)`, by the route of the enclosing `taking_route`."""
-    if _route.get() == "torch" or not rows.is_cpu or rows.dim() != 2 or len(rows) < LARGE_ROWS:
+    out: Tensor
+    if isinstance(rows, SparseRows):
+        out = kernels.on(rows.device).sparse_linear(rows, weight)
+        return out if bias is None else out + bias
+    if not rows.is_cpu or rows.dim() != 2 or len(rows) < LARGE_ROWS:
         return F.linear(rows, weight, bias)
-    out: Tensor = (_Bfloat16Product if _route.get() == "bfloat16" else _OneDnnProduct).apply(rows, weight, bias)
+    product = {"torch": _TorchProduct, "onednn": _OneDnnProduct, "bfloat16": _Bfloat16Product}[_route.get()]
+    out = product.apply(rows, weight, bias)
     return out
 
 
-def sum_of_linears(terms: Sequence[tuple[nn.Linear, Tensor]]) -> Tensor:
-    """Returns `sum(each(rows) for each, rows in terms)`, without a product and a result of its own for every term.
+def sum_of_linears(terms: Sequence[tuple[nn.Linear, Rows]]) -> Tensor:
+    """Returns `sum(layer(rows) for layer, rows in terms)`, without a product and a result of its own for every term.
 
-    Maps of the same rows are added up first. Rows that need no gradient share one product, and the others another.
+    Maps of the same rows are added up first. Dense rows that need no gradient share one product, which takes the bias
+    too. Those that need one share another.
     """
-    maps: dict[int, tuple[Tensor, Tensor]] = {}
-    for each, rows in terms:
-        maps[id(rows)] = rows, each.weight + maps[id(rows)][1] if id(rows) in maps else each.weight
-    biases, products = list[Tensor](each.bias for each, _ in terms if each.bias is not None), list[Tensor]()
-    for needs_gradient in (False, True):
-        if alike := [pair for pair in maps.values() if pair[0].requires_grad == needs_gradient]:
-            rows, weight = (torch.cat(parts, 1) if alike[1:] else parts[0] for parts in zip(*alike, strict=True))
-            products.append(
-                linear(rows, weight, functools.reduce(torch.add, biases) if biases and not products else None)
-            )
+    maps: dict[int, tuple[Rows, Tensor]] = {}
+    for layer, rows in terms:
+        weight = layer.weight + maps[id(rows)][1] if id(rows) in maps else layer.weight
+        maps[id(rows)] = rows, weight
+    biases: list[Tensor] = [layer.bias for layer, _ in terms if layer.bias is not None]
+    bias = functools.reduce(torch.add, biases) if biases else None
+    dense = [(rows, weight) for rows, weight in maps.values() if isinstance(rows, Tensor)]
+    fixed = [(rows, weight) for rows, weight in dense if not rows.requires_grad]
+    learnt = [(rows, weight) for rows, weight in dense if rows.requires_grad]
+    factors: list[tuple[Rows, Tensor]] = [
+        (rows, weight) for rows, weight in maps.values() if isinstance(rows, SparseRows)
+    ]
+    if learnt:
+        factors.append((_joined([rows for rows, _ in learnt]), _joined([weight for _, weight in learnt])))
+    if fixed:
+        operand = as_operand([rows for rows, _ in fixed])
+        columns = [weight for _, weight in fixed] + ([] if bias is None else [bias[:, None]])
+        unused = operand.shape[1] - sum(weight.shape[1] for weight in columns)
+        factors.append((operand, _joined([*columns, columns[0].new_zeros(len(columns[0]), unused)])))
+        bias = None
+    products = [linear(rows, weight, None if number else bias) for number, (rows, weight) in enumerate(factors)]
     return functools.reduce(torch.add, products)
+
+
+def _joined(matrices: list[Tensor]) -> Tensor:
+    return torch.cat(matrices, 1) if len(matrices) > 1 else matrices[0]
 
 
 @contextlib.contextmanager
@@ -113,9 +138,31 @@ def _time(routes: list[Route], training: bool) -> np.ndarray:
         torch.set_num_threads(threads)
 
 
+class _TorchProduct(torch.autograd.Function):
+    """A linear map in float32 through torch's own BLAS, whose large results go into reused memory."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        out = empty(len(rows), len(weight))
+        return torch.mm(rows, weight.T, out=out) if bias is None else torch.addmm(bias, rows, weight.T, out=out)
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        rows, weight = ctx.saved_tensors
+        grad_rows = grad_weight = grad_bias = None
+        if ctx.needs_input_grad[0]:
+            grad_rows = torch.mm(grad_out, weight, out=empty(*rows.shape))
+        if ctx.needs_input_grad[1]:  # transposed, since MKL shares that shape out better among its threads
+            grad_weight = torch.mm(rows.T, grad_out, out=empty(*weight.T.shape)).T
+        if ctx.needs_input_grad[2]:
+            grad_bias = grad_out.sum(0)
+        return grad_rows, grad_weight, grad_bias
+
+
 def _padded_bfloat16(rows: Tensor) -> Tensor:
     """Casts rows, and pads them with zeros. oneDNN compiles a kernel for each shape, and this leaves few."""
-    padded = rows.new_empty(-(-len(rows) // _PADDED_TO) * _PADDED_TO, rows.shape[1], dtype=torch.bfloat16)
+    padded = empty(-(-len(rows) // _PADDED_TO) * _PADDED_TO, rows.shape[1], dtype=torch.bfloat16)
     padded[: len(rows)], padded[len(rows) :] = rows, 0
     return padded
 
@@ -125,7 +172,7 @@ class _Bfloat16Product(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        narrow, out = weight.bfloat16(), rows.new_empty(len(rows), len(weight))
+        narrow, out = weight.bfloat16(), empty(len(rows), len(weight))
         pieces, narrow_bias = [], None if bias is None else bias.bfloat16()
         for piece, place in zip(rows.split(_PIECE_ROWS), out.split(_PIECE_ROWS), strict=True):
             padded = _padded_bfloat16(piece)

@@ -3,20 +3,23 @@
 from torch import Tensor
 
 from pipeline.nn.layer import AveragingLayer, FullGraph, InFeats, LazyRows
-from pipeline.nn.linear import Linear
+from pipeline.nn.linear import Linear, sum_of_linears
+from pipeline.runtime.sparse import Rows
 from pipeline.settings import TrainSettings
 
 
 class MeanLayer(AveragingLayer):
     """h'(v) = W_self h(v) + b + W_neigh mean(h(u) for the neighbours u of v)"""
 
+    takes_sparse_rows = True
+
     def __init__(self, in_feats: InFeats, settings: TrainSettings) -> None:
         super().__init__(in_feats, settings)
         self.fc_neigh = Linear(in_feats.src, self.out_feats, bias=False)
         self.fc_self = Linear(in_feats.dst, self.out_feats)
 
-    def combine(self, h_dst: Tensor, mean: Tensor, counts: Tensor) -> Tensor:
-        return self.fc_self(h_dst) + self.fc_neigh(mean)
+    def combine(self, h_dst: Rows, mean: Rows, counts: Tensor) -> Tensor:
+        return sum_of_linears([(self.fc_self, h_dst), (self.fc_neigh, mean)])
 
     def infer(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:
         own, neighbours = graph.read(h_dst), graph.linear_of_mean(self.fc_neigh, h_src)

@@ -12,6 +12,7 @@ from partitioning.formats.inventory import type_folder
 from partitioning.formats.manifest import TableSchema
 from partitioning.formats.types import EDGE_TYPE, EdgeType, NodeType
 from pipeline import kernels
+from pipeline.kernels import dense
 from pipeline.nn.ages import AgeEncoder
 from pipeline.nn.dgl_layer import DglLayer, check_layer_device
 from pipeline.nn.edge_inputs import EdgeInputs
@@ -23,6 +24,7 @@ from pipeline.nn.linear import sum_of_linears
 from pipeline.nn.mean import MeanLayer
 from pipeline.nn.residual import ResidualBlock
 from pipeline.runtime.hashing import top_bits
+from pipeline.runtime.sparse import Rows
 from pipeline.sampling.loader import MiniBatch, NeighborLoader
 from pipeline.settings import AGGREGATORS, TrainSettings, resolve
 from pipeline.stores import Store
@@ -61,26 +63,22 @@ class GraphSAGE(nn.ModuleList):
 
         `of_seeds` is one more term of the last layer, for a batch that embeds only its seeds.
         """
-        batch = _with_dropout(batch, self.input_dropout) if self.training and self.input_dropout else batch
-        h = batch.features
-        for depth, (layers, blocks, dst_nodes) in enumerate(
-            zip(self.stack, batch.blocks, batch.dst_nodes, strict=True)
-        ):
-            own = {name: h[name][: len(nodes)] for name, nodes in dst_nodes.items()}
-            outputs: dict[NodeType, list[Tensor]] = {name: [] for name in dst_nodes}
-            linears: dict[NodeType, list[tuple[nn.Linear, Tensor]]] = {name: [] for name in dst_nodes}
+        if self.training and self.input_dropout:
+            batch = _with_dropout(batch, self.input_dropout)
+        h: Mapping[NodeType, Rows] = batch.features
+        for depth, (layers, blocks) in enumerate(zip(self.stack, batch.blocks, strict=True)):
+            own, means = self._own_rows_and_means(batch, depth, h)
+            outputs: dict[NodeType, list[Tensor]] = {name: [] for name in own}
+            linears: dict[NodeType, list[tuple[nn.Linear, Rows]]] = {name: [] for name in own}
             for edge_type, block in blocks.items():
                 layer, (src, _, dst) = layers[edge_type], edge_type
-                if not isinstance(layer, AveragingLayer):
-                    outputs[dst].append(layer(h[src], own[dst], block))
-                elif depth == 0 and batch.neighbour_means is not None:  # the store has aggregated already
-                    mean = batch.neighbour_means[edge_type]
-                else:
-                    mean = block.sum(h[src], kernels.mean_coefficients(block))
-                if type(layer) is MeanLayer and (len(layers) > 1 or edges):  # many terms, which are taken together
-                    linears[dst] += [(layer.fc_self, own[dst]), (layer.fc_neigh, mean)]
+                if type(layer) is MeanLayer:  # the terms of all edge types are taken in one product
+                    linears[dst] += [(layer.fc_self, own[dst]), (layer.fc_neigh, means[edge_type])]
                 elif isinstance(layer, AveragingLayer):
-                    outputs[dst].append(layer.combine(own[dst], mean, block.counts))
+                    h_dst, mean = layer.readable(own[dst]), layer.readable(means[edge_type])
+                    outputs[dst].append(layer.combine(h_dst, mean, block.counts))
+                else:
+                    outputs[dst].append(layer(dense(h[src]), dense(own[dst]), block))
                 if edges and edge_type in edges.of_type:
                     linears[dst].append(edges(depth, edge_type, block))
             for name, pairs in linears.items():
@@ -91,14 +89,32 @@ class GraphSAGE(nn.ModuleList):
                 name: self.activate(depth, name, terms, own[name], self._dropout(batch, depth, name))
                 for name, terms in outputs.items()
             }
-        return torch.cat(list(h.values())) if len(h) > 1 else next(iter(h.values()))
+        embeddings = list(map(dense, h.values()))
+        return torch.cat(embeddings) if len(embeddings) > 1 else embeddings[0]
+
+    def _own_rows_and_means(
+        self, batch: MiniBatch, depth: int, h: Mapping[NodeType, Rows]
+    ) -> tuple[dict[NodeType, Rows], Mapping[EdgeType, Rows]]:
+        """Returns the rows of one layer's destination nodes, and for averaging layers their neighbours' means."""
+        own = {name: h[name][: len(nodes)] for name, nodes in batch.dst_nodes[depth].items()}
+        if depth == 0 and batch.neighbour_means is not None:  # the store has aggregated already
+            return own, batch.neighbour_means
+        means: dict[EdgeType, Rows] = {}
+        for edge_type, block in batch.blocks[depth].items() if issubclass(self.kind, AveragingLayer) else ():
+            src = edge_type[0]
+            num_own = len(own[src]) if src in own and all(other[0] != src for other in means) else 0
+            own_and_sum = kernels.on(block.index.device).own_and_sum
+            first_rows, means[edge_type] = own_and_sum(dense(h[src]), block, kernels.mean_coefficients(block), num_own)
+            if num_own:
+                own[src] = first_rows
+        return own, means
 
     def activate(
         self,
         depth: int,
         node_type: NodeType,
         terms: list[Tensor],
-        h_dst: Tensor | None,
+        h_dst: Rows | None,
         dropout: Callable[[Tensor], Tensor] | None = None,
     ) -> Tensor:
         """Turns what the layers at `depth` give one type into its next rows. Only residual blocks read `h_dst`."""
@@ -132,9 +148,12 @@ def _with_dropout(batch: MiniBatch, rate: float) -> MiniBatch:
     nodes, key, means = batch.node_keys, batch.keys.dropout[0], batch.neighbour_means
     return replace(
         batch,
-        features={name: keyed_dropout(rows, nodes[name], ~key, rate) for name, rows in batch.features.items()},
+        features={name: keyed_dropout(dense(rows), nodes[name], ~key, rate) for name, rows in batch.features.items()},
         neighbour_means=means
-        and {each: keyed_dropout(rows, nodes[each[2]][: len(rows)], key // 2, rate) for each, rows in means.items()},
+        and {
+            each: keyed_dropout(dense(rows), nodes[each[2]][: len(rows)], key // 2, rate)
+            for each, rows in means.items()
+        },
     )
 
 
@@ -243,8 +262,8 @@ def _appended(batch: MiniBatch, more: dict[NodeType | EdgeType, Tensor]) -> Mini
     """Appends columns to some node types' features, and to some edge types' neighbour means."""
     features, means = dict(batch.features), dict(batch.neighbour_means or {})
     for name, rows in more.items():
-        inputs: dict[Any, Tensor] = features if isinstance(name, str) else means
-        inputs[name] = torch.cat([inputs[name], rows], 1) if name in inputs else rows
+        inputs: dict[Any, Rows] = features if isinstance(name, str) else means
+        inputs[name] = torch.cat([dense(inputs[name]), rows], 1) if name in inputs else rows
     return replace(batch, features=features, neighbour_means=None if batch.neighbour_means is None else means)
 
 

@@ -5,7 +5,9 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pipeline.kernels import dense
 from pipeline.nn.linear import linear
+from pipeline.runtime.sparse import Rows
 
 
 class ResidualBlock(nn.Module):
@@ -21,8 +23,8 @@ class ResidualBlock(nn.Module):
         self.fc_input = None if in_feats is None else nn.Linear(in_feats, dim)
         self.fc_out, self.norm = nn.Linear(dim, dim), nn.LayerNorm(dim)
 
-    def forward(self, h_dst: Tensor, aggregated: Tensor, dropout: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-        own = linear(h_dst, self.fc_input.weight, self.fc_input.bias) if self.fc_input else h_dst
+    def forward(self, h_dst: Rows, aggregated: Tensor, dropout: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        own = linear(h_dst, self.fc_input.weight, self.fc_input.bias) if self.fc_input else dense(h_dst)
         hidden = dropout(F.gelu(aggregated)) if dropout else F.gelu(aggregated)
         out: Tensor = self.norm(own + linear(hidden, self.fc_out.weight, self.fc_out.bias))
         return out

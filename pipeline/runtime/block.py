@@ -35,6 +35,14 @@ class Block:
         edata = {name: values.to(device) for name, values in self.edata.items()}
         return Block(self.index.to(device), self.counts.to(device), edata, self.unrolled)
 
+    def split(self, sizes: list[int]) -> list["Block"]:
+        """Cuts a sampler's block into those of consecutive destinations, without copying."""
+        if len(sizes) == 1:
+            return [self]
+        edata = {name: values.split(sizes) for name, values in self.edata.items()}
+        pieces = enumerate(zip(self.index.split(sizes), self.counts.split(sizes), strict=True))
+        return [Block(*piece, {name: values[number] for name, values in edata.items()}) for number, piece in pieces]
+
     def mask(self) -> Tensor:
         """Returns [N, K] booleans that are true for an edge and false for padding."""
         return torch.arange(self.index.shape[1], device=self.index.device) < self.counts[:, None]

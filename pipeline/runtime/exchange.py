@@ -42,7 +42,15 @@ class Exchange:
 
     def send(self, table: Addressed) -> list[Tensor]:
         """Returns the columns of the rows that are addressed to this worker, by sender and then in the order given."""
-        return table.columns if self.group.size == 1 else self._deliver([table], None)[0][0]
+        if self.group.size == 1:
+            return table.columns
+        if not all(column.is_cuda for column in table.columns):
+            return self._deliver([table], None)[0][0]
+        # Only the counts go through the host. The rows, such as gradients, go from GPU to GPU.
+        order, ones = table.ranks.argsort(stable=True), [1] * self.group.size
+        sent = table.ranks.bincount(minlength=self.group.size).cpu()
+        received = self.group.all_to_all(sent, ones, ones)
+        return [self.group.all_to_all(column[order], sent.tolist(), received.tolist()) for column in table.columns]
 
     def request(
         self, questions: list[Addressed], serve: Callable[..., list[list[Tensor]]], topic: Hashable = None

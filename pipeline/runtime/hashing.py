@@ -5,6 +5,7 @@ The hash is that of `partitioning.formats.id_hashes.mix`, on int64 tensors that 
 
 import hashlib
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,15 +41,20 @@ def permute(numbers: Tensor, count: int, key: int) -> Tensor:
 
     A Feistel network permutes the numbers below a power of four. It is applied again to those that land too high.
     """
-    bits, numbers = max(((count - 1).bit_length() + 1) // 2, 1), numbers.clone()
-    pending = torch.arange(len(numbers))
+    bits = max(((count - 1).bit_length() + 1) // 2, 1)
+    round_keys = torch.tensor([random_key(key, turn) for turn in range(_FEISTEL_ROUNDS)])
+    round_tables = top_bits(mix(torch.arange(2**bits) ^ round_keys[:, None]), bits).numpy()  # a half has few values
+    landed = numbers.numpy().copy()
+    pending = np.arange(len(landed))
     while len(pending):
-        left, right = numbers[pending] >> bits, numbers[pending] & (2**bits - 1)
-        for turn in range(_FEISTEL_ROUNDS):
-            left, right = right, left ^ top_bits(mix(right ^ random_key(key, turn)), bits)
-        numbers[pending] = landed = left << bits | right
-        pending = pending[landed >= count]
-    return numbers
+        left, right = landed[pending] >> bits, landed[pending] & (2**bits - 1)
+        for table in round_tables:
+            left ^= table.take(right)
+            left, right = right, left
+        joined = left << bits | right
+        landed[pending] = joined
+        pending = pending[joined >= count]
+    return torch.from_numpy(landed)
 
 
 def random_key(*parts: int | str) -> int:

@@ -18,9 +18,15 @@ TIMEOUT = timedelta(hours=24)
 
 @functools.cache
 def _torch_groups(_world: object, purpose: str) -> tuple[Any, Any]:
-    """Returns the groups for tensors on a GPU and in host memory, since NCCL cannot carry the latter."""
-    of_device = None if purpose == "compute" else dist.new_group(timeout=TIMEOUT)
-    return of_device, of_device if dist.get_backend() == "gloo" else dist.new_group(backend="gloo", timeout=TIMEOUT)
+    """Returns the groups for tensors on a GPU and in host memory, since NCCL cannot carry the latter.
+
+    Every purpose has the one NCCL communicator of the default group. A GPU runs the operations of several in any order,
+    and two GPUs that choose differently would wait for each other for ever. Only one thread ever uses it.
+    """
+    if purpose == "compute" and dist.get_backend() == "gloo":
+        return None, None
+    of_host = dist.new_group(backend="gloo", timeout=TIMEOUT)
+    return of_host if dist.get_backend() == "gloo" else None, of_host
 
 
 class ProcessGroup:
@@ -34,7 +40,7 @@ class ProcessGroup:
     defer: ClassVar[Callable[[Callable[[], object]], None] | None] = None
 
     def __init__(self, purpose: Literal["compute", "graph", "features", "alone"] = "compute") -> None:
-        """Each purpose has connections of its own, so that later batches can be sampled and fetched during a step.
+        """Each purpose has its own connections between hosts, so that threads can sample and fetch during a step.
 
         A group that is "alone" has only this process, even within a job.
         """

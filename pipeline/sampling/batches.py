@@ -4,7 +4,6 @@ The seeds are numbered in the order of their nodes, and a seed's batch follows f
 the same on any number of workers, though none of them holds all seeds or the whole permutation.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -34,19 +33,15 @@ class Batches:
         places = numbers % batch_size
         ranks = store.assign(own, places, (self._total - numbers + places).clamp_(max=batch_size))
         numbers, nodes, *data = book.exchange.send(Addressed(ranks, [numbers, own.nodes, *own.data.values()]))
-        numbers, order = numbers.sort()
-        self.seeds = Seeds(own.node_type, nodes, dict(zip(own.data, data, strict=True)))[order].to(store.device)
-        self._starts = torch.searchsorted(numbers, torch.arange(len(self) + 1) * batch_size)
+        numbers, order = numbers.to(store.device).sort()
+        self.seeds = Seeds(own.node_type, nodes, dict(zip(own.data, data, strict=True))).to(store.device)[order]
+        firsts = torch.arange(len(self) + 1, device=store.device) * batch_size
+        self._starts = torch.searchsorted(numbers, firsts).tolist()  # which also waits until a GPU has the seeds
 
     def __len__(self) -> int:
         return -(-self._total // self._batch_size)
 
     def __getitem__(self, step: int) -> LocalBatch:
-        seeds = self.seeds[slice(*self._starts[step : step + 2].tolist())]
+        seeds = self.seeds[self._starts[step] : self._starts[step + 1]]
         size = min(self._batch_size, self._total - step * self._batch_size)
         return LocalBatch(seeds, size, random_key(*self._key, step))
-
-    def with_following(self, steps: range) -> Iterator[tuple[LocalBatch, list[LocalBatch]]]:
-        """Yields the batch of each step, and those of the next two, which a runner may load ahead."""
-        for number, step in enumerate(steps):
-            yield self[step], [self[later] for later in steps[number + 1 : number + 3]]

@@ -14,6 +14,7 @@ from partitioning.formats.graph import TIME
 from partitioning.formats.types import EdgeType, NodeType
 from pipeline import kernels
 from pipeline.runtime.block import Block, expand, relabel, unroll
+from pipeline.runtime.sparse import Rows
 from pipeline.runtime.times import TREE_KEY, When, ages_at, with_ages
 from pipeline.sampling.batches import LocalBatch
 from pipeline.stores import Seeds, Store
@@ -86,8 +87,20 @@ class SampledBatch(SeedBatch):
 class MiniBatch(SampledBatch):
     """All that the model and the loss need for one step on one worker. A type with no features has none here."""
 
-    features: dict[NodeType, Tensor]  # of `input_nodes`
-    neighbour_means: dict[EdgeType, Tensor] | None  # over `blocks[0]`; with these, `input_nodes` are `dst_nodes[0]`
+    features: dict[NodeType, Rows]  # of `input_nodes`
+    neighbour_means: dict[EdgeType, Rows] | None  # over `blocks[0]`; with these, `input_nodes` are `dst_nodes[0]`
+
+
+@dataclass
+class _Neighbourhood:
+    """A batch that is being sampled. Its `frontier` has the nodes whose neighbours come next."""
+
+    batch: SeedBatch
+    keys: RandomKeys
+    roots: Roots
+    frontier: dict[NodeType, Seeds]
+    blocks: list[dict[EdgeType, Block]] = field(default_factory=list)
+    dst_nodes: list[dict[NodeType, Tensor]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -107,6 +120,10 @@ class NeighborLoader:
     recent: bool = True  # a node's latest timed edges are taken, and not uniform ones
     random: bool = True  # or else evenly spaced edges stand in for uniform ones, as inference needs
 
+    @property
+    def num_layers(self) -> int:
+        return max(map(len, self.fanouts.values()))
+
     def load(self, batch: LocalBatch) -> MiniBatch:
         """Runs all three stages."""
         return self.fetch_features(self.sample(self.take_seeds(batch)))
@@ -114,9 +131,11 @@ class NeighborLoader:
     def take_seeds(self, batch: LocalBatch) -> SeedBatch:
         """Weighs this worker's seeds so that the sum of all workers' losses is the global batch's mean."""
         seeds, device = batch.seeds, batch.seeds.nodes.device
-        loss_weights = torch.full((len(seeds),), 1 / batch.global_size, device=device)
+        loss_weights = torch.full((self.padded_size or len(seeds),), 1 / batch.global_size, device=device)
+        if len(seeds) < self.padded_size:
+            loss_weights[len(seeds) :].zero_()
         if self.padded_size:
-            seeds, loss_weights = seeds.map(self._padded), self._padded(loss_weights)
+            seeds = seeds.map(self._padded)
         return SeedBatch(seeds, loss_weights, torch.full((), batch.key, device=device))
 
     def _padded(self, rows: Tensor) -> Tensor:
@@ -125,37 +144,81 @@ class NeighborLoader:
 
     def sample(self, batch: SeedBatch) -> SampledBatch:
         """Samples outward from the seeds, one hop for each layer. A block's sources are the next hop's destinations."""
-        seeds, num_layers = batch.seeds, max(map(len, self.fanouts.values()))
-        keys, roots = RandomKeys.derive(batch.step_key, num_layers), Roots({seeds.node_type: seeds.bare()})
-        roots = self.nodes_to_embed(self.store, seeds, keys) if self.nodes_to_embed else roots
-        frontier, blocks, dst_nodes = roots.nodes, list[dict[EdgeType, Block]](), list[dict[NodeType, Tensor]]()
-        if timed := self.store.at is not None:
-            frontier = {node_type: self._with_times(each) for node_type, each in frontier.items()}
-        for layer in reversed(range(num_layers)):
-            hop = {}
-            for number, (edge_type, fanouts) in enumerate(self.fanouts.items()):
-                if (dst := frontier.get(edge_type[2])) is None:
-                    continue
-                key = keys.sample[layer] + number * _KEY_STRIDE if number else keys.sample[layer]
-                assigned = dst.nodes is seeds.nodes and dst.node_type == seeds.node_type
-                when = When(dst.data[TIME], dst.data[TREE_KEY] if self.random else None, self.recent) if timed else None
-                block = self.store.sample(edge_type, dst.nodes, fanouts[layer], key, assigned, when)
-                block = replace(block, edata=with_ages(block.edata, when.times[:, None, None])) if when else block
-                if edge_type in roots.predicted:
-                    block = block.without(_other_ends(dst, roots.predicted[0]))
-                hop[edge_type] = block.shuffle(dst.nodes, keys.shuffle[layer]) if self.shuffles_neighbours else block
-            dst_nodes.insert(0, {node_type: each.nodes for node_type, each in frontier.items()})
-            if layer > 0 or not self.averages_outer_hop:
-                frontier, hop = self._sources(frontier, hop, as_trees=timed or (bool(roots.predicted) and layer > 0))
-            blocks.insert(0, hop)
+        return self.sample_together([batch])[0]
+
+    def sample_together(self, batches: list[SeedBatch]) -> list[SampledBatch]:
+        """Samples several batches, with one call of each sampler for each hop.
+
+        That call has the first batch's random key. So more than one batch suits only a sampler that draws afresh for
+        every node that it is given, as DGL's does.
+        """
+        growing = [self._start(batch) for batch in batches]
+        for layer in reversed(range(self.num_layers)):
+            hops: list[dict[EdgeType, Block]] = [{} for _ in growing]
+            for edge_type in self.fanouts:
+                if edge_type[2] in growing[0].frontier:
+                    for hop, block in zip(hops, self._sample_edges(growing, layer, edge_type), strict=True):
+                        hop[edge_type] = block
+            for neighbourhood, hop in zip(growing, hops, strict=True):
+                self._add_hop(neighbourhood, layer, hop)
+        return [self._finished(neighbourhood) for neighbourhood in growing]
+
+    @property
+    def _timed(self) -> bool:
+        return self.store.at is not None
+
+    def _start(self, batch: SeedBatch) -> _Neighbourhood:
+        seeds, keys = batch.seeds, RandomKeys.derive(batch.step_key, self.num_layers)
+        if self.nodes_to_embed:
+            roots = self.nodes_to_embed(self.store, seeds, keys)
+        else:
+            roots = Roots({seeds.node_type: seeds.bare()})
+        frontier = roots.nodes
+        if self._timed:
+            frontier = {node_type: self._with_times(nodes) for node_type, nodes in frontier.items()}
+        return _Neighbourhood(batch, keys, roots, frontier)
+
+    def _sample_edges(self, growing: list[_Neighbourhood], layer: int, edge_type: EdgeType) -> list[Block]:
+        """Returns a block for each neighbourhood, of one type of edges into its frontier."""
+        seeds, key = growing[0].batch.seeds, growing[0].keys.sample[layer]
+        if number := list(self.fanouts).index(edge_type):
+            key = key + number * _KEY_STRIDE
+        frontiers = [neighbourhood.frontier[edge_type[2]] for neighbourhood in growing]
+        dst = frontiers[0] if len(frontiers) == 1 else _joined([nodes.bare() for nodes in frontiers])
+        assigned = dst.nodes is seeds.nodes and dst.node_type == seeds.node_type
+        when = When(dst.data[TIME], dst.data[TREE_KEY] if self.random else None, self.recent) if self._timed else None
+        block = self.store.sample(edge_type, dst.nodes, self.fanouts[edge_type][layer], key, assigned, when)
+        if when:
+            block = replace(block, edata=with_ages(block.edata, when.times[:, None, None]))
+        return block.split([len(nodes) for nodes in frontiers])
+
+    def _add_hop(self, neighbourhood: _Neighbourhood, layer: int, hop: dict[EdgeType, Block]) -> None:
+        """Hides any predicted edges from a sampled hop, and makes its sources the new frontier."""
+        frontier, predicted = neighbourhood.frontier, neighbourhood.roots.predicted
+        for edge_type in hop:
+            dst = frontier[edge_type[2]]
+            if edge_type in predicted:
+                hop[edge_type] = hop[edge_type].without(_other_ends(dst, predicted[0]))
+            if self.shuffles_neighbours:
+                hop[edge_type] = hop[edge_type].shuffle(dst.nodes, neighbourhood.keys.shuffle[layer])
+        neighbourhood.dst_nodes.insert(0, {node_type: dst.nodes for node_type, dst in frontier.items()})
+        if layer > 0 or not self.averages_outer_hop:
+            as_trees = self._timed or (bool(predicted) and layer > 0)
+            neighbourhood.frontier, hop = self._sources(frontier, hop, as_trees)
+        neighbourhood.blocks.insert(0, hop)
+
+    def _finished(self, neighbourhood: _Neighbourhood) -> SampledBatch:
+        batch, frontier = neighbourhood.batch, neighbourhood.frontier
         return SampledBatch(
-            **vars(replace(batch, seeds=replace(seeds, data=seeds.data | roots.data))),
-            keys=keys,
-            blocks=blocks,
-            dst_nodes=dst_nodes,
-            input_nodes={node_type: each.nodes for node_type, each in frontier.items()},
-            node_keys={node_type: each.data.get(TREE_KEY, each.nodes) for node_type, each in frontier.items()},
-            ages=self._ages(frontier, blocks[0] if self.averages_outer_hop else {}),
+            seeds=replace(batch.seeds, data=batch.seeds.data | neighbourhood.roots.data),
+            loss_weights=batch.loss_weights,
+            step_key=batch.step_key,
+            keys=neighbourhood.keys,
+            blocks=neighbourhood.blocks,
+            dst_nodes=neighbourhood.dst_nodes,
+            input_nodes={node_type: inputs.nodes for node_type, inputs in frontier.items()},
+            node_keys={node_type: inputs.data.get(TREE_KEY, inputs.nodes) for node_type, inputs in frontier.items()},
+            ages=self._ages(frontier, neighbourhood.blocks[0] if self.averages_outer_hop else {}),
         )
 
     def _with_times(self, roots: Seeds) -> Seeds:

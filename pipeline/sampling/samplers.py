@@ -25,8 +25,13 @@ class KeyedSampler:
     A node's sample depends only on the random key and the node, whatever the device, store or worker.
     """
 
+    draws_afresh = False
+
     def __init__(self, adjacency: Adjacency) -> None:
         self.adjacency, self.capturable = adjacency, adjacency.indices.is_cuda
+
+    def for_walks(self) -> Sampler:
+        return self
 
     def __call__(self, nodes: Tensor, fanout: int, key: Tensor, when: When | None = None) -> Block:
         graph, device = self.adjacency, self.adjacency.indices.device
@@ -66,6 +71,7 @@ class DglSampler:
     """
 
     capturable = False  # DGL sizes its output on the host
+    draws_afresh = True
 
     def __init__(self, adjacency: Adjacency, rank: int = 0, device: torch.device | None = None) -> None:
         """Samples on `device`. A GPU reads an `adjacency` that is in host memory through a pinned copy (UVA)."""
@@ -80,6 +86,10 @@ class DglSampler:
         if pinned:
             self._graph.pin_memory_()
         self._degrees = adjacency.degrees().to(self._device)
+
+    def for_walks(self) -> Sampler:
+        """On a GPU, DGL would make the host wait several times for each step of a walk, and our kernel never does."""
+        return KeyedSampler(self.adjacency) if self.adjacency.indices.is_cuda else self
 
     def __call__(self, nodes: Tensor, fanout: int, key: Tensor, when: When | None = None) -> Block:
         assert not when, "`choose_sampler` takes ours for a graph with times"
@@ -150,4 +160,7 @@ def dgl_obstacle(device: torch.device) -> str | None:
         dgl.sampling.sample_neighbors(graph, torch.tensor([1], device=device), 1)
     except dgl.DGLError:
         return f"this build of DGL {dgl.__version__} cannot sample on {device.type}"
+    # Without that adapter DGL works on the null stream, and could read seeds that our side stream has yet to write.
+    if device.type == "cuda" and not dgl._ffi.base.is_tensor_adaptor_enabled():
+        return f"DGL {dgl.__version__} was not built for torch {torch.__version__}, and would ignore its CUDA streams"
     return None

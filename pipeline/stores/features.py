@@ -8,7 +8,9 @@ from torch import Tensor
 
 from pipeline import kernels
 from pipeline.runtime.device import to_device
+from pipeline.runtime.operand import new_operand
 from pipeline.runtime.process_group import ProcessGroup
+from pipeline.runtime.sparse import Rows, SparseRows, SparseTable
 from pipeline.stores.book import PartitionBook
 
 _MOST_READS = 1 << 16  # nodes with more count as equal
@@ -20,6 +22,11 @@ class Bags(NamedTuple):
 
     nodes: Tensor  # [N, K]
     coefficients: Tensor  # [N, K]
+
+    @classmethod
+    def of_one(cls, nodes: Tensor) -> "Bags":
+        """Returns bags that each hold just one of `nodes`."""
+        return cls(nodes[:, None], torch.ones(len(nodes), 1, device=nodes.device))
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,32 @@ class FeatureTable:
 
     def gather(self, index: Tensor) -> Tensor:
         """Returns `rows[index]`."""
-        return self.sum(index[:, None], torch.ones(len(index), 1, device=self.rows.device))
+        return self.sum(*Bags.of_one(index))
+
+    def read(self, nodes: Tensor, bags: Bags | None) -> tuple[Tensor, Tensor | None]:
+        """Returns `gather(nodes)` and `sum(*bags)`. If each node has a bag, they are the two halves of one operand."""
+        if not bags or len(nodes) != len(bags.nodes) or self.rows.device != self.device:
+            return self.gather(nodes), self.sum(*bags) if bags else None
+        own, sums = new_operand(len(nodes), [self.rows.shape[1]] * 2, self.device)
+        kernels.on(self.device).sum_rows(self.rows, *Bags.of_one(nodes), own)
+        kernels.on(self.device).sum_rows(self.rows, *bags, sums)
+        return own, sums
+
+
+@dataclass(frozen=True)
+class SparseFeatureTable:
+    """The same for features that are nearly all zeros. What it reads stays sparse, if the table is on `device`."""
+
+    rows: SparseTable
+    device: torch.device
+
+    def sum(self, index: Tensor, coefficients: Tensor) -> Rows:
+        home = self.rows.device
+        sums = SparseRows(self.rows, index.to(home), coefficients.to(home))
+        return sums if home == self.device else to_device(kernels.dense(sums), self.device)
+
+    def read(self, nodes: Tensor, bags: Bags | None) -> tuple[Rows, Rows | None]:
+        return self.sum(*Bags.of_one(nodes)), self.sum(*bags) if bags else None
 
 
 @dataclass(frozen=True)

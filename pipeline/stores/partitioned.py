@@ -1,6 +1,7 @@
 """The store for a graph that is too large for one machine.
 
-Each hop after the first takes one request to the owners, and all of a batch's features take one more.
+Each hop after the first takes one request to the owners, and all of a batch's features take one more, or two if
+they are sparse.
 
 Shapes: N destination nodes, K the fanout, P pairs of a destination node and another worker that owns some of its
 sources.
@@ -10,15 +11,17 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from partitioning.formats.types import EdgeType, NodeType
 from pipeline.runtime.block import Block
 from pipeline.runtime.exchange import Addressed, Exchange
 from pipeline.runtime.process_group import ProcessGroup
+from pipeline.runtime.sparse import Rows, SparseTable
 from pipeline.runtime.times import When
 from pipeline.stores.book import PartitionBook
-from pipeline.stores.features import Bags, FeatureTable
+from pipeline.stores.features import Bags, FeatureTable, SparseFeatureTable
 from pipeline.stores.store import Seeds, Store
 
 Reply = Literal["auto", "rows", "sums"]
@@ -60,9 +63,11 @@ class PartitionedStore(Store):
         ((index, counts, *edata),) = book.exchange.request([question], serve, (edge_type, fanout))
         return Block(index.long(), counts.long(), dict(zip(attributes, edata, strict=True)))
 
-    def read(self, node_type: NodeType, nodes: Tensor, bags: Bags | None) -> tuple[Tensor, Tensor | None]:
+    def read(self, node_type: NodeType, nodes: Tensor, bags: Bags | None) -> tuple[Rows, Rows | None]:
         """Fetches a remote source's row once for all bags, or has its owner send one partial sum for the bag."""
         book, table = self.books[node_type], self.features[node_type]
+        if isinstance(table, SparseFeatureTable):
+            return self._read_sparse(node_type, table.rows, nodes, bags)
         index, coefficients = bags or Bags(nodes.new_zeros(0, 1), torch.zeros(0, 1, device=self.device))
         owners = book.owners(index)
         remote = (coefficients != 0) & (owners != book.group.rank)
@@ -96,6 +101,36 @@ class PartitionedStore(Store):
             among_fetched = torch.zeros_like(index).masked_scatter_(as_row, positions[len(nodes) :])
             sums += FeatureTable(rows, self.device).sum(among_fetched, coefficients * as_row)
         return features, sums.index_add_(0, pairs // book.group.size, partial_sums)
+
+    def _read_sparse(
+        self, node_type: NodeType, own: SparseTable, nodes: Tensor, bags: Bags | None
+    ) -> tuple[Rows, Rows | None]:
+        """Fetches each needed row once. The first request says where its values lie, and the second asks for them."""
+        book, request = self.books[node_type], self.feature_exchange.request
+        index, coefficients = bags or Bags.of_one(nodes[:0])
+        is_read = coefficients != 0
+        wanted, positions = torch.cat([nodes, index[is_read]]).unique(return_inverse=True)
+
+        def serve_places(asked: list[Tensor]) -> list[list[Tensor]]:
+            rows = (asked[0] - book.own_span.start).to(own.device)
+            starts = own.indptr[rows]
+            return [[starts.to(self.device), (own.indptr[rows + 1] - starts).to(self.device)]]
+
+        def serve_values(asked: list[Tensor]) -> list[list[Tensor]]:
+            entries = asked[0].to(own.device)
+            return [[own.columns[entries].to(self.device), own.values[entries].to(self.device)]]
+
+        ((starts, lengths),) = request([book.to_owners(wanted)], serve_places, (node_type, "places"))
+        row_of_entry = torch.repeat_interleave(lengths)
+        shifts = starts - (lengths.cumsum(0) - lengths)
+        entries = shifts[row_of_entry] + torch.arange(len(row_of_entry), device=self.device)
+        question = Addressed(book.owners(wanted)[row_of_entry], [entries])
+        ((columns, values),) = request([question], serve_values, (node_type, "values"))
+        lengths = F.pad(lengths, (0, 1))  # an empty row, so that padding has one to point at
+        fetched = SparseTable.of_lengths(lengths, columns, values, own.background.to(self.device))
+        among_fetched = torch.zeros_like(index).masked_scatter_(is_read, positions[len(nodes) :])
+        fetched_bags = Bags(among_fetched, coefficients) if bags else None
+        return SparseFeatureTable(fetched, self.device).read(positions[: len(nodes)], fetched_bags)
 
     def _cheaper_as_sums(self, table: FeatureTable, sources: Tensor, pair_of: Tensor, sizes: Tensor) -> Tensor:
         """Returns [P] booleans. A row's bytes are shared among the edges that need it, and a sum is in float32."""

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from partitioning.formats.types import EdgeType, NodeType
 from pipeline.runtime.block import Block
+from pipeline.runtime.sparse import Rows
 from pipeline.runtime.times import When
 from pipeline.stores.features import Bags
 from pipeline.stores.store import Seeds, Store
@@ -27,6 +28,5 @@ class ReplicatedStore(Store):
     ) -> Block:
         return self.samplers[edge_type](nodes, fanout, key, when).to(self.device)
 
-    def read(self, node_type: NodeType, nodes: Tensor, bags: Bags | None) -> tuple[Tensor, Tensor | None]:
-        table = self.features[node_type]
-        return table.gather(nodes), table.sum(*bags) if bags else None
+    def read(self, node_type: NodeType, nodes: Tensor, bags: Bags | None) -> tuple[Rows, Rows | None]:
+        return self.features[node_type].read(nodes, bags)

@@ -16,14 +16,16 @@ from partitioning.formats.types import EdgeType, NodeType
 from partitioning.io import log
 from pipeline import kernels
 from pipeline.runtime.block import Block
+from pipeline.runtime.sparse import Rows, SparseTable
 from pipeline.runtime.times import TREE_KEY, When
 from pipeline.settings import STORES, resolve
 from pipeline.sizing import cached_rows
 from pipeline.stores.adjacency import Adjacency
 from pipeline.stores.book import PartitionBook
-from pipeline.stores.features import Bags, FeatureTable, RowCache
+from pipeline.stores.encoded import Encoder
+from pipeline.stores.features import Bags, FeatureTable, RowCache, SparseFeatureTable
 from pipeline.stores.view import View
-from pipeline.stores.worker import HOST, Encoder, Worker, free_memory
+from pipeline.stores.worker import HOST, Worker, free_memory
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,10 @@ class Sampler(Protocol):
 
     adjacency: Adjacency
     capturable: bool  # it runs on a GPU and never waits for the host, so a CUDA graph can hold it
+    draws_afresh: bool  # a node that is given twice gets two samples, so one call can serve several batches
+
+    def for_walks(self) -> "Sampler":
+        """Returns the sampler that takes the steps of random walks over the same edges."""
 
     def __call__(self, nodes: Tensor, fanout: int, key: Tensor, when: When | None = None) -> Block:
         """Returns up to `fanout` in-edges of each node: drawn uniformly and without replacement, or as `when` says."""
@@ -76,7 +82,7 @@ class Store(abc.ABC):
     partitioned: ClassVar[bool] = False  # if true, each worker holds only the nodes that it owns
 
     samplers: dict[EdgeType, Sampler]
-    features: dict[NodeType, FeatureTable]  # of the types that have any
+    features: dict[NodeType, FeatureTable | SparseFeatureTable]  # of the types that have any
     books: dict[NodeType, PartitionBook]
     max_degrees: dict[EdgeType, int]  # over all workers
     device: torch.device
@@ -104,8 +110,12 @@ class Store(abc.ABC):
         """
 
     @abc.abstractmethod
-    def read(self, node_type: NodeType, nodes: Tensor, bags: Bags | None) -> tuple[Tensor, Tensor | None]:
+    def read(self, node_type: NodeType, nodes: Tensor, bags: Bags | None) -> tuple[Rows, Rows | None]:
         """Returns the encoded features of `nodes`, and the sums of features that `bags` asks for, both in float32."""
+
+    def for_walks(self) -> "Store":
+        """Returns the store from which random walks are sampled."""
+        return replace(self, samplers={edge_type: sampler.for_walks() for edge_type, sampler in self.samplers.items()})
 
     def read_timestamps(self, node_type: NodeType, nodes: Tensor) -> Tensor:
         """Returns the timestamp features of `nodes`, which may have any shape."""
@@ -117,7 +127,7 @@ class Store(abc.ABC):
         )
         return rows.view(*nodes.shape, table.shape[1]).to(self.device)
 
-    def gather(self, node_type: NodeType, nodes: Tensor, block: Block | None = None) -> tuple[Tensor, Tensor | None]:
+    def gather(self, node_type: NodeType, nodes: Tensor, block: Block | None = None) -> tuple[Rows, Rows | None]:
         """Returns the features of `nodes`, and for each node of a block from `sample` the mean of its sources'.
 
         The mean honours edge weights. Only the rows that the row cache lacks are read.
@@ -133,8 +143,8 @@ class Store(abc.ABC):
         hits, rows = cache.find(nodes)
         misses = (~hits).nonzero().flatten()
         features, sums = self.read(node_type, nodes[misses], bags)
-        features = cache.table.gather(rows).index_copy_(0, misses, features)
-        return features, None if sums is None or cached_sums is None else sums + cached_sums
+        features = cache.table.gather(rows).index_copy_(0, misses, kernels.dense(features))
+        return features, None if sums is None or cached_sums is None else kernels.dense(sums) + cached_sums
 
 
 def open_store(
@@ -165,9 +175,13 @@ def open_store(
             continue
         rows = worker.load_features(nodes, worker.held_shards(nodes), encoders[name], view, dtype)
         where = HOST if shared or home == HOST else worker.place("features", rows.nbytes)
-        features[name] = FeatureTable(worker.in_huge_pages(rows) if where == HOST else rows.to(where), worker.device)
         caches.pop(name, None)
-        if not shared and (cache := _row_cache(worker, nodes, view, features[name])):
+        if isinstance(rows, SparseTable):  # whose rows are too short to be worth caching
+            features[name] = SparseFeatureTable(rows.to(where), worker.device)
+            continue
+        table = FeatureTable(worker.in_huge_pages(rows) if where == HOST else rows.to(where), worker.device)
+        features[name] = table
+        if not shared and (cache := _row_cache(worker, nodes, view, table)):
             caches[name] = cache
     timestamps = {
         name: worker.load_timestamps(nodes, worker.held_shards(nodes)).to(home)

@@ -4,45 +4,28 @@ import contextlib
 import re
 import socket
 from collections.abc import Iterator
-from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from partitioning.formats.graph import TIMESTAMPS, EdgeSet, Graph, NodeSet
-from partitioning.formats.manifest import Encoding
 from partitioning.formats.types import NodeType
-from partitioning.io import InputError, SagepipeError, log, track
+from partitioning.io import InputError, SagepipeError, log
 from partitioning.io.machine import machine_memory
-from partitioning.io.tasks import read_ahead
 from pipeline.runtime.device import choose_device
 from pipeline.runtime.process_group import ALONE, ProcessGroup
+from pipeline.runtime.sparse import SparseTable
 from pipeline.settings import STORES, WorkerSettings, resolve
 from pipeline.sizing import FRACTION_FOR_GRAPH, Workload
 from pipeline.stores.adjacency import Adjacency, load_adjacency, total_degrees
 from pipeline.stores.book import PartitionBook, own_shards
 from pipeline.stores.cache import Cache, as_tensor, release
+from pipeline.stores.encoded import MOST_SPARSE_DENSITY, EncodedFeatures, Encoder
 from pipeline.stores.view import View
 
-_FLOAT16_MAX = 65504.0
 _HUGE_PAGES_FROM, _FRACTION_FOR_COPY = 1 << 25, 0.1  # bytes, and of the worker's memory
-_READERS = 2
 HOST = torch.device("cpu")
-
-
-class Encoder(Protocol):
-    """Turns the stored columns of nodes into a model's input rows. `pipeline.nn.encoder` implements it."""
-
-    @property
-    def encoding(self) -> Encoding: ...
-
-    @property
-    def cache_key(self) -> list[object]:
-        """A JSON value that differs between any two encoders that could give different rows."""
-
-    def encode_shard(self, node_set: NodeSet, shard: int, in_edges: list[Adjacency]) -> Iterator[Tensor]:
-        """Reads a shard, and returns an iterator over its nodes' float32 rows. Degrees come from `in_edges`."""
 
 
 class Worker:
@@ -139,26 +122,19 @@ class Worker:
 
     def load_features(
         self, node_set: NodeSet, shards: range, encoder: Encoder, view: View, dtype: torch.dtype
-    ) -> Tensor:
-        """Returns the encoded features of some shards, memory-mapped from the cache. A collective."""
-        width, degrees = encoder.encoding.width(node_set.num_features), encoder.encoding.degrees
+    ) -> Tensor | SparseTable:
+        """Returns the encoded features of some shards, memory-mapped from the cache. A collective.
+
+        A table that is nearly all zeros is sparse and in float32, and any other is dense and of `dtype`.
+        """
+        degrees = encoder.encoding.degrees
         in_edges = self.load_in_edges(node_set, view) if degrees else []
-
-        def build() -> Iterator[dict[str, np.ndarray]]:
-            yield {"rows": torch.empty(0, width, dtype=dtype).numpy()}
-            opened = read_ahead(lambda shard: encoder.encode_shard(node_set, shard, in_edges), shards, _READERS)
-            for chunks in track(opened, "load features", len(shards)):
-                for rows in chunks:
-                    yield {
-                        "rows": (rows.clamp_(-_FLOAT16_MAX, _FLOAT16_MAX) if dtype == torch.float16 else rows)
-                        .to(dtype)
-                        .numpy()
-                    }
-
-        span = node_set.span(shards)
         by_view = degrees and [view.cache_key(edge_set) for edge_set in self.graph.edges_into(node_set.type)]
-        cache_key = [node_set.type, node_set.fingerprint, span.start, span.stop, encoder.cache_key, str(dtype), by_view]
-        return self.cache.get(cache_key, len(span) * width * dtype.itemsize, build)["rows"]
+        features = EncodedFeatures(node_set, encoder, in_edges, by_view, self.cache)
+        stored, values = features.count_stored(self.own_shards(node_set))
+        if self.group.total(stored) < MOST_SPARSE_DENSITY * self.group.total(values):
+            return features.sparse(shards)
+        return features.dense(shards, dtype)
 
     def in_huge_pages(self, rows: Tensor) -> Tensor:
         """Returns a cached array as a private copy in huge pages, if it is large and memory is plentiful.

@@ -141,7 +141,7 @@ def walk_ends(store: Store, edge_types: tuple[EdgeType, ...], starts: Tensor, lo
     at the node before, and so does one between two types that returns to its start's type. A start with no neighbours
     is paired with itself, or between two types with node 0.
     """
-    mix, one_type = kernels.on(starts.device).mix, len(edge_types) == 1
+    store, mix, one_type = store.for_walks(), kernels.on(starts.device).mix, len(edge_types) == 1
     lengths = 1 + below(mix(starts ^ keys.walk_length), longest)
     here, ends, going = starts, starts * one_type, lengths > 0
     for hop, key in enumerate(mix(keys.walk + torch.arange(longest, device=starts.device))):

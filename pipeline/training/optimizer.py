@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adamw import adamw
 
 from partitioning.io import log
+from pipeline import kernels
+from pipeline.kernels.plain import AdamState
 from pipeline.nn.model import Model
 from pipeline.runtime.device import autocast
 from pipeline.runtime.process_group import ProcessGroup
@@ -17,7 +17,6 @@ from pipeline.settings import TrainSettings
 
 WARMUP_STEPS = 20  # of a scaled rate
 _COSINE_EPOCHS, _COSINE_STEPS = 10, 300  # a cosine schedule is at least so long, unless --epochs says otherwise
-_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
 
 
 @dataclass(frozen=True)
@@ -134,10 +133,8 @@ class DataParallelOptimizer:
             rate = (self._steps + 1).clamp_(max=warmup).mul_(rate / warmup)  # on the device, so that it is captured
         if decay := self.schedule.decay_steps:
             rate = (self._steps * (math.pi / 2 / decay)).cos_().square_().mul_(rate)
-        # The function and not the class, which imports torch's compiler: two seconds and 140 MB in every worker.
-        weights, gradient, (mean, squares) = self.weights, self._bucket[:-1], self._moments.values()
-        options: Any = {"lr": rate, "weight_decay": self._decay, "capturable": weights.is_cuda, "fused": True}
-        adamw([weights], [gradient], [mean], [squares], [], [self._steps], **options, **_ADAM)
+        state = AdamState(self.weights, self._bucket[:-1], steps=self._steps, **self._moments)
+        kernels.on(self.weights.device).adamw(state, rate, self._decay)
         self.loss_sum += self._bucket[-1]
 
 

@@ -4,6 +4,7 @@ A GPU's work is queued, and the host does not wait for it. So a batch that is lo
 the one before it still computes, even if loading has to wait for that side stream.
 """
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -16,18 +17,20 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from partitioning.formats.types import NodeType
 from partitioning.io import SagepipeError, log
 from pipeline.nn.model import Model
 from pipeline.runtime.process_group import ProcessGroup
-from pipeline.sampling.batches import LocalBatch
-from pipeline.sampling.loader import MiniBatch, NeighborLoader, SampledBatch
+from pipeline.sampling.batches import Batches, LocalBatch
+from pipeline.sampling.loader import MiniBatch, NeighborLoader, SampledBatch, SeedBatch
 from pipeline.stores import Store
 from pipeline.stores.replicated import ReplicatedStore
 from pipeline.tasks.task import Task
 
 T = TypeVar("T")
-Runner = Callable[[LocalBatch, Sequence[LocalBatch]], T]
-"""Computes on a batch. The second argument has the batches of the next two calls, or of as many as there will be."""
+Runner = Callable[[Batches | Sequence[LocalBatch], range], Iterator[T]]
+"""Computes on the batches that have some numbers, and yields each result. It may load later ones of them ahead."""
+_SAMPLED_TOGETHER, _EDGES_SAMPLED_TOGETHER = 32, 1 << 23  # the most batches in one call of a sampler, and edges
 _MOST_UNROLLED_BYTES = 1 << 30
 _WARM_UPS = 3
 
@@ -36,13 +39,10 @@ def can_capture(model: Model, task: Task, store: Store, num_seeds: int) -> bool:
     """Returns whether steps of `num_seeds` on each worker can be CUDA graphs. On a GPU, it logs why not."""
     if store.device.type != "cuda":
         return False
-    loader, rows = model.layers.loader(store), num_seeds
-    for depth in range(1, len(model.layers)):
-        rows *= 1 + max(
-            sum(of[depth] for each, of in loader.fanouts.items() if each[2] == name) for name in store.books
-        )
+    loader = model.layers.loader(store)
+    rows = num_seeds * _growth(loader, range(1, len(model.layers)))
     needs = {
-        "--id-embeddings off": not model.id_tables,
+        "id vectors that are all on one GPU": all(table.capturable for table in model.id_tables.values()),
         "a relation that is followed both ways": task.capturable,
         "--aggregator mean or gcn": loader.averages_outer_hop,
         "edges without categories": not any(
@@ -58,6 +58,17 @@ def can_capture(model: Model, task: Task, store: Store, num_seeds: int) -> bool:
     return not lacking
 
 
+def _growth(loader: NeighborLoader, depths: range) -> int:
+    """Returns the most nodes that one seed becomes through the hops of some layers."""
+    growth = 1
+    for depth in depths:
+        edges_into = collections.Counter[NodeType]()
+        for edge_type, fanouts in loader.fanouts.items():
+            edges_into[edge_type[2]] += fanouts[depth]
+        growth *= 1 + max(edges_into.values())
+    return growth
+
+
 def make_runner(
     loader: NeighborLoader,
     compute: Callable[[MiniBatch], T],
@@ -65,10 +76,10 @@ def make_runner(
     batch_size: int | None,
     state: Iterable[Tensor] = (),
 ) -> Runner[T]:
-    """Returns a function from this worker's seeds to `compute` of their mini-batch.
+    """Returns a runner of `compute` on the mini-batches of this worker's seeds.
 
     The device must have finished writing the seeds. With a `batch_size`, `compute` is captured for batches of up to
-    that size. Its result then has rows for the padding too, and lasts only until the next call. `state` are the tensors
+    that size. Its result then has rows for the padding too, and lasts only until the next one. `state` are the tensors
     that it changes.
     """
     if batch_size:
@@ -77,7 +88,8 @@ def make_runner(
         return SideStreamRunner(loader, compute)
     if loader.store.partitioned and group.size > 1:
         return ThreadRunner(loader, compute)
-    return lambda batch, _following: compute(loader.load(batch))  # loading would only take cores from computing
+    # Loading ahead would only take cores from computing.
+    return lambda batches, steps: (compute(loader.load(batches[step])) for step in steps)
 
 
 class ThreadRunner(Generic[T]):
@@ -85,18 +97,21 @@ class ThreadRunner(Generic[T]):
 
     def __init__(self, loader: NeighborLoader, compute: Callable[[MiniBatch], T]) -> None:
         self._loader, self._compute, self._threads = loader, compute, ThreadPoolExecutor(2)
-        self._loaded: MiniBatch | None = None
-        self._sampled: SampledBatch | None = None
 
-    def __call__(self, batch: LocalBatch, following: Sequence[LocalBatch]) -> T:
-        loaded, fetching, sampling = self._loaded or self._loader.load(batch), None, None
-        if following:
-            fetching = self._threads.submit(self._loader.fetch_features, self._sampled or self._sample(following[0]))
-        if following[1:]:
-            sampling = self._threads.submit(self._sample, following[1])
-        result = self._compute(loaded)
-        self._loaded, self._sampled = fetching.result() if fetching else None, sampling.result() if sampling else None
-        return result
+    def __call__(self, batches: Batches | Sequence[LocalBatch], steps: range) -> Iterator[T]:
+        loaded: MiniBatch | None = None
+        sampled: SampledBatch | None = None
+        for step in steps:
+            loaded = loaded or self._loader.load(batches[step])
+            fetching = sampling = None
+            if step + 1 in steps:
+                fetching = self._threads.submit(self._loader.fetch_features, sampled or self._sample(batches[step + 1]))
+            if step + 2 in steps:
+                sampling = self._threads.submit(self._sample, batches[step + 2])
+            result = self._compute(loaded)
+            loaded = fetching.result() if fetching else None
+            sampled = sampling.result() if sampling else None
+            yield result
 
     def _sample(self, batch: LocalBatch) -> SampledBatch:
         return self._loader.sample(self._loader.take_seeds(batch))
@@ -116,16 +131,17 @@ class SideStreamRunner(Generic[T]):
         self._side, self._computed = _side_stream(), torch.cuda.Event()
         self._computing: MiniBatch | None = None
 
-    def __call__(self, local: LocalBatch, _following: Sequence[LocalBatch]) -> T:
-        with torch.cuda.stream(self._side):
-            batch = self._loader.load(local)
-        torch.cuda.current_stream().wait_stream(self._side)
-        # The batch before goes back to the side stream's allocator now, which may reuse it only once it has been read.
-        self._side.wait_event(self._computed)
-        self._computing = batch
-        result = self._compute(batch)
-        self._computed.record()
-        return result
+    def __call__(self, batches: Batches | Sequence[LocalBatch], steps: range) -> Iterator[T]:
+        for step in steps:
+            with torch.cuda.stream(self._side):
+                batch = self._loader.load(batches[step])
+            torch.cuda.current_stream().wait_stream(self._side)
+            # The batch before goes back to the side stream's allocator now, which may reuse it only once it was read.
+            self._side.wait_event(self._computed)
+            self._computing = batch
+            result = self._compute(batch)
+            self._computed.record()
+            yield result
 
 
 class CudaGraphRunner(Generic[T]):
@@ -135,36 +151,64 @@ class CudaGraphRunner(Generic[T]):
     """
 
     def __init__(self, loader: NeighborLoader, compute: Callable[[MiniBatch], T], state: list[Tensor]) -> None:
-        stages: list[Callable[[Any], Any]] = [loader.sample, loader.fetch_features, compute]
-        features_on_host = any(table.rows.is_cpu for table in loader.store.features.values())
-        ahead = 2 if features_on_host else 0 if all(each.capturable for each in loader.store.samplers.values()) else 1
-        self._take_seeds, self._ahead, self._inside = loader.take_seeds, stages[:ahead], stages[ahead:]
-        self._state = state
+        self._loader, self._compute, self._state = loader, compute, state
+        samplers = loader.store.samplers.values()
+        self._fetches_ahead = any(table.rows.device != table.device for table in loader.store.features.values())
+        self._samples_ahead = self._fetches_ahead or not all(sampler.capturable for sampler in samplers)
+        self._together = 1
+        if all(sampler.draws_afresh for sampler in samplers):  # DGL's, which waits for the host in every call
+            edges = loader.padded_size * _growth(loader, range(loader.num_layers))
+            self._together = min(max(_EDGES_SAMPLED_TOGETHER // edges, 1), _SAMPLED_TOGETHER)
         self._side, self._computed = _side_stream(), torch.cuda.Event()
         self._buffers: list[Tensor] = []
         self._recording: CudaGraphRecording[T] | None = None
 
-    def __call__(self, local: LocalBatch, _following: Sequence[LocalBatch]) -> T:
-        with torch.cuda.stream(self._side):
-            inputs = _run_stages(self._ahead, self._take_seeds(local))  # padding copies, so no buffer is the caller's
-            if self._recording is None:
-                self._buffers = list(_tensors(inputs))
-            else:
+    def __call__(self, batches: Batches | Sequence[LocalBatch], steps: range) -> Iterator[T]:
+        if not self._samples_ahead:  # then a step is a few copies and the replay, all on one stream
+            for step in steps:
+                seeds = self._loader.take_seeds(batches[step])
+                self._into_buffers(seeds)
+                yield self._replay(seeds)
+            return
+        loading = self._load_ahead(batches, steps)
+        for _ in steps:
+            with torch.cuda.stream(self._side):
+                inputs = next(loading)
                 self._side.wait_event(self._computed)
-                for buffer, tensor in zip(self._buffers, _tensors(inputs), strict=True):
-                    buffer.copy_(tensor)
-        torch.cuda.current_stream().wait_stream(self._side)
+                self._into_buffers(inputs)
+            torch.cuda.current_stream().wait_stream(self._side)
+            result = self._replay(inputs)
+            self._computed.record()
+            yield result
+
+    def _load_ahead(self, batches: Batches | Sequence[LocalBatch], steps: range) -> Iterator[SampledBatch]:
+        """Samples groups of batches that are counted from step 0, so that a resumed run takes the same samples."""
+        loader = self._loader
+        for first in range(steps.start - steps.start % self._together, steps.stop, self._together):
+            group = range(first, min(first + self._together, steps.stop))
+            sampled = loader.sample_together([loader.take_seeds(batches[step]) for step in group])
+            for batch in sampled[max(steps.start - first, 0) :]:
+                yield loader.fetch_features(batch) if self._fetches_ahead else batch
+
+    def _into_buffers(self, inputs: SeedBatch) -> None:
+        """The first batch's tensors become the buffers. Padding has copied its seeds, so none is the caller's."""
         if self._recording is None:
-            self._recording = CudaGraphRecording(functools.partial(_run_stages, self._inside, inputs), self._state)
-        result = self._recording.replay()
-        self._computed.record()
-        return result
+            self._buffers = list(_tensors(inputs))
+            return
+        by_type: dict[torch.dtype, dict[Tensor, Tensor]] = collections.defaultdict(dict)
+        for buffer, tensor in zip(self._buffers, _tensors(inputs), strict=True):
+            by_type[buffer.dtype][buffer] = tensor
+        for copies in by_type.values():  # one launch for all tensors of a type
+            torch._foreach_copy_(list(copies), list(copies.values()))
 
+    def _replay(self, inputs: SeedBatch) -> T:
+        if self._recording is None:
+            self._recording = CudaGraphRecording(functools.partial(self._remaining_stages, inputs), self._state)
+        return self._recording.replay()
 
-def _run_stages(stages: list[Callable[[Any], Any]], value: Any) -> Any:
-    for stage in stages:
-        value = stage(value)
-    return value
+    def _remaining_stages(self, batch: SeedBatch) -> T:
+        sampled = batch if isinstance(batch, SampledBatch) else self._loader.sample(batch)
+        return self._compute(sampled if isinstance(sampled, MiniBatch) else self._loader.fetch_features(sampled))
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:

@@ -1,13 +1,13 @@
 """One training step, from seeds to loss to new weights."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
 
 from pipeline.runtime.hashing import random_key
-from pipeline.sampling.batches import LocalBatch
+from pipeline.sampling.batches import Batches, LocalBatch
 from pipeline.sampling.loader import MiniBatch
 from pipeline.stores import Store
 from pipeline.tasks.task import Task
@@ -30,15 +30,25 @@ class TrainStep:
         """With `capture`, the step is recorded as a CUDA graph. `can_capture` says whether it can be."""
         self.optimizer, self.task = optimizer, task
         self.loader = replace(optimizer.model.layers.loader(store), nodes_to_embed=task.nodes_to_embed)
-        compute, state = functools.partial(train_on, optimizer, task), optimizer.state_dict().values()
+        state = list(optimizer.state_dict().values())
+        for table in optimizer.model.id_tables.values():
+            state += [table.vectors, table.squares]
         captured_size = optimizer.schedule.batch_size if capture else None
+        compute = functools.partial(train_on, optimizer, task)
         self._run = make_runner(self.loader, compute, optimizer.group, captured_size, state)
 
-    def __call__(self, batch: LocalBatch, following: Sequence[LocalBatch] = ()) -> None:
-        """The next calls must be for the batches `following`, which may be loaded ahead."""
-        if self.optimizer.model.layers.kind.uses_torch_rng:
-            torch.manual_seed(random_key(batch.key, self.optimizer.group.rank))
-        self._run(batch, following)
+    def __call__(self, batch: LocalBatch) -> None:
+        """Takes a single step, with nothing loaded ahead."""
+        next(self.over([batch], range(1)))
+
+    def over(self, batches: Batches | Sequence[LocalBatch], steps: range) -> Iterator[int]:
+        """Takes the steps that have some numbers, and yields each number once that step is taken."""
+        taken, seeds_torch = self._run(batches, steps), self.optimizer.model.layers.kind.uses_torch_rng
+        for step in steps:
+            if seeds_torch:
+                torch.manual_seed(random_key(batches[step].key, self.optimizer.group.rank))
+            next(taken)
+            yield step
 
 
 def train_on(optimizer: DataParallelOptimizer, task: Task, batch: MiniBatch) -> None:

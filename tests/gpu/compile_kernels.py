@@ -18,8 +18,11 @@ VARIANTS = [
     (gpu.coefficients_kernel, "*fp32 *i64 *fp32 i32", gpu.tile_constants(1) | {"WEIGHTED": True}),
     (gpu.normalize_kernel, "*fp32 *bf16 None i32", gpu.tile_constants(256) | {"RELU": True, "BACKWARD": False}),
     (gpu.normalize_kernel, "*bf16 *bf16 *fp32 i32", gpu.tile_constants(256) | {"RELU": True, "BACKWARD": True}),
-    (gpu.sum_rows_kernel, "*fp32 *fp16 *i64 *fp32", gpu.row_constants(602) | {"FANOUT": 25}),
-    (gpu.sum_rows_kernel, "*fp32 *fp32 *i64 *fp32", gpu.row_constants(1) | {"FANOUT": 1, "ROWS": 1}),
+    (gpu.sum_rows_kernel, "*fp32 *fp16 *i64 *fp32", gpu.row_constants(602) | {"STRIDE": 1208, "FANOUT": 25}),
+    (gpu.sum_rows_kernel, "*fp32 *fp32 *i64 *fp32", gpu.row_constants(1) | {"STRIDE": 1, "FANOUT": 1, "ROWS": 1}),
+    (gpu.adamw_kernel, "*fp32 " * 5 + "fp32 fp32 i32", {"SCHEDULED": False, "VALUES": 1024}),
+    (gpu.adamw_kernel, "*fp32 " * 6 + "fp32 i32", {"SCHEDULED": True, "VALUES": 1024}),
+    (gpu.adagrad_kernel, "*fp32 *fp32 *i32 *i64 *fp32 *fp32 fp32 i32", gpu.tile_constants(100)),
     *(
         (gpu.fold_kernel, FOLD, gpu.row_constants(width) | {"WEIGHTED": weighted, "LARGEST": largest})
         for width, weighted, largest in [(256, False, False), (7, True, False), (602, False, True)]

@@ -3,6 +3,8 @@
 import contextlib
 import itertools
 import json
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -10,17 +12,32 @@ import pytest
 import torch
 
 import sagepipe
+from benchmarks.reddit_shape import RedditShape
 from jobs.cluster.launcher import Launcher
+from jobs.commands import run as run_command
+from jobs.commands.embed import make_embeddings
 from jobs.common.settings import LaunchSettings
+from pipeline.analysis.baselines import BaselineRows
 from pipeline.nn.model import Model
 from pipeline.runtime.device import to_host_later
+from pipeline.runtime.process_group import ProcessGroup
+from pipeline.sampling.samplers import DglSampler, dgl_obstacle
 from pipeline.settings import AGGREGATORS
 from pipeline.stores import store as store_module
 from pipeline.stores import worker as worker_module
 from pipeline.stores.features import RowCache
-from tests.graphs import cli, read_embeddings, shared
+from tests.graphs import ROOT, read_embeddings
 from tests.jobs.on_workers import count_gpus
-from tests.pipeline.helpers import Sample, embed, manifest, train, train_until_its_first_checkpoint, weights
+from tests.pipeline.helpers import (
+    Sample,
+    bag_of_words,
+    embed,
+    manifest,
+    train,
+    train_until_its_first_checkpoint,
+    weights,
+)
+from tests.typed import Shop
 from tests.worker_group import on_worker_group
 
 OBJECTIVES = {
@@ -209,19 +226,77 @@ def test_ray_workers_on_cpus_see_no_gpu():
         assert launcher.run_on_workers(count_gpus, "cpu", [], "test") == 0
 
 
-def test_the_main_job_on_a_real_graph(tmp_path, workers):
-    """The command itself, and for two workers Ray."""
+def test_a_dgl_that_would_ignore_torchs_streams_never_samples_on_the_gpu(stand_in, graph, tmp_path, monkeypatch, said):
+    from tests.gpu.standin import dgl_cuda
+
+    monkeypatch.setenv(dgl_cuda.ENABLED, dgl_cuda.WITHOUT_ADAPTER)
+    build, devices = DglSampler.__init__, []
+    monkeypatch.setattr(DglSampler, "__init__", lambda *given: (devices.append(given[-1].type), build(*given))[1])
+    dgl_obstacle.cache_clear()
+    try:
+        assert train(graph, tmp_path / "auto", device="cuda", epochs=1)["sampler"] == "keyed"
+        assert train(graph, tmp_path / "dgl", device="cuda", epochs=1, sampler="dgl")["sampler"] == "dgl"
+    finally:
+        dgl_obstacle.cache_clear()
+    assert devices == ["cpu"] and "would ignore its CUDA streams" in said.text
+
+
+def nccl_groups_of_all_purposes():
+    return {
+        ProcessGroup(purpose)._group_for(torch.zeros(1, device="cuda")) for purpose in ("compute", "graph", "features")
+    }
+
+
+def test_all_collectives_on_a_gpu_share_the_default_communicator():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("it needs two GPUs")
+    with on_worker_group(2, gpus=True) as group:
+        assert group.run(nccl_groups_of_all_purposes) == [{None}, {None}]
+
+
+def test_small_jobs_take_one_gpu_and_start_no_ray(stand_in, tmp_path, monkeypatch, said):
+    graph, model, embeddings = Shop().partition(tmp_path), tmp_path / "model", tmp_path / "embeddings"
+    monkeypatch.setattr(Launcher, "_connect", lambda *_: pytest.fail("Ray was started"))
+    train(graph, model, device="auto", objective="link", batch_size=1024, epochs=1)
+    sagepipe.embed(graph=graph, model=model, out=embeddings)
+    sagepipe.recommend(graph=graph, embeddings=embeddings, out=tmp_path / "top")
+    assert [manifest(model)[key] for key in ("workers", "cuda_graph")] == [1, True]
+    assert all(f"`{name}` takes 1 of the 2 GPUs" in said.text for name in ("train", "embed", "recommend"))
+
+
+def test_sparse_features(tmp_path, full, workers):
+    places = PLACES if full else [PLACES[0], PLACES[-1]] if workers == 1 else [PLACES[1]]
+    assert_as_on_the_cpu(bag_of_words().partition(tmp_path), tmp_path, workers, places)
+
+
+def test_baselines_are_fitted_while_the_gpu_embeds(tmp_path, monkeypatch):
+    Sample().partition(tmp_path)
+    fit, embedded = BaselineRows.fit, threading.Event()
+    monkeypatch.setattr(BaselineRows, "fit", lambda rows: fit(rows) if embedded.wait(120) else 1 / 0)
+    monkeypatch.setattr(run_command, "make_embeddings", lambda *given: (make_embeddings(*given), embedded.set())[0])
+    tables, out = {name: next(tmp_path.glob(f"{name}*")) for name in ("nodes", "edges")}, tmp_path / "out"
+    result = sagepipe.run(**tables, out=out, device="cuda", workers=1, epochs=1, dim=16)
+    assert result["train"]["baselines"]["trees"]["micro_f1"] > 0.5
+    assert manifest(out / "embeddings")["model"] == manifest(out / "model")["fingerprint"]
+
+
+def test_the_main_job(tmp_path, workers):
+    """The command itself: on one worker without what a bare GPU machine lacks, and on two with Ray."""
     if workers > 1:
         pytest.importorskip("ray")
-    photo = shared("photo")
-    flags = ["--out", tmp_path, "--device", "cuda", "--epochs", 2, "--no-report", "--json"]
-    flags += ["--workers", 1] if workers == 1 else ["--batch-size-per-worker", 256, "--warmup-steps", 3]
-    flags += [] if torch.cuda.device_count() == 2 or workers == 1 else ["--workers", 2]
-    result = cli("run", "--nodes", photo["nodes"], "--edges", photo["edges"], *flags)
+    RedditShape.generate(torch.device("cpu"), 0.02).write_tables(tmp_path)
+    flags = ["--nodes", tmp_path / "nodes", "--edges", tmp_path / "edges", "--out", out := tmp_path / "out"]
+    flags += ["--device", "cuda", "--epochs", 3, "--dim", 64, "--workers", workers, "--json"]
+    flags += [] if workers == 1 else ["--batch-size-per-worker", 256, "--warmup-steps", 3]
+    absent = ["ray", "dgl", "pydantic", "duckdb"] if workers == 1 else []
+    code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import sagepipe; sagepipe.main()"
+    result = subprocess.run(
+        [sys.executable, "-c", code, "run", *map(str, flags)], cwd=ROOT, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stderr
-    model = manifest(tmp_path / "model")
+    model = manifest(out / "model")
     assert [model[key] for key in ("device", "workers", "batch_size", "cuda_graph")] == ["cuda", workers, 512, True]
-    assert json.loads(result.stdout)["train"]["test"]["micro_f1"] > 0.85
-    ids, vectors = read_embeddings(tmp_path / "embeddings")
-    assert len(set(ids)) == len(ids) == 7650
+    assert json.loads(result.stdout)["train"]["test"]["micro_f1"] > model["baselines"]["raw_features"]["micro_f1"] + 0.2
+    ids, vectors = read_embeddings(out / "embeddings")
+    assert len(set(ids)) == len(ids) == 4659
     np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), 1, atol=1e-4)

@@ -9,18 +9,23 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import pipeline.kernels
 from partitioning.formats import id_hashes as keys
-from pipeline.kernels import Triton, gpu, plain
+from pipeline.kernels import gpu, plain
 from pipeline.kernels.plain import EdgeCursor
 from tests.gpu import standin
 from tests.graphs import ROOT
 from tests.pipeline.helpers import adjacency_of
 from tests.pipeline.kernels.test_kernels import (  # noqa: F401
     test_accumulate,
+    test_adagrad_rows_is_row_wise_adagrad,
+    test_adamw_is_torchs,
     test_count_before,
     test_linked,
     test_sample,
+    test_sparse_rows_are_their_dense_form,
     test_sum_rows,
+    test_sum_rows_fills_only_its_columns_of_a_matrix,
 )
 
 pytestmark = pytest.mark.usefixtures("triton_kernels")
@@ -67,24 +72,30 @@ def hubs():
     return arguments, table.cumsum(0)[[4, 89, 3]]
 
 
-@pytest.mark.parametrize("launches", range(6))
-def test_whichever_launch_fails_each_edge_counts_once(kernels, monkeypatch, said, launches):
-    """The sum takes seven launches."""
-    kernel, allowed = gpu.fold_kernel, iter(range(launches))
+def choose_kernels():
+    """The product's own choice, which the stand-in has replaced."""
+    if standin.active():
+        from tests.gpu.standin.quick_kernels import for_gpu
 
+        return for_gpu(torch.device("cuda", 0))
+    return pipeline.kernels._for_gpu(torch.device("cuda", 0))
+
+
+def test_plain_torch_takes_over_if_triton_cannot_compile(monkeypatch, said):
     class Failing:
         def __getitem__(self, grid):
-            if next(allowed, None) is None:
-                raise RuntimeError("ptxas fatal")
-            return kernel[grid]
+            raise RuntimeError("ptxas fatal")
 
-    monkeypatch.setattr(gpu, "EDGES_PER_SEGMENT", 4)
-    monkeypatch.setattr(gpu, "fold_kernel", Failing())
-    arguments, expected = hubs()
-    (falling_back := Triton()).accumulate(*arguments)
-    torch.testing.assert_close(arguments[0], expected)
-    assert falling_back.sum_rows(torch.eye(3), torch.tensor([[2, 1]]), torch.ones(1, 2)).tolist() == [[0, 1, 1]]
-    assert said.text.count("Triton cannot run here") == 1
+    monkeypatch.setattr(gpu, "mix_kernel", Failing())
+    assert choose_kernels() is plain
+    assert "Triton cannot run here" in said.text and "ptxas fatal" in said.text
+
+
+def test_a_wrong_shape_is_raised_and_not_taken_for_a_broken_triton(kernels, said):
+    chosen = choose_kernels()
+    with pytest.raises(ValueError, match="coefficients"):
+        chosen.sum_rows(torch.eye(3), torch.tensor([[2, 1]]), torch.ones(1, 3))
+    assert chosen is gpu and "Triton" not in said.text
 
 
 def test_a_hub_whose_partial_sums_are_a_hub_themselves(kernels, monkeypatch):
@@ -115,6 +126,17 @@ def test_every_triton_kernel_compiles_for_ampere_and_hopper(tmp_path):
     printed = subprocess.run(command, cwd=ROOT, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
     assert set(printed.splitlines()) == {
         f"{name}_kernel sm_{sm}"
-        for name in ("mix", "sample", "coefficients", "normalize", "sum_rows", "fold", "linked", "count_before")
+        for name in (
+            "mix",
+            "sample",
+            "coefficients",
+            "normalize",
+            "sum_rows",
+            "fold",
+            "linked",
+            "count_before",
+            "adamw",
+            "adagrad",
+        )
         for sm in (80, 90)
     }

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import subprocess
 import sys
 
@@ -10,8 +11,11 @@ import torch
 
 from benchmarks import gpu as benchmark
 from benchmarks.generated import Generated
+from benchmarks.reddit_shape import RedditShape
+from partitioning.formats.types import EDGE_TYPE
 from pipeline.runtime.block import Block
 from pipeline.sampling.samplers import DglSampler, KeyedSampler
+from pipeline.training.runners import CudaGraphRunner
 from pipeline.training.step import train_on
 from tests.gpu import standin
 from tests.gpu.steps import BATCHES, assert_same_steps, local_batch, new_step, take_steps
@@ -54,6 +58,9 @@ def test_dgls_sampler_feeds_the_captured_step(dgl_build, loss):
     samples = []
 
     class Recording(DglSampler):
+        def for_walks(self):
+            return self
+
         def __call__(self, *arguments):
             block = super().__call__(*arguments)
             samples.append(Block(block.index.cpu().clone(), block.counts.cpu().clone()))
@@ -86,6 +93,44 @@ def test_sampling_with_dgl_never_waits_for_the_step_just_launched(stand_in, dgl_
         assert key == 0 or streams._host[main.name] < before
 
 
+def epoch_with_dgl(loss, steps):
+    """The step, and 70 batches of the same seeds."""
+    step = new_step("cuda", capture=True, loss=loss, sampler=DglSampler, fanouts="3,2")
+    batch = local_batch(step, BATCHES[0], 0)
+    return step, step.over([batch._replace(key=key) for key in range(70)], steps)
+
+
+@pytest.mark.parametrize("loss", [None, "softmax"])
+def test_dgls_sampler_makes_the_host_wait_less_than_once_a_step(stand_in, dgl_build, monkeypatch, loss):
+    from tests.gpu.standin import dgl_cuda, operators
+
+    if not dgl_build:
+        pytest.skip("DGL samples on the CPU")
+    _, taken = epoch_with_dgl(loss, range(64))
+    list(itertools.islice(taken, 32))
+    waits, wait = [], operators.host_waits
+    for module in (dgl_cuda, operators):
+        monkeypatch.setattr(module, "host_waits", lambda *given: (waits.append(given[1]), wait(*given)))
+    list(taken)
+    assert 0 < len(waits) < 32
+
+
+def test_batches_sampled_together_differ_and_a_resumed_epoch_takes_the_same(dgl_build, monkeypatch):
+    if not dgl_build:
+        pytest.skip("DGL samples on the CPU")
+    samples, fill = [], CudaGraphRunner._into_buffers
+
+    def recording(runner, batch):
+        samples.append(batch.blocks[0][EDGE_TYPE].index.cpu().tolist())
+        fill(runner, batch)
+
+    monkeypatch.setattr(CudaGraphRunner, "_into_buffers", recording)
+    list(epoch_with_dgl(None, range(36))[1])
+    list(epoch_with_dgl(None, range(30, 36))[1])
+    assert samples[36:] == samples[30:36]
+    assert len(set(map(str, samples[:36]))) == 36
+
+
 def steps_without_a_wait(loss):
     step = new_step("cuda", capture=True, loss=loss)
     step(batch := local_batch(step, BATCHES[0], 0))
@@ -100,7 +145,8 @@ def steps_without_a_wait(loss):
 
 @pytest.mark.parametrize("loss", [None, "softmax"])
 def test_a_captured_step_neither_waits_nor_launches_its_operations_one_by_one(loss, workers):
-    assert max(on_each(workers, steps_without_a_wait, loss)) <= benchmark.MOST_HOST_OPERATIONS
+    spare = 2 if standin.active() else 0  # for the two that torch 2.4 launches at every replay
+    assert max(on_each(workers, steps_without_a_wait, loss)) <= benchmark.MOST_HOST_OPERATIONS - spare
 
 
 def test_the_default_step_is_under_80_operations(stand_in, triton_kernels):
@@ -108,7 +154,7 @@ def test_the_default_step_is_under_80_operations(stand_in, triton_kernels):
     step(local_batch(step, BATCHES[0], 0))
     (replay,) = step._run._recording._pieces
     names = [name for name, _ in replay.__self__.launches]
-    assert {"sample_kernel", "sum_rows_kernel", "normalize_kernel", "_fused_adamw_"} < set(names)
+    assert {"sample_kernel", "sum_rows_kernel", "normalize_kernel", "adamw_kernel"} < set(names)
     assert len(names) < 80
 
 
@@ -123,7 +169,7 @@ def test_bfloat16_stays_close_to_float32(aggregator):
 
 
 def test_the_benchmarks_capture_check_fails_a_step_that_is_not_captured():
-    graph = Generated.on(torch.device("cuda", 0), 0.002)
+    graph = Generated.of(RedditShape.generate(torch.device("cuda", 0), 0.002))
     assert (
         benchmark.host_operations(graph, benchmark.new_step(graph, capture=False)) > 3 * benchmark.MOST_HOST_OPERATIONS
     )
@@ -137,3 +183,4 @@ def test_the_benchmark_runs_small_without_what_a_bare_gpu_machine_lacks():
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "operations that the host still launches" in result.stdout
+    assert "train: steps" in result.stdout

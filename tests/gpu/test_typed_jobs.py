@@ -37,7 +37,8 @@ def test_train_and_embed(shop, tmp_path, full, workers, case):
         with on_gpus(workers):
             found = train(shop, out / "model", **settings, **machine)
             again = embed_types(shop, tmp_path / "cpu", out / "out", **machine)
-        assert manifest(out / "model")["cuda_graph"] == (captured and store == "replicated")
+        ids_on_one_gpu = case in ("labels", "link") and workers == 1 and where == "device"
+        assert manifest(out / "model")["cuda_graph"] == (store == "replicated" and (captured or ids_on_one_gpu))
         assert found["losses"] == pytest.approx(expected["losses"], abs=2e-4)
         assert found["test"] == pytest.approx(expected["test"], abs=0.02)
         for name, rows in written.items():
@@ -48,7 +49,14 @@ def test_mixed_precision_and_recommend(shop, tmp_path, workers):
     machine = {"device": "cuda", "workers": workers}
     with on_gpus(workers):
         result = train(
-            shop, tmp_path / "model", objective="link", id_embeddings="on", epochs=1, sampler="keyed", **machine
+            shop,
+            tmp_path / "model",
+            objective="link",
+            id_embeddings="on",
+            epochs=1,
+            sampler="keyed",
+            no_report=False,
+            **machine,
         )
         z = embed_types(shop, tmp_path / "model", tmp_path / "out")
         sagepipe.recommend(graph=shop, embeddings=tmp_path / "out", out=tmp_path / "top", **machine)

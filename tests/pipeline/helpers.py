@@ -64,7 +64,7 @@ class Sample:
     def formula(self, model):
         """The embeddings that `model` must give, by id."""
         dgl, tensors, graph = import_dgl(), weights(model), self.dgl_graph()
-        h = (torch.from_numpy(self.x) - tensors["input.mean"]) / tensors["input.scale"]
+        h = ((torch.from_numpy(self.x) - tensors["input.mean"]) / tensors["input.scale"]).nan_to_num().float()
         settings = manifest(model)["settings"]
         for depth in range(layers := len(settings["fanouts"])):
             layer, prefix = dgl.nn.SAGEConv(h.shape[1], settings["dim"], settings["aggregator"]), f"layers.{depth}."
@@ -72,6 +72,16 @@ class Sample:
             h = layer(graph, h)
             h = F.normalize(h if depth == layers - 1 else h.relu())
         return h.numpy()
+
+
+def bag_of_words(nodes=300, words=900):
+    """A sample whose features are sparse, but for what real tables have too: a gap, a full row and a large column."""
+    sample, random = Sample(nodes), np.random.default_rng(1)
+    chances = 0.003 + 0.015 * (np.arange(words) % 3 == sample.labels[:, None])
+    sample.x = (random.random((nodes, words)) < chances) * random.integers(1, 4, (nodes, words)).astype(np.float32)
+    sample.x[3], sample.x[4], sample.x[5:20, 1] = 1, 0, np.nan
+    sample.x[:, 0] = 50_000 + random.normal(size=nodes)
+    return sample
 
 
 def manifest(folder):

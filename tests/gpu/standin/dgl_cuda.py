@@ -12,6 +12,7 @@ from tests.gpu.standin.operators import adopt, ledger, to_host
 from tests.gpu.standin.streams import Fault, current_stream, host_waits
 
 ENABLED = "STANDIN_DGL_HAS_CUDA"
+WITHOUT_ADAPTER = "without adapter"  # a value of that variable
 _PINNED = "pinned"
 _CUDA = 2  # DLPack's number for it
 # These calls take their other arrays, such as fanouts and counts of nodes, on the host.
@@ -74,5 +75,6 @@ def install(dgl):
         return adopt(to_tensor(array), place) if isinstance(place, int) else to_tensor(array)
 
     function.__call__ = marked_call
+    dgl._ffi.base.is_tensor_adaptor_enabled = lambda: os.environ.get(ENABLED) != WITHOUT_ADAPTER
     for module in (backend, sys.modules["dgl.backend.pytorch.tensor"]):
         module.zerocopy_to_dgl_ndarray, module.zerocopy_from_dgl_ndarray = array_of, tensor_of

@@ -8,19 +8,27 @@ import importlib
 from tests.gpu.standin.operators import launch
 
 interpret = False
+for_gpu = None  # the function that this has replaced
+
+# What each kernel writes to, among its arguments. Those that are not here are plain torch on a GPU too.
+_WRITTEN = {
+    "accumulate": lambda out, _table, _first, edges, _reduction: [out, edges.cursor],
+    "adagrad_rows": lambda table, squares, *_: [table, squares],
+    "adamw": lambda state, *_: [state.weights, state.exp_avg, state.exp_avg_sq, state.steps],
+    "sum_rows": lambda _table, _index, _coefficients, *out: list(out),
+    **dict.fromkeys(["mix", "sample", "count_before", "linked", "coefficients"], lambda *_: []),
+}
+
+
+class QuickKernels:
+    def __getattr__(self, name):
+        module = "gpu" if interpret else "cpu" if name in _WRITTEN else "plain"
+        function = getattr(importlib.import_module(f"pipeline.kernels.{module}"), name)
+        if module != "cpu":
+            return function
+        return lambda *arguments: launch(name, function, arguments, written=_WRITTEN[name](*arguments))
 
 
 def install(kernels):
-    call = kernels.Triton._call
-
-    def quickly(self, name, *arguments):
-        if interpret or name == "sum_messages":  # which is plain torch on a GPU too
-            return call(self, name, *arguments)
-        function = getattr(importlib.import_module("pipeline.kernels.cpu"), name)
-        if name == "normalize":  # which autograd must see
-            return function(*arguments)
-        return launch(
-            name, function, arguments, written=[arguments[0], arguments[3].cursor] if name == "accumulate" else []
-        )
-
-    kernels.Triton._call = quickly
+    global for_gpu
+    for_gpu, kernels._for_gpu = kernels._for_gpu, lambda _device: QuickKernels()

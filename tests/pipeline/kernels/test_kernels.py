@@ -7,6 +7,8 @@ import torch
 from jobs.cluster.launcher import run_here
 from pipeline.kernels import cpu, plain
 from pipeline.kernels.plain import EdgeCursor
+from pipeline.runtime.block import Block
+from pipeline.runtime.sparse import SparseRows, SparseTable
 from tests.pipeline.helpers import adjacency_of
 
 
@@ -61,6 +63,75 @@ def test_sum_rows(kernels, dtype, count, fanout, width):
     coefficients[1:2] = 0  # a node with no neighbours
     expected = (table.double()[index] * coefficients[:, :, None]).sum(1)
     torch.testing.assert_close(kernels.sum_rows(table, index, coefficients), expected.float())
+
+
+def test_sum_rows_fills_only_its_columns_of_a_matrix(kernels):
+    torch.manual_seed(0)
+    table, index, coefficients = torch.randn(50, 67).half(), torch.randint(50, (9, 25)), torch.rand(9, 25)
+    matrix = torch.full((9, 140), 7.0)
+    kernels.sum_rows(table, index, coefficients, matrix[:, 67:134])
+    torch.testing.assert_close(matrix[:, 67:134], (table.float()[index] * coefficients[:, :, None]).sum(1))
+    assert (matrix[:, :67] == 7).all() and (matrix[:, 134:] == 7).all()
+
+
+@pytest.mark.parametrize("num_own", [0, 30, 45])
+def test_own_and_sum_and_its_gradient_are_those_of_indexing(kernels, num_own):
+    torch.manual_seed(0)
+    h, block = torch.randn(200, 70, requires_grad=True), Block(torch.randint(200, (30, 10)), torch.arange(30) % 11)
+    coefficients = plain.coefficients(block.counts, 10, None)
+    ours = kernels.own_and_sum(h, block, coefficients, num_own)
+    expected = h[:num_own], (h[block.index] * coefficients[:, :, None]).sum(1)
+    directions = [torch.randn_like(rows) for rows in expected]
+    torch.testing.assert_close(ours, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(outputs, h, directions) for outputs in (ours, expected)))
+
+
+@pytest.mark.parametrize(("count", "density", "out_feats"), [(0, 0.1, 8), (20, 0, 64), (20, 0.05, 70), (20, 1, 128)])
+def test_sparse_rows_are_their_dense_form(kernels, count, density, out_feats):
+    torch.manual_seed(0)
+    stored, background = torch.randn(40, 37) * (torch.rand(40, 37) < density), torch.randn(37)
+    table = SparseTable.of_lengths((stored != 0).sum(1), stored.nonzero()[:, 1].int(), stored[stored != 0], background)
+    index, coefficients = torch.randint(40, (count, 6)), torch.rand(count, 6) * (torch.rand(count, 6) < 0.7)
+    coefficients[:1] = 0  # a node with no neighbours, whose mean is zeros and not the background
+    rows, expected = (
+        SparseRows(table, index, coefficients),
+        ((stored + background)[index] * coefficients[..., None]).sum(1),
+    )
+    torch.testing.assert_close(kernels.densify(rows), expected)
+    weight, direction = torch.randn(out_feats, 37, requires_grad=True), torch.randn(count, out_feats)
+    products = kernels.sparse_linear(rows, weight), expected @ weight.T
+    torch.testing.assert_close(*products, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(*(torch.autograd.grad(out, weight, direction) for out in products), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("scheduled", [False, True])
+def test_adamw_is_torchs(kernels, scheduled):
+    torch.manual_seed(0)
+    weights, theirs = torch.randn(2500), torch.nn.Parameter(torch.empty(2500, device="cpu"))
+    theirs.data.copy_(weights)
+    state = plain.AdamState(weights, *(torch.zeros(2500) for _ in range(3)), torch.zeros(()))
+    with torch.device("cpu"):
+        optimizer = torch.optim.AdamW([theirs], lr=0.01, weight_decay=0.1)
+    for _ in range(4):
+        theirs.grad = state.gradient.normal_().cpu().clone()
+        kernels.adamw(state, torch.full((), 0.01) if scheduled else 0.01, 0.1)
+        with torch.device("cpu"):
+            optimizer.step()
+    torch.testing.assert_close(weights.cpu(), theirs.data)
+
+
+def test_adagrad_rows_is_row_wise_adagrad(kernels):
+    """Some reads are padding, one row is read hundreds of times, and the last rows never."""
+    torch.manual_seed(0)
+    table, squares, gradients = torch.randn(30, 100), torch.rand(30), torch.randn(12, 100)
+    rows = torch.cat([torch.randint(-1, 25, (60,)), torch.full((300,), 7), torch.tensor([-1, 0])]).sort().values
+    reads = plain.SortedReads(rows.int(), torch.randint(12, rows.shape), torch.rand(rows.shape) * (rows >= 0))
+    terms = gradients[reads.outputs] * reads.coefficients[:, None]
+    totals = torch.zeros_like(table).index_add_(0, rows.clamp(min=0), terms)
+    expected_squares = squares + totals.square().mean(1)
+    expected = table - 0.1 * totals / expected_squares.sqrt()[:, None]
+    kernels.adagrad_rows(table, squares, reads, gradients, 0.1)
+    torch.testing.assert_close((table, squares), (expected, expected_squares), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("fold", ["sum", "weighted", "largest"])
@@ -127,7 +198,7 @@ def test_normalize_and_its_gradient_are_torchs(relu):
 
 
 def test_several_threads_give_the_bits_of_one(monkeypatch):
-    monkeypatch.setattr(cpu, "_VALUES_PER_RANGE", 100)
+    monkeypatch.setattr("pipeline.kernels.threads._VALUES_PER_RANGE", 100)
     arguments = torch.randn(50, 70), torch.randint(50, (101, 5)), torch.rand(101, 5)
     assert torch.equal(*(run_here(lambda: cpu.sum_rows(*arguments), threads) for threads in (1, 3)))
 

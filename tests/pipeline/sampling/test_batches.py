@@ -33,7 +33,7 @@ def local_batches(bounds):
     nodes = 3 * torch.arange(*bounds[(rank := store.books[NODE_TYPE].group.rank) : rank + 2])
     batches = Batches(store, Seeds(NODE_TYPE, nodes, {"label": -nodes}), 32, ("test",), shuffle=True)
     assert torch.equal(batches.seeds.data["label"], -batches.seeds.nodes)
-    return [(batch.seeds.nodes.tolist(), batch.global_size) for batch, _ in batches.with_following(range(len(batches)))]
+    return [(batch.seeds.nodes.tolist(), batch.global_size) for batch in map(batches.__getitem__, range(len(batches)))]
 
 
 def test_three_workers_share_the_batches_of_one_evenly_whoever_owns_the_seeds():
