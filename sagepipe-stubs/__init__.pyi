@@ -107,6 +107,7 @@ def run(
     stall_seconds: float = 600,
     max_restarts: int = 3,
     checkpoint_seconds: float = 300,
+    minutes: float | None = None,
     init_from: str | PathLike[str] | None = None,
     targets: str | PathLike[str] | Frame | None = None,
     no_degree_features: bool = False,
@@ -234,6 +235,7 @@ def train(
     stall_seconds: float = 600,
     max_restarts: int = 3,
     checkpoint_seconds: float = 300,
+    minutes: float | None = None,
     init_from: str | PathLike[str] | None = None,
     targets: str | PathLike[str] | Frame | None = None,
     no_degree_features: bool = False,
@@ -313,6 +315,7 @@ def tune(
     stall_seconds: float = 600,
     max_restarts: int = 3,
     checkpoint_seconds: float = 300,
+    minutes: float | None = None,
     init_from: str | PathLike[str] | None = None,
     targets: str | PathLike[str] | Frame | None = None,
     no_degree_features: bool = False,
@@ -321,7 +324,6 @@ def tune(
     no_report: bool = False,
     no_cuda_graph: bool = False,
     trials: int | None = None,
-    minutes: float | None = None,
 ) -> dict[str, Any]:
     """Search for the best settings on validation, and write that model. Flags that are given stay fixed."""
 

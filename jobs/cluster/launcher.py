@@ -39,7 +39,7 @@ class Launcher(contextlib.ExitStack):
         self._environment: dict[str, str] | None = None
         self._wanted = settings.worker_range()
         self._workers: RayWorkers | None = None
-        self._said_spare = False
+        self._said_spare: set[str] = set()
         self.restarts = 0
         if not self._on_cluster and (settings.threads or 0) > (most := max(_THREADS_PER_CORE * cores(), 64)):
             raise InputError(f"--threads must be at most {most} on this machine, which has {cores()} cores.")
@@ -64,8 +64,7 @@ class Launcher(contextlib.ExitStack):
         environment = self._connect(workers)
         from jobs.cluster import remote
 
-        if self._workers:
-            self._workers.close()  # they may hold every CPU
+        self.release_workers()  # they may hold every CPU
         remote.check_machines(_TASKS_NEED, urls, environment)
         return functools.partial(remote.run_tasks, workers=workers, settings=settings, environment=environment)
 
@@ -88,7 +87,7 @@ class Launcher(contextlib.ExitStack):
             workers = self._local_workers(device)
             device = "cuda" if _local_gpus(device) else "cpu"
             if device == "cuda":
-                workers = self._worth_taking(workers, useful_gpus, machine_memory())
+                workers = self._worth_taking(name, workers, useful_gpus, machine_memory())
             if workers == 1:
                 return run_here(function, threads)
             wanted = workers, workers
@@ -108,7 +107,7 @@ class Launcher(contextlib.ExitStack):
             if wanted or not group.gpu or group.workers == 1:
                 return group
             memory = min(machine.get("memory", 0) for machine in machines if machine.get("GPU"))
-            return plan_worker_group(machines, (1, self._worth_taking(group.workers, useful_gpus, memory)), *how)
+            return plan_worker_group(machines, (1, self._worth_taking(name, group.workers, useful_gpus, memory)), *how)
 
         before = self.restarts
 
@@ -125,6 +124,11 @@ class Launcher(contextlib.ExitStack):
             self._workers = remote.RayWorkers(settings, environment)
             self.callback(self._workers.close)
         return self._workers.run(function, plan, name if self._on_cluster else None, on_loss)
+
+    def release_workers(self) -> None:
+        """Ends any idle workers, which otherwise keep their GPUs for the command's next stage."""
+        if self._workers:
+            self._workers.close()
 
     def trial_pool(self, device: str, urls: list[str]) -> TrialPool:
         """Returns a runner of trials, each on one worker.
@@ -144,16 +148,15 @@ class Launcher(contextlib.ExitStack):
         group = plan_worker_group(machines, wanted, settings.threads, device)
         return TrialPool(group.workers, group.threads, group.gpu, environment, settings.max_restarts, settings.verbose)
 
-    def _worth_taking(self, gpus: int, useful_gpus: UsefulGpus | None, memory: float) -> int:
+    def _worth_taking(self, name: str, gpus: int, useful_gpus: UsefulGpus | None, memory: float) -> int:
         """Returns how many of `gpus` make the job faster, and says once if that leaves some idle."""
         useful = min(gpus, (useful_gpus and useful_gpus(memory)) or gpus)
-        if useful < gpus and not self._said_spare:
-            self._said_spare = True
+        if useful < gpus and name not in self._said_spare:
+            self._said_spare.add(name)
+            flag = "--batch-size-per-worker 512" if name == "train" else f"--workers {gpus}"
             log.info(
-                "Training takes %d of the %d GPUs, since splitting this batch further would not make it faster. "
-                "To use them all, give --batch-size-per-worker 512.",
-                useful,
-                gpus,
+                f"`{name}` takes {useful} of the {gpus} GPUs, since more would not make it faster. "
+                f"To use them all, give {flag}."
             )
         return useful
 

@@ -9,6 +9,7 @@ from jobs.cluster.launcher import Launcher, run_here
 from jobs.common import LaunchSettings, OutputSettings, Result, job
 from jobs.output.produce import produce, shared_files
 from jobs.output.staging import StagingArea
+from partitioning.formats.inventory import WEIGHTS
 from partitioning.formats.manifest import EmbeddingsManifest, ModelManifest
 from partitioning.formats.types import NodeType, choose_type
 from partitioning.io import Folder, InputError, Location, fingerprint, listed, log, setting
@@ -105,7 +106,8 @@ def embed(request: EmbedRequest) -> Result:
     from partitioning.formats.nights import Root
     from partitioning.tables.ids import hash_named, named_ids, refuse_absent
 
-    spec = embed_spec(Folder(request.graph), Folder(request.model), Folder(request.out), request)
+    model = ModelManifest.read(Folder(request.model))
+    spec = embed_spec(Folder(request.graph), Folder(request.model), model, Folder(request.out), request)
     spec = dataclasses.replace(spec, types=_chosen_types(request, spec))
     if request.targets is not None:
         spec = _for_targets(request, spec)
@@ -165,12 +167,14 @@ def _chosen_types(request: EmbedRequest, spec: "EmbedSpec") -> list[NodeType]:
     return types
 
 
-def embed_spec(graph_folder: Folder, model_folder: Folder, out: Folder, request: EmbedSettings) -> "EmbedSpec":
-    """Opens the graph and the model, checks that they fit, and returns the spec for embedding every node."""
+def embed_spec(
+    graph_folder: Folder, model_folder: Folder, model: ModelManifest, out: Folder, request: EmbedSettings
+) -> "EmbedSpec":
+    """Opens the graph, checks that the model fits it, and returns the spec for embedding every node."""
     from partitioning.formats.graph import Graph
     from pipeline.inference.spec import EmbedSpec, check_fit
 
-    graph, model = Graph.open(graph_folder), ModelManifest.read(model_folder)
+    graph = Graph.open(graph_folder)
     check_fit(graph, model_folder, model)
     request.check_model(model_folder, model)
     return EmbedSpec(
@@ -210,7 +214,8 @@ def make_embeddings(spec: "EmbedSpec", request: EmbedSettings, launcher: Launche
             )
 
     def make(staging: StagingArea) -> EmbeddingsManifest:
-        urls = shared_files(staging, spec.graph.folder, spec.model_folder) + (spec.targets.urls if spec.targets else [])
+        urls = [*shared_files(staging, spec.graph.folder), spec.model_folder.url_of(WEIGHTS)]
+        urls += spec.targets.urls if spec.targets else []
         return write_embeddings(dataclasses.replace(spec, out=staging.staged), request, launcher, urls)
 
     manifest = produce(spec.out, EmbeddingsManifest, made_from, request, make)
@@ -231,7 +236,7 @@ def write_embeddings(
 
     function = functools.partial(_on_worker, spec, request.on_workers())
     if spec.only is None:
-        parts = launcher.run_on_workers(function, request.device, urls, "embed")
+        parts = launcher.run_on_workers(function, request.device, urls, "embed", spec.useful_gpus)
     else:
         parts = run_here(function, request.threads)
     with spec.out.recording() as files:

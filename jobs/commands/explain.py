@@ -3,6 +3,7 @@
 import functools
 
 from jobs.common import JobSettings, Result, job
+from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder, InputError, Location, setting
 from pipeline.settings import CacheSettings, LayerSettings, ThresholdSettings
 
@@ -31,7 +32,8 @@ def explain(request: ExplainRequest) -> Result:
     from partitioning.tables.ids import as_json, hash_named
 
     settings = EmbedSettings(layer=request.layer, at=request.at, **request.values(ThresholdSettings))
-    spec = embed_spec(Folder(request.graph), Folder(request.model), Folder(request.model), settings)
+    folder = Folder(request.model)
+    spec = embed_spec(Folder(request.graph), folder, ModelManifest.read(folder), folder, settings)
     if not spec.model.predicts:
         raise InputError(f"{spec.model_folder} learnt from no labels, so it has no prediction to explain.")
     node_set = spec.graph.node_sets[name := spec.model.target_type]

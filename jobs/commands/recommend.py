@@ -97,7 +97,7 @@ def write_recommendations(
     function = functools.partial(_on_worker, spec, request.on_workers())
     manifest: RecommendationsManifest
     if spec.only is None:
-        manifest = launcher.run_on_workers(function, request.device, urls, "recommend")
+        manifest = launcher.run_on_workers(function, request.device, urls, "recommend", spec.useful_gpus)
     else:
         manifest = run_here(function, request.threads)
     return manifest

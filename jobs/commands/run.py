@@ -1,5 +1,6 @@
 """`sagepipe run`: partition, train and embed in a row, on one cluster."""
 
+import contextlib
 import time
 
 from jobs.cluster.launcher import Launcher
@@ -7,7 +8,8 @@ from jobs.commands.embed import EmbedSettings, embed_spec, make_embeddings
 from jobs.commands.partition import TableInputs, make_graph
 from jobs.commands.train import TrainJobSettings, make_model
 from jobs.common import Result, job, timed
-from partitioning.io import Folder, InputError, Location, PartitionSettings, setting
+from partitioning.formats.manifest import ModelManifest
+from partitioning.io import Folder, InputError, Location, PartitionSettings, SagepipeError, setting
 from pipeline.settings import TrainSettings
 
 
@@ -29,13 +31,23 @@ def run(request: RunRequest) -> Result:
     out = Folder(request.out)
     graph, model, settings = out / "graph", out / "model", request.subset(PartitionSettings)
     result: Result = {"path": out.url}
+
+    def embed(model_folder: Folder, manifest: ModelManifest) -> None:
+        started = time.monotonic()
+        spec = embed_spec(graph, model_folder, manifest, out / "embeddings", request)
+        result["embed"] = timed(make_embeddings(spec, request, launcher), started)
+
+    def embed_beside_baselines(staged: Folder, manifest: ModelManifest) -> None:
+        with contextlib.suppress(SagepipeError):  # the model is finished first, and the next try says what is wrong
+            embed(staged, manifest)
+
     with Launcher(request) as launcher:
         launcher.check(request.device, settings=request.subset(TrainSettings))
-        for name, make in {
-            "partition": lambda: make_graph(request, graph, settings, request, launcher),
-            "train": lambda: make_model(graph, model, request, launcher),
-            "embed": lambda: make_embeddings(embed_spec(graph, model, out / "embeddings", request), request, launcher),
-        }.items():
-            started = time.monotonic()
-            result[name] = timed(make(), started)
-    return result
+        started = time.monotonic()
+        result["partition"] = timed(make_graph(request, graph, settings, request, launcher), started)
+        started = time.monotonic()
+        trained = make_model(graph, model, request, launcher, embed_beside_baselines)
+        result["train"] = timed(trained, started + result.get("embed", {}).get("seconds", 0))
+        if "embed" not in result:
+            embed(model, ModelManifest.read(model))
+    return {name: result[name] for name in ("path", "partition", "train", "embed")}

@@ -2,6 +2,9 @@
 
 import dataclasses
 import functools
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -18,7 +21,11 @@ from pipeline.settings import LOWER_IS_BETTER, ThresholdSettings, TrainSettings,
 if TYPE_CHECKING:
     from partitioning.formats.graph import Graph
     from partitioning.tables.targets import Targets
+    from pipeline.analysis.baselines import BaselineRows
     from pipeline.training.spec import TrainSpec
+
+NextStage = Callable[[Folder, ModelManifest], None]
+"""What the same workers do after training, given the folder of the weights and their manifest so far."""
 
 
 class TrainJobSettings(LaunchSettings, OutputSettings, WorkerSettings, ThresholdSettings, TrainSettings):
@@ -26,6 +33,12 @@ class TrainJobSettings(LaunchSettings, OutputSettings, WorkerSettings, Threshold
 
     checkpoint_seconds: float = setting(
         "Within an epoch, checkpoint this often. Each epoch ends with one.", default=300, low=0
+    )
+    minutes: float | None = setting(
+        "End training after this long, and keep the best epoch so far. 0 finishes a run that was cut off.",
+        default=None,
+        low=0,
+        high=10**6,
     )
     init_from: Location | None = setting(
         "Go on from this model's weights, in its shape.", default=None, metavar="MODEL"
@@ -76,6 +89,7 @@ class Training:
     settings: TrainSettings
     start: tuple[Folder, ModelManifest] | None
     targets: "Targets | None"
+    minutes: float | None = None  # for training; those of `tune` are for its search
 
     @classmethod
     def open(cls, graph_folder: Folder, out: Folder, request: TrainJobSettings) -> Self:
@@ -139,7 +153,8 @@ class Training:
             run=fingerprint(self.made_from),
             checkpoint_seconds=self.request.checkpoint_seconds,
             init_from=self.start,
-            baselines=not self.request.no_report,
+            report=not self.request.no_report,
+            minutes=self.minutes,
             threshold=self.request.subset(ThresholdSettings),
             cuda_graph=not self.request.no_cuda_graph,
             targets=self.targets,
@@ -149,40 +164,72 @@ class Training:
         """Returns files that every machine must see."""
         return shared_files(staging, self.graph.folder) + (self.targets.urls if self.targets else [])
 
-    def make(self, out: Folder, launcher: Launcher, staging: StagingArea) -> ModelManifest:
-        """Trains, and stages the model's files."""
+    def make(
+        self, out: Folder, launcher: Launcher, staging: StagingArea, next_stage: NextStage | None = None
+    ) -> ModelManifest:
+        """Trains, and stages the model's files.
+
+        The baselines are fitted in this process, and no GPU waits for them: it runs any `next_stage`, or is released.
+        """
         from jobs.report.tracking import tracking
         from jobs.report.training import write_metrics, write_report
         from pipeline.analysis.thresholds import choose_threshold
 
-        request, spec, restarts = self.request, self.spec(out, staging), launcher.restarts
-        function, useful_gpus = (
-            functools.partial(_on_worker, spec, request.on_workers()),
-            functools.partial(spec.useful_gpus, request),
-        )
+        request, spec, restarts_before = self.request, self.spec(out, staging), launcher.restarts
+        function = functools.partial(_on_worker, spec, request.on_workers())
+        useful_gpus = functools.partial(spec.useful_gpus, request)
         model: ModelManifest
         with tracking(request.track, request.track_dir, out.url, self.settings.values(TrainSettings)) as tracker:
-            model, projection = launcher.run_on_workers(
+            model, projection, baseline_rows = launcher.run_on_workers(
                 function, request.device, self.urls(staging), "train", useful_gpus
             )
+            model = dataclasses.replace(model, restarts=launcher.restarts - restarts_before)
+            try:
+                model = dataclasses.replace(model, threshold=choose_threshold(request, model))
+            except InputError as error:  # `embed` can still be given one
+                log.warning("The model is saved without a threshold. %s", error)
+            if not next_stage:
+                launcher.release_workers()
+            if baseline_rows and next_stage and model.device == "cuda":
+                with ThreadPoolExecutor(1) as thread:
+                    fitting = thread.submit(_with_baselines, model, baseline_rows)
+                    next_stage(staging.staged, model)
+                model = fitting.result()
+            elif baseline_rows:
+                model = _with_baselines(model, baseline_rows)
             tracker.finish(model)
-        try:
-            model = dataclasses.replace(model, threshold=choose_threshold(request, model))
-        except InputError as error:  # `embed` can still be given one
-            log.warning("The model is saved without a threshold. %s", error)
         write_metrics(staging.staged, model)
-        if not request.no_report:
+        if projection:
             write_report(staging.staged, model, projection)
-        return dataclasses.replace(model, restarts=launcher.restarts - restarts)
+        return model
 
 
-def make_model(graph_folder: Folder, out: Folder, request: TrainJobSettings, launcher: Launcher) -> Result:
-    """Produces the model's folder, and returns the command's result."""
-    training = Training.open(graph_folder, out, request)
+def _with_baselines(model: ModelManifest, rows: "BaselineRows") -> ModelManifest:
+    started = time.monotonic()
+    scores, sizes = rows.fit()
+    seconds = model.stage_seconds | {"baselines": round(time.monotonic() - started, 3)}
+    return dataclasses.replace(model, baselines=scores, report_rows=model.report_rows | sizes, stage_seconds=seconds)
+
+
+def make_model(
+    graph_folder: Folder,
+    out: Folder,
+    request: TrainJobSettings,
+    launcher: Launcher,
+    next_stage: NextStage | None = None,
+) -> Result:
+    """Produces the model's folder, and returns the command's result. On GPUs, `next_stage` may run meanwhile."""
+    training = dataclasses.replace(Training.open(graph_folder, out, request), minutes=request.minutes)
     made_from = training.made_from | request.changed(ThresholdSettings)
-    return model_result(
-        out, produce(out, ModelManifest, made_from, request, functools.partial(training.make, out, launcher))
-    )
+    make = functools.partial(training.make, out, launcher, next_stage=next_stage)
+    model = produce(out, ModelManifest, made_from, request, make)
+    stopped_at = model.stopped_at_minutes
+    if stopped_at is not None and (request.minutes is None or request.minutes > stopped_at):
+        raise InputError(
+            f"{out} is finished, but --minutes {stopped_at:g} ended its training early. Give that flag again to keep "
+            "it, or --overwrite to train anew. Or go on from it with --init-from and another --out."
+        )
+    return model_result(out, model)
 
 
 def model_result(out: Folder, model: ModelManifest) -> Result:
@@ -193,6 +240,8 @@ def model_result(out: Folder, model: ModelManifest) -> Result:
         from pipeline.nn.dgl_layer import warn_if_edited
 
         warn_if_edited(out, model)
+    if model.stopped_at_minutes is not None:
+        log.info("--minutes %g ended training early.", model.stopped_at_minutes)
     log.info("Kept epoch %d of %d.", model.best_epoch, len(model.epochs))
     _warn_if_beaten(model)
     result = {
@@ -201,6 +250,7 @@ def model_result(out: Folder, model: ModelManifest) -> Result:
         "epoch_seconds": [epoch.seconds for epoch in model.epochs],
         **model.as_json("steps_per_epoch", "best_epoch", "restarts", "sampler", "store", "workers", "val", "test"),
         "baselines": model.baselines,
+        "stage_seconds": model.stage_seconds,
     }
     if "test" in model.curves:
         result["precision_at_k"] = precision_at_top(model.curves["test"])

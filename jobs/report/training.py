@@ -10,7 +10,7 @@ from pipeline.analysis.projection import Projection
 
 def write_metrics(out: Folder, model: ModelManifest) -> None:
     epochs = [{"epoch": number, **asdict(epoch)} for number, epoch in enumerate(model.epochs, 1)]
-    final = model.as_json("best_epoch", "val", "test", "baselines", "stage_seconds")
+    final = model.as_json("best_epoch", "val", "test", "baselines", "report_rows", "stage_seconds")
     out.write("metrics.jsonl", json_lines([*epochs, final]))
 
 
@@ -47,7 +47,8 @@ def _importance(model: ModelManifest) -> str:
         if ranked
     )
     unit = "the label's units" if model.label_scale else "log-odds"
-    note = f"The mean size of a feature's contribution to some predictions, in {unit}, by integrated gradients."
+    count = sum(model.report_rows["importance"].values())
+    note = f"The mean size of a feature's contribution to {count:,} predictions, in {unit}, by integrated gradients."
     return section("Feature importance", "".join(tables), note)
 
 
@@ -65,16 +66,25 @@ def _types(model: ModelManifest) -> str:
     return section("Node types", table(["", "inputs, with any of degrees", "id vector", "messages from"], rows))
 
 
+def _rows_of_baselines(model: ModelManifest) -> list[str]:
+    """Returns a sentence for each baseline on how many rows it had, which its budget may have limited."""
+    sentences = []
+    for name, rows in model.report_rows.items():
+        if name in model.baselines:
+            fitted = f"fitted on {rows['train']:,} rows and " if "train" in rows else ""
+            unit = "sources" if model.objective == "link" else "rows"
+            sentences.append(f"{name.replace('_', ' ').capitalize()}: {fitted}scored on {rows['test']:,} {unit}.")
+    return sentences
+
+
 def scores(model: ModelManifest) -> str:
     """Returns the section with the model's scores beside its baselines."""
     rows = {name: scores for name, scores in (("model, val", model.val), ("model, test", model.test)) if scores}
     split = "test" if model.test or model.objective != "link" else "val"
     rows |= {f"{name.replace('_', ' ')}, {split}": scores for name, scores in model.baselines.items()}
     note = "The trees are boosted ones, on a node's features and its neighbours' means. " * ("trees" in model.baselines)
-    note += "The linear model of raw features is fitted on a sample, and sagepipe evaluate has it in full." * (
-        "raw_features" in model.baselines
-    )
-    note = note if model.baselines else ""
+    if "raw_features" in model.baselines:
+        note += "Raw features go into a linear model, which sagepipe evaluate fits on more rows."
     if model.objective == "link":
         note = f"On edges of {model.relation} that training did not see, ranked among all their possible destinations."
         if model.trained_until is not None:
@@ -83,6 +93,7 @@ def scores(model: ModelManifest) -> str:
         note = "On edges that training did not see."
         if test := model.test:
             rows["degree alone, test"] = {name: test[f"degree_{name}"] for name in ("roc_auc", "mrr")}
+    note = " ".join([note.strip(), *_rows_of_baselines(model)])
     metrics = [name for name in next(iter(rows.values()), {}) if name != "loss" and not name.startswith("degree_")]
     cells = [[name, *(row.get(metric) for metric in metrics)] for name, row in rows.items()]
     return section("Scores", table(["", *metrics], cells), note if rows else "There was nothing to score on.")

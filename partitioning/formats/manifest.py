@@ -249,6 +249,9 @@ class ModelManifest(TableSchema):
     workers: int
     store: str
     baselines: dict[str, Scores]
+    # The "train" and "test" rows that each baseline had, and for "importance" the predictions that were explained.
+    report_rows: dict[str, dict[str, int]] = field(default_factory=dict)
+    stopped_at_minutes: float | None = None  # the --minutes that ended training early, if they did
     stage_seconds: dict[str, float]
     batch_size: int | None = None  # this and the next two are not in version 1
     learning_rate: float | None = None

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -11,13 +11,16 @@ log = logging.getLogger("sagepipe")
 _SECONDS_BETWEEN_RECORDS = 0.25
 
 
-def track(items: Iterable[T], stage: str, total: int, done: int = 0) -> Iterator[T]:
-    """Yields `items`, and a few times a second logs a record whose `progress` attribute is (stage, done, total)."""
+def track(items: Iterable[T], stage: str, total: int, done: int = 0, note: Callable[[], str] = str) -> Iterator[T]:
+    """Yields `items`, and a few times a second logs a record whose `progress` attribute is (stage, done, total).
+
+    `note` gives the end of that record's message.
+    """
     last = 0.0
     for item in items:
         if time.monotonic() - last > _SECONDS_BETWEEN_RECORDS:
             last = time.monotonic()
-            log.info("%s: %d/%d", stage, done, total, extra={"progress": (stage, done, total)})
+            log.info("%s: %d/%d%s", stage, done, total, note(), extra={"progress": (stage, done, total)})
         yield item
         done += 1
     log.info("%s: done", stage, extra={"progress": (stage, total, total)})

@@ -20,6 +20,7 @@ from torch import Tensor
 from partitioning.formats.graph import Graph
 from partitioning.formats.manifest import AGE_CODES, LabelScale
 from partitioning.formats.types import EdgeType, NodeType
+from pipeline.kernels import dense
 from pipeline.nn.encoder import input_columns
 from pipeline.nn.label_inputs import NEIGHBOUR_LABELS
 from pipeline.nn.model import Model
@@ -138,8 +139,8 @@ def _scaled_forward(model: Model, batch: MiniBatch, factor: float) -> tuple[Tens
     batch = replace(
         batch,
         seeds=replace(batch.seeds, data=data),
-        features={name: scale(("features", name), rows) for name, rows in batch.features.items()},
-        neighbour_means=means and {name: scale(("means", name), rows) for name, rows in means.items()},
+        features={name: scale(("features", name), dense(rows)) for name, rows in batch.features.items()},
+        neighbour_means=means and {name: scale(("means", name), dense(rows)) for name, rows in means.items()},
     )
     with contextlib.ExitStack() as hooks:
         for edge_type, encoder in model.edges.of_type.items() if model.edges else ():

@@ -1,7 +1,5 @@
 """Scores embeddings and the baselines on one graph's test labels, in this process."""
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,13 +13,11 @@ from pipeline.analysis.deepwalk import DeepWalk, homogeneous
 from pipeline.analysis.probe import NumberProbe, Probe
 from pipeline.nn.encoder import fit_encoding, unscaled_reader
 from pipeline.runtime.process_group import ALONE
-from pipeline.stores import Cache, View, Worker
+from pipeline.stores import Cache, View
 from pipeline.tasks.examples import Examples, node_examples
 from pipeline.tasks.labels import NUMBERS, Classes, Labels, are_numbers, read_labels
 from pipeline.tasks.metrics import classification_scores, regression_scores
 from pipeline.tasks.task import take_evenly
-
-_QUICK_NODES, _QUICK_VALUES, _QUICK_CLASSES = 5000, 1 << 22, 200  # the most that `quick_baselines` takes on
 
 
 def evaluate(
@@ -71,27 +67,6 @@ def probe_of(labels: Labels, most: int) -> tuple[Tensor, Probe]:
     return labels.seeds(chosen).nodes, (NumberProbe if labels.classes == NUMBERS else Probe)(
         labels.classes, values, split
     )
-
-
-def quick_baselines(worker: Worker, labels: Labels, encoding: Encoding) -> dict[str, Scores]:
-    """Scores random guesses and raw features for a training run's report, on a sample that takes seconds at most.
-
-    A collective: each worker reads the features of its own nodes in the sample, and only the first returns scores.
-    """
-    graph, encoding = worker.graph, replace(encoding, degrees=False, quantiles=[])
-    width = encoding.width((node_set := graph.node_sets[labels.node_type]).num_features)
-    nodes, probe = probe_of(labels, min(_QUICK_NODES, max(_QUICK_VALUES // max(width, 1), 500)))
-    if not probe.possible:
-        return {}
-    features = None
-    if len(labels.classes.names) <= _QUICK_CLASSES and width and not labels.classes.multilabel:
-        features = worker.group.all_gather(
-            torch.from_numpy(raw_features(graph, node_set, nodes, encoding)).double()
-        ).numpy()
-    if worker.group.rank:
-        return {}
-    of_features = {} if features is None else {"raw_features": probe.score_vectors(features)}
-    return probe.score_guesses(0) | of_features
 
 
 def raw_features(graph: Graph, node_set: NodeSet, nodes: Tensor, encoding: Encoding) -> np.ndarray:

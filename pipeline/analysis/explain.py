@@ -112,7 +112,7 @@ def _by_neighbour(found: Attribution, loader: NeighborLoader) -> Iterable[tuple[
         shares = values.sum(1)
         if key[0] == "means" and key[1][2] == found.batch.seeds.node_type:  # the seed's own mean is split among them
             block, src = found.batch.blocks[0][key[1]], key[1][0]
-            of_sources = loader.store.features[src].rows[block.index[0]] @ found.gradients[key][0]
+            of_sources = kernels.dense(loader.store.gather(src, block.index[0])[0]) @ found.gradients[key][0]
             shares = torch.cat([shares, of_sources * kernels.mean_coefficients(block)[0]])
             neighbours = torch.cat([neighbours, block.index[0] * len(types) + types.index(src)])
         codes, places = neighbours.unique(return_inverse=True)

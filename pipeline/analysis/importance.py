@@ -8,6 +8,7 @@ import torch
 
 from partitioning.formats.manifest import LabelScale
 from pipeline.analysis.attribution import integrate
+from pipeline.analysis.budget import ANALYSIS_RATE, Budget, layer_weights
 from pipeline.nn.model import Model
 from pipeline.sampling.batches import Batches
 from pipeline.stores import Seeds, Store, Worker
@@ -15,18 +16,24 @@ from pipeline.tasks.labels import Classes
 from pipeline.tasks.task import take_evenly
 
 _SEEDS, _STEPS, _KEPT = 128, 6, 20
+_FEWEST_SEEDS = 4
+_SECONDS_PER_VALUE = 6e-9  # of an input, in one step
 _VALUES_AT_ONCE = 1 << 23
 
 
 def feature_importance(
-    worker: Worker, model: Model, store: Store, seeds: Seeds, labels: Classes | LabelScale
-) -> dict[str, dict[str, float]]:
-    """Returns the top "features" and "neighbour_features", from some of all workers' `seeds`. A collective."""
-    loader, values = model.layers.loader(store), model.widest_row
+    worker: Worker, model: Model, store: Store, seeds: Seeds, labels: Classes | LabelScale, budget: Budget
+) -> tuple[dict[str, dict[str, float]], int]:
+    """Returns the top "features" and "neighbour_features", and how many of the `seeds` it took. A collective."""
+    loader, rows = model.layers.loader(store), 1  # the rows of one seed's input
     for depth in range(loader.averages_outer_hop, len(model.layers)):
-        values *= 1 + sum(fanouts[depth] for fanouts in loader.fanouts.values())
-    size = min(max(_VALUES_AT_ONCE // values, 1), _SEEDS)
-    chosen = seeds[take_evenly(torch.arange(len(seeds)), min(_SEEDS, 8 * size), worker.group)]
+        rows *= 1 + sum(fanouts[depth] for fanouts in loader.fanouts.values())
+    values = rows * model.widest_row
+    operations = 4 * rows * layer_weights(model)[0] / len(loader.fanouts)  # forward and backward
+    seconds_per_seed = (_STEPS + 1) * (operations / ANALYSIS_RATE + values * _SECONDS_PER_VALUE)
+    wanted = min(max(int(budget.importance / seconds_per_seed), _FEWEST_SEEDS), _SEEDS)
+    size = min(max(_VALUES_AT_ONCE // values, 1), wanted)
+    chosen = seeds[take_evenly(torch.arange(len(seeds)), wanted, worker.group)]
     batches = Batches(store, chosen, size, ("importance",), shuffle=False)
     sums = {name: collections.defaultdict[str, float](float) for name in ("features", "neighbour_features")}
     for local in map(batches.__getitem__, range(len(batches))):
@@ -40,4 +47,4 @@ def feature_importance(
     for kind, own in sums.items():
         of_all = sum(map(collections.Counter, worker.group.all_gather_object(dict(own))), collections.Counter[str]())
         ranked[kind] = {name: total / count for name, total in of_all.most_common(_KEPT)}
-    return ranked
+    return ranked, count

@@ -1,13 +1,14 @@
 """The baseline that users have without us: boosted trees on a node's features, its neighbours' means and their number.
 
-The trees get the model's split, and what the model knows of times, edge features and neighbours' labels. So that they
-take seconds, their rows, columns and rounds are bounded.
+The trees get the model's split, and what the model knows of times, edge features and neighbours' labels. Their rows,
+columns, leaves and rounds are as many as the budget allows.
 """
 
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -19,7 +20,9 @@ from torch import Tensor
 from partitioning.formats.graph import TEST, TRAIN, VAL
 from partitioning.formats.manifest import Encoding, Scores
 from partitioning.formats.types import NodeType
+from partitioning.io.machine import cores
 from pipeline import kernels
+from pipeline.analysis.budget import Budget
 from pipeline.analysis.probe import Probe
 from pipeline.nn.label_inputs import NEIGHBOUR_LABELS
 from pipeline.nn.model import Model
@@ -32,10 +35,37 @@ from pipeline.tasks.metrics import regression_scores
 from pipeline.tasks.task import take_evenly
 
 MAX_TREE_CLASSES = 300
-_ROWS, _VALUES = 100_000, 1 << 24  # of a split
-_READS = 1 << 31  # of feature values, for the means of a split; a node with more neighbours than that allows is sampled
-_COLUMNS = 256  # those that go best with the training labels
-_TREES, _ROUNDS = 1200, 300
+_ROWS, _VALUES = 100_000, 1 << 24  # the most of a split
+_MOST_TREES = 1200
+_FEWEST_NEIGHBOURS, _MOST_NEIGHBOURS = 25, 4096  # a node with more than the budget allows has its mean from a sample
+_SECONDS_PER_EDGE, _SECONDS_PER_READ_VALUE = 4e-8, 1e-10
+_BINS = 127
+
+
+class TreeSize(NamedTuple):
+    """What decides how long boosting takes."""
+
+    rounds: int
+    leaves: int
+    columns: int  # those that go best with the training labels
+    rows: int  # for training, and at most as many for validation
+
+    def seconds(self, trees_per_round: int) -> float:
+        """Estimates scikit-learn's time on one core, if it does not stop early."""
+        values = self.rows * self.columns
+        of_tree = 3e-4 + self.leaves * (5e-5 + 4e-9 * self.columns * _BINS) + 1.2e-9 * values * math.log2(self.leaves)
+        return self.rounds * trees_per_round * of_tree + 1e-7 * values
+
+    def within(self, seconds: float, trees_per_round: int, least: "TreeSize") -> "TreeSize":
+        """Shrinks all four sizes alike until boosting fits in `seconds`, but none below that of `least`."""
+        size, floor = self, TreeSize(*map(min, self, least))
+        while size.seconds(trees_per_round) > seconds and size != floor:
+            size = TreeSize(*(max(int(0.95 * value), lowest) for value, lowest in zip(size, floor, strict=True)))
+        return size
+
+
+_LEAST = TreeSize(rounds=8, leaves=4, columns=32, rows=1000)
+_MOST = TreeSize(rounds=300, leaves=31, columns=256, rows=_ROWS)
 
 
 @dataclass(frozen=True)
@@ -45,70 +75,71 @@ class TreeBaseline:
     classes: Classes
     rows: dict[int, np.ndarray]
     truth: dict[int, np.ndarray]
+    budget: Budget
 
     @classmethod
-    def gather(cls, worker: Worker, model: Model, classes: Classes, splits: Mapping[int, tuple[Store, Seeds]]) -> Self:
+    def gather(
+        cls, worker: Worker, model: Model, classes: Classes, splits: Mapping[int, tuple[Store, Seeds]], budget: Budget
+    ) -> Self:
         """Reads some of each split's labelled seeds, from the store that goes with it. A collective."""
-        edge_types, group = worker.graph.edge_sets, worker.group
-        width = max(max(len(encoder.mean) for encoder in model.encoders.values()) * (1 + len(edge_types)), 1)
-        most, rows, truth = min(max(_VALUES // width, 2000), _ROWS), {}, {}
+        edge_sets, group = worker.graph.edge_sets, worker.group
+        in_feats = max(max(len(encoder.mean) for encoder in model.encoders.values()), 1)
+        width = in_feats * (1 + len(edge_sets))
+        most = min(max(_VALUES // width, 2000), _ROWS)
+        totals = {split: min(group.total(len(seeds)), most) for split, (_, seeds) in splits.items()}
+        training_rows = _affordable(classes, totals[TRAIN], width, budget).rows
+        counts = {TRAIN: training_rows, VAL: min(totals[VAL], max(training_rows // 2, _LEAST.rows)), TEST: totals[TEST]}
+        edge_seconds = sum(counts.values()) * len(edge_sets) * (_SECONDS_PER_EDGE + _SECONDS_PER_READ_VALUE * in_feats)
+        fanout = min(max(int(budget.neighbour_means / edge_seconds), _FEWEST_NEIGHBOURS), _MOST_NEIGHBOURS)
+        rows, truth = {}, {}
         for split, (store, seeds) in splits.items():
-            seeds = seeds[take_evenly(torch.arange(len(seeds)), most, group)]
-            first, total = group.position(len(seeds))
-            seeds = replace(seeds, data=seeds.data | {"place": torch.arange(first, first + len(seeds))})
-            loader, fanout = model.layers.loader(store), min(max(_READS // max(total * width, 1), 25), 4096)
-            fanouts = {
-                name: loader.fanouts[name][-1:] if each.timed else (min(fanout, max(store.max_degrees[name], 1)),)
-                for name, each in edge_types.items()
-            }
-            loader = replace(loader, fanouts=fanouts, averages_outer_hop=True, shuffles_neighbours=False)
-            batches = Batches(store, seeds, 512, ("trees",), shuffle=False)
-            found = [_columns(worker, model, loader.load(batches[step])) for step in range(len(batches))]
-            if found:
-                order = group.all_gather(batches.seeds.data["place"].cpu()).argsort()
-                gathered = (
-                    group.all_gather(torch.cat(found))[order].numpy(),
-                    group.all_gather(seeds.data["label"]).numpy(),
-                )
-                rows[split], truth[split] = (each[: 0 if group.rank else None] for each in gathered)
-        return cls(classes, rows, truth)
+            if counts[split]:
+                chosen = seeds[take_evenly(torch.arange(len(seeds)), counts[split], group)]
+                kept = slice(0) if group.rank else slice(None)
+                rows[split] = _read_rows(worker, model, store, chosen, fanout)[kept]
+                truth[split] = group.all_gather(chosen.data["label"]).numpy()[kept]
+        return cls(classes, rows, truth, budget)
 
-    def scores(self) -> dict[str, Scores]:
-        """Fits the trees, and returns their test scores, or none if there is nothing to fit or to score."""
+    def scores(self) -> Scores | None:
+        """Fits the trees, and returns their test scores, or None if there is nothing to fit or to score."""
         classes, truth = self.classes, self.truth.get(TEST, np.empty(0))
         if not len(truth) or not self.rows[TRAIN].shape[1] or len(np.unique(self.truth[TRAIN], axis=0)) < 2:
-            return {}
+            return None
         if classes == NUMBERS:
-            return {"trees": regression_scores(truth, self._fit(lambda labels: labels))}
+            return regression_scores(truth, self._fit(lambda labels: labels))
         if classes.multilabel:
             columns = [self._fit(lambda labels, c=c: labels[:, c])[:, 1] for c in range(len(classes.names))]  # type: ignore[misc]
             probabilities = np.stack(columns, 1)
         else:
             probabilities = self._fit(lambda labels: labels)
-        return {"trees": Probe(classes, truth, np.full(len(truth), TEST)).score_probabilities(probabilities)}
+        return Probe(classes, truth, np.full(len(truth), TEST)).score_probabilities(probabilities)
 
     def _fit(self, target: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """Returns the test rows' numbers or probabilities, from as many rounds as did well on validation."""
-        numbers, count, known = self.classes == NUMBERS, len(self.classes.names), target(self.truth[TRAIN])
-        probabilities = np.zeros((len(self.rows[TEST]), max(count, 2)))
+        numbers, known = self.classes == NUMBERS, target(self.truth[TRAIN])
+        probabilities = np.zeros((len(self.rows[TEST]), max(len(self.classes.names), 2)))
         if known.min() == known.max():
             probabilities[:, known[0]] = 1
             return probabilities
-        rounds = min(_TREES // (count if count > 2 else 1), _ROUNDS)
-        threads = torch.get_num_threads() if self.rows[TRAIN].size > 1 << 20 else 1
+        num_rows, num_columns = self.rows[TRAIN].shape
+        size = _affordable(self.classes, num_rows, num_columns, self.budget, keeps_rows=True)
+        threads = cores() if size.rows * size.columns > 1 << 21 else 1
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"), threadpool_limits(threads, "openmp"):
-            strengths = (f_regression if numbers else f_classif)(np.nan_to_num(self.rows[TRAIN]), known)[0]
-            columns = np.sort(np.argsort(-np.nan_to_num(strengths), kind="stable")[:_COLUMNS])
+            columns = np.arange(self.rows[TRAIN].shape[1])
+            if len(columns) > size.columns:
+                strengths = (f_regression if numbers else f_classif)(np.nan_to_num(self.rows[TRAIN]), known)[0]
+                columns = np.sort(np.argsort(-np.nan_to_num(strengths), kind="stable")[: size.columns])
             validation: dict[str, Any] = {}
             if VAL in self.rows and (seen := numbers | np.isin(checked := target(self.truth[VAL]), known)).any():
-                validation = {"X_val": self.rows[VAL][seen][:, columns], "y_val": checked[seen]}
+                validation = {"X_val": self.rows[VAL][:, columns][seen], "y_val": checked[seen]}
             trees = (HistGradientBoostingRegressor if numbers else HistGradientBoostingClassifier)(
-                learning_rate=min(15 / rounds, 0.3),
+                learning_rate=min(15 / size.rounds, 0.3),
+                max_leaf_nodes=size.leaves,
                 max_features=0.3 if len(columns) > 12 else 1.0,
-                n_iter_no_change=max(rounds // 15, 5),
-                max_iter=rounds if validation else min(rounds, 100),
+                n_iter_no_change=max(size.rounds // 15, 5),
+                max_iter=size.rounds if validation else min(size.rounds, 100),
                 l2_regularization=1.0,
-                max_bins=127,
+                max_bins=_BINS,
                 early_stopping=bool(validation),
                 validation_fraction=None,
                 random_state=0,
@@ -117,6 +148,30 @@ class TreeBaseline:
                 return np.asarray(trees.predict(self.rows[TEST][:, columns]))
             probabilities[:, trees.classes_] = trees.predict_proba(self.rows[TEST][:, columns])
         return probabilities
+
+
+def _affordable(classes: Classes, rows: int, columns: int, budget: Budget, keeps_rows: bool = False) -> TreeSize:
+    """Returns the largest trees that the budget allows for a table. With `keeps_rows`, they get all of its rows."""
+    trees_per_round = len(classes.names) if classes.multilabel or len(classes.names) > 2 else 1
+    rounds = min(max(_MOST_TREES // trees_per_round, _LEAST.rounds), _MOST.rounds)
+    wanted = TreeSize(rounds, _MOST.leaves, min(columns, _MOST.columns), rows)
+    return wanted.within(budget.fitting_trees, trees_per_round, _LEAST._replace(rows=rows) if keeps_rows else _LEAST)
+
+
+def _read_rows(worker: Worker, model: Model, store: Store, seeds: Seeds, fanout: int) -> np.ndarray:
+    """Returns the rows of all workers' seeds, in their order. A collective."""
+    first, _ = worker.group.position(len(seeds))
+    seeds = replace(seeds, data=seeds.data | {"place": torch.arange(first, first + len(seeds))})
+    loader = model.layers.loader(store)
+    fanouts = {
+        name: loader.fanouts[name][-1:] if edge_set.timed else (min(fanout, max(store.max_degrees[name], 1)),)
+        for name, edge_set in worker.graph.edge_sets.items()
+    }
+    loader = replace(loader, fanouts=fanouts, averages_outer_hop=True, shuffles_neighbours=False)
+    batches = Batches(store, seeds, 512, ("trees",), shuffle=False)
+    found = [_columns(worker, model, loader.load(batches[step])) for step in range(len(batches))]
+    order = worker.group.all_gather(batches.seeds.data["place"].cpu()).argsort()
+    return worker.group.all_gather(torch.cat(found))[order].numpy()
 
 
 def _columns(worker: Worker, model: Model, batch: MiniBatch) -> Tensor:
@@ -129,8 +184,11 @@ def _columns(worker: Worker, model: Model, batch: MiniBatch) -> Tensor:
         ]
 
     seeds = batch.seeds
-    parts = [batch.loss_weights[:, None][:, :0], *(plain(name, rows) for name, rows in batch.features.items())]
-    parts += [plain(edge_type[0], rows) for edge_type, rows in (batch.neighbour_means or {}).items()]
+    parts = [
+        batch.loss_weights[:, None][:, :0],
+        *(plain(name, kernels.dense(rows)) for name, rows in batch.features.items()),
+    ]
+    parts += [plain(edge_type[0], kernels.dense(rows)) for edge_type, rows in (batch.neighbour_means or {}).items()]
     parts += [ages for name, ages in batch.ages.items() if name == seeds.node_type]
     parts += [seeds.data[NEIGHBOUR_LABELS]] if model.labels else []
     for edge_type, block in batch.blocks[0].items():

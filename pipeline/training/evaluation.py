@@ -58,8 +58,8 @@ class Validation:
         self._model.eval()
         done = []
         for batches in self._lists:
-            run, pairs = self._runners[batches.seeds.node_type], batches.with_following(range(len(batches)))
-            outputs = [run(batch, following)[: len(batch.seeds)].clone() for batch, following in pairs]
+            results = self._runners[batches.seeds.node_type](batches, range(len(batches)))
+            outputs = [rows[: len(batches[step].seeds)].clone() for step, rows in enumerate(results)]
             done.append(_with_outputs(batches.seeds, outputs).to(HOST))
         return self._evaluator.score(done, self._group)
 

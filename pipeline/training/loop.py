@@ -12,6 +12,7 @@ from pipeline.sampling.batches import Batches
 from pipeline.settings import LOWER_IS_BETTER
 from pipeline.stores.worker import HOST
 from pipeline.training.checkpoints import Checkpoint, Checkpoints, IdState
+from pipeline.training.clock import Deadline, in_words
 from pipeline.training.optimizer import steps_per_epoch
 from pipeline.training.spec import TrainSpec
 from pipeline.training.step import TrainStep
@@ -43,15 +44,23 @@ class TrainingLoop:
         self._saved_at, num_seeds = time.monotonic(), self._group.total(len(step.task.seeds))
         self.steps_per_epoch = steps_per_epoch(self._settings, num_seeds, self._batch_size)
         self.position = position
+        self._deadline = Deadline(spec.ends_at, self._group)
+        self.out_of_time = False  # whether --minutes have ended training before it was finished
 
     def run(self, checkpoint: Checkpoint | None) -> None:
         """Trains to the end, from `checkpoint` if there is one, and leaves the best epoch's weights in the model."""
         if checkpoint:
             self._resume(checkpoint)
-        while not self._finished():
+            self.out_of_time = not self._finished() and self._deadline.has_passed()
+        while not self._finished() and not self.out_of_time:
             self._train_epoch()
+            if self.position.step == self.steps_per_epoch:
+                self._end_epoch()
+                self._save()
+                self.out_of_time = not self._finished() and self._deadline.has_passed()
+        if self.position.step:  # --minutes cut an epoch short, and its weights may yet be the best
+            self._check_finite()
             self._end_epoch()
-            self._save()
         self._optimizer.load_snapshot(self._best)
         for name, table in self._id_tables.items():
             table.vectors.copy_(self._best_ids[name])
@@ -60,25 +69,32 @@ class TrainingLoop:
         position, epoch, step = self.position, len(self.position.epochs), self._step
         started, key = time.perf_counter() - position.seconds, (self._settings.seed, "step", epoch)
         batches = Batches(step.loader.store, step.task.seeds, self._batch_size, key, shuffle=True)
-        remaining = batches.with_following(range(position.step, self.steps_per_epoch))
-        for batch, following in track(remaining, f"epoch {epoch + 1}", self.steps_per_epoch, position.step):
-            step(batch, following)
+        taken = step.over(batches, range(position.step, self.steps_per_epoch))
+        for _ in track(taken, f"epoch {epoch + 1}", self.steps_per_epoch, position.step, self._time_left):
             position.step += 1
             if position.step % _STEPS_BETWEEN_CHECKS == 0 or position.step == self.steps_per_epoch:
                 self._check_finite()
             position.seconds = time.perf_counter() - started
+            if position.step == self.steps_per_epoch:
+                return
+            if self._deadline.has_passed_after_step():
+                self.out_of_time = True
+                self._save()
+                return
             due = resize.wanted.is_set() or time.monotonic() - self._saved_at > self._checkpoint_seconds
             if self._id_tables:  # every worker saves its own, so all must agree
                 due = bool(self._group.total(due))
-            if due and position.step < self.steps_per_epoch:
+            if due:
                 self._save()
 
     def _end_epoch(self) -> None:
         """Validates, keeps the weights if they are the best so far, and logs the epoch."""
         position = self.position
-        loss = float(self._optimizer.loss_sum) / self.steps_per_epoch
+        loss = float(self._optimizer.loss_sum) / position.step
         self._optimizer.broadcast_buffers()
+        started = time.perf_counter()
         scores = self._validate() if self._validate else None
+        self._deadline.reserved_seconds = time.perf_counter() - started
         position.epochs.append(Epoch(loss, position.seconds, scores))
         position.step, position.seconds = 0, 0.0
         self._optimizer.loss_sum.zero_()
@@ -96,7 +112,8 @@ class TrainingLoop:
         shown = "" if score is None else f", val {self._metric} {score:.4f}"
         merit = max(-_WORST, *(self._sort_key(each)[0] for each in range(number))) if epoch.val else 0
         metrics = epoch.as_metrics(number) | {"steps": number * self.steps_per_epoch, "merit": merit}
-        log.info("Epoch %d: loss %.4f%s (%.1f s)", number, epoch.loss, shown, epoch.seconds, extra={"metrics": metrics})
+        message = f"Epoch {number}: loss {epoch.loss:.4f}{shown} ({epoch.seconds:.1f} s{self._time_left()})"
+        log.info("%s", message, extra={"metrics": metrics})
 
     def _sort_key(self, epoch: int) -> tuple[float, float]:
         """Returns what epochs are compared by: the metric, and where that ties or is undefined, the validation loss."""
@@ -105,18 +122,35 @@ class TrainingLoop:
         return -math.inf if score is None else sign * score, -(scores.get("loss") or 0.0)
 
     def _finished(self) -> bool:
-        """Returns whether --epochs are done, or without that flag, whether to stop early."""
-        done, best = len(self.position.epochs), self.position.best_epoch
+        return len(self.position.epochs) >= self._last_epoch()
+
+    def _last_epoch(self) -> int:
+        """Returns --epochs, or without that flag, the epoch after which training stops unless the score improves."""
         if self._settings.epochs:
-            return done >= self._settings.epochs
+            return self._settings.epochs
         if decay_steps := self._optimizer.schedule.decay_steps:  # the best epochs of such a schedule are its last
-            return done * self.steps_per_epoch >= decay_steps
+            return math.ceil(decay_steps / self.steps_per_epoch)
         enough_steps = math.ceil(PATIENCE_STEPS / self.steps_per_epoch)
         if not self._validate:
-            return done >= max(EPOCHS_WITHOUT_VALIDATION, enough_steps)
+            return max(EPOCHS_WITHOUT_VALIDATION, enough_steps)
         # A better loss at the same score makes a better epoch, but is no reason to go on.
-        reached = next((epoch + 1 for epoch in range(done) if self._progress(epoch) == self._progress(best - 1)), 0)
-        return done >= MAX_EPOCHS or done - reached >= max(self._settings.patience, enough_steps)
+        done, best = len(self.position.epochs), self.position.best_epoch
+        reached = next((epoch + 1 for epoch in range(done) if self._progress(epoch) == self._progress(best - 1)), 1)
+        return min(reached + max(self._settings.patience, enough_steps), MAX_EPOCHS)
+
+    def _time_left(self) -> str:
+        """Estimates the rest of training, as the end of a sentence. It is empty if there is little to say."""
+        position = self.position
+        if position.epochs:
+            step_seconds = position.epochs[-1].seconds / self.steps_per_epoch
+        else:
+            step_seconds = position.seconds / max(position.step, 1)
+        epoch_seconds = step_seconds * self.steps_per_epoch + self._deadline.reserved_seconds
+        seconds = (self._last_epoch() - len(position.epochs)) * epoch_seconds - position.step * step_seconds
+        stops_early = self._validate and not self._settings.epochs and not self._optimizer.schedule.decay_steps
+        how = "at least" if stops_early and seconds < self._deadline.seconds_left() else "about"
+        seconds = min(seconds, self._deadline.seconds_left())
+        return f", {how} {in_words(seconds)} left" if seconds >= 1 and not self.out_of_time else ""
 
     def _progress(self, epoch: int) -> float:
         """Returns what early stopping watches: the metric, or minus the validation loss if the metric is undefined."""

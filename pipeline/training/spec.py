@@ -1,5 +1,7 @@
 """What a job asks its workers to train. It imports no torch, so that a driver starts quickly."""
 
+import math
+import time
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,6 +18,7 @@ from pipeline.settings import PRESETS, ThresholdSettings, TrainSettings, WorkerS
 from pipeline.sizing import Workload, estimate_input_width
 
 SEEDS_PER_GPU = 512  # a step of fewer is mostly launches and the all-reduce, which more GPUs do not shorten
+_ID_BYTES_PER_GPU = 4e9  # with a copy and the graph, they fit a GPU of 16 GB
 _SHAPE: tuple[str, ...] = (
     "aggregator",
     "architecture",
@@ -58,7 +61,9 @@ class TrainSpec:
     run: str  # the fingerprint of all that decides the weights
     checkpoint_seconds: float = 300
     init_from: tuple[Folder, ModelManifest] | None = None
-    baselines: bool = True  # whether to fit them and to rank the features, for the report
+    report: bool = True  # whether baselines, feature importance and a plot are wanted
+    minutes: float | None = None
+    started: float = field(default_factory=time.time)  # when those began, which a restart of the workers leaves be
     threshold: ThresholdSettings = field(default_factory=ThresholdSettings)
     cuda_graph: bool = True
     targets: Targets | None = None
@@ -66,6 +71,11 @@ class TrainSpec:
     @property
     def objective(self) -> str:
         return choose_objective(self.settings, self.graph)
+
+    @property
+    def ends_at(self) -> float | None:
+        """When --minutes are over. For 0 that is long ago, whatever a worker's clock says."""
+        return self.minutes and self.started + 60 * self.minutes
 
     def id_dim(self, node_type: NodeType) -> int:
         """Returns the width of a type's learned id vectors, or 0 if it has none."""
@@ -95,6 +105,9 @@ class TrainSpec:
         partitioned = machine.store == "partitioned" or (machine.store == "auto" and not fits)
         if self.settings.batch_size_per_worker or partitioned:
             return None
+        id_bytes = sum(4 * self.id_dim(name) * nodes.num_nodes for name, nodes in self.graph.node_sets.items())
+        if id_bytes:  # on several GPUs their rows are exchanged in every step, and the step cannot be captured
+            return math.ceil(id_bytes / _ID_BYTES_PER_GPU)
         return max(self.settings.batch_size // SEEDS_PER_GPU, 1)
 
 

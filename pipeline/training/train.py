@@ -3,17 +3,18 @@
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from partitioning.formats.checkpoint import CheckpointFiles, LoopPosition
-from partitioning.formats.graph import TEST, TRAIN, VAL
+from partitioning.formats.graph import SPLITS, TEST, TRAIN, VAL
 from partitioning.formats.inventory import WEIGHTS, edge_profile_tensor, input_tensor
 from partitioning.formats.manifest import Curve, ModelManifest, Scores
 from partitioning.io import Digest, InputError, Stopwatch, fingerprint, log
 from partitioning.io.machine import return_freed_memory
+from pipeline.analysis.budget import Budget
 from pipeline.analysis.importance import feature_importance
 from pipeline.analysis.link_baselines import link_baselines
 from pipeline.analysis.nights.feature_shift import edge_profile, feature_profile
@@ -28,6 +29,7 @@ from pipeline.nn.label_inputs import NEIGHBOUR_LABELS
 from pipeline.nn.linear import fastest_route, taking_route
 from pipeline.nn.model import Model, new_model
 from pipeline.runtime.device import has_bfloat16
+from pipeline.runtime.memory import reusing_memory
 from pipeline.sampling.samplers import choose_sampler
 from pipeline.settings import TASKS, TrainSettings, WorkerSettings, resolve
 from pipeline.stores import Worker, open_store
@@ -52,15 +54,23 @@ from pipeline.training.spec import TrainSpec
 from pipeline.training.step import TrainStep
 
 if TYPE_CHECKING:
-    from pipeline.analysis.trees import TreeBaseline
+    from pipeline.analysis.baselines import BaselineRows
 
 
-def train(spec: TrainSpec, machine: WorkerSettings) -> tuple[ModelManifest, Projection] | None:
-    """Runs on every worker. The first writes the weights, and returns their manifest and a plot of some embeddings."""
+class Trained(NamedTuple):
+    """What the first worker returns. The last two are for the report, and are None without one."""
+
+    manifest: ModelManifest
+    projection: Projection | None
+    baseline_rows: "BaselineRows | None"
+
+
+def train(spec: TrainSpec, machine: WorkerSettings) -> Trained | None:
+    """Runs on every worker. The first writes the weights, and returns their manifest."""
     run = TrainingRun(spec, machine)
     worker, task = run.worker, run.task
     nodes, spread = spec.graph.node_sets[task.seeds.node_type], Spread(spec.settings.dim, worker.device)
-    plotted = EmbeddingSample(nodes, PROJECTED_NODES, worker)
+    plotted = EmbeddingSample(nodes, PROJECTED_NODES, worker) if spec.report else None
     with (
         worker.explaining_out_of_memory("lower --batch-size, --fanouts or --dim"),
         taking_route(fastest_route(worker, training=False)),
@@ -68,8 +78,9 @@ def train(spec: TrainSpec, machine: WorkerSettings) -> tuple[ModelManifest, Proj
         model = run.new_model()
         history = run.fit(model)
         id_files, files = run.save(model)
-        trees, importance = run.inspect(model)
-        evaluators: dict[str, Evaluator] = {**task.evaluators, "plot": plotted}
+        baseline_rows, findings = run.inspect(model, history) if spec.report else (None, {"baselines": {}})
+        run.close_stores()
+        evaluators: dict[str, Evaluator] = {**task.evaluators, **({"plot": plotted} if plotted else {})}
         scores = evaluate_exactly(
             evaluators, model, worker, task.evaluation_view, spec.settings.precision, {nodes.type: spread}
         )
@@ -81,15 +92,13 @@ def train(spec: TrainSpec, machine: WorkerSettings) -> tuple[ModelManifest, Proj
         "test": scores.get("test"),
         "spread": spread.total(worker.group, task.min_spread, nodes.type),
         "id_files": id_files,
-        "importance": importance,
         "curves": run.curves(),
     }
     run.clock.lap("exact scores")
-    results["baselines"] = run.baselines(model)
     if worker.group.rank:
         return None
-    results["baselines"] |= trees.scores() if trees else {}
-    return run.describe(model, files, history | results), project(nodes, plotted.nodes, plotted.embeddings)
+    projection = project(nodes, plotted.nodes, plotted.embeddings) if plotted else None
+    return Trained(run.describe(model, files, history | findings | results), projection, baseline_rows)
 
 
 def try_settings(spec: TrainSpec, machine: WorkerSettings) -> None:
@@ -124,7 +133,12 @@ class TrainingRun:
         files = CheckpointFiles(spec.checkpoints, fingerprint([spec.run, source]) if source else spec.run)
         self.checkpoints = Checkpoints(files, worker)
         self.checkpoint = self.checkpoints.latest()
-        self._stores: dict[View, Store] = {}  # from `fit` until `inspect`
+        if spec.minutes == 0 and not self.checkpoint:
+            raise InputError(
+                f"--minutes 0 finishes a run that was cut off, and {spec.checkpoints} has no checkpoint of this graph "
+                "and these settings. Give the flags of that run, or more minutes."
+            )
+        self._stores: dict[View, Store] = {}  # from `fit` until `close_stores`
         self._neighbour_labels: dict[View, Tensor] = {}
 
     def new_model(self) -> Model:
@@ -189,7 +203,7 @@ class TrainingRun:
         for number in range(len(position.epochs) * logs_earlier_epochs):
             loop.log_epoch(number + 1)
         gpus = [worker.device] if worker.device.type == "cuda" else []
-        with torch.random.fork_rng(gpus), taking_route(position.products):  # a step may seed torch
+        with torch.random.fork_rng(gpus), taking_route(position.products), reusing_memory():  # a step may seed torch
             loop.run(self.checkpoint)
         self.clock.lap("epochs and validation")
         if (steps := loop.steps_per_epoch * len(loop.position.epochs)) < (warmup := schedule.warmup_steps):
@@ -199,6 +213,7 @@ class TrainingRun:
         how = {"products": None if gpus else position.products} | {
             "sampler": sampler.name,
             "cuda_graph": capture,
+            "stopped_at_minutes": self.spec.minutes if loop.out_of_time else None,
             "steps_per_epoch": loop.steps_per_epoch,
         }
         return vars(schedule) | how | {"best_epoch": loop.position.best_epoch, "epochs": loop.position.epochs}
@@ -217,28 +232,37 @@ class TrainingRun:
         return self._stores[view], seeds
 
     @torch.no_grad()
-    def inspect(self, model: Model) -> tuple["TreeBaseline | None", dict[str, dict[str, float]]]:
-        """Reads the tree baseline's rows, and ranks the features. Then it frees the stores, for exact inference."""
-        trees, importance, worker = None, {}, self.worker
-        if (task := self.supervised) and self.spec.baselines:
-            from pipeline.analysis.trees import MAX_TREE_CLASSES, TreeBaseline  # scikit-learn takes a second
+    def inspect(self, model: Model, history: dict[str, Any]) -> tuple["BaselineRows | None", dict[str, Any]]:
+        """Does the report's work that needs the graph. Returns any rows for baselines, and manifest fields."""
+        worker, task = self.worker, self.task
+        steps = history["steps_per_epoch"] * len(history["epochs"])
+        loader = model.layers.loader(self._stores[task.training_view])
+        budget = Budget.after(model, loader, steps, history["batch_size"] // worker.group.size)
+        if isinstance(task, LinkPrediction):
+            self.close_stores()
+            baselines, sources = link_baselines(worker, task, budget)
+            self.clock.lap("baselines")
+            return None, {"baselines": baselines, "report_rows": {name: {"test": sources} for name in baselines}}
+        if not self.supervised:
+            return None, {"baselines": {}}
+        from pipeline.analysis.baselines import BaselineRows  # it imports scikit-learn, which takes a second
 
-            labels, views = (
-                task.labels,
-                {TRAIN: task.training_view, VAL: task.evaluation_view, TEST: task.evaluation_view},
-            )
-            splits = {
-                each: self._in_view(model, view, labels.seeds(labels.of_split(each))) for each, view in views.items()
-            }
-            if len(labels.classes.names) <= MAX_TREE_CLASSES:
-                trees = TreeBaseline.gather(worker, model, labels.classes, splits)
-            explained = task.manifest_fields().get("label_scale", labels.classes)
-            importance = feature_importance(
-                worker, model, *splits[VAL if "val" in task.evaluators else TRAIN], explained
-            )
-            self.clock.lap("feature importance")
+        supervised, labels = self.supervised, self.supervised.labels
+        views = {TRAIN: supervised.training_view, VAL: supervised.evaluation_view, TEST: supervised.evaluation_view}
+        splits = {
+            split: self._in_view(model, view, labels.seeds(labels.of_split(split))) for split, view in views.items()
+        }
+        rows = BaselineRows.gather(worker, model, labels, splits, budget)
+        self.clock.lap("rows for baselines")
+        explained = supervised.manifest_fields().get("label_scale", labels.classes)
+        split = "val" if "val" in supervised.evaluators else "train"
+        importance, count = feature_importance(worker, model, *splits[SPLITS[split]], explained, budget)
+        self.clock.lap("feature importance")
+        return rows, {"baselines": {}, "importance": importance, "report_rows": {"importance": {split: count}}}
+
+    def close_stores(self) -> None:
+        """Frees their memory, for exact inference."""
         self._stores, self._neighbour_labels = {}, {}
-        return trees, importance
 
     def curves(self) -> dict[str, Curve]:
         """For two classes, returns what each threshold would flag, once the task's evaluators have scored."""
@@ -275,16 +299,6 @@ class TrainingRun:
             files = weights | files
         log.info("The weights are saved, and are now scored as `embed` would use them.")
         return id_files, files
-
-    def baselines(self, model: Model) -> dict[str, Scores]:
-        """Returns the scores that the model is shown beside, on the first worker."""
-        if isinstance(self.task, LinkPrediction):
-            return link_baselines(self.worker, self.task)
-        if not self.spec.baselines or not (task := self.supervised):
-            return {}
-        from pipeline.analysis.evaluate import quick_baselines  # it imports scikit-learn, which takes a second
-
-        return quick_baselines(self.worker, task.labels, model.encoders[task.labels.node_type].encoding)
 
     def describe(self, model: Model, files: dict[str, Digest], fields: dict[str, Any]) -> ModelManifest:
         """Returns the manifest of the saved model, which has `fields` too."""

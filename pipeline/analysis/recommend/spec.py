@@ -1,6 +1,7 @@
 """What a job asks its workers to search. It imports no torch, so that a driver starts quickly."""
 
 import importlib.util
+import math
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -9,6 +10,9 @@ import numpy as np
 from partitioning.formats.embeddings import Embeddings
 from partitioning.formats.graph import Graph
 from partitioning.io import Folder, InputError, log
+
+# Either takes a GPU about as long as starting Ray and further workers would.
+_SCORES_PER_GPU, _BYTES_PER_GPU = 5e11, 8e9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +30,12 @@ class SearchSpec:
 
     def __post_init__(self) -> None:
         check_approximate(self.approximate)
+
+    def useful_gpus(self, _memory: float) -> int:
+        """Returns the most GPUs that make this search faster."""
+        scores = self.sources.num_nodes * self.candidates.num_nodes
+        size = 4 * self.candidates.manifest.dim * (self.sources.num_nodes + self.candidates.num_nodes)
+        return max(math.ceil(scores / _SCORES_PER_GPU), math.ceil(size / _BYTES_PER_GPU), 1)
 
     @classmethod
     def along(cls, graph: Graph, embeddings: Embeddings, relation: str | None, **fields: Any) -> Self:
