@@ -1,4 +1,4 @@
-"""python -m benchmarks.dgl_peer TABLES stock|tuned [--steps N] [--no-inference] [--aggregator NAME] [--unsupervised]
+"""python -m benchmarks.dgl_peer TABLES stock|tuned [--steps N | --epochs N] [--aggregator NAME] [--unsupervised]
 
 GraphSAGE as someone who knows DGL would write it over TABLES/nodes and TABLES/edges. Prints its timings as JSON.
 
@@ -12,6 +12,7 @@ It trusts the tables: every edge is there once in each direction, between known 
 import argparse
 import itertools
 import json
+import math
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -45,6 +46,7 @@ class Data(NamedTuple):
     features: Tensor
     labels: Tensor
     train: Tensor
+    val: Tensor
 
 
 def load(tables: Path, formats: list[str]) -> Data:
@@ -53,9 +55,11 @@ def load(tables: Path, formats: list[str]) -> Data:
     nodes = pa.concat_tables(pq.read_table(file, columns=["id", "label", "split"]) for file in node_files)
     ids = nodes["id"].combine_chunks()
     labels = nodes["label"].combine_chunks().dictionary_encode().indices.to_numpy().astype(np.int64)
-    train = np.flatnonzero(pc.equal(nodes["split"], "train").to_numpy()).astype(np.int32)
+    train, val = (np.flatnonzero(pc.equal(nodes["split"], name).to_numpy()) for name in ("train", "val"))
     graph = load_graph(sorted((tables / "edges").glob("*.parquet")), ids, formats)
-    return Data(graph, load_features(node_files), torch.from_numpy(labels), torch.from_numpy(train))
+    return Data(
+        graph, load_features(node_files), torch.tensor(labels), torch.tensor(train).int(), torch.tensor(val).int()
+    )
 
 
 def row_offsets(files: list[Path]) -> list[int]:
@@ -160,6 +164,32 @@ def time_steps(model: Sage, losses: Iterator[Tensor], warmup: int, steps: int) -
     return {"step_seconds": (clock[-1] - clock[warmup]) / steps, "first_loss": values[0], "last_loss": values[-1]}
 
 
+def train_epochs(model: Sage, data: Data, epochs: int, started: float) -> dict[str, Any]:
+    """Returns each epoch's validation score, with the seconds since `started`, and what validation took in all."""
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    losses, scores, validation_seconds = supervised_losses(model, data), [], 0.0
+    for _ in range(epochs):
+        for loss in itertools.islice(losses, math.ceil(len(data.train) / BATCH_SIZE)):
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        trained = time.perf_counter()
+        score = validation_score(model, data)
+        validation_seconds += time.perf_counter() - trained
+        scores.append((time.perf_counter() - started, score))
+    return {"scores_over_time": scores, "validation_seconds": validation_seconds}
+
+
+@torch.no_grad()
+def validation_score(model: Sage, data: Data) -> float:
+    loader = dgl.dataloading.DataLoader(data.graph, data.val, neighbor_sampler(FANOUTS), batch_size=BATCH_SIZE)
+    right = 0
+    for inputs, seeds, blocks in loader:
+        logits = model.head(model(blocks, data.features.index_select(0, inputs)))
+        right += int((logits.argmax(1) == data.labels[seeds]).sum())
+    return right / len(data.val)
+
+
 @torch.no_grad()
 def embed_through_loader(model: Sage, data: Data) -> Tensor:
     nodes = data.graph.nodes()
@@ -184,6 +214,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("tables", type=Path)
     parser.add_argument("peer", choices=["stock", "tuned"])
     parser.add_argument("--steps", type=int, default=60, help="training steps to time; 0 for none")
+    parser.add_argument("--epochs", type=int, default=0, help="train for whole epochs instead, with validation")
     parser.add_argument("--warmup", type=int, default=3, help="steps before the clock starts")
     parser.add_argument("--undirected", action="store_true", help="the table has each edge in one direction")
     parser.add_argument("--no-inference", action="store_true")
@@ -206,18 +237,20 @@ def main() -> None:
     torch.manual_seed(0)
     dgl.seed(0)
 
-    start = time.perf_counter()
+    started = time.perf_counter()
     data = load(args.tables, ["csc", "csr"] if args.unsupervised else ["csc"])  # walks follow out-edges
     if args.undirected:
         both = dgl.to_bidirected(data.graph.formats(["coo", "csr", "csc"]).long())
         data = data._replace(graph=both.int().formats("csc"))
-    result = {"peer": args.peer, "dgl": dgl.__version__, "load_seconds": time.perf_counter() - start}
+    result = {"peer": args.peer, "dgl": dgl.__version__, "load_seconds": time.perf_counter() - started}
     result |= {"nodes": data.graph.num_nodes(), "edges": data.graph.num_edges()}
 
     scale, mean = torch.std_mean(data.features, dim=0)
     data.features.sub_(mean).div_(scale.where(scale > 0, 1))
     model = Sage(data.features.shape[1], int(data.labels.max()) + 1, args.aggregator, args.peer == "tuned")
-    if args.steps:
+    if args.epochs:
+        result |= train_epochs(model, data, args.epochs, started)
+    elif args.steps:
         losses = unsupervised_losses if args.unsupervised else supervised_losses
         start = time.perf_counter()
         result |= time_steps(model, losses(model, data), args.warmup, args.steps)
@@ -226,7 +259,7 @@ def main() -> None:
         start = time.perf_counter()
         (embed_at_once if args.peer == "tuned" else embed_through_loader)(model.eval(), data)
         result["inference_seconds"] = time.perf_counter() - start
-    print(json.dumps(result))
+    print(json.dumps(result | {"main_seconds": time.perf_counter() - started}))
 
 
 if __name__ == "__main__":

@@ -3,14 +3,14 @@
 Times sagepipe against stock and tuned DGL on the CPU. The sides take turns, each with every core and the same tuning of
 its process, and a figure is the median of the rounds.
 
-race: a training step, `embed`, and a night.            busy: each command beside a busy process.
-files: `partition` of 1,000 files, against one.         cold: a first `run` on the --small graph, such as cora.
-variants: a step of each other aggregator.              layer: our mean against --layer dgl.nn:SAGEConv.
-memory: peaks, and speed under a cap. `benchmarks.measure` says how memory is counted.
+race: a training step, `embed`, and a night.            run: a whole `run`, and the time to a validation score.
+busy: each command beside a busy process.               files: `partition` of 1,000 files, against one.
+cold: a first `run` on the --small graph, such as cora. variants: a step of each other aggregator.
+layer: our mean against --layer dgl.nn:SAGEConv.        memory: peaks, and speed under a cap.
 
 The last two run only if --only names them, and the last three take one round. TABLES holds nodes/ and edges/ as Parquet
-shards, with each edge in both directions. The targets are for a graph of Reddit's shape: on a small one, starting
-Python outweighs the work.
+shards, with each edge in both directions, as `benchmarks.reddit_shape` writes them. The targets are for that graph: on
+a small one, starting Python outweighs the work. `benchmarks.measure` says how memory is counted.
 """
 
 import argparse
@@ -25,13 +25,11 @@ from pathlib import Path
 from benchmarks.bench import Bench, Row, shards
 from benchmarks.measure import machine
 from benchmarks.memory import under_caps
+from benchmarks.race import race, whole_run
 from benchmarks.tables import table
 from benchmarks.waiting import busy, cold_start, many_files
 
-SECTIONS = ("race", "busy", "files", "cold", "variants", "layer", "memory")
-STEP_TARGETS = {"stock": 7.0, "tuned": 1.6}
-EMBED_TARGETS = {"stock": 7.0, "tuned": 2.0}
-NIGHT_TARGET = 1.5
+SECTIONS = ("race", "run", "busy", "files", "cold", "variants", "layer", "memory")
 EMBED_LIMIT_GIB = 4.0
 
 
@@ -52,47 +50,6 @@ VARIANTS = {
     "attention": Variant("attention", 1),
     "unsupervised": Variant("mean", 60, peer_steps=10, target=5, objective="unsupervised"),
 }
-
-
-def race(bench: Bench, steps: int) -> list[Row]:
-    def ours() -> dict[str, float]:
-        trained = bench.train("model", "--epochs", 2, "--max-steps", steps, "--no-report").output
-        figures = {
-            "step": trained["epoch_seconds"][-1] / trained["steps_per_epoch"],
-            "embed": bench.embed("model").seconds,
-        }
-        with tempfile.TemporaryDirectory(dir=bench.work) as cold:
-            tables = (
-                "--nodes",
-                bench.tables / "nodes",
-                "--edges",
-                bench.tables / "edges",
-                "--model",
-                bench.work / "model",
-            )
-            flags = "--root", f"{cold}/root", "--cache-dir", f"{cold}/cache", "--device", "cpu", "--json"
-            return figures | {"night": bench.run("night", "sagepipe", "nightly", *tables, *flags).seconds}
-
-    def theirs(peer: str) -> dict[str, float]:
-        run = bench.peer(f"{peer} DGL", peer, "--steps", steps)
-        figures = {name: run.output[f"{key}_seconds"] for name, key in {"step": "step", "embed": "inference"}.items()}
-        figures |= {"load": run.output["load_seconds"], "night": run.seconds - run.output["training_seconds"]}
-        return {f"{peer} {name}": value for name, value in figures.items()}
-
-    seconds, rows = bench.in_turns(ours, lambda: theirs("tuned"), lambda: theirs("stock")), []
-    for peer, target in STEP_TARGETS.items():
-        rows.append(
-            Row("a training step", "ms", 1000 * seconds["step"], f"{peer} DGL", 1000 * seconds[f"{peer} step"], target)
-        )
-    for peer, target in EMBED_TARGETS.items():
-        against = f"{peer} DGL's inference alone"
-        rows.append(Row("`embed`, the whole command", "s", seconds["embed"], against, seconds[f"{peer} embed"], target))
-    what, against = "a night, from tables, with a cold cache", "tuned DGL, writing nothing"
-    rows.append(Row(what, "s", seconds["night"], against, seconds["tuned night"], NIGHT_TARGET))
-    return [
-        *rows,
-        Row("`partition`", "s", bench.runs["partition"][0].seconds, "loading into DGL", seconds["tuned load"], None),
-    ]
 
 
 def variants(bench: Bench) -> list[Row]:
@@ -141,10 +98,11 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("tables", type=Path)
     parser.add_argument("--work", type=Path, help="where to make the scratch folder, which is removed at the end")
-    parser.add_argument("--only", type=lambda text: text.split(","), default=SECTIONS[:5], help=",".join(SECTIONS))
+    parser.add_argument("--only", type=lambda text: text.split(","), default=SECTIONS[:6], help=",".join(SECTIONS))
     parser.add_argument("--steps", type=int, default=30, help="steps that each side's time is the mean of")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--small", type=Path, help="the tables of a small graph, for the section cold")
+    parser.add_argument("--no-stock", action="store_true", help="leave stock DGL, which is slow, out of the race")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     if not set(args.only) <= set(SECTIONS):
@@ -170,7 +128,8 @@ def main() -> None:
         bench = Bench(args.tables.resolve(), Path(work).resolve(), args.rounds)
         graph = bench.partition("partition", bench.tables / "edges", bench.graph).output
         sections: dict[str, Callable[[], list[Row]]] = {
-            "race": lambda: race(bench, args.steps),
+            "race": lambda: race(bench, args.steps, ["tuned"] if args.no_stock else ["stock", "tuned"]),
+            "run": lambda: whole_run(bench),
             "busy": lambda: busy(bench),
             "files": lambda: many_files(bench),
             "cold": lambda: cold_start(bench, args.small.resolve()) if args.small else [],
