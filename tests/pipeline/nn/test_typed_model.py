@@ -76,6 +76,7 @@ CASES += [{"id_embeddings": "off", "inductive": True, "relation_fanouts": {"boug
 def test_several_workers_and_both_stores_give_what_one_does(shop, tmp_path, settings):
     store = ["partitioned", "replicated"][CASES.index(settings) in (0, 9)]
     settings = {"sampler": "keyed", "batch_size": 53, "max_steps": 3, "fanouts": "4,3", "lstm_dim": 8} | settings
+    settings["no_report"] = settings.get("objective") != "link"  # The baselines of links come with the report.
     one, named = train(shop, model := tmp_path / "one", **settings), {"layer": settings.get("layer")}
     whole = embed_types(shop, model, tmp_path / "whole", **named)
     with on_worker_group(2):

@@ -43,7 +43,7 @@ def ranking_scores(scores, known, held_out):
 def test_scores_and_baselines_are_those_of_a_brute_force_over_training_edges_alone(tmp_path, workers):
     shop = Shop()
     with on(workers):
-        result = train(shop.partition(tmp_path), tmp_path / "model", **LINK, epochs=3)
+        result = train(shop.partition(tmp_path), tmp_path / "model", **LINK, epochs=3, no_report=False)
     features, ids = (
         {"item": torch.from_numpy(shop.tables["item"]["features"])},
         {name: range(size) for name, size in SIZES.items()},
@@ -141,7 +141,7 @@ def test_one_relation_needs_no_file_no_split_and_no_objective(tmp_path, said):
     assert result["partition"]["types"] == {"item": 120, "user": 200}
     assert result["train"]["test"]["recall_at_20"] > 3 * result["train"]["baselines"]["popularity"]["recall_at_20"]
     assert "item cosine, test" in (tmp_path / "out" / "model" / "report.html").read_text()
-    train(tmp_path / "out" / "graph", tmp_path / "weak", id_embeddings="off")
+    train(tmp_path / "out" / "graph", tmp_path / "weak", id_embeddings="off", no_report=False)
     assert "loses to the item_cosine baseline" in said.text
 
 
@@ -162,7 +162,6 @@ def test_a_directed_bipartite_graph_without_types_is_ranked_better_than_chance(t
 
 
 def test_an_undirected_graph_with_features(tmp_path):
-    result = train(
-        Sample(edges=4000).partition(tmp_path), tmp_path / "model", objective="link", epochs=5, learning_rate=0.01
-    )
+    graph = Sample(edges=4000).partition(tmp_path)
+    result = train(graph, tmp_path / "model", objective="link", epochs=5, learning_rate=0.01, no_report=False)
     assert result["test"]["recall_at_20"] > 1.3 * result["baselines"]["popularity"]["recall_at_20"]
