@@ -105,7 +105,7 @@ def _products(of_src: np.ndarray, of_dst: np.ndarray, rows: np.ndarray) -> np.nd
 
 def scores(data: Interactions, work: Path) -> str:
     graph = data.partition(np.ones(len(data.src), bool), work / "graph")
-    result = command("train", work, "--graph", graph, "--out", work / "model", "--no-report")
+    result = command("train", work, "--graph", graph, "--out", work / "model")
     epochs = json.loads((work / "model" / "_manifest.json").read_text())["epochs"]
     clock, rows = np.cumsum(result["epoch_seconds"]), []
     for number, (epoch, seconds) in enumerate(zip(epochs, clock, strict=True), 1):

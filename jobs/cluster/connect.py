@@ -25,7 +25,8 @@ _OBJECT_STORE_BYTES = 200 << 20  # only small messages go through it
 
 def already_connected() -> bool:
     """Returns whether the calling program has called `ray.init` itself."""
-    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+    ray = sys.modules.get("ray")
+    return ray is not None and bool(ray.is_initialized())
 
 
 def import_ray() -> Any:

@@ -29,7 +29,8 @@ def write_report(out: Folder, model: ModelManifest, projection: Projection) -> N
         figures.embedding_map(projection),
         figures.times(model.stage_seconds),
     ]
-    sections[2:2] = [_importance(model)] * any(model.importance.values())
+    if any(model.importance.values()):
+        sections.insert(2, _importance(model))
     for split in list(model.curves)[-1:]:
         threshold = 0.5 if model.threshold is None else model.threshold
         sections.insert(2, figures.precision_recall(model.curves[split], split, threshold))

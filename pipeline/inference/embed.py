@@ -106,7 +106,8 @@ class Spread:
     def total(self, group: ProcessGroup, min_spread: float, node_type: NodeType) -> float:
         """Returns the spread over all workers, and warns if it is below `min_spread`. A collective."""
         sums = group.all_reduce(self._sums.cpu().clone())
-        spread = max(float(sums[-2] / sums[-1] - (sums[:-2] / sums[-1]).square().sum()), 0.0)
+        means = sums / sums[-1].clamp(min=1)
+        spread = max(float(means[-2] - means[:-2].square().sum()), 0.0)
         if spread < min_spread and sums[-1] > 1:
             log.warning(
                 "The embeddings%s have collapsed toward one point (their spread is %.2g, where 1 is the most). Check "

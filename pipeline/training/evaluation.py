@@ -101,7 +101,10 @@ def evaluate_exactly(
     if timed := [each for each in lists if TIME in each[1].data]:
         trees = TreeInference(worker, model, view)
         for name, seeds, outputs in timed:
-            outputs += [evaluators[name].outputs(model.head, z, some).cpu() for some, z in trees.run(seeds)]
+            for some, z in trees.run(seeds):
+                outputs.append(evaluators[name].outputs(model.head, z, some).cpu())
+                if seeds.node_type in spreads:
+                    spreads[seeds.node_type].add(z)
     if untimed := [each for each in lists if TIME not in each[1].data]:
         _fill_layerwise(
             untimed, evaluators, model, LayerwiseInference.on(worker, model, view, precision, _wanted(untimed)), spreads
