@@ -13,6 +13,7 @@ _CODE = r"(^|[\[{,\s])(0[0-9]+|[0-9]+[eE][0-9]+)($|[\]},\s])"  # as a name, it i
 _LIKE_A_NUMBER = r"^[-+(]?[$€£]?\s?[0-9][0-9.,'\s]*([eE][-+]?[0-9]+)?\s?[%€)]?$"
 _LIST, _WORDS = pa.list_(pa.float64()), pa.list_(pa.string())
 _TYPES = (pa.int64(), pa.float64(), pa.bool_(), _LIST, _WORDS)  # the first that fits every cell is the column's
+_TRIED_FIRST = 8  # cells, since Arrow goes on after a cast has failed and words an error for each
 
 
 def convert(cells: pa.Array, kind: pa.DataType) -> pa.Array:
@@ -97,14 +98,20 @@ def _first_match(cells: pa.Array, pattern: str) -> str | None:
 
 def _plain_integers(cells: pa.Array) -> bool:
     try:
+        cells[:_TRIED_FIRST].cast(pa.int64())
         return bool(cells.cast(pa.int64()).cast(pa.string()).equals(cells))
     except pa.ArrowInvalid:
         return False
 
 
-def _fits(cells: pa.Array, kind: pa.DataType) -> bool:
+def converted_if_possible(cells: pa.Array, kind: pa.DataType) -> pa.Array | None:
+    """Returns what `convert` does, or None if a cell is not of that type."""
     try:
-        convert(cells, kind)
+        convert(cells[:_TRIED_FIRST], kind)
+        return convert(cells, kind)
     except pa.ArrowInvalid:
-        return False
-    return True
+        return None
+
+
+def _fits(cells: pa.Array, kind: pa.DataType) -> bool:
+    return converted_if_possible(cells, kind) is not None

@@ -9,7 +9,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from partitioning.io import InputError
 from partitioning.tables.cells import MISSING
@@ -49,28 +49,33 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-def rows_of(lines: Iterable[str], separator: str, quoting: str, strict: bool = False) -> Iterator[Row]:
-    """Parses `lines`, each of which ends in a line break. A quoted cell may span several."""
+def csv_reader(lines: Iterable[str], separator: str, quoting: str, strict: bool = False) -> Any:
+    """Returns Python's reader of `lines`, each of which ends in a line break. A quoted cell may span several."""
+    csv.field_size_limit(2**31 - 1)
+    return csv.reader(lines, delimiter=separator, escapechar="\\" if quoting == "backslash" else None, strict=strict)
+
+
+def _rows_of(lines: Iterable[str], separator: str, quoting: str) -> Iterator[Row]:
     if len(separator) != 1 or quoting == "none":
         yield from (Row(range(at, at + 1), line.split(separator or None)) for at, line in enumerate(lines))
         return
-    csv.field_size_limit(2**31 - 1)
-    reader = csv.reader(lines, delimiter=separator, escapechar="\\" if quoting == "backslash" else None, strict=strict)
-    start = 0
+    reader, start = csv_reader(lines, separator, quoting), 0
     for cells in reader:
         yield Row(range(start, start := reader.line_num), cells)
 
 
 def find_dialect(url: str, head: str, options: ReadOptions) -> Dialect | None:
     """Finds a file's layout from `head`, its first whole lines. Returns None for a file with no rows."""
-    lines = re.split(r"\r\n|\r|\n", head)
-    bare = ["\n" if re.match(COMMENT, line) or not line.strip(" \t,;|") else line + "\n" for line in lines]
+    lines, is_comment = head.replace("\r\n", "\n").replace("\r", "\n").split("\n"), re.compile(COMMENT).match
+    bare = ["\n" if is_comment(line) or not line.strip(" \t,;|") else line + "\n" for line in lines]
     if not (start := next((line.lstrip() for line in bare if line != "\n"), None)):
         return None
     if start.startswith(('{"', "[{", "<?xml")):
         raise InputError(f"{url} is JSON or XML, which is not read. Export it as Parquet or CSV.")
     separator = _separator(bare, options)
-    rows = _trimmed(bare, separator, options, _ROWS)
+    rows = _trimmed(bare, separator, options, _SEPARATOR_ROWS)
+    if not _header_row(rows, options):  # a guess needs more to go by
+        rows = _trimmed(bare, separator, options, _ROWS)
     width = _usual_width(rows)[0]
     rows = [row for row in rows if len(row.cells) == width or not row.cells[0].startswith(("#", "%"))] or rows
 
@@ -117,7 +122,7 @@ def _kind_of(line: str) -> str:
 
 def _trimmed(lines: list[str], separator: str, options: ReadOptions, most: int) -> list[Row]:
     """Parses up to `most` rows that are not empty, without the blanks around their cells."""
-    rows = (Row(at, [cell.strip() for cell in cells]) for at, cells in rows_of(lines, separator, options.quoting))
+    rows = (Row(at, [cell.strip() for cell in cells]) for at, cells in _rows_of(lines, separator, options.quoting))
     return list(itertools.islice((row for row in rows if any(row.cells)), most))
 
 
@@ -141,11 +146,13 @@ def _separator(lines: list[str], options: ReadOptions) -> str:
     if options.separator:
         return options.separator
     quoted = next(line for line in lines if line != "\n").startswith('"')
-    found = {}
-    for separator in (*_SEPARATORS[:-1], " ") if quoted else _SEPARATORS:  # R quotes its words, between single blanks
-        rows = _trimmed(lines, separator, options, _SEPARATOR_ROWS)
-        if header := _header_row(rows, options):
+    separators = (*_SEPARATORS[:-1], " ") if quoted else _SEPARATORS  # R quotes its words, between single blanks
+    for separator in separators:
+        if header := _header_row(_trimmed(lines, separator, options, _TITLE_ROWS), options):
             return separator if len(header.cells) > 1 else "," if quoted else WHOLE_LINE
+    found = {}
+    for separator in separators:
+        rows = _trimmed(lines, separator, options, _SEPARATOR_ROWS)
         if rows and (usual := _usual_width(rows))[0] > 1:
             found[separator] = usual[1] / (1 if separator.strip(" ") else 2)  # text has blanks too
     return max(found, key=found.__getitem__, default=",")

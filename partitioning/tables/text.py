@@ -21,12 +21,13 @@ from pyarrow import csv
 
 from partitioning.io import InputError, filesystem, log
 from partitioning.io.storage import is_store_fault
-from partitioning.tables.cells import TOTALS, CellStats, convert
-from partitioning.tables.dialect import COMMENT, NUMBER, WHOLE_LINE, Dialect, find_dialect, rows_of, uneven_advice
+from partitioning.tables.cells import TOTALS, CellStats, convert, converted_if_possible
+from partitioning.tables.dialect import COMMENT, NUMBER, WHOLE_LINE, Dialect, csv_reader, find_dialect, uneven_advice
 from partitioning.tables.files import TableFile
 from partitioning.tables.fragments import Fragment, ReadOptions
 
 _HEAD_BYTES, _BLOCK_BYTES = 4 << 20, 8 << 20
+_EMPTY = pa.scalar("")
 _NOT_TEXT = "is neither Parquet nor UTF-8 text. Export it as Parquet, or as CSV in UTF-8, gzipped as .gz or not."
 _QUOTING = (
     "If quotation marks are ordinary characters there, as in most TSV, give --quoting none. If a backslash escapes "
@@ -42,7 +43,9 @@ class TextFragment(Fragment):
     stats: dict[str, CellStats]
 
     def stored(self, names: list[str], rows: int) -> Iterator[tuple[int, dict[str, pa.Array]]]:
-        for cells in _blocks(self.file.url, self.dialect, collections.Counter()):
+        wanted = [name for name in names if name in self.dialect.names] or self.dialect.names[:1]
+        all_are_data = self.skipped == dict(+collections.Counter(self.dialect.above))
+        for cells in _blocks(self.file.url, self.dialect, collections.Counter(), only=wanted if all_are_data else None):
             typed = {name: convert(cells[name], self.schema.field(name).type) for name in names if name in cells}
             for start in range(0, count := len(next(iter(cells.values()))), rows):
                 yield min(rows, count - start), {name: column.slice(start, rows) for name, column in typed.items()}
@@ -135,8 +138,8 @@ def _ends_in_sums(cells: dict[str, pa.Array]) -> bool:
     """Returns whether the last row holds the sum of the rows above it in at least half of the numeric columns."""
     is_sum = []
     for column in cells.values():
-        with contextlib.suppress(pa.ArrowInvalid):
-            numbers = convert(column, pa.float64()).fill_null(0).to_numpy()
+        if (floats := converted_if_possible(column, pa.float64())) is not None:
+            numbers = floats.fill_null(0).to_numpy()
             is_sum.append(np.count_nonzero(numbers) > 4 and np.isclose(numbers[:-1].sum(), numbers[-1], rtol=1e-4))
     return 2 * is_sum.count(True) >= len(is_sum) > 0
 
@@ -168,16 +171,18 @@ def _check_quotes(url: str, dialect: Dialect) -> None:
     separators = re.compile(re.escape(dialect.separator) + "(?! )")  # whereas prose has a blank after a comma
     with _opened(url) as stream:
         lines = itertools.islice(io.TextIOWrapper(stream, "utf-8-sig", "replace"), above, None)
+        reader = csv_reader(lines, dialect.separator, dialect.quoting, strict=True)
         try:
-            for at, cells in rows_of(lines, dialect.separator, dialect.quoting, strict=True):
-                for cell in cells if len(at) > 1 and dialect.quoting == "auto" else ():
+            for cells in reader:
+                last_line = above + reader.line_num
+                for cell in cells if last_line > line + 1 and dialect.quoting == "auto" else ():
                     if 0 < len(re.findall("\n+", cell)) * (dialect.width - 1) == len(separators.findall(cell)):
                         raise InputError(
                             f"{url}: the quotation mark on line {line + 1} opens a cell that runs to line "
-                            f"{above + at.stop}, over what look like rows. {_QUOTING} If it is one cell, give "
+                            f"{last_line}, over what look like rows. {_QUOTING} If it is one cell, give "
                             "--quoting csv."
                         )
-                line = above + at.stop
+                line = last_line
         except CsvError:
             raise InputError(
                 f"{url}: a quotation mark on line {line + 1} is never closed, or not at the end of its cell. {_QUOTING}"
@@ -189,11 +194,11 @@ def _is_quoted(dialect: Dialect) -> bool:
 
 
 def _blocks(
-    url: str, dialect: Dialect, skipped: collections.Counter[str], advice: str = ""
+    url: str, dialect: Dialect, skipped: collections.Counter[str], advice: str = "", only: list[str] | None = None
 ) -> Iterator[dict[str, pa.Array]]:
     """Yields the rows of data as trimmed strings, with null for an empty cell.
 
-    All other rows are counted in `skipped`.
+    All other rows are counted in `skipped`. For a file that is known to have none, `only` may name the columns to read.
     """
 
     def uneven(text: str) -> str:
@@ -215,7 +220,8 @@ def _blocks(
         ignore_empty_lines=False,
         invalid_row_handler=lambda row: uneven(row.text),
     )
-    as_text = csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
+    only = only if by_arrow else None
+    as_text = csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), include_columns=only)
     with _opened(url, advice) as stream:
         try:
             reader = csv.open_csv(stream, reading, parsing, as_text)
@@ -224,6 +230,9 @@ def _blocks(
                 return
             raise
         for batch in reader:
+            if only:
+                yield {name: _null_if_empty(pc.ascii_trim_whitespace(batch[name])) for name in only}
+                continue
             columns = batch.columns if by_arrow else _split(batch[0], dialect, uneven)
             if _is_quoted(dialect) and any(pc.any(pc.starts_with(column, ' "')).as_py() for column in columns):
                 raise InputError(f"{url} has a blank before a quotation mark, which then quotes nothing. Remove those.")
@@ -243,9 +252,14 @@ def _split(lines: pa.Array, dialect: Dialect, uneven: Callable[[str], str]) -> l
     return [pc.list_element(cells.filter(even), at) for at in range(dialect.width)]
 
 
+def _null_if_empty(cells: pa.Array) -> pa.Array:
+    empty = pc.equal(cells, _EMPTY)
+    return pc.if_else(empty, None, cells) if empty.true_count else cells
+
+
 def _data(columns: list[pa.Array], dialect: Dialect, skipped: collections.Counter[str]) -> dict[str, pa.Array]:
     """Drops comments, empty rows, and the header where joining files has repeated it."""
-    empty = [pc.equal(pc.binary_length(column), 0) for column in columns]
+    empty = [pc.equal(column, _EMPTY) for column in columns]
     no_rows = {"empty": functools.reduce(pc.and_, empty), "comment": pc.match_substring_regex(columns[0], COMMENT)}
     if dialect.header and dialect.width > 1:
         spellings = (
@@ -256,9 +270,7 @@ def _data(columns: list[pa.Array], dialect: Dialect, skipped: collections.Counte
         no_rows["header"] = functools.reduce(pc.and_, repeats)
     skipped.update({why: rows.true_count for why, rows in no_rows.items()})
     keep = pc.invert(functools.reduce(pc.or_, no_rows.values()))
-    columns = [
-        pc.if_else(no, None, column) if no.true_count else column for no, column in zip(empty, columns, strict=True)
-    ]
+    columns = [_null_if_empty(column) for column in columns]
     return dict(
         zip(dialect.names, [column.filter(keep) for column in columns] if keep.false_count else columns, strict=True)
     )
