@@ -45,7 +45,7 @@ def test_a_wait_for_the_host_during_capture(monkeypatch, wait):
     ],
 )
 def test_a_missing_stream_wait(monkeypatch, wait, capture, fault):
-    step = new_step("cuda", capture)
+    step = new_step("cuda", capture, host="edges" * capture)  # or a captured step needs no second stream
     take_steps(step)
     monkeypatch.setattr(torch.cuda.Stream, wait, lambda *_: None)
     with pytest.raises(RuntimeError, match=fault):
