@@ -11,7 +11,7 @@ from jobs.cluster.connect import already_connected, attached, private_cluster
 from jobs.cluster.trials import TrialPool
 from jobs.cluster.worker_group import Machine, WorkerGroup, plan_worker_group, total
 from jobs.common import LaunchSettings
-from partitioning.io import InputError, SagepipeError, log
+from partitioning.io import InputError, SagepipeError, handover, log
 from partitioning.io.machine import cores, machine_memory
 from partitioning.io.tasks import RunTasks, in_threads
 from pipeline.settings import TrainSettings, WorkerSettings
@@ -91,6 +91,7 @@ class Launcher(contextlib.ExitStack):
             if workers == 1:
                 return run_here(function, threads)
             wanted = workers, workers
+        handover.clear()  # other processes cannot use it
         environment = self._connect(wanted[1] if wanted else 1)
         from jobs.cluster import remote
 

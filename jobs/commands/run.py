@@ -9,7 +9,7 @@ from jobs.commands.partition import TableInputs, make_graph
 from jobs.commands.train import TrainJobSettings, make_model
 from jobs.common import Result, job, timed
 from partitioning.formats.manifest import ModelManifest
-from partitioning.io import Folder, InputError, Location, PartitionSettings, SagepipeError, setting
+from partitioning.io import Folder, InputError, Location, PartitionSettings, SagepipeError, handover, setting
 from pipeline.settings import TrainSettings
 
 
@@ -41,7 +41,7 @@ def run(request: RunRequest) -> Result:
         with contextlib.suppress(SagepipeError):  # the model is finished first, and the next try says what is wrong
             embed(staged, manifest)
 
-    with Launcher(request) as launcher:
+    with Launcher(request) as launcher, handover.keeping(request.memory_gb):
         launcher.check(request.device, settings=request.subset(TrainSettings))
         started = time.monotonic()
         result["partition"] = timed(make_graph(request, graph, settings, request, launcher), started)

@@ -28,7 +28,7 @@ from partitioning.formats.manifest import (
 )
 from partitioning.formats.nights import CHANGES, RECOMMENDATIONS, Night
 from partitioning.formats.types import NodeType
-from partitioning.io import Folder, Stopwatch, fingerprint, for_each, log
+from partitioning.io import Folder, Stopwatch, fingerprint, for_each, handover, log
 from partitioning.io.tasks import StageRunner
 from pipeline.analysis.nights.compare import CHANGE_KINDS, Comparison, align, compare, mean_alignment, merged
 from pipeline.analysis.nights.edges import inspect_edges
@@ -139,9 +139,10 @@ class NightBuilder(NightPlan):
 
     def _compute(self) -> tuple[NightManifest, Projection]:
         """Partitions and embeds tonight's tables, compares the result with the last night, and writes the feed."""
-        graph = self._partition()
-        self.clock.lap("partition")
-        embedded, alignments = self._embed(graph)
+        with handover.keeping(self.request.memory_gb):
+            graph = self._partition()
+            self.clock.lap("partition")
+            embedded, alignments = self._embed(graph)
         self.clock.lap("embed")
         tonight, stages = Embeddings(self.staging.staged, embedded), self._stages()
         findings = {

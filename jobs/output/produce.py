@@ -12,8 +12,7 @@ from partitioning.formats.checkpoint import CHECKPOINTS
 from partitioning.formats.inventory import ID_VECTORS, PARTS, ROTATION, WEIGHTS, type_folder
 from partitioning.formats.manifest import CLAIM, FORMAT_VERSIONS, MANIFEST, Claim, Manifest, is_finished
 from partitioning.io import BusyError, DamagedError, Folder, InputError, fingerprint, is_local, log
-from partitioning.io.storage import DRAFT
-from partitioning.io.tasks import SCRATCH
+from partitioning.io.storage import DRAFT, SCRATCH
 
 M = TypeVar("M", bound=Manifest)
 _LEFT_OVER = [CHECKPOINTS, SCRATCH, f"{DRAFT}*"]

@@ -13,8 +13,7 @@ from typing import TypeVar
 from jobs.output.lease import Lease
 from partitioning.formats.manifest import CLAIM, MANIFEST, STAGING_NAMES, Claim, Manifest, is_finished
 from partitioning.io import BusyError, Folder, InputError, for_each, log
-from partitioning.io.storage import DRAFT
-from partitioning.io.tasks import SCRATCH
+from partitioning.io.storage import DRAFT, SCRATCH
 
 M = TypeVar("M", bound=Manifest)
 WORK = "_work"

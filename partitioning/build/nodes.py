@@ -23,7 +23,7 @@ from partitioning.formats.graph import (
     unpack_rows,
 )
 from partitioning.formats.id_hashes import hash_ids, shard_of
-from partitioning.io import Folder, InputError
+from partitioning.io import Folder, InputError, handover
 from partitioning.tables import values
 from partitioning.tables.columns import NodeColumns
 from partitioning.tables.fragments import Batch, Fragment, Origin, read_batches
@@ -197,6 +197,7 @@ def _write(out: Folder, file: str, table: pa.Table) -> dict[str, Any]:
         pq.write_table(
             table, path, compression="lz4", use_dictionary=["split"], write_statistics=False, write_page_checksum=True
         )
+    handover.offer(out.recorded(file)["sha256"], table, table.get_total_buffer_size())
     split = table["split"].to_numpy()
     timestamps = unpack_rows(table[TIMESTAMPS], "<f8") if TIMESTAMPS in table.column_names else np.empty(0)
     return {

@@ -27,7 +27,8 @@ from partitioning.formats.inventory import type_folder
 from partitioning.formats.manifest import GraphManifest
 from partitioning.formats.types import EdgeType, NodeType
 from partitioning.io import Folder, InputError, log
-from partitioning.io.tasks import SCRATCH, RunTasks, StageRunner
+from partitioning.io.storage import SCRATCH
+from partitioning.io.tasks import RunTasks, StageRunner
 from partitioning.tables.columns import NodeColumns
 
 _BLOCKS_PER_TASK = 256

@@ -4,7 +4,8 @@ Neither phase holds more than a fixed number of edges in memory, however many on
 they are events, which have a `TIE`. Those of one pair are then held together, and sorted by that.
 """
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ import pyarrow.parquet as pq
 
 from partitioning.build.attributes import stored_columns
 from partitioning.formats.graph import EDGES_PER_ROW_GROUP, SPLIT, SPLITS, TIE, TIME, TIMESTAMPS, WEIGHT, fewer_if_wide
-from partitioning.io import Folder
+from partitioning.io import Folder, handover
 from partitioning.tables.times import extremes
 
 EDGES_PER_RUN = 1 << 22
@@ -191,6 +192,28 @@ class EdgeShard(NamedTuple):
     part: range  # the nodes of the sources' type that are in this shard's part
 
 
+@contextlib.contextmanager
+def _writing_edges(out: Folder, shard: EdgeShard) -> Iterator[Callable[[list[Any]], None]]:
+    """Yields a function that writes the columns of one row group. All of them are handed over, if there is room."""
+    attributes = [(name, column.type) for name, column in stored_columns(np.empty(0, shard.attributes)).items()]
+    fields = [("dst", pa.int32()), ("src", pa.int32()), *attributes]
+    schema = pa.schema([pa.field(*each, nullable=False) for each in fields])
+    most_bytes = (8 + shard.attributes.itemsize) * sum(stop - start for _, start, stop in shard.ranges)
+    keeps = handover.has_room(most_bytes)
+    kept: list[pa.RecordBatch] = []
+
+    def write(columns: list[Any]) -> None:
+        batch = pa.record_batch(columns, schema=schema)
+        writer.write_batch(batch, len(batch))
+        if keeps:
+            kept.append(batch)
+
+    with out.writing(shard.file) as path, pq.ParquetWriter(path, schema, **_PARQUET) as writer:
+        yield write
+    if kept:
+        handover.offer(out.recorded(shard.file)["sha256"], kept, sum(batch.nbytes for batch in kept))
+
+
 def merge_edges(_name: str, scratch: Folder, out: Folder, nodes: range, shards: dict[str, EdgeShard]) -> dict[str, Any]:
     """The task that writes the in-edges of one shard's `nodes`, a file for each relation, and returns their counts."""
     degrees, cut = np.zeros(len(nodes), np.int64), 0
@@ -198,17 +221,12 @@ def merge_edges(_name: str, scratch: Folder, out: Folder, nodes: range, shards: 
     splits = {name: np.zeros(len(SPLITS), np.int64) for name in shards}
     times: dict[str, dict[str, list[float]]] = {each: {name: [] for name in shards} for each in (TIME, TIMESTAMPS)}
     for name, shard in shards.items():
-        size, stored = (
-            fewer_if_wide(EDGES_PER_ROW_GROUP, shard.attributes),
-            stored_columns(np.empty(0, shard.attributes)),
-        )
-        fields = [("dst", pa.int32()), ("src", pa.int32()), *((each, column.type) for each, column in stored.items())]
-        schema = pa.schema([pa.field(*each, nullable=False) for each in fields])
-        with out.writing(shard.file) as path, pq.ParquetWriter(path, schema, **_PARQUET) as writer:
+        with _writing_edges(out, shard) as write:
+            size = fewer_if_wide(EDGES_PER_ROW_GROUP, shard.attributes)
             for edges, data in _in_row_groups(_merged(scratch, shard.ranges, shard.attributes), size):
                 src, edata = edges.astype(np.int32), {} if data is None else stored_columns(data)
-                columns = [(edges >> 32).astype(np.int32), src, *edata.values()]
-                writer.write_table(pa.table(columns, schema=schema), size)
+                dst = edges.view(np.int32)[1::2].copy()
+                write([dst, src, *edata.values()])
                 degrees += np.diff(np.searchsorted(edges, firsts))
                 cut += int(np.count_nonzero((src < shard.part.start) | (src >= shard.part.stop)))
                 splits[name] += np.bincount(edata[SPLIT], minlength=len(SPLITS)) if SPLIT in edata else [len(src), 0, 0]

@@ -24,7 +24,7 @@ from partitioning.formats.id_hashes import HashIndex, shard_of
 from partitioning.formats.inventory import Inventory
 from partitioning.formats.manifest import GraphManifest
 from partitioning.formats.types import EDGE_TYPE, EdgeType, NodeType, RelationSchema, known_name
-from partitioning.io import Folder, InputError, listed
+from partitioning.io import Folder, InputError, handover, listed
 
 ID_HASH = "key"  # the column of a node shard that holds the hash of each id
 WEIGHT = "weight"  # the edge attribute that --weight-column becomes
@@ -161,6 +161,10 @@ class _ShardedTable:
     def shards(self) -> range:
         return range(len(self.shard_sizes))
 
+    def _handed_over(self, shard: int) -> Any:
+        """Returns what the shard's file was written from, if this process still has that."""
+        return handover.get(self.inventory.files[shard_file(self.table, shard)].get("sha256"))
+
     @contextlib.contextmanager
     def _open(self, shard: int, whole: bool) -> Iterator[pq.ParquetFile]:
         with self.inventory.parquet(name := shard_file(self.table, shard), whole) as file:
@@ -209,6 +213,8 @@ class NodeSet(_ShardedTable):
 
     def read(self, shard: int, columns: list[str] | None = None) -> pa.Table:
         """Reads some columns of a shard, or all."""
+        if (table := self._handed_over(shard)) is not None:
+            return table if columns is None else table.select([name for name in columns if name in table.column_names])
         with self._open(shard, whole=columns is None or FEATURES in columns) as file:
             return file.read(columns, use_threads=False)
 
@@ -249,11 +255,10 @@ class NodeSet(_ShardedTable):
 
     def find(self, id_hashes: np.ndarray) -> np.ndarray:
         """Returns the node that has each of some distinct id hashes, or -1."""
-        order, nodes = np.argsort(id_hashes), np.full(len(id_hashes), -1)
-        index = HashIndex(id_hashes[order])
+        index, nodes = HashIndex(id_hashes), np.full(len(id_hashes), -1)
         for shard in np.unique(shard_of(id_hashes, len(self.shards))) if self.clusters == 1 else self.shards:
             found = index.find(self.read(shard, [ID_HASH])[0].to_numpy())
-            nodes[order[found[found >= 0]]] = self.offsets[shard] + np.flatnonzero(found >= 0)
+            nodes[found[found >= 0]] = self.offsets[shard] + np.flatnonzero(found >= 0)
         return nodes
 
     def take_features(self, nodes: np.ndarray) -> np.ndarray:
@@ -318,13 +323,16 @@ class EdgeSet(_ShardedTable):
 
     def read(self, shard: int) -> Iterator[Edges]:
         """Streams a shard's edges, up to about a million at a time."""
+        for batch in self._handed_over(shard) or self._row_groups(shard):
+            edata = {
+                name: unpack_rows(batch[name], like.dtype) if like.ndim > 1 else batch[name].to_numpy()
+                for name, like in self.empty().edata.items()
+            }
+            yield Edges(batch["dst"].to_numpy(), batch["src"].to_numpy(), edata)
+
+    def _row_groups(self, shard: int) -> Iterator[pa.RecordBatch]:
         with self._open(shard, whole=True) as file:
-            for batch in file.iter_batches(fewer_if_wide(EDGES_PER_ROW_GROUP, self.columns)):
-                edata = {
-                    name: unpack_rows(batch[name], like.dtype) if like.ndim > 1 else batch[name].to_numpy()
-                    for name, like in self.empty().edata.items()
-                }
-                yield Edges(batch["dst"].to_numpy(), batch["src"].to_numpy(), edata)
+            yield from file.iter_batches(fewer_if_wide(EDGES_PER_ROW_GROUP, self.columns))
 
     def into(self, nodes: np.ndarray) -> Edges:
         """Reads all edges that lead to some sorted nodes."""

@@ -74,46 +74,33 @@ def _hash_text(text: pa.Array) -> np.ndarray:
 
 
 class HashIndex:
-    """Finds id hashes in a sorted array of them, mostly with one read of memory.
+    """Finds id hashes in an array of them, with a few passes of NumPy over those that are asked for.
 
-    Hashes are uniform, so their top bits pick a slot that leads to the position or just before it. From its high bits
-    to its low ones, a slot holds the other bits of its first hash, a bit that is set if it has none, and the position.
+    A hash picks one slot of a table, which holds a position in the array. The fifth or so of the array that find their
+    slot taken go into a smaller index of the same kind, which picks slots by other bits.
     """
 
-    def __init__(self, hashes: np.ndarray) -> None:
-        self._count = len(hashes)
-        self._hashes = np.append(hashes, np.uint64(2**64 - 1))
-        self._low, high = np.uint64(hashes[0] if len(hashes) else 0), np.uint64(hashes[-1] if len(hashes) else 0)
-        shift = max(int(high - self._low).bit_length() - len(hashes).bit_length() - 1, 0)
-        self._shift, self._rest = np.uint64(shift), np.uint64(64 - shift)
-        self._empty = np.uint64(1 << len(hashes).bit_length())
-        slots = ((hashes - self._low) >> self._shift).view(np.int64)
-        self._slots = np.full(
-            slots.max(initial=0) + 2, self._empty | np.uint64(len(hashes))
-        )  # the last is for outliers
-        firsts = np.flatnonzero(np.diff(slots, prepend=-1))
-        self._slots[slots[firsts]] = ((hashes[firsts] - self._low) << self._rest) | firsts.view(np.uint64)
+    def __init__(self, hashes: np.ndarray, positions: np.ndarray | None = None, level: int = 0) -> None:
+        """Only an index of the overflow is given `positions`, those of its own hashes, and a `level`."""
+        self._hashes, self._level = hashes, level
+        positions = np.arange(len(hashes), dtype=np.int32) if positions is None else positions
+        own = hashes[positions]
+        self._table = np.zeros(2 << len(own).bit_length(), np.int32)
+        slots = self._slots(own)
+        self._table[slots] = positions
+        overflow = positions[hashes[self._table[slots]] != own]
+        self._overflow = HashIndex(hashes, overflow, level + 1) if len(overflow) else None
 
     def find(self, hashes: np.ndarray) -> np.ndarray:
         """Returns the position of each hash in the array, or -1."""
-        rests = hashes - self._low
-        slots = rests >> self._shift
-        places = self._slots.take(np.minimum(slots, len(self._slots) - 1, out=slots).view(np.int64))
-        rests <<= self._rest
-        rests ^= places
-        others = np.flatnonzero(rests >= self._empty)
-        found: np.ndarray = rests.view(np.int64)
-        found[others] = self._scan(hashes.take(others), (places.take(others) & (self._empty - 1)).view(np.int64))
+        if not len(self._hashes):
+            return np.full(len(hashes), -1)
+        found = self._table.take(self._slots(hashes)).astype(np.int64)
+        others = np.flatnonzero(self._hashes.take(found) != hashes)
+        found[others] = self._overflow.find(hashes.take(others)) if self._overflow and len(others) else -1
         return found
 
-    def _scan(self, hashes: np.ndarray, places: np.ndarray) -> np.ndarray:
-        """Searches for each hash linearly, from just after the position given."""
-        np.minimum(places + 1, self._count, out=places)
-        there = self._hashes.take(places)
-        behind = np.flatnonzero(there < hashes)
-        while len(behind):
-            places[behind] += 1
-            there[behind] = self._hashes.take(places[behind])
-            behind = behind[there[behind] < hashes[behind]]
-        places[(there != hashes) | (places == self._count)] = -1
-        return places
+    def _slots(self, hashes: np.ndarray) -> np.ndarray:
+        if self._level:
+            hashes = mix(hashes + np.uint64(self._level))
+        return hashes.view(np.int64) & (len(self._table) - 1)

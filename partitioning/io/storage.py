@@ -25,6 +25,7 @@ from partitioning.io.retry import RetryingFileSystem
 if TYPE_CHECKING:  # the command imports this module before it has tuned NumPy, which pyarrow imports
     import pyarrow.parquet as pq
 
+SCRATCH = "_scratch"  # the folder of a job's working files
 DRAFT = ".draft-"  # readers of a Parquet folder skip names that start with a dot
 TOMBSTONE = b'{"removed_by": '  # how a file starts that `Lease.remove` was cut off from deleting
 _STAGED = ".staged"
@@ -50,7 +51,26 @@ def digest_of(blocks: Iterable[bytes]) -> Digest:
     return {"bytes": size, "sha256": sha256.hexdigest()}
 
 
-_recorded: contextvars.ContextVar[dict[str, Digest]] = contextvars.ContextVar("recorded")
+def _checksum_of(blocks: Iterable[bytes]) -> Any:
+    """Stands in for the digest of a scratch file. It finds what a crash or a bad disk does, ten times as fast."""
+    import numpy as np
+
+    total = size = 0
+    for block in blocks:
+        words = np.frombuffer(block, np.uint64, len(block) // 8)
+        total += int(words.sum()) + sum(block[words.nbytes :])
+        size += len(block)
+    return {"bytes": size, "sum": total % 2**64}
+
+
+def _digest(fs: Any, path: str, name: str) -> Digest:
+    """Reads the file at `path`, which a manifest or a receipt calls `name`."""
+    summarize = _checksum_of if name.startswith(f"{SCRATCH}/") else digest_of
+    with fs.open(path, "rb") as file:
+        return summarize(iter(functools.partial(file.read, _BLOCK_BYTES), b""))
+
+
+_recording: contextvars.ContextVar[tuple["Folder", dict[str, Digest]]] = contextvars.ContextVar("recording")
 
 
 def for_each(function: Callable[[str], T], names: Iterable[str]) -> list[T]:
@@ -150,9 +170,7 @@ class Folder:
         return int(fs.info(path)["size"])
 
     def digest(self, name: str) -> Digest:
-        fs, path = self._at(name)
-        with fs.open(path, "rb") as file:
-            return digest_of(iter(functools.partial(file.read, _BLOCK_BYTES), b""))
+        return _digest(*self._at(name), name)
 
     def copy(self, name: str, to: "Folder", new_name: str | None = None) -> None:
         """Copies a file within one store without reading it: by a hard link, or on the server."""
@@ -187,23 +205,28 @@ class Folder:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[dict[str, Digest]]:
-        """Yields a dict that, once the block has ended, has the digest of each file that this thread wrote here."""
-        by_url: dict[str, Digest] = {}
+        """Yields a dict that gets the digest of each file that this thread writes here during the block."""
         files: dict[str, Digest] = {}
-        token = _recorded.set(by_url)
+        token = _recording.set((self, files))
         try:
             yield files
         finally:
-            _recorded.reset(token)
-        files |= {url[len(self.url) + 1 :]: digest for url, digest in by_url.items() if url.startswith(f"{self}/")}
+            _recording.reset(token)
+
+    def recorded(self, name: str) -> Digest:
+        """Returns the digest of a file that this thread has written, in a `recording` of this or an outer folder."""
+        root, files = _recording.get()
+        return files[f"{self}/{name}".removeprefix(f"{root}/")]
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Path]:
         """Yields a local path to fill. It becomes the file `name` only if the block ends without an exception."""
         with self._drafting(name) as draft:
             yield draft
-            if (recorded := _recorded.get(None)) is not None:
-                recorded[f"{self}/{name}"] = Folder(draft.parent).digest(draft.name)
+            root, files = _recording.get((None, {}))
+            if root and (url := f"{self}/{name}").startswith(f"{root}/"):
+                from_root = url.removeprefix(f"{root}/")
+                files[from_root] = _digest(_LOCAL, str(draft), from_root)
 
     @contextlib.contextmanager
     def _drafting(self, name: str) -> Iterator[Path]:

@@ -9,9 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from partitioning.io.progress import track
-from partitioning.io.storage import Digest, Folder, fingerprint
+from partitioning.io.storage import SCRATCH, Digest, Folder, fingerprint
 
-SCRATCH = "_scratch"
 T = TypeVar("T")
 
 

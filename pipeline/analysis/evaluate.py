@@ -100,11 +100,10 @@ def _own_predictions(examples: Examples, node_set: NodeSet, embeddings: Embeddin
 def _rows_of(embeddings: Embeddings, column: str, node_set: NodeSet, nodes: Tensor) -> np.ndarray:
     """Reads a column of the embeddings for some of the graph's nodes, which are matched by id."""
     id_hashes = node_set.take(nodes.numpy(), ID_HASH).to_numpy()
-    order = np.argsort(id_hashes)
-    index, places, rows = HashIndex(id_hashes[order]), [], []
+    index, places, rows = HashIndex(id_hashes), [], []
     for batch in embeddings.batches(["id", column]):
         found = index.find(hash_ids(batch["id"]))
-        places.append(order[found[found >= 0]])
+        places.append(found[found >= 0])
         rows.append((batch[column].to_numpy() if column == "prediction" else as_rows(batch[column]))[found >= 0])
     if missing := len(nodes) - sum(map(len, places)):
         graph = node_set.inventory.folder

@@ -57,8 +57,8 @@ def read_id_vectors(
 
     `files` keeps those that have been read, for a caller that asks again and again.
     """
-    order, known = np.argsort(hashes), 0
-    index, inventory = HashIndex(ordered := hashes[order]), manifest.inventory(folder)
+    ordered, known = np.sort(hashes), 0
+    index, inventory = HashIndex(hashes), manifest.inventory(folder)
     for name, ends in manifest.id_files[node_type].items():
         low, high = np.array(ends, np.uint64)
         if np.searchsorted(ordered, low) < np.searchsorted(ordered, high, "right"):
@@ -66,7 +66,7 @@ def read_id_vectors(
             if files is not None:
                 files[name] = stored
             found = index.find(stored["id_hashes"].numpy().view(np.uint64))
-            out[order[found[found >= 0]]] = stored["vectors"][torch.from_numpy(found >= 0)]
+            out[found[found >= 0]] = stored["vectors"][torch.from_numpy(found >= 0)]
             known += int((found >= 0).sum())
     return known
 

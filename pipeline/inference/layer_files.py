@@ -8,7 +8,8 @@ from torch import Tensor
 
 from partitioning.formats.types import NodeType
 from partitioning.io import Folder, log
-from partitioning.io.tasks import SCRATCH, finished, perform
+from partitioning.io.storage import SCRATCH
+from partitioning.io.tasks import finished, perform
 from pipeline.runtime import resize
 from pipeline.runtime.device import to_host_later
 from pipeline.stores import Worker, as_tensor

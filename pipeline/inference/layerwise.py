@@ -11,7 +11,7 @@ from torch import Tensor
 from partitioning.formats.graph import ID_HASH
 from partitioning.formats.manifest import AGE_CODES
 from partitioning.formats.types import EdgeType, NodeType
-from partitioning.io import track
+from partitioning.io import fingerprint, handover, track
 from partitioning.io.machine import return_freed_memory
 from pipeline.inference.as_of import edges_by_layer
 from pipeline.inference.full_block import FullBlock
@@ -47,6 +47,7 @@ class LayerwiseInference:
     edges: EdgeInputs | None = None
     at: float | None = None  # the time at which ages are taken
     labels: tuple[LabelInputs, Tensor] | None = None  # with their summary for each of the worker's own nodes
+    handover_key: str | None = None  # names the last hidden layer, if that is of all nodes and saved weights
 
     def __post_init__(self) -> None:
         # Layers that have the same edges share their block, so that a grid pools those only once.
@@ -89,6 +90,9 @@ class LayerwiseInference:
         inference = cls(layers, hops, inputs, id_hashes, scratch, worker.device, rounds_rows, model.edges, at)
         if model.labels and model.labels.node_type in wanted:
             inference.labels = model.labels, neighbour_labels(model.labels, worker, view)
+        if model.fingerprint and worker.group.size == 1 and _computes_all(hops[:-1], worker):
+            views = [view.cache_key(edge_set) for edge_set in graph.edge_sets.values()]
+            inference.handover_key = fingerprint([model.fingerprint, graph.manifest.fingerprint, views, at, precision])
         inference.nodes = {name: rows + first[name] for name, rows in inference.nodes.items()}
         return inference
 
@@ -103,13 +107,8 @@ class LayerwiseInference:
         With `files`, each hidden layer is saved there, and one that an earlier try has saved is not computed again.
         """
         layers = self.layers.eval()
-        done = files.count_finished([list(hop.dst_rows) for hop in self.hops[:-1]]) if files else 0
-        h = {
-            name: files.load(done, name, self.scratch.zeros(len(rows), layers.dim))
-            if files and done
-            else self._select(self.inputs(name), rows)
-            for name, rows in self.hops[done].src_rows.items()
-        }
+        done, h = self._start(files)
+        handover.clear()  # the inputs have been read
         for depth in track(range(done, len(layers)), "infer layers", len(layers), done):
             return_freed_memory()
             if depth == len(layers) - 1:
@@ -118,7 +117,20 @@ class LayerwiseInference:
                 h = {name: self._hidden_layer(depth, name, h) for name in self.hops[depth].dst_rows}
                 if files:
                     files.save(depth + 1, h)
+        if self.handover_key:  # `run` scores the model, and then embeds with it
+            handover.offer(self.handover_key, h, sum(table.nbytes for table in h.values()))
         return embeddings
+
+    def _start(self, files: LayerFiles | None) -> tuple[int, dict[NodeType, Tensor]]:
+        """Returns how many layers are done already, and the tables that the next one reads."""
+        if tables := handover.get(self.handover_key):
+            return len(self.layers) - 1, {name: table.to(self.scratch.device) for name, table in tables.items()}
+        if files and (done := files.count_finished([list(hop.dst_rows) for hop in self.hops[:-1]])):
+            return done, {
+                name: files.load(done, name, self.scratch.zeros(len(rows), self.layers.dim))
+                for name, rows in self.hops[done].src_rows.items()
+            }
+        return 0, {name: self._select(self.inputs(name), rows) for name, rows in self.hops[0].src_rows.items()}
 
     def _hidden_layer(self, depth: int, node_type: NodeType, h: dict[NodeType, Tensor]) -> Tensor:
         """Computes one type's table. The tables that the layer worked in are freed when this returns."""
@@ -193,6 +205,12 @@ def age_codes(model: Model, node_type: NodeType, timestamps: Tensor, at: float |
     for rows, place in zip(timestamps.split(_AGES_AT_ONCE), table.split(_AGES_AT_ONCE), strict=True):
         place.copy_(encoder(ages_at(at or 0.0, rows.to(encoder.knots.device))))
     return table
+
+
+def _computes_all(hops: list[Hop], worker: Worker) -> bool:
+    """Returns whether there are any hops, and each leads to every node of every type."""
+    nodes = sum(len(book.own_span) for book in worker.books.values())
+    return {sum(map(len, hop.dst_rows.values())) for hop in hops} == {nodes}
 
 
 def _widths(layers: GraphSAGE, edge_type: EdgeType) -> list[int]:

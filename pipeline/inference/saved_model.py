@@ -39,4 +39,5 @@ def load_saved_model(folder: Folder, manifest: ModelManifest) -> Model:
         model.load_state_dict(tensors)
     except RuntimeError as error:
         raise InputError(f"The tensors of {folder} no longer fit its --layer. {error}") from None
+    model.fingerprint = manifest.fingerprint
     return model

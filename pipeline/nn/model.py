@@ -191,6 +191,7 @@ class Model(nn.Module):
         self.ages = nn.ModuleDict({type_folder(name): each for name, each in self.age_encoders.items()})
         self.id_tables: dict[NodeType, IdTable] = {}  # a worker's own rows, once it has a graph to key them by
         self.id_dropout = 0.0
+        self.fingerprint: str | None = None  # of its saved files, while it is as they are
 
     def forward(self, batch: MiniBatch) -> Tensor:
         """Returns the batch's embeddings. The task applies the head, to those that it has targets for."""

@@ -59,8 +59,7 @@ def own_rows(worker: Worker, targets: Targets) -> OwnRows:
     """Streams the table, and keeps this worker's rows. Refuses unknown ids and unfit times. A collective."""
     graph, node_set = worker.graph, worker.graph.node_sets[targets.node_type]
     hashes = worker.read_column(node_set, ID_HASH).numpy().view(np.uint64)
-    order = np.argsort(hashes)
-    index, tables, ends = HashIndex(hashes[order]), [], []
+    index, tables, ends = HashIndex(hashes), [], []
     for batch, ids, columns in targets.batches():
         found = index.find(hash_ids(ids))
         if not (known := worker.group.all_reduce(torch.from_numpy(found >= 0).int())).all():
@@ -70,7 +69,7 @@ def own_rows(worker: Worker, targets: Targets) -> OwnRows:
                 f"{graph.folder} has no {node_set.type} with the id {ids[row].as_py()!r}. Check its spelling, or drop "
                 "the row, or list every node in a node table, since one without edges is otherwise unknown.",
             )
-        tables.append(columns.filter(found >= 0).append_column("row", [order[found[found >= 0]]]))
+        tables.append(columns.filter(found >= 0).append_column("row", [found[found >= 0]]))
         ends += extremes(columns["seconds"].to_numpy())
     own = pa.concat_tables(tables).sort_by([("row", "ascending"), ("seconds", "ascending")])
     rows, times = (torch.tensor(own[name].to_numpy()) for name in ("row", "seconds"))

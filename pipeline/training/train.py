@@ -12,7 +12,7 @@ from partitioning.formats.checkpoint import CheckpointFiles, LoopPosition
 from partitioning.formats.graph import SPLITS, TEST, TRAIN, VAL
 from partitioning.formats.inventory import WEIGHTS, edge_profile_tensor, input_tensor
 from partitioning.formats.manifest import Curve, ModelManifest, Scores
-from partitioning.io import Digest, InputError, Stopwatch, fingerprint, log
+from partitioning.io import Digest, InputError, Stopwatch, fingerprint, handover, log
 from partitioning.io.machine import return_freed_memory
 from pipeline.analysis.budget import Budget
 from pipeline.analysis.importance import feature_importance
@@ -198,7 +198,8 @@ class TrainingRun:
         bfloat16 = settings.precision == "auto" and has_bfloat16(worker.device) and not settings.layer
         optimizer = DataParallelOptimizer(model, schedule, settings.weight_decay, group, bfloat16)
         loop = TrainingLoop(TrainStep(optimizer, task, store, capture), self.spec, validate, self.checkpoints, position)
-        return_freed_memory()  # the tables have been read
+        handover.clear()  # the tables have been read
+        return_freed_memory()
         self.clock.lap("loading")
         for number in range(len(position.epochs) * logs_earlier_epochs):
             loop.log_epoch(number + 1)
@@ -297,6 +298,7 @@ class TrainingRun:
             with out.recording() as weights:
                 save_model(out, model, profiles)
             files = weights | files
+            model.fingerprint = fingerprint(sorted(files.items())) if model.id_tables else files[WEIGHTS]["sha256"][:32]
         log.info("The weights are saved, and are now scored as `embed` would use them.")
         return id_files, files
 
@@ -304,7 +306,7 @@ class TrainingRun:
         """Returns the manifest of the saved model, which has `fields` too."""
         spec, worker, graph, target = self.spec, self.worker, self.spec.graph, self.task.seeds.node_type
         return ModelManifest(
-            fingerprint=fingerprint(sorted(files.items())) if model.id_tables else files[WEIGHTS]["sha256"][:32],
+            fingerprint=str(model.fingerprint),
             contents=files,
             graph=graph.manifest.fingerprint,
             init_from=spec.init_from[1].fingerprint if spec.init_from else None,

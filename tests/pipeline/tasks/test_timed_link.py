@@ -44,7 +44,9 @@ def test_rankings_are_those_of_the_embeddings_when_the_split_begins(tmp_path):
     )
     bank.schema["edges"]["paid"]["edge-split-column"] = "split"
     graph, _ = bank.partition(tmp_path)
-    result = sagepipe.train(graph=graph, out=tmp_path / "model", **LINK | {"metric": "recall_at_20", "no_report": False})
+    result = sagepipe.train(
+        graph=graph, out=tmp_path / "model", **LINK | {"metric": "recall_at_20", "no_report": False}
+    )
     sagepipe.embed(graph=graph, model=tmp_path / "model", at=day(80), out=tmp_path / "z")
     scores = np.inner(
         *(np.stack(rows_in(tmp_path / "z" / f"type={name}")["embedding"]) for name in ("account", "shop"))
