@@ -24,7 +24,7 @@ from partitioning.tables.fragments import Fragment, read_batches
 from partitioning.tables.values import read_ids
 
 NODES_PER_GROUP = 1 << 23
-_BATCH_ROWS = 1 << 16  # small enough that NumPy's passes over a batch stay in the CPU's cache
+_BATCH_ROWS = 1 << 19  # with fewer, threads wait for the GIL, and the index has left the CPU's cache by each batch
 
 
 class HashedEdges(NamedTuple):

@@ -74,33 +74,37 @@ def _hash_text(text: pa.Array) -> np.ndarray:
 
 
 class HashIndex:
-    """Finds id hashes in an array of them, with a few passes of NumPy over those that are asked for.
+    """Finds id hashes in an array of them, mostly with one read of memory.
 
-    A hash picks one slot of a table, which holds a position in the array. The fifth or so of the array that find their
-    slot taken go into a smaller index of the same kind, which picks slots by other bits.
+    A hash's low bits pick a slot, which holds its high bits and, in place of the low ones, its position. The fifth or
+    so of the hashes that lose their slot to another are mixed again, and go into a smaller index of the same kind.
     """
 
-    def __init__(self, hashes: np.ndarray, positions: np.ndarray | None = None, level: int = 0) -> None:
-        """Only an index of the overflow is given `positions`, those of its own hashes, and a `level`."""
-        self._hashes, self._level = hashes, level
-        positions = np.arange(len(hashes), dtype=np.int32) if positions is None else positions
-        own = hashes[positions]
-        self._table = np.zeros(2 << len(own).bit_length(), np.int32)
-        slots = self._slots(own)
-        self._table[slots] = positions
-        overflow = positions[hashes[self._table[slots]] != own]
-        self._overflow = HashIndex(hashes, overflow, level + 1) if len(overflow) else None
+    def __init__(self, hashes: np.ndarray) -> None:
+        self._count = len(hashes)
+        self._low_bits = np.uint64((2 << len(hashes).bit_length()) - 1)
+        self._slots = np.full(int(self._low_bits) + 1, self._low_bits)  # no position is as large
+        slots = (hashes & self._low_bits).view(np.int64)
+        self._slots[slots] = (hashes & ~self._low_bits) | np.arange(len(hashes), dtype=np.uint64)
+        losers = np.flatnonzero(self._look_up(hashes) >= self._count)
+        self._overflow = HashIndex(mix(hashes[losers])) if len(losers) else None
+        self._overflow_positions = np.append(losers, -1)
 
     def find(self, hashes: np.ndarray) -> np.ndarray:
         """Returns the position of each hash in the array, or -1."""
-        if not len(self._hashes):
-            return np.full(len(hashes), -1)
-        found = self._table.take(self._slots(hashes)).astype(np.int64)
-        others = np.flatnonzero(self._hashes.take(found) != hashes)
-        found[others] = self._overflow.find(hashes.take(others)) if self._overflow and len(others) else -1
-        return found
+        found = self._look_up(hashes)
+        others = np.flatnonzero(found >= self._count)
+        positions: np.ndarray = found.view(np.int64)
+        if self._overflow and len(others):
+            positions[others] = self._overflow_positions.take(self._overflow.find(mix(hashes.take(others))))
+        else:
+            positions[others] = -1
+        return positions
 
-    def _slots(self, hashes: np.ndarray) -> np.ndarray:
-        if self._level:
-            hashes = mix(hashes + np.uint64(self._level))
-        return hashes.view(np.int64) & (len(self._table) - 1)
+    def _look_up(self, hashes: np.ndarray) -> np.ndarray:
+        """Returns each hash's position if it has its slot, and otherwise a number that is too large for one."""
+        slots = hashes & self._low_bits
+        found: np.ndarray = self._slots.take(slots.view(np.int64))
+        found ^= hashes
+        found ^= slots
+        return found
