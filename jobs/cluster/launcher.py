@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import importlib
 import os
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -40,6 +42,7 @@ class Launcher(contextlib.ExitStack):
         self._wanted = settings.worker_range()
         self._workers: RayWorkers | None = None
         self._said_spare: set[str] = set()
+        self._importing: threading.Thread | None = None
         self.restarts = 0
         if not self._on_cluster and (settings.threads or 0) > (most := max(_THREADS_PER_CORE * cores(), 64)):
             raise InputError(f"--threads must be at most {most} on this machine, which has {cores()} cores.")
@@ -55,6 +58,19 @@ class Launcher(contextlib.ExitStack):
             from pipeline.runtime.device import choose_device
 
             try_layer(settings, choose_device(device))
+
+    def import_ahead(self, module: str) -> None:
+        """Starts to import a worker's module, and with it torch, if this process is likely to be that worker."""
+        if self._on_cluster or (self._wanted and self._wanted[0] > 1):
+            return
+
+        def load() -> None:
+            with contextlib.suppress(Exception):  # the worker's own import will say what is wrong
+                importlib.import_module(module)
+
+        self._importing = threading.Thread(target=load)
+        self._importing.start()
+        self.callback(self._importing.join)
 
     def task_runner(self, urls: list[str]) -> RunTasks:
         """Returns a runner of independent tasks, in threads or on Ray. `urls` are files that every machine must see."""
@@ -83,6 +99,8 @@ class Launcher(contextlib.ExitStack):
         """
         settings, wanted, threads = self._settings, self._wanted, self._settings.threads
         useful_gpus = None if wanted else useful_gpus
+        if self._importing:
+            self._importing.join()
         if not self._on_cluster:
             workers = self._local_workers(device)
             device = "cuda" if _local_gpus(device) else "cpu"

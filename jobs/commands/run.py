@@ -8,7 +8,7 @@ from jobs.commands.embed import EmbedSettings, embed_spec, make_embeddings
 from jobs.commands.partition import TableInputs, make_graph
 from jobs.commands.train import TrainJobSettings, make_model
 from jobs.common import Result, job, timed
-from partitioning.formats.manifest import ModelManifest
+from partitioning.formats.manifest import ModelManifest, is_finished
 from partitioning.io import Folder, InputError, Location, PartitionSettings, SagepipeError, handover, setting
 from pipeline.settings import TrainSettings
 
@@ -43,6 +43,8 @@ def run(request: RunRequest) -> Result:
 
     with Launcher(request) as launcher, handover.keeping(request.memory_gb):
         launcher.check(request.device, settings=request.subset(TrainSettings))
+        if request.overwrite or not is_finished(model):
+            launcher.import_ahead("pipeline.training.train")
         started = time.monotonic()
         result["partition"] = timed(make_graph(request, graph, settings, request, launcher), started)
         started = time.monotonic()

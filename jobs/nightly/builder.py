@@ -28,7 +28,8 @@ from partitioning.formats.manifest import (
 )
 from partitioning.formats.nights import CHANGES, RECOMMENDATIONS, Night
 from partitioning.formats.types import NodeType
-from partitioning.io import Folder, Stopwatch, fingerprint, for_each, handover, log
+from partitioning.io import Folder, InputError, Stopwatch, fingerprint, for_each, handover, log
+from partitioning.io.storage import SCRATCH
 from partitioning.io.tasks import StageRunner
 from pipeline.analysis.nights.compare import CHANGE_KINDS, Comparison, align, compare, mean_alignment, merged
 from pipeline.analysis.nights.edges import inspect_edges
@@ -140,6 +141,7 @@ class NightBuilder(NightPlan):
     def _compute(self) -> tuple[NightManifest, Projection]:
         """Partitions and embeds tonight's tables, compares the result with the last night, and writes the feed."""
         with handover.keeping(self.request.memory_gb):
+            self.launcher.import_ahead("pipeline.inference.embed")
             graph = self._partition()
             self.clock.lap("partition")
             embedded, alignments = self._embed(graph)
@@ -204,8 +206,16 @@ class NightBuilder(NightPlan):
         return StageRunner(self.staging.staged, self.launcher.task_runner(self._urls))
 
     def _partition(self) -> Graph:
-        out, plan = self.staging.folder / "graph", open_tables(self.inputs, self.model)
-        graph = Graph(out, build_graph(plan, out, self.launcher.task_runner(self._urls)))
+        """Builds tonight's graph, unless an earlier try left it whole. Its large working files go at once."""
+        out = self.staging.folder / "graph"
+        try:
+            graph = Graph.open(out)
+            graph.manifest.inventory(out).check(digests=True)
+        except InputError:
+            manifest = build_graph(open_tables(self.inputs, self.model), out, self.launcher.task_runner(self._urls))
+            manifest.write(out)
+            out.remove(SCRATCH)
+            graph = Graph(out, manifest)
         log_profile(graph, for_training=False)
         return graph
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from partitioning.build.attributes import stored_columns
@@ -206,7 +207,7 @@ def _writing_edges(out: Folder, shard: EdgeShard) -> Iterator[Callable[[list[Any
         batch = pa.record_batch(columns, schema=schema)
         writer.write_batch(batch, len(batch))
         if keeps:
-            kept.append(batch)
+            kept.append(batch.set_column(0, "dst", pc.run_end_encode(batch["dst"])))
 
     with out.writing(shard.file) as path, pq.ParquetWriter(path, schema, **_PARQUET) as writer:
         yield write

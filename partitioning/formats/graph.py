@@ -161,9 +161,9 @@ class _ShardedTable:
     def shards(self) -> range:
         return range(len(self.shard_sizes))
 
-    def _handed_over(self, shard: int) -> Any:
-        """Returns what the shard's file was written from, if this process still has that."""
-        return handover.get(self.inventory.files[shard_file(self.table, shard)].get("sha256"))
+    def _handover_key(self, shard: int) -> str:
+        """Names what the shard's file was written from, which this process may still have."""
+        return str(self.inventory.files[shard_file(self.table, shard)].get("sha256"))
 
     @contextlib.contextmanager
     def _open(self, shard: int, whole: bool) -> Iterator[pq.ParquetFile]:
@@ -213,7 +213,7 @@ class NodeSet(_ShardedTable):
 
     def read(self, shard: int, columns: list[str] | None = None) -> pa.Table:
         """Reads some columns of a shard, or all."""
-        if (table := self._handed_over(shard)) is not None:
+        if (table := handover.get(self._handover_key(shard))) is not None:
             return table if columns is None else table.select([name for name in columns if name in table.column_names])
         with self._open(shard, whole=columns is None or FEATURES in columns) as file:
             return file.read(columns, use_threads=False)
@@ -323,7 +323,7 @@ class EdgeSet(_ShardedTable):
 
     def read(self, shard: int) -> Iterator[Edges]:
         """Streams a shard's edges, up to about a million at a time."""
-        for batch in self._handed_over(shard) or self._row_groups(shard):
+        for batch in self._row_groups(shard):
             edata = {
                 name: unpack_rows(batch[name], like.dtype) if like.ndim > 1 else batch[name].to_numpy()
                 for name, like in self.empty().edata.items()
@@ -331,6 +331,9 @@ class EdgeSet(_ShardedTable):
             yield Edges(batch["dst"].to_numpy(), batch["src"].to_numpy(), edata)
 
     def _row_groups(self, shard: int) -> Iterator[pa.RecordBatch]:
+        if kept := handover.take(self._handover_key(shard)):
+            yield from (batch.set_column(0, "dst", pc.run_end_decode(batch["dst"])) for batch in kept)
+            return
         with self._open(shard, whole=True) as file:
             yield from file.iter_batches(fewer_if_wide(EDGES_PER_ROW_GROUP, self.columns))
 

@@ -12,9 +12,10 @@ from typing import Any
 from partitioning.io.machine import machine_memory
 
 _SHARE_OF_MEMORY = 0.1
-_lock = threading.Lock()
+_lock = threading.RLock()
 _values: dict[str, Any] = {}
-_limit = _used = 0  # in bytes
+_sizes: dict[str, int] = {}
+_limit = 0  # in bytes
 
 
 @contextlib.contextmanager
@@ -30,26 +31,31 @@ def keeping(memory_gb: float | None) -> Iterator[None]:
 
 
 def has_room(size: int) -> bool:
-    return _used + size < _limit
+    with _lock:
+        return sum(_sizes.values()) + size < _limit
 
 
 def offer(key: str, value: Any, size: int) -> None:
     """Keeps a value of `size` bytes, if they fit."""
-    global _used
     with _lock:
         if has_room(size):
-            _values[key] = value
-            _used += size
+            _values[key], _sizes[key] = value, size
 
 
-def get(key: str | None) -> Any:
+def get(key: str) -> Any:
     """Returns the value that was kept under `key`, or None."""
-    return _values.get(key) if key else None
+    return _values.get(key)
+
+
+def take(key: str) -> Any:
+    """Returns what `get` does, and frees its room."""
+    with _lock:
+        _sizes.pop(key, None)
+        return _values.pop(key, None)
 
 
 def clear() -> None:
     """Frees all values. A stage calls it once it has read its inputs."""
-    global _used
     with _lock:
         _values.clear()
-        _used = 0
+        _sizes.clear()

@@ -123,7 +123,7 @@ class LayerwiseInference:
 
     def _start(self, files: LayerFiles | None) -> tuple[int, dict[NodeType, Tensor]]:
         """Returns how many layers are done already, and the tables that the next one reads."""
-        if tables := handover.get(self.handover_key):
+        if self.handover_key and (tables := handover.take(self.handover_key)):
             return len(self.layers) - 1, {name: table.to(self.scratch.device) for name, table in tables.items()}
         if files and (done := files.count_finished([list(hop.dst_rows) for hop in self.hops[:-1]])):
             return done, {
