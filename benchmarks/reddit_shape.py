@@ -1,7 +1,7 @@
 """python -m benchmarks.reddit_shape TABLES [--scale 0.1]
 
 Writes a generated graph with Reddit's size and skew to TABLES/nodes and TABLES/edges. It is about as hard as the real
-one: a linear model of the features scores near 0.6, and GraphSAGE near 0.95. It is made on a GPU if there is one.
+one: GraphSAGE scores near 0.95, and a node's own features say far less. It is made on a GPU if there is one.
 """
 
 import argparse

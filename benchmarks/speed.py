@@ -4,7 +4,8 @@ Times sagepipe against stock and tuned DGL on the CPU. The sides take turns, eac
 its process, and a figure is the median of the rounds.
 
 race: a training step, `embed`, and a night.            run: a whole `run`, and the time to a validation score.
-busy: each command beside a busy process.               files: `partition` of 1,000 files, against one.
+busy: each command beside a busy process.               files: `partition` of many small Parquet and CSV files.
+sparse: a step on a bag of words.
 cold: a first `run` on the --small graph, such as cora. variants: a step of each other aggregator.
 layer: our mean against --layer dgl.nn:SAGEConv.        memory: peaks, and speed under a cap.
 
@@ -26,10 +27,11 @@ from benchmarks.bench import Bench, Row, shards
 from benchmarks.measure import machine
 from benchmarks.memory import under_caps
 from benchmarks.race import race, whole_run
+from benchmarks.sparse import sparse_step
 from benchmarks.tables import table
-from benchmarks.waiting import busy, cold_start, many_files
+from benchmarks.waiting import busy, cold_start, daily_files, many_files
 
-SECTIONS = ("race", "run", "busy", "files", "cold", "variants", "layer", "memory")
+SECTIONS = ("race", "run", "busy", "files", "sparse", "cold", "variants", "layer", "memory")
 EMBED_LIMIT_GIB = 4.0
 
 
@@ -98,7 +100,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("tables", type=Path)
     parser.add_argument("--work", type=Path, help="where to make the scratch folder, which is removed at the end")
-    parser.add_argument("--only", type=lambda text: text.split(","), default=SECTIONS[:6], help=",".join(SECTIONS))
+    parser.add_argument("--only", type=lambda text: text.split(","), default=SECTIONS[:7], help=",".join(SECTIONS))
     parser.add_argument("--steps", type=int, default=30, help="steps that each side's time is the mean of")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--small", type=Path, help="the tables of a small graph, for the section cold")
@@ -131,7 +133,8 @@ def main() -> None:
             "race": lambda: race(bench, args.steps, ["tuned"] if args.no_stock else ["stock", "tuned"]),
             "run": lambda: whole_run(bench),
             "busy": lambda: busy(bench),
-            "files": lambda: many_files(bench),
+            "files": lambda: many_files(bench) + daily_files(bench),
+            "sparse": lambda: sparse_step(bench),
             "cold": lambda: cold_start(bench, args.small.resolve()) if args.small else [],
             "variants": lambda: variants(bench),
             "layer": lambda: layer(bench),

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.bench import Bench, Row
+from benchmarks.daily_files import DAYS, PARTITION_FLAGS, write_daily_files
 from partitioning.io.machine import environment
 
 NODES, EDGES, FEATURES, CLASSES = 50_000, 500_000, 64, 8
@@ -85,6 +86,20 @@ def many_files(bench: Bench) -> list[Row]:
     seconds = bench.in_turns(side(1), side(1000))
     what = "`partition`, 1,000 files a table"
     return [Row(what, "s", seconds["1000"], "itself with one", seconds["1"], 1 / MANY_FILES_SLOWDOWN)]
+
+
+def daily_files(bench: Bench) -> list[Row]:
+    write_daily_files(folder := bench.work / "daily")
+
+    def both() -> dict[str, float]:
+        flags = "--edges", folder, *PARTITION_FLAGS, "--out", bench.work / "sales", "--overwrite", "--json"
+        ours = bench.run("daily files", "sagepipe", "partition", *flags)
+        theirs = bench.run("pandas", "benchmarks.tuned", "benchmarks.daily_files", folder, bench.work / "sales.parquet")
+        return {"ours": ours.seconds, "theirs": theirs.seconds}
+
+    seconds = bench.in_turns(both)
+    what, against = f"`partition`, {DAYS} daily CSV files", "pandas, which checks nothing"
+    return [Row(what, "s", seconds["ours"], against, seconds["theirs"], None)]
 
 
 def cold_start(bench: Bench, tables: Path) -> list[Row]:

@@ -9,6 +9,7 @@ from partitioning.formats.graph import ID_HASH, TEST, TRAIN, VAL, Graph, NodeSet
 from partitioning.formats.id_hashes import HashIndex, hash_ids
 from partitioning.formats.manifest import Encoding, Scores
 from partitioning.io import InputError, log, track
+from partitioning.io.tasks import read_ahead
 from pipeline.analysis.deepwalk import DeepWalk, homogeneous
 from pipeline.analysis.probe import NumberProbe, Probe
 from pipeline.nn.encoder import fit_encoding, unscaled_reader
@@ -18,6 +19,8 @@ from pipeline.tasks.examples import Examples, node_examples
 from pipeline.tasks.labels import NUMBERS, Classes, Labels, are_numbers, read_labels
 from pipeline.tasks.metrics import classification_scores, regression_scores
 from pipeline.tasks.task import take_evenly
+
+_READERS = 2  # of shards
 
 
 def evaluate(
@@ -71,11 +74,15 @@ def probe_of(labels: Labels, most: int) -> tuple[Tensor, Probe]:
 
 def raw_features(graph: Graph, node_set: NodeSet, nodes: Tensor, encoding: Encoding) -> np.ndarray:
     """Returns the encoded but unscaled features of sorted `nodes`."""
-    parts = [np.empty((0, encoding.width(node_set.num_features)), np.float32)]
-    for shard, rows in node_set.by_shard(nodes.numpy()):
+    shards = list(node_set.by_shard(nodes.numpy()))
+
+    def read(number: int) -> np.ndarray:
+        shard, rows = shards[number]
         degrees = torch.from_numpy(graph.in_degrees(node_set.type, shard)) if encoding.degrees else None
-        parts.append(unscaled_reader(encoding, node_set, shard, degrees)(rows).numpy())
-    return np.concatenate(parts)
+        return unscaled_reader(encoding, node_set, shard, degrees)(rows).numpy()
+
+    no_rows = np.empty((0, encoding.width(node_set.num_features)), np.float32)
+    return np.concatenate([no_rows, *read_ahead(read, range(len(shards)), _READERS)])
 
 
 def _own_predictions(examples: Examples, node_set: NodeSet, embeddings: Embeddings, test: Tensor) -> dict[str, Scores]:
