@@ -38,7 +38,8 @@ MAX_TREE_CLASSES = 300
 _ROWS, _VALUES = 100_000, 1 << 24  # the most of a split
 _MOST_TREES = 1200
 _FEWEST_NEIGHBOURS, _MOST_NEIGHBOURS = 25, 4096  # a node with more than the budget allows has its mean from a sample
-_SECONDS_PER_EDGE, _SECONDS_PER_READ_VALUE = 4e-8, 1e-10
+_SECONDS_PER_EDGE, _SECONDS_PER_READ_VALUE = 4e-8, 1.5e-10
+_SECONDS_PER_FIT = 0.01  # whatever its size
 _BINS = 127
 
 
@@ -152,10 +153,12 @@ class TreeBaseline:
 
 def _affordable(classes: Classes, rows: int, columns: int, budget: Budget, keeps_rows: bool = False) -> TreeSize:
     """Returns the largest trees that the budget allows for a table. With `keeps_rows`, they get all of its rows."""
-    trees_per_round = len(classes.names) if classes.multilabel or len(classes.names) > 2 else 1
-    rounds = min(max(_MOST_TREES // trees_per_round, _LEAST.rounds), _MOST.rounds)
+    fits = len(classes.names) if classes.multilabel else 1
+    trees_per_round = len(classes.names) if not classes.multilabel and len(classes.names) > 2 else 1
+    rounds = min(max(_MOST_TREES // (fits * trees_per_round), _LEAST.rounds), _MOST.rounds)
     wanted = TreeSize(rounds, _MOST.leaves, min(columns, _MOST.columns), rows)
-    return wanted.within(budget.fitting_trees, trees_per_round, _LEAST._replace(rows=rows) if keeps_rows else _LEAST)
+    seconds = budget.fitting_trees / fits - _SECONDS_PER_FIT
+    return wanted.within(seconds, trees_per_round, _LEAST._replace(rows=rows) if keeps_rows else _LEAST)
 
 
 def _read_rows(worker: Worker, model: Model, store: Store, seeds: Seeds, fanout: int) -> np.ndarray:
