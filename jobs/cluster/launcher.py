@@ -59,14 +59,15 @@ class Launcher(contextlib.ExitStack):
 
             try_layer(settings, choose_device(device))
 
-    def import_ahead(self, module: str) -> None:
-        """Starts to import a worker's module, and with it torch, if this process is likely to be that worker."""
+    def import_ahead(self, *modules: str) -> None:
+        """Starts to import a worker's modules, and with them torch, if this process is likely to be that worker."""
         if self._on_cluster or (self._wanted and self._wanted[0] > 1):
             return
 
         def load() -> None:
             with contextlib.suppress(Exception):  # the worker's own import will say what is wrong
-                importlib.import_module(module)
+                for module in modules:
+                    importlib.import_module(module)
 
         self._importing = threading.Thread(target=load)
         self._importing.start()

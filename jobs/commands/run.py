@@ -44,7 +44,8 @@ def run(request: RunRequest) -> Result:
     with Launcher(request) as launcher, handover.keeping(request.memory_gb):
         launcher.check(request.device, settings=request.subset(TrainSettings))
         if request.overwrite or not is_finished(model):
-            launcher.import_ahead("pipeline.training.train")
+            baselines = ["pipeline.analysis.baselines"] if request.nodes is not None and not request.no_report else []
+            launcher.import_ahead("pipeline.training.train", *baselines)
         started = time.monotonic()
         result["partition"] = timed(make_graph(request, graph, settings, request, launcher), started)
         started = time.monotonic()
