@@ -141,7 +141,7 @@ class NightBuilder(NightPlan):
     def _compute(self) -> tuple[NightManifest, Projection]:
         """Partitions and embeds tonight's tables, compares the result with the last night, and writes the feed."""
         with handover.keeping(self.request.memory_gb):
-            self.launcher.import_ahead("pipeline.inference.embed")
+            self.launcher.import_ahead("pipeline.inference.embed", "pipeline.kernels.cpu")
             graph = self._partition()
             self.clock.lap("partition")
             embedded, alignments = self._embed(graph)

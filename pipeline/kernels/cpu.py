@@ -24,6 +24,7 @@ _ROWS_AT_ONCE = 9  # are added while as many are fetched; memory serves a few lo
 # Sources are taken in blocks that stay in the last-level cache, if a node has enough edges into each to pay for it.
 _BLOCK_BYTES = 6 << 20
 _EDGES_PER_VISIT = 6
+_EDGES_AHEAD = 4  # a source's row is fetched so many edges before it is added
 # A hub's sum goes through partial sums. Else its terms would become small beside it, and be rounded all one way.
 _HUB_DEGREE = 1024
 _MESSAGE_LANES, _FUSED_INPUTS, _NODES_PER_PART = 32, 128, 256  # with more inputs, a matrix product is faster
@@ -410,6 +411,7 @@ def _accumulate(lanes: int, largest: bool) -> Callable[..., None]:
     def accumulate(start: int, stop: int, out: Any, table: Any, scales: Any, first: int, lists: Any) -> None:
         cursor, indptr, indices, edge_weights = lists
         width, limit, edge_lines = out.shape[1], first + len(table), indices.reshape(1, -1)
+        line_values = LINE // table.itemsize
         for i in range(start, stop):
             for line in range(3):
                 prefetch(edge_lines, 0, cursor[min(i + 4, stop - 1)] + line * LINE // 4)
@@ -426,6 +428,9 @@ def _accumulate(lanes: int, largest: bool) -> Callable[..., None]:
                     for edge in range(piece, min(piece + _HUB_DEGREE, end)):
                         at = np.uint64(edge)  # unsigned, so that numba does not test for a negative index
                         source = np.uint64(indices[at] - first)
+                        later = indices[np.uint64(min(edge + _EDGES_AHEAD, end - 1))] - first
+                        for offset in range(0, lanes, line_values):
+                            prefetch(table, later, column + offset)
                         if largest:
                             total = maximum(total, load(table, source, column, total))
                         else:

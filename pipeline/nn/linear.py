@@ -185,14 +185,14 @@ class _Bfloat16Product(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, Tensor | None]:
         (weight, *pieces), (for_rows, _, for_bias) = context.saved_tensors, context.needs_input_grad
         of_rows = gradient.new_empty(len(gradient), weight.shape[1]) if for_rows else None
-        of_weight = gradient.new_zeros(weight.shape)
+        of_weight = gradient.new_zeros(weight.T.shape)  # transposed, which oneDNN computes faster
         for number, part in enumerate(gradient.split(_PIECE_ROWS)):
             padded = _padded_bfloat16(part)
             if pieces:
-                of_weight += padded.t() @ pieces[number]
+                of_weight += pieces[number].T @ padded
             if of_rows is not None:
                 of_rows[number * _PIECE_ROWS :][: len(part)] = (padded @ weight)[: len(part)]
-        return of_rows, of_weight, gradient.sum(0) if for_bias else None
+        return of_rows, of_weight.T, gradient.sum(0) if for_bias else None
 
 
 def _onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

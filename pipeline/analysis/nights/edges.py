@@ -60,9 +60,10 @@ def inspect_edges(edge_set: EdgeSet, out: Folder, last: Night | None) -> EdgeFin
     for edges in (
         each for shard in near[0] if edge_set.dst.offsets[shard] < len(nodes) for each in edge_set.read(shard)
     ):
-        dst, src = (each[edges.dst < len(nodes)].astype(np.int64) for each in (edges.dst, edges.src))
-        degrees += np.bincount(dst, minlength=len(nodes))
-        pairs = np.union1d(pairs, (dst << 32 | src)[src < len(hashes)])
+        degrees += np.diff(np.searchsorted(edges.dst, np.arange(len(nodes) + 1, dtype=np.int32)))
+        near_edges = np.flatnonzero((edges.dst < len(nodes)) & (edges.src < len(hashes)))
+        pairs = np.append(pairs, edges.dst[near_edges].astype(np.int64) << 32 | edges.src[near_edges])
+        pairs = pairs[np.diff(pairs, prepend=-1) != 0]  # they come sorted, so repeats are side by side
         pairs = pairs[np.arange(len(pairs)) - np.searchsorted(pairs, pairs >> 32 << 32) < _SOURCES]
     rows, src = pairs >> 32, pairs & (2**32 - 1)
     complete_to = np.full(
