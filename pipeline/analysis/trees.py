@@ -38,7 +38,7 @@ MAX_TREE_CLASSES = 300
 _ROWS, _VALUES = 100_000, 1 << 24  # the most of a split
 _MOST_TREES = 1200
 _FEWEST_NEIGHBOURS, _MOST_NEIGHBOURS = 25, 4096  # a node with more than the budget allows has its mean from a sample
-_SECONDS_PER_EDGE, _SECONDS_PER_READ_VALUE = 4e-8, 1.5e-10
+_SECONDS_PER_EDGE, _SECONDS_PER_READ_VALUE = 2e-8, 1.5e-10
 _SECONDS_PER_FIT = 0.01  # whatever its size
 _BINS = 127
 
