@@ -25,9 +25,7 @@ def summary(command: str, result: Result) -> str:
     if command == "train":
         kept = f"epoch {result['best_epoch']} of {len(result['losses'])}"
         lines = [f"model       {result['path']}: {kept} ({result['seconds']:.1f} s)", *_details(result, "val", "test")]
-        return "\n".join(
-            lines + _details(result["baselines"], "trees", "popularity", "item_cosine") + _threshold(result)
-        )
+        return "\n".join(lines + _baselines(result) + _threshold(result))
     if command == "embed":
         things = "rows" if "rows" in result else "nodes"
         return "embeddings  {path}: {nodes:,} {0}, {dim} wide ({seconds:.1f} s)".format(things, **result)
@@ -69,6 +67,14 @@ def _details(result: Result, *names: str) -> list[str]:
 def _table(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _baselines(result: Result) -> list[str]:
+    """Returns a line for each strong baseline. The budget may have cut the trees' rows, so their line gives those."""
+    trees = _details(result["baselines"], "trees")
+    if trees and (rows := result["report_rows"].get("trees")):
+        trees[-1] += f" (fitted on {rows['train']:,} rows)"
+    return trees + _details(result["baselines"], "popularity", "item_cosine")
 
 
 def _threshold(result: Result) -> list[str]:

@@ -226,9 +226,11 @@ def make_model(
     stopped_at = model.stopped_at_minutes
     if stopped_at is not None and (request.minutes is None or request.minutes > stopped_at):
         raise InputError(
-            f"{out} is finished, but --minutes {stopped_at:g} ended its training early. Give that flag again to keep "
+            f"{out} is finished, but --minutes {stopped_at} ended its training early. Give the same minutes to keep "
             "it, or --overwrite to train anew. Or go on from it with --init-from and another --out."
         )
+    if not request.no_report and "report.html" not in model.contents:
+        log.warning("%s was trained with --no-report. To get a report and baselines, give --overwrite.", out)
     return model_result(out, model)
 
 
@@ -250,6 +252,7 @@ def model_result(out: Folder, model: ModelManifest) -> Result:
         "epoch_seconds": [epoch.seconds for epoch in model.epochs],
         **model.as_json("steps_per_epoch", "best_epoch", "restarts", "sampler", "store", "workers", "val", "test"),
         "baselines": model.baselines,
+        "report_rows": model.report_rows,
         "stage_seconds": model.stage_seconds,
     }
     if "test" in model.curves:

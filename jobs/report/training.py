@@ -23,6 +23,8 @@ def write_report(out: Folder, model: ModelManifest, projection: Projection) -> N
     lead += (
         f"Objective: {model.objective}. Workers: {model.workers}, on {model.device}, with the {model.sampler} sampler."
     )
+    if model.stopped_at_minutes is not None:
+        lead += f" --minutes {model.stopped_at_minutes:g} ended training early."
     sections = [
         figures.curves(model),
         scores(model),

@@ -58,11 +58,18 @@ class TreeSize(NamedTuple):
         return self.rounds * trees_per_round * of_tree + 1e-7 * values
 
     def within(self, seconds: float, trees_per_round: int, least: "TreeSize") -> "TreeSize":
-        """Shrinks all four sizes alike until boosting fits in `seconds`, but none below that of `least`."""
+        """Shrinks the sizes until boosting fits in `seconds`, but none below that of `least`.
+
+        Each shrinks in proportion to what that saves, so a small table keeps its rows, which cost next to nothing.
+        """
         size, floor = self, TreeSize(*map(min, self, least))
-        while size.seconds(trees_per_round) > seconds and size != floor:
-            size = TreeSize(*(max(int(0.95 * value), lowest) for value, lowest in zip(size, floor, strict=True)))
-        return size
+        while (cost := size.seconds(trees_per_round)) > seconds and size != floor:
+            smaller = {}
+            for name, value in size._asdict().items():
+                saved = 1 - size._replace(**{name: value / 2}).seconds(trees_per_round) / cost
+                smaller[name] = max(value * (1 - 0.1 * saved), getattr(floor, name))
+            size = TreeSize(**smaller)
+        return TreeSize(*map(int, size))
 
 
 _LEAST = TreeSize(rounds=8, leaves=4, columns=32, rows=1000)
@@ -84,7 +91,7 @@ class TreeBaseline:
     ) -> Self:
         """Reads some of each split's labelled seeds, from the store that goes with it. A collective."""
         edge_sets, group = worker.graph.edge_sets, worker.group
-        in_feats = max(max(len(encoder.mean) for encoder in model.encoders.values()), 1)
+        in_feats = max(_plain_width(worker, model, name) for name in model.encoders) or 1
         width = in_feats * (1 + len(edge_sets))
         most = min(max(_VALUES // width, 2000), _ROWS)
         totals = {split: min(group.total(len(seeds)), most) for split, (_, seeds) in splits.items()}
@@ -177,14 +184,17 @@ def _read_rows(worker: Worker, model: Model, store: Store, seeds: Seeds, fanout:
     return worker.group.all_gather(torch.cat(found))[order].numpy()
 
 
+def _plain_width(worker: Worker, model: Model, node_type: NodeType) -> int:
+    """Returns how many of a type's inputs the trees get: none for degrees and codes, unless those are all it has."""
+    encoder, num_features = model.encoders[node_type], worker.graph.node_sets[node_type].num_features
+    return Encoding(vocabularies=encoder.encoding.vocabularies).width(num_features) or len(encoder.mean)
+
+
 def _columns(worker: Worker, model: Model, batch: MiniBatch) -> Tensor:
     """Returns a row for each seed of a batch of one averaged hop."""
 
-    def plain(node_type: NodeType, rows: Tensor) -> Tensor:  # without degrees and codes, unless those are all it has
-        vocabularies = model.encoders[node_type].encoding.vocabularies
-        return rows[
-            :, : Encoding(vocabularies=vocabularies).width(worker.graph.node_sets[node_type].num_features) or None
-        ]
+    def plain(node_type: NodeType, rows: Tensor) -> Tensor:
+        return rows[:, : _plain_width(worker, model, node_type)]
 
     seeds = batch.seeds
     parts = [

@@ -2,6 +2,7 @@
 
 import pytest
 
+from jobs.cli.summary import summary
 from pipeline.analysis import budget
 from pipeline.analysis.trees import TreeSize
 from pipeline.training import train as training
@@ -41,6 +42,25 @@ def test_trees_shrink_to_their_budget(trees_per_round):
     wanted, least = TreeSize(300, 31, 256, 100_000), TreeSize(8, 4, 32, 1000)
     assert 1.5 < wanted.within(2.2, trees_per_round, least).seconds(trees_per_round) <= 2.2
     assert wanted.within(10**6, trees_per_round, least) == wanted
+
+
+def test_trees_on_a_small_table_give_up_rounds_before_rows():
+    wanted = TreeSize(rounds=170, leaves=31, columns=256, rows=1600)
+    size = wanted.within(2.2, 7, TreeSize(8, 4, 32, 1000))
+    assert size.rows / wanted.rows > 0.75 > size.rounds / wanted.rounds
+
+
+def test_quantile_codes_change_nothing_for_the_trees(tmp_path):
+    graph = Sample(nodes=6000, edges=20_000, features=30).partition(tmp_path)
+    plain, coded = (train(graph, tmp_path / str(n), no_report=False, epochs=1, quantile_codes=n) for n in (0, 16))
+    assert coded["report_rows"]["trees"] == plain["report_rows"]["trees"]
+    assert f"fitted on {plain['report_rows']['trees']['train']:,} rows" in summary("train", plain)
+
+
+def test_asking_for_the_report_of_a_model_that_has_none_says_so(graph, tmp_path, said):
+    train(graph, tmp_path / "model", no_report=True)
+    train(graph, tmp_path / "model", no_report=False)
+    assert "was trained with --no-report" in said.text
 
 
 def test_no_report_ranks_no_link_baseline_and_embeds_no_plot(tmp_path, monkeypatch):

@@ -63,8 +63,9 @@ def test_no_minutes_and_no_checkpoint_is_refused(graph, tmp_path):
 
 
 def test_a_model_that_was_cut_short_is_not_passed_off_as_a_longer_runs(graph, tmp_path, steps):
-    first = train(graph, tmp_path / "model", minutes=0.1, **FIVE_STEPS)
+    first = train(graph, tmp_path / "model", minutes=0.1, no_report=False, **FIVE_STEPS)
     assert train(graph, tmp_path / "model", minutes=0.1, **FIVE_STEPS)["losses"] == first["losses"]
+    assert "--minutes 0.1 ended training early" in (tmp_path / "model/report.html").read_text()
     for minutes in (None, 5):
         with pytest.raises(sagepipe.InputError, match=r"--minutes 0.1 ended its training early"):
             train(graph, tmp_path / "model", minutes=minutes, **FIVE_STEPS)
