@@ -21,3 +21,14 @@ def import_dgl() -> Any:
         warnings.simplefilter("ignore")
         import dgl
     return dgl
+
+
+def number_threads_in_order(dgl: Any) -> None:
+    """Makes DGL's samples depend on the seed and the number of threads alone.
+
+    A thread's random stream is picked by a number that DGL gives it on first use. Threads that start together would
+    race for those, and a busy machine would then sample otherwise than an idle one.
+    """
+    for threads in range(1, dgl.utils.get_num_threads() + 1):
+        dgl.utils.set_num_threads(threads)
+        dgl.seed(0)

@@ -13,7 +13,7 @@ from pipeline import kernels
 from pipeline.runtime.block import Block
 from pipeline.runtime.hashing import random_key
 from pipeline.runtime.times import VISIBLE, When
-from pipeline.sampling.dgl_import import import_dgl
+from pipeline.sampling.dgl_import import import_dgl, number_threads_in_order
 from pipeline.stores import HOST, Adjacency, Sampler, Worker
 
 MAX_DGL_EDGES = 2**31 - 1  # DGL wants offsets as narrow as the indices, and wider indices would be a copy
@@ -76,6 +76,7 @@ class DglSampler:
     def __init__(self, adjacency: Adjacency, rank: int = 0, device: torch.device | None = None) -> None:
         """Samples on `device`. A GPU reads an `adjacency` that is in host memory through a pinned copy (UVA)."""
         self._dgl, self.adjacency, self._rank = import_dgl(), adjacency, rank
+        number_threads_in_order(self._dgl)
         self._device = device or adjacency.indices.device
         pinned = self._device.type == "cuda" and adjacency.indices.is_cpu
         indices = adjacency.indices.clone() if pinned else adjacency.indices  # a mapped file cannot be pinned
