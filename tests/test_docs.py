@@ -65,7 +65,7 @@ def test_links_and_flags_exist(page):
     text = re.sub(r"(?m)^.*(-m benchmarks|pytest|kubectl).*$", "", page.read_text())
     assert [link for link in re.findall(r"[a-z]\]\(([^)#]+)", text) if not (page.parent / link).exists()] == []
     flags = {flag for command in parser().commands.values() for option in command.params for flag in option.opts}
-    assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]*", text)) - flags - {"--help", "--full"} == set()
+    assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]*", text)) - flags - {"--help", "--full", "--shm-size"} == set()
 
 
 def test_the_architecture_names_only_files_and_classes_that_exist():
