@@ -16,16 +16,9 @@ from partitioning.build.partition import build_graph
 from partitioning.build.plan import InputTables
 from partitioning.build.profile import log_profile
 from partitioning.formats.embeddings import Embeddings, as_rows, part_file, write_part
+from partitioning.formats.findings import Alignment, EdgeFindings, TypeFindings
 from partitioning.formats.graph import EdgeSet, Graph, NodeSet
-from partitioning.formats.manifest import (
-    FORMAT_VERSIONS,
-    Alignment,
-    EdgeFindings,
-    EmbeddingsManifest,
-    ModelManifest,
-    NightManifest,
-    TypeFindings,
-)
+from partitioning.formats.manifest import FORMAT_VERSIONS, EmbeddingsManifest, ModelManifest, NightManifest
 from partitioning.formats.nights import CHANGES, RECOMMENDATIONS, Night
 from partitioning.formats.types import NodeType
 from partitioning.io import Folder, InputError, Stopwatch, fingerprint, for_each, handover, log

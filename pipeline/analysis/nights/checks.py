@@ -7,7 +7,8 @@ import statistics
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from partitioning.formats.manifest import Check, NightManifest
+from partitioning.formats.findings import Check
+from partitioning.formats.manifest import NightManifest
 from partitioning.formats.types import NODE_TYPE, RELATION, NodeType
 from partitioning.io import Settings, setting
 from partitioning.io.settings import flag

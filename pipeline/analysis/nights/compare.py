@@ -16,9 +16,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from partitioning.formats.embeddings import Embeddings, as_lists, as_rows, part_file, write_part, write_rotation
+from partitioning.formats.findings import Alignment, Measurements
 from partitioning.formats.graph import ID_HASH, NodeSet, pack_rows, unpack_rows
 from partitioning.formats.id_hashes import HashIndex, hash_ids, shard_of
-from partitioning.formats.manifest import Alignment, Measurements, ModelManifest
+from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.nights import CHANGES, STATE, Night
 from partitioning.formats.types import NodeType
 from partitioning.io import Folder

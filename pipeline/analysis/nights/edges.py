@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from partitioning.formats.embeddings import write_part
+from partitioning.formats.findings import EdgeFindings
 from partitioning.formats.graph import ID_HASH, EdgeSet
 from partitioning.formats.id_hashes import mix
-from partitioning.formats.manifest import EdgeFindings
 from partitioning.formats.nights import EDGE_SAMPLE, Night
 from partitioning.io import Folder
 

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import safetensors.numpy
 
+from partitioning.formats.findings import FeatureShift
 from partitioning.formats.graph import (
     CATEGORIES,
     FEATURES,
@@ -26,7 +27,7 @@ from partitioning.formats.graph import (
     category_entries,
 )
 from partitioning.formats.inventory import WEIGHTS, edge_profile_tensor, input_tensor
-from partitioning.formats.manifest import FeatureShift, ModelManifest
+from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import RelationSchema
 from partitioning.io import Folder
 

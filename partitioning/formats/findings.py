@@ -1,0 +1,67 @@
+"""What a night's manifest records of its measurements and checks."""
+
+from dataclasses import dataclass
+from typing import Any, NotRequired, TypedDict
+
+
+@dataclass(frozen=True)
+class Alignment:
+    """How well a new model's vectors match the last night's, before and after they were rotated."""
+
+    common_nodes: int
+    cosine_before: float
+    cosine_after: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurements:
+    """What was found when a night's files were read back and compared with the night before."""
+
+    not_once: int  # nodes that are missing or repeated
+    not_finite: int
+    spread: float
+    drift: float | None  # the mean cosine distance from the night before
+    histogram: list[int] | None  # of those distances
+    farthest: list[Any]  # [id, distance] of the nodes that moved most
+    changes: dict[str, int] | None  # the counts of the change feed; a backfill has none
+    predictions: list[int] | None = None  # a histogram of the scores or numbers, or the count of each class
+    flagged: int | None = None  # of two classes, the nodes that are predicted positive
+
+
+@dataclass(frozen=True)
+class FeatureShift:
+    """The feature that differs most from the training graph's: by how much, and in what."""
+
+    value: float = 0.0
+    column: str | None = None
+    aspect: str | None = None
+
+
+@dataclass(frozen=True)
+class EdgeFindings:
+    """What a night has found in a sample of one relation's edges."""
+
+    likeness: float | None  # the mean cosine between the centred features of an edge's two ends
+    likeness_error: float  # the standard error of that
+    turnover: float | None = None  # the share of the edges that are not the night before's, apart from growth
+    degree_change: float | None = None  # the share of the edges that would have to move to give the degrees of before
+    feature_shift: FeatureShift | None = None
+
+
+class Check(TypedDict):
+    """The outcome of one of a night's checks."""
+
+    value: float
+    limit: float
+    passed: bool
+    problem: NotRequired[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TypeFindings:
+    """What a night has found of one node type."""
+
+    shards: int
+    alignment: Alignment | None
+    measured: Measurements
+    feature_shift: FeatureShift
