@@ -100,7 +100,10 @@ def read_config(url: Any) -> dict[str, Any]:
         if isinstance(value, list) and any(isinstance(item, list | dict) for item in value):
             raise InputError(f"{url}: '{key}' is nested too deeply. A list holds plain values, as in [25, 10].")
     # A mapping goes to the user's own code, and no setting knows the types of its values.
-    settings |= {key: read(as_text=False).get(key) for key, value in settings.items() if isinstance(value, dict)}
+    mappings = [key for key, value in settings.items() if isinstance(value, dict)]
+    if mappings:
+        typed = read(as_text=False)
+        settings |= {key: typed.get(key) for key in mappings}
     settings = {str(key).replace("-", "_"): value for key, value in settings.items()}
     known = {
         field.name.rstrip("_"): field.name for request in REQUESTS.values() for field in dataclasses.fields(request)

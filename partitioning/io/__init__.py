@@ -2,5 +2,6 @@
 
 from partitioning.io.errors import BusyError, DamagedError, HeldBackError, InputError, SagepipeError, listed
 from partitioning.io.progress import Stopwatch, log, track
+from partitioning.io.redaction import redacted
 from partitioning.io.settings import Location, PartitionSettings, Settings, TableSettings, TargetSettings, setting
 from partitioning.io.storage import Digest, Folder, filesystem, fingerprint, for_each, is_local

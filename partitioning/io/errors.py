@@ -1,10 +1,15 @@
 """The failures that a user can act on. Each prints as one message and has its own exit status."""
 
+from partitioning.io.redaction import redacted
+
 
 class SagepipeError(Exception):
     """A failure with a message for the user. Trying the job again unchanged would not help."""
 
     exit_status = 1
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(redacted(message))
 
 
 class InputError(SagepipeError, ValueError):

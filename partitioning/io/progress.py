@@ -5,10 +5,22 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
+from partitioning.io.redaction import redacted
+
 T = TypeVar("T")
 
 log = logging.getLogger("sagepipe")
 _SECONDS_BETWEEN_RECORDS = 0.25
+
+
+def _redact(record: logging.LogRecord) -> bool:
+    """Hides the secrets in a record before any handler, be it the user's, sees it."""
+    record.msg = redacted(record.getMessage())
+    record.args = ()
+    return True
+
+
+log.addFilter(_redact)
 
 
 def track(items: Iterable[T], stage: str, total: int, done: int = 0, note: Callable[[], str] = str) -> Iterator[T]:

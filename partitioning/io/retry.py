@@ -12,6 +12,7 @@ from fsspec.spec import AbstractBufferedFile
 
 from partitioning.io.errors import InputError
 from partitioning.io.progress import log
+from partitioning.io.redaction import redacted, redacted_error
 
 _ANSWERS = FileExistsError, IsADirectoryError, NotADirectoryError
 _BLOCK_BYTES = 8 << 20
@@ -74,10 +75,11 @@ class RetryingFileSystem:
             try:
                 return function()
             except Exception as error:  # each store's client has kinds of its own
-                url = self.unstrip_protocol(path)
+                url = redacted(self.unstrip_protocol(path))
                 _raise_if_final(error, url)
                 if time.monotonic() > deadline:
-                    raise OSError(errno.EIO, f"no answer for {seconds:g} s ({error})", url) from error
+                    reason = redacted(f"no answer for {seconds:g} s ({error})")
+                    raise OSError(errno.EIO, reason, url) from redacted_error(error)
                 if pause == 0.5:
                     log.warning("%s does not answer (%s). Trying again for %g s.", url, error, seconds)
             time.sleep(pause)
@@ -89,12 +91,12 @@ def _raise_if_final(error: Exception, url: str) -> None:
     # The clients of Azure and of GCS give an HTTP status, but for GCS's 403, which is a bare OSError.
     status = getattr(error, "status_code", None) or getattr(error, "code", None)
     if isinstance(error, PermissionError) or status in (401, 403) or str(error).startswith("Forbidden"):
-        raise OSError(errno.EACCES, str(error), url) from error
+        raise OSError(errno.EACCES, redacted(str(error)), url) from redacted_error(error)
     if isinstance(error, FileNotFoundError) or status == 404:
-        raise OSError(errno.ENOENT, str(error), url) from error
+        raise OSError(errno.ENOENT, redacted(str(error)), url) from redacted_error(error)
     if isinstance(error, _ANSWERS) or (isinstance(error, OSError) and error.errno in (errno.EINVAL, errno.ENOSYS)):
         raise error
     aws = sys.modules.get("botocore.exceptions")
     setup = (aws.NoCredentialsError, aws.PartialCredentialsError, aws.ParamValidationError) if aws else ()
     if isinstance(error, (ValueError, TypeError, NotImplementedError, *setup)):
-        raise InputError(f"Cannot use {url}: {error}. Check the URL, and your keys.") from error
+        raise InputError(f"Cannot use {url}: {error}. Check the URL, and your keys.") from redacted_error(error)

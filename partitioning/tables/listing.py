@@ -12,7 +12,8 @@ from urllib.parse import unquote
 
 from partitioning.io import InputError, filesystem, for_each, is_local
 from partitioning.io.storage import absolute
-from partitioning.tables.files import TableFile, version_of
+from partitioning.io.versions import version_of
+from partitioning.tables.files import TableFile
 from partitioning.tables.lakes import DELTA_LOG, ICEBERG_METADATA, delta_files, iceberg_files
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
