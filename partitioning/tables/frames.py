@@ -25,7 +25,7 @@ def as_table(frame: Any, name: str) -> pa.Table:
         raise InputError(f"{name} must be a data frame whose columns each have one type: {reason}") from None
 
 
-def save_frame(frame: Any, name: str, cache_folder: Path) -> str:
+def save_frame(frame: Any, name: str, cache_folder: Path, arguments: dict[str, Any] | None = None) -> str:
     """Returns the path of a file with the frame's rows. Equal frames get the same file, so a job on them resumes.
 
     Files that have not been asked for in a week are removed.
