@@ -111,9 +111,11 @@ class EdgeLayer(nn.Module):
         self.fc_edges = Linear(2 * MESSAGE_WIDTH + 1 if encoder.timed else MESSAGE_WIDTH, dim, bias=False)
 
     def messages(self, inputs: Tensor | None, codes: Tensor | None) -> Tensor:
-        """Returns [edges, H] for what `EdgeEncoder` gave."""
+        """Returns [edges, H] for what `EdgeEncoder` gave. `codes` in floats are the words' summed vectors already."""
         terms = [self.fc_message(inputs.flatten(0, -2))] if self.fc_message and inputs is not None else []
-        if self.words is not None and codes is not None:
+        if codes is not None and codes.is_floating_point():
+            terms.append(codes.flatten(0, -2))
+        elif self.words is not None and codes is not None:
             terms.append(F.embedding_bag(codes.flatten(0, -2), self.words.float(), mode="sum", padding_idx=0))
         out: Tensor = sum(terms[1:], terms[0]).relu()
         return out

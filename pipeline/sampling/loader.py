@@ -116,6 +116,7 @@ class NeighborLoader:
     # From the seeds to all nodes whose embeddings the loss needs. Without it, those are just the seeds.
     nodes_to_embed: Callable[[Store, Seeds, RandomKeys], Roots] | None = None
     padded_size: int = 0  # if set, seeds are padded to this many and blocks unrolled, so that all shapes are fixed
+    compacts: bool = False  # a block may leave out the nodes that have no edges of its type
     # These two apply if the store has times. A seed's time holds at every hop, so each seed then has its own tree.
     recent: bool = True  # a node's latest timed edges are taken, and not uniform ones
     random: bool = True  # or else evenly spaced edges stand in for uniform ones, as inference needs

@@ -4,9 +4,11 @@ from partitioning.formats.graph import WEIGHT
 from partitioning.io.errors import InputError
 from partitioning.io.machine import machine_memory
 from partitioning.io.progress import log
-from pipeline.nn.model import try_layer
+from pipeline.nn.model import Model, try_layer
 from pipeline.settings import AGGREGATORS, TrainSettings, resolve
+from pipeline.stores.store import Seeds, Store
 from pipeline.stores.worker import Worker
+from pipeline.tasks.task import Task
 from pipeline.training.spec import TrainSpec
 
 # Of the weights: themselves, the gradient, two moments and the best so far, and four of those twice more while saving.
@@ -50,3 +52,9 @@ def check_memory(worker: Worker, spec: TrainSpec, in_feats: int) -> None:
             f"A worker's learned id vectors need {needed / 1e9:.1f} GB, and this machine allows {memory / 1e9:.1f} GB. "
             "Add --workers on more machines, lower --id-dim, or give --id-embeddings off."
         )
+
+
+def check_batches(
+    worker: Worker, model: Model, store: Store, seeds: Seeds, batch_size: int, task: Task | None = None
+) -> None:
+    """Refuses batches that would not fit in memory: those of a `task`'s training, or else of validation."""
