@@ -203,8 +203,14 @@ class TrainSettings(BatchSettings, RelationSettings, TargetSettings, PrecisionSe
         "recall_at_20 for link, and average_precision with times; mae for regression]",
         default=None,
     )
-    class_weight: Literal["balanced"] | None = setting(
-        "Weigh each class by the inverse of its share of the training labels.", default=None
+    class_weight: Literal["balanced", "none"] | None = setting(
+        "Weigh each class by the inverse of its share of the training labels. Scores stay probabilities.", default=None
+    )
+    positive_class: str | int | None = setting(
+        "Which of two classes `score` is the chance of. [default: that of --init-from, or the one whose name says "
+        "yes, or the rarer]",
+        default=None,
+        metavar="LABEL",
     )
     sampler: Literal["auto", "dgl", "keyed"] = setting(
         "auto takes DGL's wherever it can sample on the training device.", default="auto"
@@ -212,6 +218,10 @@ class TrainSettings(BatchSettings, RelationSettings, TargetSettings, PrecisionSe
     seed: int = setting("Seeds the weights, batches and samples.", default=0, low=0, high=2**63 - 1)
 
     def __post_init__(self) -> None:
+        if self.positive_class is not None:  # a label of any type, as a flag would spell it
+            object.__setattr__(self, "positive_class", str(self.positive_class))
+        if self.class_weight == "none":
+            object.__setattr__(self, "class_weight", None)
         super().__post_init__()
         if self.learning_rate == 0:
             raise InputError("--learning-rate must be above 0.")

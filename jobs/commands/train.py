@@ -15,7 +15,7 @@ from jobs.output.staging import StagingArea
 from partitioning.formats.checkpoint import CHECKPOINTS
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder, InputError, Location, fingerprint, log, setting
-from partitioning.io.settings import Frame
+from partitioning.io.settings import Frame, flag
 from pipeline.settings import LOWER_IS_BETTER, ThresholdSettings, TrainSettings, WorkerSettings
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class TrainJobSettings(LaunchSettings, OutputSettings, WorkerSettings, Threshold
         high=10**6,
     )
     init_from: Location | None = setting(
-        "Go on from this model's weights, in its shape.", default=None, metavar="MODEL"
+        "Go on from this model's weights, with its shape, classes and threshold.", default=None, metavar="MODEL"
     )
     targets: Location | Frame | None = setting(
         "A table of id, time, label and perhaps split. Each row sees only the edges before its time.",
@@ -89,6 +89,7 @@ class Training:
     settings: TrainSettings
     start: tuple[Folder, ModelManifest] | None
     targets: "Targets | None"
+    inherited: dict[str, Any]  # the settings of `start` that no flag names
     minutes: float | None = None  # for training; those of `tune` are for its search
 
     @classmethod
@@ -96,32 +97,41 @@ class Training:
         from partitioning.formats.graph import Graph
         from partitioning.tables.targets import Targets
         from pipeline.inference.spec import check_fit
+        from pipeline.training.inheritance import inherited_settings
         from pipeline.training.spec import for_targets
 
         graph, settings, start, targets = Graph.open(graph_folder), request.subset(TrainSettings), None, None
+        inherited = {}
+        if request.init_from is not None:
+            start = Folder(request.init_from), ModelManifest.read(Folder(request.init_from))
+            if start[0].url == out.url:
+                raise InputError(f"--init-from and --out are both {out}. Give the new model a folder of its own.")
+            check_fit(graph, *start)
+            inherited = inherited_settings(settings, request.given, graph, request.targets is not None, start[1])
+            settings = dataclasses.replace(settings, **inherited)
         if request.targets is not None:
             settings, node_type = (
                 for_targets(settings, request.given),
                 settings.target_type or graph.manifest.target_type,
             )
             targets = Targets.open(str(request.targets), graph, node_type, labelled=True, task=settings.task)
-        if request.init_from is not None:
-            start = Folder(request.init_from), ModelManifest.read(Folder(request.init_from))
-            if start[0].url == out.url:
-                raise InputError(f"--init-from and --out are both {out}. Give the new model a folder of its own.")
-            check_fit(graph, *start)
-        return cls(request, graph, settings, start, targets).trying({})
+        training = cls(request, graph, settings, start, targets, inherited).trying({})
+        training._log_inherited()
+        return training
+
+    def _log_inherited(self) -> None:
+        kept = TrainSettings(**self.inherited).changed(TrainSettings)
+        if not self.request.changed(ThresholdSettings):
+            kept |= self.threshold.changed(ThresholdSettings)
+        if kept:
+            log.info("Kept from --init-from: %s.", ", ".join(f"{name} {value}" for name, value in kept.items()))
 
     def trying(self, values: dict[str, Any]) -> Self:
         """Returns it as if `values` had been given as flags too, with the defaults that follow for the rest."""
-        from pipeline.training.spec import (
-            check_label_inputs,
-            check_relations,
-            for_targets,
-            inherit_shape,
-            with_defaults,
-        )
+        from pipeline.training.inheritance import inherit_shape
+        from pipeline.training.spec import check_label_inputs, check_relations, for_targets, with_defaults
 
+        values = self.inherited | values
         request, named = self.request, self.request.given | values.keys()
         settings = dataclasses.replace(request.subset(TrainSettings), **values)
         if request.no_degree_features:
@@ -131,6 +141,15 @@ class Training:
         check_relations(settings, self.graph)
         check_label_inputs(settings, self.graph, self.targets)
         return dataclasses.replace(self, settings=settings)
+
+    @property
+    def threshold(self) -> ThresholdSettings:
+        """What the flags ask of the threshold, or else what was asked of the model of --init-from."""
+        from pipeline.training.inheritance import inherited_threshold
+
+        if self.start and not self.request.changed(ThresholdSettings):
+            return inherited_threshold(self.settings, self.start[1])
+        return self.request.subset(ThresholdSettings)
 
     @property
     def made_from(self) -> dict[str, Any]:
@@ -145,6 +164,9 @@ class Training:
     def spec(self, out: Folder, staging: StagingArea) -> "TrainSpec":
         from pipeline.training.spec import TrainSpec
 
+        inherited = set(self.inherited)
+        if not self.request.changed(ThresholdSettings):
+            inherited.add("threshold")
         return TrainSpec(
             graph=self.graph,
             settings=self.settings,
@@ -153,9 +175,10 @@ class Training:
             run=fingerprint(self.made_from),
             checkpoint_seconds=self.request.checkpoint_seconds,
             init_from=self.start,
+            inherited=frozenset(inherited),
             report=not self.request.no_report,
             minutes=self.minutes,
-            threshold=self.request.subset(ThresholdSettings),
+            threshold=self.threshold,
             cuda_graph=not self.request.no_cuda_graph,
             targets=self.targets,
         )
@@ -173,7 +196,6 @@ class Training:
         """
         from jobs.report.tracking import tracking
         from jobs.report.training import write_metrics, write_report
-        from pipeline.analysis.thresholds import choose_threshold
 
         request, spec, restarts_before = self.request, self.spec(out, staging), launcher.restarts
         function = functools.partial(_on_worker, spec, request.on_workers())
@@ -184,10 +206,7 @@ class Training:
                 function, request.device, self.urls(staging), "train", useful_gpus
             )
             model = dataclasses.replace(model, restarts=launcher.restarts - restarts_before)
-            try:
-                model = dataclasses.replace(model, threshold=choose_threshold(request, model))
-            except InputError as error:  # `embed` can still be given one
-                log.warning("The model is saved without a threshold. %s", error)
+            model = _with_threshold(model, spec.threshold)
             if not next_stage:
                 launcher.release_workers()
             if baseline_rows and next_stage and model.device == "cuda":
@@ -202,6 +221,20 @@ class Training:
         if projection:
             write_report(staging.staged, model, projection)
         return model
+
+
+def _with_threshold(model: ModelManifest, wanted: ThresholdSettings) -> ModelManifest:
+    """Refuses a target that no threshold meets, since the model would then flag at another precision than was asked."""
+    from pipeline.analysis.thresholds import choose_threshold
+
+    if model.positive_class is None:
+        return model
+    try:
+        threshold = choose_threshold(wanted, model)
+    except InputError as error:
+        raise InputError(f"{error} The checkpoint is kept, so that will need no more training.") from None
+    target = {name: value for name, value in wanted.values(ThresholdSettings).items() if value is not None}
+    return dataclasses.replace(model, threshold=threshold, threshold_target=target)
 
 
 def _with_baselines(model: ModelManifest, rows: "BaselineRows") -> ModelManifest:
@@ -222,7 +255,8 @@ def make_model(
     training = dataclasses.replace(Training.open(graph_folder, out, request), minutes=request.minutes)
     made_from = training.made_from | request.changed(ThresholdSettings)
     make = functools.partial(training.make, out, launcher, next_stage=next_stage)
-    model = produce(out, ModelManifest, made_from, request, make)
+    threshold_flags = [flag(name) for name in request.values(ThresholdSettings)]
+    model = produce(out, ModelManifest, made_from, request, make, only_validates=threshold_flags)
     stopped_at = model.stopped_at_minutes
     if stopped_at is not None and (request.minutes is None or request.minutes > stopped_at):
         raise InputError(

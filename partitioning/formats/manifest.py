@@ -24,7 +24,7 @@ from partitioning.formats.types import (
     RelationFacts,
     RelationSchema,
 )
-from partitioning.formats.upgrades import contents_of_version_1, types_before_version_3
+from partitioning.formats.upgrades import contents_of_version_1, threshold_target, types_before_version_3
 from partitioning.io import DamagedError, Folder, InputError, TableSettings, fingerprint
 from partitioning.io.settings import alternatives
 from partitioning.io.storage import DRAFT
@@ -60,6 +60,8 @@ class Manifest:
             stored["contents"] = contents_of_version_1(folder, stored)
         if stored["format_version"] < 3 and stored["kind"] in ("graph", "model"):
             stored |= types_before_version_3(stored)
+        if stored["kind"] == "model":
+            stored.setdefault("threshold_target", threshold_target(stored))
         manifest: Self = from_json(NightManifest if "date" in stored else _CLASSES[stored["kind"]], stored)
         if not isinstance(manifest, cls):
             raise InputError(f"{folder} holds embeddings that `nightly` did not write. Move them away.")
@@ -239,7 +241,9 @@ class ModelManifest(TableSchema):
     classes: list[Any] | None = None
     multilabel: bool = False
     positive_class: Any = None
-    threshold: float | None = None  # the score from which that class is predicted, if one was asked for
+    class_weights: list[float] | None = None  # of --class-weight: they tilt the predictions, and not the probabilities
+    threshold: float | None = None  # the score from which the positive class is predicted, unless that is 0.5
+    threshold_target: dict[str, Any] = field(default_factory=dict)  # the setting of `ThresholdSettings` that chose it
     curves: dict[str, Curve] = field(default_factory=dict)  # of val and test
     importance: dict[str, dict[str, float]] = field(default_factory=dict)  # of the top features, own and neighbours'
     label_scale: LabelScale | None = None  # set for regression
@@ -307,10 +311,11 @@ class EmbeddingsManifest(Manifest):
     types: dict[NodeType, int] | None = None  # of a typed graph: the number of nodes of each type that is here
     at: float | None = None  # the time as of which they were computed, if that matters
     of_targets: bool = False  # they have a row for each of a targets table's, and `nodes` counts those
-    regression: bool = False  # this and the next four are set only with predictions
+    regression: bool = False  # this and the next five are set only with predictions
     classes: list[Any] | None = None
     multilabel: bool | None = None
     positive_class: Any = None
+    class_weights: list[float] | None = None
     threshold: float | None = None
     target_type: NodeType | None = None  # the model's, in a typed graph
     relation: str | None = None  # the model's, if it learnt from one

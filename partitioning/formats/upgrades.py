@@ -40,3 +40,10 @@ def types_before_version_3(stored: dict[str, Any]) -> dict[str, Any]:
     edges |= {"edges": stored["edges"], "dropped": stored["dropped"], "inputs": stored["inputs"]["edges"]}
     edges |= {"split": {"train": stored["edges"], "val": 0, "test": 0}}
     return added | {"shards": [shard | {"edges_by_relation": {RELATION: shard["edges"]}} for shard in stored["shards"]]}
+
+
+def threshold_target(stored: dict[str, Any]) -> dict[str, Any]:
+    """Returns the setting that chose a model's threshold. Up to version 3, only its flags tell."""
+    flags = stored.get("made_from", {})
+    names = {"--threshold": "threshold", "--target-precision": "target_precision", "--target-recall": "target_recall"}
+    return {name: flags[flag] for flag, name in names.items() if flag in flags}

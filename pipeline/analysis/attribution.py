@@ -107,12 +107,14 @@ def integrate(graph: Graph, model: Model, batch: MiniBatch, labels: Classes | La
 def _explained(outputs: Tensor, labels: Classes | LabelScale) -> Callable[[Tensor], Tensor]:
     """Returns the function of the head's outputs that is explained.
 
-    That is the number, or else the log-odds of the positive class, or of the one that is likeliest by `outputs`.
+    That is the number, or else the log-odds of the positive class, or of the one that `outputs` predict.
     """
     if isinstance(labels, LabelScale):
         return lambda rows: labels.center + labels.scale * rows[:, 0].double()
     chosen = (
-        outputs.argmax(1, True) if labels.positive is None else torch.full_like(outputs[:, :1], labels.positive).long()
+        labels.tilted(outputs).argmax(1, True)
+        if labels.positive is None
+        else torch.full_like(outputs[:, :1], labels.positive).long()
     )
     if labels.multilabel or len(labels.names) == 1:
         return lambda rows: rows.gather(1, chosen)[:, 0]

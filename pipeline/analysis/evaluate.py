@@ -39,7 +39,8 @@ def evaluate(
     walker = DeepWalk(seed) if deepwalk else None
     examples = node_examples(graph, node_set, node_set.shards)
     numbers = are_numbers(examples, task or ("regression" if embeddings.manifest.regression else None))
-    nodes, probe = probe_of(labels := read_labels(examples, ALONE, NUMBERS if numbers else None), most)
+    labels = read_labels(examples, ALONE, NUMBERS if numbers else None, embeddings.manifest.positive_class)
+    nodes, probe = probe_of(labels, most)
     if len(nodes) < (labels.split >= 0).sum():
         log.info("Scoring on %d nodes: at most %d of each split (--max-nodes).", len(nodes), most)
     if not probe.possible:

@@ -35,7 +35,8 @@ def explain(near: Subgraph, manifest: ModelManifest, node: int, top: int) -> dic
     """Returns the command's result, for a node of the model's target type that `near` was read around."""
     model, name = near.model, manifest.target_type
     assert model.head
-    outputs = head_outputs(manifest, model.head, near.embed(name, np.array([node]), HOST))
+    embedding = near.embed(name, np.array([node]), HOST)
+    outputs = head_outputs(manifest, model.head, embedding)
     (predicted,) = pa.table(prediction_columns(manifest, outputs.numpy())).to_pylist()
     rows = torch.from_numpy(np.searchsorted(near.nodes[name], [node]))
     seeds = Seeds(name, rows, {NEIGHBOUR_LABELS: near.neighbour_labels(model.labels)[rows]} if model.labels else {})
@@ -55,7 +56,8 @@ def explain(near: Subgraph, manifest: ModelManifest, node: int, top: int) -> dic
     if manifest.threshold is not None:
         predicted["threshold"] = manifest.threshold
     if manifest.classes:
-        predicted["class"] = classes.names[int(outputs.argmax()) if classes.positive is None else classes.positive]
+        first = int(classes.tilted(model.head(embedding)).argmax())
+        predicted["class"] = classes.names[first if classes.positive is None else classes.positive]
     return predicted | {
         "unit": "log-odds" if manifest.classes else "label",
         "baseline": float(found.baseline),

@@ -1,5 +1,7 @@
 """Reads a model's `Curve`s: the threshold that a user asks for, and precision at the top. It imports no torch."""
 
+import math
+
 import numpy as np
 
 from partitioning.formats.manifest import Curve, ModelManifest
@@ -7,6 +9,7 @@ from partitioning.io import InputError
 from pipeline.settings import ThresholdSettings
 
 _TOPS = (10, 100, 1000, 10_000)
+_FEWEST_FOUND = 10  # validation positives, from which on a precision is more than luck
 
 
 def choose_threshold(wanted: ThresholdSettings, model: ModelManifest) -> float | None:
@@ -26,12 +29,29 @@ def choose_threshold(wanted: ThresholdSettings, model: ModelManifest) -> float |
         return curve.thresholds[int(np.argmax(recall >= wanted.target_recall))]
     if wanted.target_precision is None:
         return curve.thresholds[int(np.argmax(precision * recall / (precision + recall).clip(min=1e-12)))]
-    if not (enough := (precision >= wanted.target_precision) & (recall > 0)).any():
+    return _threshold_for_precision(curve, wanted.target_precision, model.positive_class)
+
+
+def _threshold_for_precision(curve: Curve, target: float, positive_class: object) -> float:
+    """Returns the threshold that finds most at that precision.
+
+    The top score or two reach any precision by luck. So some threshold that finds more must come within two standard
+    errors of the target too.
+    """
+    precision, recall = precision_and_recall(curve)
+    reaches = (precision >= target) & (recall > 0)
+    fewest = min(_FEWEST_FOUND, (curve.positives[-1] + 1) // 2)
+    finds_enough = np.array(curve.positives) >= fewest
+    standard_errors = np.sqrt(target * (1 - target) / np.clip(curve.flagged, 1, None))
+    comes_near = finds_enough & (precision + 2 * standard_errors >= target)
+    if not reaches.any() or not comes_near.any():
+        best = math.floor(1000 * precision[finds_enough].max()) / 1000
         raise InputError(
-            f"No threshold reaches --target-precision {wanted.target_precision:g} on validation: the best precision "
-            f"is {precision.max():.3f}. Ask for less."
+            f"No threshold reaches --target-precision {target:g} on validation: the best that finds {fewest} or more "
+            f"of the class {positive_class!r} has a precision of {best:g}. Ask for that or less, or give "
+            "--threshold auto."
         )
-    return curve.thresholds[int(np.argmax(recall * enough))]
+    return curve.thresholds[int(np.argmax(recall * reaches))]
 
 
 def check_two_classes(wanted: ThresholdSettings, binary: bool) -> None:

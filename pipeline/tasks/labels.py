@@ -17,9 +17,9 @@ from partitioning.tables.values import as_float64
 from pipeline.runtime.process_group import ALONE, ProcessGroup
 from pipeline.stores import Seeds, as_tensor
 from pipeline.tasks.examples import Examples
+from pipeline.tasks.positive_class import choose_positive
 
 MAX_CLASSES = 20_000
-_NO_AND_YES = {("0", "1"), ("false", "true"), ("no", "yes"), ("n", "y"), ("negative", "positive")}
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,13 @@ class Classes:
     multilabel: bool
     positive: int | None  # with two classes, the number of the one that scores are for
     threshold: float | None = None  # the score from which that one is predicted; None is the likelier class
+    weights: list[float] | None = None  # of --class-weight, by which each class's probability counts in a prediction
 
     @classmethod
     def from_manifest(cls, manifest: ModelManifest | EmbeddingsManifest) -> "Classes":
         names, positive = manifest.classes or [], manifest.positive_class
         number = None if positive is None else names.index(positive)
-        return cls(names, bool(manifest.multilabel), number, manifest.threshold)
+        return cls(names, bool(manifest.multilabel), number, manifest.threshold, manifest.class_weights)
 
     def match(self, label_type: str | None) -> bool:
         """Returns whether labels of an Arrow type, as a graph's manifest names it, can be of these classes."""
@@ -45,12 +46,17 @@ class Classes:
     def probabilities(self, logits: Tensor) -> Tensor:
         return logits.float().sigmoid() if self.multilabel else logits.float().softmax(1)
 
+    def tilted(self, logits: Tensor) -> Tensor:
+        """Returns the logits with any class weights applied. The largest is then the predicted class's."""
+        return logits if self.weights is None else logits + logits.new_tensor(self.weights).log()
+
     def decide(self, probabilities: np.ndarray) -> np.ndarray:
         """Returns the predicted class number of each node, or for multi-label a row of booleans."""
         if self.threshold is not None and self.positive is not None:
             flagged = probabilities[:, self.positive].astype(np.float64) >= self.threshold
             return np.where(flagged, self.positive, 1 - self.positive)
-        decided: np.ndarray = probabilities > 0.5 if self.multilabel else probabilities.argmax(1)
+        weighted = probabilities if self.weights is None else probabilities * np.array(self.weights, np.float32)
+        decided: np.ndarray = weighted > 1 - probabilities if self.multilabel else weighted.argmax(1)
         return decided
 
     def predicted_labels(self, probabilities: np.ndarray) -> pa.Array:
@@ -112,8 +118,13 @@ class Labels:
         return None
 
 
-def read_labels(examples: Examples, group: ProcessGroup, classes: Classes | None = None) -> Labels:
-    """Returns the labels of a worker's examples. A collective. The training labels define any `classes` not given."""
+def read_labels(
+    examples: Examples, group: ProcessGroup, classes: Classes | None = None, positive_class: object = None
+) -> Labels:
+    """Returns the labels of a worker's examples. A collective.
+
+    The training labels define any `classes` not given. If they are two, and one is `positive_class`, scores are for it.
+    """
     column, of_examples = examples.labels, (examples.first, group, examples.node_type, examples.rows)
     split = np.where(column.is_valid().to_numpy(False), examples.split, -1)
     if classes == NUMBERS:
@@ -125,9 +136,11 @@ def read_labels(examples: Examples, group: ProcessGroup, classes: Classes | None
 
     everywhere = _count(flat, examples.where, group)
     if classes is None:
-        classes = _training_classes(
-            _count(flat.filter(split[rows] == TRAIN), examples.where, group), everywhere, multilabel, examples.where
-        )
+        training = _count(flat.filter(split[rows] == TRAIN), examples.where, group)
+        classes = _training_classes(training, everywhere, multilabel, examples.where)
+        if len(classes.names) == 2 and not multilabel:
+            counts = [training[name] for name in classes.names]
+            classes = replace(classes, positive=choose_positive(classes.names, counts, positive_class))
     names = classes.names + sorted(everywhere.keys() - set(classes.names))
     numbers = pc.index_in(flat, pa.array(names, flat.type)).to_numpy()
     values: np.ndarray
@@ -166,12 +179,7 @@ def _training_classes(training: dict[Any, int], everywhere: dict[Any, int], mult
                 "Label nodes of at least two classes, or check --label-column and --split-column."
             )
         log.warning("There is one labelled training node, so the model can only ever predict %r.", names[0])
-    positive = None
-    if len(names) == 2 and not multilabel:
-        # True, yes and 1 say so themselves. Of any other two, the rarer is what one looks for.
-        says_so = tuple(str(name).lower() for name in names) in _NO_AND_YES
-        positive = 1 if says_so or training[names[1]] <= training[names[0]] else 0
-    return Classes(names, multilabel, positive)
+    return Classes(names, multilabel, None)
 
 
 def are_numbers(examples: Examples, task: str | None) -> bool:

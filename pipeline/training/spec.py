@@ -11,28 +11,12 @@ from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import NodeType, known_name
 from partitioning.io import Folder, InputError
 from partitioning.io.progress import log
-from partitioning.io.settings import flag
 from partitioning.tables.targets import Targets
-from pipeline.inference.spec import check_layer_named
 from pipeline.settings import PRESETS, ThresholdSettings, TrainSettings, WorkerSettings
 from pipeline.sizing import Workload, estimate_input_width
 
 SEEDS_PER_GPU = 512  # a step of fewer is mostly launches and the all-reduce, which more GPUs do not shorten
 _ID_BYTES_PER_GPU = 4e9  # with a copy and the graph, they fit a GPU of 16 GB
-_SHAPE: tuple[str, ...] = (
-    "aggregator",
-    "architecture",
-    "quantile_codes",
-    "label_inputs",
-    "fanouts",
-    "dim",
-    "lstm_dim",
-    "degree_features",
-    "feature_transform",
-    "id_embeddings",
-    "id_dim",
-    "neighbours",
-)
 # What link prediction takes where the user has not chosen. docs/recommendations.md says how these were found.
 LINK_DEFAULTS: dict[str, Any] = {"fanouts": (25,), "dim": 128, "temperature": 0.08, "id_dropout": 0.3, "patience": 2}
 TIMED_LINK_DEFAULTS: dict[str, Any] = {"negatives": 4}
@@ -61,6 +45,7 @@ class TrainSpec:
     run: str  # the fingerprint of all that decides the weights
     checkpoint_seconds: float = 300
     init_from: tuple[Folder, ModelManifest] | None = None
+    inherited: frozenset[str] = frozenset()  # settings of that model, which lapse where today's labels do not fit them
     report: bool = True  # whether baselines, feature importance and a plot are wanted
     minutes: float | None = None
     started: float = field(default_factory=time.time)  # when those began, which a restart of the workers leaves be
@@ -187,26 +172,3 @@ def for_targets(settings: TrainSettings, named: Collection[str]) -> TrainSetting
         )
     defaults = {name: value for name, value in TARGETS_DEFAULTS.items() if name not in named}
     return replace(settings, objective="supervised", **defaults)
-
-
-def inherit_shape(
-    settings: TrainSettings, named: Collection[str], folder: Folder, model: ModelManifest
-) -> TrainSettings:
-    """Returns `settings` with the architecture of the --init-from model.
-
-    Refuses one that the user `named` otherwise.
-    """
-    before, inherited = TrainSettings(**model.settings), {}
-    shape = _SHAPE
-    if before.layer:
-        check_layer_named(settings.layer, folder, model)
-        shape += ("layer_options",)
-    elif settings.layer:  # a class may go on from one of our aggregators, if their tensors agree
-        shape = tuple(name for name in shape if name != "aggregator")
-    for name in shape:
-        given, needed = getattr(settings, name), getattr(before, name)
-        if name not in named:
-            inherited[name] = needed
-        elif len(given) != len(needed) if name == "fanouts" else given != needed:
-            raise InputError(f"--init-from {folder} has {flag(name)} {needed}, not {given}. Leave that flag out.")
-    return replace(settings, **inherited)

@@ -19,7 +19,6 @@ from pipeline.analysis.importance import feature_importance
 from pipeline.analysis.link_baselines import link_baselines
 from pipeline.analysis.nights.feature_shift import edge_profile, feature_profile
 from pipeline.analysis.projection import PROJECTED_NODES, Projection, project
-from pipeline.analysis.thresholds import check_two_classes
 from pipeline.inference.embed import Spread
 from pipeline.inference.id_files import IdFiles, save_id_vectors
 from pipeline.inference.known_labels import neighbour_labels
@@ -50,6 +49,7 @@ from pipeline.training.loop import TrainingLoop
 from pipeline.training.optimizer import DataParallelOptimizer, plan_schedule
 from pipeline.training.refusals import check_memory, check_settings
 from pipeline.training.runners import can_capture
+from pipeline.training.score_meaning import check_classes
 from pipeline.training.spec import TrainSpec
 from pipeline.training.step import TrainStep
 
@@ -125,12 +125,15 @@ class TrainingRun:
             raise InputError(f"--objective {self.objective} is scored by {self.task.metric}. Leave --metric out.")
         supervised = self.task.supervised if isinstance(self.task, JointTask) else self.task
         self.supervised = supervised if isinstance(supervised, LabelTask) else None
-        check_two_classes(spec.threshold, self.task.manifest_fields().get("positive_class") is not None)
+        check_classes(spec, self.task)
         if spec.settings.inductive and not self.task.training_view.inductive:
             self.task.training_view = replace(self.task.training_view, inductive=self.task.seeds.node_type)
         # The class that --layer names may have been edited since a checkpoint was written.
         self.layer_source = source = source_digest(spec.settings.layer)
-        files = CheckpointFiles(spec.checkpoints, fingerprint([spec.run, source]) if source else spec.run)
+        run = fingerprint([spec.run, source]) if source else spec.run
+        if spec.settings.class_weight:  # the head of an older release's checkpoint has the weights in its bias
+            run = fingerprint([run, "calibrated"])
+        files = CheckpointFiles(spec.checkpoints, run)
         self.checkpoints = Checkpoints(files, worker)
         self.checkpoint = self.checkpoints.latest()
         if spec.minutes == 0 and not self.checkpoint:
@@ -269,7 +272,8 @@ class TrainingRun:
         """For two classes, returns what each threshold would flag, once the task's evaluators have scored."""
         evaluators, fixed = self.task.evaluators.items(), self.spec.threshold.fixed_threshold
         scored = {name: each.scored for name, each in evaluators if isinstance(each, LabelEvaluator) and each.scored}
-        return score_curves(scored, [fixed or 0.0], self.worker.group)
+        by_weights = self.task.manifest_fields().get("threshold")
+        return score_curves(scored, [fixed or 0.0, by_weights or 0.0], self.worker.group)
 
     def _score_exactly(self, evaluator: Evaluator, view: View, model: Model) -> Scores:
         return evaluate_exactly({"val": evaluator}, model, self.worker, view, self.settings.precision, {})["val"]
@@ -299,6 +303,8 @@ class TrainingRun:
                 save_model(out, model, profiles)
             files = weights | files
             model.fingerprint = fingerprint(sorted(files.items())) if model.id_tables else files[WEIGHTS]["sha256"][:32]
+            if self.settings.positive_class is not None:  # the same weights give other scores for the other class
+                model.fingerprint = fingerprint([model.fingerprint, self.task.manifest_fields().get("positive_class")])
         log.info("The weights are saved, and are now scored as `embed` would use them.")
         return id_files, files
 
