@@ -21,6 +21,7 @@ from pipeline.sizing import FRACTION_FOR_GRAPH, Workload
 
 # Reading and writing this much takes a worker about as long as starting Ray and further workers would.
 _BYTES_PER_GPU = 8e9
+_ABOUT_CLASSES = ("classes", "multilabel", "positive_class", "class_weights", "threshold")
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class EmbedSpec:
             relation=model.relation,
             shared_space=list(dict.fromkeys(model.shared_space)),
             contents=contents,
-            **(model.as_json("classes", "multilabel", "positive_class", "threshold") if self.predictions else {}),
+            **(model.as_json(*_ABOUT_CLASSES) if self.predictions else {}),
         )
 
 
