@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from partitioning.formats.types import REVERSE
-from partitioning.io import InputError, Location, Settings, TargetSettings, setting
+from partitioning.io import InputError, Location, Settings, TargetSettings, is_local, setting
 
 # What a flag may name, and the class that implements it. They are imported only when used, by `resolve`.
 AGGREGATORS = {
@@ -34,6 +34,7 @@ Metric = Literal[
 ]
 LOWER_IS_BETTER = ("mae", "rmse")
 MAX_FANOUT = 100_000
+MAX_LAYERS = 100
 # docs/better-models.md says what these do, and how they were chosen.
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
@@ -98,6 +99,11 @@ class BatchSettings(Settings):
         super().__post_init__()
         if not self.fanouts:
             raise InputError("--fanouts needs one number for each layer, such as 25,10.")
+        if len(self.fanouts) > MAX_LAYERS:
+            raise InputError(
+                f"--fanouts has {len(self.fanouts):,} numbers, and so asks for as many layers. Give at most "
+                f"{MAX_LAYERS}: one number for each layer, such as 25,10."
+            )
         if self.batch_size_per_worker and self.batch_size != BatchSettings.batch_size:
             raise InputError("Give --batch-size or --batch-size-per-worker, and not both.")
 
@@ -286,6 +292,10 @@ class CacheSettings(Settings):
     @property
     def cache_folder(self) -> Path:
         if self.cache_dir:
+            if not is_local(str(self.cache_dir)):
+                raise InputError(
+                    f"--cache-dir {self.cache_dir} is a URL, and the cache must be on a local disk. Give a folder."
+                )
             return Path(self.cache_dir).expanduser()
         return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sagepipe"
 

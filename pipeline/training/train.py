@@ -47,7 +47,7 @@ from pipeline.training.evaluation import EmbeddingSample, Validation, evaluate_e
 from pipeline.training.inputs import fit_encoders, fit_to_batches, new_id_tables
 from pipeline.training.loop import TrainingLoop
 from pipeline.training.optimizer import DataParallelOptimizer, plan_schedule
-from pipeline.training.refusals import check_memory, check_settings
+from pipeline.training.refusals import check_batches, check_memory, check_settings
 from pipeline.training.runners import can_capture
 from pipeline.training.score_meaning import check_classes
 from pipeline.training.spec import TrainSpec
@@ -187,6 +187,7 @@ class TrainingRun:
         # A resumed run keeps the batch and the products that it began with, whatever its workers are now.
         position = self.checkpoint.position if self.checkpoint else self._starting_position()
         schedule = plan_schedule(settings, task.learning_rate, position.workers, group.total(len(task.seeds)))
+        check_batches(worker, model, store, task.seeds, schedule.batch_size, task)
         if not self.checkpoint and not self.spec.init_from:
             fit_to_batches(model, task, store, schedule.batch_size, group)
         validate: Callable[[], Scores] | None = None
@@ -196,6 +197,8 @@ class TrainingRun:
         elif task.epoch_evaluator:
             lists = [self._in_view(model, task.evaluation_view, seeds) for seeds in task.epoch_evaluator.seeds]
             evaluated, seeds = lists[0][0], [seeds for _, seeds in lists]
+            for of_list in seeds:
+                check_batches(worker, model, evaluated, of_list, schedule.batch_size)
             validate = Validation(task.epoch_evaluator, seeds, model, evaluated, group, schedule.batch_size, capture)
         # Not every layer that DGL can call works in bfloat16.
         bfloat16 = settings.precision == "auto" and has_bfloat16(worker.device) and not settings.layer
