@@ -38,7 +38,7 @@ def info(request: InfoRequest) -> Result:
         return _compare(folders, request.verify)
     (folder,) = folders
     if folder.exists("_latest.json") or folder.exists("_held"):
-        from partitioning.formats.nights import HELD, Root
+        from partitioning.formats.nights import Root
 
         root = Root(folder)
         nights = root.dates()
@@ -51,13 +51,7 @@ def info(request: InfoRequest) -> Result:
             _describe(root.folder_of(date), verify=True)
         latest = _describe(root.folder_of(nights[-1]), request.verify) if nights else None
         forced = [date for date in nights if root.open(date).manifest.status == "forced"]
-        return {
-            "path": folder.url,
-            "nights": nights,
-            "forced": forced,
-            "held": (folder / HELD).names(),
-            "latest": latest,
-        }
+        return {"path": folder.url, "nights": nights, "forced": forced, "held": root.held_dates(), "latest": latest}
     stages = {name: folder / name for name in ("graph", "model", "embeddings")}
     if is_finished(folder) or not any(map(is_finished, stages.values())):
         return _describe(folder, request.verify)

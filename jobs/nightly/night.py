@@ -1,13 +1,14 @@
 """One night from start to end: take the root's lease, make the night, check it, then publish it or hold it back."""
 
 import dataclasses
+import datetime
 from typing import Any
 
 from jobs.cluster.launcher import Launcher
 from jobs.nightly.builder import EarlierNights, NightBuilder, NightPlan
 from jobs.nightly.publisher import HELD_BACK, Publisher
 from jobs.nightly.report import write_report
-from jobs.nightly.settings import NightlyRequest, today
+from jobs.nightly.settings import NightlyRequest
 from jobs.nightly.tables import find_tables
 from jobs.output.lease import Lease
 from jobs.output.produce import refuse_if_different
@@ -15,8 +16,13 @@ from jobs.output.staging import clear_staging, staging_area, tidy
 from partitioning.formats.manifest import ModelManifest, NightManifest
 from partitioning.formats.nights import NIGHT_CLAIM
 from partitioning.io import Folder, HeldBackError, InputError, log
+from partitioning.io.versions import change_times
 from pipeline.analysis.nights.checks import advice, run_checks
 from pipeline.settings import ThresholdSettings
+
+_FIRST_TIME_ZONE = datetime.timezone(datetime.timedelta(hours=14))  # where each day begins first
+# In `made_from`, so that a new date reuses the last night's files only if nothing has touched the tables since.
+_CHANGE_TIMES = "change times"
 
 
 def run_night(request: NightlyRequest) -> tuple[Folder, NightManifest]:
@@ -26,14 +32,15 @@ def run_night(request: NightlyRequest) -> tuple[Folder, NightManifest]:
     for flag in () if request.predictions else request.changed(ThresholdSettings):
         raise InputError(f"{flag} needs --predictions.")
     model = request.with_threshold(model)
-    if date > today():
-        log.warning("--date %s lies in the future. Until then, every night will be a backfill.", date)
+    if date > _newest_date():
+        raise InputError(f"--date {date} lies in the future. Give a day up to {_newest_date()}, or leave --date out.")
     request.check_recommend(model)
     inputs = find_tables(request, model)
     inputs.refuse_overlap(folder)
     if folder.is_file():
         raise InputError(f"{folder} is a file. Give a folder as the root.")
     made_from: dict[str, Any] = inputs.versions() | {"model": model.fingerprint, "--predictions": request.predictions}
+    made_from[_CHANGE_TIMES] = change_times(file.url for files in inputs.files.values() for file in files)
     made_from |= {"--move-threshold": request.move_threshold} | request.precision_change(model)
     if request.predictions and model.threshold is not None:
         made_from["--threshold"] = model.threshold
@@ -47,10 +54,12 @@ def run_night(request: NightlyRequest) -> tuple[Folder, NightManifest]:
         }
     with Lease(folder, request.lock_seconds) as lease:
         root = Publisher(lease)
+        _refuse_future_nights(root)
         root.recover(except_date=date)
         published = root.is_intact(date)
         if date in root.dates() and not request.overwrite:
-            refuse_if_different(root.folder_of(date), root.open(date).manifest.made_from, made_from)
+            before = root.open(date).manifest.made_from
+            refuse_if_different(root.folder_of(date), before, made_from, ignoring=[_CHANGE_TIMES])
         if published and not request.overwrite:
             log.info("%s is already published.", root.folder_of(date))
             clear_staging(lease)
@@ -67,12 +76,24 @@ def run_night(request: NightlyRequest) -> tuple[Folder, NightManifest]:
     return root.folder_of(date), manifest
 
 
+def _newest_date() -> str:
+    """Returns the latest day that has begun anywhere on earth."""
+    return datetime.datetime.now(_FIRST_TIME_ZONE).date().isoformat()
+
+
+def _refuse_future_nights(root: Publisher) -> None:
+    """Refuses a root with a night of a mistyped date, which would keep the pointer and count as newest for --keep."""
+    for date in root.dates():
+        if date > _newest_date():
+            raise InputError(f"{root.folder_of(date)} lies in the future, and would stay the latest night. Delete it.")
+
+
 def _earlier_nights(root: Publisher, date: str, model: str, date_given: bool, replacing: bool) -> EarlierNights:
     """Finds and verifies the nights that this one depends on. One of the same date counts only if `replacing` it."""
     dates = [other for other in root.dates() if other != date or replacing]
     before = [other for other in dates if other < date]
     if date in root.dates() and not replacing:
-        # It is being mended. The nights before it may be links to the same damaged files, and must not stop that.
+        # It is being mended. The nights before it may be damaged too, and must not stop that.
         while before and not root.is_intact(before[-1]):
             dates.remove(before.pop())
     previous, latest = (root.open(some[-1]) if some else None for some in (before, dates))

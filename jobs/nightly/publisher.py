@@ -1,43 +1,19 @@
 """Changes a root of nights. Wherever a change is cut off, `_latest.json` still points at a whole night."""
 
 import datetime
-import fnmatch
 import json
 from typing import Any
 
 from jobs.output.lease import Lease
+from jobs.output.removal import remove_result
 from jobs.output.staging import StagingArea, earlier_staging
-from partitioning.formats.inventory import PARTS, ROTATION, type_folder
 from partitioning.formats.manifest import CLAIM, MANIFEST, NightManifest
-from partitioning.formats.nights import (
-    CHANGES,
-    EDGE_SAMPLE,
-    HELD,
-    LATEST,
-    METRICS,
-    RECOMMENDATIONS,
-    STATE,
-    Root,
-    is_night,
-)
-from partitioning.io import DamagedError, Folder, InputError, is_local, log
+from partitioning.formats.nights import HELD, LATEST, METRICS, Root, is_night
+from partitioning.formats.ownership import split_files
+from partitioning.io import DamagedError, Folder, InputError, log, redacted
 
 HELD_BACK = "held back"
 _POINTER_VERSION = 1
-_DATA = [
-    PARTS,
-    ROTATION,
-    type_folder("*"),
-    CHANGES,
-    STATE,
-    RECOMMENDATIONS,
-    EDGE_SAMPLE,
-    "_report",
-]  # at the top of a night
-_OF_A_TYPE = [PARTS, ROTATION, f"{type_folder('*')}/{PARTS}", f"{type_folder('*')}/{ROTATION}"]
-_OURS = [CLAIM, MANIFEST, f"{RECOMMENDATIONS}/{PARTS}", "_report/report.html", "_report/metrics.jsonl", "*.draft-*"]
-_OURS += [f"{EDGE_SAMPLE}/*.parquet"]
-_OURS += [folder + name for folder in ("", f"{CHANGES}/", f"{STATE}/") for name in _OF_A_TYPE]
 
 
 class Publisher(Root):
@@ -54,8 +30,12 @@ class Publisher(Root):
         """
         try:
             pointed = self.latest_date()
-        except DamagedError:  # it is written anew
-            pointed = None
+        except DamagedError:
+            if not self.claimed_dates():
+                raise InputError(
+                    f"{self.folder} holds {LATEST}, which `nightly` did not write. Move it, or give another --root."
+                ) from None
+            pointed = None  # it is written anew
         if pointed and pointed not in (except_date, *self.dates()) and self.folder_of(pointed).files():
             raise DamagedError(
                 f"The latest night, {self.folder_of(pointed)}, has lost its {MANIFEST}, so tonight cannot be checked "
@@ -80,19 +60,22 @@ class Publisher(Root):
         return True
 
     def repair(self, except_date: str | None = None) -> None:
-        """Mends what an interrupted run left.
-
-        It points at the newest night, and removes half-made ones, but not that of `except_date`.
-        """
+        """Points at the newest night, and warns of any but that of `except_date` that has no manifest."""
         dates = self.dates()
         self._point_at(dates[-1] if dates else None)
-        for date in set(self.claimed_dates()) - {*dates, except_date}:
-            self._remove(date)
+        for date in sorted(set(self.claimed_dates()) - {*dates, except_date}):
+            log.warning(
+                f"{self.folder_of(date)} has no {MANIFEST}, so it is no published night. Restore that file, or make "
+                f"the night again with --date {date}, or delete its folder."
+            )
 
     def refuse_foreign(self, date: str) -> None:
         """Refuses a date whose folder holds a file that `nightly` did not write."""
         if foreign := self._foreign(date):
-            raise InputError(f"{self.folder_of(date)} holds {foreign}, which `nightly` did not write. Move it away.")
+            raise InputError(
+                f"{self.folder_of(date)} holds {foreign}, which no night's manifest lists, so `nightly` did not write "
+                "it as far as it can tell. Move it away."
+            )
 
     def publish(self, staging: StagingArea, night: NightManifest) -> None:
         """Moves a sealed night into the root. If it replaces one, the pointer leaves that one first."""
@@ -101,28 +84,34 @@ class Publisher(Root):
         if date in dates:
             self.lease.require_deleting()
             self._point_at(max(set(dates) - {date}, default=None))
-        staging.publish(self.lease, night, _DATA, f"date={date}")
+        staging.publish(self.lease, night, f"date={date}")
         self._point_at(max([date, *dates]))
         self.record(night)
-        self.lease.remove(f"{HELD}/{date}")
+        self._remove_held(date)
 
     def hold(self, staging: StagingArea, night: NightManifest) -> Folder:
         """Moves a night that failed its checks to where readers of the root do not see it, and returns that folder."""
-        staging.publish(self.lease, night, _DATA, folder_of := f"{HELD}/{night.date}")
+        name = f"{HELD}/{night.date}"
+        folder = self.folder / name
+        if not is_night(folder) and (folder.has_json(MANIFEST) or folder.has_json(CLAIM)):
+            raise InputError(f"{folder} holds files that `nightly` did not write. Move them away.")
+        staging.publish(self.lease, night, name)
         self.record(night)
-        return self.folder / folder_of
+        return folder
 
     def prune(self, keep: int, except_date: str) -> None:
-        """Removes all but the newest `keep` nights and that of `except_date`, and the held-back nights before them."""
-        dates = self.dates()
-        for date in dates[:-keep]:
+        """Removes the nights before the newest `keep`, but not that of `except_date`. Held-back ones go too."""
+        oldest_kept = self.dates()[-keep:][0]
+        for date in self.claimed_dates():  # with any whose removal was cut off
+            if date >= oldest_kept or date == except_date:
+                continue
             if foreign := self._foreign(date):
-                log.warning("%s is kept, because it holds %s, which is not ours.", self.folder_of(date), foreign)
-            elif date != except_date:
-                self._remove(date)
-        for date in (self.folder / HELD).names():
-            if date < dates[-keep:][0] and is_night(self.folder / HELD / date):
-                self.lease.remove(f"{HELD}/{date}")
+                log.warning("%s is kept, because no manifest lists its %s.", self.folder_of(date), foreign)
+            else:
+                remove_result(self.lease, f"date={date}")
+        for date in self.held_dates():
+            if date < oldest_kept:
+                self._remove_held(date)
 
     def record(self, night: NightManifest) -> None:
         """Appends the night's line to the root's metrics, unless it is there."""
@@ -150,23 +139,19 @@ class Publisher(Root):
         return [by_date[date] for date in sorted(by_date)]
 
     def _foreign(self, date: str) -> str | None:
-        patterns = _OURS if is_night(self.folder_of(date)) else []
-        return next((f for f in self.folder_of(date).files() if not any(fnmatch.fnmatch(f, p) for p in patterns)), None)
+        """Returns one of the files in a date's folder that `nightly` did not write, if it has any."""
+        folder = self.folder_of(date)
+        return min(split_files(folder)[1] if is_night(folder) else folder.files(), default=None)
 
     def _point_at(self, date: str | None) -> None:
         if not date:
             self.lease.remove(LATEST)
             return
-        data = json.dumps({"date": date, "path": self.folder_of(date).url, "format_version": _POINTER_VERSION}).encode()
+        path = redacted(self.folder_of(date).url)
+        data = json.dumps({"date": date, "path": path, "format_version": _POINTER_VERSION}).encode()
         if not self.folder.exists(LATEST) or data != self.folder.read(LATEST):
             self.lease.write(LATEST, data)
 
-    def _remove(self, date: str) -> None:
-        """Removes a night: by one rename on a local disk, and elsewhere the manifest first and the claim last."""
-        night, name = self.folder_of(date), f"date={date}"
-        if self._foreign(date):
-            return
-        if not is_local(night.url):
-            self.lease.remove(f"{name}/{MANIFEST}")
-            self.lease.remove(*(f"{name}/{inner}" for inner in night.names() if inner != CLAIM))
-        self.lease.remove(name)
+    def _remove_held(self, date: str) -> None:
+        if is_night(self.folder / HELD / date):
+            remove_result(self.lease, f"{HELD}/{date}")

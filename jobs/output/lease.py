@@ -12,19 +12,25 @@ late rename or copy from there then fails.
 import contextlib
 import json
 import os
+import re
 import socket
 import threading
 import time
 import uuid
+from pathlib import PurePosixPath
 from typing import Any
 
 import psutil
 
 from partitioning.io import BusyError, Folder, InputError, filesystem, for_each, is_local
-from partitioning.io.storage import TOMBSTONE
+from partitioning.io.storage import DRAFT, TOMBSTONE
 
 LOCK = "_lock"
 _TOMBSTONE_FILE = "tombstone"
+_CLAIM_NAMES = re.compile(r"[0-9]+\.claim")
+_TOKEN_NAMES = re.compile(
+    rf"({re.escape(DRAFT)})?[0-9a-f]{{32}}(\.renewal|\.probe)?"
+)  # all else that a run keeps there
 
 
 def _machine() -> str:
@@ -73,7 +79,8 @@ class Lease:
             earlier = set(self._folder.names()) - {self._name, self.token}  # before the check, so none is a later run's
             if self._held():
                 for name in earlier:
-                    self._delete(name)
+                    if _CLAIM_NAMES.fullmatch(name) or _TOKEN_NAMES.fullmatch(name):
+                        self._delete(name)
                 self._renewer.start()
                 return self
         except FileNotFoundError:  # another run removed our fence while we made it
@@ -112,7 +119,7 @@ class Lease:
             return
         draft = uuid.uuid4().hex
         for name in names:
-            source.copy(name, self._fence / draft)
+            source.link(name, self._fence / draft)
             self._through_fence(f"{draft}/{name}", os.path.join(to, name))
 
     def swap_folder(self, source: Folder, names: list[str], to: str) -> bool:
@@ -120,7 +127,7 @@ class Lease:
         if is_local(self.out.url):
             draft = uuid.uuid4().hex
             for name in names:
-                source.copy(name, Folder(self._fence.url_of(draft)))
+                source.link(name, Folder(self._fence.url_of(draft)))
             self.remove(to)
             self._through_fence(draft, to)
         return is_local(self.out.url)
@@ -133,7 +140,7 @@ class Lease:
             self._may_delete = True
 
     def remove(self, *names: str) -> None:
-        """Removes files or folders of the output, unless the lease is lost."""
+        """Removes files or folders of the output, and the folders that this empties, unless the lease is lost."""
         if not is_local(self.out.url):
             if files := [f"{name}/{file}".rstrip("/") for name in names for file in (self.out / name).files()]:
                 self.require_deleting()
@@ -143,6 +150,8 @@ class Lease:
             self.check()
             os.rename(self.out.url_of(name), self._fence.url_of(away := uuid.uuid4().hex))
             self._fence.remove(away)
+            for parent in PurePosixPath(name).parents[:-1]:
+                (self.out / str(parent)).remove_if_empty()
 
     def _remove_remote(self, name: str) -> None:
         """Deletes a file through the fence.
@@ -197,7 +206,7 @@ class Lease:
         return lost
 
     def _claims(self) -> list[str]:
-        return [name for name in self._folder.names() if name.endswith(".claim")]
+        return [name for name in self._folder.names() if _CLAIM_NAMES.fullmatch(name)]
 
     def _held(self) -> bool:
         return self._claims()[-1:] == [self._name] and self._claimed()

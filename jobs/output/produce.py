@@ -1,28 +1,22 @@
 """Produces a job's output folder: reuses a finished result, resumes or replaces one, or refuses a foreign folder."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from jobs.common import OutputSettings
 from jobs.output.lease import LOCK, Lease
-from jobs.output.staging import WORK, StagingArea, earlier_staging, matching, staging_area, tidy
-from partitioning.formats.checkpoint import CHECKPOINTS
-from partitioning.formats.inventory import ID_VECTORS, PARTS, ROTATION, WEIGHTS, type_folder
+from jobs.output.removal import refuse_in_the_way
+from jobs.output.staging import WORK, StagingArea, earlier_staging, staging_area, tidy
+from partitioning.formats.checkpoint import CHECKPOINTS, is_checkpoint_file
 from partitioning.formats.manifest import CLAIM, FORMAT_VERSIONS, MANIFEST, Claim, Manifest, is_finished
+from partitioning.formats.ownership import claim_with_files, split_files
 from partitioning.io import BusyError, DamagedError, Folder, InputError, fingerprint, is_local, log
-from partitioning.io.storage import DRAFT, SCRATCH
+from partitioning.io.storage import DRAFT_NAMES
 
 M = TypeVar("M", bound=Manifest)
-_LEFT_OVER = [CHECKPOINTS, SCRATCH, f"{DRAFT}*"]
-_OURS = {
-    "tables": ["nodes/*", "edges/*"],
-    "graph": ["nodes/*", "edges/*"],
-    "model": [WEIGHTS, ID_VECTORS, "report.html", "metrics.jsonl", "settings.yaml", "trials.csv"],
-    "embeddings": [PARTS, ROTATION, type_folder("*")],
-    "recommendations": [PARTS],
-}
 
 
 def produce(
@@ -44,19 +38,20 @@ def produce(
     kind = manifest_class.kind
     deciding = {name: value for name, value in made_from.items() if name not in only_validates}
     job = fingerprint([kind, FORMAT_VERSIONS[kind], deciding])  # work in an older format is not taken over
-    if manifest := _reusable(out, manifest_class, made_from, settings.overwrite):
+    reusable = functools.partial(_reusable, out, manifest_class, made_from, settings.overwrite, only_validates)
+    if manifest := reusable():
         _tidy_if_free(out, job, settings)
         return manifest
     try:
         with Lease(out, settings.lock_seconds) as lease:
             _finish_publishing(lease, kind)
-            manifest = _reusable(out, manifest_class, made_from, settings.overwrite)  # it may have changed meanwhile
+            manifest = reusable()  # it may have changed meanwhile
             if not manifest:
                 with staging_area(lease, job) as staging:
                     claim = Claim(kind, made_from)
                     manifest = staging.seal(_make(lease, claim, staging, make), claim)
-                    staging.publish(lease, manifest, _OURS[kind])
-            tidy(lease, _LEFT_OVER)
+                    staging.publish(lease, manifest)
+            tidy(lease, _left_over(out))
             return manifest
     except BusyError:
         _tidy_if_free(out, job, settings)  # this run may have gone on writing checkpoints
@@ -71,16 +66,18 @@ def shared_files(staging: StagingArea, *inputs: Folder) -> list[str]:
 def _make(lease: Lease, claim: Claim, staging: StagingArea, make: Callable[[StagingArea], M]) -> M:
     """Claims an unfinished output, runs `make`, and completes the manifest that it returns."""
     out = lease.out
-    if replacing := is_finished(out):
+    ours, foreign = split_files(out)
+    refuse_in_the_way(out, foreign)
+    if is_finished(out):
         lease.require_deleting()  # now, and not after the work
     else:
-        lease.write_json(CLAIM, asdict(claim))
+        lease.write_json(CLAIM, claim_with_files(claim, ours))
     try:
         with staging.staged.recording() as files:
             manifest = make(staging)
     except InputError:
         # The work is kept. But the input may well change, and the claim must not stand in the way of the next try.
-        if not replacing and not matching(out, [CHECKPOINTS, *_OURS[claim.kind]]):
+        if _visible_names(out) == [CLAIM]:
             with contextlib.suppress(InputError):  # a role that may not delete
                 lease.remove(CLAIM)
         raise
@@ -91,19 +88,32 @@ def _finish_publishing(lease: Lease, kind: str) -> None:
     """Publishes the result of a run that died while publishing, since that run has withdrawn the old result."""
     for staging in () if is_finished(lease.out) else earlier_staging(lease):
         if (manifest := staging.sealed()) and manifest.kind == kind:
-            staging.publish(lease, manifest, _OURS[kind])
+            staging.publish(lease, manifest)
             return
 
 
 def _tidy_if_free(out: Folder, job: str, settings: OutputSettings) -> None:
     """Removes what a late or killed run left in a finished folder, but not the work of an --overwrite to be resumed."""
-    if matching(out, [WORK, *_LEFT_OVER]) and is_finished(out):
+    if (WORK in out.names() or _left_over(out)) and is_finished(out):
         with contextlib.suppress(BusyError, InputError, OSError), Lease(out, settings.lock_seconds) as lease:
             if is_finished(out) and all(staging.job() in (job, None) for staging in earlier_staging(lease)):
-                tidy(lease, _LEFT_OVER)
+                tidy(lease, _left_over(out))
 
 
-def _reusable(out: Folder, manifest_class: type[M], made_from: dict[str, Any], overwrite: bool) -> M | None:
+def _left_over(out: Folder) -> list[str]:
+    """Lists the checkpoints and the drafts in an output, which are of no use once it is finished."""
+    checkpoints = [f"{CHECKPOINTS}/{name}" for name in (out / CHECKPOINTS).files() if is_checkpoint_file(name)]
+    return checkpoints + [name for name in out.names() if DRAFT_NAMES.fullmatch(name)]
+
+
+def _visible_names(out: Folder) -> list[str]:
+    """Lists what lies in an output, but for the lease, the staging areas and hidden files."""
+    return [name for name in out.names() if name not in (LOCK, WORK) and not name.startswith(".")]
+
+
+def _reusable(
+    out: Folder, manifest_class: type[M], made_from: dict[str, Any], overwrite: bool, only_validates: Collection[str]
+) -> M | None:
     """Returns the manifest of `out` if that is this very job's finished result.
 
     Refuses a folder that may not be written.
@@ -111,9 +121,10 @@ def _reusable(out: Folder, manifest_class: type[M], made_from: dict[str, Any], o
     before = _made_from(out, manifest_class.kind)
     if before is None or overwrite:
         return None
-    refuse_if_different(out, before, made_from)
     if not is_finished(out):
+        refuse_if_different(out, before, made_from, ignoring=only_validates)
         return None
+    refuse_if_different(out, before, made_from)
     manifest = manifest_class.read(out)
     try:
         for problem in manifest.inventory(out).check(digests=True):
@@ -131,7 +142,7 @@ def _made_from(out: Folder, kind: str) -> dict[str, Any] | None:
     """Returns what the folder's files were made from, or None if it has none."""
     if out.is_file():
         raise InputError(f"{out} is a file. Give a folder as the output.")
-    names = [name for name in out.names() if name not in (LOCK, WORK) and not name.startswith(".")]
+    names = _visible_names(out)
     if CLAIM not in names and not is_local(out.url):
         names = [name for name in names if (out / name).files()]  # some stores go on listing an emptied folder
     if not names or (names == [CLAIM] and not out.has_json(CLAIM)):
@@ -145,9 +156,11 @@ def _made_from(out: Folder, kind: str) -> dict[str, Any] | None:
     raise InputError(f"{out} holds files that this job did not write, such as {names[0]}. Give a new or empty folder.")
 
 
-def refuse_if_different(out: Folder, before: dict[str, Any], made_from: dict[str, Any]) -> None:
+def refuse_if_different(
+    out: Folder, before: dict[str, Any], made_from: dict[str, Any], ignoring: Collection[str] = ()
+) -> None:
     """Refuses an output that was made from other inputs or settings, and names those that differ."""
-    names_used = sorted(before.keys() | made_from.keys())
+    names_used = sorted({*before, *made_from} - set(ignoring))
     changed = [
         _change(name, before.get(name), made_from.get(name))
         for name in names_used

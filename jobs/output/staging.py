@@ -5,13 +5,14 @@ of all earlier runs. Whatever one of those still writes is never read, and it ha
 """
 
 import contextlib
-import fnmatch
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from jobs.output.lease import Lease
-from partitioning.formats.manifest import CLAIM, MANIFEST, STAGING_NAMES, Claim, Manifest, is_finished
+from jobs.output.removal import refuse_in_the_way, withdraw
+from partitioning.formats.manifest import CLAIM, MANIFEST, STAGING_NAMES, Claim, Manifest
+from partitioning.formats.ownership import claim_with_files, split_files
 from partitioning.io import BusyError, Folder, InputError, for_each, log
 from partitioning.io.storage import DRAFT, SCRATCH
 
@@ -49,7 +50,7 @@ class StagingArea:
         files = {name: digest for name, digest in manifest.contents.items() if not name.startswith(f"{SCRATCH}/")}
         manifest = replace(manifest, contents=dict(sorted(files.items())))
         manifest.inventory(self.staged).check(digests=False)
-        self.staged.write_json(CLAIM, asdict(claim))
+        self.staged.write_json(CLAIM, claim_with_files(claim, files))
         manifest.write(self.staged)
         return manifest
 
@@ -62,31 +63,22 @@ class StagingArea:
             return None
         return manifest if self.job() and not damaged else None
 
-    def publish(self, lease: Lease, manifest: Manifest, ours: Sequence[str], to: str = "") -> None:
-        """Copies the sealed result to the output, or its folder `to`. The files there that match `ours` go first."""
-        target, names, at = lease.out / to, list(manifest.contents), f"{to}/" * bool(to)
-        if to and lease.swap_folder(self.staged, [CLAIM, *names, MANIFEST], to):
+    def publish(self, lease: Lease, manifest: Manifest, to: str = "") -> None:
+        """Copies the sealed result to the output, or its folder `to`, in place of what sagepipe wrote there before."""
+        target = lease.out / to
+        names = list(manifest.contents)
+        _, foreign = split_files(target)
+        refuse_in_the_way(target, foreign, names)
+        if to and not foreign and lease.swap_folder(self.staged, [CLAIM, *names, MANIFEST], to):
             return
-        if is_finished(target):
-            lease.remove(at + MANIFEST)
+        withdraw(lease, to)  # all old files go before a new one comes, so that a reader never finds some of each
         lease.copy(self.staged, [CLAIM], to)
-        # All old files go before a new one comes, so that a reader never finds some of each.
-        lease.remove(*(at + name for name in matching(target, ours)))
         lease.copy(self.staged, names, to)
         lease.copy(self.staged, [MANIFEST], to)
 
     def remove(self) -> None:
         self.folder.remove(CLAIM)
         self.folder.remove()
-
-
-def matching(folder: Folder, patterns: Sequence[str]) -> list[str]:
-    """Lists the files that match any of the patterns, each of which is a name, or a folder and a name."""
-    found = []
-    for pattern in patterns:
-        inner, slash, name = pattern.rpartition("/")
-        found += [inner + slash + each for each in fnmatch.filter((folder / inner).names(), name)]
-    return found
 
 
 def earlier_staging(lease: Lease) -> list[StagingArea]:
@@ -104,9 +96,9 @@ def clear_staging(lease: Lease) -> None:
 
 
 def tidy(lease: Lease, left_over: Sequence[str] = ()) -> None:
-    """Removes all staging areas, and whatever matches `left_over`. The result stands even if that fails."""
+    """Removes all staging areas, and the files `left_over`. The result stands even if that fails."""
     try:
-        lease.remove(*matching(lease.out, left_over))
+        lease.remove(*left_over)
         clear_staging(lease)
     except (OSError, InputError) as error:
         log.warning("%s is finished, but the files of its making could not be removed (%s).", lease.out, error)
@@ -142,4 +134,4 @@ def staging_area(lease: Lease, job: str) -> Iterator[StagingArea]:
 
 def _copy_if_there(source: Folder, name: str, target: Folder) -> None:
     with contextlib.suppress(FileNotFoundError):  # its receipt will show that it is missing
-        source.copy(name, target)
+        source.link(name, target)

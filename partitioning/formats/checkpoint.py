@@ -17,11 +17,18 @@ from typing import Literal
 from partitioning.formats.manifest import Encoding, Epoch, from_json
 from partitioning.formats.types import NODE_TYPE, NodeType
 from partitioning.io import Folder, InputError, log
+from partitioning.io.storage import DRAFT_NAMES
 
 CHECKPOINTS = "_checkpoints"  # their folder, in a model's
 # Version 1 had no encoder, no buffers, and no `workers` in its position. Version 2 had one node type.
 FORMAT_VERSION = 3
 _KEPT = 2
+_FILE_NAMES = re.compile(r"(step-[0-9]+(-[0-9a-f]{8})?|ids-[0-9]+-[0-9a-f]{8}/.+)-[0-9a-f]{16}\.safetensors")
+
+
+def is_checkpoint_file(name: str) -> bool:
+    """Returns whether a file in the checkpoints' folder is one that some run wrote, or began to write."""
+    return bool(_FILE_NAMES.fullmatch(name) or DRAFT_NAMES.search(name))
 
 
 @dataclass

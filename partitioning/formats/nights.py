@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import re
 from dataclasses import dataclass
 from typing import Self
 
@@ -13,7 +14,9 @@ from partitioning.io import DamagedError, Folder, InputError, is_local
 LATEST, METRICS, HELD = "_latest.json", "_metrics.jsonl", "_held"  # in a root
 CHANGES, STATE = "_changes", "_state"  # in a night: its change feed, and each vector as the feed last reported it
 RECOMMENDATIONS, EDGE_SAMPLE = "_recommendations", "_edge_sample"  # in a night
+NODE_SAMPLE = "_node_sample"  # in a night
 NIGHT_CLAIM = Claim("night", {})
+_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")  # a user's copy, such as date=2026-01-31.bak, is no night
 _UNREADABLE = FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError
 
 
@@ -38,7 +41,7 @@ def open_embeddings(folder: Folder) -> Embeddings:
     root = Root(folder)
     if date := root.latest_date():
         return root.open(date)
-    if folder.exists(HELD):
+    if root.held_dates():
         raise InputError(f"{folder} has no published night. Those that were held back are in {folder / HELD}.")
     if (manifest := EmbeddingsManifest.read(folder)).of_targets:
         raise InputError(f"{folder} has rows of a targets table, and not each node once. Use `embed --at` for that.")
@@ -70,7 +73,12 @@ class Root:
     def claimed_dates(self) -> list[str]:
         """Lists the dates of all folders that `nightly` wrote, be they finished or not."""
         dates = [name.removeprefix("date=") for name in self.folder.names() if name.startswith("date=")]
-        return [date for date in dates if is_night(self.folder_of(date))]
+        return [date for date in dates if _DATE.fullmatch(date) and is_night(self.folder_of(date))]
+
+    def held_dates(self) -> list[str]:
+        """Lists the dates of the nights that are held back."""
+        held = self.folder / HELD
+        return [date for date in held.names() if _DATE.fullmatch(date) and is_night(held / date)]
 
     def dates(self) -> list[str]:
         """Lists the dates of the published nights, in order."""

@@ -34,6 +34,6 @@ def has_query(url: str) -> bool:
 
 
 def redacted_error(error: BaseException) -> BaseException:
-    """Returns `error`, or if its traceback would show a secret, a stand-in whose message is that traceback, redacted."""
+    """Returns `error`, or if its traceback would show a secret, a stand-in that has that traceback, redacted."""
     text = "".join(traceback.format_exception(error))
     return error if redacted(text) == text else RuntimeError(redacted(text).rstrip())

@@ -8,6 +8,7 @@ import glob
 import hashlib
 import json
 import os
+import re
 import shutil
 import tempfile
 import uuid
@@ -20,6 +21,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from partitioning.io.errors import InputError
+from partitioning.io.private import FILE_MODE
 from partitioning.io.retry import RetryingFileSystem
 
 if TYPE_CHECKING:  # the command imports this module before it has tuned NumPy, which pyarrow imports
@@ -27,6 +29,7 @@ if TYPE_CHECKING:  # the command imports this module before it has tuned NumPy, 
 
 SCRATCH = "_scratch"  # the folder of a job's working files
 DRAFT = ".draft-"  # readers of a Parquet folder skip names that start with a dot
+DRAFT_NAMES = re.compile(rf"{re.escape(DRAFT)}[0-9a-f]{{32}}")
 TOMBSTONE = b'{"removed_by": '  # how a file starts that `Lease.remove` was cut off from deleting
 _STAGED = ".staged"
 _BLOCK_BYTES = 8 << 20
@@ -173,16 +176,24 @@ class Folder:
         return _digest(*self._at(name), name)
 
     def copy(self, name: str, to: "Folder", new_name: str | None = None) -> None:
-        """Copies a file within one store without reading it: by a hard link, or on the server."""
-        (fs, path), (_, target) = self._at(name), to._at(new_name or name)
-        if not is_local(self.url):
-            fs.cp_file(path, target)
-            return
-        with to._drafting(new_name or name) as draft:
-            try:
-                os.link(path, draft)
-            except OSError:  # a file system without links
+        """Copies a file within one store, on the server if it has one. Changing one copy leaves the other as it is."""
+        fs, path = self._at(name)
+        if is_local(self.url):
+            with to._drafting(new_name or name) as draft:
                 shutil.copyfile(path, draft)
+        else:
+            fs.cp_file(path, to._at(new_name or name)[1])
+
+    def link(self, name: str, to: "Folder") -> None:
+        """Does as `copy`, but by a hard link where it can. That is only for a file that is about to be removed here."""
+        if not is_local(self.url):
+            self.copy(name, to)
+            return
+        with to._drafting(name) as draft:
+            try:
+                os.link(self.url_of(name), draft)
+            except OSError:  # a file system without links
+                shutil.copyfile(self.url_of(name), draft)
 
     def read(self, name: str, start: int | None = None, stop: int | None = None) -> bytes:
         """Reads a file, or a range of its bytes."""
@@ -237,6 +248,8 @@ class Folder:
         draft = parent / f"{DRAFT}{uuid.uuid4().hex}"
         try:
             with disk_errors_named(parent):
+                if not local:
+                    draft.touch(FILE_MODE)  # all users of the machine can look into that folder
                 yield draft
             if local:
                 os.replace(draft, path)

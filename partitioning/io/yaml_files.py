@@ -25,7 +25,7 @@ class _BoundedLoader(yaml.SafeLoader):
         limit = min(_MAX_ALIAS_FACTOR * written, written + _MAX_ALIAS_GROWTH)
         if _expanded_length(node, {}) > limit:
             raise yaml.YAMLError(
-                f"its aliases (*name) expand to more than {limit:,} characters. Write the values without nested aliases."
+                f"its aliases (*name) expand to more than {limit:,} characters. Write it without nested aliases."
             )
         return super().construct_document(node)
 

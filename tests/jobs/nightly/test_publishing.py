@@ -35,7 +35,7 @@ def test_again_unchanged_backfilled_and_replaced(lake):
     assert len(duckdb.read_parquet(f"{first['path']}/*.parquet")) == len(pq.read_table(first["path"])) == 600
 
     same = lake.night(6)
-    assert os.path.samefile(*(f"{night['path']}/part-00000.parquet" for night in (first, same)))
+    assert set(json.loads((lake.root / "date=2026-03-06/_manifest.json").read_text())["stage_seconds"]) == {"reuse"}
     assert (same["follows"], len(pq.read_table(f"{same['path']}/_changes"))) == ("2026-03-05", 0)
 
     lake.change()
