@@ -6,8 +6,9 @@ import pickle
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 from jobs.cluster.connect import import_ray
@@ -15,6 +16,9 @@ from partitioning.io.errors import SagepipeError
 from partitioning.io.machine import environment
 
 _GRACE_STEPS, _KEPT_OF = 60, 3  # after so many steps, and each time they have tripled, one trial in so many goes on
+
+Progress = list[dict[str, float]]
+"""The "steps" and the "merit" of a trial at the end of each of its epochs."""
 
 
 @dataclass
@@ -24,6 +28,10 @@ class Outcome:
     status: str = "stopped"  # early; or finished, or failed
     epochs: list[dict[str, float]] = field(default_factory=list)  # what it logged of each
     error: BaseException | None = None
+
+    @property
+    def progress(self) -> Progress:
+        return [{"steps": epoch["steps"], "merit": epoch["merit"]} for epoch in self.epochs]
 
     def add(self, result: dict[str, Any]) -> None:
         """Takes in what `bootstrap.run_trial` has reported."""
@@ -69,14 +77,15 @@ class TrialPool:
         trials: Iterator[tuple[int, Callable[[], Any]]],
         seconds: float | None,
         on_end: Callable[[int, Outcome], None],
+        earlier: Sequence[Progress] = (),
     ) -> None:
         """Runs numbered functions, each of which logs its epochs with a "merit" that is better when higher.
 
-        After `seconds` it starts no more, and stops the others at the end of their epoch.
+        After `seconds` it starts no more, and stops the others at the end of their epoch. They compete with the
+        `earlier` trials too, which ended before the search was cut off.
         """
         ray = import_ray()
         from ray import tune
-        from ray.tune.schedulers import ASHAScheduler
         from ray.tune.search import Searcher
 
         from jobs.cluster import bootstrap, remote
@@ -113,7 +122,7 @@ class TrialPool:
                 trainable,
                 tune_config=tune.TuneConfig(
                     search_alg=Ours(),
-                    scheduler=ASHAScheduler("steps", "merit", "max", 2**62, _GRACE_STEPS, _KEPT_OF),
+                    scheduler=_scheduler(earlier),
                     num_samples=-1,
                     max_concurrent_trials=self.size,
                     reuse_actors=True,
@@ -128,6 +137,19 @@ class TrialPool:
                     failure_config=tune.FailureConfig(max_failures=self.max_restarts),
                 ),
             ).fit()
+
+
+def _scheduler(earlier: Sequence[Progress]) -> Any:
+    """Returns an ASHA scheduler whose rungs hold what the `earlier` trials had reported."""
+    from ray.tune.schedulers import ASHAScheduler
+
+    scheduler: Any = ASHAScheduler("steps", "merit", "max", 2**62, _GRACE_STEPS, _KEPT_OF)
+    for number, progress in enumerate(earlier):
+        trial = SimpleNamespace(trial_id=f"earlier-{number}")
+        scheduler.on_trial_add(None, trial)
+        for result in progress:
+            scheduler.on_trial_result(None, trial, result)
+    return scheduler
 
 
 @contextlib.contextmanager

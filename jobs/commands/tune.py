@@ -17,14 +17,17 @@ from jobs.commands.train import Training, TrainRequest, model_result
 from jobs.common import Result, job
 from jobs.output.produce import produce
 from jobs.output.staging import StagingArea
+from jobs.report.tracking import local_track_dir
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder, SagepipeError, log, setting
 from partitioning.io.settings import flag
 from partitioning.io.tasks import finished, perform
-from pipeline.settings import ThresholdSettings, TrainSettings
+from pipeline.settings import LOWER_IS_BETTER, ThresholdSettings, TrainSettings
 from pipeline.training.search_space import candidates
 
 _TRIALS = 20
+_FOR_RESUMING = ("at", "merit", "progress")  # in a trial's record, but not in the result
+_NO_SCORE = "No trial reached a validation score. Check that the validation labels are not all alike."
 _FAILURES_AT_FIRST = 3  # if so many trials fail before any has scored, the input is at fault
 
 
@@ -45,6 +48,7 @@ def tune(request: TuneRequest) -> Result:
       sagepipe tune --graph graph --out model --trials 20
       sagepipe tune --graph graph --out model --minutes 30 --workers 8 --dim 128
     """
+    local_track_dir(request.track_dir)  # it is refused now, and not after the search
     training, out = Training.open(Folder(request.graph), Folder(request.out), request), Folder(request.out)
     made_from = training.made_from | request.changed(ThresholdSettings)
     made_from |= {"--trials": request.trials or (None if request.minutes else _TRIALS), "--minutes": request.minutes}
@@ -87,11 +91,12 @@ class _Search:
         if not all(receipts) and (left is None or left > 0):
             pool = launcher.trial_pool(self._training.request.device, self._training.urls(self._staging))
             self._started, numbers = time.monotonic() - spent, [n for n, each in enumerate(receipts, 1) if not each]
-            pool.run(self._functions(numbers), left, self._record)
+            earlier = [record.get("progress", []) for record in self._records]
+            pool.run(self._functions(numbers), left, self._record, earlier)
         if not any(record["merit"] is not None for record in self._records):
-            raise self._errors[0] if self._errors else SagepipeError("No trial reached a validation score.")
+            raise self._errors[0] if self._errors else SagepipeError(_NO_SCORE)
         self._records.sort(key=lambda record: (record["merit"] is None, -(record["merit"] or 0), record["trial"]))
-        return [{key: value for key, value in each.items() if key not in ("at", "merit")} for each in self._records]
+        return [{key: value for key, value in each.items() if key not in _FOR_RESUMING} for each in self._records]
 
     def _distinct(self) -> Iterator[dict[str, Any]]:
         """Yields the flags of each trial, without those that come to the same as an earlier one's."""
@@ -121,27 +126,38 @@ class _Search:
         scored = [] if outcome.error else outcome.epochs
         merit = scored[-1]["merit"] if scored else None
         best = next((epoch for epoch in scored if epoch["merit"] == merit), {})
+        val = {name.removeprefix("val_"): value for name, value in best.items() if name.startswith("val_")}
+        score = _score(val, merit)
         record = {
             "trial": number,
             "status": outcome.status,
-            "val": {name.removeprefix("val_"): value for name, value in best.items() if name.startswith("val_")},
+            "val": val,
             "epochs": int(scored[-1]["epoch"]) if scored else 0,
             "seconds": round(sum(epoch["seconds"] for epoch in scored), 3),
             "settings": self._values[number],
-            "merit": merit,
+            "merit": None if score is None else merit,
+            "progress": outcome.progress,
             "at": time.monotonic() - self._started,
         }
         self._records.append(perform(self._staging.staged, f"trial-{number}", lambda: record).result)
-        if merit is not None:
+        if score is not None:
             flags = _as_flags(self._values[number]) or "the defaults"
             log.info(
                 "Trial %d, %s at epoch %d: best validation score %.4f, with %s",
                 number,
                 outcome.status,
                 record["epochs"],
-                abs(merit),
+                score,
                 flags,
             )
+
+
+def _score(val: dict[str, float], merit: float | None) -> float | None:
+    """Returns the validation score that a merit stands for, or None if the labels leave the metric undefined."""
+    for name, score in val.items():
+        if merit == (-score if name in LOWER_IS_BETTER else score):
+            return score
+    return None
 
 
 def _deciding(model: ModelManifest) -> dict[str, Any]:

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from partitioning.formats.manifest import ModelManifest
-from partitioning.io import InputError, log
+from partitioning.io import InputError, is_local, log, redacted
 from partitioning.io.machine import environment
 from partitioning.io.settings import Location
+from partitioning.io.storage import absolute
 
 _MODULES = {"mlflow": "mlflow", "tensorboard": "tensorboardX"}
 
@@ -78,9 +79,23 @@ class _TensorBoard(Tracker):
         self._writer.flush()
 
 
+def local_track_dir(folder: Location | None) -> str | None:
+    """Returns --track-dir as an absolute path. Refuses a URL, which both libraries would take for a folder's name."""
+    if folder is None:
+        return None
+    if not is_local(str(folder)):
+        raise InputError(
+            f"--track-dir {folder} is a URL, and must be a local folder. For an MLflow server or database, leave it "
+            "out and set MLFLOW_TRACKING_URI. For TensorBoard, copy the folder to that store afterwards."
+        )
+    return absolute(str(folder))
+
+
 @contextlib.contextmanager
 def tracking(kind: str | None, folder: Location | None, model_url: str, settings: dict[str, Any]) -> Iterator[Tracker]:
     """Yields the tracker of one run, which listens to the log while the block runs."""
+    folder = local_track_dir(folder)
+    model_url = redacted(model_url)
     with contextlib.ExitStack() as stack:
         tracker, name = Tracker(), f"{model_url.rstrip('/').rpartition('/')[2]}-{time.strftime('%Y%m%d-%H%M%S')}"
         if kind:
@@ -107,9 +122,11 @@ def _start_mlflow(mlflow: Any, stack: contextlib.ExitStack, folder: Location | N
         mlflow.set_tracking_uri(Path(folder or "mlruns").absolute().as_uri())
         stack.callback(mlflow.set_tracking_uri, before)
     try:
-        stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # MLflow prints links
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+        stack.enter_context(environment(MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT="true"))  # its links have any password
         run = stack.enter_context(mlflow.start_run(run_name=name, nested=bool(mlflow.active_run())))
         mlflow.log_params(params)
     except mlflow.MlflowException as error:
         raise InputError(f"--track mlflow cannot use {mlflow.get_tracking_uri()}: {error}") from None
+    log.info("MLflow tracks run %s at %s.", run.info.run_id, mlflow.get_tracking_uri())
     return _Mlflow(mlflow.MlflowClient(), run.info.run_id)

@@ -2,12 +2,15 @@
 
 import csv
 import shlex
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import sagepipe
+from jobs.cluster import trials as ray_trials
 from jobs.commands import tune
+from partitioning.io import Folder
 from tests.pipeline.helpers import Sample, assert_same_weights, manifest
 
 SMALL = {"dim": 8, "batch_size": 16, "epochs": 8, "sampler": "keyed", "no_report": True, "threads": 1, "device": "cpu"}
@@ -25,6 +28,14 @@ def test_it_resumes_ignores_the_test_and_leaves_a_model_that_its_flags_make(
         if len(recorded) == 2:
             raise KeyboardInterrupt
 
+    make_scheduler = ray_trials._scheduler
+    remembered = []
+
+    def remembering(earlier):
+        remembered.append([len(progress) for progress in earlier])
+        return make_scheduler(earlier)
+
+    monkeypatch.setattr(ray_trials, "_scheduler", remembering)
     monkeypatch.setattr(tune._Search, "_record", cut_off_after_two)
     with pytest.raises(KeyboardInterrupt):
         sagepipe.tune(graph=graph, out=out, trials=count, workers=1, **SMALL)
@@ -32,6 +43,8 @@ def test_it_resumes_ignores_the_test_and_leaves_a_model_that_its_flags_make(
     assert sorted(recorded) == list(range(1, count + 1)) and "Resuming after 2 trials" in said.text
 
     trials = result["trials"]
+    epochs = {each["trial"]: each["epochs"] for each in trials}
+    assert remembered == [[], [epochs[1], epochs[2]]]
     scores = [each["val"]["micro_f1"] for each in trials]
     assert scores == sorted(scores, reverse=True) and not any("test" in each for each in trials)
     assert {each["status"] for each in trials} == {"finished", "stopped"} or not full
@@ -54,6 +67,28 @@ def test_it_resumes_ignores_the_test_and_leaves_a_model_that_its_flags_make(
     assert_same_weights(out, tmp_path / "flags")
     sagepipe.train(graph=graph, out=tmp_path / "config", config=out / "settings.yaml", no_report=True)
     assert manifest(tmp_path / "config")["settings"] == manifest(out)["settings"]
+
+
+def test_a_resumed_search_stops_a_trial_that_is_worse_than_the_earlier_ones(cluster):
+    def verdict(earlier, merit):
+        scheduler = ray_trials._scheduler(earlier)
+        trial = SimpleNamespace(trial_id="new")
+        scheduler.on_trial_add(None, trial)
+        return scheduler.on_trial_result(None, trial, {"steps": 70, "merit": merit})
+
+    earlier = [[{"steps": 35, "merit": 0.1}, {"steps": 70, "merit": merit}] for merit in (0.7, 0.8)]
+    assert [verdict([], 0.5), verdict(earlier, 0.5), verdict(earlier, 0.9)] == ["CONTINUE", "STOP", "CONTINUE"]
+
+
+@pytest.mark.parametrize(
+    ("merit", "logged"), [(-0.61, "score -0.6100"), (-2.5, "score 2.5000")], ids=["by r2", "by mae"]
+)
+def test_a_score_is_logged_with_its_sign(tmp_path, said, merit, logged):
+    search = tune._Search(None, None, SimpleNamespace(staged=Folder(tmp_path)))
+    search._values = {1: {}}
+    epoch = {"epoch": 1, "steps": 9, "seconds": 1, "val_mae": 2.5, "val_r2": -0.61, "merit": merit}
+    search._record(1, ray_trials.Outcome("finished", [epoch]))
+    assert logged in said.text
 
 
 @pytest.mark.long
