@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 
-from jobs.cluster.connect import SUBMISSION_VARIABLE
+from jobs.cluster.connect import COMMAND_FILE, SUBMISSION_VARIABLE
 
 _SECONDS_TO_CLEAN_UP = 30
 
@@ -42,4 +42,6 @@ if __name__ == "__main__":
     except ImportError as error:
         print(f"Error: the cluster's head lacks a dependency ({error}). Install sagepipe on every machine.")
         sys.exit(2)
+    with open(COMMAND_FILE) as command:
+        sys.argv[1:] = json.load(command)
     main()

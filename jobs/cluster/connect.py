@@ -19,6 +19,7 @@ NO_REPORTS = {
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
+COMMAND_FILE = "command.json"  # a submitted job's words, since those that Ray shows lack their URLs' secrets
 SUBMISSION_VARIABLE = "SAGEPIPE_SUBMISSION"  # JSON for a submitted job: its first line, deadline and local paths
 _OBJECT_STORE_BYTES = 200 << 20  # only small messages go through it
 

@@ -1,8 +1,9 @@
-"""Prepares a command for Ray's Jobs API: it is checked here, and then uploaded with our code and its settings file."""
+"""Prepares a command for Ray's Jobs API: it is checked here, and then uploaded with our code and its YAML files."""
 
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
 import os
 import shlex
@@ -14,15 +15,18 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from jobs.cluster.connect import SUBMISSION_VARIABLE
+import yaml
+
+from jobs.cluster.connect import COMMAND_FILE, SUBMISSION_VARIABLE
 from jobs.common.flags import parse
-from partitioning.io import InputError, filesystem, fingerprint, is_local
+from partitioning.io import InputError, filesystem, fingerprint, is_local, redacted
 from partitioning.io.settings import alternatives, shown
 from partitioning.io.storage import absolute
+from partitioning.io.yaml_files import read_yaml
 
 _CODE = ("jobs", "partitioning", "pipeline")
-_SETTINGS_FILE = "settings.yaml"
-_OF_EACH_MACHINE = ("config", "cache_dir")
+_CARRIED = {"--config": "settings.yaml", "--schema": "schema.yaml"}  # the names that they get on the cluster
+_NEED_NOT_BE_SHARED = ("config", "schema", "cache_dir")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +34,7 @@ class Submission:
     """A command line that has been checked, and the files that must travel with it."""
 
     words: list[str]
-    settings_file: bytes | None
+    files: dict[str, bytes]  # by the flag that names each
     paths: list[str]  # local ones, which the cluster must have too
     own_code: Path | None = None  # the module or package of --layer, if it is in the working directory
 
@@ -40,23 +44,31 @@ class Submission:
         words = list(command[1:] if command[0] == "sagepipe" and command[1:] else command)
         if words[0] == "submit":
             raise InputError("Give `submit` another command to run.")
-        request, settings_file = parse(words), None
+        request = parse(words)
+        paths = list(_local_paths(request))
+        files = {}
         if request.config:
             fs, path = filesystem(request.config)
-            settings_file = fs.cat_file(path)
-            words = [
-                f"--config={_SETTINGS_FILE}"
-                if word.startswith("--config=")
-                else _SETTINGS_FILE
-                if flag == "--config"
-                else word
-                for flag, word in zip(["", *words], words, strict=False)
-            ]
-        return cls(words, settings_file, list(_local_paths(request)), _own_code(getattr(request, "layer", None)))
+            files["--config"] = fs.cat_file(path)
+        schema_url = getattr(request, "schema", None)
+        if schema_url and is_local(schema_url):  # one in a store is read there, beside its tables
+            schema, table_paths = _portable_schema(schema_url)
+            files["--schema"] = schema
+            paths += table_paths
+        for flag in files:
+            words = _with_flag(words, flag, _CARRIED[flag])
+        return cls(words, files, paths, _own_code(getattr(request, "layer", None)))
+
+    @property
+    def shown_words(self) -> list[str]:
+        """The command as Ray's dashboard and logs get it."""
+        return [redacted(word) for word in self.words]
 
     @property
     def fingerprint(self) -> str:
-        return fingerprint([self.words, repr(self.settings_file)])
+        """Stays the same when a password or a signature changes."""
+        texts = [redacted(data.decode(errors="replace")) for data in self.files.values()]
+        return fingerprint([self.shown_words, texts])
 
     @contextlib.contextmanager
     def packed(self, first_line: str, deadline: float | None) -> Iterator[dict[str, Any]]:
@@ -76,13 +88,47 @@ class Submission:
                 (copy_package if self.own_code.is_dir() else shutil.copy)(
                     self.own_code, Path(folder, self.own_code.name)
                 )
-            if self.settings_file is not None:
-                Path(folder, _SETTINGS_FILE).write_bytes(self.settings_file)
+            for flag, data in self.files.items():
+                Path(folder, _CARRIED[flag]).write_bytes(data)
+            Path(folder, COMMAND_FILE).write_text(json.dumps(self.words))
             yield {
-                "entrypoint": shlex.join(["python", "-m", "jobs.cli.submitted", *self.words]),
+                "entrypoint": shlex.join(["python", "-m", "jobs.cli.submitted", *self.shown_words]),
                 "runtime_env": {"working_dir": folder, "env_vars": variables},
                 "metadata": {"sagepipe": self.fingerprint} | about,
             }
+
+
+def _with_flag(words: list[str], flag: str, value: str) -> list[str]:
+    """Returns a command line in which `flag` has `value`, be it there already or only in the settings file."""
+    others = [
+        word
+        for before, word in itertools.pairwise(words)
+        if flag not in (before, word) and not word.startswith(f"{flag}=")
+    ]
+    return [words[0], flag, value, *others]
+
+
+def _portable_schema(url: str) -> tuple[bytes, list[str]]:
+    """Returns a local schema with absolute paths, and those of its paths that the cluster must have too."""
+    content = read_yaml(url, "--schema", "edges: {bought: {path: s3://lake/orders}}")
+    sections = [section for section in content.values() if isinstance(section, dict)]
+    entries = [entry for section in sections for entry in section.values() if isinstance(entry, dict)]
+    shared = []
+
+    def resolved(path: Any) -> Any:
+        if isinstance(path, list):
+            return [resolved(item) for item in path]
+        if not isinstance(path, str) or not path or not is_local(path):
+            return path
+        if not path.startswith(("file://", "~")):
+            path = os.path.join(os.path.dirname(url), path)
+        shared.append(_shared_path(path, f"--schema {url}: the table"))
+        return absolute(path)
+
+    for entry in entries:
+        if "path" in entry:
+            entry["path"] = resolved(entry["path"])
+    return yaml.safe_dump(content, sort_keys=False).encode(), shared
 
 
 def _own_code(layer: str | None) -> Path | None:
@@ -101,15 +147,20 @@ def _local_paths(request: Any) -> Iterator[str]:
     """Yields each local path of the request as far as it exists here, since an output may be yet to be made."""
     for field in dataclasses.fields(request):
         value = getattr(request, field.name)
-        if field.name in _OF_EACH_MACHINE or os.PathLike[str] not in alternatives(field.type):
+        if field.name in _NEED_NOT_BE_SHARED or os.PathLike[str] not in alternatives(field.type):
             continue
         for url in filter(is_local, map(str, value) if isinstance(value, tuple) else [value] if value else []):
             if field.name == "only" and not os.path.exists(url):
                 continue  # ids, and no path
-            if not url.startswith(("/", "file://")):
-                raise InputError(
-                    f"{shown(field)} {url} is a path on this machine, which the cluster cannot see. Give a URL such as "
-                    "s3://bucket/folder, or an absolute path that all machines share."
-                )
-            path = Path(absolute(url))
-            yield str(next(place for place in (path, *path.parents) if place.exists()))
+            yield _shared_path(url, shown(field))
+
+
+def _shared_path(url: str, what: str) -> str:
+    """Returns as much of a local path as exists here, and refuses one that is relative."""
+    if not url.startswith(("/", "file://")):
+        raise InputError(
+            f"{what} {url} is a path on this machine, which the cluster cannot see. Give a URL such as "
+            "s3://bucket/folder, or an absolute path that all machines share."
+        )
+    path = Path(absolute(url))
+    return str(next(place for place in (path, *path.parents) if place.exists()))
