@@ -31,7 +31,7 @@ from jobs.commands.tune import tune
 from jobs.common import Result, printable
 from jobs.common.flags import arguments, by_section, parameters
 from jobs.nightly.command import nightly
-from partitioning.io import SagepipeError
+from partitioning.io import SagepipeError, redacted
 
 COMMANDS = (
     run,
@@ -72,6 +72,14 @@ class _InOrder(click.Group):
 
 class _Grouped(click.Command):
     """Lists the flags under headings, the common ones first."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:  # it may quote a URL
+            if redacted(error.format_message()) == error.format_message():
+                raise
+            raise click.UsageError(redacted(error.format_message()), ctx) from None
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, options in by_section(str(self.name), self.get_params(ctx)).items():

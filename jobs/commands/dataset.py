@@ -5,7 +5,7 @@ from typing import Literal
 from jobs.common import JobSettings, OutputSettings, Result, job
 from jobs.output.produce import produce
 from partitioning.formats.manifest import TablesManifest
-from partitioning.io import Folder, Location, setting
+from partitioning.io import Folder, Location, redacted, setting
 from partitioning.io.storage import absolute
 from pipeline.settings import CacheSettings
 
@@ -31,7 +31,7 @@ def dataset(request: DatasetRequest) -> Result:
     from partitioning.datasets.convert import convert
 
     out, source = Folder(request.out), None if request.from_ is None else absolute(str(request.from_))
-    made_from = {"data set": request.name, "--from": source}
+    made_from = {"data set": request.name, "--from": source and redacted(source)}
     manifest = produce(
         out,
         TablesManifest,

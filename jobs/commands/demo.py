@@ -2,7 +2,8 @@
 
 from jobs.commands.run import run
 from jobs.common import LaunchSettings, OutputSettings, Result, job
-from partitioning.io import Folder, Location, log, setting
+from partitioning.io import Folder, InputError, Location, log, setting
+from partitioning.io.storage import reading_parquet
 from pipeline.settings import WorkerSettings
 
 _NODES, _EDGES, _FEATURES = 4000, 24_000, 32
@@ -22,8 +23,7 @@ def demo(request: DemoRequest) -> Result:
       sagepipe demo --out /tmp/demo --workers 1
     """
     tables = Folder(request.out) / "synthetic"
-    if not tables.exists("edges.parquet"):
-        _write_tables(tables)
+    _write_tables(tables)
     log.info("A synthetic graph is in %s. Its scores say nothing about real data.", tables)
     chosen = {"workers": request.workers or 2, "device": "cpu" if request.device == "auto" else request.device}
     settings: Result = request.values(DemoRequest) | chosen
@@ -43,6 +43,12 @@ def _write_tables(folder: Folder) -> None:
     src, dst = rng.integers(_NODES, size=(2, _EDGES))
     dst = np.where(rng.random(_EDGES) < 0.7, dst - topic[dst] + topic[src], dst)
     nodes = {"id": ids, "features": list(features.astype(np.float32)), "label": np.array(_TOPICS)[topic]}
-    for name, columns in {"nodes": nodes, "edges": {"src": ids[src], "dst": ids[dst]}}.items():
-        with folder.writing(f"{name}.parquet") as path:
-            pq.write_table(pa.table(columns), path)
+    tables = {"nodes.parquet": pa.table(nodes), "edges.parquet": pa.table({"src": ids[src], "dst": ids[dst]})}
+    present = [name for name in tables if folder.exists(name)]
+    for name in present:
+        with reading_parquet(folder.url_of(name), "Give another --out.") as file:
+            if file.read().to_pydict() != tables[name].to_pydict():
+                raise InputError(f"{folder.url_of(name)} is not the demo's table. Move it, or give another --out.")
+    for name in tables.keys() - present:
+        with folder.writing(name) as path:
+            pq.write_table(tables[name], path)

@@ -4,11 +4,12 @@ from typing import Any
 
 from jobs.common import JobSettings, Result, job
 from partitioning.formats.manifest import Manifest, ModelManifest, is_finished, read_stored_manifest
-from partitioning.io import DamagedError, Folder, Location, log, setting
+from partitioning.io import DamagedError, Folder, Location, log, redacted, setting
 from partitioning.io.errors import InputError
 from pipeline.settings import TrainSettings
 
 _TOO_LONG_TO_SHOW = ("shards", "files", "epochs", "contents", "trials")
+_WITH_URLS = ("inputs", "lacking", "snapshots", "source", "made_from")
 _OF_TYPES = ("node_types", "relations", "encodings", "by_type", "edges_by_relation")  # without types, they only repeat
 
 
@@ -81,7 +82,7 @@ def _compare(folders: list[Folder], verify: bool) -> Result:
         own |= {name: vars(model)[name] or own[name] for name in ("learning_rate", "objective", "metric")}
     differing = [name for name, value in settings[0].items() if any(each[name] != value for each in settings)]
     rows = [
-        {"path": folder.url, **model.as_json("metric", "val", "test", "best_epoch")}
+        {"path": redacted(folder.url), **model.as_json("metric", "val", "test", "best_epoch")}
         | {
             "train_seconds": round(sum(model.stage_seconds.values()), 1),
             "settings": {name: own[name] for name in differing},
@@ -100,15 +101,23 @@ def _describe(folder: Folder, verify: bool) -> Result:
     if "measured" in manifest:  # a night
         manifest["changes"] = manifest.pop("measured")["changes"]
     manifest.pop("curves", None)
+    for part in (manifest, *manifest.get("node_types", {}).values(), *manifest.get("relations", {}).values()):
+        part |= {key: _without_secrets(part[key]) for key in _WITH_URLS if key in part}  # earlier releases stored them
     if "id_files" in manifest:
         manifest["id_files"] = {name: len(files) for name, files in manifest["id_files"].items()}
     if not manifest.get("typed", manifest.get("types")):
         manifest = {key: value for key, value in manifest.items() if key not in _OF_TYPES}
     return {
-        "path": folder.url,
+        "path": redacted(folder.url),
         **{
             key: len(value) if key in _TOO_LONG_TO_SHOW and isinstance(value, list | dict) else value
             for key, value in manifest.items()
         },
         "verified": verify,
     }
+
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {redacted(key): _without_secrets(item) for key, item in value.items()}
+    return redacted(value) if isinstance(value, str) else value

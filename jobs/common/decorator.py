@@ -3,13 +3,14 @@
 A job's *request* is the dataclass of all its settings.
 """
 
+import contextlib
 import dataclasses
 import errno
 import functools
 import inspect
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
@@ -17,6 +18,7 @@ from jobs.common.console import console
 from jobs.common.settings import JobSettings
 from partitioning.io import InputError, SagepipeError
 from partitioning.io.machine import environment, thread_settings
+from partitioning.io.redaction import redacted, redacted_error
 from partitioning.io.settings import Frame, alternatives, repeatable, shown
 from pipeline.settings import CacheSettings
 
@@ -40,14 +42,10 @@ def job(request: Callable[P, R]) -> Callable[[Callable[[R], Result]], Callable[P
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> Result:
             started = time.monotonic()
-            try:
+            with _failures_explained():
                 built = build_request(request, args, kwargs)
                 with console(built.quiet), environment(**thread_settings()):
                     return timed(function(built), started)
-            except OSError as error:
-                raise _explained(error) from error
-            except MemoryError as error:
-                raise InputError(f"This machine has too little memory for the job ({error}).") from error
 
         call.__signature__ = inspect.signature(request).replace(return_annotation=Result)  # type: ignore[attr-defined]
         return call
@@ -55,9 +53,28 @@ def job(request: Callable[P, R]) -> Callable[[Callable[[R], Result]], Callable[P
     return publish
 
 
+@contextlib.contextmanager
+def _failures_explained() -> Iterator[None]:
+    """Turns the machine's failures into our errors, and keeps the secrets of URLs out of every traceback."""
+    try:
+        yield
+    except OSError as error:
+        raise _explained(error) from redacted_error(error)
+    except MemoryError as error:
+        raise InputError(f"This machine has too little memory for the job ({error}).") from redacted_error(error)
+    except Exception as error:
+        shown = redacted_error(error)
+        if shown is error:
+            raise
+        if isinstance(error, SagepipeError):
+            raise error from shown
+        raise SagepipeError(f"{type(error).__name__}: {error}") from shown
+
+
 def timed(result: Result, started: float) -> Result:
-    """Adds the seconds since `started` to a result."""
-    return {**result, "seconds": round(time.monotonic() - started, 3)}
+    """Adds the seconds since `started` to a result, and hides any secret in its path."""
+    path = {"path": redacted(result["path"])} if result.get("path") else {}
+    return {**result, **path, "seconds": round(time.monotonic() - started, 3)}
 
 
 def build_request(request: Any, args: tuple[Any, ...], given: dict[str, Any]) -> Any:
@@ -74,20 +91,20 @@ def build_request(request: Any, args: tuple[Any, ...], given: dict[str, Any]) ->
         args = (*args[: len(positional) - 1], args[len(positional) - 1 :])
     cache = CacheSettings(cache_dir=given.get("cache_dir")).cache_folder
     of_tables = [field.name for field in fields if field.name in given and Frame in alternatives(field.type)]
-    built = request(*args, **given | {name: _with_files(given[name], name, cache) for name in of_tables})
+    built = request(*args, **given | {name: _with_files(given[name], name, cache, given) for name in of_tables})
     object.__setattr__(built, "given", frozenset(name for name, value in given.items() if value is not None))
     return built
 
 
-def _with_files(value: Any, name: str, cache_folder: Path) -> Any:
+def _with_files(value: Any, name: str, cache_folder: Path, given: dict[str, Any]) -> Any:
     """Replaces a data frame, or each in a list, by the path of a file that holds it."""
     if isinstance(value, list | tuple):
-        return [_with_files(item, name, cache_folder) for item in value]
+        return [_with_files(item, name, cache_folder, given) for item in value]
     if not hasattr(type(value), "columns") and not hasattr(type(value), "schema"):
         return value.to_list() if hasattr(value, "to_list") else value
     from partitioning.tables.frames import save_frame
 
-    return save_frame(value, name, cache_folder)
+    return save_frame(value, name, cache_folder, given)
 
 
 def read_config(url: Any) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from pyarrow import csv
 
 from partitioning.datasets.source import Files, published_files
 from partitioning.formats.manifest import TablesManifest
-from partitioning.io import Folder, InputError, log
+from partitioning.io import Folder, InputError, log, redacted
 
 Rows = Iterator[tuple[str, pa.Table]]
 _NODES_AT_ONCE = 1 << 15
@@ -118,4 +118,4 @@ def convert(name: str, source: str | None, cache: Path, out: Folder) -> TablesMa
             raise
         except (ValueError, LookupError, TypeError, EOFError, zipfile.BadZipFile, pa.ArrowException) as error:
             raise InputError(f"{files.origin} is not {name} as it is published: {error}") from None
-    return TablesManifest(name=name, source=source or url, nodes=rows["nodes"], edges=rows["edges"])
+    return TablesManifest(name=name, source=redacted(source or url), nodes=rows["nodes"], edges=rows["edges"])

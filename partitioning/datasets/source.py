@@ -1,11 +1,13 @@
 """A data set's published files on local disk: downloaded once, and unpacked for as long as they are read."""
 
+import base64
 import contextlib
 import http.client
 import io
 import shutil
 import tarfile
 import tempfile
+import urllib.parse
 import urllib.request
 import zipfile
 from collections.abc import Iterator
@@ -13,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from partitioning.io import Folder, InputError, SagepipeError, filesystem, fingerprint, is_local, log, track
+from partitioning.io.private import FILE_MODE, make_private_folder
 from partitioning.io.storage import disk_errors_named
 
 _MEGABYTE = 1_000_000
@@ -43,7 +46,7 @@ def published_files(url: str, cache: Path) -> Iterator[Files]:
         yield Files(url, Path(url))
         return
     archive = Path(url) if is_local(url) else _download(url, cache / "downloads")
-    cache.mkdir(parents=True, exist_ok=True)
+    make_private_folder(cache)
     with tempfile.TemporaryDirectory(prefix="unpacked-", dir=cache) as folder:
         log.info("Unpacking %s.", archive)
         try:
@@ -75,7 +78,9 @@ def _download(url: str, downloads: Path) -> Path:
         log.info("Using the copy of %s in %s.", url, downloads)
         return path
     log.info("Downloading %s.", url)
+    make_private_folder(downloads)
     with Folder(downloads).writing(path.name) as draft:
+        draft.touch(FILE_MODE)
         if url.startswith(("http://", "https://")):
             _fetch(url, draft)
         else:
@@ -86,9 +91,20 @@ def _download(url: str, downloads: Path) -> Path:
     return path
 
 
+def _request(url: str) -> urllib.request.Request:
+    """Moves any login from the URL to a header. urllib would take it for part of the host, and quote it in an error."""
+    parts = urllib.parse.urlsplit(url)
+    login, _, host = parts.netloc.rpartition("@")
+    request = urllib.request.Request(parts._replace(netloc=host).geturl())
+    if login:
+        encoded = base64.b64encode(urllib.parse.unquote_to_bytes(login)).decode()
+        request.add_unredirected_header("Authorization", f"Basic {encoded}")
+    return request
+
+
 def _fetch(url: str, path: Path) -> None:
     try:
-        with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response, path.open("wb") as file:
+        with urllib.request.urlopen(_request(url), timeout=_TIMEOUT_SECONDS) as response, path.open("wb") as file:
             megabytes = -(-(response.length or 0) // _MEGABYTE)
             file.writelines(track(iter(lambda: response.read(_MEGABYTE), b""), "download (MB)", megabytes))
             if response.length:

@@ -324,7 +324,13 @@ def reading_parquet(url: str, fix: str, data: bytes | None = None) -> Iterator["
     fs, path = filesystem(url)
     try:
         with pa.BufferReader(data) if data else pa.OSFile(path) if is_local(url) else fs.open(path, "rb") as raw:
-            yield pq.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
+            yield pq.ParquetFile(
+                raw,
+                buffer_size=1 << 20,
+                pre_buffer=False,
+                page_checksum_verification=True,
+                coerce_int96_timestamp_unit="us",  # Spark's INT96 overflows as nanoseconds, so that 9999 becomes 1816
+            )
     except FileNotFoundError:
         raise InputError(f"{url} is missing. {fix}") from None
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:

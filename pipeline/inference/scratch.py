@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from partitioning.io import log
+from partitioning.io.private import make_private_folder
 from partitioning.io.storage import disk_errors_named
 from pipeline.sizing import FRACTION_FOR_LAYERS
 from pipeline.stores import Worker
@@ -55,7 +56,7 @@ class Scratch:
         size = dtype.itemsize * math.prod(shape)
         if self.device.type != "cpu" or not size:
             return torch.zeros(shape, dtype=dtype, device=self.device)
-        self._folder.mkdir(parents=True, exist_ok=True)  # the cache may have been deleted
+        make_private_folder(self._folder)  # the cache may have been deleted
         # The file has no name, so no crash can leave it behind.
         with disk_errors_named(self._folder), tempfile.TemporaryFile(dir=self._folder) as file:
             file.truncate(size)

@@ -22,11 +22,13 @@ from torch import Tensor
 
 from partitioning.io import InputError, SagepipeError, fingerprint, log
 from partitioning.io.machine import return_freed_memory
+from partitioning.io.private import FOLDER_MODE, make_private_folder, private_opener
 from partitioning.io.storage import disk_errors_named
 from pipeline.settings import CacheSettings
 
 Chunks = Iterable[dict[str, np.ndarray]]
 _INDEX = "index.json"
+_ENTRY_NAMES = "[0-9a-f]" * 32  # a glob for fingerprints, so that nothing else is ever evicted
 _CHECKED_AT_ONCE = 1 << 25
 _TRIES = 3
 _AT_ONCE = fcntl.LOCK_EX | fcntl.LOCK_NB
@@ -69,8 +71,9 @@ class Cache:
 
     def _make_folders(self) -> None:
         try:
-            self._entries.mkdir(parents=True, exist_ok=True)
-            self._locks.mkdir(exist_ok=True)
+            make_private_folder(self._entries)
+            make_private_folder(self._locks)
+            self._entries.chmod(FOLDER_MODE)  # an earlier release left it open; and another user's is refused here
         except OSError as error:
             raise InputError(f"Cannot keep a cache in {self.folder}: {error.strerror}. Set --cache-dir.") from None
 
@@ -120,7 +123,7 @@ class Cache:
 
     def _build(self, entry: Path, build: Callable[[], Chunks]) -> dict[str, Tensor]:
         shutil.rmtree(entry, ignore_errors=True)
-        entry.mkdir()
+        entry.mkdir(FOLDER_MODE)
         try:
             _write(entry, build())
         except BaseException:
@@ -137,14 +140,14 @@ class Cache:
     @contextlib.contextmanager
     def _lock(self, entry: Path, mode: int) -> Iterator[None]:
         # Lock files cannot be removed safely, so entries share a bounded number of them.
-        with open(self._locks / entry.name[:3], "a") as file:
+        with open(self._locks / entry.name[:3], "a", opener=private_opener) as file:
             fcntl.flock(file, mode)
             yield
 
     def _evict(self, room: int, but: Path | None = None) -> None:
         """Removes the least recently used entries until the rest fit in `room` bytes, or are all in use."""
         entries = []
-        for entry in self._entries.iterdir():
+        for entry in self._entries.glob(_ENTRY_NAMES):
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):  # another job is evicting too
                 entries.append((entry.stat().st_mtime, sum(file.stat().st_size for file in entry.iterdir()), entry))
         entries = sorted(found for found in entries if found[2] != but)
@@ -169,12 +172,13 @@ def _write(entry: Path, chunks: Chunks) -> None:
         for name, rows in chunk.items():
             mode = "r+b" if name in index else "wb"  # appending would make a deleted file anew, without its first rows
             index.setdefault(name, {"dtype": rows.dtype.str, "shape": [0, *rows.shape[1:]]})["shape"][0] += len(rows)
-            with open(entry / name, mode) as file:
+            with open(entry / name, mode, opener=private_opener) as file:
                 file.seek(0, os.SEEK_END)
                 file.write(np.ascontiguousarray(rows).data)
     for name, described in index.items():
         described["sum"] = _checksum(_map(entry / name, described))
-    (entry / _INDEX).write_text(json.dumps({"arrays": index, "checksum": fingerprint(index)}))
+    with open(entry / _INDEX, "w", opener=private_opener) as text:
+        text.write(json.dumps({"arrays": index, "checksum": fingerprint(index)}))
 
 
 def _open(entry: Path, check: bool) -> dict[str, Tensor]:

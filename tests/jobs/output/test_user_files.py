@@ -170,3 +170,21 @@ def test_reused_nights_share_no_file_and_a_rewritten_table_is_never_reused(night
     os.utime(table, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert night(2)["status"] == "passed"
     assert "reuse" not in stages(night(3))
+
+
+def test_the_cache_is_private_and_evicts_only_its_own_entries(made, tmp_path):
+    cache = tmp_path / "cache"
+    job = {"graph": made / "graph", "overwrite": True, "out": tmp_path / "model", "cache_dir": cache, **SMALL}
+    sagepipe.train(**job)
+    assert any(cache.glob("arrays-1/*/*"))
+    assert [path for path in (cache, *cache.rglob("*")) if path.stat().st_mode & 0o077] == []
+    kept = put(cache, "arrays-1/mine/notes.txt", "locks/notes.txt")
+    sagepipe.train(**job, cache_gb=0)
+    assert kept()
+
+
+def test_the_demo_replaces_no_table(tmp_path):
+    kept = put(tmp_path, "synthetic/nodes.parquet")
+    with pytest.raises(sagepipe.InputError, match="Give another --out"):
+        sagepipe.demo(out=tmp_path, workers=1, overwrite=True)
+    assert kept()
