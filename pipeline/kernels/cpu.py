@@ -284,66 +284,109 @@ def _sum_rows(lanes: int) -> Callable[..., None]:
 
 
 def sum_messages(inputs: Tensor, weight: Tensor, bias: Tensor, coefficients: Tensor) -> Tensor:
-    fused = len(weight) == _MESSAGE_LANES and weight.shape[1] <= _FUSED_INPUTS
-    out: Tensor = (_SumMessages.apply if fused else plain.sum_messages)(inputs, weight, bias, coefficients)
+    if not _fuses_messages(weight):
+        return plain.sum_messages(inputs, weight, bias, coefficients)
+    counts = torch.full((len(inputs),), inputs.shape[1])
+    return sum_listed_messages(inputs.flatten(0, 1), weight, bias, coefficients.flatten(), counts)
+
+
+def sum_listed_messages(inputs: Tensor, weight: Tensor, bias: Tensor, coefficients: Tensor, counts: Tensor) -> Tensor:
+    if not _fuses_messages(weight):
+        return plain.sum_listed_messages(inputs, weight, bias, coefficients, counts)
+    out: Tensor = _SumMessages.apply(inputs, weight, bias, coefficients, counts)
     return out
+
+
+def _fuses_messages(weight: Tensor) -> bool:
+    return len(weight) == _MESSAGE_LANES and weight.shape[1] <= _FUSED_INPUTS
 
 
 class _SumMessages(torch.autograd.Function):
     """A message stays in registers, and the backward pass computes it again, so that none is ever in memory."""
 
     @staticmethod
-    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor, coefficients: Tensor) -> Tensor:
-        out, linear_map = torch.empty(len(inputs), len(weight)), torch.cat([weight.T, bias[None]])
-        context.arrays = as_array(inputs), as_array(linear_map), as_array(coefficients)
-        run(_sum_messages, len(out), 4 * inputs.numel(), out.numpy(), *context.arrays)
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor, coefficients: Tensor, counts: Tensor) -> Tensor:
+        out = torch.empty(len(counts), len(weight))
+        linear_map = torch.cat([weight.T, bias[None]])
+        indptr = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+        ctx.arrays = as_array(inputs), as_array(linear_map), as_array(coefficients), as_array(indptr)
+        run(_sum_messages, len(out), 4 * inputs.numel(), out.numpy(), *ctx.arrays)
         return out
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[None, Tensor, Tensor, None]:
-        inputs, linear_map, _ = context.arrays
-        parts = torch.zeros(-(-len(inputs) // _NODES_PER_PART), *linear_map.shape)
-        run(_message_gradients, len(parts), 8 * inputs.size, parts.numpy(), as_array(gradient), *context.arrays)
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, Tensor, None, None]:
+        inputs, linear_map, _, _ = ctx.arrays
+        parts = torch.zeros(-(-len(gradient) // _NODES_PER_PART), *linear_map.shape)
+        run(_message_gradients, len(parts), 8 * inputs.size, parts.numpy(), as_array(gradient), *ctx.arrays)
         total = parts.sum(0)
-        return None, total[:-1].T, total[-1], None
+        return None, total[:-1].T, total[-1], None, None
 
 
 @numba.njit(inline="always")
-def _message(inputs: Any, i: int, j: int, linear_map: Any) -> Any:
-    total = load(linear_map, inputs.shape[2], 0, zeros(_MESSAGE_LANES))
-    for column in range(inputs.shape[2]):
-        total = add_scaled(total, inputs[i, j, column], load(linear_map, column, 0, total))
+def _message(inputs: Any, edge: int, linear_map: Any) -> Any:
+    total = load(linear_map, inputs.shape[1], 0, zeros(_MESSAGE_LANES))
+    for column in range(inputs.shape[1]):
+        total = add_scaled(total, inputs[edge, column], load(linear_map, column, 0, total))
     return total
 
 
 @kernel
-def _sum_messages(start: int, stop: int, out: Any, inputs: Any, linear_map: Any, factors: Any) -> None:
+def _sum_messages(start: int, stop: int, out: Any, inputs: Any, linear_map: Any, factors: Any, indptr: Any) -> None:
     for i in range(start, stop):
         total = zeros(_MESSAGE_LANES)
-        for j in range(inputs.shape[1]):
-            if factors[i, j] != 0:
-                total = add_scaled(
-                    total, factors[i, j], maximum(_message(inputs, i, j, linear_map), zeros(_MESSAGE_LANES))
-                )
+        for edge in range(indptr[i], indptr[i + 1]):
+            if factors[edge] != 0:
+                message = maximum(_message(inputs, edge, linear_map), zeros(_MESSAGE_LANES))
+                total = add_scaled(total, factors[edge], message)
         store(out, i, 0, total, 0)
 
 
 @kernel
 def _message_gradients(
-    start: int, stop: int, parts: Any, gradients: Any, inputs: Any, linear_map: Any, factors: Any
+    start: int, stop: int, parts: Any, gradients: Any, inputs: Any, linear_map: Any, factors: Any, indptr: Any
 ) -> None:
     """Each part sums a fixed range of nodes, so that the number of threads changes no bit."""
-    width, nothing = inputs.shape[2], zeros(_MESSAGE_LANES)
+    width, nothing = inputs.shape[1], zeros(_MESSAGE_LANES)
     for number in range(start, stop):
         part = parts[number]
-        for i in range(number * _NODES_PER_PART, min((number + 1) * _NODES_PER_PART, len(inputs))):
-            for j in range(inputs.shape[1]):
-                if factors[i, j] != 0:
-                    gradient = where_positive(_message(inputs, i, j, linear_map), load(gradients, i, 0, nothing))
+        for i in range(number * _NODES_PER_PART, min((number + 1) * _NODES_PER_PART, len(gradients))):
+            for edge in range(indptr[i], indptr[i + 1]):
+                if factors[edge] != 0:
+                    gradient = where_positive(_message(inputs, edge, linear_map), load(gradients, i, 0, nothing))
                     for column in range(width):
-                        scale = factors[i, j] * inputs[i, j, column]
+                        scale = factors[edge] * inputs[edge, column]
                         store(part, column, 0, add_scaled(load(part, column, 0, nothing), scale, gradient), 0)
-                    store(part, width, 0, add_scaled(load(part, width, 0, nothing), factors[i, j], gradient), 0)
+                    store(part, width, 0, add_scaled(load(part, width, 0, nothing), factors[edge], gradient), 0)
+
+
+def add_rows(out: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+    total: Tensor = _AddRows.apply(out, index, rows)
+    return total
+
+
+class _AddRows(torch.autograd.Function):
+    """Unlike `index_add_`, it does not keep the added rows for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+        run(_add_rows, len(index), rows.numel(), out.detach().numpy(), as_array(index), as_array(rows))
+        ctx.mark_dirty(out)
+        ctx.save_for_backward(index)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, None, Tensor]:
+        (index,) = ctx.saved_tensors
+        return grad_out, None, torch.index_select(grad_out, 0, index, out=empty(len(index), grad_out.shape[1]))
+
+
+@kernel
+def _add_rows(start: int, stop: int, out: Any, index: Any, rows: Any) -> None:
+    for i in range(start, stop):
+        total = out[index[i]]
+        row = rows[i]
+        for column in range(len(row)):
+            total[column] += row[column]
 
 
 def max_rows(table: Tensor, index: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:

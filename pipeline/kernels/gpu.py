@@ -17,6 +17,8 @@ from pipeline.kernels import plain
 from pipeline.kernels.plain import EdgeCursor
 
 pick, max_rows, sum_messages, own_and_sum = plain.pick, plain.max_rows, plain.sum_messages, plain.own_and_sum
+sum_listed_messages = plain.sum_listed_messages
+add_rows = plain.add_rows
 densify, sparse_linear = plain.densify, plain.sparse_linear  # a GPU multiplies a batch's zeros in no time
 
 EDGES_PER_SEGMENT = 1024  # the most that one program reads, so that a hub holds up no other node

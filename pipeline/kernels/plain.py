@@ -176,6 +176,21 @@ def sum_messages(inputs: Tensor, weight: Tensor, bias: Tensor, coefficients: Ten
     return (F.linear(inputs, weight, bias).relu() * coefficients[:, :, None]).sum(1)
 
 
+def sum_listed_messages(inputs: Tensor, weight: Tensor, bias: Tensor, coefficients: Tensor, counts: Tensor) -> Tensor:
+    """Does what `sum_messages` does for edges without padding: node after node, with `counts` [N] for each."""
+    return sum_segments(F.linear(inputs, weight, bias).relu() * coefficients[:, None], counts)
+
+
+def sum_segments(rows: Tensor, counts: Tensor) -> Tensor:
+    """Returns [N, W]: the sum of the first `counts[0]` rows, that of the next `counts[1]`, and so on."""
+    return torch.segment_reduce(rows.float(), "sum", lengths=counts, unsafe=True)
+
+
+def add_rows(out: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+    """Adds `rows` to `out[index]`, in place, and returns `out`. No index may repeat. Both matrices get gradients."""
+    return out.index_add_(0, index, rows)
+
+
 def max_rows(table: Tensor, index: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     """Returns [N, W] twice: the maximum of `table[index[i, : counts[i]]]`, or 0 if that is empty, and its argmax."""
     return Block(index, counts).max(table)

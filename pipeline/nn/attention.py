@@ -4,13 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.nn.layer import FullGraph, InFeats, Layer, LazyRows
+from pipeline.nn.layer import AdditiveLayer, FullGraph, InFeats, LazyRows
 from pipeline.nn.linear import Linear
 from pipeline.runtime.block import Block
 from pipeline.settings import TrainSettings
 
 
-class AttentionLayer(Layer):
+class AttentionLayer(AdditiveLayer):
     """h'(v) = W_self h(v) + b + W_neigh sum(a(u, v) h(u) for the neighbours u of v)
 
     a(u, v) is the softmax, over those neighbours, of leaky_relu(s_src . h(u) + s_dst . h(v)).
@@ -27,19 +27,19 @@ class AttentionLayer(Layer):
         scores: Tensor = (self.fc_score_dst or self.fc_score)(h_dst)
         return scores
 
-    def forward(self, h_src: Tensor, h_dst: Tensor, block: Block) -> Tensor:
-        of_src, of_dst = self.fc_score(h_src).float()[:, 0], self._score_dst(h_dst).float()[:, 1:]
+    def aggregate(self, h_src: Tensor, h_dst: Tensor, block: Block) -> Tensor:
+        of_src = self.fc_score(h_src).float()[:, 0]
+        of_dst = block.select(self._score_dst(h_dst)).float()[:, 1:]
         # `index_select`, because the gradient of plain indexing adds up in an order that does not repeat.
         logits, mask = _logit(of_src.index_select(0, block.index.flatten()).view_as(block.index), of_dst), block.mask()
         attention = logits.masked_fill(~mask, torch.finfo(logits.dtype).min).softmax(1) * mask
-        return self.fc_self(h_dst) + self.fc_neigh(block.sum(h_src, attention))
+        return block.sum(h_src, attention)
 
-    def infer(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:
+    def infer_neighbours(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:
         src = graph.map(self.fc_score, h_src, 2)
         dst = src if h_dst is h_src else graph.map(self._score_dst, h_dst, 2)
         attention = graph.edge_exp(_logit, src[:, 0].contiguous(), dst[:, 1].contiguous())
-        own, neighbours = graph.read(h_dst), graph.linear_of_mean(self.fc_neigh, h_src, attention)
-        return lambda rows: self.fc_self(own(rows)) + neighbours(rows)
+        return graph.linear_of_mean(self.fc_neigh, h_src, attention)
 
 
 def _logit(of_src: Tensor, of_dst: Tensor) -> Tensor:

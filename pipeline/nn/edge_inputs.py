@@ -21,7 +21,7 @@ from partitioning.formats.graph import CATEGORIES, FEATURES, WEIGHT
 from partitioning.formats.manifest import AGE_CODES, Encoding
 from partitioning.formats.types import EdgeType, RelationSchema
 from pipeline import kernels
-from pipeline.kernels.plain import TINY
+from pipeline.kernels.plain import TINY, sum_segments
 from pipeline.nn.ages import AgeEncoder
 from pipeline.nn.encoder import FeatureEncoder, Moments, signed_log
 from pipeline.nn.layer import LazyRows
@@ -131,6 +131,15 @@ class EdgeLayer(nn.Module):
         )
         return out
 
+    def listed_mean(self, inputs: Tensor | None, codes: Tensor | None, coefficients: Tensor, counts: Tensor) -> Tensor:
+        """Does the same for edges without padding: node after node, with `counts` [N] for each."""
+        if codes is not None or inputs is None or inputs.requires_grad or not self.fc_message:
+            return sum_segments(self.messages(inputs, codes) * coefficients[:, None], counts)
+        out: Tensor = kernels.on(counts.device).sum_listed_messages(
+            inputs, self.fc_message.weight, self.fc_message.bias, coefficients, counts
+        )
+        return out
+
 
 def _summary(mean: Tensor, visible: Tensor | None, fanout: int) -> Tensor:
     """Returns the input of `fc_edges`, from the mean message [N, H] and for timed edges how many were `visible`."""
@@ -157,9 +166,19 @@ class EdgeInputs(nn.Module):
         self._fanouts = {edge_type: settings.fanouts_of(edge_type[1]) for edge_type in self.of_type}
 
     def forward(self, depth: int, edge_type: EdgeType, block: Block) -> tuple[nn.Linear, Tensor]:
-        """Returns the term of a sampled block, as a linear map and the rows to apply it to."""
-        layer, (inputs, codes) = self.stack[depth][edge_type], self.of_type[edge_type](block.edata)
-        mean = layer.mean(inputs, codes, kernels.mean_coefficients(block))
+        """Returns the term of a sampled block, as a linear map and the rows to apply it to.
+
+        The encoder gets all places of a block, but of a compact one only its `edge_places`.
+        """
+        layer = self.stack[depth][edge_type]
+        encoder = self.of_type[edge_type]
+        coefficients = kernels.mean_coefficients(block)
+        if block.dst_rows is None:
+            mean = layer.mean(*encoder(block.edata), coefficients)
+        else:
+            places = block.edge_places()
+            edata = {name: values.flatten(0, 1).index_select(0, places) for name, values in block.edata.items()}
+            mean = layer.listed_mean(*encoder(edata), coefficients.take(places), block.counts)
         visible = block.edata[VISIBLE][:, :1] if VISIBLE in block.edata else None
         return layer.fc_edges, _summary(mean.float(), visible, self._fanouts[edge_type][depth])
 

@@ -7,7 +7,7 @@ Shapes: N destination nodes, S source nodes, I and O the widths of an input and 
 
 import abc
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, final
 
 from torch import Tensor, nn
 
@@ -91,6 +91,36 @@ class Layer(nn.Module, abc.ABC):
     @abc.abstractmethod
     def infer(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:
         """Computes the same from two tables, for all of a worker's nodes and over all their edges."""
+
+
+class AdditiveLayer(Layer):
+    """A layer of the form h'(v) = W_self h(v) + b + W_neigh aggregate(v), whose aggregate of no neighbours is zero.
+
+    So with many relations, the W_self of all are added up first, and each aggregates only for the nodes that it has
+    edges to.
+    """
+
+    fc_self: nn.Linear
+    fc_neigh: nn.Linear  # without a bias
+
+    @abc.abstractmethod
+    def aggregate(self, h_src: Tensor, h_dst: Tensor, block: Block) -> Tensor:
+        """Returns the input of `fc_neigh`, for each row of the block. `h_dst` has all of the layer's destinations."""
+
+    @abc.abstractmethod
+    def infer_neighbours(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:
+        """Returns the output of `fc_neigh`, over all edges."""
+
+    @final
+    def forward(self, h_src: Tensor, h_dst: Tensor, block: Block) -> Tensor:
+        out: Tensor = self.fc_self(h_dst) + self.fc_neigh(self.aggregate(h_src, h_dst, block))
+        return out
+
+    @final
+    def infer(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:
+        own = graph.read(h_dst)
+        neighbours = self.infer_neighbours(h_src, h_dst, graph, fanout)
+        return lambda rows: self.fc_self(own(rows)) + neighbours(rows)
 
 
 class AveragingLayer(Layer):

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipeline.nn.layer import FullGraph, InFeats, Layer, LazyRows
+from pipeline.nn.layer import AdditiveLayer, FullGraph, InFeats, LazyRows
 from pipeline.nn.linear import Linear, linear
 from pipeline.runtime.block import Block
 from pipeline.settings import TrainSettings
 
 
-class LstmLayer(Layer):
+class LstmLayer(AdditiveLayer):
     """h'(v) = W_self h(v) + b + W_neigh LSTM(h(u) for the neighbours u of v, in random order)
 
     `nn.LSTM` holds the weights but is not called, because it would multiply a node's input again for each time that the
@@ -32,14 +32,14 @@ class LstmLayer(Layer):
         self.fc_neigh = Linear(self.hidden, self.out_feats, bias=False)
         self.fc_self = Linear(in_feats.dst, self.out_feats)
 
-    def forward(self, h_src: Tensor, h_dst: Tensor, block: Block) -> Tensor:
-        return self.fc_self(h_dst) + self.fc_neigh(self._last_states(self._input_gates(h_src), block))
+    def aggregate(self, h_src: Tensor, h_dst: Tensor, block: Block) -> Tensor:
+        return self._last_states(self._input_gates(h_src), block)
 
-    def infer(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:
+    def infer_neighbours(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:
         """Reads a sample of the neighbours, since an LSTM cannot take a hub's in pieces or in reasonable time."""
         gates = graph.map(self._input_gates, h_src, 4 * self.hidden)
-        own, states = graph.read(h_dst), graph.over_sample(self._last_states, gates, fanout, self.hidden)
-        return lambda rows: self.fc_self(own(rows)) + self.fc_neigh(states(rows))
+        states = graph.over_sample(self._last_states, gates, fanout, self.hidden)
+        return lambda rows: self.fc_neigh(states(rows))
 
     def _input_gates(self, h_src: Tensor) -> Tensor:
         """Returns [S, 4H]: what each source node adds to the four gates, wherever in a sequence it comes."""

@@ -2,13 +2,15 @@
 
 from torch import Tensor
 
-from pipeline.nn.layer import AveragingLayer, FullGraph, InFeats, LazyRows
+from pipeline import kernels
+from pipeline.nn.layer import AdditiveLayer, AveragingLayer, FullGraph, InFeats, LazyRows
 from pipeline.nn.linear import Linear, sum_of_linears
+from pipeline.runtime.block import Block
 from pipeline.runtime.sparse import Rows
 from pipeline.settings import TrainSettings
 
 
-class MeanLayer(AveragingLayer):
+class MeanLayer(AdditiveLayer, AveragingLayer):
     """h'(v) = W_self h(v) + b + W_neigh mean(h(u) for the neighbours u of v)"""
 
     takes_sparse_rows = True
@@ -21,6 +23,8 @@ class MeanLayer(AveragingLayer):
     def combine(self, h_dst: Rows, mean: Rows, counts: Tensor) -> Tensor:
         return sum_of_linears([(self.fc_self, h_dst), (self.fc_neigh, mean)])
 
-    def infer(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:
-        own, neighbours = graph.read(h_dst), graph.linear_of_mean(self.fc_neigh, h_src)
-        return lambda rows: self.fc_self(own(rows)) + neighbours(rows)
+    def aggregate(self, h_src: Tensor, h_dst: Tensor, block: Block) -> Tensor:
+        return block.sum(h_src, kernels.mean_coefficients(block))
+
+    def infer_neighbours(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:
+        return graph.linear_of_mean(self.fc_neigh, h_src)

@@ -19,10 +19,10 @@ from pipeline.nn.edge_inputs import EdgeInputs
 from pipeline.nn.encoder import FeatureEncoder
 from pipeline.nn.id_table import IdTable
 from pipeline.nn.label_inputs import NEIGHBOUR_LABELS, LabelInputs
-from pipeline.nn.layer import AveragingLayer, InFeats, Layer
-from pipeline.nn.linear import sum_of_linears
-from pipeline.nn.mean import MeanLayer
+from pipeline.nn.layer import AdditiveLayer, AveragingLayer, InFeats, Layer
+from pipeline.nn.relations import LinearTerm, Terms, own_rows_and_means, with_own_sources
 from pipeline.nn.residual import ResidualBlock
+from pipeline.runtime.block import Block
 from pipeline.runtime.hashing import top_bits
 from pipeline.runtime.sparse import Rows
 from pipeline.sampling.loader import MiniBatch, NeighborLoader
@@ -58,6 +58,11 @@ class GraphSAGE(nn.ModuleList):
         """The class of all its layers."""
         return type(next(iter(self.stack[0].values())))
 
+    @property
+    def has_many_relations(self) -> bool:
+        """Whether it has more edge types than one relation and its reverse."""
+        return len(self.fanouts) > 2
+
     def forward(self, batch: MiniBatch, edges: EdgeInputs | None = None, of_seeds: Tensor | None = None) -> Tensor:
         """Returns the embeddings of `batch.dst_nodes[-1]`, type after type. They begin with the seeds'.
 
@@ -66,28 +71,40 @@ class GraphSAGE(nn.ModuleList):
         if self.training and self.input_dropout:
             batch = _with_dropout(batch, self.input_dropout)
         h: Mapping[NodeType, Rows] = batch.features
-        for depth, (layers, blocks) in enumerate(zip(self.stack, batch.blocks, strict=True)):
+        for depth, blocks in enumerate(batch.blocks):
             own, means = self._own_rows_and_means(batch, depth, h)
-            outputs: dict[NodeType, list[Tensor]] = {name: [] for name in own}
-            linears: dict[NodeType, list[tuple[nn.Linear, Rows]]] = {name: [] for name in own}
+            sources = self._sources(blocks, h)
+            terms = {name: Terms() for name in own}
             for edge_type, block in blocks.items():
-                layer, (src, _, dst) = layers[edge_type], edge_type
-                if type(layer) is MeanLayer:  # the terms of all edge types are taken in one product
-                    linears[dst] += [(layer.fc_self, own[dst]), (layer.fc_neigh, means[edge_type])]
+                layer = self.stack[depth][edge_type]
+                src, _, dst = edge_type
+                num_dst = len(own[dst])
+                linears: list[LinearTerm] = []
+                if isinstance(layer, AdditiveLayer):
+                    if edge_type in means:
+                        aggregate = means[edge_type]
+                    else:
+                        h_src, renumbered = sources[edge_type]
+                        aggregate = layer.aggregate(h_src, dense(own[dst]), renumbered)
+                    terms[dst].linears.append((layer.fc_self, own[dst]))
+                    linears.append((layer.fc_neigh, aggregate))
                 elif isinstance(layer, AveragingLayer):
-                    h_dst, mean = layer.readable(own[dst]), layer.readable(means[edge_type])
-                    outputs[dst].append(layer.combine(h_dst, mean, block.counts))
+                    mean = (
+                        means[edge_type] if block.dst_rows is None else block.spread(dense(means[edge_type]), num_dst)
+                    )
+                    counts = block.spread(block.counts, num_dst)
+                    terms[dst].outputs.append(layer.combine(layer.readable(own[dst]), layer.readable(mean), counts))
                 else:
-                    outputs[dst].append(layer(dense(h[src]), dense(own[dst]), block))
+                    terms[dst].outputs.append(layer(dense(h[src]), dense(own[dst]), block.with_all_rows(num_dst)))
                 if edges and edge_type in edges.of_type:
-                    linears[dst].append(edges(depth, edge_type, block))
-            for name, pairs in linears.items():
-                outputs[name] += [sum_of_linears(pairs)] if pairs else []
+                    linears.append(edges(depth, edge_type, block))
+                terms[dst].add_linears(block, linears)
+            outputs = {name: [of_type.total()] for name, of_type in terms.items()}
             if of_seeds is not None and depth == len(self.stack) - 1:
                 outputs[batch.seeds.node_type].append(of_seeds)
             h = {
-                name: self.activate(depth, name, terms, own[name], self._dropout(batch, depth, name))
-                for name, terms in outputs.items()
+                name: self.activate(depth, name, of_type, own[name], self._dropout(batch, depth, name))
+                for name, of_type in outputs.items()
             }
         embeddings = list(map(dense, h.values()))
         return torch.cat(embeddings) if len(embeddings) > 1 else embeddings[0]
@@ -100,14 +117,24 @@ class GraphSAGE(nn.ModuleList):
         if depth == 0 and batch.neighbour_means is not None:  # the store has aggregated already
             return own, batch.neighbour_means
         means: dict[EdgeType, Rows] = {}
-        for edge_type, block in batch.blocks[depth].items() if issubclass(self.kind, AveragingLayer) else ():
-            src = edge_type[0]
-            num_own = len(own[src]) if src in own and all(other[0] != src for other in means) else 0
-            own_and_sum = kernels.on(block.index.device).own_and_sum
-            first_rows, means[edge_type] = own_and_sum(dense(h[src]), block, kernels.mean_coefficients(block), num_own)
-            if num_own:
-                own[src] = first_rows
+        if issubclass(self.kind, AveragingLayer):
+            for src, blocks in _by_source(batch.blocks[depth]).items():
+                num_own = len(own[src]) if src in own else 0
+                first_rows, of_blocks = own_rows_and_means(dense(h[src]), blocks, num_own)
+                means |= of_blocks
+                if num_own:
+                    own[src] = first_rows
         return own, means
+
+    def _sources(
+        self, blocks: Mapping[EdgeType, Block], h: Mapping[NodeType, Rows]
+    ) -> dict[EdgeType, tuple[Tensor, Block]]:
+        """Returns what each edge type's `aggregate` reads, if the layers need that called."""
+        sources: dict[EdgeType, tuple[Tensor, Block]] = {}
+        if issubclass(self.kind, AdditiveLayer) and not issubclass(self.kind, AveragingLayer):
+            for src, from_here in _by_source(blocks).items():
+                sources |= with_own_sources(dense(h[src]), from_here)
+        return sources
 
     def activate(
         self,
@@ -139,8 +166,20 @@ class GraphSAGE(nn.ModuleList):
             for edge_type, wanted in self.fanouts.items()
         }
         return NeighborLoader(
-            store, fanouts, issubclass(self.kind, AveragingLayer), self.kind.depends_on_order, recent=self.recent
+            store,
+            fanouts,
+            averages_outer_hop=issubclass(self.kind, AveragingLayer),
+            shuffles_neighbours=self.kind.depends_on_order,
+            compacts=self.has_many_relations,
+            recent=self.recent,
         )
+
+
+def _by_source(blocks: Mapping[EdgeType, Block]) -> dict[NodeType, dict[EdgeType, Block]]:
+    grouped: dict[NodeType, dict[EdgeType, Block]] = {}
+    for edge_type, block in blocks.items():
+        grouped.setdefault(edge_type[0], {})[edge_type] = block
+    return grouped
 
 
 def _with_dropout(batch: MiniBatch, rate: float) -> MiniBatch:
@@ -151,7 +190,7 @@ def _with_dropout(batch: MiniBatch, rate: float) -> MiniBatch:
         features={name: keyed_dropout(dense(rows), nodes[name], ~key, rate) for name, rows in batch.features.items()},
         neighbour_means=means
         and {
-            each: keyed_dropout(dense(rows), nodes[each[2]][: len(rows)], key // 2, rate)
+            each: keyed_dropout(dense(rows), batch.blocks[0][each].select(nodes[each[2]])[: len(rows)], key // 2, rate)
             for each, rows in means.items()
         },
     )

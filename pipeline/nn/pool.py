@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pipeline import kernels
-from pipeline.nn.layer import FullGraph, InFeats, Layer, LazyRows
+from pipeline.nn.layer import AdditiveLayer, FullGraph, InFeats, LazyRows
 from pipeline.nn.linear import Linear, linear
 from pipeline.runtime.block import Block
 from pipeline.settings import TrainSettings
@@ -14,7 +14,7 @@ from pipeline.settings import TrainSettings
 _NODES_AT_ONCE = 64  # few enough that their neighbours' rows stay in the CPU's cache
 
 
-class MaxPoolLayer(Layer):
+class MaxPoolLayer(AdditiveLayer):
     """h'(v) = W_self h(v) + b + W_neigh max(relu(W_pool h(u) + b_pool) for the neighbours u of v)
 
     The maximum and ReLU commute, so only the maxima go through ReLU.
@@ -27,19 +27,19 @@ class MaxPoolLayer(Layer):
         self.fc_neigh = Linear(in_feats.src, self.out_feats, bias=False)
         self.fc_self = Linear(in_feats.dst, self.out_feats)
 
-    def forward(self, h_src: Tensor, h_dst: Tensor, block: Block) -> Tensor:
+    def aggregate(self, h_src: Tensor, h_dst: Tensor, block: Block) -> Tensor:
         if h_src.is_cpu and not h_src.requires_grad:
             pooled = _MaxOfLinear.apply(h_src, self.fc_pool.weight, self.fc_pool.bias, block)
         else:
             pooled, _ = block.max(self.fc_pool(h_src))
-        return self.fc_self(h_dst) + self.fc_neigh(pooled.relu())
+        return pooled.relu()
 
-    def infer(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:
-        own, pooled = graph.read(h_dst), graph.relu_max(graph.map(self.fc_pool, h_src, self.in_feats.src))
-        return lambda rows: self.fc_self(own(rows)) + self.fc_neigh(pooled(rows))
+    def infer_neighbours(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:
+        pooled = graph.relu_max(graph.map(self.fc_pool, h_src, self.in_feats.src))
+        return lambda rows: self.fc_neigh(pooled(rows))
 
 
-class MeanPoolLayer(Layer):
+class MeanPoolLayer(AdditiveLayer):
     """h'(v) = W_self h(v) + b + W_neigh mean(relu(W_pool h(u) + b_pool) for the neighbours u of v)"""
 
     takes_edge_weights = True
@@ -53,12 +53,12 @@ class MeanPoolLayer(Layer):
     def _message(self, h_src: Tensor) -> Tensor:
         return self.fc_pool(h_src).relu()
 
-    def forward(self, h_src: Tensor, h_dst: Tensor, block: Block) -> Tensor:
-        return self.fc_self(h_dst) + self.fc_neigh(block.sum(self._message(h_src), kernels.mean_coefficients(block)))
+    def aggregate(self, h_src: Tensor, h_dst: Tensor, block: Block) -> Tensor:
+        return block.sum(self._message(h_src), kernels.mean_coefficients(block))
 
-    def infer(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:
-        own, pooled = graph.read(h_dst), graph.mean(graph.map(self._message, h_src, self.out_feats))
-        return lambda rows: self.fc_self(own(rows)) + self.fc_neigh(pooled(rows))
+    def infer_neighbours(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:
+        pooled = graph.mean(graph.map(self._message, h_src, self.out_feats))
+        return lambda rows: self.fc_neigh(pooled(rows))
 
 
 class _MaxOfLinear(torch.autograd.Function):

@@ -12,6 +12,7 @@ from torch import Tensor
 from pipeline.runtime.hashing import mix, top_bits
 
 _MAX = 2  # torch.embedding_bag's number for that mode
+_LEAST_FILL = 0.5  # of a block's places; with fewer edges, a compact block is the cheaper
 
 
 @dataclass(frozen=True)
@@ -20,12 +21,16 @@ class Block:
 
     A sampler fills `index` with graph-wide node numbers. `relabel`, `expand` or `unroll` turns those into row numbers
     of the layer's input, which is what `sum` and `max` need.
+
+    Where a graph has many relations, most nodes have no edge in any one of them. A *compact* block has rows only for
+    the nodes that do, and `dst_rows` says which of the layer's destinations those are.
     """
 
     index: Tensor  # [N, K] int64: the first `counts[i]` of row i are sources, and the rest any valid number
     counts: Tensor  # [N] int64
     edata: dict[str, Tensor] = field(default_factory=dict)  # the edges' attributes, each [N, K] or [N, K, ...]
     unrolled: int | None = None  # the sources are N * K rows of the input from this one on, and need no gathering
+    dst_rows: Tensor | None = None  # [N] int64, sorted, if it is compact
 
     @property
     def num_dst_nodes(self) -> int:
@@ -33,7 +38,35 @@ class Block:
 
     def to(self, device: torch.device) -> "Block":
         edata = {name: values.to(device) for name, values in self.edata.items()}
-        return Block(self.index.to(device), self.counts.to(device), edata, self.unrolled)
+        dst_rows = None if self.dst_rows is None else self.dst_rows.to(device)
+        return Block(self.index.to(device), self.counts.to(device), edata, self.unrolled, dst_rows)
+
+    def compacted(self) -> "Block":
+        """Returns it without the rows that have no edges, if it is mostly padding."""
+        if not is_mostly_padding(self.counts, self.index.shape[1]):
+            return self
+        rows = self.counts.nonzero().flatten()
+        edata = {name: values[rows] for name, values in self.edata.items()}
+        return Block(self.index[rows], self.counts[rows], edata, dst_rows=rows)
+
+    def select(self, of_dst: Tensor) -> Tensor:
+        """Returns the block's own rows of a tensor that has one for each of the layer's destinations."""
+        return of_dst if self.dst_rows is None else of_dst.index_select(0, self.dst_rows)
+
+    def spread(self, own_rows: Tensor, num_dst: int) -> Tensor:
+        """Undoes `select`. Of the layer's `num_dst` destinations, those that the block leaves out get zeros."""
+        if self.dst_rows is None:
+            return own_rows
+        return own_rows.new_zeros(num_dst, *own_rows.shape[1:]).index_copy(0, self.dst_rows, own_rows)
+
+    def with_all_rows(self, num_dst: int) -> "Block":
+        """Undoes `compacted`."""
+        edata = {name: self.spread(values, num_dst) for name, values in self.edata.items()}
+        return Block(self.spread(self.index, num_dst), self.spread(self.counts, num_dst), edata, self.unrolled)
+
+    def edge_places(self) -> Tensor:
+        """Returns the places of the edges, and not of the padding, in the flattened table."""
+        return self.mask().flatten().nonzero().flatten()
 
     def split(self, sizes: list[int]) -> list["Block"]:
         """Cuts a sampler's block into those of consecutive destinations, without copying."""
@@ -81,9 +114,13 @@ class Block:
 
     def _reordered(self, order: Tensor, counts: Tensor) -> "Block":
         rows = torch.arange(len(order), device=order.device)[:, None]
-        return Block(
-            self.index.gather(1, order), counts, {name: each[rows, order] for name, each in self.edata.items()}
-        )
+        edata = {name: values[rows, order] for name, values in self.edata.items()}
+        return Block(self.index.gather(1, order), counts, edata, dst_rows=self.dst_rows)
+
+
+def is_mostly_padding(counts: Tensor, fanout: int) -> bool:
+    """Returns whether a block with so many edges in each row had better be compact."""
+    return int(counts.sum()) < _LEAST_FILL * len(counts) * fanout
 
 
 def relabel(dst_nodes: Tensor, blocks: list[Block]) -> tuple[Tensor, list[Block]]:

@@ -116,7 +116,8 @@ class NeighborLoader:
     # From the seeds to all nodes whose embeddings the loss needs. Without it, those are just the seeds.
     nodes_to_embed: Callable[[Store, Seeds, RandomKeys], Roots] | None = None
     padded_size: int = 0  # if set, seeds are padded to this many and blocks unrolled, so that all shapes are fixed
-    compacts: bool = False  # a block may leave out the nodes that have no edges of its type
+    trees: bool = False  # no nodes are merged, so that each seed has its own tree even without times
+    compacts: bool = False  # a block that would be mostly padding is compact, unless shapes are fixed
     # These two apply if the store has times. A seed's time holds at every hop, so each seed then has its own tree.
     recent: bool = True  # a node's latest timed edges are taken, and not uniform ones
     random: bool = True  # or else evenly spaced edges stand in for uniform ones, as inference needs
@@ -188,23 +189,25 @@ class NeighborLoader:
         dst = frontiers[0] if len(frontiers) == 1 else _joined([nodes.bare() for nodes in frontiers])
         assigned = dst.nodes is seeds.nodes and dst.node_type == seeds.node_type
         when = When(dst.data[TIME], dst.data[TREE_KEY] if self.random else None, self.recent) if self._timed else None
-        block = self.store.sample(edge_type, dst.nodes, self.fanouts[edge_type][layer], key, assigned, when)
+        compacts = self.compacts and not self.padded_size and len(growing) == 1
+        sample = self.store.sample_compact if compacts else self.store.sample
+        block = sample(edge_type, dst.nodes, self.fanouts[edge_type][layer], key, assigned, when)
         if when:
-            block = replace(block, edata=with_ages(block.edata, when.times[:, None, None]))
+            block = replace(block, edata=with_ages(block.edata, block.select(when.times)[:, None, None]))
         return block.split([len(nodes) for nodes in frontiers])
 
     def _add_hop(self, neighbourhood: _Neighbourhood, layer: int, hop: dict[EdgeType, Block]) -> None:
         """Hides any predicted edges from a sampled hop, and makes its sources the new frontier."""
         frontier, predicted = neighbourhood.frontier, neighbourhood.roots.predicted
-        for edge_type in hop:
+        for edge_type, block in hop.items():
             dst = frontier[edge_type[2]]
             if edge_type in predicted:
-                hop[edge_type] = hop[edge_type].without(_other_ends(dst, predicted[0]))
+                hop[edge_type] = block.without(block.select(_other_ends(dst, predicted[0])))
             if self.shuffles_neighbours:
-                hop[edge_type] = hop[edge_type].shuffle(dst.nodes, neighbourhood.keys.shuffle[layer])
+                hop[edge_type] = hop[edge_type].shuffle(block.select(dst.nodes), neighbourhood.keys.shuffle[layer])
         neighbourhood.dst_nodes.insert(0, {node_type: dst.nodes for node_type, dst in frontier.items()})
         if layer > 0 or not self.averages_outer_hop:
-            as_trees = self._timed or (bool(predicted) and layer > 0)
+            as_trees = self.trees or self._timed or (bool(predicted) and layer > 0)
             neighbourhood.frontier, hop = self._sources(frontier, hop, as_trees)
         neighbourhood.blocks.insert(0, hop)
 
@@ -236,7 +239,7 @@ class NeighborLoader:
                 ages[node_type] = ages_at(each.data[TIME][:, None], store.read_timestamps(node_type, each.nodes))
         for (src, relation, dst), block in averaged.items():
             if src in store.timestamps:
-                times = inputs[dst].data[TIME][:, None, None]
+                times = block.select(inputs[dst].data[TIME])[:, None, None]
                 ages[src, relation, dst] = ages_at(times, store.read_timestamps(src, block.index))
         return ages
 
@@ -265,13 +268,13 @@ class NeighborLoader:
     def _of_each_edge(self, dst: Seeds, edge_type: EdgeType, block: Block) -> dict[str, Tensor]:
         """Repeats each destination's data for each of its sources, which get keys of their own."""
         repeats = block.index.shape[1] if self.padded_size else block.counts
-        data = {name: rows.repeat_interleave(repeats, 0) for name, rows in dst.data.items()}
+        data = {name: block.select(rows).repeat_interleave(repeats, 0) for name, rows in dst.data.items()}
         if TREE_KEY in data:
             places = (
                 torch.arange(block.index.shape[1], device=dst.nodes.device)
                 + (1 + list(self.fanouts).index(edge_type)) * _KEY_STRIDE
             )
-            keys = kernels.on(dst.nodes.device).mix(dst.data[TREE_KEY])[:, None] + places
+            keys = kernels.on(dst.nodes.device).mix(block.select(dst.data[TREE_KEY]))[:, None] + places
             data[TREE_KEY] = keys.flatten() if self.padded_size else keys[block.mask()]
         return data
 

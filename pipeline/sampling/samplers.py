@@ -95,7 +95,10 @@ class DglSampler:
     def __call__(self, nodes: Tensor, fanout: int, key: Tensor, when: When | None = None) -> Block:
         assert not when, "`choose_sampler` takes ours for a graph with times"
         nodes, has_edata = nodes.to(self._device), bool(self.adjacency.edata)
-        block = Block(nodes.new_zeros(len(nodes), fanout), self._degrees[nodes].clamp(max=fanout))
+        degrees = self._degrees[nodes]
+        if nodes.is_cpu and not (degrees > fanout).any():  # nothing is drawn, and a call of DGL takes a millisecond
+            return KeyedSampler(self.adjacency)(nodes, fanout, key)
+        block = Block(nodes.new_zeros(len(nodes), fanout), degrees.clamp(max=fanout))
         positions = torch.zeros_like(block.index)
         if len(nodes) and len(self.adjacency.indices):
             self._dgl.seed(random_key(int(key), self._rank) % 2**31)

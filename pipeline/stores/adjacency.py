@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from partitioning.formats.graph import TRAIN, Edges, EdgeSet
+from partitioning.formats.graph import TIME, TRAIN, Edges, EdgeSet
 from partitioning.formats.types import NodeType
 from partitioning.io import track
 from pipeline import kernels
@@ -45,6 +45,16 @@ class Adjacency:
 
     def max_degree(self) -> int:
         return int(self.degrees().max()) if self.num_nodes else 0
+
+    def count_visible(self, nodes: Tensor, times: Tensor | None) -> Tensor:
+        """Returns how many edges each node has, or had before its time. The result is on the nodes' device."""
+        home = self.indptr.device
+        rows = nodes.to(home) - self.first
+        starts = self.indptr.index_select(0, rows)
+        counts = self.indptr[1:].index_select(0, rows) - starts
+        if times is not None and TIME in self.edata and len(self.indices):
+            counts = kernels.on(home).count_before(starts, counts, self.edata[TIME], times.to(home))
+        return counts.to(nodes.device)
 
     def to(self, device: torch.device) -> "Adjacency":
         edata = {name: values.to(device) for name, values in self.edata.items()}

@@ -109,6 +109,12 @@ class Store(abc.ABC):
         `assigned` says that every worker's nodes are seeds that `assign` gave it.
         """
 
+    def sample_compact(
+        self, edge_type: EdgeType, nodes: Tensor, fanout: int, key: Tensor, assigned: bool, when: When | None
+    ) -> Block:
+        """Does what `sample` does, but returns a compact block in place of one that is mostly padding."""
+        return self.sample(edge_type, nodes, fanout, key, assigned, when).compacted()
+
     @abc.abstractmethod
     def read(self, node_type: NodeType, nodes: Tensor, bags: Bags | None) -> tuple[Rows, Rows | None]:
         """Returns the encoded features of `nodes`, and the sums of features that `bags` asks for, both in float32."""
