@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from partitioning.formats.graph import TRAIN, Graph
+from partitioning.formats.graph import ID_HASH, TRAIN, Graph
 from partitioning.formats.types import EdgeType
 from pipeline.inference.grid import Grid
 from pipeline.inference.scratch import Scratch
 from pipeline.nn.label_inputs import LabelInputs
+from pipeline.runtime.hashing import below, mix, random_key
 from pipeline.runtime.process_group import ALONE, ProcessGroup
 from pipeline.stores import HOST, View, Worker
 from pipeline.tasks.examples import node_examples
@@ -35,8 +36,13 @@ def known_labels(inputs: LabelInputs, graph: Graph, shards: range, group: Proces
     return F.pad(values[:, : inputs.width].float(), (0, 1), value=1).where(known[:, None], 0)
 
 
-def neighbour_labels(inputs: LabelInputs, worker: Worker, view: View) -> Tensor:
-    """Returns the summary for each node that the worker owns, on the host. A collective."""
+def neighbour_labels(inputs: LabelInputs, worker: Worker, view: View, folds: int = 0) -> Tensor:
+    """Returns the summary for each node that the worker owns, on the host. A collective.
+
+    With `folds`, as training needs, a training node sees only the labels of the other folds. To take out just its
+    own label is not enough there: a model that knows the node's device by its id vector learns that device's total,
+    and reads the label from what is missing. All nodes of one fold on that device miss the same.
+    """
     graph, scratch = worker.graph, Scratch.of(worker, HOST)
 
     @functools.cache
@@ -44,5 +50,16 @@ def neighbour_labels(inputs: LabelInputs, worker: Worker, view: View) -> Tensor:
         edges = worker.own_adjacency(graph.edge_sets[edge_type], replace(view, pairs=True))
         return Grid(replace(edges, edata={}), worker.books[edge_type[0]], scratch, [inputs.width + 2])
 
-    known = known_labels(inputs, graph, worker.own_shards(graph.node_sets[inputs.node_type]), worker.group)
-    return inputs.summarize(known, lambda edge_type, table: grid(edge_type).aggregate(table, None, "sum"))
+    def total(edge_type: EdgeType, table: Tensor) -> Tensor:
+        return grid(edge_type).aggregate(table, None, "sum")
+
+    nodes = graph.node_sets[inputs.node_type]
+    known = known_labels(inputs, graph, worker.own_shards(nodes), worker.group)
+    summary = inputs.summarize(known, total)
+    if folds:
+        fold_of_node = below(mix(worker.read_column(nodes, ID_HASH) ^ random_key("folds")), folds)
+        for fold in range(folds):
+            in_fold = (fold_of_node == fold) & (known[:, -1] > 0)
+            others = known.masked_fill(in_fold[:, None], 0) * folds / (folds - 1)  # to count for as many as all do
+            summary[in_fold] = inputs.summarize(others, total)[in_fold]
+    return summary

@@ -1,8 +1,8 @@
 """--label-inputs: what a node learns from the training labels one and two hops away.
 
 They are counted exactly, over all edges, with the node's own label taken out. They enter only the last layer, as a term
-of the node's own, so that no message can carry a label back to the node that has it. Training and inference therefore
-see the same thing, and no labels need be masked at random.
+of the node's own, so that no message can carry a label back to the node that has it. Training also masks the labels of
+a node's whole fold: `pipeline/inference/known_labels.py` says why.
 
 Shapes: N nodes, C the classes, or 1 for a number.
 """

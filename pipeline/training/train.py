@@ -232,7 +232,9 @@ class TrainingRun:
             first = next(iter(self._stores.values()), None)
             self._stores[view] = open_store(worker, view, model.encoders, self._sampler.new_sampler, dtype, first)
             if model.labels:
-                self._neighbour_labels[view] = neighbour_labels(model.labels, worker, view)
+                # More folds show more labels, but fewer nodes then miss the same, and id vectors learn those by heart.
+                folds = 2 if model.id_tables else 3
+                self._neighbour_labels[view] = neighbour_labels(model.labels, worker, view, folds)
         if model.labels:
             rows = seeds.nodes - worker.books[seeds.node_type].own_span.start
             seeds = replace(seeds, data=seeds.data | {NEIGHBOUR_LABELS: self._neighbour_labels[view][rows]})

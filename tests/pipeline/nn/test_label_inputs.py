@@ -1,6 +1,7 @@
 """--label-inputs: a node sees its neighbours' training labels, and no other."""
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -108,3 +109,17 @@ def test_refusals(graph, tmp_path):
     train(graph, model := tmp_path / "model", **LABELS, epochs=1)
     with pytest.raises(sagepipe.InputError, match=r"has no labels\. Give the node table its label column"):
         embed(Sample().partition(tmp_path, label_column=""), model, tmp_path / "out")
+
+
+def test_an_id_vector_cannot_give_a_node_its_own_label(tmp_path):
+    """Ten accounts share a device. Its vector can learn their total, from which the other nine's leave the tenth."""
+    labels = np.random.default_rng(0).integers(2, size=600)
+    pq.write_table(pa.table({"id": np.arange(600), "x": np.ones(600), "label": labels}), tmp_path / "a.parquet")
+    pq.write_table(pa.table({"src": np.arange(600), "dst": np.arange(600) // 10}), tmp_path / "e.parquet")
+    (tmp_path / "schema.yaml").write_text(
+        "nodes: {account: {path: a.parquet, feature-columns: x}}\n"
+        "edges: {uses: {path: e.parquet, src-type: account, dst-type: device}}"
+    )
+    sagepipe.partition(schema=tmp_path / "schema.yaml", out=tmp_path / "graph", parts=1)
+    losses = train(tmp_path / "graph", tmp_path / "model", **LABELS, fanouts="2", epochs=30, batch_size=64)["losses"]
+    assert min(losses) > 0.45  # knowing the mean of each half of a device gives 0.53, and chance is 0.69
