@@ -14,7 +14,7 @@ from jobs.output.produce import produce, shared_files
 from jobs.output.staging import StagingArea
 from partitioning.formats.checkpoint import CHECKPOINTS
 from partitioning.formats.manifest import ModelManifest
-from partitioning.io import Folder, InputError, Location, fingerprint, log, setting
+from partitioning.io import Folder, InputError, Location, fingerprint, listed, log, setting
 from partitioning.io.settings import Frame, flag
 from pipeline.settings import LOWER_IS_BETTER, ThresholdSettings, TrainSettings, WorkerSettings
 
@@ -273,9 +273,14 @@ def model_result(out: Folder, model: ModelManifest) -> Result:
     from pipeline.analysis.thresholds import at_threshold, precision_at_top
 
     if model.layer:
-        from pipeline.nn.dgl_layer import warn_if_edited
+        from pipeline.nn.layer_edits import edited_modules
 
-        warn_if_edited(out, model)
+        edited = edited_modules(model)
+        if edited:
+            raise InputError(
+                f"The code of {listed(edited)} has changed since {out} was trained with --layer {model.layer}. Add "
+                "--overwrite to train with the new code, or write somewhere else."
+            )
     if model.stopped_at_minutes is not None:
         log.info("--minutes %g ended training early.", model.stopped_at_minutes)
     log.info("Kept epoch %d of %d.", model.best_epoch, len(model.epochs))

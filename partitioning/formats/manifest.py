@@ -233,6 +233,8 @@ class ModelManifest(TableSchema):
     fingerprint: str
     settings: dict[str, Any]  # the fields of `pipeline.settings.TrainSettings`
     layer_source: str | None = None  # a digest of the file that defines --layer
+    layer_imports: dict[str, str] = field(default_factory=dict)  # and of each module of the user's that it imports
+    layer_outputs: list[list[float]] = field(default_factory=list)  # the signatures of its trained layers
     encodings: dict[NodeType, Encoding]
     encoding: Encoding  # that of the target type, again
     target_type: NodeType = NODE_TYPE  # whose nodes were the seeds, and which the head is for

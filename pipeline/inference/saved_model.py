@@ -7,8 +7,8 @@ import torch
 from partitioning.formats.inventory import WEIGHTS, edge_profile_tensor, input_tensor
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder, InputError
-from pipeline.nn.dgl_layer import warn_if_edited
 from pipeline.nn.encoder import FeatureEncoder
+from pipeline.nn.layer_edits import check_unedited
 from pipeline.nn.model import Model, new_model
 from pipeline.settings import TASKS, TrainSettings, resolve
 
@@ -22,10 +22,12 @@ def save_model(folder: Folder, model: Model, profiles: dict[str, np.ndarray]) ->
     folder.write(WEIGHTS, safetensors.torch.save(copies))
 
 
-def load_saved_model(folder: Folder, manifest: ModelManifest) -> Model:
-    """Returns the model on the CPU, without id vectors. This imports any --layer, so call `check_layer_named` first."""
+def load_saved_model(folder: Folder, manifest: ModelManifest, allow_edits: bool = False) -> Model:
+    """Returns the model on the CPU, without id vectors. This imports any --layer, so call `check_layer_named` first.
+
+    `allow_edits` is for training on from its weights, since those may then adapt to a layer that was edited.
+    """
     tensors = safetensors.torch.load(manifest.inventory(folder).read(WEIGHTS))
-    warn_if_edited(folder, manifest)
     settings, encoders = TrainSettings(**manifest.settings), {}
     for node_type, encoding in manifest.encodings.items():
         encoders[node_type] = FeatureEncoder.from_tensors(encoding, node_type, tensors)
@@ -38,6 +40,8 @@ def load_saved_model(folder: Folder, manifest: ModelManifest) -> Model:
     try:
         model.load_state_dict(tensors)
     except RuntimeError as error:
-        raise InputError(f"The tensors of {folder} no longer fit its --layer. {error}") from None
+        raise InputError(f"The tensors of {folder} no longer fit its --layer. Restore its code. {error}") from None
+    if not allow_edits:
+        check_unedited(folder, manifest, model)
     model.fingerprint = manifest.fingerprint
     return model

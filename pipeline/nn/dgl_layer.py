@@ -17,15 +17,18 @@ import torch
 from torch import Tensor, nn
 
 from partitioning.formats.graph import WEIGHT
-from partitioning.formats.manifest import ModelManifest
-from partitioning.io import InputError, fingerprint, log
+from partitioning.io import InputError
 from pipeline.kernels.plain import TINY
 from pipeline.nn.layer import FullGraph, InFeats, Layer, LazyRows
 from pipeline.runtime.block import Block
+from pipeline.runtime.hashing import mix, top_bits
 from pipeline.sampling.dgl_import import import_dgl
 from pipeline.sampling.samplers import dgl_obstacle
 from pipeline.settings import TrainSettings
 from pipeline.stores import Adjacency
+
+# The block of a layer's signature: each destination's number of neighbours, and the size of its inputs and theirs.
+_SIGNATURE_ROWS = ((0, 1.0), (1, 1.0), (2, 0.01), (5, 0.1), (3, 30.0), (12, 3.0), (70, 1.0))
 
 
 class DglLayer(Layer):
@@ -37,13 +40,14 @@ class DglLayer(Layer):
         super().__init__(in_feats, settings)
         assert settings.layer
         options = settings.layer_options if isinstance(settings.layer_options, dict) else {}
-        kind = _import_class(settings.layer)
+        kind = import_class(settings.layer)
         with _as_input_error(
             settings.layer,
             f"cannot be built as {kind.__name__}(inputs, outputs, **options) with the --layer-options {options}",
         ):
             self.module = _build(kind, in_feats, self.out_feats, options)
         self.takes_edge_weights = "edge_weight" in inspect.signature(self.module.forward).parameters
+        self._name = settings.layer
         self._try_out(settings.layer)
 
     @property
@@ -66,6 +70,27 @@ class DglLayer(Layer):
         csc = "csc", (edges.indptr, edges.indices, torch.arange(len(edges.indices), device=h_src.device))
         block = import_dgl().create_block(csc, len(h_src), edges.num_nodes, device=h_src.device)
         return call_layer(self.module, block, h_src, h_dst, edges.edata.get(WEIGHT))
+
+    @torch.no_grad()
+    def signature(self) -> Tensor:
+        """Returns, for each row that it gives on a fixed block, the row's length and its product with a fixed one."""
+        degrees = torch.tensor([degree for degree, _ in _SIGNATURE_ROWS])
+        sizes = torch.tensor([[size] for _, size in _SIGNATURE_ROWS])
+        num_edges = int(degrees.sum())
+        h_src = _fixed_values(len(degrees) + num_edges, self.in_feats.src)
+        h_src *= torch.cat(
+            [sizes, sizes.repeat_interleave(degrees, 0)]
+        )  # a block's sources begin with its destinations
+        h_dst = _fixed_values(len(degrees), self.in_feats.dst) * sizes
+        edata = {WEIGHT: 1 + torch.arange(num_edges).float() % 3} if self.takes_edge_weights else {}
+        indptr = nn.functional.pad(degrees.cumsum(0), (1, 0))
+        edges = Adjacency(0, indptr, len(degrees) + torch.arange(num_edges), edata)
+        was_training = self.module.training
+        self.module.eval()
+        with _as_input_error(self._name, "fails when called as layer(block, (h_src, h_dst))"):
+            rows = self._call(h_src, h_dst, edges).float().nan_to_num().double()
+        self.module.train(was_training)
+        return torch.stack([rows.norm(dim=1), rows @ _fixed_values(1, self.out_feats)[0].double()], 1)
 
     @torch.no_grad()
     def _try_out(self, name: str) -> None:
@@ -95,6 +120,11 @@ class DglLayer(Layer):
             raise InputError(f"--layer {name} has no parameters to train.")
 
 
+def _fixed_values(rows: int, width: int) -> Tensor:
+    """Returns numbers from -1 to 1 that look random, and are the same in every release of torch."""
+    return (top_bits(mix(torch.arange(rows * width)), 16) / 2**15 - 1).view(rows, width)
+
+
 def call_layer(module: nn.Module, block: Any, h_src: Tensor, h_dst: Tensor, edge_weights: Tensor | None) -> Tensor:
     """Maps [S, I] and [N, I] to [N, O], on a DGL block or graph."""
     return one_head(module(block, (h_src, h_dst), **weight_argument(block, edge_weights)))
@@ -122,7 +152,8 @@ def check_layer_device(layer: str | None, device: torch.device) -> None:
         )
 
 
-def _import_class(name: str) -> type[nn.Module]:
+def import_class(name: str) -> type[nn.Module]:
+    """Imports the class that --layer names, or refuses the name."""
     with _as_input_error(name, "needs DGL, which cannot be imported"):
         import_dgl()
     if os.getcwd() not in sys.path:  # where users keep a module of their own, and `python -m` would look
@@ -157,19 +188,3 @@ def _as_input_error(name: str, what: str) -> Iterator[None]:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == module]
         where = f", at line {lines[-1]} of {module}" if lines else ""
         raise InputError(f"--layer {name} {what} ({type(error).__name__}: {error}{where}).") from error
-
-
-def source_digest(layer: str | None) -> str | None:
-    """Returns a digest of the file that defines a --layer. A class that was made in a notebook has none."""
-    try:
-        return layer and fingerprint(inspect.getsource(sys.modules[_import_class(layer).__module__]))
-    except (OSError, TypeError):
-        return None
-
-
-def warn_if_edited(folder: object, manifest: ModelManifest) -> None:
-    """Warns if a model's --layer has been edited since training. This imports it, so call `check_layer_named` first."""
-    if manifest.layer_source and manifest.layer_source != source_digest(layer := manifest.layer):
-        log.warning(
-            "The file of %s has changed since %s was trained. If the class has, train with --overwrite.", layer, folder
-        )

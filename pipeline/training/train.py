@@ -12,7 +12,7 @@ from partitioning.formats.checkpoint import CheckpointFiles, LoopPosition
 from partitioning.formats.graph import SPLITS, TEST, TRAIN, VAL
 from partitioning.formats.inventory import WEIGHTS, edge_profile_tensor, input_tensor
 from partitioning.formats.manifest import Curve, ModelManifest, Scores
-from partitioning.io import Digest, InputError, Stopwatch, fingerprint, handover, log
+from partitioning.io import Digest, InputError, Stopwatch, fingerprint, handover, listed, log
 from partitioning.io.machine import return_freed_memory
 from pipeline.analysis.budget import Budget
 from pipeline.analysis.importance import feature_importance
@@ -23,8 +23,8 @@ from pipeline.inference.embed import Spread
 from pipeline.inference.id_files import IdFiles, save_id_vectors
 from pipeline.inference.known_labels import neighbour_labels
 from pipeline.inference.saved_model import load_saved_model, save_model
-from pipeline.nn.dgl_layer import source_digest
 from pipeline.nn.label_inputs import NEIGHBOUR_LABELS
+from pipeline.nn.layer_edits import edited_modules, import_digests, layer_outputs, source_digest
 from pipeline.nn.linear import fastest_route, taking_route
 from pipeline.nn.model import Model, new_model
 from pipeline.runtime.device import has_bfloat16
@@ -130,7 +130,8 @@ class TrainingRun:
             self.task.training_view = replace(self.task.training_view, inductive=self.task.seeds.node_type)
         # The class that --layer names may have been edited since a checkpoint was written.
         self.layer_source = source = source_digest(spec.settings.layer)
-        run = fingerprint([spec.run, source]) if source else spec.run
+        self.layer_imports = import_digests(spec.settings.layer)
+        run = fingerprint([spec.run, source, *self.layer_imports.values()]) if source else spec.run
         if spec.settings.class_weight:  # the head of an older release's checkpoint has the weights in its bias
             run = fingerprint([run, "calibrated"])
         files = CheckpointFiles(spec.checkpoints, run)
@@ -147,7 +148,12 @@ class TrainingRun:
     def new_model(self) -> Model:
         """Builds the model from the seed, so that all workers have the same, or from the model of --init-from."""
         init_from, settings = self.spec.init_from, self.settings
-        start = init_from and (load_saved_model(*init_from), init_from[1])
+        start = init_from and (load_saved_model(*init_from, allow_edits=True), init_from[1])
+        edited = edited_modules(init_from[1]) if init_from else []
+        if edited:
+            log.warning(
+                "The code of %s has changed since --init-from was trained. The new code trains.", listed(edited)
+            )
         spec, worker, view = self.spec, self.worker, self.task.training_view
         encoders = (self.checkpoint and self.checkpoint.encoders) or fit_encoders(spec, worker, self.task)
         with torch.random.fork_rng([]):
@@ -316,13 +322,14 @@ class TrainingRun:
     def describe(self, model: Model, files: dict[str, Digest], fields: dict[str, Any]) -> ModelManifest:
         """Returns the manifest of the saved model, which has `fields` too."""
         spec, worker, graph, target = self.spec, self.worker, self.spec.graph, self.task.seeds.node_type
-        return ModelManifest(
+        manifest = ModelManifest(
             fingerprint=str(model.fingerprint),
             contents=files,
             graph=graph.manifest.fingerprint,
             init_from=spec.init_from[1].fingerprint if spec.init_from else None,
             settings=self.settings.values(TrainSettings),
             layer_source=self.layer_source,
+            layer_imports=self.layer_imports,
             encodings={name: encoder.encoding for name, encoder in model.encoders.items()},
             encoding=model.encoders[target].encoding,
             target_type=target,
@@ -336,6 +343,10 @@ class TrainingRun:
             stage_seconds=self.clock.laps,
             **graph.manifest.schema_fields() | self.task.manifest_fields() | fields,
         )
+        if not manifest.layer:
+            return manifest
+        saved = load_saved_model(spec.out, manifest, allow_edits=True)  # on the CPU, as it will be checked
+        return replace(manifest, layer_outputs=layer_outputs(saved))
 
 
 def _new_task(worker: Worker, spec: TrainSpec) -> Task:

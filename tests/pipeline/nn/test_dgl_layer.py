@@ -1,7 +1,6 @@
 """--layer trains DGL's layers and the user's own, and `to_dgl` hands any model back as such layers."""
 
 import dataclasses
-import inspect
 import json
 import sys
 
@@ -174,15 +173,48 @@ def test_a_module_in_the_working_directory_through_run_nightly_and_submit(tmp_pa
         assert "Mixer" in (tmp_path / job["runtime_env"]["working_dir"] / "my_layers.py").read_text()
 
 
-def test_a_layer_that_was_edited_is_warned_of_and_resumes_no_checkpoint(graph, tmp_path, monkeypatch, said):
-    job = {"layer": "tests.pipeline.own_layers:Mixer"}
-    train(graph, tmp_path / "model", **job)
+EDITABLE = """
+import torch
+
+class Mine(torch.nn.Linear):
+    def forward(self, block, features):
+        from . import steps
+        return super().forward({sign}steps.prepare(features[1]))  {comment}
+"""
+
+
+@pytest.mark.parametrize("edit", [{"sign": "-"}, {"limit": 3}, {"comment": "# harmless"}], ids=str)
+def test_an_edit_of_a_layer_or_of_what_it_imports_is_noticed(graph, tmp_path, monkeypatch, said, edit):
+    def write(sign="", limit=1000, comment=""):
+        (tmp_path / "mine" / "layers.py").write_text(EDITABLE.format(sign=sign, comment=comment))
+        (tmp_path / "mine" / "steps.py").write_text(
+            "from my_limit import LIMIT\nprepare = lambda h: h.clamp(max=LIMIT)"
+        )
+        (tmp_path / "my_limit.py").write_text(f"LIMIT = {limit}")
+        for name in ("mine", "mine.layers", "mine.steps", "my_limit"):
+            sys.modules.pop(name, None)
+
+    (tmp_path / "mine").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    write()
+    job = {"layer": "mine.layers:Mine"}
+    model = tmp_path / "model"
+    train(graph, model, **job)
     train_until_its_first_checkpoint(graph, tmp_path / "cut-off", **job)
-    monkeypatch.setattr(inspect, "getsource", lambda _: "edited")
-    train(graph, tmp_path / "model", **job)
-    embed(graph, tmp_path / "model", tmp_path / "embeddings", **job)
+    write(**edit)
+    changed = f"The code of {'my_limit' if 'limit' in edit else 'mine.layers'} has changed"
+    if "comment" in edit:
+        embed(graph, model, tmp_path / "embeddings", **job)
+    else:
+        with pytest.raises(sagepipe.InputError, match=changed):
+            embed(graph, model, tmp_path / "embeddings", **job)
+    with pytest.raises(sagepipe.InputError, match=f"{changed}.*--overwrite"):
+        train(graph, model, **job)
     train(graph, tmp_path / "cut-off", **job)
-    assert (said.text.count("has changed since"), "Resuming" in said.text) == (2, False)
+    assert "Resuming" not in said.text
+    train(graph, tmp_path / "next", init_from=model, **job)
+    sagepipe.load_model(tmp_path / "next", **job)
 
 
 @pytest.mark.parametrize(
