@@ -152,6 +152,18 @@ def check_layer_device(layer: str | None, device: torch.device) -> None:
         )
 
 
+def count_layer_weights(in_feats: InFeats, settings: TrainSettings) -> int:
+    """Counts the weights of one --layer without allocating them. It gives 0 for a class that cannot be built so."""
+    assert settings.layer
+    options = settings.layer_options if isinstance(settings.layer_options, dict) else {}
+    kind = import_class(settings.layer)
+    try:
+        with torch.device("meta"):
+            return sum(weight.numel() for weight in _build(kind, in_feats, settings.dim, options).parameters())
+    except Exception:  # the user's code may raise anything, which `DglLayer` then explains
+        return 0
+
+
 def import_class(name: str) -> type[nn.Module]:
     """Imports the class that --layer names, or refuses the name."""
     with _as_input_error(name, "needs DGL, which cannot be imported"):

@@ -54,6 +54,9 @@ class JointTask(Task):
     def nodes_to_embed(self, store: Store, seeds: Seeds, keys: RandomKeys) -> Roots:
         return self._walks.nodes_to_embed(store, seeds, keys)
 
+    def loss_bytes(self, num_seeds: int, batch_size: int, dim: int) -> int:
+        return self._walks.loss_bytes(num_seeds, batch_size, dim)
+
     def loss(self, head: nn.Module | None, z: Tensor, seeds: Seeds, loss_weights: Tensor) -> Tensor:
         of_labels, of_walks = seeds.data["weights of the losses"].T * loss_weights
         return self.supervised.loss(head, z, seeds, of_labels) + self._walks.loss(head, z, seeds, of_walks)

@@ -82,6 +82,10 @@ class Task(abc.ABC):
         """Returns the nodes whose embeddings the loss needs: the seeds, and then any others."""
         return Roots({seeds.node_type: seeds.bare()})
 
+    def loss_bytes(self, num_seeds: int, batch_size: int, dim: int) -> int:
+        """Estimates the memory that its own part of a step takes, for a worker's `num_seeds` of a global batch."""
+        return 0
+
     @abc.abstractmethod
     def loss(self, head: nn.Module | None, z: Tensor, seeds: Seeds, loss_weights: Tensor) -> Tensor:
         """Returns the sum of the seeds' losses times `loss_weights`. `z` has the embeddings of `nodes_to_embed`."""

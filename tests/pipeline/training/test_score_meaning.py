@@ -88,7 +88,7 @@ def test_a_precision_that_only_luck_reaches_gives_no_model_and_loses_no_training
         train(graph, tmp_path / "model", target_precision=0.9)
     assert not (tmp_path / "model" / "_manifest.json").exists()
     said.clear()
-    result = train(graph, tmp_path / "model", target_precision=0.2, overwrite=True)
+    result = train(graph, tmp_path / "model", target_precision=0.2)
     assert result["at_threshold"]["val"]["precision"] >= 0.2
     assert "Epoch" not in said.text
 
