@@ -22,7 +22,7 @@ from partitioning.formats.types import RelationSchema
 from partitioning.tables.columns import EdgeColumns
 from partitioning.tables.fragments import Batch
 from partitioning.tables.times import read_times, read_timestamps
-from partitioning.tables.values import read_category, read_features, read_split, read_weights
+from partitioning.tables.values import read_category, read_features, read_weights
 
 MAX_LIST = 16  # values that an edge has in one categorical column
 
@@ -49,8 +49,9 @@ def read_attributes(batch: Batch, columns: EdgeColumns, dtype: np.dtype, pairs: 
     if TIE in (names := dtype.names or ()):
         words = np.column_stack([pairs, *(data[name].view(np.uint64) for name in names if name not in (SPLIT, TIE))])
         data[TIE] = mix(mix(words) + np.arange(words.shape[1], dtype=np.uint64)).sum(1).view(np.int64)
-    if columns.split:
-        data[SPLIT] = np.where((split := read_split(batch, columns.split)) == UNUSED, TRAIN, split)
+    if columns.split.names:
+        split = columns.split.read(batch)
+        data[SPLIT] = np.where(split == UNUSED, TRAIN, split)
     return data
 
 

@@ -11,6 +11,7 @@ from partitioning.formats.graph import SPLITS, TIME, TIMESTAMPS, edge_table, nod
 from partitioning.formats.manifest import GraphManifest, Shard, from_json
 from partitioning.formats.times import Timeline, check_units
 from partitioning.formats.types import NODE_TYPE, RELATION, NodeFacts, NodeType, RelationFacts
+from partitioning.io import redacted
 from partitioning.io.settings import TableSettings
 from partitioning.io.storage import Digest, fingerprint
 
@@ -21,7 +22,7 @@ ShardCounts = list[dict[str, Any]]
 def describe(
     plan: BuildPlan, counts: dict[NodeType, ShardCounts], dropped: dict[str, dict[str, int]], files: dict[str, Digest]
 ) -> GraphManifest:
-    """Returns the manifest. `dropped` has each relation's dangling rows and self-loops."""
+    """Returns the manifest. `dropped` has each relation's dropped rows, by reason."""
     node_types = {name: _node_facts(plan.nodes[name], shards) for name, shards in counts.items()}
     relations = {
         each.name: _relation_facts(each, counts[each.schema.ends[1]], dropped[each.name]) for each in plan.relations
@@ -31,6 +32,7 @@ def describe(
     balance = np.where(loads.any(0), loads.max(0) / loads.mean(0).clip(min=1e-9), 1)  # the fullest part over the mean
     num_nodes, num_edges, _ = loads.sum(0).tolist()
     only = None if plan.typed else node_types[NODE_TYPE]
+    reasons = dict.fromkeys(why for facts in relations.values() for why in facts.dropped)
     return GraphManifest(
         typed=plan.typed,
         node_types=node_types,
@@ -50,10 +52,12 @@ def describe(
         max_degree=max(shard.max_degree for shard in shards),
         features=sum(each.columns.width for each in plan.nodes.values()),
         split={word: sum(shard.split[word] for shard in shards) for word in SPLITS},
-        dropped={
-            why: sum(each.dropped[why] for each in relations.values()) for why in ("dangling", "self_loop", "duplicate")
+        dropped={why: sum(each.dropped.get(why, 0) for each in relations.values()) for why in reasons},
+        lacking={
+            redacted(table.url): node_types[name].nodes - table.rows
+            for name, nodes in plan.nodes.items()
+            for table in nodes.tables
         },
-        lacking={t.url: node_types[name].nodes - t.rows for name, each in plan.nodes.items() for t in each.tables},
         inputs={
             table: ", ".join(dict.fromkeys(each.inputs for each in facts))
             for table, facts in (("nodes", node_types.values()), ("edges", relations.values()))
@@ -98,9 +102,10 @@ def _node_facts(nodes: NodePlan, shards: ShardCounts) -> NodeFacts:
     found: dict[str, Any] = {
         "feature_columns": [*columns.features, *columns.timestamps],
         "categorical_columns": columns.categories,
+        "split_column": columns.split.words or nodes.source.settings.split_column,
     }
     return NodeFacts(
-        tables=replace(nodes.source.settings, label_column=columns.label, split_column=columns.split, **found),
+        tables=replace(nodes.source.settings, label_column=columns.label, **found),
         feature_widths=list(columns.features.values()),
         timestamp_columns=list(columns.timestamps),
         column_names=[table.fragments[0].pinned for table in nodes.tables],
@@ -110,7 +115,7 @@ def _node_facts(nodes: NodePlan, shards: ShardCounts) -> NodeFacts:
         split={word: sum(shard["split"][word] for shard in shards) for word in SPLITS},
         isolated=sum(shard["isolated"] for shard in shards),
         shards=len(shards),
-        inputs=nodes.where,
+        inputs=redacted(nodes.where),
     )
 
 
@@ -123,7 +128,7 @@ def _relation_facts(relation: RelationPlan, shards: ShardCounts, dropped: dict[s
         edges=sum(split),
         split=dict(zip(SPLITS, split, strict=True)),
         dropped=dropped | {"duplicate": relation.table.rows - sum(dropped.values()) - distinct},
-        inputs=relation.table.url,
+        inputs=redacted(relation.table.url),
     )
 
 

@@ -5,23 +5,24 @@ straight from the user's files. A larger one first has its edges shuffled by the
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from partitioning.build.attributes import attribute_dtype, read_attributes
+from partitioning.build.dropped import DroppedEdges
 from partitioning.build.runs import RunWriter
 from partitioning.build.shuffle import BUCKET, ShuffleBlock, ShuffleFile, collect, scatter
 from partitioning.formats.graph import ID_HASH, fewer_if_wide, shard_file
-from partitioning.formats.id_hashes import HashIndex, hash_ids, shard_of
+from partitioning.formats.id_hashes import HashIndex, shard_of
 from partitioning.formats.types import RelationSchema
 from partitioning.io import Folder
 from partitioning.io.storage import reading_parquet
 from partitioning.tables.columns import EdgeColumns
 from partitioning.tables.fragments import Fragment, read_batches
-from partitioning.tables.values import read_ids
+from partitioning.tables.values import hash_ends
 
 NODES_PER_GROUP = 1 << 23
 _BATCH_ROWS = 1 << 19  # with fewer, threads wait for the GIL, and the index has left the CPU's cache by each batch
@@ -113,7 +114,8 @@ class Numbering:
 def _read(fragments: list[Fragment], numbering: Numbering) -> Iterator[HashedEdges]:
     columns, dtype = numbering.columns, attribute_dtype(numbering.relation)
     for batch in read_batches(fragments, columns.names, fewer_if_wide(_BATCH_ROWS, dtype)):
-        src, dst = hash_ids(read_ids(batch, columns.src)), hash_ids(read_ids(batch, columns.dst))
+        src = hash_ends(batch, columns.src)
+        dst = hash_ends(batch, columns.dst)
         yield HashedEdges(src, dst, read_attributes(batch, columns, dtype, src + dst) if dtype.names else None)
 
 
@@ -160,7 +162,7 @@ def number_bucket(
 
 
 def _number(name: str, numbering: Numbering, batches: Iterable[HashedEdges], groups: tuple[int, int]) -> dict[str, Any]:
-    """Writes sorted runs of the edges that are kept, for each direction, and counts dangling edges and self-loops."""
+    """Writes sorted runs of the edges that are kept, for each direction, and counts those that are dropped."""
     relation, scratch = numbering.relation, numbering.scratch
     one_type = relation.ends[0] == relation.ends[1]
     src_index, number_src = HashIndex(numbering.src.id_hashes(groups[0])), numbering.src.numbering(groups[0])
@@ -170,33 +172,14 @@ def _number(name: str, numbering: Numbering, batches: Iterable[HashedEdges], gro
     writers = [RunWriter(scratch, name, numbering.dst.final_offsets, mirrored=relation.undirected)]
     if len(relation.edge_types(name)) > 1:
         writers.append(RunWriter(scratch, f"{name}-reverse", numbering.src.final_offsets))
-    dangling = self_loops = 0
-    unknown = None
+    dropped = DroppedEdges()
     for edges in batches:
         src, dst, data = src_index.find(edges.src), dst_index.find(edges.dst), edges.data
-        known = (src | dst) >= 0
-        keep = known & (edges.src != edges.dst) if one_type else known
+        keep = dropped.count((edges.src, edges.dst), (src, dst), data, one_type)
         if not keep.all():
-            dangling += int((~known).sum())
-            self_loops += int(known.sum() - keep.sum())
-            if unknown is None and not known.all():
-                row = np.argmin(known)
-                unknown = (
-                    [0, int(edges.src[row])] if src[row] < 0 else [1, int(edges.dst[row])]
-                )  # the end, and its hash
             src, dst, data = src[keep], dst[keep], None if data is None else data[keep]
         src, dst = number_src(src), number_dst(dst)
         for writer, ends in zip(writers, [(dst, src), (src, dst)], strict=False):
             writer.add(*ends, data)
     runs = [writer.finish() for writer in writers]
-    return {"runs": runs, "dangling": dangling, "self_loop": self_loops, "unknown": unknown}
-
-
-def locate(fragments: list[Fragment], column: str, id_hash: int) -> str | None:
-    """Finds an id that has `id_hash`, and describes where it stands, for an error message."""
-    for fragment in fragments:
-        for batch in fragment.batches([column], _BATCH_ROWS):
-            ids = read_ids(batch, column)
-            if len(rows := np.flatnonzero(hash_ids(ids) == np.uint64(id_hash))):
-                return f"{ids[rows[0]].as_py()!r} in column '{column}' of {fragment.file.url}"
-    return None
+    return {"runs": runs, **asdict(dropped)}

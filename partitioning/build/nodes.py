@@ -90,9 +90,7 @@ def _features(batch: Batch, columns: NodeColumns, ids: pa.Array) -> list[pa.Arra
 
 
 def _split(batch: Batch, columns: NodeColumns, hashes: np.ndarray) -> np.ndarray:
-    if columns.masks:
-        return values.read_masks(batch, columns.masks)
-    return values.read_split(batch, columns.split) if columns.split else values.split_by_hash(hashes)
+    return columns.split.read(batch, hashes) if columns.split.names else values.split_by_hash(hashes)
 
 
 def _labels(batch: Batch, name: str, columns: NodeColumns) -> pa.Array:
@@ -111,10 +109,8 @@ def scatter_ends(
 
     def tables() -> Iterator[pa.Table]:
         for batch in read_batches(fragments, ends, _BATCH_VALUES):
-            both = {end: values.read_ids(batch, end) for end in batch.columns}
-            for end, ids in both.items():
-                values.refuse_missing_ends(batch, end, ids)
-            ids = pc.unique(pa.chunked_array([ids.cast(columns.id_type) for ids in both.values()]))
+            both = [values.read_ids(batch, end, required=False).cast(columns.id_type) for end in batch.columns]
+            ids = values.without_missing_ids(pc.unique(pa.chunked_array(both)))
             arrays = [hashes := hash_ids(ids), ids, values.split_by_hash(hashes)]
             yield _addressed(arrays, columns, [batch.origins[0]._replace(rows=len(ids))], shards)  # no error names it
 
@@ -175,7 +171,7 @@ def _joined(tables: list[pa.Table], owns: list[NodeColumns], columns: NodeColumn
         present = rows.is_valid().to_numpy()
         for name in [*map(category_column, own.categories), *["label"] * bool(own.label)]:
             joined[name] = table[name].take(rows)
-        if own.split or own.masks:
+        if own.split.names:
             joined["split"] = table["split"].take(rows).fill_null(UNUSED)
         if own.width:
             places = np.concatenate([starts[name] + np.arange(width) for name, width in own.features.items()])

@@ -8,12 +8,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from partitioning.build import edges as edge_tasks
 from partitioning.build import metis, propagation
 from partitioning.build.attributes import attribute_dtype
+from partitioning.build.dangling import check_dropped
 from partitioning.build.describe import ShardCounts, describe
+from partitioning.build.dropped import DroppedEdges
 from partitioning.build.edges import NodeIndex
 from partitioning.build.moving import move_nodes, renumber
 from partitioning.build.nodes import scatter_ends, scatter_nodes, sort_nodes
@@ -22,11 +23,10 @@ from partitioning.build.runs import EDGES_PER_RUN, EdgeShard, Run, merge_edges, 
 from partitioning.build.shuffle import SPILL_BYTES, ShuffleFile, by_bucket
 from partitioning.build.union import Union
 from partitioning.formats.graph import Graph, edge_table, node_table, shard_file
-from partitioning.formats.id_hashes import hash_ids
 from partitioning.formats.inventory import type_folder
-from partitioning.formats.manifest import GraphManifest
+from partitioning.formats.manifest import GraphManifest, from_json
 from partitioning.formats.types import EdgeType, NodeType
-from partitioning.io import Folder, InputError, log
+from partitioning.io import Folder, InputError
 from partitioning.io.storage import SCRATCH
 from partitioning.io.tasks import RunTasks, StageRunner
 from partitioning.tables.columns import NodeColumns
@@ -40,6 +40,11 @@ def build_graph(plan: BuildPlan, out: Folder, run_tasks: RunTasks) -> GraphManif
     stages, method = StageRunner(out, run_tasks), _METHODS.get(plan.settings.method)
     hashed = StageRunner(out / SCRATCH / "hashed", run_tasks) if method else stages
     nodes = {name: _write_nodes(plan, each, hashed) for name, each in plan.nodes.items()}
+    for name, shards in nodes.items():
+        if not _offsets(shards)[-1]:
+            raise InputError(
+                f"No row of {plan.nodes[name].where} has the id of a {name}. Check the columns of its ends."
+            )
     plan.check_size({name: int(_offsets(shards)[-1]) for name, shards in nodes.items()})
     indexes = {name: _index_ids(plan, name, hashed, _offsets(shards)) for name, shards in nodes.items()}
     edge_stages = [_prepare_edges(plan, relation, hashed, indexes) for relation in plan.relations]
@@ -156,11 +161,10 @@ def _with_edges(
         numbering = _numbering(relation, stages, indexes)
         with relation.source.explaining():
             results = stages.run(stage.name, stage.function, [(numbering, *each) for each in stage.arguments])
-            dropped[relation.name] = {why: sum(result[why] for result in results) for why in ("dangling", "self_loop")}
-            if (dangling := dropped[relation.name]["dangling"]) and not numbering.src.moved:
-                _check_dangling(
-                    plan, relation, dangling, *next(each["unknown"] for each in results if each["dangling"])
-                )
+            counts = sum((from_json(DroppedEdges, result) for result in results), DroppedEdges())
+            dropped[relation.name] = counts.by_reason()
+            if not numbering.src.moved:
+                check_dropped(plan, relation, counts)
         for direction, edge_type in enumerate(relation.schema.edge_types(relation.name)):
             runs[edge_type] = relation, [run for result in results for run in result["runs"][direction]]
     offsets = {name: _offsets(shards) for name, shards in nodes.items()}
@@ -168,37 +172,6 @@ def _with_edges(
     plan.inputs.check_unchanged()
     shards = {name: [a | b for a, b in zip(nodes[name], edges[name], strict=True)] for name in nodes}
     return describe(plan, shards, dropped, stages.written)
-
-
-def _check_dangling(plan: BuildPlan, relation: RelationPlan, count: int, end: int, example_hash: int) -> None:
-    """Warns of edges that name an unknown node, or refuses them if there are more than --max-dangling allows.
-
-    One such node has `example_hash`, and is an edge's source (`end` 0) or its destination (1).
-    """
-    nodes, rows, allowed = (
-        plan.nodes[relation.schema.ends[end]],
-        relation.table.rows,
-        relation.source.settings.max_dangling,
-    )
-    found = f"{count:,} of {rows:,} edge rows ({count / rows:.2%}) name a node that is not in {nodes.where}"
-    first, last = nodes.source.settings.first_row_number, nodes.tables[0].rows - 1
-    if (
-        nodes.source.settings.row_number_ids
-        and example_hash == hash_ids(pa.array([beyond := 0 if first else last + 1]))[0]
-    ):
-        raise InputError(
-            f"An edge names node {beyond}, and the rows are numbered from {first} to {first + last}. If the edges "
-            f"count from {1 - first}, give --first-row-number {1 - first}."
-        )
-    if count / rows <= allowed and not (plan.typed and count == rows):
-        log.warning("%s. They are dropped.", found)
-        return
-    example = edge_tasks.locate(relation.table.fragments, relation.columns.names[end], example_hash)
-    swapped = f", that {['--src-type', '--dst-type'][end]} is really {nodes.type}" * plan.typed
-    raise InputError(
-        f"{found}, such as {example}. Check that both tables are complete and spell ids alike{swapped}, or raise "
-        f"--max-dangling from {allowed} to drop those rows."
-    )
 
 
 def _write_edges(

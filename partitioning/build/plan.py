@@ -6,19 +6,22 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import pyarrow as pa
+
 from partitioning.build import metis, propagation
 from partitioning.build.attributes import MAX_LIST
 from partitioning.formats.graph import MAX_NODES, edge_columns_dtype, fewer_if_wide
 from partitioning.formats.manifest import TableSchema
 from partitioning.formats.times import TimeKind, common_kind
 from partitioning.formats.types import NodeType, RelationSchema, known_name
-from partitioning.io import Folder, InputError, PartitionSettings, fingerprint
+from partitioning.io import Folder, InputError, PartitionSettings, fingerprint, redacted
 from partitioning.tables import columns as roles
-from partitioning.tables.checks import warn_about_edges, warn_about_nodes
+from partitioning.tables.checks import check_weights, warn_about_edges, warn_about_nodes
 from partitioning.tables.files import TableFile, changed_mid_job
 from partitioning.tables.listing import list_files
 from partitioning.tables.schema import Schema, Source
 from partitioning.tables.table import Table
+from partitioning.tables.trained import input_label_type, trained_edge_features, trained_node_features
 
 SHARD_BYTES = 24 << 20
 EDGE_ROWS_PER_SHARD = 1 << 22
@@ -53,7 +56,11 @@ class InputTables:
 
     def snapshots(self) -> dict[str, dict[str, Any]]:
         """Returns which snapshot is read of each Delta or Iceberg table."""
-        return {url: files[0].snapshot_entry.snapshot for url, files in self.files.items() if files[0].snapshot_entry}
+        return {
+            redacted(url): files[0].snapshot_entry.snapshot
+            for url, files in self.files.items()
+            if files[0].snapshot_entry
+        }
 
     def refuse_overlap(self, out: Folder) -> None:
         """Refuses an output that lies in a table's folder, or the other way round."""
@@ -81,11 +88,17 @@ class RelationPlan:
     @classmethod
     def of(cls, name: str, inputs: InputTables, earlier: TableSchema | None) -> Self:
         source = inputs.schema.edges[name]
-        (url,), pinned = source.urls, earlier.relations[name].column_names if earlier else None
+        (url,) = source.urls
+        pinned = earlier.relations[name].column_names if earlier else None
+        trained = trained_edge_features(earlier, name) if earlier else None
         with source.explaining():
-            table = Table.open(url, inputs.files[url], roles.edge_read_options(source.settings), pinned)
-            columns = roles.edge_columns(table, source.settings)
-        warn_about_edges(table, columns, inputs.schema.typed)
+            table = Table.open(url, inputs.files[url], roles.edge_read_options(source.settings, trained), pinned)
+            columns = roles.edge_columns(table, source.settings, trained)
+            check_weights(table, columns)
+        if not earlier:  # the flags are the model's by then
+            warn_about_edges(table, columns, inputs.schema.typed)
+        if columns.split.names:
+            source = replace(source, settings=replace(source.settings, edge_split_column=columns.split.names[0]))
         return cls(name, source, table, columns)
 
     @property
@@ -127,13 +140,27 @@ class NodePlan:
     ) -> Self:
         source, relations = inputs.schema.nodes[name], [each for each in relations if each.ends_of(name)]
         pinned = itertools.chain(earlier.node_types[name].column_names if earlier else [], itertools.repeat(None))
+        settings = source.settings
+        trained = trained_node_features(earlier, name) if earlier else None
+        input_labels = input_label_type(earlier, name)
+        if input_labels:
+            task = "regression" if input_labels == pa.float64() else "classification"
         with source.explaining():
-            options = roles.node_read_options(settings := source.settings)
+            options = roles.node_read_options(settings, trained)
+            if input_labels == pa.string():
+                options = replace(options, verbatim=(*options.verbatim, options.label))
             tables = [Table.open(url, inputs.files[url], options, next(pinned)) for url in source.urls]
             ends = [end for relation in relations for end in relation.ends_of(name)]
-            columns = roles.node_columns(tables, settings, task) if tables else roles.columns_of_ends(ends, settings)
-        warn_about_nodes(tables, columns, settings)
-        return cls(name, source, tables, replace(columns, labels_needed=not earlier), relations)
+            columns = (
+                roles.node_columns(tables, settings, task, trained) if tables else roles.columns_of_ends(ends, settings)
+            )
+        if not earlier:
+            warn_about_nodes(tables, columns, settings)
+        elif input_labels and tables and settings.label_column:
+            columns = replace(columns, label=settings.label_column, label_type=input_labels)
+        else:
+            columns = replace(columns, labels_needed=False)
+        return cls(name, source, tables, columns, relations)
 
     @property
     def where(self) -> str:
@@ -169,7 +196,7 @@ class BuildPlan:
     def of(cls, inputs: InputTables, settings: PartitionSettings, earlier: TableSchema | None = None) -> Self:
         """Opens and checks the tables.
 
-        If they are to be embedded by an `earlier` model, positions of columns keep the meaning that they had for it.
+        If they are to be embedded by an `earlier` model, columns keep the positions and kinds that they had for it.
         """
         if settings.target_type:
             known_name(settings.target_type, list(inputs.schema.nodes), "--target-type", "the schema")

@@ -1,7 +1,5 @@
 """Tells the user what graph their tables made, and warns of what looks unintended, before they train on it."""
 
-import re
-from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -10,11 +8,9 @@ import pyarrow.compute as pc
 
 from partitioning.formats.graph import Graph, NodeSet, category_column, category_entries
 from partitioning.io import listed, log
-from partitioning.tables.cells import MISSING
 
 _LABELS, _VALUES = 100_000, 1 << 21  # the most that are sampled
 _FEW = 20
-_NO_LABEL = {*MISSING, "?", "-", "-1", "unknown", "unk", "unlabelled", "unlabeled", "missing", "undefined", "tbd"}
 _HEAVY = 30  # a column's largest value over its median one
 
 
@@ -93,22 +89,12 @@ def _classes(nodes: NodeSet) -> tuple[dict[Any, int], str]:
 
 
 def _warn_about_classes(counts: dict[Any, int]) -> None:
-    """Warns of labels that seem to mean no label, several labels, or another class in another spelling."""
-    names = [name for name in counts if isinstance(name, str)]
+    """Warns of a number that seems to mean no label, and of labels that are nearly all distinct."""
     negative = [name for name in counts if isinstance(name, int) and name < 0]
-    for name in [name for name in names if name.strip().casefold() in _NO_LABEL] + negative * (len(negative) == 1):
-        log.warning("%r is taken for a class. If it means no label, write null or an empty cell.", name)
-    spellings = Counter(name.strip().casefold() for name in names)
-    if alike := [name for name in names if spellings[name.strip().casefold()] > 1]:
-        log.warning("The classes %s differ only in letter case or blanks. Each is a class of its own.", alike[:4])
-    if joined := [
-        name
-        for name in names
-        if name.startswith("[") or "|" in name or ";" in name or re.fullmatch(r"\d+([, ]+\d+)+", name)
-    ]:
-        log.warning("%r is taken for one class. For several labels a node, write a list, as in [a, b].", joined[0])
+    if len(negative) == 1:
+        log.warning("%r is taken for a class. If it means no label, write null or an empty cell.", negative[0])
     if len(counts) > max(sum(counts.values()) / 2, _FEW):
-        log.warning("Most labels belong to a single node. Check --label-column.")
+        log.warning("Most labels belong to a single node. Check --label-column, or give --task regression.")
 
 
 def _warn_about_categories(nodes: NodeSet) -> None:

@@ -124,8 +124,10 @@ def _mapping(field: dataclasses.Field[Any], value: Any) -> dict[str, Any] | None
     """Reads a dict, or YAML text, that holds only what JSON can."""
     import yaml
 
+    from partitioning.io.yaml_files import load_yaml
+
     try:
-        mapping = yaml.safe_load(value) if isinstance(value, str) else value
+        mapping = load_yaml(value) if isinstance(value, str) else value
         if isinstance(mapping, dict):
             return json.loads(json.dumps(mapping, allow_nan=False)) or None
     except (yaml.YAMLError, TypeError, ValueError, RecursionError):

@@ -1,5 +1,6 @@
 """Infers the type of a column of text from all of its cells, and converts the cells to it."""
 
+import bisect
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -23,8 +24,32 @@ def convert(cells: pa.Array, kind: pa.DataType) -> pa.Array:
     try:
         return _lists(cells, kind) if pa.types.is_list(kind) else cells.cast(kind)
     except pa.ArrowInvalid:
-        cells = pc.if_else(pc.is_in(pc.ascii_lower(cells), _MISSING), None, cells)
+        cells = pc.if_else(is_missing_word(cells), None, cells)
+        if pa.types.is_integer(kind):
+            cells = without_point_zero(cells)
         return _lists(cells, kind) if pa.types.is_list(kind) else cells.cast(kind)
+
+
+def is_missing_word(cells: pa.Array) -> pa.Array:
+    """Returns which cells of text are a word such as NA or NULL."""
+    return pc.is_in(pc.ascii_lower(cells), _MISSING)
+
+
+def without_point_zero(cells: pa.Array) -> pa.Array:
+    """Spells 5003.0 as 5003. Beside an empty cell, pandas writes every integer so."""
+    if not pc.any(pc.match_substring(cells, ".0")).as_py():
+        return cells
+    return pc.replace_substring_regex(cells, r"^(0|-?[1-9][0-9]*)\.0+$", r"\1")
+
+
+def like_numbers(cells: pa.Array) -> pa.Array:
+    """Returns which cells a person would take for a number, such as 12,5 or $3."""
+    return pc.match_substring_regex(cells, _LIKE_A_NUMBER)
+
+
+def first_unfit(cells: pa.Array, kind: pa.DataType) -> int:
+    """Returns the position of the first cell that `convert` refuses. Arrow does not say which it is."""
+    return bisect.bisect_left(range(len(cells)), True, key=lambda last: not _fits(cells[: last + 1], kind))
 
 
 def _lists(cells: pa.Array, kind: pa.DataType) -> pa.Array:
@@ -48,6 +73,7 @@ class CellStats:
     whole: str | None = None  # a cell of digits alone
     as_float: str | None = None  # a whole number that is spelt as 7.0 or 1e+05 is
     code: str | None = None  # a cell with a number that is spelt as 007 or 1E3 is
+    integral: bool = True  # every cell is spelt as 7 or 7.0 is, or is a word such as NA
 
     def of(self, cells: pa.Array, spellings: bool = True) -> "CellStats":
         """Returns these statistics with more cells counted.
@@ -65,25 +91,35 @@ class CellStats:
             )
         spelt = [_first_match(cells, pattern) if spellings else None for pattern in (_WHOLE, _AS_FLOAT, _CODE)]
         types = tuple(kind for kind in self.types if kind != pa.int64() and _fits(cells, kind))
+        whole, as_float, code = spelt
         if types:
-            return self + CellStats(types, len(cells), len(cells) * (pa.float64() in types), None, *spelt)
-        numbers = pc.sum(pc.match_substring_regex(cells, _LIKE_A_NUMBER), min_count=0).as_py()
+            numbers = len(cells) if pa.float64() in types else 0
+            integral = spellings and pa.float64() in types and _are_integral(cells)
+            return self + CellStats(types, len(cells), numbers, None, whole, as_float, code, integral)
+        numbers = like_numbers(cells).true_count
         words = cells.filter(pc.invert(pc.match_substring_regex(cells, r"^[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?$")))
-        words = words.filter(pc.invert(pc.is_in(pc.ascii_lower(words), _MISSING)))
-        return self + CellStats((), len(cells), numbers, words[0].as_py() if len(words) else None, *spelt)
+        words = words.filter(pc.invert(is_missing_word(words)))
+        odd = words[0].as_py() if len(words) else None
+        return self + CellStats((), len(cells), numbers, odd, whole, as_float, code, integral=False)
 
     def __add__(self, other: "CellStats") -> "CellStats":
         types = tuple(kind for kind in self.types if kind in other.types)
-        examples = (getattr(self, name) or getattr(other, name) for name in ("odd", "whole", "as_float", "code"))
-        return CellStats(types, self.cells + other.cells, self.numbers + other.numbers, *examples)
+        examples = {name: getattr(self, name) or getattr(other, name) for name in ("odd", "whole", "as_float", "code")}
+        integral = self.integral and other.integral
+        return CellStats(types, self.cells + other.cells, self.numbers + other.numbers, integral=integral, **examples)
 
-    def type(self, verbatim: bool, label: bool = False) -> pa.DataType:
+    def type(self, verbatim: bool = False, label: bool = False, category: bool = False) -> pa.DataType:
         """Returns the first type that fits every cell.
 
-        A `verbatim` column is of integers only if that changes no cell's spelling. In a `label`, 01 is not the class 1.
+        A `verbatim` column is of integers if all its cells are spelt as 7 or 7.0 is, and otherwise stays text. So does
+        a `category`, unless its cells are lists. In a `label`, 01 is not the class 1.
         """
-        types = [kind for kind in self.types if not (label and self.code and kind in (pa.float64(), _LIST))]
-        return next((kind for kind in types if not verbatim or kind == pa.int64()), pa.string())
+        if not verbatim and not category:
+            types = [kind for kind in self.types if not (label and self.code and kind in (pa.float64(), _LIST))]
+            return next(iter(types), pa.string())
+        if pa.int64() in self.types or (self.integral and (self.whole or self.as_float)):
+            return pa.int64()
+        return _WORDS if category and _WORDS in self.types else pa.string()
 
     @property
     def mostly_numbers(self) -> bool:
@@ -94,6 +130,10 @@ class CellStats:
 def _first_match(cells: pa.Array, pattern: str) -> str | None:
     found = cells.filter(pc.match_substring_regex(cells, pattern))
     return str(found[0]) if len(found) else None
+
+
+def _are_integral(cells: pa.Array) -> bool:
+    return _plain_integers(without_point_zero(cells.filter(pc.invert(is_missing_word(cells)))))
 
 
 def _plain_integers(cells: pa.Array) -> bool:

@@ -2,60 +2,72 @@
 
 import re
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from partitioning.io import TableSettings, listed, log
+from partitioning.io import InputError, TableSettings, listed, log
 from partitioning.tables.columns import EdgeColumns, NodeColumns
+from partitioning.tables.features import holds_times
 from partitioning.tables.finding import PANDAS_INDEX
+from partitioning.tables.splits import SAMPLED_ROWS, split_of_flag
 from partitioning.tables.table import Table
-from partitioning.tables.types import is_moment, is_number, is_vector, plain
-from partitioning.tables.values import as_float64
+from partitioning.tables.types import is_moment, is_number, is_text, is_vector, plain
+from partitioning.tables.values import MIN_WEIGHT, as_float64
 
 _EDGE_ROWS = 1 << 18
-_TINY_WEIGHT = np.finfo(np.float32).tiny
-_SPLIT_NAME = re.compile(r"(is_?)?(train(ing)?|val(id|idation)?|test)(_?(set|masks?|idx))?|(sub)?set|fold|data_?split")
+_SPLIT_WORDS = {"split", "set", "subset", "fold", "kfold", "mask"}
+_TIME_WORDS = {"time", "timestamp", "ts", "t", "date", "datetime", "at", "epoch", "unixtime", "created", "updated"}
+_LABEL_WORDS = {"label", "labels", "target", "y", "class", "outcome", "truth"}
 _ROLE = re.compile(r"src|dst|source|target|dest(ination)?|from|to|start|end|head|tail|node|vertex|ids?|\b[a-z]\b|\d")
 
 
 def warn_about_nodes(tables: list[Table], columns: NodeColumns, settings: TableSettings) -> None:
-    """Warns of numeric columns that go unused, and of a split that is ignored."""
-    if unused := [name for table in tables for name in _unused_numbers(table, columns.names)]:
-        log.warning("Numeric columns that are not used as features: %s. See --feature-columns.", listed(unused))
+    """Warns of numeric columns that go unused, and of one that may be a split but cannot be read as one."""
+    unused = [name for table in tables for name in _unused_numbers(table, columns.names)]
+    if unused:
+        advice = "See" if columns.label else "If one is the label, give it as --label-column. For the others, see"
+        log.warning("Numeric columns that are not used as features: %s. %s --feature-columns.", listed(unused), advice)
     names = [name for table in tables for name in table.fragments[0].schema.names if name not in columns.names]
-    splits = [name for name in names if _SPLIT_NAME.fullmatch(name.casefold())]
-    if splits and not (columns.split or columns.masks) and settings.split_column is None:
+    splits = [name for name in names if split_of_flag(name) is not None or name.casefold() in _SPLIT_WORDS]
+    if splits and not columns.split.names and settings.split_column is None:
         log.warning(
-            "The split is by a hash of the id, not by %s. For that, give --split-column, or name the columns "
-            "train_mask, val_mask and test_mask.",
+            "The split is by a hash of the id, not by %s. For that, give --split-column a column of the words train, "
+            "val and test.",
             listed(splits, 3),
         )
 
 
+def check_weights(table: Table, columns: EdgeColumns) -> None:
+    """Refuses weights that are all too small for float32 to tell apart."""
+    if not columns.weight or not table.rows:
+        return
+    weights = as_float64(table.head([columns.weight], _EDGE_ROWS)[columns.weight])
+    positive = weights[weights > 0]
+    if len(positive) and positive.max() < MIN_WEIGHT:
+        raise InputError(
+            f"{table.url}: the weights in column '{columns.weight}', such as {positive[0]:g}, are too small for "
+            "float32. A weighted mean stays the same if all are multiplied by one number."
+        )
+
+
 def warn_about_edges(table: Table, columns: EdgeColumns, typed: bool) -> None:
-    """Warns of weights that go unused or underflow, and of two kinds of node whose ids overlap."""
+    """Warns of weights and times that go unused, and of two kinds of node whose ids overlap."""
     if not (columns.weight or columns.feature_names) and (unused := _unused_numbers(table, columns.names)):
         log.warning(
             "The edges have no weights or features. To use %s, give --weight-column or --edge-feature-columns.",
             listed(unused, 3),
         )
-    moments = [field.name for field in table.fragments[0].schema if is_moment(plain(field.type))]
-    if moments and not columns.time and not columns.timestamps:
-        log.warning(
-            "The edges have no times, so every label sees the future. To use %s, give --time-column.",
-            listed(moments, 3),
-        )
     if not table.rows:
         return
-    if not columns.split and table.fragments[0].find("split"):
+    times = [] if columns.time else _unused_times(table, columns.names)
+    if times:
         log.warning(
-            "The column 'split' of %s is not used. To split the edges by it, give --edge-split-column.", table.url
+            "%s has times in '%s', which no flag names, so every label sees all edges, later ones too. To predict what "
+            "happens after some moment, give --time-column %s, and the labels with their times in --targets.",
+            table.url,
+            times[0],
+            times[0],
         )
-    if columns.weight:
-        weights = as_float64(table.head([columns.weight], _EDGE_ROWS)[columns.weight])
-        if len(tiny := weights[(weights > 0) & (weights < _TINY_WEIGHT)]):
-            log.warning("Weights in '%s' as small as %g count as 0 in float32. Scale them up.", columns.weight, tiny[0])
     src, dst = (table.fragments[0].find(end) or end for end in (columns.src, columns.dst))
     if not typed and _seem_two_kinds(src, dst):
         ends = [pc.unique(ids.cast(pa.string())) for ids in table.head([columns.src, columns.dst], _EDGE_ROWS).values()]
@@ -75,10 +87,35 @@ def _seem_two_kinds(src: str, dst: str) -> bool:
     return all(stems) and stems[0][:3] != stems[1][:3] and stems[0][-4:] != stems[1][-4:]
 
 
-def _unused_numbers(table: Table, names: list[str]) -> list[str]:
-    """Lists the columns that could have been features or weights, and are not among `names`."""
+def _words_of(name: str) -> set[str]:
+    """Splits a name such as created_at or InvoiceDate into its words, in lower case."""
+    return {word.casefold() for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)}
+
+
+def _unused_types(table: Table, names: list[str]) -> dict[str, pa.DataType]:
     fragment = table.fragments[0]
     used = {fragment.find(name) for name in names} | PANDAS_INDEX
-    kinds = {field.name: plain(field.type) for field in fragment.schema if field.name not in used}
-    found = [name for name, kind in kinds.items() if is_number(kind) or is_vector(kind)]
-    return [f"column {name}" if name.isdecimal() else name for name in found]
+    return {field.name: plain(field.type) for field in fragment.schema if field.name not in used}
+
+
+def _unused_times(table: Table, names: list[str]) -> list[str]:
+    """Lists the columns that seem to hold times, by their type, their text or their name, and are not among `names`."""
+    types = _unused_types(table, names)
+    of_text = [name for name in table.fragments[0].readable_names if name in types and is_text(types[name])]
+    first_rows = table.head(of_text, SAMPLED_ROWS) if of_text else {}
+    found = [name for name, kind in types.items() if is_moment(kind)]
+    found += [name for name, cells in first_rows.items() if holds_times(cells)]
+    return found + [name for name in types if name not in found and _words_of(name) & _TIME_WORDS]
+
+
+def _unused_numbers(table: Table, names: list[str]) -> list[str]:
+    """Lists the columns that could have been features or weights, and are not among `names`.
+
+    One whose name speaks of a label, a split or a time is left out, since as a feature it would leak.
+    """
+    found = []
+    for name, kind in _unused_types(table, names).items():
+        would_leak = _words_of(name) & (_LABEL_WORDS | _SPLIT_WORDS | _TIME_WORDS) or split_of_flag(name) is not None
+        if (is_number(kind) or is_vector(kind)) and not would_leak:
+            found.append(f"column {name}" if name.isdecimal() else name)
+    return found

@@ -13,12 +13,33 @@ from partitioning.tables.cells import CellStats
 from partitioning.tables.finding import first_cells, has_column, table_with, time_kind, type_clash, types_of
 from partitioning.tables.table import Table
 from partitioning.tables.times import kind_of_text
-from partitioning.tables.types import is_id, is_list, is_moment, is_number, is_text, is_vector, is_words, plain
+from partitioning.tables.types import (
+    CATEGORY,
+    has_mark,
+    is_list,
+    is_moment,
+    is_number,
+    is_text,
+    is_vector,
+    is_words,
+    plain,
+)
 from partitioning.tables.values import vector_lengths
 
 _NUMBERS_IN_A_ROW = r"^([\w.]*[\[({])?[\[({\s]*N([\s,;|\[\]]+(N|\.\.\.))+([\])}].*)?$".replace(
     "N", r"[-+]?[0-9]*\.?[0-9]+\.?([eE][-+]?[0-9]+)?"
 )
+_ISO_DATE = r"^\s*[0-9]{4}-[0-9]{2}-[0-9]{2}"
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\\.?"
+_DATE_FORMS = [
+    r"[0-9]{1,2}/[0-9]{1,2}/([0-9]{2}|[0-9]{4})",  # 01/26/2024
+    r"[0-3]?[0-9][-.][0-3]?[0-9][-.](19|20)[0-9]{2}",  # 26.01.2024
+    r"(19|20)[0-9]{2}[-/.][01]?[0-9][-/.][0-3]?[0-9]",  # 2024/1/26
+    rf"[0-9]{{1,2}}[- ]?{_MONTH}[- ,]*[0-9]{{2,4}}",  # 26-Jan-24
+    rf"{_MONTH} +[0-9]{{1,2}},? +([0-9:]+ )?[0-9]{{4}}",  # January 26, 2024
+]
+_OTHER_DATE = rf"(?i)^\s*([a-z]{{3,9}},? )?({'|'.join(_DATE_FORMS)})($|[ T:,])"
+_SAMPLED_CELLS = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +59,20 @@ class FeatureColumns:
     def feature_names(self) -> list[str]:
         return [*self.features, *self.categories, *self.timestamps]
 
+    def only(self, name: str) -> "FeatureColumns":
+        """Returns what it knows of one column, in any letter case, under that `name`."""
+        own = (
+            name
+            if name in self.features
+            else next((own for own in self.feature_names if own.casefold() == name.casefold()), "")
+        )
+        return FeatureColumns(
+            features={name: self.features[own]} if own in self.features else {},
+            categories=[name] if own in self.categories else [],
+            lists=[name] if own in self.lists else [],
+            timestamps={name: self.timestamps[own]} if own in self.timestamps else {},
+        )
+
     def features_within(self, table: Table) -> dict[str, Any]:
         """Returns its fields, with just the columns that one table has."""
         return {
@@ -48,20 +83,43 @@ class FeatureColumns:
 
 
 def feature_columns(
-    tables: list[Table], names: list[str], categorical: Collection[str], flags: tuple[str, str], most: int
+    tables: list[Table],
+    names: list[str],
+    categorical: Collection[str],
+    flags: tuple[str, str],
+    most: int,
+    trained: FeatureColumns | None = None,
 ) -> FeatureColumns:
-    """Sorts the columns `names` by kind. `flags` name features and `categorical` ones; `most` limits the numbers."""
+    """Sorts the columns `names` by kind. `flags` name features and `categorical` ones; `most` limits the numbers.
+
+    A column keeps the kind that it was `trained` with, whatever today's few cells look like.
+    """
     found = FeatureColumns()
     for name in names:
-        table, forced = table_with(tables, name), name in categorical
-        types = _feature_types(table, name, flags, forced)
-        if not forced and (any(map(is_moment, types)) or _spells_times(table, name, types)):
-            found.timestamps[name] = time_kind(table, name, flags[0])
-        elif forced or any(is_text(kind) or is_words(kind) for kind in types):
+        table = table_with(tables, name)
+        known = trained.only(name) if trained else FeatureColumns()
+        if name in categorical or known.categories or (not known.feature_names and _is_declared_category(table, name)):
+            types = _feature_types(table, name, flags[1], categorical=True)
             found.categories.append(name)
-            found.lists.extend([name] * any(map(is_list, types)))
-            if not forced and any(map(is_text, types)):
-                _refuse_numbers_as_text(table, name, flags[1])
+            if known.lists or any(map(is_list, types)):
+                found.lists.append(name)
+            continue
+        types = _feature_types(table, name, flags[0], categorical=False)
+        has_text = any(map(is_text, types))
+        cells = _first_values(table, name) if has_text or known.timestamps or known.width > 1 else None
+        is_empty = cells is not None and not len(cells)
+        if known.timestamps and is_empty:
+            found.timestamps.update(known.timestamps)
+        elif known.features and (is_empty or has_text):
+            found.features.update(known.features)
+        elif any(map(is_moment, types)) or (has_text and (known.timestamps or holds_times(cells))):
+            found.timestamps[name] = time_kind(table, name, flags[0])
+        elif has_text or any(map(is_words, types)):
+            found.categories.append(name)
+            if has_text:
+                _refuse_false_categories(table, name, cells, flags[1])
+            else:
+                found.lists.append(name)
         else:
             found.features[name] = _vector_width(table, name, flags[0]) if any(map(is_vector, types)) else 1
     if found.width > most:
@@ -71,24 +129,32 @@ def feature_columns(
     return found
 
 
-def _feature_types(table: Table, name: str, flags: tuple[str, str], categorical: bool) -> list[pa.DataType]:
+def _is_declared_category(table: Table, name: str) -> bool:
+    """Returns whether a column has the dtype `category` of pandas, or the like, and holds no times."""
+    fragment = table.fragments[0]
+    there = fragment.find(name)
+    if there is None or not has_mark(fragment.schema.field(there), CATEGORY):
+        return False
+    kind = plain(fragment.schema.field(there).type)
+    return not holds_times(_first_values(table, name)) if is_text(kind) else is_number(kind)
+
+
+def _feature_types(table: Table, name: str, flag: str, categorical: bool) -> list[pa.DataType]:
     """Returns the types that a column has in the table's files, which must be of one family."""
 
     def is_category(kind: pa.DataType) -> bool:
-        return is_id(kind) or kind == pa.bool_()
+        return is_text(kind) or is_number(kind) or pa.types.is_date(kind)
 
     def is_categories(kind: pa.DataType) -> bool:
-        return is_list(kind) and (is_category(plain(kind.value_type)) or is_vector(kind) or is_words(kind))
+        return is_list(kind) and (is_category(kind.value_type) or pa.types.is_null(kind.value_type))
 
     families = [is_category, is_categories] if categorical else [is_text, is_number, is_vector, is_words, is_moment]
 
     def family(kind: pa.DataType) -> int | None:
         return next((at for at, fits in enumerate(families) if fits(kind)), None)
 
-    if not categorical:
-        refuse_unreadable_numbers(table, name, f"; or name it in {flags[1]}")
     expected = "text or integers, or lists of them" if categorical else "numbers, text, lists of either, or timestamps"
-    types = types_of(table, name, flags[categorical], lambda kind: family(kind) is not None, expected)
+    types = types_of(table, name, flag, lambda kind: family(kind) is not None, expected)
     # A file whose lists are all empty does not say what they would hold.
     telling = [kind for kind in types if not (is_list(kind) and pa.types.is_null(kind.value_type))]
     if len(set(map(family, telling))) > 1 or (telling != list(types) and not all(map(is_list, types))):
@@ -96,10 +162,20 @@ def _feature_types(table: Table, name: str, flags: tuple[str, str], categorical:
     return list(types)
 
 
-def _spells_times(table: Table, name: str, types: list[pa.DataType]) -> bool:
-    if not any(map(is_text, types)):
-        return False
-    return kind_of_text(first_cells(table.fragments[0], name, 1).cast(pa.string())) not in (None, "number")
+def _first_values(table: Table, name: str) -> pa.Array:
+    """Returns up to a thousand of a column's first values that are not missing, from whichever file has any."""
+    for fragment in table.fragments:
+        cells = first_cells(fragment, name, _SAMPLED_CELLS)
+        if len(cells):
+            return cells
+    return pa.array([], pa.string())
+
+
+def holds_times(cells: pa.Array) -> bool:
+    """Returns whether most of some cells of text are dates or timestamps in ISO 8601."""
+    cells = cells.drop_null().cast(pa.string())
+    times = cells.filter(pc.match_substring_regex(cells, _ISO_DATE))
+    return len(times) > len(cells) / 2 and kind_of_text(times[:1]) is not None
 
 
 def _vector_width(table: Table, name: str, flag: str) -> int:
@@ -120,10 +196,18 @@ def refuse_unreadable_numbers(table: Table, name: str, or_else: str) -> None:
         )
 
 
-def _refuse_numbers_as_text(table: Table, name: str, flag: str) -> None:
-    """Refuses a text column that holds numbers, which would otherwise become categories in silence."""
-    texts = table.head([name], 1000)[name].cast(pa.string()).drop_null()
-    cells, or_names = CellStats().of(texts), f"or if its values are names, give it as {flag}."
+def _refuse_false_categories(table: Table, name: str, first_values: pa.Array, flag: str) -> None:
+    """Refuses a text column that holds dates or numbers, which would otherwise become categories in silence."""
+    texts = first_values.cast(pa.string())
+    or_names = f"or if its values are names, give it as {flag}."
+    dates = texts.filter(pc.match_substring_regex(texts, _OTHER_DATE))
+    if len(dates) > len(texts) / 2:
+        raise InputError(
+            f"{table.url}: column '{name}' holds dates that are not in ISO 8601, such as {dates[0].as_py()!r}. Write "
+            f"them as 2026-01-31 or 2026-01-31 14:05:00, {or_names}"
+        )
+    refuse_unreadable_numbers(table, name, f"; or name it in {flag}")
+    cells = CellStats().of(texts)
     if cells.cells and (cells.mostly_numbers or {pa.float64(), pa.list_(pa.float64())} & set(cells.types)):
         raise InputError(f"{table.url}: column '{name}' is text that looks like numbers. Convert it, {or_names}")
     if len(vectors := texts.filter(pc.match_substring_regex(texts, "(?s)" + _NUMBERS_IN_A_ROW))) > len(texts) / 2:

@@ -2,13 +2,24 @@
 
 import hashlib
 from dataclasses import dataclass, field
-from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from partitioning.io import InputError, filesystem
+from partitioning.io.versions import identity_of, version_of
+
+_FIELD_ID = b"PARQUET:field_id"
+
+
+class LakeColumn(NamedTuple):
+    """A column of a Delta or Iceberg table, and how to find it in a data file."""
+
+    name: str
+    type: pa.DataType  # as the table declares it
+    field_id: int | None
+    stored_names: list[str]  # that it may have in a file without field ids
 
 
 @dataclass(frozen=True)
@@ -16,22 +27,31 @@ class SnapshotEntry:
     """What the log of a Delta or Iceberg table says of one of its Parquet files."""
 
     snapshot: dict[str, Any]
-    columns: list[tuple[str, str | int]]  # the table's, each with a name or a field id that it has in files
+    columns: list[LakeColumn]
+    constants: dict[str, pa.Scalar]  # the values of its partition
     deleted: np.ndarray  # rows of the file, sorted
 
-    def applied_to(self, schema: pa.Schema, constants: dict[str, Any]) -> tuple[pa.Schema, dict[str, str]]:
+    def applied_to(self, schema: pa.Schema) -> tuple[pa.Schema, dict[str, str]]:
         """Returns the table's schema for a file that has `schema`, and the file's own name for each column.
 
-        A column that was added to the table after the file was written is null.
+        A column that was added to the table after the file was written is null, even if an older one had its name.
         """
-        stored: dict[str | int, pa.Field] = {own.name: own for own in schema}
-        stored |= {
-            int(own.metadata[b"PARQUET:field_id"]): own for own in schema if b"PARQUET:field_id" in (own.metadata or {})
-        }
-        found = {name: stored[source] for name, source in self.columns if source in stored}
-        absent = {name: pa.null() for name, _ in self.columns if name not in constants}
-        types = absent | {name: own.type for name, own in found.items()}
-        return pa.schema(types), {name: own.name for name, own in found.items()}
+        by_id = {int(own.metadata[_FIELD_ID]): own for own in schema if _FIELD_ID in (own.metadata or {})}
+        types = {}
+        sources = {}
+        for column in self.columns:
+            if by_id and column.field_id is not None:
+                own = by_id.get(column.field_id)
+            else:
+                own = next((schema.field(name) for name in column.stored_names if name in schema.names), None)
+            if own is None:
+                types[column.name] = column.type if column.name in self.constants else pa.null()
+                continue
+            sources[column.name] = own.name
+            types[column.name] = own.type
+            if pa.types.is_timestamp(own.type) and pa.types.is_timestamp(column.type):
+                types[column.name] = pa.timestamp(own.type.unit, column.type.tz)  # INT96 records no time zone
+        return pa.schema(types), sources
 
 
 @dataclass(frozen=True)
@@ -52,10 +72,11 @@ class TableFile:
     @property
     def identity(self) -> list[Any]:
         """A JSON value that changes when the file's rows do."""
-        snapshot_entry = (
-            [self.snapshot_entry.columns, hashlib.sha256(self.deleted.data).hexdigest()] if self.snapshot_entry else []
-        )
-        return [self.url, self.version, *snapshot_entry]
+        identity: list[Any] = identity_of(self.url, self.version)
+        if self.snapshot_entry:
+            columns = [[column.name, column.field_id, column.stored_names] for column in self.snapshot_entry.columns]
+            identity += [columns, hashlib.sha256(self.deleted.data).hexdigest()]
+        return identity
 
     def check_unchanged(self) -> None:
         """Refuses a file that has been rewritten or removed since it was listed."""
@@ -70,10 +91,3 @@ class TableFile:
 
 def changed_mid_job(url: str) -> InputError:
     return InputError(f"{url} changed while it was being read. Wait until its writer has finished, then run again.")
-
-
-def version_of(info: dict[str, Any]) -> str:
-    """Returns a stamp that changes with a file's content, from whichever field of fsspec's `info` its store fills."""
-    stamps = (info[key] for key in ("ETag", "etag", "generation", "mtime", "created") if info.get(key))
-    stamp = next(stamps, "")  # a listing and a look-up may give one time in two forms
-    return f"{info['size']}:{stamp.timestamp() if isinstance(stamp, datetime) else stamp}"

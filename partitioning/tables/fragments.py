@@ -1,14 +1,18 @@
 """A fragment is as much of one file as a task reads, in batches, whatever the file's format."""
 
-from collections.abc import Iterator, Sequence
+import fnmatch
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from partitioning.io import InputError
+from partitioning.io import InputError, redacted
+from partitioning.tables.cells import convert
 from partitioning.tables.files import TableFile
 
 _MOST_JOINED_BYTES = 8 << 20
@@ -26,6 +30,8 @@ class ReadOptions:
     separator: str | None = None
     quoting: str = "auto"
     first_id: int | None = None  # if the ids are the rows' numbers
+    categories: tuple[str, ...] = ()  # names, patterns or ranges of columns whose values are names
+    index_may_be_id: bool = False  # whether a pandas index that has no name may stand in for the column `id`
 
     @property
     def of_edges(self) -> bool:
@@ -33,7 +39,20 @@ class ReadOptions:
 
     @property
     def names(self) -> set[str]:
-        return {name.casefold() for name in (*self.id_columns, *self.verbatim, *self.others, self.label) if name}
+        names = (*self.id_columns, *self.verbatim, *self.categories, *self.others, self.label)
+        return {name.casefold() for name in names if name}
+
+
+def is_named(name: str, position: int, given: Iterable[str]) -> bool:
+    """Returns whether any of some names, patterns (f*), positions or ranges (2-9) stands for a column."""
+    folded = name.strip().casefold()
+    for wanted in given:
+        span = re.fullmatch(r"([0-9]{1,6})(?:-([0-9]{1,6}))?", wanted)
+        if span and int(span[1]) <= position <= int(span[2] or span[1]):
+            return True
+        if folded == wanted.strip().casefold() or ("*" in wanted and fnmatch.fnmatchcase(folded, wanted.casefold())):
+            return True
+    return False
 
 
 class Origin(NamedTuple):
@@ -78,6 +97,8 @@ class Fragment:
     aliases: dict[str, str] = field(default_factory=dict)
     pinned: dict[str, str] = field(default_factory=dict)  # the names that positions stand for, in all files
     counted: tuple[str, int, int] | None = None  # a column that counts the file's rows: its name, start and step
+    unsaved: frozenset[str] = frozenset()  # the unused columns of a data frame, which have a type and no values
+    blanks: dict[str, list[str]] = field(default_factory=dict)  # for some columns of text, the words that mean null
 
     @cached_property
     def _spellings(self) -> dict[str, list[str]]:
@@ -97,18 +118,29 @@ class Fragment:
             return str(self.schema[int(name) - 1].name)
         return spellings[0] if spellings else self.aliases.get(name)
 
+    @property
+    def readable_names(self) -> list[str]:
+        """The columns that can be read: those that are there once, and of a data frame only those that were saved."""
+        return [
+            spellings[0]
+            for spellings in self._spellings.values()
+            if len(spellings) == 1 and spellings[0] not in self.unsaved
+        ]
+
     def joined(self, following: "Fragment") -> "Fragment | None":
         """Returns this and the following fragment as one, if they can be read in one pass."""
         return None
 
     def stored(self, names: list[str], rows: int) -> Iterator[tuple[int, dict[str, pa.Array]]]:
-        """Yields each batch's length, with those of the named columns that the file itself stores."""
+        """Yields each batch's length, with those of the named columns that the file itself stores, in plain types."""
         raise NotImplementedError
 
     def batches(self, names: Sequence[str], rows: int) -> Iterator[Batch]:
         """Yields the named columns, `rows` at a time, including any that come from folder names or row numbers."""
         own = {name: self.find(name) or name for name in names}
         first_row, hive = self.first_row, dict(self.file.hive)
+        for name in self.unsaved.intersection(own.values()):
+            raise InputError(f"Column '{name}' of the data frame was not saved. Give the table as a file.")
         self.file.check_unchanged()
         try:
             for count, stored in self.stored(list(dict.fromkeys(own.values())), rows):
@@ -117,10 +149,13 @@ class Fragment:
                     stored[name] = pa.array(start + step * np.arange(first_row, first_row + count))
                 for name in set(own.values()) - set(stored):
                     same = pa.repeat(pa.scalar(hive[name], pa.string()), count) if name in hive else pa.nulls(count)
-                    stored[name] = same.cast(self.schema.field(name).type)
-                yield Batch(
-                    [Origin(self.file.url, first_row, count)], {name: stored[there] for name, there in own.items()}
-                )
+                    kind = self.schema.field(name).type
+                    stored[name] = convert(same, kind) if name in hive else pa.nulls(count, kind)
+                for name in self.blanks.keys() & stored.keys():
+                    is_blank = pc.is_in(stored[name], pa.array(self.blanks[name], stored[name].type))
+                    stored[name] = pc.if_else(is_blank, None, stored[name])
+                origin = Origin(redacted(self.file.url), first_row, count)
+                yield Batch([origin], {name: stored[there] for name, there in own.items()})
                 first_row += count
         except InputError:
             self.file.check_unchanged()  # a rewrite is the likelier cause
@@ -151,10 +186,5 @@ def read_batches(fragments: list[Fragment], names: Sequence[str], rows: int) -> 
 def _joined(batches: list[Batch]) -> Batch:
     if len(batches) == 1:
         return batches[0]
-    columns = {}
-    for name, first in batches[0].columns.items():
-        parts = [batch.columns[name] for batch in batches]
-        if pa.types.is_dictionary(first.type):  # several together may not fit their narrow type of index
-            parts = [part.dictionary_decode() for part in parts]
-        columns[name] = pa.concat_arrays(parts)
+    columns = {name: pa.concat_arrays([batch.columns[name] for batch in batches]) for name in batches[0].columns}
     return Batch([batch.origins[0] for batch in batches], columns)

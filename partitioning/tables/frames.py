@@ -1,43 +1,139 @@
 """Data frames as input. Each is saved as Parquet, so that it is read and checked as any other table is."""
 
+import base64
+import contextlib
+import dataclasses
 import hashlib
 import os
-import shutil
+import re
 import tempfile
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from partitioning.io import InputError
+from partitioning.formats.manifest import GraphManifest, ModelManifest, TableSchema, is_finished
+from partitioning.io import Folder, TableSettings
+from partitioning.io.private import FILE_MODE, FOLDER_MODE, make_private_folder
+from partitioning.tables.features import holds_times
+from partitioning.tables.fragments import is_named
+from partitioning.tables.frame_columns import FrameColumn, frame_columns
+from partitioning.tables.parquet import ALL_COLUMNS, are_distinct_integers
+from partitioning.tables.schema import Schema
+from partitioning.tables.splits import SAMPLED_ROWS, has_split_words, split_of_flag
+from partitioning.tables.types import UNNAMED_INDEX, is_text, may_be_id
 
 _KEPT_SECONDS = 7 * 86_400
+_OUR_TIME = 1  # of every file that is saved here, by which it is told from the user's own
+_OUR_FOLDER = re.compile("[0-9a-f]{16}")
+_READ_BY_DEFAULT = {
+    "nodes": ["features", "label", "split"],
+    "targets": ["id", "time", "label", "split"],
+    "only": ["id"],
+}
 
 
 def as_table(frame: Any, name: str) -> pa.Table:
-    """Converts a frame of pandas, Polars, Arrow or DuckDB. A named pandas index becomes a column."""
-    try:
-        return pa.table(frame.collect() if type(frame).__name__ == "LazyFrame" else frame)
-    except (pa.ArrowException, TypeError, ValueError) as error:
-        reason = "; ".join(map(str, error.args))
-        raise InputError(f"{name} must be a data frame whose columns each have one type: {reason}") from None
+    """Converts a frame of pandas, Polars, Arrow or DuckDB, given as `name`. A pandas index becomes a column."""
+    return _table([column.converted() for column in frame_columns(frame, name)])
+
+
+def _table(columns: list[tuple[pa.Field, pa.ChunkedArray]]) -> pa.Table:
+    return pa.table([values for _, values in columns], pa.schema(field for field, _ in columns))
 
 
 def save_frame(frame: Any, name: str, cache_folder: Path, arguments: dict[str, Any] | None = None) -> str:
-    """Returns the path of a file with the frame's rows. Equal frames get the same file, so a job on them resumes.
+    """Returns the path of a private file with the columns that a job reads of a frame. `arguments` are the job's.
 
-    Files that have not been asked for in a week are removed.
+    Equal frames get the same file, so a job on them resumes. Files that have not been asked for in a week are removed.
     """
-    (frames := cache_folder / "frames").mkdir(parents=True, exist_ok=True)
+    table = _used_columns(frame_columns(frame, name), ["*"] if arguments is None else _names_read(name, arguments))
+    frames = cache_folder / "frames"
+    make_private_folder(frames)
     with tempfile.TemporaryDirectory(dir=frames) as draft:
-        pq.write_table(as_table(frame, name), written := Path(draft, f"{name}.parquet"))
+        written = Path(draft, f"{name}.parquet")
+        pq.write_table(table, written)
+        written.chmod(FILE_MODE)
         with written.open("rb") as file:
-            (folder := frames / hashlib.file_digest(file, "sha256").hexdigest()[:16]).mkdir(exist_ok=True)
-        os.utime(written, (0, 1))  # a table's version is its size and time
-        written.replace(path := folder / written.name)
-    for other in frames.iterdir():
-        if other.stat().st_mtime < time.time() - _KEPT_SECONDS:
-            shutil.rmtree(other, ignore_errors=True)
+            folder = frames / hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        make_private_folder(folder)
+        os.utime(written, (0, _OUR_TIME))
+        path = written.replace(folder / written.name)
+    _tidy(frames)
     return str(path)
+
+
+def _names_read(argument: str, arguments: dict[str, Any]) -> set[str]:
+    """Returns the names, patterns and positions of the columns that a job may read of the frame in `argument`."""
+    known = {field.name for field in dataclasses.fields(TableSettings)}
+    flags = TableSettings(**{name: value for name, value in arguments.items() if name in known})
+    settings = [flags]
+    names = set(_READ_BY_DEFAULT.get(argument, []))
+    stored: TableSchema | None = None
+    if arguments.get("graph") and is_finished(Folder(arguments["graph"])):
+        stored = GraphManifest.read(Folder(arguments["graph"]))
+    elif arguments.get("model"):
+        stored = ModelManifest.read(Folder(arguments["model"]))
+    if stored:
+        settings += [part.tables for part in (*stored.node_types.values(), *stored.relations.values())]
+        pinned = [relation.column_names for relation in stored.relations.values()]
+        pinned += [table for nodes in stored.node_types.values() for table in nodes.column_names]
+        names.update(name for positions in pinned for name in positions.values())
+    elif arguments.get("schema"):
+        settings += [source.settings for source in Schema.from_file(str(arguments["schema"]), flags).nodes.values()]
+    if argument not in ("nodes", "edges"):
+        return {*_READ_BY_DEFAULT.get(argument, []), *(tables.id_column for tables in settings)}
+    for tables in settings:
+        for setting, value in vars(tables).items():
+            if setting.endswith("_column") and value:
+                names.add(value)
+            elif setting.endswith("_columns") and value:
+                names.update(value)
+    return names
+
+
+def _used_columns(columns: list[FrameColumn], names: Collection[str]) -> pa.Table:
+    """Returns the columns that are read. Its metadata has the names and types of all, for positions and messages."""
+    is_used = [is_named(column.name, position, names) for position, column in enumerate(columns, 1)]
+    if not any(is_used):  # --only then reads the first, and a file without columns would not know its rows
+        is_used[:1] = [True]
+    has_id = any(column.name.casefold() == "id" for column in columns)
+    kept = []
+    fields = []
+    for column, used in zip(columns, is_used, strict=True):
+        if not used:
+            field, first_rows = column.converted(SAMPLED_ROWS)
+            cells = first_rows.combine_chunks()
+            may_be_split = split_of_flag(column.name) is not None or has_split_words(cells)
+            if not may_be_split and (has_id or column.mark != UNNAMED_INDEX):
+                fields.append(field.with_type(_type_by_content(cells)))
+                continue
+        kept.append(column.converted())
+        fields.append(kept[-1][0])
+    all_columns = base64.b64encode(pa.schema(fields).serialize())
+    return _table(kept).replace_schema_metadata({ALL_COLUMNS: all_columns})
+
+
+def _type_by_content(cells: pa.Array) -> pa.DataType:
+    """Returns a type for a column that is not saved, by which the checks still know times and possible ids."""
+    if is_text(cells.type):
+        return pa.timestamp("us") if holds_times(cells) else cells.type
+    return pa.int64() if may_be_id(cells.type) and are_distinct_integers(cells) else cells.type
+
+
+def _tidy(frames: Path) -> None:
+    """Removes the files that were saved over a week ago, and makes the others private. The folder may hold more."""
+    for folder in frames.iterdir():
+        if not _OUR_FOLDER.fullmatch(folder.name) or folder.is_symlink():
+            continue
+        with contextlib.suppress(OSError):  # another job may be tidying too, or the folder is another user's
+            ours = [path for path in folder.glob("*.parquet") if path.lstat().st_mtime == _OUR_TIME]
+            if ours and folder.stat().st_mtime < time.time() - _KEPT_SECONDS:
+                for path in ours:
+                    path.unlink()
+                folder.rmdir()
+            elif ours:
+                folder.chmod(FOLDER_MODE)

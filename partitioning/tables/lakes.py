@@ -7,7 +7,9 @@ import contextlib
 import json
 import os
 import re
+import sqlite3
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
@@ -15,9 +17,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from partitioning.io import Folder, InputError, SagepipeError, filesystem, for_each, is_local, log
+from partitioning.io import Folder, InputError, SagepipeError, filesystem, for_each, is_local, log, redacted
 from partitioning.io.storage import absolute, is_store_fault, reading_parquet
-from partitioning.tables.files import SnapshotEntry, TableFile, version_of
+from partitioning.io.versions import version_of
+from partitioning.tables.files import LakeColumn, SnapshotEntry, TableFile
 
 DELTA_LOG, ICEBERG_METADATA = "_delta_log", ".metadata.json"
 _DELTA_FEATURES = {  # that a reader must know. Those that we do not handle here leave the Parquet as it would be read
@@ -58,9 +61,14 @@ def delta_files(url: str) -> list[TableFile]:
                 path = _within(url, unquote(path.removeprefix(table.table_uri.rstrip("/") + "/")))
                 files[path].deleted.append(np.flatnonzero(~kept.values.to_numpy(zero_copy_only=False)))
         mode = table.metadata().configuration.get("delta.columnMapping.mode")
-        source = {"name": "delta.columnMapping.physicalName", "id": "delta.columnMapping.id"}.get(mode or "", "")
-        fields = json.loads(table.schema().to_json())["fields"]
-        columns = [(field["name"], field["metadata"].get(source, field["name"])) for field in fields]
+        types = pa.schema(table.schema().to_arrow())
+        columns = []
+        for field in json.loads(table.schema().to_json())["fields"]:
+            name = field["name"]
+            mapping = field["metadata"] if mode in ("name", "id") else {}
+            field_id = mapping.get("delta.columnMapping.id") if mode == "id" else None
+            stored_name = mapping.get("delta.columnMapping.physicalName", name)
+            columns.append(LakeColumn(name, types.field(name).type, field_id, [stored_name]))
         return _table_files(url, files, columns, {"format": "delta", "version": table.version()})
 
 
@@ -69,6 +77,7 @@ def iceberg_files(url: str) -> list[TableFile]:
     with _reading(url, "Iceberg"):
         from pyiceberg.catalog.noop import NoopCatalog
         from pyiceberg.io.fsspec import FsspecInputFile
+        from pyiceberg.io.pyarrow import schema_to_pyarrow
         from pyiceberg.serializers import FromInputFile
         from pyiceberg.table import StaticTable
 
@@ -103,20 +112,19 @@ def iceberg_files(url: str) -> list[TableFile]:
         if any(field.initial_default is not None for field in schema.fields):
             raise NotImplementedError("a column was added with a default value")
         # Files that were written without field ids go by the names of the table's name mapping.
-        mapped = {field.field_id: field.names for field in table.name_mapping() or ()}
-        columns = [
-            (field.name, source)
-            for field in schema.fields
-            for source in (*mapped.get(field.field_id, ()), field.field_id)
-        ]
-        snapshot = {"format": "iceberg", "snapshot_id": metadata.current_snapshot_id, "metadata": newest}
+        mapped = {name: field.field_id for field in table.name_mapping() or () for name in field.names}
+        columns = []
+        for field in schema.fields:
+            stored_names = [name for name, field_id in mapped.items() if field_id == field.field_id]
+            columns.append(LakeColumn(field.name, schema_to_pyarrow(field.field_type), field.field_id, stored_names))
+        snapshot = {"format": "iceberg", "snapshot_id": metadata.current_snapshot_id, "metadata": redacted(newest)}
         return _table_files(url, files, columns, snapshot)
 
 
 def _newest_metadata(folder: Folder) -> str:
-    """Returns the metadata file with the highest number.
+    """Returns the metadata file with the highest number, unless a catalog beside the table names an earlier one.
 
-    Where two compete only a catalog knows, and that is refused.
+    A commit that the catalog did not accept leaves such a file behind. Where two compete, that is refused.
     """
     names = [name for name in folder.names() if name.endswith(ICEBERG_METADATA)]
     numbers = {name: int(found[1]) if (found := re.match(r"v?([0-9]+)[-.]", name)) else -1 for name in names}
@@ -128,7 +136,24 @@ def _newest_metadata(folder: Folder) -> str:
             f"{folder} has {' and '.join(newest[:2])}, and only the table's catalog knows which is current. Give the "
             "current metadata file as the table."
         )
-    return folder.url_of(newest[0])
+    committed = [name for name in _in_local_catalogs(folder) if name in names]
+    return folder.url_of(max(committed or newest, key=numbers.__getitem__))
+
+
+def _in_local_catalogs(folder: Folder) -> list[str]:
+    """Lists the current metadata files of the tables in any SQLite catalog in the warehouse of a `metadata` folder."""
+    if not is_local(folder.url):
+        return []
+    names = []
+    for parent in Path(folder.url).parents[1:3]:  # warehouse/namespace/table/metadata
+        for path in [*parent.glob("*.db"), *parent.glob("*.sqlite")]:
+            with (
+                contextlib.suppress(sqlite3.Error),
+                contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as catalog,
+            ):
+                locations = catalog.execute("SELECT metadata_location FROM iceberg_tables").fetchall()
+                names += [str(location).rsplit("/", 1)[-1] for (location,) in locations]
+    return names
 
 
 def _iceberg_deletes(url: str) -> dict[str, np.ndarray]:
@@ -155,15 +180,18 @@ def _within(root: str, location: str) -> str:
 
 
 def _table_files(
-    url: str, files: dict[str, _DataFile], columns: list[tuple[str, Any]], snapshot: dict[str, Any]
+    url: str, files: dict[str, _DataFile], columns: list[LakeColumn], snapshot: dict[str, Any]
 ) -> list[TableFile]:
+    types = {column.name: column.type for column in columns}
+
     def table_file(file_url: str) -> TableFile:
         (fs, path), (size, constants, deleted) = filesystem(file_url), files[file_url]
         if (info := fs.info(path))["size"] != size:
             raise InputError(f"{file_url} has {info['size']:,} bytes, and the table's log says {size:,}. Restore it.")
-        snapshot_entry = SnapshotEntry(snapshot, columns, np.unique(np.concatenate([[], *deleted]).astype(np.int64)))
-        hive = tuple((name, None if value is None else str(value)) for name, value in constants.items())
-        return TableFile(file_url, info["size"], version_of(info), hive, snapshot_entry)
+        values = {name: pa.scalar(value, types[name]) for name, value in constants.items() if name in types}
+        deleted_rows = np.unique(np.concatenate([[], *deleted]).astype(np.int64))
+        snapshot_entry = SnapshotEntry(snapshot, columns, values, deleted_rows)
+        return TableFile(file_url, info["size"], version_of(info), (), snapshot_entry)
 
     log.info(
         "%s is read at %s.", url, ", ".join(f"{key} {value}" for key, value in snapshot.items() if key != "format")

@@ -15,8 +15,9 @@ from partitioning.io.storage import is_local
 from partitioning.tables.cells import CellStats
 from partitioning.tables.dialect import Dialect
 from partitioning.tables.files import TableFile
-from partitioning.tables.fragments import Fragment, ReadOptions
-from partitioning.tables.parquet import parquet_fragments
+from partitioning.tables.fragments import Fragment, ReadOptions, is_named
+from partitioning.tables.label_words import with_label_blanks
+from partitioning.tables.parquet import parquet_fragments, with_integer_ids
 from partitioning.tables.text import TextFragment, read_dialect, text_fragment
 from partitioning.tables.types import is_text, plain
 
@@ -33,6 +34,7 @@ class Table:
     fragments: list[Fragment]  # those that have rows, or one without if there is none
     stats: dict[str, CellStats]  # of the columns that came as text, by their names in lower case
     skipped: dict[str, int]  # the files' other rows, by why they are not read
+    label_counts: dict[str, int]  # of each value of the label, if that is text
 
     @classmethod
     def open(
@@ -59,7 +61,9 @@ class Table:
         stats, pinned = _cell_stats(fragments), _names_of_positions(fragments[0], options) | (pinned or {})
         typed = {fragment.file: _typed(replace(fragment, pinned=pinned), stats, options) for fragment in fragments}
         fragments = [replace(fragment, schema=typed[fragment.file], pinned=pinned) for fragment in fragments]
-        return cls(url, _numbered(fragments, options), stats, dict(skipped))
+        fragments = _numbered(with_integer_ids(fragments, options), options)
+        fragments, label_counts = with_label_blanks(fragments, options.label)
+        return cls(url, fragments, stats, dict(skipped), label_counts)
 
     @property
     def rows(self) -> int:
@@ -196,5 +200,9 @@ def _typed(fragment: Fragment, stats: dict[str, CellStats], options: ReadOptions
     }
     label = fragment.find(options.label) or options.label
     as_text = [*(fragment.schema.names if isinstance(fragment, TextFragment) else []), *_hive(fragment)]
-    fields = [pa.field(name, stats[name.casefold()].type(name in verbatim, name == label)) for name in as_text]
-    return pa.schema([*([] if isinstance(fragment, TextFragment) else fragment.schema), *fields])
+    fields = [] if isinstance(fragment, TextFragment) else list(fragment.schema)
+    categories = [fragment.pinned.get(name, name) if fragment.named else name for name in options.categories]
+    for name in as_text:
+        is_category = name not in verbatim and name != label and is_named(name, len(fields) + 1, categories)
+        fields.append(pa.field(name, stats[name.casefold()].type(name in verbatim, name == label, is_category)))
+    return pa.schema(fields)

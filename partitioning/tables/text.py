@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from csv import Error as CsvError
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +25,7 @@ from partitioning.io.storage import is_store_fault
 from partitioning.tables.cells import TOTALS, CellStats, convert, converted_if_possible
 from partitioning.tables.dialect import COMMENT, NUMBER, WHOLE_LINE, Dialect, csv_reader, find_dialect, uneven_advice
 from partitioning.tables.files import TableFile
-from partitioning.tables.fragments import Fragment, ReadOptions
+from partitioning.tables.fragments import Fragment, ReadOptions, is_named
 
 _HEAD_BYTES, _BLOCK_BYTES = 4 << 20, 8 << 20
 _EMPTY = pa.scalar("")
@@ -86,8 +87,8 @@ def text_fragment(file: TableFile, dialect: Dialect, options: ReadOptions) -> Te
     _check_quotes(file.url, dialect)
     stats, skipped = dict.fromkeys(dialect.names, CellStats()), collections.Counter(dialect.above)
     rows, last = 0, list[str | None]()
-    named = {name.casefold() for name in (*options.id_columns, options.label, "1", "2")}
-    spelt = {name for at, name in enumerate(dialect.names, 1) if {name.casefold(), str(at)} & named}
+    named = (*options.id_columns, *options.verbatim, *options.categories, options.label, "1", "2")
+    spelt = {name for at, name in enumerate(dialect.names, 1) if is_named(name, at, named)}
     cells: dict[str, pa.Array] = {}
     for cells in _blocks(file.url, dialect, skipped, uneven_advice(options)):
         stats = {name: stats[name].of(column, name in spelt) for name, column in cells.items()}
@@ -150,7 +151,8 @@ def _opened(url: str, advice: str = "") -> Iterator[Any]:
     fs, path = filesystem(url)
     try:
         with fs.open(path, "rb") as raw:
-            yield compr[infer_compression(path)](raw, mode="rb")
+            name = urlsplit(url).path if url.lower().startswith(("http://", "https://")) else path
+            yield compr[infer_compression(name)](raw, mode="rb")
     except (pa.ArrowException, OSError, EOFError, zlib.error) as error:
         if is_store_fault(error):
             raise

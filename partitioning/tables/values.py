@@ -5,24 +5,25 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from partitioning.formats.graph import TEST, TRAIN, UNUSED, VAL
-from partitioning.formats.id_hashes import mix
+from partitioning.formats.id_hashes import hash_ids, mix
+from partitioning.tables.cells import convert, first_unfit, without_point_zero
 from partitioning.tables.fragments import Batch
-from partitioning.tables.types import is_list, is_spark_vector, is_text, is_vector, plain
+from partitioning.tables.types import is_id, is_list, is_spark_vector, is_text, is_vector, plain
 
 MAX_ID_BYTES = 65_536
 MAX_WEIGHT = 1e30  # so that float32 holds the sum over any node's neighbours
+MIN_WEIGHT = float(np.finfo(np.float32).tiny)
 _LARGEST = float(np.finfo(np.float32).max)
-_NO_ID = pa.array(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "(null)", "None", "\\N"])
+_NO_ID = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "(null)", "None", "\\N"]
+_NULL_HASH = hash_ids(pa.array(["\0 null"]))[0]
+NO_ID_HASHES = {int(_NULL_HASH): None} | dict(zip(hash_ids(pa.array(_NO_ID)).tolist(), _NO_ID, strict=True))
+"""The hashes of an edge's end that has no id, each with the word that stands there."""
+FLAG_WORDS = dict.fromkeys(["1", "true", "t", "yes", "y"], 1) | dict.fromkeys(["0", "false", "f", "no", "n", ""], 0)
 SPLIT_WORDS = {"train": TRAIN, "training": TRAIN, "val": VAL, "valid": VAL, "validation": VAL, "test": TEST}
 
 
 def _first(flags: pa.Array | np.ndarray) -> int:
     return int(np.argmax(flags if isinstance(flags, np.ndarray) else flags.to_numpy(zero_copy_only=False)))
-
-
-def _column(batch: Batch, name: str) -> pa.Array:
-    column = batch.columns[name]
-    return column.cast(plain(column.type))
 
 
 def as_float64(column: pa.Array) -> np.ndarray:
@@ -38,25 +39,61 @@ def _floats(column: pa.Array, dtype: type[np.floating] = np.float32) -> np.ndarr
     return values
 
 
-def read_ids(batch: Batch, name: str) -> pa.Array:
-    """Returns a column of ids, none of which may be null or too long."""
-    ids = _column(batch, name)
-    if ids.null_count:
+def read_ids(batch: Batch, name: str, required: bool = True) -> pa.Array:
+    """Returns a column of ids as integers or text. A null is refused if they are `required`."""
+    ids = batch.columns[name]
+    if pa.types.is_null(ids.type):
+        ids = ids.cast(pa.int64())
+    if not is_id(ids.type):
+        ids = _whole_ids(batch, name)
+    if ids.null_count and required:
         raise batch.refuse(_first(ids.is_null()), f"column '{name}' is null. Drop the rows that have no id.")
     if is_text(ids.type) and pc.any(long := pc.greater(pc.binary_length(ids), MAX_ID_BYTES)).as_py():
         raise batch.refuse(_first(long), f"the id in '{name}' is longer than the limit of {MAX_ID_BYTES:,} bytes.")
     return ids
 
 
-def refuse_missing_ends(batch: Batch, name: str, ids: pa.Array) -> None:
-    """Refuses an edge's end such as NA, which would become a node where there is no node table."""
-    if is_text(ids.type) and pc.any(missing := pc.is_in(ids.cast(pa.string()), _NO_ID)).as_py():
-        row = _first(missing)
+def _whole_ids(batch: Batch, name: str) -> pa.Array:
+    """Converts ids such as 17850.0 to integers, unless they are so large that their type has rounded them."""
+    column = batch.columns[name]
+    numbers = as_float64(column)
+    missing = np.isnan(numbers)
+    fractional = ~missing & (numbers != numbers.round())
+    if fractional.any():
+        row = _first(fractional)
+        raise batch.refuse(row, f"column '{name}' holds {numbers[row]}, and ids are integers or strings. Convert it.")
+    float_type = column.type.to_pandas_dtype() if pa.types.is_floating(column.type) else np.float64
+    rounded = np.abs(numbers) >= 2.0 ** (np.finfo(float_type).nmant + 1)
+    if rounded.any():
+        row = _first(rounded)
         raise batch.refuse(
             row,
-            f"column '{name}' is {ids[row].as_py()!r}, which stands for a missing value. Drop the rows that lack an "
-            "end, or if that is a node's id, list the nodes in a table and give it with --nodes.",
+            f"column '{name}' holds the id {numbers[row]:.0f} as {column.type}, which has lost its last digits. Export "
+            "the ids again as integers or strings; in pandas, the dtype Int64 keeps them beside a null.",
         )
+    return pa.array(np.where(missing, 0, numbers).astype(np.int64), mask=missing)
+
+
+def hash_ends(batch: Batch, name: str) -> np.ndarray:
+    """Returns the hashes of the ids at one end of some edges, and for a null one that no node has."""
+    ids = read_ids(batch, name, required=False)
+    if not ids.null_count:
+        return hash_ids(ids)
+    hashes = np.full(len(ids), _NULL_HASH)
+    hashes[ids.is_valid().to_numpy(zero_copy_only=False)] = hash_ids(ids.drop_null())
+    return hashes
+
+
+def without_missing_ids(ids: pa.Array) -> pa.Array:
+    """Drops nulls, and words such as NULL, which would otherwise become a node that all guests share."""
+    ids = ids.drop_null()
+    if not is_text(ids.type):
+        return ids
+    is_missing = pc.is_in(ids, pa.array(_NO_ID, ids.type))
+    others = ids.filter(pc.invert(is_missing))
+    if is_missing.true_count and pc.all(pc.match_substring_regex(others, "^[A-Z]{2}$")).as_py():
+        return ids.filter(pc.or_(pc.invert(is_missing), pc.equal(ids, "NA")))  # Namibia, among country codes
+    return others
 
 
 def vector_lengths(column: pa.Array) -> pa.Array:
@@ -81,10 +118,43 @@ def _matrix(column: pa.Array, width: int, dtype: type[np.floating]) -> np.ndarra
 
 def read_category(batch: Batch, name: str, as_lists: bool) -> pa.Array:
     """Returns a categorical column as strings, or as lists of them."""
-    if as_lists:
-        return _column(batch, name).cast(pa.list_(pa.string()))
-    values = _column(batch, name).cast(pa.string())
-    return pc.if_else(pc.equal(values, ""), None, values)
+    column = batch.columns[name]
+    if is_list(column.type):
+        values = _category_names(column.flatten())
+        lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+    elif as_lists:
+        values = _category_names(column)
+        lengths = np.ones(len(column), np.int32)
+    else:
+        return _category_names(column)
+    offsets = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
+    return pa.ListArray.from_arrays(offsets, values, mask=column.is_null(nan_is_null=True))
+
+
+def _category_names(values: pa.Array) -> pa.Array:
+    """Spells a category alike whatever its type, so that the code 5003 stays itself when a null makes it 5003.0."""
+    if pa.types.is_floating(values.type):
+        numbers = as_float64(values)
+        is_whole = (numbers == numbers.round()) & (np.abs(numbers) < 2**63)
+        whole = pa.array(np.where(is_whole, numbers, 0).astype(np.int64)).cast(pa.string())
+        return pc.if_else(np.isnan(numbers), None, pc.if_else(is_whole, whole, values.cast(pa.string())))
+    names = without_point_zero(values.cast(pa.string()))
+    return pc.if_else(pc.equal(names, ""), None, names)
+
+
+def _parsed_numbers(batch: Batch, name: str, kind: pa.DataType) -> pa.Array:
+    """Converts a column of text that is known to hold numbers, or lists of them."""
+    cells = pc.utf8_trim_whitespace(batch.columns[name]).cast(pa.string())
+    cells = pc.if_else(pc.equal(cells, ""), None, cells)
+    try:
+        return convert(cells, kind)
+    except pa.ArrowInvalid:
+        row = first_unfit(cells, kind)
+        raise batch.refuse(
+            row,
+            f"column '{name}' holds numbers, but {cells[row].as_py()!r} is not one that can be read. Write numbers as "
+            "1234.5, and leave a missing one empty.",
+        ) from None
 
 
 def read_features(
@@ -97,8 +167,10 @@ def read_features(
         return "the edge" if ids is None else f"node {ids[row].as_py()!r}"
 
     for name, width in widths.items():
-        column, place = _column(batch, name), features[:, start : start + width]
+        column, place = batch.columns[name], features[:, start : start + width]
         start += width
+        if is_text(column.type):
+            column = _parsed_numbers(batch, name, pa.float64() if width == 1 else pa.list_(pa.float64()))
         if is_vector(column.type):
             lengths = vector_lengths(column).fill_null(width).to_numpy()
             if (lengths != width).any():
@@ -125,11 +197,12 @@ def read_features(
 
 def read_labels(batch: Batch, name: str, kind: pa.DataType) -> pa.Array:
     """Returns the labels as `kind`, with null for an unlabelled node."""
-    labels = _column(batch, name)
+    labels = batch.columns[name]
     if pa.types.is_floating(labels.type):
         labels = labels.cast(pa.float64())
         labels = pc.if_else(pc.is_nan(labels), None, labels)
     if kind == pa.float64():
+        labels = _parsed_numbers(batch, name, kind) if is_text(labels.type) else labels
         if (infinite := np.isinf(numbers := as_float64(labels))).any():
             raise batch.refuse(_first(infinite), f"column '{name}' is infinite. Write a finite number or null.")
         return pa.array(numbers, from_pandas=True)
@@ -149,14 +222,26 @@ def read_labels(batch: Batch, name: str, kind: pa.DataType) -> pa.Array:
     if is_text(kind):
         labels = pc.if_else(pc.equal(labels, ""), None, labels)
     classes = labels.flatten() if is_list(kind) else labels
-    if classes.type == pa.int64() and pc.min(classes).as_py() == -1:  # beside lower ones, it is just a number
-        at = _first(pc.equal(classes, -1).fill_null(False))
+    placeholder = _placeholder_among(classes) if classes.type == pa.int64() else None
+    if placeholder:
+        at = _first(pc.equal(classes, placeholder).fill_null(False))
         raise batch.refuse(
             pc.list_parent_indices(labels)[at].as_py() if is_list(kind) else at,
-            f"column '{name}' holds -1, which may mean a class or no label. Write null for no label, or give the "
-            "class another value. If these are numbers to predict, give --task regression.",
+            f"column '{name}' holds {placeholder}, which may mean a class or no label. Write null for no label, or "
+            "give the class another value. If these are numbers to predict, give --task regression.",
         )
     return labels
+
+
+def _placeholder_among(classes: pa.Array) -> int | None:
+    """Returns a lowest class that is often written for no label. Beside lower ones, it is just a number."""
+    lowest: int | None = pc.min(classes).as_py()
+    if lowest == -1:
+        return lowest
+    if lowest not in (-99, -100, -999, -9999):
+        return None
+    others = pc.unique(classes.filter(pc.not_equal(classes, lowest)))
+    return lowest if len(others) > 1 and pc.min(others).as_py() >= 0 else None
 
 
 def _refuse_flags(batch: Batch, name: str, labels: pa.Array) -> None:
@@ -175,9 +260,14 @@ def _refuse_flags(batch: Batch, name: str, labels: pa.Array) -> None:
         )
 
 
+def as_words(column: pa.Array) -> pa.Array:
+    """Returns the values of a column as text in lower case, and "" for null."""
+    return pc.utf8_lower(pc.utf8_trim_whitespace(_category_names(column).fill_null("")))
+
+
 def read_split(batch: Batch, name: str) -> np.ndarray:
     """Returns each row's split, from a column of words such as train."""
-    words = pc.utf8_lower(pc.utf8_trim_whitespace(_column(batch, name).cast(pa.string()).fill_null("")))
+    words = as_words(batch.columns[name])
     places = pc.index_in(words, pa.array([*SPLIT_WORDS, ""]))
     if places.null_count:
         row = _first(places.is_null())
@@ -190,13 +280,19 @@ def read_split(batch: Batch, name: str) -> np.ndarray:
 
 def read_masks(batch: Batch, masks: dict[str, int]) -> np.ndarray:
     """Returns each row's split, from columns such as train_mask, as PyG and DGL keep it."""
-    flags = np.nan_to_num(np.stack([_floats(_column(batch, name)) for name in masks], 1))
+    flags = np.nan_to_num(np.stack([_flag_values(batch.columns[name]) for name in masks], 1))
     if (bad := ~np.isin(flags, (0, 1)).all(axis=1) | (flags.sum(axis=1) > 1)).any():
         found = ", ".join(f"{name} is {value:g}" for name, value in zip(masks, flags[_first(bad)], strict=True))
         raise batch.refuse(
             _first(bad), f"{found}. A mask is 0 or 1, and a node is in at most one. --split-column '' ignores them."
         )
     return np.where(flags.any(axis=1), np.array(list(masks.values()))[flags.argmax(axis=1)], UNUSED).astype(np.int8)
+
+
+def _flag_values(column: pa.Array) -> np.ndarray:
+    if is_text(column.type):
+        column = pa.array(list(FLAG_WORDS.values())).take(pc.index_in(as_words(column), pa.array(list(FLAG_WORDS))))
+    return _floats(column)
 
 
 def split_by_hash(hashes: np.ndarray) -> np.ndarray:
@@ -207,7 +303,7 @@ def split_by_hash(hashes: np.ndarray) -> np.ndarray:
 
 def read_weights(batch: Batch, name: str) -> np.ndarray:
     """Returns edge weights in float32, none of which may be missing, negative or huge."""
-    weights = _floats(_column(batch, name))
+    weights = as_float64(batch.columns[name])
     bad = ~(np.isfinite(weights) & (weights >= 0) & (weights <= MAX_WEIGHT))
     if bad.any():
         row = _first(bad)
@@ -217,4 +313,4 @@ def read_weights(batch: Batch, name: str) -> np.ndarray:
             f"the weight in column '{name}' is {value}. Weights must be finite, neither negative nor missing, and at "
             f"most {MAX_WEIGHT:g}. A weighted mean stays the same if all are divided by one number.",
         )
-    return weights
+    return np.where(weights > 0, weights.clip(min=MIN_WEIGHT), 0).astype(np.float32)  # only 0 itself is no link

@@ -28,7 +28,7 @@ def messy(text=False):
     return nodes, edges | {"w": np.arange(len(edges["src"])) % 7 / 4}
 
 
-def brute_force(nodes, edges, directed):
+def brute_force(nodes, edges, directed, weighted):
     known, kept = set(nodes["id"].tolist()), collections.Counter()
     dropped = dict.fromkeys(["dangling", "self_loop", "duplicate"], 0)
     for src, dst, weight in zip(*(edges[name].tolist() for name in ("src", "dst", "w")), strict=True):
@@ -36,6 +36,8 @@ def brute_force(nodes, edges, directed):
             dropped["dangling"] += 1
         elif src == dst:
             dropped["self_loop"] += 1
+        elif weighted and not weight:
+            dropped["zero_weight"] = dropped.get("zero_weight", 0) + 1
         else:
             dropped["duplicate"] += (src, dst) in kept
             kept[src, dst] += weight
@@ -46,7 +48,8 @@ def brute_force(nodes, edges, directed):
 
 def check(folder, nodes, edges, directed=False):
     """Compares all that a graph stores with the tables that it was made from."""
-    graph, (kept, dropped) = Graph.open(Folder(folder)), brute_force(nodes, edges, directed)
+    graph = Graph.open(Folder(folder))
+    kept, dropped = brute_force(nodes, edges, directed, weighted=bool(graph.edges.attributes))
     ids, label, split = (graph.nodes.read_column(name).to_pylist() for name in ("id", "label", "split"))
     assert sorted(ids) == sorted(nodes["id"].tolist())
     row_of = {node: row for row, node in enumerate(nodes["id"].tolist())}
