@@ -127,6 +127,7 @@ def node_columns(
         raise InputError(f"With --row-number-ids, node tables need the same number of rows. They have: {counts}.")
     id_type = common_id_type([IdColumn(table, settings.id_column, "--id-column") for table in tables])
     label = optional_column(tables, settings.label_column, "label")
+    kind = label_type(table_with(tables, label), label, "--label-column", task) if label else None
     given = settings.feature_columns
     if given is None:
         given = ["features"] if optional_column(tables, None, "features") else []
@@ -143,7 +144,6 @@ def node_columns(
             raise InputError(f"{table_with(tables, name).url}: column 1 is both the id and a feature. {OR_ROW_NUMBERS}")
     flags = "--feature-columns", "--categorical-columns"
     features = feature_columns(tables, names, forced, flags, MAX_FEATURES, trained)
-    kind = label_type(table_with(tables, label), label, "--label-column", task) if label else None
     return NodeColumns(
         **vars(features),
         id=settings.id_column,

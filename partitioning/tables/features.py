@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from partitioning.formats.times import TimeKind
 from partitioning.io import InputError
 from partitioning.tables.cells import CellStats
-from partitioning.tables.finding import first_cells, has_column, table_with, time_kind, type_clash, types_of
+from partitioning.tables.finding import first_values, has_column, table_with, time_kind, type_clash, types_of
 from partitioning.tables.table import Table
 from partitioning.tables.times import kind_of_text
 from partitioning.tables.types import (
@@ -106,7 +106,11 @@ def feature_columns(
             continue
         types = _feature_types(table, name, flags[0], categorical=False)
         has_text = any(map(is_text, types))
-        cells = _first_values(table, name) if has_text or known.timestamps or known.width > 1 else None
+        cells = (
+            first_values(table.fragments, name, _SAMPLED_CELLS)
+            if has_text or known.timestamps or known.width > 1
+            else None
+        )
         is_empty = cells is not None and not len(cells)
         if known.timestamps and is_empty:
             found.timestamps.update(known.timestamps)
@@ -136,7 +140,7 @@ def _is_declared_category(table: Table, name: str) -> bool:
     if there is None or not has_mark(fragment.schema.field(there), CATEGORY):
         return False
     kind = plain(fragment.schema.field(there).type)
-    return not holds_times(_first_values(table, name)) if is_text(kind) else is_number(kind)
+    return not holds_times(first_values(table.fragments, name, _SAMPLED_CELLS)) if is_text(kind) else is_number(kind)
 
 
 def _feature_types(table: Table, name: str, flag: str, categorical: bool) -> list[pa.DataType]:
@@ -160,15 +164,6 @@ def _feature_types(table: Table, name: str, flag: str, categorical: bool) -> lis
     if len(set(map(family, telling))) > 1 or (telling != list(types) and not all(map(is_list, types))):
         raise type_clash(name, types)
     return list(types)
-
-
-def _first_values(table: Table, name: str) -> pa.Array:
-    """Returns up to a thousand of a column's first values that are not missing, from whichever file has any."""
-    for fragment in table.fragments:
-        cells = first_cells(fragment, name, _SAMPLED_CELLS)
-        if len(cells):
-            return cells
-    return pa.array([], pa.string())
 
 
 def holds_times(cells: pa.Array) -> bool:
@@ -196,9 +191,9 @@ def refuse_unreadable_numbers(table: Table, name: str, or_else: str) -> None:
         )
 
 
-def _refuse_false_categories(table: Table, name: str, first_values: pa.Array, flag: str) -> None:
+def _refuse_false_categories(table: Table, name: str, sample: pa.Array, flag: str) -> None:
     """Refuses a text column that holds dates or numbers, which would otherwise become categories in silence."""
-    texts = first_values.cast(pa.string())
+    texts = sample.cast(pa.string())
     or_names = f"or if its values are names, give it as {flag}."
     dates = texts.filter(pc.match_substring_regex(texts, _OTHER_DATE))
     if len(dates) > len(texts) / 2:

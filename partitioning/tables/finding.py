@@ -5,9 +5,11 @@ import re
 from collections.abc import Callable
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from partitioning.formats.times import TimeKind, common_kind
 from partitioning.io import InputError, listed
+from partitioning.tables.cells import is_missing_word
 from partitioning.tables.fragments import Fragment
 from partitioning.tables.table import Table, natural_order
 from partitioning.tables.times import kind_of_text, kind_of_type
@@ -93,10 +95,18 @@ def type_clash(name: str, types: dict[pa.DataType, Fragment]) -> InputError:
     return InputError(f"Column '{name}' is {where}. Write all files of the table with one type.")
 
 
-def first_cells(fragment: Fragment, name: str, count: int) -> pa.Array:
-    """Returns up to `count` of the first values of a column that are not null."""
-    batches = (batch.columns[name].drop_null() for batch in fragment.batches([name], 1 << 12))
-    return next(filter(len, batches), pa.nulls(0))[:count]
+def first_values(fragments: list[Fragment], name: str, count: int) -> pa.Array:
+    """Returns up to `count` of a column's first values, without nulls and without words such as NULL."""
+    for fragment in fragments:
+        for batch in fragment.batches([name], 1 << 12):
+            values = batch.columns[name]
+            is_missing = values.is_null(nan_is_null=True)
+            if is_text(values.type):
+                words = pc.utf8_trim_whitespace(values.cast(pa.string()))
+                is_missing = pc.or_(is_missing_word(words), pc.is_in(words, pa.array([None, "", "NaT"])))
+            if is_missing.false_count:
+                return values.filter(pc.invert(is_missing))[:count]
+    return pa.array([], pa.string())
 
 
 def time_kind(table: Table, name: str, flag: str) -> TimeKind:
@@ -105,9 +115,16 @@ def time_kind(table: Table, name: str, flag: str) -> TimeKind:
     for stored, fragment in types_of(
         table, name, flag, lambda each: bool(kind_of_type(each)) or is_text(each), expected
     ).items():
-        if not (kind := kind_of_type(stored) or kind_of_text(cells := first_cells(fragment, name, 1))):
+        kind = kind_of_type(stored)
+        if not kind:
+            alike = [other for other in table.fragments if plain(other.schema.field(other.find(name)).type) == stored]
+            cells = first_values(alike, name, 1)
+            if not len(cells):
+                continue
+            kind = kind_of_text(cells)
+        if not kind:
             raise InputError(
-                f"{fragment.file.url}: column '{name}' holds {next(iter(cells.to_pylist()), '')!r}, which is no time. "
+                f"{fragment.file.url}: column '{name}' holds {cells[0].as_py()!r}, which is no time. "
                 f"Write times in ISO 8601, as 2026-01-31 14:05:00, or name another column with {flag}."
             )
         kinds[f"column '{name}' of {fragment.file.url}"] = kind

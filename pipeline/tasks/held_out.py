@@ -12,6 +12,7 @@ from partitioning.formats.types import EdgeType, NodeType
 from pipeline.runtime.hashing import random_key
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.stores import PartitionBook, Seeds, View, Worker
+from pipeline.tasks.repeated_relations import refuse_repeated_relations
 from pipeline.tasks.task import own_seeds, take_at
 
 NEGATIVE_POOL = 256  # the nodes among which a held-out edge's source is ranked
@@ -72,6 +73,7 @@ class LinkEvaluator:
 
 def link_evaluators(worker: Worker, edge_set: EdgeSet, view: View, degrees: Tensor) -> dict[str, LinkEvaluator]:
     """Takes a sample of the held-out edges, by their hashes. `degrees` are the sources' out-degrees. A collective."""
+    refuse_repeated_relations(worker.graph, worker.graph.predicted(edge_set.relation))
     group, first = worker.group, worker.books[edge_set.src.type].own_span.start
     marked = sum((edge_set.split or {}).get(name, 0) for name in ("val", "test"))
     # Edges that are held out by id have the lowest hashes already.

@@ -22,6 +22,7 @@ from pipeline.stores.book import PartitionBook
 from pipeline.stores.store import Seeds
 from pipeline.stores.view import View
 from pipeline.stores.worker import Worker
+from pipeline.tasks.repeated_relations import refuse_repeated_relations
 from pipeline.tasks.task import own_seeds
 
 K = 20
@@ -108,6 +109,7 @@ class RankingEvaluator:
 
 def ranking_evaluators(worker: Worker, edge_set: EdgeSet, view: View) -> dict[str, RankingEvaluator]:
     """Returns an evaluator for the validation edges and one for the test edges, where there are any. A collective."""
+    refuse_repeated_relations(worker.graph, edge_set)
     work = max(edge_set.num_edges, _EDGES_PER_DESTINATION * edge_set.dst.num_nodes)
     most, marked = min(max(_MOST_WORK / work, _FEWEST_SOURCES), _MOST_SOURCES), edge_set.split or {}
     held_out = max(

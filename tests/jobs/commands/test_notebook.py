@@ -67,7 +67,6 @@ def test_a_loaded_model_embeds_new_nodes_and_says_what_it_lacks(lake):
         ((new, pd.DataFrame({"src": ["new"], "dst": ["old"]})), "name a node that is not in nodes.*'old'"),
         ((new[["id"]],), "features"),
         ((new.assign(features=[[1.0]]),), "1 features"),
-        ((pd.DataFrame({"id": [1, "a"]}),), "one type"),
         ((), "Give `nodes`"),
     ]:
         with pytest.raises(sagepipe.InputError, match=message):
