@@ -22,6 +22,7 @@ from pipeline.tasks.labels import Labels
 
 _MOST_LINEAR_CLASSES = 200
 _FEWEST_LINEAR_ROWS, _MOST_LINEAR_ROWS, _MOST_LINEAR_VALUES = 500, 5000, 1 << 22  # of a split
+_MOST_TESTED_ROWS = 100_000
 _SECONDS_PER_VALUE, _SECONDS_PER_WEIGHT = 1.5e-7, 5e-9  # of a linear model, for each training row
 
 
@@ -70,7 +71,9 @@ def _linear_rows(
     width = encoding.width(node_set.num_features)
     seconds_per_row = max(width, 1) * (_SECONDS_PER_VALUE + _SECONDS_PER_WEIGHT * num_classes)
     affordable = min(int(budget.linear_model / seconds_per_row), _MOST_LINEAR_VALUES // max(width, 1))
-    nodes, probe = probe_of(labels, min(max(affordable, _FEWEST_LINEAR_ROWS), _MOST_LINEAR_ROWS))
+    most = min(max(affordable, _FEWEST_LINEAR_ROWS), _MOST_LINEAR_ROWS)
+    scorable = min(_MOST_LINEAR_VALUES // max(width, num_classes, 1), _MOST_TESTED_ROWS)  # they cost no fitting
+    nodes, probe = probe_of(labels, most, max(most, scorable))
     if not probe.possible:
         return None, None
     if not width or num_classes > _MOST_LINEAR_CLASSES or labels.classes.multilabel:

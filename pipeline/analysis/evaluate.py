@@ -12,6 +12,7 @@ from partitioning.io import InputError, log, track
 from partitioning.io.tasks import read_ahead
 from pipeline.analysis.deepwalk import DeepWalk, homogeneous
 from pipeline.analysis.probe import NumberProbe, Probe
+from pipeline.analysis.thinning import thin_by_class
 from pipeline.nn.encoder import fit_encoding, unscaled_reader
 from pipeline.runtime.process_group import ALONE
 from pipeline.stores import Cache, View
@@ -63,14 +64,24 @@ def evaluate(
     )
 
 
-def probe_of(labels: Labels, most: int) -> tuple[Tensor, Probe]:
-    """Takes up to `most` labelled nodes of each split. Returns the worker's own, sorted, and a probe of all of them."""
-    splits = [take_evenly(labels.of_split(split), most, labels.group) for split in (TRAIN, VAL, TEST)]
-    chosen, gather = torch.cat(splits).sort().values, labels.group.all_gather
-    values, split = (gather(column[chosen - labels.first]).numpy() for column in (labels.values, labels.split))
-    return labels.seeds(chosen).nodes, (NumberProbe if labels.classes == NUMBERS else Probe)(
-        labels.classes, values, split
-    )
+def probe_of(labels: Labels, most: int, most_tested: int | None = None) -> tuple[Tensor, Probe]:
+    """Takes up to `most` labelled nodes of each split. Returns the worker's own, sorted, and a probe of all of them.
+
+    The test nodes keep their classes' shares, so for a rare class they may need a higher limit, `most_tested`.
+    """
+    group = labels.group
+    splits = [take_evenly(labels.of_split(TEST), most_tested or most, group)]
+    class_factors = {}
+    for code in (TRAIN, VAL):
+        numbers = labels.of_split(code)
+        thinned = thin_by_class(labels.values[numbers - labels.first], labels.classes, most, group)
+        splits.append(numbers[thinned.places])
+        class_factors[code] = thinned.class_factors
+    chosen = torch.cat(splits).sort().values
+    values = group.all_gather(labels.values[chosen - labels.first]).numpy()
+    split = group.all_gather(labels.split[chosen - labels.first]).numpy()
+    kind = NumberProbe if labels.classes == NUMBERS else Probe
+    return labels.seeds(chosen).nodes, kind(labels.classes, values, split, class_factors[TRAIN])
 
 
 def raw_features(graph: Graph, node_set: NodeSet, nodes: Tensor, encoding: Encoding) -> np.ndarray:

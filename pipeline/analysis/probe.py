@@ -33,6 +33,7 @@ class Probe:
     classes: Classes
     truth: np.ndarray
     split: np.ndarray
+    class_factors: np.ndarray | None = None  # if the training nodes were thinned by class, which these undo
 
     @property
     def possible(self) -> bool:
@@ -69,13 +70,18 @@ class Probe:
     def score_probabilities(self, probabilities: np.ndarray) -> Scores:
         """Returns the test scores of a row of class probabilities for each test node."""
         classes, truth = self.classes, self.truth[self.split == TEST]
+        if self.class_factors is not None:
+            probabilities = probabilities * self.class_factors
+            probabilities /= probabilities.sum(1, keepdims=True)
         confidence = probabilities[:, classes.positive or 0]
         return classification_scores(truth, classes.decide(probabilities), classes.positive, confidence)
 
     def score_guesses(self, seed: int) -> dict[str, Scores]:
         """Returns the test scores of giving each node the label of a random training node."""
         random, truth = np.random.default_rng(seed), self.truth[self.split == TEST]
-        guesses = random.choice(self.truth[self.split == TRAIN], len(truth))
+        known = self.truth[self.split == TRAIN]
+        chances = None if self.class_factors is None else self.class_factors[known] / self.class_factors[known].sum()
+        guesses = random.choice(known, len(truth), p=chances)
         return {"random": classification_scores(truth, guesses, self.classes.positive, random.random(len(truth)))}
 
     def _scaled(self, vectors: np.ndarray) -> list[np.ndarray]:

@@ -24,6 +24,7 @@ from partitioning.io.machine import cores
 from pipeline import kernels
 from pipeline.analysis.budget import Budget
 from pipeline.analysis.probe import Probe
+from pipeline.analysis.thinning import thin_by_class
 from pipeline.nn.label_inputs import NEIGHBOUR_LABELS
 from pipeline.nn.model import Model
 from pipeline.runtime.times import VISIBLE
@@ -84,6 +85,7 @@ class TreeBaseline:
     rows: dict[int, np.ndarray]
     truth: dict[int, np.ndarray]
     budget: Budget
+    class_factors: np.ndarray | None = None  # of the training rows, as in `Thinned`
 
     @classmethod
     def gather(
@@ -100,13 +102,18 @@ class TreeBaseline:
         edge_seconds = sum(counts.values()) * len(edge_sets) * (_SECONDS_PER_EDGE + _SECONDS_PER_READ_VALUE * in_feats)
         fanout = min(max(int(budget.neighbour_means / edge_seconds), _FEWEST_NEIGHBOURS), _MOST_NEIGHBOURS)
         rows, truth = {}, {}
+        class_factors = {}
         for split, (store, seeds) in splits.items():
             if counts[split]:
-                chosen = seeds[take_evenly(torch.arange(len(seeds)), counts[split], group)]
+                if split == TEST:
+                    places = take_evenly(torch.arange(len(seeds)), counts[split], group)
+                else:
+                    places, class_factors[split] = thin_by_class(seeds.data["label"], classes, counts[split], group)
+                chosen = seeds[places]
                 kept = slice(0) if group.rank else slice(None)
                 rows[split] = _read_rows(worker, model, store, chosen, fanout)[kept]
                 truth[split] = group.all_gather(chosen.data["label"]).numpy()[kept]
-        return cls(classes, rows, truth, budget)
+        return cls(classes, rows, truth, budget, class_factors.get(TRAIN))
 
     def scores(self) -> Scores | None:
         """Fits the trees, and returns their test scores, or None if there is nothing to fit or to score."""
@@ -120,7 +127,7 @@ class TreeBaseline:
             probabilities = np.stack(columns, 1)
         else:
             probabilities = self._fit(lambda labels: labels)
-        return Probe(classes, truth, np.full(len(truth), TEST)).score_probabilities(probabilities)
+        return Probe(classes, truth, np.full(len(truth), TEST), self.class_factors).score_probabilities(probabilities)
 
     def _fit(self, target: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """Returns the test rows' numbers or probabilities, from as many rounds as did well on validation."""
