@@ -8,6 +8,7 @@ import numpy as np
 from jobs.cluster.launcher import Launcher
 from jobs.commands.embed import write_embeddings
 from jobs.commands.recommend import write_recommendations
+from jobs.nightly.inputs import InputInspector
 from jobs.nightly.settings import NightlyRequest
 from jobs.nightly.tables import open_tables
 from jobs.output.produce import shared_files
@@ -16,8 +17,8 @@ from partitioning.build.partition import build_graph
 from partitioning.build.plan import InputTables
 from partitioning.build.profile import log_profile
 from partitioning.formats.embeddings import Embeddings, as_rows, part_file, write_part
-from partitioning.formats.findings import Alignment, EdgeFindings, TypeFindings
-from partitioning.formats.graph import EdgeSet, Graph, NodeSet
+from partitioning.formats.findings import Alignment, ColumnChanges, NewRows, TypeFindings
+from partitioning.formats.graph import Graph, NodeSet
 from partitioning.formats.manifest import FORMAT_VERSIONS, EmbeddingsManifest, ModelManifest, NightManifest
 from partitioning.formats.nights import CHANGES, RECOMMENDATIONS, Night
 from partitioning.formats.types import NodeType
@@ -25,13 +26,10 @@ from partitioning.io import Folder, InputError, Stopwatch, fingerprint, for_each
 from partitioning.io.storage import SCRATCH
 from partitioning.io.tasks import StageRunner
 from pipeline.analysis.nights.compare import CHANGE_KINDS, Comparison, align, compare, mean_alignment, merged
-from pipeline.analysis.nights.edges import inspect_edges
-from pipeline.analysis.nights.feature_shift import edge_feature_shift, feature_shift
+from pipeline.analysis.nights.feature_shift import feature_shift
 from pipeline.analysis.projection import PROJECTED_NODES, Projection, project
 from pipeline.analysis.recommend.spec import SearchSpec
 from pipeline.inference.spec import EmbedSpec, check_fit
-
-_STALE_SECONDS = 2 * 86_400
 
 
 @dataclass(frozen=True)
@@ -108,26 +106,30 @@ class NightBuilder(NightPlan):
             "histogram": None,
             "farthest": [],
             "changes": dict.fromkeys(CHANGE_KINDS, 0),
+            "columns": ColumnChanges(last.manifest.date),
+            "trained_nodes": None,
         }
         findings = {
             name: replace(each, measured=replace(each.measured, **unmoved), alignment=None)
             for name, each in last.manifest.findings.items()
         }
         self.clock.lap("reuse")
-        edges = {
-            name: replace(each, turnover=0.0, degree_change=0.0) for name, each in last.manifest.edge_findings.items()
-        }
+        edges = {}
+        for name, found in last.manifest.edge_findings.items():
+            no_rows = NewRows(found.new_rows.newest) if found.new_rows else None
+            edges[name] = replace(found, turnover=0.0, degree_change=0.0, trained_edges=None, new_rows=no_rows)
         return replace(
             last.manifest, contents=files, edge_findings=edges, **self._identity() | self._summed_up(findings)
         )
 
     def _summed_up(self, findings: dict[NodeType, TypeFindings]) -> dict[str, Any]:
         """Returns the manifest's fields for what was found of the node types."""
+        measured = [found.measured for found in findings.values()]
         return {
             "by_type": findings if self.model.typed else {},
             "shards": sum(each.shards for each in findings.values()),
             "alignment": mean_alignment([each.alignment for each in findings.values() if each.alignment]),
-            "measured": merged([each.measured for each in findings.values()]),
+            "measured": merged(measured) if self.model.typed else measured[0],
             "feature_shift": max((each.feature_shift for each in findings.values()), key=lambda shift: shift.value),
         }
 
@@ -151,8 +153,20 @@ class NightBuilder(NightPlan):
         }
         if self.past.follows and (gone := set(self.past.follows.types) - findings.keys()):
             log.warning("The model has no type %s, whose feed therefore ends.", " and ".join(sorted(gone)))
+        inspector = InputInspector(
+            graph,
+            embedded.at,
+            self.date,
+            self.past.previous,
+            Folder(self.request.model),
+            self.model,
+            self.request.max_missing_days,
+            self.staging.staged,
+        )
         with self.staging.staged.recording() as samples:
-            edges = {name: self._inspect(graph.predicted(name)) for name in graph.manifest.relations}
+            edges = inspector.edges()
+            for name, found in findings.items():
+                findings[name] = replace(found, measured=inspector.with_nodes(found.measured, graph.node_sets[name]))
         night = NightManifest(
             **vars(replace(embedded, contents=embedded.contents | stages.written | samples))
             | self._identity()
@@ -165,10 +179,6 @@ class NightBuilder(NightPlan):
         self.clock.lap("checks and feed")
         plotted = graph.node_sets[self.model.target_type]
         return self._recommend(graph, tonight, night), _projection(plotted, tonight.of_type(plotted.type))
-
-    def _inspect(self, edge_set: EdgeSet) -> EdgeFindings:
-        found = inspect_edges(edge_set, self.staging.staged, self.past.previous)
-        return replace(found, feature_shift=edge_feature_shift(edge_set, Folder(self.request.model), self.model))
 
     def _comparison(self, nodes: NodeSet, tonight: Embeddings) -> Comparison:
         previous, follows = (night and night.if_it_has(nodes.type) for night in (self.past.previous, self.past.follows))
@@ -232,14 +242,6 @@ class NightBuilder(NightPlan):
             finite_only=False,
             at=replace(self.request, at=self.made_from.get("--at")).time_in(graph),
         )
-        timeline = graph.manifest.timeline
-        if (
-            graph.manifest.timed
-            and timeline
-            and timeline.kind != "number"
-            and (spec.at or 0) > timeline.end + _STALE_SECONDS
-        ):
-            log.warning("The latest edge is from %s. Check that the export is current.", timeline.show(timeline.latest))
         if known:
             spec = replace(spec, rotations=known.rotations(), space=known.manifest.space)
         if known or not latest or latest.manifest.dim != self.model.settings["dim"]:

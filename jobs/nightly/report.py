@@ -8,11 +8,11 @@ from jobs.report.page import json_lines, page, section, table
 from jobs.report.training import scores
 from partitioning.formats.manifest import ModelManifest, NightManifest
 from partitioning.io import Folder
-from pipeline.analysis.nights.checks import advice
+from pipeline.analysis.nights.checks import advice, column_change_values
 from pipeline.analysis.nights.compare import DRIFT_BINS
 from pipeline.analysis.projection import Projection
 
-_METRICS = ("date", "id", "status", "backfill", "model", "space", "nodes", "edges", "checks", "alignment")
+_METRICS = ("date", "id", "status", "backfill", "graph", "model", "space", "nodes", "edges", "checks", "alignment")
 
 
 def metrics_of(night: NightManifest) -> dict[str, Any]:
@@ -20,6 +20,7 @@ def metrics_of(night: NightManifest) -> dict[str, Any]:
         "changes": night.measured.changes,
         "flagged": night.measured.flagged,
         "unchanged": "reuse" in night.stage_seconds,
+        "column_changes": column_change_values(night),
     }
 
 

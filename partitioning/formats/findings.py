@@ -1,6 +1,6 @@
 """What a night's manifest records of its measurements and checks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NotRequired, TypedDict
 
 
@@ -11,6 +11,32 @@ class Alignment:
     common_nodes: int
     cosine_before: float
     cosine_after: float
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The value of one check, and what is wrong if that is beyond its limit."""
+
+    value: float = 0.0
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class ColumnChanges:
+    """How the feature columns of one node type have changed, in nodes that have the same id."""
+
+    since: str | None  # the date of the night that they were compared with, or None for training
+    by_column: dict[str, Finding] = field(default_factory=dict)  # of those that have changed
+
+
+@dataclass(frozen=True)
+class NewRows:
+    """What a night has found in the rows that a relation with times has gained since the night before."""
+
+    newest: float | None  # the time of the last row before the night's own
+    missing_days: Finding | None = None
+    count: Finding | None = None
+    features: Finding | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +52,8 @@ class Measurements:
     changes: dict[str, int] | None  # the counts of the change feed; a backfill has none
     predictions: list[int] | None = None  # a histogram of the scores or numbers, or the count of each class
     flagged: int | None = None  # of two classes, the nodes that are predicted positive
+    columns: ColumnChanges | None = None
+    trained_nodes: int | None = None  # of the training graph; for a night with none before it
 
 
 @dataclass(frozen=True)
@@ -46,6 +74,9 @@ class EdgeFindings:
     turnover: float | None = None  # the share of the edges that are not the night before's, apart from growth
     degree_change: float | None = None  # the share of the edges that would have to move to give the degrees of before
     feature_shift: FeatureShift | None = None
+    edges: int | None = None  # those before the night's time
+    trained_edges: int | None = None  # the same of the training graph; for a night with none before it
+    new_rows: NewRows | None = None
 
 
 class Check(TypedDict):

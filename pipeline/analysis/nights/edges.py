@@ -4,6 +4,7 @@ A night's nodes are in the order of their id hashes. So the first nodes, each wi
 sample that stays the same while the graph does, and is read from the first few shards alone.
 """
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -12,7 +13,7 @@ import pyarrow as pa
 
 from partitioning.formats.embeddings import write_part
 from partitioning.formats.findings import EdgeFindings
-from partitioning.formats.graph import ID_HASH, EdgeSet
+from partitioning.formats.graph import ID_HASH, TIME, Edges, EdgeSet
 from partitioning.formats.id_hashes import mix
 from partitioning.formats.nights import EDGE_SAMPLE, Night
 from partitioning.io import Folder
@@ -51,15 +52,21 @@ def _file(relation: str) -> str:
     return f"{EDGE_SAMPLE}/{relation}.parquet"
 
 
-def inspect_edges(edge_set: EdgeSet, out: Folder, last: Night | None) -> EdgeFindings:
-    """Writes tonight's sample of a relation, and returns how it differs from that of `last`."""
+def edges_before(edge_set: EdgeSet, shards: Iterable[int], at: float | None) -> Iterator[Edges]:
+    """Streams the edges of some shards, without any from the time `at` on."""
+    for shard in shards:
+        for edges in edge_set.read(shard):
+            yield edges.where(edges.edata[TIME] < at) if edge_set.timed and at is not None else edges
+
+
+def inspect_edges(edge_set: EdgeSet, at: float | None, out: Folder, last: Night | None) -> EdgeFindings:
+    """Writes tonight's sample of a relation's edges before `at`, and returns how it differs from that of `last`."""
     near = [range(min(_SHARDS, len(each.shards))) for each in (edge_set.dst, edge_set.src)]
     nodes = edge_set.dst.read_column(ID_HASH, near[0]).to_numpy()[:_NODES]
     hashes = edge_set.src.read_column(ID_HASH, near[1]).to_numpy()
     degrees, pairs = np.zeros(len(nodes), np.int64), np.empty(0, np.int64)
-    for edges in (
-        each for shard in near[0] if edge_set.dst.offsets[shard] < len(nodes) for each in edge_set.read(shard)
-    ):
+    shards = [shard for shard in near[0] if edge_set.dst.offsets[shard] < len(nodes)]
+    for edges in edges_before(edge_set, shards, at):
         degrees += np.diff(np.searchsorted(edges.dst, np.arange(len(nodes) + 1, dtype=np.int32)))
         near_edges = np.flatnonzero((edges.dst < len(nodes)) & (edges.src < len(hashes)))
         pairs = np.append(pairs, edges.dst[near_edges].astype(np.int64) << 32 | edges.src[near_edges])

@@ -30,6 +30,7 @@ from partitioning.formats.inventory import WEIGHTS, edge_profile_tensor, input_t
 from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import RelationSchema
 from partitioning.io import Folder
+from pipeline.analysis.nights.edges import edges_before
 
 _MOST_NODES, _MOST_VALUES = 16_384, 1 << 22
 _MOST_EDGES, _BATCHES = 65_536, 2
@@ -52,9 +53,14 @@ def feature_profile(node_set: NodeSet, vocabularies: dict[str, list[str]], induc
     return _profile(x[~np.isin(node_set.take(nodes, "split").to_numpy(), [VAL, TEST])] if inductive else x)
 
 
-def edge_profile(edge_set: EdgeSet, relation: RelationSchema, tensors: Mapping[str, Any]) -> np.ndarray:
-    """Returns the same for the first edges of a relation. `tensors` are the model's, with the words that it knows."""
-    batches = (edges for shard in edge_set.shards for edges in edge_set.read(shard))
+def edge_profile(
+    edge_set: EdgeSet, relation: RelationSchema, tensors: Mapping[str, Any], at: float | None = None
+) -> np.ndarray:
+    """Returns the same for the first edges of a relation, of those before any time `at`.
+
+    `tensors` are the model's, with the words that it knows.
+    """
+    batches = edges_before(edge_set, edge_set.shards, at)
     most = min(_MOST_EDGES, _MOST_VALUES // max(sum(relation.feature_columns.values()), 1))
     edges = Edges.joined([edge_set.empty(), *itertools.islice(batches, _BATCHES)])
     edata = edges.where(slice(None, None, len(edges.src) // most + 1)).edata
@@ -66,14 +72,16 @@ def edge_profile(edge_set: EdgeSet, relation: RelationSchema, tensors: Mapping[s
     return _profile(np.column_stack(columns).astype(np.float64))
 
 
-def edge_feature_shift(edge_set: EdgeSet, model_folder: Folder, model: ModelManifest) -> FeatureShift | None:
+def edge_feature_shift(
+    edge_set: EdgeSet, at: float | None, model_folder: Folder, model: ModelManifest
+) -> FeatureShift | None:
     """Finds the feature of a relation that differs most from those that the model was trained on, if it has any."""
     if not (relation := model.relations[edge_set.relation]).has_features:
         return None
     tensors = safetensors.numpy.load(model.inventory(model_folder).read(WEIGHTS))
     if (training := tensors.get(edge_profile_tensor(edge_set.relation))) is None:
         return None
-    tonight = edge_profile(edge_set, relation, tensors)
+    tonight = edge_profile(edge_set, relation, tensors, at)
     value, column, aspect = _largest_shift(training, tonight)
     names = relation.column_of_each_value
     return FeatureShift(value, [*names, *relation.categorical_columns][column], aspect)

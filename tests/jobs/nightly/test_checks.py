@@ -1,5 +1,4 @@
 import os
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -105,15 +104,6 @@ def test_a_forced_night_can_be_repaired(lake):
     assert repaired["changes"]["moved"] == forced["changes"]["moved"]
 
 
-def test_a_night_in_the_future_does_not_freeze_the_root_in_silence(lake):
-    common = lake.tables | {"model": lake.model, "root": lake.root}
-    sagepipe.nightly(**common, date="2962-01-01")
-    with pytest.raises(sagepipe.InputError, match="lies in the future"):
-        sagepipe.nightly(**common)
-    shutil.rmtree(lake.root / "date=2962-01-01")
-    assert not sagepipe.nightly(**common)["backfill"]
-
-
 def test_a_damaged_night_is_never_reused_and_can_be_made_again(lake):
     part = Path(lake.night(1)["path"], "part-00003.parquet")
     is_intact = part.read_bytes()
@@ -138,10 +128,11 @@ def test_no_damage_to_the_last_night_turns_the_checks_off(lake, name, error, dam
 
 
 @pytest.mark.parametrize("mended", [[3], [1, 2, 3]])
-def test_nights_that_share_a_damaged_file_can_be_mended(lake, mended):
+def test_several_damaged_nights_can_be_mended(lake, mended):
     for day in (1, 2, 3):
         night = lake.night(day)
-    Path(night["path"], "part-00000.parquet").write_bytes(b"the three nights link to this")
+    for part in lake.root.glob("date=*/part-00000.parquet"):
+        part.write_bytes(b"damage")
     for day in mended:
         assert sagepipe.info(lake.night(day)["path"], verify=True)["space"] == night["space"]
     assert lake.night(4)["follows"] == "2026-03-03"

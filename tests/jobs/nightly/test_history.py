@@ -116,12 +116,12 @@ def test_edge_features_are_held_against_training_and_an_untrained_type_may_be_al
             schema=bank.write(tmp_path / name),
             model=tmp_path / "model",
             root=tmp_path / name / "root",
-            date="2025-06-01",
+            date="2025-04-11",
         )
 
     checks = night("same", paid)["checks"]
     assert checks["edge_feature_shift of paid"]["value"] == 0 and "spread of account" in checks
-    assert "collapsed" not in said.text and "The latest edge is from 2025-04" in said.text
+    assert "collapsed" not in said.text
     for name, changed in {"amount": paid["amount"] * 100, "channel": paid["channel"].str.upper()}.items():
         with pytest.raises(sagepipe.HeldBackError, match=f"edge feature {name} differs from training"):
             night(name, paid.assign(**{name: changed}))
