@@ -5,8 +5,9 @@ from typing import Literal
 from jobs.common import JobSettings, OutputSettings, Result, job
 from jobs.output.produce import produce
 from partitioning.formats.manifest import TablesManifest
-from partitioning.io import Folder, Location, redacted, setting
+from partitioning.io import Folder, Location, filesystem, fingerprint, is_local, redacted, setting
 from partitioning.io.storage import absolute
+from partitioning.io.versions import identity_of, version_of
 from pipeline.settings import CacheSettings
 
 Name = Literal["reddit", "ppi", "ogbn-arxiv", "ogbn-products", "cora"]
@@ -32,6 +33,8 @@ def dataset(request: DatasetRequest) -> Result:
 
     out, source = Folder(request.out), None if request.from_ is None else absolute(str(request.from_))
     made_from = {"data set": request.name, "--from": source and redacted(source)}
+    if source and is_local(source):
+        made_from["copy of the data set"] = _version(source, out)
     manifest = produce(
         out,
         TablesManifest,
@@ -40,3 +43,10 @@ def dataset(request: DatasetRequest) -> Result:
         lambda staging: convert(request.name, source, request.cache_folder, staging.staged),
     )
     return {"path": out.url, **manifest.as_json("name", "nodes", "edges")}
+
+
+def _version(source: str, out: Folder) -> str:
+    """Returns a fingerprint that changes with a local archive, or with any file of the folder that it unpacks to."""
+    fs, path = filesystem(source)
+    urls = [url for url in sorted(fs.find(path)) if fs.isfile(url) and not url.startswith(f"{out}/")]
+    return fingerprint([identity_of(url, version_of(fs.info(url))) for url in urls])

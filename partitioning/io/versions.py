@@ -14,7 +14,8 @@ _LAST_PLACEHOLDER_TIME = datetime.fromisoformat("1981-01-01T00:00:00+00:00").tim
 
 def version_of(info: dict[str, Any]) -> str:
     """Returns a file's size and its stamp, from whichever field of fsspec's `info` its store fills, if any."""
-    stamps = (info[key] for key in ("ETag", "etag", "generation", "mtime", "created") if info.get(key))
+    fields = ("ETag", "etag", "generation", "mtime", "created")
+    stamps = (info[key] for key in fields if info.get(key) not in (None, ""))
     stamp = next(stamps, "")  # a listing and a look-up may give one time in two forms
     return f"{info['size']}:{stamp.timestamp() if isinstance(stamp, datetime) else stamp}"
 
@@ -38,7 +39,9 @@ def change_times(urls: Iterable[str]) -> str:
     Unlike a modification time, no writer can set it back. But a change of owner or mode moves it too, so it suits only
     decisions in which a false alarm costs no more than some work.
     """
-    return fingerprint([os.stat(url).st_ctime_ns for url in urls if is_local(url)])
+    stats = [os.stat(url) for url in urls if is_local(url)]
+    # A file with a placeholder time is known by its content, which is surer still.
+    return fingerprint([stat.st_ctime_ns for stat in stats if stat.st_mtime > _LAST_PLACEHOLDER_TIME])
 
 
 def _content_digest(url: str) -> str:

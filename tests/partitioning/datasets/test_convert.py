@@ -125,3 +125,14 @@ def test_what_is_absent_cut_off_pickled_or_another_set_is_refused(served):
     with pytest.raises(sagepipe.InputError, match="cut off"):
         sagepipe.dataset("reddit", out="out")
     assert not list(Path().glob("*/_manifest.json"))
+
+
+def test_tables_are_not_reused_once_their_archive_has_changed(served):
+    def write_cora(cited):
+        write_zip(served, {"cora.content": "1\t0\ta\n2\t1\tb\n3\t1\tb\n", "cora.cites": f"{cited}\t1\n"})
+
+    write_cora(2)
+    assert converted("cora", from_=served)[1] == converted("cora", from_=served)[1] == {"src": [1], "dst": [2]}
+    write_cora(3)
+    with pytest.raises(sagepipe.InputError, match="another copy of the data set"):
+        converted("cora", from_=served)
