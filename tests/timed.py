@@ -35,13 +35,14 @@ class Bank:
                 "split": np.array(["train", "val", "test"])[np.searchsorted([50, 70], times, "right")],
             }
         )
+        self.targets = self.targets.drop_duplicates(["id", "time"], ignore_index=True)
         timed = {"src-type": "account", "time-column": "at"}
         self.schema = {
-            "nodes": {"account": {"feature-columns": ["income", "opened", "tags"]}},
+            "nodes": {"account": {"feature-columns": ["income", "opened", "tags"], "static": True}},
             "edges": {
                 "paid": timed | {"dst-type": "shop", "edge-feature-columns": ["amount", "channel", "notes", "booked"]},
                 "sent": timed | {"dst-type": "account", "both-directions": True},
-                "owns": {"src-type": "account", "dst-type": "device"},
+                "owns": {"src-type": "account", "dst-type": "device", "static": True},
             },
         }
 

@@ -18,6 +18,7 @@ from pipeline.settings import LayerSettings, PrecisionSettings, ThresholdSetting
 
 if TYPE_CHECKING:
     from partitioning.formats.graph import Graph
+    from partitioning.formats.nights import Night
     from pipeline.inference.spec import EmbedSpec
 
 
@@ -33,18 +34,22 @@ class EmbedSettings(
         metavar="TIME",
     )
 
-    def time_in(self, graph: "Graph") -> float | None:
+    def time_in(self, graph: "Graph", model: ModelManifest) -> float | None:
         """Returns --at as the graph stores times, or else its end. None if nothing in it depends on time."""
-        if not (timeline := graph.manifest.timeline):
+        from pipeline.inference.clock import default_time, on_models_clock
+
+        timeline = graph.manifest.timeline
+        if not timeline:
             if self.at is not None:
                 raise InputError(f"--at needs times, and {graph.folder} has none. Partition with --time-column.")
             return None
-        at = timeline.end if self.at is None else timeline.parse(str(self.at), "--at", "the graph")
+        if self.at is None:
+            return default_time(graph.manifest, model)
+        at = timeline.parse(str(self.at), "--at", "the graph")
         if graph.manifest.timed and at <= timeline.earliest:
-            log.warning(
-                "No timed edge is before --at %s: the first is at %s.", self.at, timeline.show(timeline.earliest)
-            )
-        return at
+            first = timeline.show(timeline.earliest)
+            log.warning("No timed edge is before --at %s: the first is at %s.", self.at, first)
+        return on_models_clock(at, model)
 
     def precision_for(self, model: ModelManifest) -> str:
         """Returns float32 if either the flag or the model's training asks for it."""
@@ -103,7 +108,6 @@ def embed(request: EmbedRequest) -> Result:
       sagepipe embed --graph graph --model model --out backtest --targets last-year.parquet
       sagepipe embed --graph graph --model model --out two --only 17,42 --align-to nights
     """
-    from partitioning.formats.nights import Root
     from partitioning.tables.ids import hash_named, named_ids, refuse_absent
 
     model = ModelManifest.read(Folder(request.model))
@@ -120,15 +124,23 @@ def embed(request: EmbedRequest) -> Result:
         refuse_absent(ids, nodes >= 0, f"the type {name} of " * spec.graph.typed + str(spec.graph.folder))
         spec = dataclasses.replace(spec, only=nodes[nodes.argsort()])
     if request.align_to is not None:
-        night = Root(Folder(request.align_to)).newest_by_model(spec.model.fingerprint)
-        if not night:
-            raise InputError(
-                f"No current night of {request.align_to} was made by {spec.model_folder}, so there is no rotation for "
-                "it. Run `sagepipe nightly` with that model first."
-            )
+        night = night_to_align_to(Folder(request.align_to), spec.model_folder, spec.model)
         spec = dataclasses.replace(spec, rotations=night.rotations(), space=night.manifest.space)
     with Launcher(request) as launcher:
         return make_embeddings(spec, request, launcher)
+
+
+def night_to_align_to(root: Folder, model_folder: Folder, model: ModelManifest) -> "Night":
+    """Returns the newest night of a root that the model has made, whose rotation leads into that root's space."""
+    from partitioning.formats.nights import Root
+
+    night = Root(root).newest_by_model(model.fingerprint)
+    if not night:
+        raise InputError(
+            f"No current night of {root} was made by {model_folder}, so there is no rotation for it. Run "
+            "`sagepipe nightly` with that model first."
+        )
+    return night
 
 
 def _for_targets(request: EmbedRequest, spec: "EmbedSpec") -> "EmbedSpec":
@@ -144,6 +156,11 @@ def _for_targets(request: EmbedRequest, spec: "EmbedSpec") -> "EmbedSpec":
     if name is None:
         raise InputError(
             f"Each type of {spec.graph.folder} has its own ids, so --targets needs --type: one of {listed(spec.types)}."
+        )
+    if not spec.graph.manifest.timeline and not model.target_split:
+        raise InputError(
+            f"{spec.graph.folder} has no times, so each row of --targets would see all of it, its own future too. "
+            "Partition with --time-column, or leave out --targets and join the embeddings by id."
         )
     targets = Targets.open(str(request.targets), spec.graph, name, labelled=False)
     return dataclasses.replace(
@@ -185,12 +202,14 @@ def embed_spec(
         list(graph.node_sets),
         request.predictions,
         request.precision_for(model),
-        at=request.time_in(graph),
+        at=request.time_in(graph, model),
     )
 
 
 def make_embeddings(spec: "EmbedSpec", request: EmbedSettings, launcher: Launcher) -> Result:
     """Produces the embeddings' folder, and returns the command's result."""
+    from pipeline.inference.clock import absent_in_embeddings
+
     made_from: dict[str, Any] = {
         "graph": spec.graph.manifest.fingerprint,
         "model": spec.model.fingerprint,
@@ -216,7 +235,10 @@ def make_embeddings(spec: "EmbedSpec", request: EmbedSettings, launcher: Launche
     def make(staging: StagingArea) -> EmbeddingsManifest:
         urls = [*shared_files(staging, spec.graph.folder), spec.model_folder.url_of(WEIGHTS)]
         urls += spec.targets.urls if spec.targets else []
-        return write_embeddings(dataclasses.replace(spec, out=staging.staged), request, launcher, urls)
+        of_all_nodes = spec.only is None and not spec.targets
+        absent = absent_in_embeddings(spec.graph, spec.at, spec.types) if of_all_nodes else {}
+        staged = dataclasses.replace(spec, out=staging.staged, absent=absent)
+        return write_embeddings(staged, request, launcher, urls)
 
     manifest = produce(spec.out, EmbeddingsManifest, made_from, request, make)
     result = {"path": spec.out.url, "nodes": manifest.nodes, "dim": manifest.dim}

@@ -12,7 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 
-from jobs.commands.embed import EmbedSettings
+from jobs.commands.blank_frames import no_edges, one_blank_node
+from jobs.commands.embed import night_to_align_to
 from partitioning.build.partition import build_graph
 from partitioning.build.plan import BuildPlan, InputTables
 from partitioning.formats.embeddings import as_lists
@@ -20,11 +21,12 @@ from partitioning.formats.graph import ID_HASH, Graph
 from partitioning.formats.id_hashes import hash_ids
 from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import NodeType, choose_type, known_name
-from partitioning.io import Folder, InputError, PartitionSettings
+from partitioning.io import Folder, InputError, Location, PartitionSettings, listed
 from partitioning.io.machine import machine_memory
 from partitioning.io.settings import TableSettings
 from partitioning.tables.frames import as_table
 from partitioning.tables.schema import Schema, Source
+from pipeline.inference.clock import on_models_clock
 from pipeline.inference.id_files import read_id_vectors
 from pipeline.inference.scratch import Scratch
 from pipeline.inference.spec import check_fit
@@ -53,21 +55,24 @@ class ServedModel:
 
 
 @torch.no_grad()
-def embed_frames(served: ServedModel, nodes: Any, edges: Any, node_type: NodeType | None, at: Any) -> pa.Table:
+def embed_frames(
+    served: ServedModel, nodes: Any, edges: Any, node_type: NodeType | None, at: Any, align_to: Location | None
+) -> pa.Table:
     """Returns a row for each node of one type, in the order of its frame if it has one."""
-    manifest, model = served.manifest, served.model
+    manifest = served.manifest
+    model = served.model
     name = choose_type(node_type or manifest.target_type, list(manifest.node_types), "type", served.folder)
-    of_nodes, of_edges = (
-        _by_name(nodes, list(manifest.node_types), "nodes"),
-        _by_name(edges, list(manifest.relations), "edges"),
-    )
-    if not of_nodes and not of_edges:
+    of_nodes = _by_name(nodes, list(manifest.node_types), "nodes", name)
+    of_edges = _by_name(edges, list(manifest.relations), "edges", None)
+    if name not in of_nodes and not any(len(table) for table in of_edges.values()):
         raise InputError("Give `nodes`, `edges` or both.")
+    _check_no_edges_are_forgotten(manifest, of_edges)
+    time = _time(served, at)
     folder = Folder(tempfile.mkdtemp(prefix="sagepipe-"))
     try:
         graph = _graph(folder, manifest, of_nodes, of_edges)
         check_fit(graph, served.folder, manifest)
-        node_set, time = graph.node_sets[name], EmbedSettings(at=at).time_in(graph)
+        node_set = graph.node_sets[name]
         every = np.arange(node_set.num_nodes)
         z = Subgraph.around({name: every}, graph, model, served.id_vectors, served.scratch, time).embed(
             name, every, HOST
@@ -80,7 +85,11 @@ def embed_frames(served: ServedModel, nodes: Any, edges: Any, node_type: NodeTyp
         ) from None
     finally:
         shutil.rmtree(folder.url)
-    columns = {"id": stored["id"], "embedding": as_lists(z.numpy())}
+    vectors = z.numpy()
+    if align_to is not None:
+        rotations = night_to_align_to(Folder(align_to), served.folder, manifest).rotations()
+        vectors = vectors @ rotations[name] if rotations else vectors
+    columns = {"id": stored["id"], "embedding": as_lists(vectors)}
     if model.head and name == manifest.target_type:
         columns |= prediction_columns(manifest, head_outputs(manifest, model.head, z).numpy())
     table, id_column = pa.table(columns), manifest.node_types[name].tables.id_column
@@ -90,16 +99,43 @@ def embed_frames(served: ServedModel, nodes: Any, edges: Any, node_type: NodeTyp
     return table.take(np.searchsorted(stored[ID_HASH].to_numpy(), hash_ids(given)))
 
 
-def _by_name(frames: Any, known: list[str], argument: str) -> dict[str, pa.Table]:
+def _time(served: ServedModel, at: Any) -> float | None:
+    """Returns `at` as the model takes it. The frames cannot stand in for it, as each call would have its own now."""
+    timeline = served.manifest.timeline
+    if not timeline:
+        if at is not None:
+            raise InputError(f"`at` needs times, and {served.folder} was trained without. Leave it out.")
+        return None
+    if at is None:
+        raise InputError(
+            f"{served.folder} reads how long ago things happened, so it needs the time at which you ask. Give `at`, as "
+            f"in at='{timeline.show(timeline.latest)}'."
+        )
+    return on_models_clock(timeline.parse(str(at), "at", served.folder), served.manifest)
+
+
+def _check_no_edges_are_forgotten(manifest: ModelManifest, given: dict[str, pa.Table]) -> None:
+    """A model that uses time knows nodes from before their first edge. For any other, a lack of edges must be meant."""
+    missing = [name for name in manifest.relations if name not in given]
+    if missing and not manifest.timeline:
+        which = f" of {listed(missing)}" if manifest.typed else ""
+        raise InputError(
+            f"A node's embedding depends on its neighbours, so the model needs `edges`{which}. If these nodes have "
+            "none, give a frame with no rows."
+        )
+
+
+def _by_name(frames: Any, known: list[str], argument: str, default: str | None) -> dict[str, pa.Table]:
+    """Returns frames by their node type or relation. A single one is of the `default`, or of the only one `known`."""
     if isinstance(frames, Mapping) and all(
         hasattr(each, "__arrow_c_stream__") and hasattr(each, "columns") for each in frames.values()
     ):
         return {
             known_name(name, known, argument, "the model"): as_table(each, argument) for name, each in frames.items()
         }
-    if frames is not None and len(known) > 1:
+    if frames is not None and len(known) > 1 and not default:
         raise InputError(f"`{argument}` must be a dict of data frames, by these names: {', '.join(known)}.")
-    return {} if frames is None else {known[0]: as_table(frames, argument)}
+    return {} if frames is None else {default or known[0]: as_table(frames, argument)}
 
 
 def _graph(folder: Folder, manifest: ModelManifest, nodes: dict[str, pa.Table], edges: dict[str, pa.Table]) -> Graph:
@@ -111,14 +147,16 @@ def _graph(folder: Folder, manifest: ModelManifest, nodes: dict[str, pa.Table], 
         return [folder.url_of(file)]
 
     unread: dict[str, Any] = {} if manifest.settings.get("label_inputs") else {"label_column": "", "split_column": ""}
+    edges = {name: table for name, table in edges.items() if len(table)}
     node_sources = {}
     for name, schema in manifest.node_types.items():
         settings = replace(schema.tables, **unread)
-        urls = saved("nodes", name, _needed_columns(nodes[name], settings)) if name in nodes else []
+        table = _node_frame(manifest, name, nodes.get(name), edges)
+        urls = [] if table is None else saved("nodes", name, _needed_columns(table, settings))
         node_sources[name] = Source(urls, settings)
     edge_sources = {
         name: Source(
-            saved("edges", name, edges[name] if name in edges else _no_edges(manifest, name)),
+            saved("edges", name, edges[name] if name in edges else no_edges(manifest, name)),
             replace(relation.tables, edge_split_column=None, max_dangling=0),
         )
         for name, relation in manifest.relations.items()
@@ -131,15 +169,27 @@ def _graph(folder: Folder, manifest: ModelManifest, nodes: dict[str, pa.Table], 
 def _needed_columns(table: pa.Table, settings: TableSettings) -> pa.Table:
     """Drops the columns that the model does not read, so that nothing warns of them."""
     named = [settings.id_column, *(settings.feature_columns or ()), *settings.categorical_columns]
+    named += filter(None, [settings.node_time_column])
     if settings.label_column or any(map(str.isdigit, named)) or settings.id_column not in table.column_names:
         return table
     return table.select([name for name in table.column_names if name.casefold() in map(str.casefold, named)])
 
 
-def _no_edges(manifest: ModelManifest, name: str) -> pa.Table:
-    relation = manifest.relations[name]
-    if relation.has_inputs or relation.tables.weight_column:
-        raise InputError(
-            f"The model needs `edges`{f' of {name}' * manifest.typed}. Give a frame, be it one with no rows."
-        )
-    return pa.table(dict.fromkeys([relation.tables.src_column, relation.tables.dst_column], pa.array([], pa.string())))
+def _node_frame(
+    manifest: ModelManifest, node_type: NodeType, given: pa.Table | None, edges: dict[str, pa.Table]
+) -> pa.Table | None:
+    """Returns the node table of one type, or None if its nodes are just the ends of the `edges`."""
+    ends = []
+    for name, table in edges.items():
+        relation = manifest.relations[name]
+        columns = relation.tables.src_column, relation.tables.dst_column
+        ends += [(table, column) for column, end in zip(columns, relation.ends, strict=True) if end == node_type]
+    if given is None:
+        return None if ends else one_blank_node(manifest, node_type)
+    id_column = manifest.node_types[node_type].tables.id_column
+    if manifest.node_types[node_type].column_names or id_column not in given.column_names:
+        return given
+    # The model had no table of this type, so the frame only adds nodes to those that the edges name.
+    ids = [given[id_column], *(table[column] for table, column in ends if column in table.column_names)]
+    chunks = [chunk.cast(ids[0].type) for column in ids for chunk in column.chunks]
+    return pa.table({id_column: pa.chunked_array(chunks, ids[0].type).unique()})

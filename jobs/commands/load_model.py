@@ -38,16 +38,20 @@ class TrainedModel:
         *,
         type: str | None = None,
         at: Any = None,
+        align_to: Location | None = None,
     ) -> "pa.Table":
         """Embeds the nodes of a small graph, here and on the CPU. Returns `id`, `embedding` and any predictions.
 
         The frames have the columns that the model was trained on, and are the whole graph: so for a new node, give the
         rows of all nodes within as many hops as the model has layers, and their edges. With types, they are dicts by
-        node type and by relation, and `type` says whose rows are returned. `at` is as for `sagepipe embed`.
+        node type and by relation, and `type` says whose rows are returned.
+
+        A model that uses time needs `at`, the time at which you ask. `align_to` is a root of `nightly`, and gives
+        vectors that can be compared with its nights'.
         """
         from jobs.commands.embed_frames import embed_frames
 
-        return embed_frames(self._served, nodes, edges, type, at)
+        return embed_frames(self._served, nodes, edges, type, at, align_to)
 
     @functools.cached_property
     def _served(self) -> "ServedModel":

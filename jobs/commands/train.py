@@ -15,7 +15,7 @@ from jobs.output.staging import StagingArea
 from partitioning.formats.checkpoint import CHECKPOINTS
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder, InputError, Location, fingerprint, listed, log, setting
-from partitioning.io.settings import Frame, flag
+from partitioning.io.settings import Frame, Names, flag
 from pipeline.settings import LOWER_IS_BETTER, ThresholdSettings, TrainSettings, WorkerSettings
 
 if TYPE_CHECKING:
@@ -47,6 +47,16 @@ class TrainJobSettings(LaunchSettings, OutputSettings, WorkerSettings, Threshold
         "A table of id, time, label and perhaps split. Each row sees only the edges before its time.",
         default=None,
         metavar="TABLE",
+    )
+    horizon: str | None = setting(
+        "How far the targets' labels look ahead, such as '30 days', or 0. The splits get gaps that wide.",
+        default=None,
+        metavar="TIME",
+    )
+    static: Names = setting(
+        "With --targets, the node types and relations without times that never change, or all.",
+        default=(),
+        metavar="A,B",
     )
     no_degree_features: bool = setting("Leave out the --degree-features of a preset.", default=False)
     track: Literal["mlflow", "tensorboard"] | None = setting(
@@ -114,7 +124,11 @@ class Training:
                 for_targets(settings, request.given),
                 settings.target_type or graph.manifest.target_type,
             )
-            targets = Targets.open(str(request.targets), graph, node_type, labelled=True, task=settings.task)
+            targets = Targets.open(
+                str(request.targets), graph, node_type, labelled=True, task=settings.task, horizon=request.horizon
+            )
+        elif request.horizon is not None or request.static:
+            raise InputError("--horizon and --static are for --targets. Give that too, or leave them out.")
         training = cls(request, graph, settings, start, targets, inherited).trying({})
         training._log_inherited()
         return training
@@ -130,6 +144,7 @@ class Training:
         """Returns it as if `values` had been given as flags too, with the defaults that follow for the rest."""
         from pipeline.training.inheritance import inherit_shape
         from pipeline.training.spec import check_label_inputs, check_relations, for_targets, with_defaults
+        from pipeline.training.static import check_static
 
         values = self.inherited | values
         request, named = self.request, self.request.given | values.keys()
@@ -140,6 +155,8 @@ class Training:
         settings = inherit_shape(settings, named, *self.start) if self.start else settings
         check_relations(settings, self.graph)
         check_label_inputs(settings, self.graph, self.targets)
+        if self.targets:
+            check_static(self.graph, self.targets.node_type, len(settings.fanouts), request.static)
         return dataclasses.replace(self, settings=settings)
 
     @property
@@ -154,12 +171,16 @@ class Training:
     @property
     def made_from(self) -> dict[str, Any]:
         """All that decides the weights."""
-        inputs = {"graph": self.graph.manifest.fingerprint, "--init-from": self.start and self.start[1].fingerprint}
-        return (
-            inputs
-            | self.settings.changed(TrainSettings)
-            | ({"targets table": self.targets.version} if self.targets else {})
-        )
+        inputs: dict[str, Any] = {
+            "graph": self.graph.manifest.fingerprint,
+            "--init-from": self.start and self.start[1].fingerprint,
+        }
+        inputs |= self.settings.changed(TrainSettings)
+        if self.targets:
+            inputs["targets table"] = self.targets.version
+        if self.targets and self.targets.horizon:
+            inputs["--horizon"] = self.targets.horizon
+        return inputs
 
     def spec(self, out: Folder, staging: StagingArea) -> "TrainSpec":
         from pipeline.training.spec import TrainSpec

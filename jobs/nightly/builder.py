@@ -29,6 +29,7 @@ from pipeline.analysis.nights.compare import CHANGE_KINDS, Comparison, align, co
 from pipeline.analysis.nights.feature_shift import feature_shift
 from pipeline.analysis.projection import PROJECTED_NODES, Projection, project
 from pipeline.analysis.recommend.spec import SearchSpec
+from pipeline.inference.clock import absent_on_a_night
 from pipeline.inference.spec import EmbedSpec, check_fit
 
 
@@ -139,14 +140,16 @@ class NightBuilder(NightPlan):
             self.launcher.import_ahead("pipeline.inference.embed", "pipeline.kernels.cpu")
             graph = self._partition()
             self.clock.lap("partition")
-            embedded, alignments = self._embed(graph)
+            at = replace(self.request, at=self.made_from.get("--at")).time_in(graph, self.model)
+            absent = absent_on_a_night(graph, at)
+            embedded, alignments = self._embed(graph, at, absent)
         self.clock.lap("embed")
         tonight, stages = Embeddings(self.staging.staged, embedded), self._stages()
         findings = {
             name: TypeFindings(
                 shards=len(nodes.shards),
                 alignment=alignments.get(name),
-                measured=compare(self._comparison(nodes, tonight), stages),
+                measured=compare(self._comparison(nodes, tonight, absent.get(name)), stages),
                 feature_shift=feature_shift(nodes, Folder(self.request.model), self.model),
             )
             for name, nodes in graph.node_sets.items()
@@ -178,14 +181,15 @@ class NightBuilder(NightPlan):
         )
         self.clock.lap("checks and feed")
         plotted = graph.node_sets[self.model.target_type]
-        return self._recommend(graph, tonight, night), _projection(plotted, tonight.of_type(plotted.type))
+        projection = _projection(plotted, tonight.of_type(plotted.type), absent.get(plotted.type))
+        return self._recommend(graph, tonight, night), projection
 
-    def _comparison(self, nodes: NodeSet, tonight: Embeddings) -> Comparison:
+    def _comparison(self, nodes: NodeSet, tonight: Embeddings, absent: np.ndarray | None) -> Comparison:
         previous, follows = (night and night.if_it_has(nodes.type) for night in (self.past.previous, self.past.follows))
         comparable = previous if previous and previous.manifest.space == tonight.manifest.space else None
         threshold = None if self.past.backfill else self.request.move_threshold
         predicting = self.model if self.request.predictions and nodes.type == self.model.target_type else None
-        return Comparison(nodes, tonight.of_type(nodes.type), comparable, follows, threshold, predicting)
+        return Comparison(nodes, tonight.of_type(nodes.type), comparable, follows, threshold, predicting, absent)
 
     def _recommend(self, graph: Graph, tonight: Embeddings, night: NightManifest) -> NightManifest:
         """Stages what --recommend asks for, and returns the manifest with that."""
@@ -222,7 +226,9 @@ class NightBuilder(NightPlan):
         log_profile(graph, for_training=False)
         return graph
 
-    def _embed(self, graph: Graph) -> tuple[EmbeddingsManifest, dict[NodeType, Alignment]]:
+    def _embed(
+        self, graph: Graph, at: float | None, absent: dict[NodeType, np.ndarray]
+    ) -> tuple[EmbeddingsManifest, dict[NodeType, Alignment]]:
         """Embeds the graph in the root's space.
 
         A model that is new to the root is first aligned with the last night.
@@ -240,7 +246,8 @@ class NightBuilder(NightPlan):
             self.request.precision_for(self.model),
             splits=False,
             finite_only=False,
-            at=replace(self.request, at=self.made_from.get("--at")).time_in(graph),
+            at=at,
+            absent=absent,
         )
         if known:
             spec = replace(spec, rotations=known.rotations(), space=known.manifest.space)
@@ -266,10 +273,12 @@ class NightBuilder(NightPlan):
         ), alignments
 
 
-def _projection(node_set: NodeSet, embeddings: Embeddings) -> Projection:
-    nodes = node_set.sample(PROJECTED_NODES)
-    parts = [
-        as_rows(embeddings.read(part_file(shard, embeddings.node_type), ["embedding"])[0])[rows]
-        for shard, rows in node_set.by_shard(nodes)
-    ]
+def _projection(node_set: NodeSet, embeddings: Embeddings, absent: np.ndarray | None) -> Projection:
+    absent = np.empty(0, np.int64) if absent is None else absent
+    nodes = np.setdiff1d(node_set.sample(PROJECTED_NODES), absent)
+    parts = [np.empty((0, embeddings.manifest.dim), np.float32)]
+    for shard, rows in node_set.by_shard(nodes):
+        written = np.setdiff1d(node_set.span(shard), absent) - node_set.span(shard).start
+        vectors = as_rows(embeddings.read(part_file(shard, embeddings.node_type), ["embedding"])[0])
+        parts.append(vectors[np.searchsorted(written, rows)])
     return project(node_set, nodes, np.concatenate(parts))

@@ -7,7 +7,7 @@ from jobs.commands.partition import TableInputs
 from jobs.commands.recommend import MAX_K, SearchSettings
 from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import known_name
-from partitioning.io import InputError, Location, log, setting
+from partitioning.io import InputError, Location, setting
 from pipeline.analysis.nights.checks import CheckSettings
 from pipeline.settings import RelationSettings
 
@@ -52,19 +52,22 @@ class NightlyRequest(EmbedSettings, SearchSettings, RelationSettings, CheckSetti
         check_approximate(self.approximate)
 
     def time_for(self, model: ModelManifest) -> str | None:
-        """Returns what a night takes for --at: the flag, or else the start of its date, where times are not numbers."""
+        """Returns what a night takes for --at: the flag, or else the start of its date."""
         if not (timeline := model.timeline):
             if self.at is not None:
                 raise InputError(f"--at needs times, and {self.model} was trained without. Leave it out.")
             return None
         if self.at is not None:
             return timeline.show(timeline.parse(str(self.at), "--at", self.model))
-        if timeline.kind == "number":
-            log.warning(
-                "The times are plain numbers, which no date can be compared with, so all edges count. See --at."
+        if timeline.unit:
+            return self.day()
+        yesterday = datetime.date.fromisoformat(today()) - datetime.timedelta(days=1)
+        if self.day() < yesterday.isoformat():
+            raise InputError(
+                f"The times are plain numbers, such as {timeline.show(timeline.latest)}, so nothing says which edges "
+                f"came after {self.day()}. Give the time at which that day began with --at."
             )
-            return None
-        return self.day()
+        return None
 
     def day(self) -> str:
         """Returns --date, or else today in UTC, as YYYY-MM-DD."""

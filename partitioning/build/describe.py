@@ -1,15 +1,14 @@
 """Adds up what a build's tasks have counted into the graph's manifest."""
 
-import itertools
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from partitioning.build.describe_times import describe_times
 from partitioning.build.plan import BuildPlan, NodePlan, RelationPlan
-from partitioning.formats.graph import SPLITS, TIME, TIMESTAMPS, edge_table, node_table, shard_file
+from partitioning.formats.graph import SPLITS, edge_table, node_table, shard_file, version_table
 from partitioning.formats.manifest import GraphManifest, Shard, from_json
-from partitioning.formats.times import Timeline, check_units
 from partitioning.formats.types import NODE_TYPE, RELATION, NodeFacts, NodeType, RelationFacts
 from partitioning.io import redacted
 from partitioning.io.settings import TableSettings
@@ -23,10 +22,15 @@ def describe(
     plan: BuildPlan, counts: dict[NodeType, ShardCounts], dropped: dict[str, dict[str, int]], files: dict[str, Digest]
 ) -> GraphManifest:
     """Returns the manifest. `dropped` has each relation's dropped rows, by reason."""
-    node_types = {name: _node_facts(plan.nodes[name], shards) for name, shards in counts.items()}
+    times = describe_times(plan, counts)
+    node_types = {
+        name: _node_facts(plan.nodes[name], shards, times.version_delays.get(name, 0))
+        for name, shards in counts.items()
+    }
     relations = {
         each.name: _relation_facts(each, counts[each.schema.ends[1]], dropped[each.name]) for each in plan.relations
     }
+    relations |= {name: replace(relations[name], delay=delay) for name, delay in times.edge_delays.items()}
     shards: list[Shard] = [from_json(Shard, shard) for of_type in counts.values() for shard in of_type]
     loads = np.sum([_loads(of_type, plan.settings.parts) for of_type in counts.values()], axis=0)
     balance = np.where(loads.any(0), loads.max(0) / loads.mean(0).clip(min=1e-9), 1)  # the fullest part over the mean
@@ -37,7 +41,7 @@ def describe(
         typed=plan.typed,
         node_types=node_types,
         relations=relations,
-        timeline=_timeline(plan, [shard for of_type in counts.values() for shard in of_type]),
+        timeline=times.timeline,
         target_type=plan.settings.target_type,
         tables=only.tables if only else plan.settings.subset(TableSettings),
         feature_widths=only.feature_widths if only else [],
@@ -54,7 +58,7 @@ def describe(
         split={word: sum(shard.split[word] for shard in shards) for word in SPLITS},
         dropped={why: sum(each.dropped.get(why, 0) for each in relations.values()) for why in reasons},
         lacking={
-            redacted(table.url): node_types[name].nodes - table.rows
+            redacted(table.url): max(node_types[name].nodes - table.rows, 0)
             for name, nodes in plan.nodes.items()
             for table in nodes.tables
         },
@@ -73,23 +77,6 @@ def describe(
     )
 
 
-def _timeline(plan: BuildPlan, shards: ShardCounts) -> Timeline | None:
-    """Returns the span of the edges' times, or without any, that of the timestamp features."""
-    if not (kind := plan.time_kind()):
-        return None
-    of_relations = {
-        f"column '{each.columns.time}' of {each.table.url}": (min(times), max(times))
-        for each in plan.relations
-        if (times := [time for shard in shards for time in shard["edge_times"][TIME].get(each.name, [])])
-    }
-    if kind == "number":
-        check_units(of_relations)
-    times = [time for ends in of_relations.values() for time in ends]
-    for shard in () if times else shards:
-        times += [*shard["node_timestamps"], *itertools.chain(*shard["edge_times"][TIMESTAMPS].values())]
-    return Timeline(kind, min(times, default=0.0), max(times, default=0.0))
-
-
 def _loads(shards: ShardCounts, parts: int) -> np.ndarray:
     """Returns each part's nodes, edges and training nodes."""
     counts = [[shard["nodes"], shard["edges"], shard["split"]["train"]] for shard in shards]
@@ -97,7 +84,7 @@ def _loads(shards: ShardCounts, parts: int) -> np.ndarray:
     return loads
 
 
-def _node_facts(nodes: NodePlan, shards: ShardCounts) -> NodeFacts:
+def _node_facts(nodes: NodePlan, shards: ShardCounts, delay: float) -> NodeFacts:
     columns = nodes.columns
     found: dict[str, Any] = {
         "feature_columns": [*columns.features, *columns.timestamps],
@@ -116,6 +103,8 @@ def _node_facts(nodes: NodePlan, shards: ShardCounts) -> NodeFacts:
         isolated=sum(shard["isolated"] for shard in shards),
         shards=len(shards),
         inputs=redacted(nodes.where),
+        static=nodes.source.static,
+        delay=delay,
     )
 
 
@@ -141,6 +130,8 @@ def _fingerprint(plan: BuildPlan, counts: dict[NodeType, ShardCounts], files: di
             node_table(name, plan.typed),
             *(edge_table(each, plan.typed) for each in edge_types if each[2] == name),
         ]
+        if plan.nodes[name].columns.time:
+            tables.append(version_table(tables[0]))
         digests += [
             [files[shard_file(table, shard)]["sha256"][:32] for table in tables] for shard in range(len(shards))
         ]

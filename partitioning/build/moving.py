@@ -11,8 +11,9 @@ import numpy as np
 from partitioning.build.edges import NodeIndex, Renumbering
 from partitioning.build.nodes import node_schema
 from partitioning.build.shuffle import BUCKET, ShuffleFile, scatter
-from partitioning.formats.graph import FEATURES, ID_HASH, REMAINDERS, NodeSet, pack_remainders
+from partitioning.formats.graph import FEATURES, ID_HASH, REMAINDERS, TIME, NodeSet, pack_remainders
 from partitioning.formats.id_hashes import shard_of
+from partitioning.formats.versions import feature_rows
 from partitioning.io import Folder
 from partitioning.io.tasks import StageRunner
 from partitioning.tables.columns import NodeColumns
@@ -50,13 +51,19 @@ def move_nodes(
     name: str, assignment: Assignment, node_set: NodeSet, columns: NodeColumns, shard: int
 ) -> list[ShuffleFile]:
     """The task that shuffles one shard's nodes to their new shards."""
-    table, shards = node_set.read(shard), len(node_set.shards)
+    rows = feature_rows(node_set)
+    table = rows.read(shard)
+    shards = len(node_set.shards)
     if FEATURES in table.column_names and REMAINDERS not in table.column_names:  # other shards may have some
         place, none = table.column_names.index(FEATURES) + 1, pack_remainders(np.empty((len(table), 0)))
         table = table.add_column(place, REMAINDERS, none)
     table = table.cast(node_schema(columns))  # Parquet has renamed the items of lists
-    buckets = assignment.new_shards(node_set.span(shard).start, table[ID_HASH].to_numpy(), shards)
-    return scatter(assignment.scratch, name, [table.append_column(BUCKET, [buckets])], shards)
+    id_hashes = node_set.read(shard, [ID_HASH])[ID_HASH].to_numpy()
+    buckets = assignment.new_shards(node_set.span(shard).start, id_hashes, shards)
+    table = table.append_column(BUCKET, [buckets[rows.node_of_each_row(shard)]])
+    if columns.time:  # the blank versions are added again
+        table = table.filter(table[TIME].to_numpy() > -np.inf)
+    return scatter(assignment.scratch, name, [table], shards)
 
 
 def renumber(stages: StageRunner, stage: str, assignment: Assignment, index: NodeIndex, moved: Renumbering) -> None:

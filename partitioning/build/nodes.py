@@ -8,12 +8,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from partitioning.build.clock import sketch
 from partitioning.build.shuffle import BUCKET, ShuffleBlock, ShuffleFile, collect, scatter
+from partitioning.build.versions import in_time_order, with_blank_rows
 from partitioning.formats.graph import (
     FEATURES,
     ID_HASH,
     REMAINDERS,
     SPLITS,
+    TIME,
     TIMESTAMPS,
     UNUSED,
     category_column,
@@ -21,13 +24,14 @@ from partitioning.formats.graph import (
     pack_rows,
     unpack_remainders,
     unpack_rows,
+    version_table,
 )
 from partitioning.formats.id_hashes import hash_ids, shard_of
 from partitioning.io import Folder, InputError, handover
 from partitioning.tables import values
 from partitioning.tables.columns import NodeColumns
 from partitioning.tables.fragments import Batch, Fragment, Origin, read_batches
-from partitioning.tables.times import extremes, read_timestamps
+from partitioning.tables.times import read_times, read_timestamps
 
 _BATCH_VALUES = 1 << 21
 _LARGE = 1 << 16  # above this, float32 has steps of a hundredth or more
@@ -46,6 +50,8 @@ def node_schema(columns: NodeColumns) -> pa.Schema:
         fields.append((TIMESTAMPS, pa.binary(8 * len(columns.timestamps))))
     if columns.label:
         fields.append(("label", columns.label_type))
+    if columns.time:
+        fields.append((TIME, pa.float64()))
     return pa.schema(fields)
 
 
@@ -74,6 +80,8 @@ def scatter_nodes(
                 arrays.append(pack_rows(read_timestamps(batch, columns.timestamps), "<f8"))
             if columns.label:
                 arrays.append(_labels(batch, columns.label, columns))
+            if columns.time and columns.time_kind:
+                arrays.append(read_times(batch, columns.time, columns.time_kind, required=True))
             yield _addressed(arrays, columns, batch.origins, shards)
 
     return scatter(scratch, name, tables(), shards)
@@ -127,9 +135,26 @@ def sort_nodes(
     may_repeat: bool,
 ) -> dict[str, Any]:
     """The task that writes one shard's nodes in the order of their id hashes, and returns their counts."""
+    if columns.time:
+        return _sort_versions(scratch, out, file, sources[0][1], columns)
     tables = [_sorted(scratch, blocks, own, may_repeat) for own, blocks in sources]
     table = tables[0] if len(tables) == 1 else _joined(tables, [own for own, _ in sources], columns)
-    return _write(out, file, table.select(node_schema(columns).names))
+    table = table.select(node_schema(columns).names)
+    _write(out, file, table)
+    return _counts(table)
+
+
+def _sort_versions(
+    scratch: Folder, out: Folder, file: str, blocks: list[ShuffleBlock], columns: NodeColumns
+) -> dict[str, Any]:
+    """Writes each node's last version as the shard's nodes, and all versions beside them."""
+    schema = node_schema(columns)
+    versions = in_time_order(pa.concat_tables(collect(scratch, blocks)), columns) if blocks else schema.empty_table()
+    versions = versions.select(schema.names)
+    nodes = _distinct(versions, may_repeat=True)
+    _write(out, file, nodes)
+    _write(out, version_table(file), with_blank_rows(versions, nodes, columns))
+    return _counts(nodes) | {"versions": len(nodes) + len(versions), "version_times": sketch(versions[TIME].to_numpy())}
 
 
 def _sorted(scratch: Folder, blocks: list[ShuffleBlock], columns: NodeColumns, may_repeat: bool) -> pa.Table:
@@ -139,7 +164,7 @@ def _sorted(scratch: Folder, blocks: list[ShuffleBlock], columns: NodeColumns, m
 
 
 def _distinct(table: pa.Table, may_repeat: bool) -> pa.Table:
-    """Sorts nodes by id hash. A repeated id is dropped if it `may_repeat`, and otherwise refused."""
+    """Sorts nodes by id hash. Of a repeated id the last row is kept if it `may_repeat`, and otherwise it is refused."""
     table = table.take(np.argsort(table[ID_HASH].to_numpy(), kind="stable"))
     hashes = table[ID_HASH].to_numpy()
     repeats = np.flatnonzero(hashes[1:] == hashes[:-1])
@@ -152,8 +177,8 @@ def _distinct(table: pa.Table, may_repeat: bool) -> pa.Table:
     if not may_repeat:
         where = " and ".join(sorted(set(table["file"].slice(repeats[0], 2).to_pylist())))
         raise InputError(
-            f"Node id {table['id'][repeats[0]].as_py()!r} is repeated in {where}. Keep one row for each id, or if "
-            "that column is no id, see --id-column and --row-number-ids."
+            f"Node id {table['id'][repeats[0]].as_py()!r} is repeated in {where}. Keep one row for each id. If the "
+            "rows are versions, give --node-time-column. If that column is no id, see --id-column and --row-number-ids."
         )
     return table.take(np.delete(np.arange(len(table)), repeats))
 
@@ -185,7 +210,7 @@ def _joined(tables: list[pa.Table], owns: list[NodeColumns], columns: NodeColumn
     return pa.table(joined, schema=node_schema(columns))
 
 
-def _write(out: Folder, file: str, table: pa.Table) -> dict[str, Any]:
+def _write(out: Folder, file: str, table: pa.Table) -> None:
     table, has_features = table.combine_chunks(), FEATURES in table.column_names
     if has_features and not len(pc.list_flatten(table[REMAINDERS])):
         table = table.drop_columns(REMAINDERS)
@@ -194,11 +219,15 @@ def _write(out: Folder, file: str, table: pa.Table) -> dict[str, Any]:
             table, path, compression="lz4", use_dictionary=["split"], write_statistics=False, write_page_checksum=True
         )
     handover.offer(out.recorded(file)["sha256"], table, table.get_total_buffer_size())
+
+
+def _counts(table: pa.Table) -> dict[str, Any]:
     split = table["split"].to_numpy()
-    timestamps = unpack_rows(table[TIMESTAMPS], "<f8") if TIMESTAMPS in table.column_names else np.empty(0)
+    has_features = FEATURES in table.column_names
+    dates = unpack_rows(table[TIMESTAMPS], "<f8").T if TIMESTAMPS in table.column_names else np.empty(0)
     return {
         "nodes": len(table),
         "split": {word: int((split == code).sum()) for word, code in SPLITS.items()},
         "missing_values": int(np.isnan(unpack_rows(table[FEATURES])).sum()) if has_features else 0,
-        "node_timestamps": extremes(timestamps),
+        "node_dates": {str(column): sketch(times) for column, times in enumerate(dates)},
     }

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -18,6 +19,7 @@ from partitioning.io import Folder, InputError, PartitionSettings, fingerprint, 
 from partitioning.tables import columns as roles
 from partitioning.tables.checks import check_weights, warn_about_edges, warn_about_nodes
 from partitioning.tables.files import TableFile, changed_mid_job
+from partitioning.tables.finding import zone_of
 from partitioning.tables.listing import list_files
 from partitioning.tables.schema import Schema, Source
 from partitioning.tables.table import Table
@@ -111,6 +113,7 @@ class RelationPlan:
                 name: MAX_LIST if name in self.columns.lists else 1 for name in self.columns.categories
             },
             timestamp_columns=list(self.columns.timestamps),
+            static=self.source.static,
         )
 
     def ends_of(self, node_type: NodeType) -> list[roles.IdColumn]:
@@ -191,6 +194,7 @@ class BuildPlan:
     settings: PartitionSettings
     nodes: dict[NodeType, NodePlan]
     relations: list[RelationPlan]
+    earlier: TableSchema | None = None  # of the model that is to embed it
 
     @classmethod
     def of(cls, inputs: InputTables, settings: PartitionSettings, earlier: TableSchema | None = None) -> Self:
@@ -202,18 +206,14 @@ class BuildPlan:
             known_name(settings.target_type, list(inputs.schema.nodes), "--target-type", "the schema")
         relations = [RelationPlan.of(name, inputs, earlier) for name in inputs.schema.edges]
         nodes = {name: NodePlan.of(name, inputs, relations, earlier, settings.task) for name in inputs.schema.nodes}
-        plan = cls(inputs, settings, nodes, relations)
+        plan = cls(inputs, settings, nodes, relations, earlier)
         plan.check_size({name: max((table.rows for table in each.tables), default=0) for name, each in nodes.items()})
         plan.time_kind()
         return plan
 
     def time_kind(self) -> TimeKind | None:
         """Returns the kind of the edges' times and the timestamp features, or refuses a mix that cannot be compared."""
-        kinds = {
-            f"column '{each.columns.time}' of {each.table.url}": each.columns.time_kind
-            for each in self.relations
-            if each.columns.time_kind
-        }
+        kinds = {f"column '{name}' of {table.url}": kind for table, name, kind in self._time_columns()}
         kinds |= {
             f"column '{name}' of {each.table.url}": kind
             for each in self.relations
@@ -225,6 +225,20 @@ class BuildPlan:
             for name, kind in each.columns.timestamps.items()
         }
         return common_kind(kinds) if kinds else None
+
+    def time_zone(self) -> str | None:
+        """Returns the zone that the rows' times are written in, if that is not UTC."""
+        zones = (zone_of(table, name) for table, name, kind in self._time_columns() if kind == "zoned")
+        return next(filter(None, zones), None)
+
+    def _time_columns(self) -> Iterator[tuple[Table, str, TimeKind]]:
+        """Yields the columns that give edges, or versions of nodes, their times."""
+        for relation in self.relations:
+            if relation.columns.time and relation.columns.time_kind:
+                yield relation.table, relation.columns.time, relation.columns.time_kind
+        for nodes in self.nodes.values():
+            if nodes.columns.time and nodes.columns.time_kind:
+                yield nodes.tables[0], nodes.columns.time, nodes.columns.time_kind
 
     @property
     def typed(self) -> bool:

@@ -28,6 +28,13 @@ def log_profile(graph: Graph, for_training: bool = True) -> None:
     )
     if timeline := facts.timeline:
         log.info("Times: from %s to %s.", timeline.show(timeline.earliest), timeline.show(timeline.latest))
+        if facts.has_history and timeline.end <= timeline.latest:
+            log.warning(
+                "A few rows, up to %s, lie long after all others. The graph is taken to end before them, at %s. If "
+                "their times are right, embed with --at.",
+                timeline.show(timeline.latest),
+                timeline.show(timeline.end),
+            )
     for table, rows in (facts.rows or {}).items():
         if skipped := ", ".join(f"{count:,} {why}" for why, count in rows["skipped"].items()):
             log.info(f"Rows of the {table}' files: {rows['read']:,} read. Skipped: {skipped}.")

@@ -14,9 +14,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from partitioning.build.attributes import stored_columns
+from partitioning.build.clock import Sketch, sketch
 from partitioning.formats.graph import EDGES_PER_ROW_GROUP, SPLIT, SPLITS, TIE, TIME, TIMESTAMPS, WEIGHT, fewer_if_wide
 from partitioning.io import Folder, handover
-from partitioning.tables.times import extremes
 
 EDGES_PER_RUN = 1 << 22
 EDGES_PER_MERGE = 1 << 22
@@ -220,7 +220,8 @@ def merge_edges(_name: str, scratch: Folder, out: Folder, nodes: range, shards: 
     degrees, cut = np.zeros(len(nodes), np.int64), 0
     firsts = np.arange(nodes.start, nodes.stop + 1, dtype=np.int64) << 32
     splits = {name: np.zeros(len(SPLITS), np.int64) for name in shards}
-    times: dict[str, dict[str, list[float]]] = {each: {name: [] for name in shards} for each in (TIME, TIMESTAMPS)}
+    times: dict[str, list[Sketch]] = {}
+    dates: dict[str, list[Sketch]] = {}
     for name, shard in shards.items():
         with _writing_edges(out, shard) as write:
             size = fewer_if_wide(EDGES_PER_ROW_GROUP, shard.attributes)
@@ -231,9 +232,11 @@ def merge_edges(_name: str, scratch: Folder, out: Folder, nodes: range, shards: 
                 degrees += np.diff(np.searchsorted(edges, firsts))
                 cut += int(np.count_nonzero((src < shard.part.start) | (src >= shard.part.stop)))
                 splits[name] += np.bincount(edata[SPLIT], minlength=len(SPLITS)) if SPLIT in edata else [len(src), 0, 0]
-                if data is not None:
-                    for each in times.keys() & edata:
-                        times[each][name] += extremes(data[each])
+                if data is not None and TIME in edata:
+                    times.setdefault(name, []).extend(sketch(data[TIME]))
+                if data is not None and TIMESTAMPS in edata:
+                    for column, values in enumerate(data[TIMESTAMPS].T):
+                        dates.setdefault(f"{name} {column}", []).extend(sketch(values))
     return {
         "edges": int(degrees.sum()),
         "cut": cut,
@@ -242,4 +245,5 @@ def merge_edges(_name: str, scratch: Folder, out: Folder, nodes: range, shards: 
         "edges_by_relation": {name: int(counts.sum()) for name, counts in splits.items()},
         "edge_splits": {name: counts.tolist() for name, counts in splits.items()},
         "edge_times": times,
+        "edge_dates": dates,
     }

@@ -23,6 +23,7 @@ from numpy.typing import DTypeLike
 from partitioning.formats.id_hashes import HashIndex, shard_of
 from partitioning.formats.inventory import Inventory
 from partitioning.formats.manifest import GraphManifest
+from partitioning.formats.times import visible_before
 from partitioning.formats.types import EDGE_TYPE, EdgeType, NodeType, RelationSchema, known_name
 from partitioning.io import Folder, InputError, handover, listed
 
@@ -84,6 +85,11 @@ def fewer_if_wide(edges: int, columns: np.dtype) -> int:
 def node_table(node_type: NodeType, typed: bool) -> str:
     """Returns the folder, within a graph, of a node set's shards."""
     return f"nodes/{node_type}" if typed else "nodes"
+
+
+def version_table(nodes: str) -> str:
+    """Returns the folder of all versions of the nodes whose `node_table` is given."""
+    return nodes.replace("nodes", "versions", 1)
 
 
 def edge_table(edge_type: EdgeType, typed: bool) -> str:
@@ -183,6 +189,8 @@ class NodeSet(_ShardedTable):
     timestamp_columns: list[str]
     label_type: str | None  # in Arrow's words; None if there are no labels
     clusters: int  # the parts that --method made, or 1 if all nodes are in the order of their id hashes
+    version_counts: list[int] | None  # if its table holds versions: the rows in each shard of those
+    delay: float  # from a version's time until it is visible
 
     @cached_property
     def offsets(self) -> np.ndarray:
@@ -210,6 +218,14 @@ class NodeSet(_ShardedTable):
         """Returns the nodes of one shard, or of a range of shards."""
         shards = range(shards, shards + 1) if isinstance(shards, int) else shards
         return range(int(self.offsets[shards.start]), int(self.offsets[shards.stop]))
+
+    def node_span(self, shard: int) -> range:
+        """Returns the nodes that a shard's rows belong to. Only with versions is that not its `span`."""
+        return self.span(shard)
+
+    def node_of_each_row(self, shard: int) -> np.ndarray | slice:
+        """Returns what picks, from an array over a shard's `node_span`, the entry for each of its rows."""
+        return slice(None)
 
     def read(self, shard: int, columns: list[str] | None = None) -> pa.Table:
         """Reads some columns of a shard, or all."""
@@ -287,6 +303,7 @@ class EdgeSet(_ShardedTable):
     reverse: EdgeType | None  # has the same edges turned round: this set itself if undirected, and none if directed
     columns: np.dtype  # its `edge_columns_dtype`
     split: dict[str, int] | None  # the number of edges of each, if the user has split them
+    delay: float  # from an edge's time until it is visible: a day, if edges are dated by the day
 
     @property
     def num_edges(self) -> int:
@@ -363,6 +380,8 @@ class Graph:
                 timestamp_columns=facts.timestamp_columns,
                 label_type=facts.label_type,
                 clusters=1 if manifest.method == "hash" else manifest.parts,
+                version_counts=[shard.versions for shard in shards[name]] if facts.versioned else None,
+                delay=facts.delay,
             )
             for name, facts in manifest.node_types.items()
         }
@@ -378,6 +397,7 @@ class Graph:
                 reverse=reverse if facts.undirected or reverse != edge_type else None,
                 columns=edge_columns_dtype(facts),
                 split=facts.split if facts.tables.edge_split_column else None,
+                delay=facts.delay,
             )
             for name, facts in manifest.relations.items()
             for edge_type, reverse in zip(facts.edge_types(name), facts.edge_types(name)[::-1], strict=True)
@@ -386,6 +406,11 @@ class Graph:
     @classmethod
     def open(cls, folder: Folder) -> Self:
         return cls(folder, GraphManifest.read(folder))
+
+    @property
+    def delays(self) -> dict[EdgeType, float]:
+        """The `delay` of each edge set that has times."""
+        return {edge_type: edge_set.delay for edge_type, edge_set in self.edge_sets.items() if edge_set.timed}
 
     def edges_into(self, node_type: NodeType) -> list[EdgeSet]:
         """Returns the edge sets along which nodes of one type get messages."""
@@ -400,7 +425,8 @@ class Graph:
         else:
             batches = (edges for shard in edge_set.shards for edges in edge_set.read(shard))
             found = Edges.joined([edge_set.empty(), *(edges.where(np.isin(edges.src, nodes)) for edges in batches)])
-        found = found.where(found.edata[TIME] < before) if before is not None and edge_set.timed else found
+        if before is not None and edge_set.timed:
+            found = found.where(found.edata[TIME] < visible_before(before, edge_set.delay))
         return (found.dst, found.src) if edge_set.reverse else (found.src, found.dst)
 
     def in_degrees(self, node_type: NodeType, shard: int) -> np.ndarray:

@@ -10,7 +10,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self, get_args, get_origin
+from typing import Any, ClassVar, Literal, Self, get_args, get_origin
 
 from partitioning.formats.findings import Alignment, Check, EdgeFindings, FeatureShift, Measurements, TypeFindings
 from partitioning.formats.inventory import Inventory
@@ -24,14 +24,20 @@ from partitioning.formats.types import (
     RelationFacts,
     RelationSchema,
 )
-from partitioning.formats.upgrades import contents_of_version_1, threshold_target, types_before_version_3
+from partitioning.formats.upgrades import (
+    contents_of_version_1,
+    delays_before_version_4,
+    threshold_target,
+    types_before_version_3,
+)
 from partitioning.io import DamagedError, Folder, InputError, TableSettings, fingerprint
 from partitioning.io.settings import alternatives
 from partitioning.io.storage import DRAFT
 
 MANIFEST, CLAIM = "_manifest.json", "_job.json"
 # Version 2 has `contents` and `made_from`, and its models may have a --layer. Version 3 has types and times.
-FORMAT_VERSIONS = {"graph": 3, "model": 3, "embeddings": 3, "recommendations": 3, "tables": 2}
+# Version 4 has versions of nodes, edges that show from the next day, and models that read future dates.
+FORMAT_VERSIONS = {"graph": 4, "model": 4, "embeddings": 4, "recommendations": 3, "tables": 2}
 # The names that any release has given to a run's staging area.
 STAGING_NAMES = re.compile(rf"({re.escape(DRAFT)}|removed-|[0-9-]{{11}})?[0-9a-f]{{32}}")
 DEGREE_BUCKETS = 16
@@ -62,6 +68,8 @@ class Manifest:
             stored |= types_before_version_3(stored)
         if stored["kind"] == "model":
             stored.setdefault("threshold_target", threshold_target(stored))
+        if stored["format_version"] < 4 and stored["kind"] in ("graph", "model"):
+            stored |= delays_before_version_4(stored)
         manifest: Self = from_json(NightManifest if "date" in stored else _CLASSES[stored["kind"]], stored)
         if not isinstance(manifest, cls):
             raise InputError(f"{folder} holds embeddings that `nightly` did not write. Move them away.")
@@ -109,6 +117,7 @@ class Shard:
     isolated: int
     max_degree: int
     edges_by_relation: dict[str, int]  # and by the reverse of one
+    versions: int = 0  # the rows of its shard of versions, if it has one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,6 +141,11 @@ class TableSchema(Manifest):
     def timed(self) -> bool:
         """Whether any relation has times."""
         return any(relation.tables.time_column for relation in self.relations.values())
+
+    @property
+    def has_history(self) -> bool:
+        """Whether any rows have times of their own: edges, or the versions of nodes."""
+        return self.timed or any(nodes.versioned for nodes in self.node_types.values())
 
     @property
     def relation_ends(self) -> dict[str, tuple[NodeType, NodeType]]:
@@ -201,6 +215,17 @@ class LabelScale:
 
 
 @dataclass(frozen=True)
+class TargetSplit:
+    """When the splits of a targets table lay, so that a backtest can mark the rows that a model has learnt from."""
+
+    train_until: float  # the training labels tell of the times before this
+    val_until: float  # and those of training and validation together, before this
+    last_time: float  # of any labelled row
+    by_id: Literal["all", "held out"] | None = None  # the splits that share one period, in which the ids decide
+    by_id_period: list[float] | None = None  # its first and last time
+
+
+@dataclass(frozen=True)
 class Epoch:
     """One finished epoch: its mean training loss, the time of its steps, and its validation scores."""
 
@@ -250,6 +275,8 @@ class ModelManifest(TableSchema):
     importance: dict[str, dict[str, float]] = field(default_factory=dict)  # of the top features, own and neighbours'
     label_scale: LabelScale | None = None  # set for regression
     trained_until: float | None = None  # training saw no edge from this time on
+    target_split: TargetSplit | None = None  # if it learnt from a targets table
+    future_dates: bool = False  # a date feature after the time asked about is an input, and does not count as missing
     objective: str
     metric: str
     device: str

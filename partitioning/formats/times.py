@@ -4,12 +4,15 @@ A time is a float64: the user's own number, or for a timestamp or a date the sec
 microseconds, and rounding never puts two times in the wrong order.
 """
 
+import contextlib
 import datetime
 import math
+import zoneinfo
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+from partitioning.formats.time_units import DAY, EPOCH, TICKS_PER_SECOND, from_seconds, to_seconds, unit_of
 from partitioning.io import InputError
 
 TimeKind = Literal["zoned", "local", "date", "number"]
@@ -19,56 +22,118 @@ _IN_WORDS = {
     "date": "dates",
     "number": "plain numbers",
 }
-_EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
-_UNITS = ("seconds", "milliseconds", "microseconds", "nanoseconds")
-_EPOCH_SECONDS = 6e8, 4e9  # from 1989 to 2096
 
 
 @dataclass(frozen=True)
 class Timeline:
-    """The kind of a graph's times, and its first and last. Without timed edges, those are its timestamp features'."""
+    """The kind of a graph's times, and its first and last. If no row has a time, those are its date features'."""
 
     kind: TimeKind
     earliest: float
     latest: float
+    zone: str | None = None  # of zoned times: a name or an offset. A date beside them begins at midnight there.
+    now: float | None = None  # the `end`, where that is not just after the `latest`
+    # These two are set only if no row has a time.
+    bulk_until: float | None = None  # all but the latest hundredth of the past dates come before this
+    read_on: float | None = None  # the day on which the tables were partitioned
 
     @property
     def end(self) -> float:
-        """The first time from which everything is visible."""
-        return just_after(self.latest)
+        """The time at which the tables end. A few stray rows, long after all others, do not move it."""
+        return just_after(self.latest) if self.now is None else self.now
+
+    @property
+    def unit(self) -> str | None:
+        """What plain numbers stand for, if they look like moments. A count that starts near 0 does not."""
+        if self.kind != "number":
+            return "epoch seconds"
+        unit = unit_of(math.floor(min(self.latest, self.end)))
+        return unit if self.earliest > min(self.latest, self.end) / 4 else None
+
+    def shifted(self, time: float, seconds: float) -> float:
+        """Returns the time that is some seconds later. The timeline must have a `unit`."""
+        assert self.unit
+        return from_seconds(to_seconds(time, self.unit) + seconds, self.unit)
 
     def show(self, time: float) -> str:
         """Returns a time as --at takes it."""
         if self.kind == "number":
             return f"{time:.0f}" if time == round(time) else repr(time)
         try:
-            moment = _EPOCH + datetime.timedelta(seconds=time)
+            moment = EPOCH + datetime.timedelta(seconds=time)
         except OverflowError:
             return f"{time:g} s after 1970"
         return (moment if self.kind == "zoned" else moment.replace(tzinfo=None)).isoformat().removesuffix("T00:00:00")
 
     def check_comparable(self, ours: str, other: "Timeline", theirs: str) -> None:
         """Refuses times of another kind or unit. `ours` and `theirs` say where each are from."""
-        if common_kind({ours: self.kind, theirs: other.kind}) == "number":
-            check_units({ours: (self.earliest, self.latest), theirs: (other.earliest, other.latest)})
+        if common_kind({ours: self.kind, theirs: other.kind}) != "number":
+            return
+        check_units({ours: (self.earliest, self.latest), theirs: (other.earliest, other.latest)})
+        apart = self.earliest > 10 * abs(other.latest) or other.earliest > 10 * abs(self.latest)
+        if apart and self.unit != other.unit:
+            raise different_units(self, ours, other, theirs)
 
     def parse(self, text: str, flag: str, where: object) -> float:
-        """Reads a time that the user gave for the graph `where`. If that has zones, one without is in UTC."""
-        try:
-            if self.kind == "number":
-                if not math.isfinite(time := float(text)):
-                    raise ValueError(text)
-            else:
-                moment = datetime.datetime.fromisoformat(text.strip())
-                time = (moment.replace(tzinfo=moment.tzinfo or datetime.UTC) - _EPOCH).total_seconds()
-        except ValueError:
+        """Reads a time that the user gave for the graph `where`.
+
+        If that has zones, a date begins at midnight in its zone, and a time of day without a zone is in UTC.
+        """
+        kind, time = self._read(text.strip())
+        if not math.isfinite(time):
             raise InputError(
                 f"{flag} {text!r} is no time for {where}, which has {_IN_WORDS[self.kind]}, such as "
                 f"{self.show(self.latest)}."
-            ) from None
-        kind: TimeKind = "zoned" if self.kind != "number" and moment.tzinfo else self.kind
+            )
         self.check_comparable(str(where), Timeline(kind, time, time), flag)
         return time
+
+    def _read(self, text: str) -> tuple[TimeKind, float]:
+        """Returns the kind and the value of a time in words. The value is NaN if they are no time."""
+        if self.kind == "number":
+            with contextlib.suppress(ValueError):
+                return "number", float(text)
+        try:
+            moment = datetime.datetime.fromisoformat(text)
+        except ValueError:
+            return self.kind, math.nan
+        kind: TimeKind = "zoned" if moment.tzinfo else self.kind
+        if self.kind == "date":  # its days end when they end for whoever asks
+            moment = moment.replace(tzinfo=datetime.UTC)
+        elif not moment.tzinfo:
+            is_date = len(text) <= len("2026-01-31")
+            moment = moment.replace(tzinfo=time_zone(self.zone if is_date else None))
+        seconds = (moment - EPOCH).total_seconds()
+        if self.kind == "number":
+            return "number", from_seconds(seconds, self.unit) if self.unit else math.nan
+        return kind, seconds
+
+
+def time_zone(name: str | None) -> datetime.tzinfo:
+    """Returns the zone that Arrow calls `name`, such as Asia/Tokyo or +09:00. None is UTC."""
+    if name is None:
+        return datetime.UTC
+    if name.startswith(("+", "-")):
+        return datetime.datetime.strptime(name, "%z").tzinfo or datetime.UTC
+    return zoneinfo.ZoneInfo(name)
+
+
+def utc_offset(zone: str | None, time: float) -> float:
+    """Returns the seconds by which the clocks of a zone are ahead of UTC at some time."""
+    moment = (EPOCH + datetime.timedelta(seconds=time)).astimezone(time_zone(zone))
+    return (moment.utcoffset() or datetime.timedelta()).total_seconds()
+
+
+def start_of_today() -> float:
+    return datetime.datetime.now(datetime.UTC).timestamp() // DAY * DAY
+
+
+def visible_before(time: Any, delay: float) -> Any:
+    """Returns the time before which a row must lie to be visible at `time`, a number or an array.
+
+    A row that is dated by the day has a `delay` of a day, and is visible from the very start of the next.
+    """
+    return time - delay * (1 - 1e-9) if delay else time
 
 
 def just_after(time: float) -> float:
@@ -87,15 +152,27 @@ def common_kind(kinds: Mapping[str, TimeKind]) -> TimeKind:
 
 def check_units(ranges: Mapping[str, tuple[float, float]]) -> None:
     """Refuses numbers that look like times since 1970 in more than one unit, given each place's lowest and highest."""
-    units = {
-        unit: f"{where} has {time:.0f}, as in epoch {unit}"
-        for where, ends in ranges.items()
-        for time in ends
-        for power, unit in enumerate(_UNITS)
-        if _EPOCH_SECONDS[0] <= time / 1000**power <= _EPOCH_SECONDS[1]
-    }
+    units = {}
+    for where, ends in ranges.items():
+        for time in ends:
+            unit = unit_of(time)
+            if unit in TICKS_PER_SECOND:
+                units[unit] = f"{where} has {time:.0f}, as in {unit}"
     if len(units) > 1:
         raise InputError(
             f"These times seem to be in different units: {', and '.join(units.values())}. Convert all to one unit, or "
             "to timestamps."
         )
+
+
+def different_units(one: Timeline, one_place: str, other: Timeline, other_place: str) -> InputError:
+    """Returns the refusal of two ranges of numbers that lie too far apart to be times of one clock."""
+
+    def described(timeline: Timeline, where: str) -> str:
+        span = f"{where} has {timeline.show(timeline.earliest)} to {timeline.show(timeline.latest)}"
+        return f"{span}, as in {timeline.unit}" if timeline.unit else span
+
+    return InputError(
+        f"These times seem to be in different units: {described(one, one_place)}, and "
+        f"{described(other, other_place)}. Convert all to one unit, or to timestamps."
+    )

@@ -20,6 +20,13 @@ class NodeSchema:
     feature_widths: list[int]  # of the first of `tables.feature_columns`
     timestamp_columns: list[str] = field(default_factory=list)  # the rest of those
     column_names: list[dict[str, str]]  # for each table, of the columns that were given by position
+    static: bool = False  # the schema says that its table never changes
+    delay: float = 0  # from a version's time until it is visible
+
+    @property
+    def versioned(self) -> bool:
+        """Whether its table has a row for each version of a node."""
+        return bool(self.tables.node_time_column)
 
     @property
     def feature_columns(self) -> dict[str, int]:
@@ -49,6 +56,8 @@ class RelationSchema:
     feature_columns: dict[str, int] = field(default_factory=dict)  # the numeric ones, each with its number of values
     categorical_columns: dict[str, int] = field(default_factory=dict)  # each with the most values that an edge has
     timestamp_columns: list[str] = field(default_factory=list)
+    static: bool = False  # the schema says that its edges never change
+    delay: float = 0  # from an edge's time until it is visible: a day, if edges are dated by the day
 
     @property
     def column_of_each_value(self) -> list[str]:

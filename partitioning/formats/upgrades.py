@@ -4,6 +4,7 @@ import fnmatch
 from typing import Any
 
 from partitioning.formats.inventory import PARTS, ROTATION, WEIGHTS
+from partitioning.formats.time_units import DAY
 from partitioning.formats.types import NODE_TYPE, RELATION
 from partitioning.io import Folder
 
@@ -47,3 +48,13 @@ def threshold_target(stored: dict[str, Any]) -> dict[str, Any]:
     flags = stored.get("made_from", {})
     names = {"--threshold": "threshold", "--target-precision": "target_precision", "--target-recall": "target_recall"}
     return {name: flags[flag] for flag, name in names.items() if flag in flags}
+
+
+def delays_before_version_4(stored: dict[str, Any]) -> dict[str, Any]:
+    """Shows the edges of an older graph from the next day, if its times are dates."""
+    timeline = stored.get("timeline")
+    timed = {name: keys for name, keys in stored["relations"].items() if keys["tables"].get("time_column")}
+    if not timeline or timeline["kind"] != "date" or not timed:
+        return {}
+    delayed = {name: keys | {"delay": DAY} for name, keys in timed.items()}
+    return {"relations": stored["relations"] | delayed, "timeline": timeline | {"now": timeline["latest"] + DAY}}

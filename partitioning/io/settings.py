@@ -215,6 +215,11 @@ class TableSettings(Settings):
         default=None,
         metavar="NAME",
     )
+    node_time_column: str | None = setting(
+        "From when each row of the node table holds. An id may then have a row for each of its versions.",
+        default=None,
+        metavar="NAME",
+    )
     src_column: str = setting("Where an edge starts.", default="src", metavar="NAME")
     dst_column: str = setting("Where an edge ends.", default="dst", metavar="NAME")
     src_type: str | None = setting(

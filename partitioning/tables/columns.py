@@ -47,10 +47,13 @@ class NodeColumns(FeatureColumns):
     label_type: pa.DataType | None = None
     split: SplitColumns = field(default_factory=SplitColumns)
     labels_needed: bool = True  # or else those that would be refused are left out
+    time: str | None = None  # if the table holds versions
+    time_kind: TimeKind | None = None
 
     @property
     def names(self) -> list[str]:
-        return [self.id, *self.feature_names, *filter(None, [self.label]), *self.split.names]
+        roles = filter(None, [self.label, self.time])
+        return list(dict.fromkeys([self.id, *self.feature_names, *roles, *self.split.names]))
 
     def within(self, table: Table) -> "NodeColumns":
         """Returns just the columns that one of the joined tables has."""
@@ -77,11 +80,12 @@ class EdgeColumns(FeatureColumns):
 
 def node_read_options(settings: TableSettings, trained: FeatureColumns | None = None) -> ReadOptions:
     """Returns what the reader of a node table must know before it has seen the columns."""
+    time = filter(None, [settings.node_time_column])
     return replace(
         _read_options((settings.id_column,), settings),
         verbatim=(settings.split_column or "split",),
         categories=(*settings.categorical_columns, *(trained.categories if trained else ())),
-        others=(*(settings.feature_columns or ["features"]), *MASKS, settings.label_column or "label"),
+        others=(*(settings.feature_columns or ["features"]), *MASKS, settings.label_column or "label", *time),
         label="label" if settings.label_column is None else settings.label_column,
         first_id=settings.first_row_number if settings.row_number_ids else None,
         index_may_be_id=True,
@@ -131,7 +135,7 @@ def node_columns(
     given = settings.feature_columns
     if given is None:
         given = ["features"] if optional_column(tables, None, "features") else []
-    roles = [settings.id_column, label or "label"]
+    roles = [settings.id_column, label or "label", *filter(None, [settings.node_time_column])]
     split = find_split(tables, settings.split_column, "--split-column", [*roles, *given, *settings.categorical_columns])
     roles += split.names or ["split", *MASKS]
     forced = _feature_names(tables, list(settings.categorical_columns), roles, trained)
@@ -151,7 +155,24 @@ def node_columns(
         label=label if kind else None,
         label_type=kind,
         split=split,
+        time=settings.node_time_column or None,
+        time_kind=_version_kind(tables, settings),
     )
+
+
+def _version_kind(tables: list[Table], settings: TableSettings) -> TimeKind | None:
+    """Returns the kind of the times of a node table's versions, if it holds any."""
+    if not settings.node_time_column:
+        return None
+    if len(tables) > 1:
+        urls = listed([table.url for table in tables])
+        raise InputError(
+            f"With --node-time-column a type has one node table, and these are {urls}. "
+            "Join them into one, with a row for each id and time."
+        )
+    if settings.row_number_ids:
+        raise InputError("With --node-time-column an id has many rows, so ids cannot be row numbers. Give --id-column.")
+    return time_kind(tables[0], settings.node_time_column, "--node-time-column")
 
 
 def columns_of_ends(ends: list[IdColumn], settings: TableSettings) -> NodeColumns:
@@ -159,7 +180,7 @@ def columns_of_ends(ends: list[IdColumn], settings: TableSettings) -> NodeColumn
     if named := [
         *(settings.feature_columns or []),
         *settings.categorical_columns,
-        *filter(None, [settings.label_column]),
+        *filter(None, [settings.label_column, settings.node_time_column]),
     ]:
         raise InputError(f"Column '{named[0]}' is needed, and there is no node table. Give one with --nodes.")
     if settings.row_number_ids:

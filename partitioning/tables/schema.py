@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from partitioning.formats.types import NODE_TYPE, RELATION, REVERSE, NodeType, RelationSchema
-from partitioning.io import InputError, TableSettings, is_local, listed, log
+from partitioning.io import InputError, Settings, TableSettings, is_local, listed, log, setting
 from partitioning.io.storage import absolute
 from partitioning.io.yaml_files import read_yaml, suggestion
 
@@ -19,11 +19,17 @@ _OF_NODES = ["id-column", "row-number-ids", "first-row-number", "feature-columns
 _OF_EDGES = ["src-type", "dst-type", "src-column", "dst-column", "weight-column", "edge-split-column"]
 _OF_EDGES += ["time-column", "edge-feature-columns", "edge-categorical-columns"]
 _KEYS = {
-    "nodes": ["path", *_OF_NODES, "label-column", "split-column", *_OF_TEXT],
-    "edges": ["path", *_OF_EDGES, "directed", "both-directions", "max-dangling", *_OF_TEXT],
+    "nodes": ["path", *_OF_NODES, "label-column", "split-column", "time-column", "static", *_OF_TEXT],
+    "edges": ["path", *_OF_EDGES, "directed", "both-directions", "max-dangling", "static", *_OF_TEXT],
 }
 _EXAMPLE = "edges: {bought: {path: orders, src-type: user, dst-type: item}}"
 _NAME = re.compile(r"\w[\w-]{0,63}")
+
+
+class _Static(Settings):
+    """Reads the key `static` as a flag's value is read."""
+
+    static: bool = setting("The table never changes.")
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,7 @@ class Source:
     settings: TableSettings
     where: str | None = None  # the schema's file and key
     keys: dict[str, Any] = field(default_factory=dict)  # those settings that the schema itself gives
+    static: bool = False  # the schema says that the table never changes
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
@@ -45,6 +52,7 @@ class Source:
                 raise
             flags = rf"--({'|'.join(_KEYS['nodes'] + _KEYS['edges'])})\b"
             message = re.sub(flags, r"`\1`", str(error)).replace("--nodes", "`path`")
+            message = message.replace("--node-time-column", "`time-column`")
             raise type(error)(f"{self.where}: {message}") from None
 
 
@@ -115,7 +123,11 @@ class Schema:
     def keys(self) -> dict[str, Any]:
         """All that a schema's file says, but for its paths."""
         sources = [*self.nodes.items(), *self.edges.items()]
-        return {f"{number} {name}": source.keys for number, (name, source) in enumerate(sources) if source.where}
+        return {
+            f"{number} {name}": source.keys | ({"static": True} if source.static else {})
+            for number, (name, source) in enumerate(sources)
+            if source.where
+        }
 
 
 def _check_relation(settings: TableSettings) -> tuple[NodeType, NodeType]:
@@ -147,7 +159,10 @@ def _read_sources(url: str, section: str, entries: Any, flags: TableSettings) ->
             keys = _read_keys(section, entry or {})
             paths = keys.pop("path", None) or []
             urls = [_resolved(url, path) for path in (paths if isinstance(paths, list) else [paths])]
-            sources[name] = Source(list(dict.fromkeys(urls)), replace(flags, **keys), source.where, keys)
+            static = _Static(static=keys.pop("static", False)).static
+            if section == "nodes" and "time_column" in keys:
+                keys["node_time_column"] = keys.pop("time_column")
+            sources[name] = Source(list(dict.fromkeys(urls)), replace(flags, **keys), source.where, keys, static)
     return sources
 
 

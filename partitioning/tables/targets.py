@@ -9,21 +9,23 @@ import pyarrow as pa
 
 from partitioning.formats.graph import Graph
 from partitioning.formats.id_hashes import hash_ids
-from partitioning.formats.times import TimeKind, common_kind
+from partitioning.formats.times import TimeKind, Timeline, common_kind
 from partitioning.formats.types import NodeType, choose_type
-from partitioning.io import InputError, fingerprint, listed, log
+from partitioning.io import InputError, fingerprint, listed
 from partitioning.io.storage import absolute
 from partitioning.tables.columns import IdColumn, common_id_type, label_type
-from partitioning.tables.finding import has_column, time_kind, types_of
+from partitioning.tables.finding import has_column, time_kind, types_of, zone_of
 from partitioning.tables.fragments import Batch, ReadOptions, read_batches
+from partitioning.tables.horizon import parse_horizon
 from partitioning.tables.listing import list_files
 from partitioning.tables.table import Table
-from partitioning.tables.times import read_times
+from partitioning.tables.times import read_times, utc_offsets
 from partitioning.tables.types import is_text, plain
 from partitioning.tables.values import read_ids, read_labels, read_split
 
 FLAG = "--targets"
 _ROWS_AT_ONCE, _ROWS_FOR_THE_TYPE = 1 << 18, 10_000
+_SHARE_OF_IDS = 0.5  # that a type must have, of those that the likeliest has. A few missing ids decide nothing.
 
 
 class TargetRows(NamedTuple):
@@ -44,9 +46,20 @@ class Targets:
     time_kind: TimeKind
     label_type: pa.DataType | None  # None if labels are not read
     has_split: bool
+    timeline: Timeline  # the graph's, or if that has no times, one of the table's first row
+    zone: str | None  # that its own times are written in
+    horizon: float | None  # how far a label looks ahead: in seconds, or if the timeline has no unit, in its numbers
 
     @classmethod
-    def open(cls, url: str, graph: Graph, node_type: NodeType | None, labelled: bool, task: str | None = None) -> Self:
+    def open(
+        cls,
+        url: str,
+        graph: Graph,
+        node_type: NodeType | None,
+        labelled: bool,
+        task: str | None = None,
+        horizon: str | None = None,
+    ) -> Self:
         """Without a `node_type`, the ids decide which it is. Labels and the split are read only if `labelled`."""
         id_names = list(dict.fromkeys(["id", *(each.tables.id_column for each in graph.manifest.node_types.values())]))
         options = ReadOptions(("id",), ("split", *id_names), ("time",), "label")
@@ -66,9 +79,31 @@ class Targets:
             raise InputError(f"{url}: column 'label' is null in every row. Fill it.")
         if has_split := labelled and has_column(table, "split"):
             types_of(table, "split", FLAG, is_text, "the words train, val and test")
-        if graph.manifest.timeline:
-            common_kind({str(graph.folder): graph.manifest.timeline.kind, url: kind})
-        return cls(table, _type_of_ids(table, id_name, graph, node_type), id_name, kind, labels, has_split)
+        first = read_times(next(read_batches(table.fragments, ["time"], _ROWS_FOR_THE_TYPE)), "time", kind, True)
+        timeline = graph.manifest.timeline or Timeline(kind, first.min(), first.max())
+        common_kind({str(graph.folder): timeline.kind, url: kind})
+        return cls(
+            table,
+            _type_of_ids(table, id_name, graph, node_type),
+            id_name,
+            kind,
+            labels,
+            has_split,
+            timeline,
+            zone_of(table, "time"),
+            None if horizon is None else parse_horizon(horizon, timeline),
+        )
+
+    def window_start(self, end: float) -> float:
+        """Returns the time of a row whose label looks ahead until `end`."""
+        return self._shifted(end, -(self.horizon or 0))
+
+    def window_end(self, start: float) -> float:
+        """Returns the time until which the label of a row at `start` looks ahead."""
+        return self._shifted(start, self.horizon or 0)
+
+    def _shifted(self, time: float, span: float) -> float:
+        return self.timeline.shifted(time, span) if span and self.timeline.unit else time + span
 
     @property
     def version(self) -> str:
@@ -86,12 +121,20 @@ class Targets:
         for batch in read_batches(self.table.fragments, names, _ROWS_AT_ONCE):
             seconds = read_times(batch, "time", self.time_kind, required=True)
             written = batch.columns["time"].cast(*types) if len(types) == 1 else self._in_one_type(seconds)
-            columns = {"seconds": seconds, "time": written}
+            columns = {"seconds": self._on_the_graphs_clock(seconds), "time": written}
             if self.label_type:
                 columns["label"] = read_labels(batch, "label", self.label_type)
             if self.has_split:
                 columns["split"] = read_split(batch, "split")
             yield TargetRows(batch, read_ids(batch, self.id), pa.table(columns))
+
+    def _on_the_graphs_clock(self, seconds: np.ndarray) -> np.ndarray:
+        """A date has no zone, so beside zoned times it takes theirs."""
+        if self.time_kind == "date" and self.timeline.zone:
+            return np.asarray(seconds - utc_offsets(self.timeline.zone, seconds))
+        if self.timeline.kind == "date" and self.zone:
+            return np.asarray(seconds + utc_offsets(self.zone, seconds))
+        return seconds
 
     def _in_one_type(self, seconds: np.ndarray) -> pa.Array:
         """Returns the times of files that differ in their type, unit or zone."""
@@ -103,18 +146,15 @@ class Targets:
 
 
 def _type_of_ids(table: Table, name: str, graph: Graph, named: NodeType | None) -> NodeType:
-    """Returns the type that was named, or else the only one that has the table's first ids."""
+    """Returns the type that was named, or else the only one that has more than a few of the table's first ids."""
     if named or not graph.typed:
         return choose_type(named, list(graph.node_sets), "--target-type", graph.folder)
+    by_column = [node_type for node_type, nodes in graph.manifest.node_types.items() if nodes.tables.id_column == name]
+    if name != "id" and len(by_column) == 1:
+        return by_column[0]
     hashes = np.unique(hash_ids(read_ids(next(table.fragments[0].batches([name], _ROWS_FOR_THE_TYPE)), name)))
-    found = {each: int((nodes.find(hashes) >= 0).sum()) for each, nodes in graph.node_sets.items()}
-    likely = [each for each, count in found.items() if count == max(found.values())]
-    with_tables = [each for each in likely if graph.manifest.node_types[each].column_names]
-    if len(likely) > 1 and len(with_tables) == 1:
-        log.warning(
-            "The targets' ids could be of %s, and are taken for %s. See --target-type.", listed(likely), *with_tables
-        )
-        return with_tables[0]
+    found = {node_type: int((nodes.find(hashes) >= 0).sum()) for node_type, nodes in graph.node_sets.items()}
+    likely = [node_type for node_type, count in found.items() if count >= _SHARE_OF_IDS * max(found.values())]
     if len(likely) > 1:
         raise InputError(f"The ids of {table.url} could be of {listed(likely)}. Choose one with --target-type.")
     return likely[0]

@@ -1,14 +1,17 @@
 """Reads columns of times: timestamps, dates, numbers, and text in ISO 8601."""
 
 import contextlib
+import re
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from partitioning.formats.times import TimeKind
+from partitioning.formats.time_units import DAY
+from partitioning.formats.times import TimeKind, Timeline, utc_offset
 from partitioning.tables.cells import convert
 from partitioning.tables.fragments import Batch
+from partitioning.tables.placeholders import placeholder_dates, placeholder_numbers, placeholder_times
 from partitioning.tables.types import is_number, is_text, plain
 
 _PARSED_AS: dict[TimeKind, pa.DataType] = {
@@ -36,6 +39,19 @@ def kind_of_text(cells: pa.Array) -> TimeKind | None:
     return None
 
 
+def zone_of_text(cell: str) -> str | None:
+    """Returns the offset that a zoned time in text ends in, or None for UTC."""
+    offset = re.search(r":[0-9.]+ ?([-+][0-9]{2}):?([0-9]{2})?$", cell.strip())
+    return f"{offset[1]}:{offset[2] or '00'}" if offset else None
+
+
+def utc_offsets(zone: str | None, times: np.ndarray) -> np.ndarray:
+    """Returns the seconds by which the clocks of a zone are ahead of UTC at each of some times."""
+    hours, hour_of_row = np.unique(times // 3600, return_inverse=True)
+    offsets: np.ndarray = np.array([utc_offset(zone, 3600 * hour) for hour in hours.tolist()])[hour_of_row]
+    return offsets
+
+
 def _parsed(cells: pa.Array, kind: TimeKind) -> pa.Array:
     cells = pc.utf8_trim_whitespace(cells.cast(pa.string()))
     cells = pc.if_else(pc.is_in(cells, pa.array(["", "NaT"])), None, cells)
@@ -47,7 +63,7 @@ def _parsed(cells: pa.Array, kind: TimeKind) -> pa.Array:
 
 
 def read_times(batch: Batch, name: str, kind: TimeKind, required: bool) -> np.ndarray:
-    """Returns a column as a graph stores times. A missing one is refused if `required`, and otherwise NaN."""
+    """Returns a column as a graph stores times. A null or a placeholder is refused if `required`, or else NaN."""
     column = batch.columns[name]
     column = column.cast(plain(column.type))
     if is_text(column.type):
@@ -59,12 +75,28 @@ def read_times(batch: Batch, name: str, kind: TimeKind, required: bool) -> np.nd
         times[column.is_null().to_numpy(zero_copy_only=False)] = np.nan
     else:
         times = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    if required and not np.isfinite(times).all():
+    if not required:
+        return np.where(placeholder_dates(times), np.nan, times)
+    if not np.isfinite(times).all():
         raise batch.refuse(
             int(np.isfinite(times).argmin()),
             f"the time in column '{name}' is missing. Fill it or drop the row, since a guess could show the future.",
         )
+    _refuse_placeholders(batch, name, kind, times)
     return np.asarray(times)
+
+
+def _refuse_placeholders(batch: Batch, name: str, kind: TimeKind, times: np.ndarray) -> None:
+    found = placeholder_numbers(times) if kind == "number" else placeholder_times(times)
+    if not found.any():
+        return
+    row = int(found.argmax())
+    shown = Timeline(kind, 0, 0).show(times[row])
+    if kind != "number" and found.all() and abs(times[row]) < 31 * DAY:
+        advice = "So do all rows near it: they were probably converted from numbers with the wrong unit. Convert again."
+    else:
+        advice = "That stands for a missing time. Fill it or drop the row, since a guess could show the future."
+    raise batch.refuse(row, f"column '{name}' holds the time {shown}. {advice}")
 
 
 def _parsed_or_refused(batch: Batch, name: str, cells: pa.Array, kind: TimeKind) -> pa.Array:

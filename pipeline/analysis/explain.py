@@ -81,6 +81,7 @@ def _loader(near: Subgraph, timed: bool) -> NeighborLoader:
         {edge_type: edges.max_degree() for edge_type, edges in near.edges.items()},
         HOST,
         at=near.at,
+        delays=near.graph.delays,
     )
     loader = replace(model.layers.loader(store), padded_size=1, random=False)
     if timed or loader.shuffles_neighbours:

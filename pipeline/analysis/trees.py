@@ -209,7 +209,7 @@ def _columns(worker: Worker, model: Model, batch: MiniBatch) -> Tensor:
         *(plain(name, kernels.dense(rows)) for name, rows in batch.features.items()),
     ]
     parts += [plain(edge_type[0], kernels.dense(rows)) for edge_type, rows in (batch.neighbour_means or {}).items()]
-    parts += [ages for name, ages in batch.ages.items() if name == seeds.node_type]
+    parts += [model.age_encoders[name].known(ages) for name, ages in batch.ages.items() if name == seeds.node_type]
     parts += [seeds.data[NEIGHBOUR_LABELS]] if model.labels else []
     for edge_type, block in batch.blocks[0].items():
         if model.edges and edge_type in model.edges.of_type:

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from partitioning.formats.graph import TIME
+from partitioning.formats.times import visible_before
 from partitioning.formats.types import EdgeType
 from pipeline.nn.model import GraphSAGE, Model
 from pipeline.runtime.times import When
@@ -27,13 +27,13 @@ _EDGES_AT_ONCE = 1 << 18
 
 
 def edges_by_layer(
-    own: Mapping[EdgeType, Adjacency], layers: GraphSAGE, at: float | None
+    own: Mapping[EdgeType, Adjacency], layers: GraphSAGE, at: float | None, delays: Mapping[EdgeType, float]
 ) -> list[Mapping[EdgeType, Adjacency]]:
-    """Returns the edges that each layer reads: all, unless some relation has times."""
-    if at is None or not any(TIME in edges.edata for edges in own.values()):
+    """Returns the edges that each layer reads: all, unless some edge types have times, and so `delays`."""
+    if at is None or not delays:
         return [own] * len(layers)
     cut = {
-        (each, fanout): _as_of(edges, at, fanout, layers.recent)
+        (each, fanout): _as_of(edges, visible_before(at, delays.get(each, 0)), fanout, layers.recent)
         for each, edges in own.items()
         for fanout in set(layers.fanouts[each])
     }

@@ -11,6 +11,7 @@ from torch import Tensor
 from partitioning.formats.graph import ID_HASH
 from partitioning.formats.manifest import AGE_CODES
 from partitioning.formats.types import EdgeType, NodeType
+from partitioning.formats.versions import as_of
 from partitioning.io import fingerprint, handover, track
 from partitioning.io.machine import return_freed_memory
 from pipeline.inference.as_of import edges_by_layer
@@ -68,13 +69,14 @@ class LayerwiseInference:
         own = {edge_type: worker.own_adjacency(edge_set, view) for edge_type, edge_set in graph.edge_sets.items()}
         first = {name: book.own_span.start for name, book in worker.books.items()}
         rows = {name: None if nodes is None else nodes - first[name] for name, nodes in wanted.items()}
-        hops = needed_hops(edges_by_layer(own, layers, at := view.time(graph)), worker.books, rows, scratch)
+        at = view.time(graph)
+        hops = needed_hops(edges_by_layer(own, layers, at, graph.delays), worker.books, rows, scratch)
         size = _peak_bytes(layers, hops[0], Workload.of(graph), worker.group.size)
         host, home = scratch, worker.place("edges and layers", size)
         scratch = host if home == HOST else Scratch.of(worker, home)
 
         def inputs(name: NodeType) -> list[Rows]:
-            nodes, encoder, tables = graph.node_sets[name], model.encoders[name], list[Rows]()
+            nodes, encoder, tables = as_of(graph.node_sets[name], at), model.encoders[name], list[Rows]()
             if len(encoder.mean):
                 features = worker.load_features(nodes, worker.own_shards(nodes), encoder, view, torch.float32)
                 tables.append(features.all_rows() if isinstance(features, SparseTable) else features)

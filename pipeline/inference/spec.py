@@ -42,6 +42,11 @@ class EmbedSpec:
     finite_only: bool = True  # an embedding that is not finite is an error
     at: float | None = None  # as of when they are embedded, if anything in the graph depends on time
     targets: Targets | None = None  # in place of the nodes, its rows are embedded, each at its time
+    absent: dict[NodeType, np.ndarray] = field(default_factory=dict)  # sorted nodes that are not written
+
+    def present(self, node_type: NodeType, nodes: np.ndarray) -> np.ndarray | slice:
+        """Returns what picks, from some nodes, those that are written."""
+        return ~np.isin(nodes, self.absent[node_type]) if node_type in self.absent else slice(None)
 
     def file(self, node_type: NodeType, shard: int) -> str:
         return part_file(shard, node_type if self.graph.typed else None)
@@ -66,6 +71,8 @@ class EmbedSpec:
             for name in self.types
         }
         files = [self.file(name, shard) for name in self.types for shard, size in enumerate(sizes[name]) if size]
+        for name, absent in self.absent.items():
+            sizes[name] = [sum(sizes[name]) - len(absent)]
         if self.targets:
             sizes, files = (
                 {self.targets.node_type: [self.targets.table.rows]},

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from partitioning.formats.graph import ID_HASH, MAX_NODES, TIMESTAMPS, Graph, unpack_rows
+from partitioning.formats.graph import ID_HASH, MAX_NODES, TIMESTAMPS, Graph, NodeSet, unpack_rows
 from partitioning.formats.types import EdgeType, NodeType
+from partitioning.formats.versions import as_of
 from pipeline.inference.as_of import edges_by_layer
 from pipeline.inference.known_labels import known_labels
 from pipeline.inference.layerwise import LayerwiseInference, age_codes
@@ -78,7 +79,10 @@ class Subgraph:
     def embed(self, node_type: NodeType, wanted: np.ndarray, device: torch.device) -> Tensor:
         """Returns the embeddings of some sorted nodes that it was read around."""
         model, is_wanted = self.model.to(device), torch.from_numpy(np.isin(self.nodes[node_type], wanted))
-        by_layer, rows = edges_by_layer(self.edges, model.layers, self.at), is_wanted.nonzero().flatten()
+        by_layer, rows = (
+            edges_by_layer(self.edges, model.layers, self.at, self.graph.delays),
+            is_wanted.nonzero().flatten(),
+        )
         hops = needed_hops(by_layer, self.books, {node_type: rows}, self.scratch)
         inference = LayerwiseInference(
             model.layers,
@@ -101,10 +105,11 @@ class Subgraph:
         """Reads the first layer's whole input, for the nodes of one type."""
         encoder, nodes = self.model.encoders[name], self.nodes[name]
         table, width = self.scratch.zeros(len(nodes), encoder.out_feats), len(encoder.mean)
+        node_set = as_of(self.graph.node_sets[name], self.at)
         if width:
-            _read_features(self.graph, name, nodes, encoder, table[:, :width])
+            _read_features(self.graph, node_set, nodes, encoder, table[:, :width])
         if encoder.encoding.ages:
-            timestamps = torch.tensor(unpack_rows(self.graph.node_sets[name].take(nodes, TIMESTAMPS), "<f8"))
+            timestamps = torch.tensor(unpack_rows(node_set.take(nodes, TIMESTAMPS), "<f8"))
             codes = age_codes(self.model, name, timestamps, self.at, self.scratch)
             table[:, width : width + codes.shape[1]] = codes
         if encoder.encoding.id_dim:
@@ -125,10 +130,10 @@ class Subgraph:
         return inputs.summarize(torch.cat(known), total)
 
 
-def _read_features(graph: Graph, node_type: NodeType, nodes: np.ndarray, encoder: FeatureEncoder, out: Tensor) -> None:
-    node_set, filled = graph.node_sets[node_type], 0
+def _read_features(graph: Graph, node_set: NodeSet, nodes: np.ndarray, encoder: FeatureEncoder, out: Tensor) -> None:
+    filled = 0
     for shard, rows in node_set.by_shard(nodes):
-        degrees = torch.from_numpy(graph.in_degrees(node_type, shard)) if encoder.encoding.degrees else None
+        degrees = torch.from_numpy(graph.in_degrees(node_set.type, shard)) if encoder.encoding.degrees else None
         out[filled : filled + len(rows)] = encoder.standardize(
             unscaled_reader(encoder.encoding, node_set, shard, degrees)(rows)
         )

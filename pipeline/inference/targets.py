@@ -46,12 +46,7 @@ def embed_targets(spec: EmbedSpec, targets: Targets, worker: Worker, model: Mode
     for number, rows in worker.group.in_step(track(missing, "embed targets", len(missing)), (0, slice(0))):
         if len(z := embed(seeds[rows])):
             files |= write_file(
-                spec,
-                name,
-                number,
-                seeds.nodes[rows].numpy(),
-                pending_columns(spec, model, name, z),
-                columns["time"][rows],
+                spec, name, number, seeds.nodes[rows].numpy(), pending_columns(spec, model, name, z), columns[rows]
             )
     return files
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from partitioning.formats.embeddings import as_lists, write_part
-from partitioning.formats.graph import SPLITS
+from partitioning.formats.graph import ID_HASH, SPLITS, TRAIN, UNUSED, NodeSet
 from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import NodeType
 from partitioning.io.errors import InputError
@@ -20,6 +20,7 @@ from pipeline.nn.model import Model
 from pipeline.runtime.device import to_host_later
 from pipeline.tasks.labels import Classes
 from pipeline.tasks.regression import predicted_numbers
+from pipeline.tasks.target_split import backtest_split
 
 PendingColumns = dict[str, Callable[[], Tensor]]
 """Columns that are still on the device. Calling one copies it to the host."""
@@ -40,25 +41,44 @@ def write_file(
     number: int,
     nodes: np.ndarray,
     pending: PendingColumns,
-    times: pa.ChunkedArray | None = None,
+    asked: pa.Table | None = None,
 ) -> dict[str, Digest]:
-    """Does the host's part, on any thread: it writes one file under the user's ids, and returns its digest by name."""
+    """Does the host's part, on any thread: it writes one file under the user's ids, and returns its digest by name.
+
+    `asked` has the rows of a targets table, if these are their embeddings.
+    """
     node_set = spec.graph.node_sets[node_type]
-    name, ids = spec.file(node_type, number), node_set.take(nodes, "id")
-    values = {column: rows().numpy() for column, rows in pending.items()}
+    present = spec.present(node_type, nodes)
+    nodes = nodes[present]
+    name = spec.file(node_type, number)
+    ids = node_set.take(nodes, "id")
+    values = {column: rows().numpy()[present] for column, rows in pending.items()}
     if spec.finite_only and not np.isfinite(values["embedding"]).all():
         node = ids[int(np.argmin(np.isfinite(values["embedding"]).all(axis=1)))].as_py()
         raise InputError(
             f"The embedding of {node_type} {node!r} in {spec.graph.folder} is not finite. Features near it are far "
             "outside the range that the model was trained on: check their units."
         )
-    columns: dict[str, Any] = {"id": ids} | ({} if times is None else {"time": times})
+    columns: dict[str, Any] = {"id": ids} | ({} if asked is None else {"time": asked["time"]})
     columns["embedding"] = as_lists(values["embedding"])
     if spec.predicts(node_type):
         columns |= prediction_columns(spec.model, values["outputs"])
-        if spec.splits and times is None and node_set.label_type:
-            columns["split"] = pa.array([*SPLITS, None]).take(node_set.take(nodes, "split"))
+        split = _split(spec, node_set, nodes, asked)
+        if split is not None:
+            columns["split"] = pa.array([*SPLITS, None]).take(split)
     return perform(spec.out, name, lambda: write_part(spec.out, name, pa.table(columns))).files
+
+
+def _split(spec: EmbedSpec, node_set: NodeSet, nodes: np.ndarray, asked: pa.Table | None) -> np.ndarray | None:
+    """Returns which of some predictions the model has learnt from, if that is known."""
+    record = spec.model.target_split
+    if asked is not None and record:
+        return backtest_split(record, asked["seconds"].to_numpy(), node_set.take(nodes, ID_HASH).to_numpy())
+    if asked is not None and spec.model.trained_until is not None:
+        return np.where(asked["seconds"].to_numpy() <= spec.model.trained_until, TRAIN, UNUSED)
+    if spec.splits and node_set.label_type and not record:
+        return np.asarray(node_set.take(nodes, "split").to_numpy())
+    return None
 
 
 def head_outputs(manifest: ModelManifest, head: nn.Module, z: Tensor) -> Tensor:

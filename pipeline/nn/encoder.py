@@ -150,7 +150,10 @@ def _unscaled_chunks(
     """Reads a shard at once, and returns an iterator over slices of it, each with its unscaled rows."""
     span, step = node_set.span(shard), max(_CHUNK_VALUES // encoding.width(node_set.num_features), 1)
     untimed = [each for each in in_edges if TIME not in each.edata]  # a count of the others would tell of the future
-    read = unscaled_reader(encoding, node_set, shard, total_degrees(untimed, span) if encoding.degrees else None)
+    degrees = None
+    if encoding.degrees:
+        degrees = total_degrees(untimed, node_set.node_span(shard))[node_set.node_of_each_row(shard)]
+    read = unscaled_reader(encoding, node_set, shard, degrees)
     return ((rows, read(rows)) for rows in (slice(start, start + step) for start in range(0, len(span), step)))
 
 

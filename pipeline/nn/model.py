@@ -295,7 +295,11 @@ def new_model(
     layers = GraphSAGE({name: encoder.out_feats for name, encoder in encoders.items()}, settings, schema.edge_types)
     head, edges = new_head(settings.dim, len(learnt.get("classes") or ())), EdgeInputs(schema.relations, settings)
     labels = LabelInputs(schema, target_type, settings.dim, learnt) if settings.label_inputs else None
-    return Model(encoders, layers, head, edges, labels)
+    model = Model(encoders, layers, head, edges, labels)
+    for module in model.modules():
+        if isinstance(module, AgeEncoder):
+            module.reads_future = learnt["future_dates"]
+    return model
 
 
 def _appended(batch: MiniBatch, more: dict[NodeType | EdgeType, Tensor]) -> MiniBatch:

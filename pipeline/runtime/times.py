@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from partitioning.formats.graph import TIME, TIMESTAMPS
+from partitioning.formats.time_units import DAY
 
 AGES = "ages"  # an edge attribute: its own age if it has a time, and then those of its timestamp features
 VISIBLE = "visible"  # an attribute of a sampled, timed edge: how many edges its destination had at the time
@@ -23,16 +24,23 @@ class When(NamedTuple):
 
 
 def ages_at(times: Tensor | float, timestamps: Tensor) -> Tensor:
-    """Returns ages in float32. One that is not positive would tell of the future, so it is NaN, as a missing one is."""
+    """Returns the ages of date features in float32. One in the future is negative, and a missing one is NaN.
+
+    A midnight stands for its whole day, so its age is 0 until that day is over.
+    """
     ages: Tensor = times - timestamps
-    return ages.float().masked_fill_(ages <= 0, torch.nan)
+    same_day = (timestamps % DAY == 0) & (ages > 0) & (ages < DAY)
+    return ages.float().masked_fill_(same_day, 0)
 
 
 def with_ages(edata: dict[str, Tensor], times: Tensor | float) -> dict[str, Tensor]:
     """Returns edge attributes with `AGES` in place of times. `times` must broadcast against [edges..., columns]."""
-    columns = [edata[TIME][..., None]] if TIME in edata else []
-    columns += [edata[TIMESTAMPS]] if TIMESTAMPS in edata else []
-    if not columns:
+    ages = []
+    if TIME in edata:
+        ages.append((times - edata[TIME][..., None]).float())
+    if TIMESTAMPS in edata:
+        ages.append(ages_at(times, edata[TIMESTAMPS]))
+    if not ages:
         return edata
     others = {name: values for name, values in edata.items() if name not in (TIME, TIMESTAMPS)}
-    return others | {AGES: ages_at(times, torch.cat(columns, -1) if columns[1:] else columns[0])}
+    return others | {AGES: torch.cat(ages, -1) if len(ages) > 1 else ages[0]}

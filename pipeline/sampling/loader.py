@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from partitioning.formats.graph import TIME
+from partitioning.formats.times import visible_before
 from partitioning.formats.types import EdgeType, NodeType
 from pipeline import kernels
 from pipeline.runtime.block import Block, expand, relabel, unroll
@@ -80,7 +81,9 @@ class SampledBatch(SeedBatch):
     dst_nodes: list[dict[NodeType, Tensor]]  # those that each layer computes; they are also the first rows of its input
     input_nodes: dict[NodeType, Tensor]  # those whose features are fetched
     node_keys: dict[NodeType, Tensor]  # for their dropout masks: those nodes again, or in a timed batch their keys
-    ages: dict[NodeType | EdgeType, Tensor]  # of their timestamp features, and of the sources' of an averaged hop
+    # The next two are by node type for the input nodes, and by edge type for the sources of an averaged hop.
+    feature_rows: dict[NodeType | EdgeType, Tensor]  # those nodes again, or with versions the rows that count for them
+    ages: dict[NodeType | EdgeType, Tensor]  # of their date features
 
 
 @dataclass(frozen=True)
@@ -118,7 +121,7 @@ class NeighborLoader:
     padded_size: int = 0  # if set, seeds are padded to this many and blocks unrolled, so that all shapes are fixed
     trees: bool = False  # no nodes are merged, so that each seed has its own tree even without times
     compacts: bool = False  # a block that would be mostly padding is compact, unless shapes are fixed
-    # These two apply if the store has times. A seed's time holds at every hop, so each seed then has its own tree.
+    # These two apply if edges or seeds have times. A seed's own time holds at every hop, so it then has its own tree.
     recent: bool = True  # a node's latest timed edges are taken, and not uniform ones
     random: bool = True  # or else evenly spaced edges stand in for uniform ones, as inference needs
 
@@ -165,20 +168,13 @@ class NeighborLoader:
                 self._add_hop(neighbourhood, layer, hop)
         return [self._finished(neighbourhood) for neighbourhood in growing]
 
-    @property
-    def _timed(self) -> bool:
-        return self.store.at is not None
-
     def _start(self, batch: SeedBatch) -> _Neighbourhood:
         seeds, keys = batch.seeds, RandomKeys.derive(batch.step_key, self.num_layers)
         if self.nodes_to_embed:
             roots = self.nodes_to_embed(self.store, seeds, keys)
         else:
             roots = Roots({seeds.node_type: seeds.bare()})
-        frontier = roots.nodes
-        if self._timed:
-            frontier = {node_type: self._with_times(nodes) for node_type, nodes in frontier.items()}
-        return _Neighbourhood(batch, keys, roots, frontier)
+        return _Neighbourhood(batch, keys, roots, roots.nodes)
 
     def _sample_edges(self, growing: list[_Neighbourhood], layer: int, edge_type: EdgeType) -> list[Block]:
         """Returns a block for each neighbourhood, of one type of edges into its frontier."""
@@ -188,12 +184,12 @@ class NeighborLoader:
         frontiers = [neighbourhood.frontier[edge_type[2]] for neighbourhood in growing]
         dst = frontiers[0] if len(frontiers) == 1 else _joined([nodes.bare() for nodes in frontiers])
         assigned = dst.nodes is seeds.nodes and dst.node_type == seeds.node_type
-        when = When(dst.data[TIME], dst.data[TREE_KEY] if self.random else None, self.recent) if self._timed else None
+        when = self._when(dst, edge_type)
         compacts = self.compacts and not self.padded_size and len(growing) == 1
         sample = self.store.sample_compact if compacts else self.store.sample
         block = sample(edge_type, dst.nodes, self.fanouts[edge_type][layer], key, assigned, when)
-        if when:
-            block = replace(block, edata=with_ages(block.edata, block.select(when.times)[:, None, None]))
+        if self.store.at is not None:
+            block = replace(block, edata=with_ages(block.edata, block.select(self._times(dst))[:, None, None]))
         return block.split([len(nodes) for nodes in frontiers])
 
     def _add_hop(self, neighbourhood: _Neighbourhood, layer: int, hop: dict[EdgeType, Block]) -> None:
@@ -207,12 +203,16 @@ class NeighborLoader:
                 hop[edge_type] = hop[edge_type].shuffle(block.select(dst.nodes), neighbourhood.keys.shuffle[layer])
         neighbourhood.dst_nodes.insert(0, {node_type: dst.nodes for node_type, dst in frontier.items()})
         if layer > 0 or not self.averages_outer_hop:
-            as_trees = self.trees or self._timed or (bool(predicted) and layer > 0)
+            have_own_times = any(TIME in dst.data for dst in frontier.values())
+            as_trees = self.trees or have_own_times or (bool(predicted) and layer > 0)
             neighbourhood.frontier, hop = self._sources(frontier, hop, as_trees)
         neighbourhood.blocks.insert(0, hop)
 
     def _finished(self, neighbourhood: _Neighbourhood) -> SampledBatch:
-        batch, frontier = neighbourhood.batch, neighbourhood.frontier
+        batch = neighbourhood.batch
+        frontier = neighbourhood.frontier
+        averaged = neighbourhood.blocks[0] if self.averages_outer_hop else {}
+        feature_rows, ages = self._rows_and_ages(frontier, averaged)
         return SampledBatch(
             seeds=replace(batch.seeds, data=batch.seeds.data | neighbourhood.roots.data),
             loss_weights=batch.loss_weights,
@@ -222,26 +222,46 @@ class NeighborLoader:
             dst_nodes=neighbourhood.dst_nodes,
             input_nodes={node_type: inputs.nodes for node_type, inputs in frontier.items()},
             node_keys={node_type: inputs.data.get(TREE_KEY, inputs.nodes) for node_type, inputs in frontier.items()},
-            ages=self._ages(frontier, neighbourhood.blocks[0] if self.averages_outer_hop else {}),
+            feature_rows=feature_rows,
+            ages=ages,
         )
 
-    def _with_times(self, roots: Seeds) -> Seeds:
-        """Gives the store's time to nodes that have none of their own."""
-        times = torch.full_like(roots.nodes, self.store.at or 0.0, dtype=torch.float64)
-        return replace(roots, data={TIME: times, TREE_KEY: roots.nodes} | roots.data)
+    def _times(self, nodes: Seeds) -> Tensor:
+        """Returns the nodes' own times, or else the store's for each."""
+        if TIME in nodes.data:
+            return nodes.data[TIME]
+        return torch.full_like(nodes.nodes, self.store.at or 0.0, dtype=torch.float64)
 
-    def _ages(
+    def _when(self, dst: Seeds, edge_type: EdgeType) -> When | None:
+        """Returns as of when the in-edges of some nodes are sampled, or None if no node or edge has a time."""
+        if TIME not in dst.data and not self.store.delays:
+            return None
+        before = visible_before(self._times(dst), self.store.delays.get(edge_type, 0))
+        keys = dst.data.get(TREE_KEY, dst.nodes) if self.random else None
+        return When(before, keys, self.recent)
+
+    def _rows_and_ages(
         self, inputs: dict[NodeType, Seeds], averaged: dict[EdgeType, Block]
-    ) -> dict[NodeType | EdgeType, Tensor]:
-        store, ages = self.store, dict[NodeType | EdgeType, Tensor]()
-        for node_type, each in inputs.items():
+    ) -> tuple[dict[NodeType | EdgeType, Tensor], dict[NodeType | EdgeType, Tensor]]:
+        """Returns the `feature_rows` and the `ages` of a `SampledBatch`."""
+        store = self.store
+        rows: dict[NodeType | EdgeType, Tensor] = {node_type: seeds.nodes for node_type, seeds in inputs.items()}
+        for edge_type, block in averaged.items():
+            rows[edge_type] = block.index
+        ages = {}
+        for name in rows:
+            node_type = name if isinstance(name, str) else name[0]
+            if node_type not in store.versions and node_type not in store.timestamps:
+                continue
+            if isinstance(name, str):
+                times = self._times(inputs[name])
+            else:
+                times = averaged[name].select(self._times(inputs[name[2]]))[:, None]
+            if node_type in store.versions:
+                rows[name] = store.find_versions(node_type, rows[name], times)
             if node_type in store.timestamps:
-                ages[node_type] = ages_at(each.data[TIME][:, None], store.read_timestamps(node_type, each.nodes))
-        for (src, relation, dst), block in averaged.items():
-            if src in store.timestamps:
-                times = block.select(inputs[dst].data[TIME])[:, None, None]
-                ages[src, relation, dst] = ages_at(times, store.read_timestamps(src, block.index))
-        return ages
+                ages[name] = ages_at(times[..., None], store.read_timestamps(node_type, rows[name]))
+        return rows, ages
 
     def _sources(
         self, dst: dict[NodeType, Seeds], hop: dict[EdgeType, Block], as_trees: bool
@@ -283,13 +303,12 @@ class NeighborLoader:
         features, means, nothing = {}, {}, batch.seeds.nodes[:0]
         for node_type in self.store.features:
             averaged = [each for each in batch.blocks[0] if each[0] == node_type and self.averages_outer_hop]
+            blocks = {name: replace(batch.blocks[0][name], index=batch.feature_rows[name]) for name in averaged}
             if node_type in batch.input_nodes:  # its own rows come with the first of its means
                 first = averaged.pop(0) if averaged else None
-                nodes = batch.input_nodes[node_type]
-                features[node_type], means[first] = self.store.gather(
-                    node_type, nodes, batch.blocks[0][first] if first else None
-                )
-            means |= {each: self.store.gather(node_type, nothing, batch.blocks[0][each])[1] for each in averaged}
+                rows = batch.feature_rows[node_type]
+                features[node_type], means[first] = self.store.gather(node_type, rows, blocks[first] if first else None)
+            means |= {name: self.store.gather(node_type, nothing, blocks[name])[1] for name in averaged}
         found = {edge_type: mean for edge_type, mean in means.items() if edge_type and mean is not None}
         return MiniBatch(**vars(batch), features=features, neighbour_means=found if self.averages_outer_hop else None)
 

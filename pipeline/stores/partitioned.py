@@ -65,7 +65,7 @@ class PartitionedStore(Store):
 
     def read(self, node_type: NodeType, nodes: Tensor, bags: Bags | None) -> tuple[Rows, Rows | None]:
         """Fetches a remote source's row once for all bags, or has its owner send one partial sum for the bag."""
-        book, table = self.books[node_type], self.features[node_type]
+        book, table = self.feature_book(node_type), self.features[node_type]
         if isinstance(table, SparseFeatureTable):
             return self._read_sparse(node_type, table.rows, nodes, bags)
         index, coefficients = bags or Bags(nodes.new_zeros(0, 1), torch.zeros(0, 1, device=self.device))
@@ -106,7 +106,7 @@ class PartitionedStore(Store):
         self, node_type: NodeType, own: SparseTable, nodes: Tensor, bags: Bags | None
     ) -> tuple[Rows, Rows | None]:
         """Fetches each needed row once. The first request says where its values lie, and the second asks for them."""
-        book, request = self.books[node_type], self.feature_exchange.request
+        book, request = self.feature_book(node_type), self.feature_exchange.request
         index, coefficients = bags or Bags.of_one(nodes[:0])
         is_read = coefficients != 0
         wanted, positions = torch.cat([nodes, index[is_read]]).unique(return_inverse=True)

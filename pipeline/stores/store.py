@@ -13,6 +13,7 @@ from torch import Tensor
 
 from partitioning.formats.graph import TIME, NodeSet
 from partitioning.formats.types import EdgeType, NodeType
+from partitioning.formats.versions import Versions, feature_rows
 from partitioning.io import log
 from pipeline import kernels
 from pipeline.runtime.block import Block
@@ -24,6 +25,7 @@ from pipeline.stores.adjacency import Adjacency
 from pipeline.stores.book import PartitionBook
 from pipeline.stores.encoded import Encoder
 from pipeline.stores.features import Bags, FeatureTable, RowCache, SparseFeatureTable
+from pipeline.stores.versions import VersionIndex
 from pipeline.stores.view import View
 from pipeline.stores.worker import HOST, Worker, free_memory
 
@@ -89,6 +91,9 @@ class Store(abc.ABC):
     row_caches: dict[NodeType, RowCache] = field(default_factory=dict)
     timestamps: dict[NodeType, Tensor] = field(default_factory=dict)  # of the types that have such features
     at: float | None = None  # the time of seeds that have none; None if nothing in the graph depends on time
+    delays: dict[EdgeType, float] = field(default_factory=dict)  # of the edge types that have times
+    # For these types, `features` and `timestamps` have a row for each version, and not for each node.
+    versions: dict[NodeType, VersionIndex] = field(default_factory=dict)
 
     @abc.abstractmethod
     def assign(self, seeds: Seeds, places: Tensor, batch_sizes: Tensor) -> Tensor:
@@ -123,11 +128,27 @@ class Store(abc.ABC):
         """Returns the store from which random walks are sampled."""
         return replace(self, samplers={edge_type: sampler.for_walks() for edge_type, sampler in self.samplers.items()})
 
+    def feature_book(self, node_type: NodeType) -> PartitionBook:
+        """Returns which worker owns which rows of a type's features."""
+        return self.versions[node_type].book if node_type in self.versions else self.books[node_type]
+
+    def find_versions(self, node_type: NodeType, nodes: Tensor, times: Tensor) -> Tensor:
+        """Returns the versions that count for some nodes at some times, which broadcast against the nodes."""
+        index = self.versions[node_type]
+        flat_times = times.expand(nodes.shape).flatten()
+        if not self.partitioned:
+            return index.find(nodes.flatten(), flat_times).view_as(nodes)
+        book = self.books[node_type]
+        question = book.to_owners(nodes.flatten())
+        question.columns.append(flat_times)
+        ((rows,),) = book.exchange.request([question], lambda asked: [[index.find(*asked)]])
+        return rows.view_as(nodes)
+
     def read_timestamps(self, node_type: NodeType, nodes: Tensor) -> Tensor:
-        """Returns the timestamp features of `nodes`, which may have any shape."""
+        """Returns the timestamp features of some nodes or versions, which may have any shape."""
         table, flat = self.timestamps[node_type], nodes.flatten()
         rows = (
-            self.books[node_type].fetch(table, flat)
+            self.feature_book(node_type).fetch(table, flat)
             if self.partitioned
             else table.index_select(0, flat.to(table.device))
         )
@@ -179,7 +200,7 @@ def open_store(
         encoding = encoders[name].encoding
         if not encoding.width(nodes.num_features) or (shared and not encoding.degrees):
             continue
-        rows = worker.load_features(nodes, worker.held_shards(nodes), encoders[name], view, dtype)
+        rows = worker.load_features(feature_rows(nodes), worker.held_shards(nodes), encoders[name], view, dtype)
         where = HOST if shared or home == HOST else worker.place("features", rows.nbytes)
         caches.pop(name, None)
         if isinstance(rows, SparseTable):  # whose rows are too short to be worth caching
@@ -187,16 +208,30 @@ def open_store(
             continue
         table = FeatureTable(worker.in_huge_pages(rows) if where == HOST else rows.to(where), worker.device)
         features[name] = table
-        if not shared and (cache := _row_cache(worker, nodes, view, table)):
+        if not shared and nodes.version_counts is None and (cache := _row_cache(worker, nodes, view, table)):
             caches[name] = cache
     timestamps = {
-        name: worker.load_timestamps(nodes, worker.held_shards(nodes)).to(home)
+        name: worker.load_timestamps(feature_rows(nodes), worker.held_shards(nodes)).to(home)
         for name, nodes in graph.node_sets.items()
         if nodes.timestamp_columns
     }
+    versions = {
+        name: VersionIndex.load(worker, Versions.of(nodes), home)
+        for name, nodes in graph.node_sets.items()
+        if nodes.version_counts is not None
+    }
     kind = resolve(STORES, worker.store_name)
     store: Store = kind(
-        samplers, features, worker.books, max_degrees, worker.device, caches, timestamps, view.time(graph)
+        samplers,
+        features,
+        worker.books,
+        max_degrees,
+        worker.device,
+        caches,
+        timestamps,
+        view.time(graph),
+        graph.delays,
+        versions,
     )
     return store
 

@@ -8,21 +8,17 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from partitioning.formats.graph import ID_HASH, SPLITS, TEST, TIME, VAL, Graph, NodeSet
+from partitioning.formats.graph import ID_HASH, TIME, Graph, NodeSet
 from partitioning.formats.id_hashes import HashIndex, hash_ids, mix
-from partitioning.formats.times import Timeline
+from partitioning.formats.manifest import TargetSplit
+from partitioning.formats.times import Timeline, different_units
 from partitioning.formats.types import NodeType
 from partitioning.io import InputError, log
 from partitioning.tables.targets import Targets
 from partitioning.tables.times import extremes
-from partitioning.tables.values import split_by_hash
-from pipeline.runtime.process_group import ProcessGroup
-from pipeline.runtime.quantiles import start_of_latest
 from pipeline.runtime.times import TREE_KEY
 from pipeline.stores import Seeds, Worker
-
-HELD_OUT_SHARE = 0.1  # of the rows, for validation and again for test
-_DAY = 86_400
+from pipeline.tasks.target_split import TargetSplitter
 
 
 @dataclass(frozen=True)
@@ -35,6 +31,10 @@ class Examples:
     where: str  # the table that the labels are from
     first: int = 0
     rows: Seeds | None = None
+    # The rest are set for the rows of a targets table.
+    times: np.ndarray | None = None
+    id_hashes: np.ndarray | None = None
+    target_split: TargetSplit | None = None
 
 
 def node_examples(graph: Graph, node_set: NodeSet, shards: range) -> Examples:
@@ -86,13 +86,15 @@ def tree_keys(id_hashes: np.ndarray, times: Tensor) -> Tensor:
 
 
 def _check_times(worker: Worker, targets: Targets, asked: Timeline, own: np.ndarray) -> None:
-    graph, url, timeline = worker.graph, targets.table.url, worker.graph.manifest.timeline
+    graph = worker.graph
+    url = targets.table.url
+    timeline = graph.manifest.timeline
     if timeline:
         timeline.check_comparable(str(graph.folder), asked, url)
-    if not timeline or not graph.manifest.timed:
-        log.warning("The edges of %s have no times, so every target sees all of them. See --time-column.", graph.folder)
+    if not timeline or not graph.manifest.has_history:
         return
-    if early := worker.group.total(int((own <= timeline.earliest).sum())):
+    early = worker.group.total(int((own <= timeline.earliest).sum()))
+    if early:
         found = (
             f"{early:,} of the {targets.table.rows:,} rows of {url}, from {asked.show(asked.earliest)} on, see no "
             f"timed edge, since the first is at {timeline.show(timeline.earliest)}"
@@ -100,37 +102,55 @@ def _check_times(worker: Worker, targets: Targets, asked: Timeline, own: np.ndar
         if targets.label_type and early == targets.table.rows:
             raise InputError(f"{found}. Check that both have their times in the same unit.")
         log.warning("%s.", found)
-    if timeline.kind == "date" and worker.group.total(int((own % _DAY != 0).sum())):
-        log.warning(
-            "An edge's date counts as midnight, so a target later that day sees it. Give the targets dates too."
-        )
+    if targets.label_type and not timeline.unit and _on_another_scale(asked, timeline):
+        raise different_units(timeline, str(graph.folder), asked, url)
+
+
+def _on_another_scale(asked: Timeline, edges: Timeline) -> bool:
+    """Returns whether training rows lie far beyond all edges, or within the very first. Plain numbers name no unit."""
+    span = edges.latest - edges.earliest
+    beyond = asked.earliest > edges.latest and asked.latest > edges.latest + 5 * span
+    return bool(span) and (beyond or asked.latest < edges.earliest + span / 20)
 
 
 def target_examples(worker: Worker, targets: Targets) -> Examples:
     """Returns the worker's rows of a table with labels. A collective."""
-    seeds, columns, id_hashes = own_rows(worker, targets)
+    seeds, columns, id_hashes = _distinct(own_rows(worker, targets), targets, worker)
     labels = columns["label"].combine_chunks()
-    if targets.has_split:
-        split = columns["split"].to_numpy()
-    else:
-        split = _split_by_time(
-            columns["seconds"].to_numpy(), labels.is_valid().to_numpy(False), id_hashes, worker.group
-        )
-    counts = [
-        worker.group.total(int(((split == code) & labels.is_valid().to_numpy(False)).sum())) for code in SPLITS.values()
-    ]
-    log.info(
-        "Targets: {:,} train, {:,} val and {:,} test rows%s.".format(*counts),
-        "" if targets.has_split else ", split by time",
+    times = columns["seconds"].to_numpy()
+    splitter = TargetSplitter(targets, times, labels.is_valid().to_numpy(False), id_hashes, worker.group)
+    split, record = splitter.split(columns["split"].to_numpy() if targets.has_split else None)
+    return Examples(
+        targets.node_type,
+        labels,
+        split,
+        targets.table.url,
+        rows=seeds,
+        times=times,
+        id_hashes=id_hashes,
+        target_split=record,
     )
-    return Examples(targets.node_type, labels, split, targets.table.url, rows=seeds)
 
 
-def _split_by_time(times: np.ndarray, labelled: np.ndarray, id_hashes: np.ndarray, group: ProcessGroup) -> np.ndarray:
-    """Makes the latest rows test, and those before them validation. With too few distinct times, the ids decide."""
-    if (test_from := start_of_latest(times[labelled], HELD_OUT_SHARE, group)) is None:
-        return split_by_hash(id_hashes)
-    val_from = start_of_latest(times[labelled & (times < test_from)], HELD_OUT_SHARE / (1 - HELD_OUT_SHARE), group)
-    if val_from is None:
-        return (times >= test_from) * np.where(mix(id_hashes) % np.uint64(2), TEST, VAL)
-    return np.searchsorted([val_from, test_from], times, "right")
+def _distinct(rows: OwnRows, targets: Targets, worker: Worker) -> OwnRows:
+    """Keeps one of the rows that have the same id and time, and refuses them if they disagree. A collective."""
+    times = rows.columns["seconds"].to_numpy()
+    repeats = 1 + np.flatnonzero((np.diff(rows.seeds.nodes.numpy()) == 0) & (np.diff(times) == 0))
+    answers = rows.columns.select(["label", "split"] if targets.has_split else ["label"])
+    pairs = zip(repeats, answers.take(repeats - 1).to_pylist(), answers.take(repeats).to_pylist(), strict=True)
+    clashes = [row for row, first, second in pairs if first != second]
+    example = None
+    if clashes:
+        node_id = worker.graph.node_sets[targets.node_type].take(rows.seeds.nodes.numpy()[clashes[:1]], "id")[0]
+        example = f"the id {node_id.as_py()!r} at {targets.timeline.show(times[clashes[0]])}"
+    examples = list(filter(None, worker.group.all_gather_object(example)))
+    count = worker.group.total(len(repeats))
+    if examples:
+        raise InputError(
+            f"{targets.table.url} has {count:,} rows that repeat another's id and time, some with another label or "
+            f"split, such as {examples[0]}. Keep one row for each id and time."
+        )
+    if count:
+        log.info(f"{count:,} rows of the targets repeat another, and are left out.")
+    kept = np.delete(np.arange(len(times)), repeats)
+    return OwnRows(rows.seeds[torch.from_numpy(kept)], rows.columns.take(kept), rows.id_hashes[kept])

@@ -44,11 +44,12 @@ class LabelTask(Task):
     def prepare(self, worker: Worker, settings: TrainSettings) -> None:
         """Sets the training view and the evaluators. A collective."""
         labels, group, before = self.labels, self.labels.group, None
-        if TIME in self.seeds.data and worker.graph.manifest.timed:  # no training row could see a later edge
+        if TIME in self.seeds.data and worker.graph.manifest.has_history:  # no training row could see a later edge
             before = max(group.all_gather_object(self.seeds.data[TIME].numpy().max(initial=-math.inf).item()))
         elif worker.graph.manifest.timed:
             log.warning(
-                "Every label sees all edges, even those that came after it. To give each a time, use --targets."
+                "A node's label has no time, so it is taken to be of the graph's end, and sees all edges. If it was "
+                "known earlier, give it that time with --targets."
             )
         self.training_view = View(labels.node_type if settings.inductive else None, before=before)
         splits = {"val": labels.of_split(VAL), "test": labels.of_split(TEST)}

@@ -14,4 +14,6 @@ def supervised_task(worker: Worker, settings: TrainSettings, targets: Targets | 
     """Returns the task for a targets table, or else for the labels of the graph's nodes. A collective."""
     examples = target_examples(worker, targets) if targets else labelled_nodes(worker, settings)
     kind: type[LabelTask] = NodeRegression if are_numbers(examples, settings.task) else NodeClassification
-    return kind.from_examples(worker, settings, examples)
+    task = kind.from_examples(worker, settings, examples)
+    task.target_split = examples.target_split
+    return task

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from partitioning.formats.manifest import ModelManifest, Scores
+from partitioning.formats.manifest import ModelManifest, Scores, TargetSplit
 from partitioning.formats.types import NodeType
 from partitioning.io import InputError
 from pipeline.nn.model import Model
@@ -51,6 +51,7 @@ class Task(abc.ABC):
     seeds: Seeds  # those that this worker owns, sorted and on the host, with their targets as data
     metric: str  # the evaluators' score that picks the best epoch; see `LOWER_IS_BETTER`
     relation: str | None = None  # whose two ends' embeddings it trains to be compared
+    target_split: TargetSplit | None = None  # if its examples are the rows of a targets table
     training_view = evaluation_view = View()
     evaluators: Mapping[str, Evaluator] = {}  # "val" and "test", where there are any, for the final scores
     epoch_evaluator: Evaluator | None = None  # for early stopping

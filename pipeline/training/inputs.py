@@ -9,6 +9,7 @@ import torch
 from partitioning.formats.graph import ID_HASH, NodeSet
 from partitioning.formats.manifest import Encoding
 from partitioning.formats.types import NodeType
+from partitioning.formats.versions import Versions, feature_rows
 from pipeline.inference.id_files import read_id_vectors
 from pipeline.nn.encoder import FeatureEncoder, Shown, fit_encoding
 from pipeline.nn.id_table import IdTable, new_vectors
@@ -31,7 +32,10 @@ def fit_encoders(spec: TrainSpec, worker: Worker, task: Task) -> dict[NodeType, 
     """
     encoders, settings, view = {}, spec.settings, task.training_view
     for name, nodes in spec.graph.node_sets.items():
+        rows = feature_rows(nodes)
         shown = _shown(worker, nodes, task)
+        if isinstance(rows, Versions):
+            shown = _shown_versions(rows, shown, view.before)
         if spec.init_from:
             encoding = spec.init_from[1].encodings[name]
         else:
@@ -39,12 +43,12 @@ def fit_encoders(spec: TrainSpec, worker: Worker, task: Task) -> dict[NodeType, 
             wanted = Encoding(
                 settings.degree_features,
                 settings.feature_transform == "log",
-                quantiles=fit_quantiles(nodes, worker.own_shards(nodes), shown, worker.group, settings.quantile_codes),
+                quantiles=fit_quantiles(rows, worker.own_shards(nodes), shown, worker.group, settings.quantile_codes),
                 ages=len(nodes.timestamp_columns),
                 id_dim=spec.id_dim(name),
             )
-            encoding = fit_encoding(nodes, worker.own_shards(nodes), shown, worker.group, wanted, edges_tell)
-        encoders[name] = FeatureEncoder.fit(encoding, worker, nodes, view, shown)
+            encoding = fit_encoding(rows, worker.own_shards(nodes), shown, worker.group, wanted, edges_tell)
+        encoders[name] = FeatureEncoder.fit(encoding, worker, rows, view, shown)
     return encoders
 
 
@@ -57,6 +61,18 @@ def _shown(worker: Worker, node_set: NodeSet, task: Task) -> Shown:
     if node_set.type == task.seeds.node_type:
         known[task.seeds.nodes - worker.books[node_set.type].own_span.start] = True
     return lambda shard: ~view.hidden(node_set, shard) & known[rows[shard]].numpy()
+
+
+def _shown_versions(versions: Versions, shown: Shown, before: float | None) -> Shown:
+    """Of the nodes that are `shown`, training knows the versions from `before` its end."""
+
+    def of_shard(shard: int) -> np.ndarray:
+        times = versions.times(shard)
+        known = (times > -np.inf) & (times < (np.inf if before is None else before))
+        mask: np.ndarray = known & shown(shard)[versions.node_of_each_row(shard)]
+        return mask
+
+    return of_shard
 
 
 def fit_to_batches(model: Model, task: Task, store: Store, batch_size: int, group: ProcessGroup) -> None:

@@ -5,7 +5,7 @@ from partitioning.io.errors import InputError
 from partitioning.io.machine import machine_memory
 from partitioning.io.progress import log
 from pipeline.nn.model import Model, try_layer
-from pipeline.settings import AGGREGATORS, TrainSettings, resolve
+from pipeline.settings import AGGREGATORS, resolve
 from pipeline.stores.store import Seeds, Store
 from pipeline.stores.worker import Worker
 from pipeline.tasks.task import Task
@@ -16,11 +16,14 @@ _COPIES_ON_HOST = {"cpu": 13, "cuda": 12}
 _COPIES_OF_IDS = {"cpu": 2, "cuda": 1}  # the best so far are always on the host
 
 
-def check_settings(worker: Worker, settings: TrainSettings) -> None:
+def check_settings(worker: Worker, spec: TrainSpec) -> None:
     """Refuses a layer that cannot run here, or that would ignore the graph's edge weights."""
-    graph, workers = worker.graph, worker.group.size
+    graph = worker.graph
+    settings = spec.settings
+    workers = worker.group.size
+    timed = graph.manifest.timed or (spec.targets and graph.manifest.timeline)
     weighted = any(WEIGHT in edge_set.attributes for edge_set in graph.edge_sets.values())
-    if (layer := try_layer(settings, worker.device)).depends_on_order and graph.manifest.timeline:
+    if (layer := try_layer(settings, worker.device)).depends_on_order and timed:
         raise InputError(
             f"--aggregator {settings.aggregator} reads neighbours in a random order, which does not go with the times "
             f"of {graph.folder}. Use another, such as mean."

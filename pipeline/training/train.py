@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from partitioning.formats.checkpoint import CheckpointFiles, LoopPosition
-from partitioning.formats.graph import SPLITS, TEST, TRAIN, VAL
+from partitioning.formats.graph import SPLITS, TEST, TIME, TRAIN, VAL
 from partitioning.formats.inventory import WEIGHTS, edge_profile_tensor, input_tensor
 from partitioning.formats.manifest import Curve, ModelManifest, Scores
 from partitioning.io import Digest, InputError, Stopwatch, fingerprint, handover, listed, log
@@ -19,6 +19,7 @@ from pipeline.analysis.importance import feature_importance
 from pipeline.analysis.link_baselines import link_baselines
 from pipeline.analysis.nights.feature_shift import edge_profile, feature_profile
 from pipeline.analysis.projection import PROJECTED_NODES, Projection, project
+from pipeline.inference.clock import model_timeline
 from pipeline.inference.embed import Spread
 from pipeline.inference.id_files import IdFiles, save_id_vectors
 from pipeline.inference.known_labels import neighbour_labels
@@ -117,7 +118,7 @@ class TrainingRun:
         """Joins the other workers, checks the settings, reads the task's examples, and finds any checkpoint."""
         self.spec, self.settings, self.clock = spec, spec.settings, Stopwatch()
         self.worker = worker = Worker(spec.graph, machine, in_feats := spec.estimate_in_feats())
-        check_settings(worker, spec.settings)
+        check_settings(worker, spec)
         check_memory(worker, spec, in_feats)
         self.objective = spec.objective
         self.task = _new_task(worker, spec)
@@ -145,6 +146,11 @@ class TrainingRun:
         self._stores: dict[View, Store] = {}  # from `fit` until `close_stores`
         self._neighbour_labels: dict[View, Tensor] = {}
 
+    @property
+    def has_own_times(self) -> bool:
+        """Whether each training example is asked about at a time of its own."""
+        return TIME in self.task.seeds.data
+
     def new_model(self) -> Model:
         """Builds the model from the seed, so that all workers have the same, or from the model of --init-from."""
         init_from, settings = self.spec.init_from, self.settings
@@ -158,7 +164,8 @@ class TrainingRun:
         encoders = (self.checkpoint and self.checkpoint.encoders) or fit_encoders(spec, worker, self.task)
         with torch.random.fork_rng([]):
             torch.manual_seed(settings.seed)
-            learnt, target = self.task.manifest_fields(), self.task.seeds.node_type
+            learnt = self.task.manifest_fields() | {"future_dates": not self.has_own_times}
+            target = self.task.seeds.node_type
             model = new_model(encoders, settings, spec.graph.manifest, self.task.new_head, target, learnt)
         self.task.init_layers(model)
         self.task.init_head(model.head, start)
@@ -186,7 +193,11 @@ class TrainingRun:
         settings, worker, task, group = self.settings, self.worker, self.task, self.worker.group
         most_edges = max(edge_set.num_edges for edge_set in worker.graph.edge_sets.values())
         self._sampler = sampler = choose_sampler(
-            settings.sampler, worker.device, most_edges, worker.partitioned, bool(worker.graph.manifest.timeline)
+            settings.sampler,
+            worker.device,
+            most_edges,
+            worker.partitioned,
+            self.has_own_times or worker.graph.manifest.timed,
         )
         log.info("Sampler: %s, because %s.", *sampler)
         store, task.seeds = self._in_view(model, task.training_view, task.seeds)
@@ -322,6 +333,8 @@ class TrainingRun:
     def describe(self, model: Model, files: dict[str, Digest], fields: dict[str, Any]) -> ModelManifest:
         """Returns the manifest of the saved model, which has `fields` too."""
         spec, worker, graph, target = self.spec, self.worker, self.spec.graph, self.task.seeds.node_type
+        schema = graph.manifest.schema_fields()
+        schema["timeline"] = model_timeline(graph.manifest, self.task.target_split)
         manifest = ModelManifest(
             fingerprint=str(model.fingerprint),
             contents=files,
@@ -335,13 +348,15 @@ class TrainingRun:
             target_type=target,
             relation=self.task.relation,
             trained_until=self.task.training_view.before,
+            target_split=self.task.target_split,
+            future_dates=not self.has_own_times,
             objective=self.objective,
             metric=self.task.metric,
             device=worker.device.type,
             workers=worker.group.size,
             store=worker.store_name,
             stage_seconds=self.clock.laps,
-            **graph.manifest.schema_fields() | self.task.manifest_fields() | fields,
+            **schema | self.task.manifest_fields() | fields,
         )
         if not manifest.layer:
             return manifest

@@ -87,6 +87,7 @@ class Comparison:
     follows: Night | None  # whose state the feed goes on from
     threshold: float | None  # None writes no feed
     model: ModelManifest | None = None  # if it has predicted for these nodes
+    absent: np.ndarray | None = None  # the nodes that first appear after this night, and so are not in it
 
     @functools.cached_property
     def id_type(self) -> pa.DataType:
@@ -110,7 +111,7 @@ def compare(comparison: Comparison, stages: StageRunner) -> Measurements:
     def total(name: str) -> Any:
         return np.sum([shard[name] for shard in shards if name in shard], axis=0)
 
-    finite, common = max(comparison.nodes.num_nodes - int(total("not_finite")), 1), int(total("common"))
+    finite, common = max(comparison.tonight.num_nodes - int(total("not_finite")), 1), int(total("common"))
     farthest = sorted((node for shard in shards for node in shard.get("farthest", [])), key=lambda node: -node[1])
     return Measurements(
         not_once=int(total("not_once")),
@@ -158,6 +159,8 @@ def _compare_shard(_name: str, comparison: Comparison, shard: int) -> dict[str, 
     shards = len(comparison.nodes.shards)
     tonight = read_vectors(comparison.tonight, shard, shards)
     expected = comparison.nodes.read(shard, [ID_HASH])[0].to_numpy()
+    if comparison.absent is not None:
+        expected = expected[~np.isin(comparison.nodes.span(shard), comparison.absent)]
     squares = np.einsum("ij,ij->i", tonight.rows, tonight.rows)
     finite = np.isfinite(squares)
     result = {

@@ -35,7 +35,7 @@ def test_the_documented_formula_on_each_rows_latest_edges(tmp_path):
     )
     pd.DataFrame({"id": range(20), "features": list(x)}).to_parquet(tmp_path / "nodes")
     edges.to_parquet(tmp_path / "edges")
-    pd.DataFrame({"id": src[:90], "time": random.integers(220, size=90), "label": random.random(90)}).to_parquet(
+    pd.DataFrame({"id": src[:90], "time": random.permutation(220)[:90], "label": random.random(90)}).to_parquet(
         targets := tmp_path / "targets"
     )
     tables = {
@@ -44,7 +44,7 @@ def test_the_documented_formula_on_each_rows_latest_edges(tmp_path):
         "time_column": "t",
         "edge_feature_columns": "amount",
     }
-    sagepipe.run(**tables, directed=True, targets=targets, out=tmp_path / "out", **SMALL)
+    sagepipe.run(**tables, directed=True, targets=targets, static="nodes", horizon=0, out=tmp_path / "out", **SMALL)
     w = {name: tensor.double().numpy() for name, tensor in weights(tmp_path / "out" / "model").items()}
     knots, mean, scale = (w[f"edges.encoders.node:edge:node.{name}"] for name in ("ages.knots", "mean", "scale"))
 
@@ -151,7 +151,7 @@ def test_rewriting_the_future_of_f1_changes_no_prediction(tmp_path):
     found = []
     for name, file in {"true": f"{data}schema.yaml", "rewritten": tmp_path / "schema.yaml"}.items():
         out = tmp_path / name
-        sagepipe.run(schema=file, targets=targets, target_type="driver", out=out, **SMALL | {"max_steps": 20})
+        sagepipe.run(schema=file, targets=targets, target_type="driver", static="driver", out=out, **SMALL | {"max_steps": 20})
         sagepipe.embed(graph=out / "graph", model=out / "model", targets=targets, out=out / "rows")
         found.append(rows_in(out / "rows" / "type=driver"))
     past, gaps = found[0]["time"] <= cut, (found[0]["prediction"] - found[1]["prediction"]).abs()
@@ -212,7 +212,7 @@ def test_targets_that_cannot_be_right_are_refused(bank, tmp_path, columns, cause
 def test_a_target_before_all_edges_is_embedded_without_them(bank, tmp_path, said):
     pd.DataFrame({"id": [3, 3, 3], "time": day([-400, -500, 50])}).to_parquet(tmp_path / "t")
     rows = embedded(bank[0], bank[2], tmp_path / "rows", targets=tmp_path / "t")
-    assert list(rows) == ["id", "time", "embedding", "prediction", "probabilities", "score"]
+    assert list(rows) == ["id", "time", "embedding", "prediction", "probabilities", "score", "split"]
     assert rows["score"][0] == pytest.approx(rows["score"][1], abs=1e-6) != rows["score"][2]
     assert "2 of the 3 rows" in said.text
 

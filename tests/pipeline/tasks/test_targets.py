@@ -16,9 +16,12 @@ from tests.worker_group import on_worker_group
 def test_a_label_of_last_weeks_amounts_needs_times_and_edge_features(tmp_path):
     tables, columns = write_last_week(tmp_path, accounts=400)
     settings = {"dim": 32, "fanouts": "25", "epochs": 12, "batch_size": 128, "device": "cpu", "no_report": True}
+    settings |= {"horizon": 0}
     found = sagepipe.run(**tables, **columns, **settings, out=tmp_path / "timed")["train"]["test"]
     assert found["roc_auc"] > 0.95
-    assert sagepipe.run(**tables, **settings, out=tmp_path / "plain")["train"]["test"]["roc_auc"] < 0.6
+    with pytest.raises(sagepipe.InputError, match="partition with --time-column"):
+        sagepipe.run(**tables, **settings, out=tmp_path / "plain")
+    assert sagepipe.run(**tables, **settings, static="all", out=tmp_path / "plain")["train"]["test"]["roc_auc"] < 0.6
     rows = embedded(
         tmp_path / "timed" / "graph", tmp_path / "timed" / "model", tmp_path / "rows", targets=tables["targets"]
     )
@@ -33,19 +36,19 @@ def test_a_label_of_last_weeks_amounts_needs_times_and_edge_features(tmp_path):
 @pytest.mark.parametrize("days", [[30], [30, 60], [30, 60, 90]])
 def test_few_distinct_times_still_give_every_split(tmp_path, days, said):
     bank = Bank()
-    bank.targets = bank.targets.drop(columns="split").assign(time=day(np.resize(days, 400)))
+    bank.targets = bank.targets.drop(columns="split").assign(time=day(np.resize(days, len(bank.targets))))
+    bank.targets = bank.targets.drop_duplicates(["id", "time"])
     graph, targets = bank.partition(tmp_path)
-    result = sagepipe.train(graph=graph, targets=targets, out=tmp_path / "model", **SMALL)
+    result = sagepipe.train(graph=graph, targets=targets, horizon=0, out=tmp_path / "model", **SMALL)
     assert result["val"] and result["test"]
     assert manifest(tmp_path / "model")["trained_until"] == day(30).timestamp()
 
 
-def test_without_times_on_the_edges_a_row_gets_its_nodes_embedding(tmp_path, said):
+def test_without_times_on_the_edges_a_row_gets_its_nodes_embedding(tmp_path):
     graph, ids = (sample := Sample()).partition(tmp_path), np.arange(900) % 290
     pd.DataFrame({"id": ids, "time": np.arange(900), "label": sample.labels[ids]}).to_parquet(targets := tmp_path / "t")
     model = tmp_path / "model"
-    assert train(graph, model, targets=targets, epochs=12)["test"]["micro_f1"] > 0.8
-    assert "every target sees all of them" in said.text
+    assert train(graph, model, targets=targets, horizon=0, static="all", epochs=12)["test"]["micro_f1"] > 0.8
     whole = embed(graph, model, tmp_path / "whole")["embedding"]
     with on_worker_group(2):
         rows = embedded(graph, model, tmp_path / "rows", targets=targets)
@@ -79,7 +82,7 @@ def test_a_timestamp_is_an_age_at_each_rows_time(tmp_path):
     tables = write_tables(tmp_path, {"id": np.arange(100), "opened": day(opened)}, {"src": [0], "dst": [1]})
     pd.DataFrame({"id": ids, "time": day(opened[ids] + ages), "label": ages < 14}).to_parquet(tmp_path / "t")
     result = sagepipe.run(
-        **tables, feature_columns="opened", targets=tmp_path / "t", out=tmp_path / "out", **SMALL | {"epochs": 3}
+        **tables, feature_columns="opened", static="all", horizon=0, targets=tmp_path / "t", out=tmp_path / "out", **SMALL | {"epochs": 3}
     )
     assert result["train"]["test"]["roc_auc"] > 0.99
 

@@ -1,0 +1,161 @@
+"""Finds when a graph's tables end, and which of them are dated by the day, from small sketches of their times.
+
+"Now" must not be the largest time at hand, or one mistyped row would make every other node look older. So the latest
+hundredth of the rows count only while they follow the others without a long gap.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple, TypedDict
+
+import numpy as np
+
+from partitioning.formats.time_units import DAY, TICKS_PER_SECOND, unit_of
+from partitioning.formats.times import TimeKind, Timeline, just_after, start_of_today, utc_offset
+
+_QUARTER_HOUR = 900
+_QUARTERS_PER_DAY = DAY // _QUARTER_HOUR
+_STRAY_SHARE = 0.01
+_FEWEST_ROWS = 20  # among fewer, none can be told to be stray
+_SHORTEST_GAP = 7 * DAY
+_MIDNIGHT_SHARE = 0.4  # of the rows. Even times that are six hours apart have fewer at midnight.
+
+
+class Sketch(TypedDict):
+    """What a task reports of some times."""
+
+    earliest: float
+    times: list[float]  # from the latest down: all of the last few, and then ever fewer
+    rows: list[int]  # that each of those stands for
+    by_quarter_hour: list[int]  # the rows that lie exactly on each quarter hour of the day, in UTC
+
+
+def sketch(times: np.ndarray) -> list[Sketch]:
+    """Returns a sketch of one column of times, or none if all are missing."""
+    ordered = np.sort(times[~np.isnan(times)])[::-1]
+    if not len(ordered):
+        return []
+    ranks = np.unique(np.geomspace(1, len(ordered), 128).round().astype(np.int64))
+    ticks = TICKS_PER_SECOND.get(unit_of(ordered[0]) or "", 1)
+    quarters = ordered / (ticks * _QUARTER_HOUR)
+    whole = quarters[quarters == np.floor(quarters)]
+    by_quarter_hour = np.bincount((whole % _QUARTERS_PER_DAY).astype(np.int64), minlength=_QUARTERS_PER_DAY)
+    found = Sketch(
+        earliest=float(ordered[-1]),
+        times=ordered[ranks - 1].tolist(),
+        rows=np.diff(ranks, prepend=0).tolist(),
+        by_quarter_hour=by_quarter_hour.tolist(),
+    )
+    return [found]
+
+
+class TimeColumn(NamedTuple):
+    """The sketches of all of one column, merged."""
+
+    earliest: float
+    times: np.ndarray  # from the latest down
+    ranks: np.ndarray  # the rows that are at least as late as each
+    by_quarter_hour: np.ndarray
+
+    @classmethod
+    def of(cls, sketches: list[Sketch]) -> "TimeColumn":
+        times = np.concatenate([piece["times"] for piece in sketches])
+        rows = np.concatenate([piece["rows"] for piece in sketches])
+        order = np.argsort(-times, kind="stable")
+        earliest = min(piece["earliest"] for piece in sketches)
+        by_quarter_hour = np.sum([piece["by_quarter_hour"] for piece in sketches], axis=0)
+        return cls(earliest, times[order], rows[order].cumsum(), by_quarter_hour)
+
+    @property
+    def latest(self) -> float:
+        return float(self.times[0])
+
+    @property
+    def rows(self) -> int:
+        return int(self.ranks[-1])
+
+    @property
+    def bulk_until(self) -> float:
+        """The latest time apart from those of the rows that may be stray. An undirected edge is two rows."""
+        if self.rows < _FEWEST_ROWS:
+            return self.latest
+        return self._after_the_latest(max(_STRAY_SHARE * self.rows, 2))
+
+    def _after_the_latest(self, rows: float) -> float:
+        return float(self.times[np.searchsorted(self.ranks, rows, "right").clip(max=len(self.times) - 1)])
+
+    def last_honest(self, kind: TimeKind) -> float:
+        """Returns the latest time that is not stray."""
+        last = self.bulk_until
+        timeline = Timeline(kind, self.earliest, last)
+        shortest = timeline.shifted(last, _SHORTEST_GAP) - last if timeline.unit else last - self.earliest
+        longest_gap = max((last - self._after_the_latest(self.rows / 10)) / 3, shortest) or math.inf
+        for time in self.times[self.times > last][::-1].tolist():
+            if time - last > longest_gap:
+                break
+            last = time
+        return last
+
+    def delay(self, kind: TimeKind, zone: str | None) -> float:
+        """Returns how long after its time a row may show: a day if the rows are dated by the day, and otherwise 0.
+
+        `kind` is the column's own, and `zone` the graph's.
+        """
+        if kind == "number":
+            ticks = TICKS_PER_SECOND.get(Timeline(kind, self.earliest, self.bulk_until).unit or "", 0)
+            return DAY * ticks if self.by_quarter_hour[0] > _MIDNIGHT_SHARE * self.rows else 0
+        offsets = [utc_offset(zone, self.bulk_until - days * DAY) for days in (0, 91, 182, 273)]
+        if kind == "zoned":
+            return DAY if self._at_zoned_midnights(offsets) else 0
+        if self.by_quarter_hour[0] > _MIDNIGHT_SHARE * self.rows:
+            return DAY - min(offsets)  # they are stored as midnights in UTC, but their days end in the graph's zone
+        return 0
+
+    def _at_zoned_midnights(self, offsets: list[float]) -> bool:
+        counts = self.by_quarter_hour
+        midnights = {int(-offset % DAY) // _QUARTER_HOUR for offset in [0, *offsets]}
+        if counts[list(midnights)].sum() > _MIDNIGHT_SHARE * self.rows:
+            return True
+        # Spark and others convert to UTC. Another zone's midnights are then one time of day, or two with summer time.
+        at_one_time_of_day = (counts + np.roll(counts, 4)).max() > 0.9 * self.rows
+        zone_is_unknown = not any(offsets) or counts[list(midnights)].any()
+        return bool(at_one_time_of_day and zone_is_unknown and self.latest - self.earliest >= DAY)
+
+
+def _end_of(time: float, delay: float) -> float:
+    """Returns the first time from which a row is visible."""
+    return time + delay if delay else just_after(time)
+
+
+def timeline_of_rows(kind: TimeKind, zone: str | None, columns: Iterable[tuple[TimeColumn, float]]) -> Timeline:
+    """Returns the timeline of a graph whose rows have times, given each column of those with its delay."""
+    earliest = math.inf
+    latest = now = -math.inf
+    for column, delay in columns:
+        earliest = min(earliest, column.earliest)
+        latest = max(latest, column.latest)
+        now = max(now, _end_of(column.last_honest(kind), delay))
+    return Timeline(kind, earliest, latest, zone, now)
+
+
+def timeline_of_dates(kind: TimeKind, zone: str | None, columns: list[TimeColumn]) -> Timeline:
+    """Returns the timeline of a graph that has only date features.
+
+    Its tables end with the last of the dates that have happened. A column that reaches into the future, such as a
+    contract's end, says nothing about that. If all do, the tables are taken to be today's.
+    """
+    today = start_of_today()
+    past = [column for column in columns if column.bulk_until <= today + 2 * DAY]
+    ends = []
+    for column in past:
+        last = min(column.last_honest(kind), max(column.bulk_until, today + DAY))
+        ends.append(_end_of(last, column.delay(kind, zone)))
+    return Timeline(
+        kind,
+        earliest=min((column.earliest for column in columns), default=today),
+        latest=max((column.latest for column in columns), default=today),
+        zone=zone,
+        now=max(ends, default=today),
+        bulk_until=max((column.bulk_until for column in past), default=today),
+        read_on=today,
+    )
