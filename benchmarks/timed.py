@@ -62,11 +62,12 @@ def step(work: Path, rounds: int) -> int:
     pq.write_table(
         pa.table(labels | {"features": as_lists(random.standard_normal((NODES, FEATURES), np.float32))}), work / "nodes"
     )
-    pq.write_table(pa.table(labels | {"time": _timestamps(random.uniform(98, 100, NODES))}), work / "targets")
+    times = np.sort(random.uniform(98, 100, NODES))[::-1]  # so that validation comes last
+    pq.write_table(pa.table(labels | {"time": _timestamps(times)}), work / "targets")
     edges = dict[str, Any](zip(("src", "dst"), random.integers(NODES, size=(2, EDGES)), strict=True))
     edges |= {"at": _timestamps(random.uniform(0, 100, EDGES)), "more": as_lists(random.standard_normal((EDGES, 4)))}
     pq.write_table(pa.table(edges), work / "edges")
-    timed, targets = {"time_column": "at"}, ("--targets", work / "targets", "--dropout", 0)
+    timed, targets = {"time_column": "at"}, ("--targets", work / "targets", "--static", "nodes", "--dropout", 0)
     graphs: dict[str, dict[str, Any]] = {
         "plain": {},
         "timed": timed,
@@ -104,16 +105,17 @@ def step(work: Path, rounds: int) -> int:
 
 
 def scores(data: Path, work: Path, seeds: list[int]) -> int:
-    f1 = {"schema": data / "f1" / "schema.yaml", "target_type": "driver"}
+    f1 = {"schema": data / "f1" / "schema.yaml", "target_type": "driver", "static": "driver"}
     columns = {"feature_columns": "income,migration,birth,death,education,unemployment", "label_column": "election"}
     generated, with_times = write_last_week(work, 1000)
+    generated["horizon"] = 0
     tasks: dict[str, tuple[dict[str, Any], str, float | None]] = {
         "f1, failing to finish": (f1 | {"targets": data / "f1" / "targets-dnf.parquet"}, "roc_auc", 0.84),
         "f1, mean position": (f1 | {"targets": data / "f1" / "targets-position.parquet"}, "mae", 2.9),
         "counties": ({name: data / "counties" / name for name in ("nodes", "edges")} | columns, "r2", 0.6),
         "uci": ({"schema": data / "uci" / "schema.yaml"}, "average_precision", 0.85),
         "last week's amounts": (generated | with_times, "roc_auc", 0.95),
-        "the same without times and amounts": (generated, "roc_auc", None),
+        "the same without times and amounts": (generated | {"static": "all"}, "roc_auc", None),
     }
     rows, missed = [], False
     for number, (name, (flags, metric, target)) in enumerate(tasks.items()):

@@ -63,6 +63,17 @@ class EmbedSettings(
         """Returns the model with the threshold that the flags ask for, if they do."""
         from pipeline.analysis.thresholds import choose_threshold
 
+        # An earlier release saved such a model, which would flag at 0.5.
+        if (
+            self.predictions
+            and model.threshold_target
+            and model.threshold is None
+            and not self.changed(ThresholdSettings)
+        ):
+            raise InputError(
+                "The model has no threshold, since training did not reach its target. Give --threshold, "
+                "--target-precision or --target-recall."
+            )
         return dataclasses.replace(model, threshold=choose_threshold(self, model))
 
     def check_model(self, folder: Folder, model: ModelManifest) -> None:

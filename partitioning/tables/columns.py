@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from partitioning.formats.times import TimeKind
-from partitioning.io import InputError, TableSettings, log
+from partitioning.io import InputError, TableSettings, listed, log
 from partitioning.tables.cells import TOTALS
 from partitioning.tables.features import FeatureColumns, feature_columns, refuse_unreadable_numbers
 from partitioning.tables.finding import (

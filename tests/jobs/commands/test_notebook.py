@@ -62,11 +62,15 @@ def test_a_loaded_model_embeds_new_nodes_and_says_what_it_lacks(lake):
     ids, vectors = read_embeddings(out / "embeddings")
     lonely = min(set(ids) - {*tables["edges"]["src"].to_pylist(), *tables["edges"]["dst"].to_pylist()})
     new = nodes[nodes["id"] == lonely].assign(id="new")
-    np.testing.assert_allclose(model.embed(new)["embedding"][0].as_py(), vectors[ids.index(lonely)], atol=1e-5)
+    no_edges = pd.DataFrame()
+    np.testing.assert_allclose(
+        model.embed(new, no_edges)["embedding"][0].as_py(), vectors[ids.index(lonely)], atol=1e-5
+    )
     for frames, message in [
         ((new, pd.DataFrame({"src": ["new"], "dst": ["old"]})), "name a node that is not in nodes.*'old'"),
-        ((new[["id"]],), "features"),
-        ((new.assign(features=[[1.0]]),), "1 features"),
+        ((new,), "needs `edges`"),
+        ((new[["id"]], no_edges), "features"),
+        ((new.assign(features=[[1.0]]), no_edges), "1 features"),
         ((), "Give `nodes`"),
     ]:
         with pytest.raises(sagepipe.InputError, match=message):

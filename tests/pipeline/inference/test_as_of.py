@@ -151,7 +151,9 @@ def test_rewriting_the_future_of_f1_changes_no_prediction(tmp_path):
     found = []
     for name, file in {"true": f"{data}schema.yaml", "rewritten": tmp_path / "schema.yaml"}.items():
         out = tmp_path / name
-        sagepipe.run(schema=file, targets=targets, target_type="driver", static="driver", out=out, **SMALL | {"max_steps": 20})
+        sagepipe.run(
+            schema=file, targets=targets, target_type="driver", static="driver", out=out, **SMALL | {"max_steps": 20}
+        )
         sagepipe.embed(graph=out / "graph", model=out / "model", targets=targets, out=out / "rows")
         found.append(rows_in(out / "rows" / "type=driver"))
     past, gaps = found[0]["time"] <= cut, (found[0]["prediction"] - found[1]["prediction"]).abs()

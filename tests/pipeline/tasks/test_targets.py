@@ -82,7 +82,13 @@ def test_a_timestamp_is_an_age_at_each_rows_time(tmp_path):
     tables = write_tables(tmp_path, {"id": np.arange(100), "opened": day(opened)}, {"src": [0], "dst": [1]})
     pd.DataFrame({"id": ids, "time": day(opened[ids] + ages), "label": ages < 14}).to_parquet(tmp_path / "t")
     result = sagepipe.run(
-        **tables, feature_columns="opened", static="all", horizon=0, targets=tmp_path / "t", out=tmp_path / "out", **SMALL | {"epochs": 3}
+        **tables,
+        feature_columns="opened",
+        static="all",
+        horizon=0,
+        targets=tmp_path / "t",
+        out=tmp_path / "out",
+        **SMALL | {"epochs": 3},
     )
     assert result["train"]["test"]["roc_auc"] > 0.99
 
