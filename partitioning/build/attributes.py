@@ -43,7 +43,7 @@ def read_attributes(batch: Batch, columns: EdgeColumns, dtype: np.dtype, pairs: 
     if columns.features:
         data[FEATURES] = read_features(batch, columns.features, dtype=np.float64)
     if columns.categories:
-        data[CATEGORIES] = np.hstack([_hashed(batch, name, name in columns.lists) for name in columns.categories])
+        data[CATEGORIES] = np.hstack([_hashed(batch, name, columns) for name in columns.categories])
     if columns.timestamps:
         data[TIMESTAMPS] = read_timestamps(batch, columns.timestamps)
     if TIE in (names := dtype.names or ()):
@@ -55,9 +55,10 @@ def read_attributes(batch: Batch, columns: EdgeColumns, dtype: np.dtype, pairs: 
     return data
 
 
-def _hashed(batch: Batch, name: str, as_lists: bool) -> np.ndarray:
+def _hashed(batch: Batch, name: str, columns: EdgeColumns) -> np.ndarray:
     """Returns [rows, 1 or `MAX_LIST`]: the hashes of each row's distinct values in a categorical column, and zeros."""
-    column = read_category(batch, name, as_lists)
+    as_lists = name in columns.lists
+    column = read_category(batch, name, as_lists, columns.plain_codes)
     rows, words = category_entries(column)
     if len(rows) and (counts := np.bincount(rows)).max() > MAX_LIST:
         raise batch.refuse(

@@ -95,6 +95,7 @@ def _node_facts(nodes: NodePlan, shards: ShardCounts, delay: float) -> NodeFacts
         tables=replace(nodes.source.settings, label_column=columns.label, **found),
         feature_widths=list(columns.features.values()),
         timestamp_columns=list(columns.timestamps),
+        plain_codes=columns.plain_codes,
         column_names=[table.fragments[0].pinned for table in nodes.tables],
         nodes=sum(shard["nodes"] for shard in shards),
         id_type=str(columns.id_type),

@@ -75,7 +75,10 @@ def scatter_nodes(
             arrays = [hashes, ids, _split(batch, columns, hashes)]
             if columns.width:
                 arrays += _features(batch, columns, ids)
-            arrays += [values.read_category(batch, each, each in columns.lists) for each in columns.categories]
+            arrays += [
+                values.read_category(batch, column, column in columns.lists, columns.plain_codes)
+                for column in columns.categories
+            ]
             if columns.timestamps:
                 arrays.append(pack_rows(read_timestamps(batch, columns.timestamps), "<f8"))
             if columns.label:

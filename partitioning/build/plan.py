@@ -23,7 +23,13 @@ from partitioning.tables.finding import zone_of
 from partitioning.tables.listing import list_files
 from partitioning.tables.schema import Schema, Source
 from partitioning.tables.table import Table
-from partitioning.tables.trained import input_label_type, trained_edge_features, trained_node_features
+from partitioning.tables.trained import (
+    can_be_read_as,
+    has_local_times,
+    input_label_type,
+    trained_edge_features,
+    trained_node_features,
+)
 
 SHARD_BYTES = 24 << 20
 EDGE_ROWS_PER_SHARD = 1 << 22
@@ -94,7 +100,8 @@ class RelationPlan:
         pinned = earlier.relations[name].column_names if earlier else None
         trained = trained_edge_features(earlier, name) if earlier else None
         with source.explaining():
-            table = Table.open(url, inputs.files[url], roles.edge_read_options(source.settings, trained), pinned)
+            options = replace(roles.edge_read_options(source.settings, trained), local_times=has_local_times(earlier))
+            table = Table.open(url, inputs.files[url], options, pinned)
             columns = roles.edge_columns(table, source.settings, trained)
             check_weights(table, columns)
         if not earlier:  # the flags are the model's by then
@@ -114,6 +121,7 @@ class RelationPlan:
             },
             timestamp_columns=list(self.columns.timestamps),
             static=self.source.static,
+            plain_codes=self.columns.plain_codes,
         )
 
     def ends_of(self, node_type: NodeType) -> list[roles.IdColumn]:
@@ -149,7 +157,7 @@ class NodePlan:
         if input_labels:
             task = "regression" if input_labels == pa.float64() else "classification"
         with source.explaining():
-            options = roles.node_read_options(settings, trained)
+            options = replace(roles.node_read_options(settings, trained), local_times=has_local_times(earlier))
             if input_labels == pa.string():
                 options = replace(options, verbatim=(*options.verbatim, options.label))
             tables = [Table.open(url, inputs.files[url], options, next(pinned)) for url in source.urls]
@@ -159,10 +167,10 @@ class NodePlan:
             )
         if not earlier:
             warn_about_nodes(tables, columns, settings)
-        elif input_labels and tables and settings.label_column:
-            columns = replace(columns, label=settings.label_column, label_type=input_labels)
-        else:
+        elif not input_labels:
             columns = replace(columns, labels_needed=False)
+        elif tables and settings.label_column and can_be_read_as(columns.label_type, input_labels):
+            columns = replace(columns, label=settings.label_column, label_type=input_labels)
         return cls(name, source, tables, columns, relations)
 
     @property

@@ -22,6 +22,7 @@ class NodeSchema:
     column_names: list[dict[str, str]]  # for each table, of the columns that were given by position
     static: bool = False  # the schema says that its table never changes
     delay: float = 0  # from a version's time until it is visible
+    plain_codes: bool = False  # the category 5003.0 was read as 5003, which earlier releases did not do
 
     @property
     def versioned(self) -> bool:
@@ -58,6 +59,7 @@ class RelationSchema:
     timestamp_columns: list[str] = field(default_factory=list)
     static: bool = False  # the schema says that its edges never change
     delay: float = 0  # from an edge's time until it is visible: a day, if edges are dated by the day
+    plain_codes: bool = False  # as in `NodeSchema`
 
     @property
     def column_of_each_value(self) -> list[str]:

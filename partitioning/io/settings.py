@@ -174,6 +174,8 @@ def _scalar(field: dataclasses.Field[Any], kind: Any, value: Any) -> Any:
         if not isinstance(value, str | os.PathLike):
             raise InputError(f"{shown(field)} must be a name or a path, not a {type(value).__name__}.")
         return os.fspath(value)
+    if field.metadata["low"] is None and isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return kind(value)  # an id that pandas has made a float
     wanted = "a whole number" if kind is int else "a number"
     if isinstance(value, bool) or not isinstance(value, str | (numbers.Integral if kind is int else numbers.Real)):
         raise refuse(wanted)
@@ -210,7 +212,7 @@ class TableSettings(Settings):
         "Labels; '' ignores them. [default: label, if there]", default=None, metavar="NAME"
     )
     split_column: str | None = setting(
-        "train, val or test; '' ignores it. [default: split, or train_mask, val_mask and test_mask; "
+        "train, val or test; '' ignores it. [default: split, or flags such as train_mask or is_test; "
         "else 80/10/10 by a hash of the id]",
         default=None,
         metavar="NAME",
@@ -229,10 +231,12 @@ class TableSettings(Settings):
     )
     dst_type: str | None = setting("The type of those where they end, such as item.", default=None, metavar="NAME")
     edge_split_column: str | None = setting(
-        "Marks edges train, val or test. Training sees only the first.", default=None, metavar="NAME"
+        "Marks edges train, val or test, and training sees only the first; '' ignores it. [default: as for nodes]",
+        default=None,
+        metavar="NAME",
     )
     weight_column: str | None = setting(
-        "Edge weights, for a weighted mean of neighbours.", default=None, metavar="NAME"
+        "Edge weights, for a weighted mean of neighbours. 0 is no link.", default=None, metavar="NAME"
     )
     time_column: str | None = setting(
         "When each edge happened: timestamps, dates or numbers. Repeated edges are then kept.",
@@ -258,7 +262,9 @@ class TableSettings(Settings):
     both_directions: bool = setting(
         "A node aggregates from its in-edges and from its out-edges, each with their own weights.", default=False
     )
-    max_dangling: float = setting("Share of edge rows that may name unknown nodes.", default=0.01, low=0, high=1)
+    max_dangling: float = setting(
+        "Share of edge rows that may name unknown nodes, or lack an id.", default=0.01, low=0, high=1
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 MISSING = ("na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n")  # among numbers, and in lower case
 TOTALS = r"(?i)(grand |sub)?(totals?|totale|totaal|total g.n.ral|sum|summe|gesamt(ergebnis|summe)?):?"
-_MISSING = pa.array(MISSING)
+_MISSING = pa.array([*MISSING, ""])
 _WHOLE, _AS_FLOAT = r"^-?[0-9]+$", r"^-?[0-9]+(\.0+|(\.[0-9]+)?[eE]\+[0-9]+)$"
 _CODE = r"(^|[\[{,\s])(0[0-9]+|[0-9]+[eE][0-9]+)($|[\]},\s])"  # as a name, it is not that number
 _LIKE_A_NUMBER = r"^[-+(]?[$€£]?\s?[0-9][0-9.,'\s]*([eE][-+]?[0-9]+)?\s?[%€)]?$"
@@ -111,13 +111,14 @@ class CellStats:
     def type(self, verbatim: bool = False, label: bool = False, category: bool = False) -> pa.DataType:
         """Returns the first type that fits every cell.
 
-        A `verbatim` column is of integers if all its cells are spelt as 7 or 7.0 is, and otherwise stays text. So does
-        a `category`, unless its cells are lists. In a `label`, 01 is not the class 1.
+        A `verbatim` column is of integers if all its cells are spelt as 7 or 7.0 is, and otherwise stays text. A
+        `category` is of plain integers, of lists, or else text. In a `label`, 01 is not the class 1.
         """
         if not verbatim and not category:
             types = [kind for kind in self.types if not (label and self.code and kind in (pa.float64(), _LIST))]
             return next(iter(types), pa.string())
-        if pa.int64() in self.types or (self.integral and (self.whole or self.as_float)):
+        are_integers = self.integral and (verbatim if self.as_float else self.whole)
+        if pa.int64() in self.types or are_integers:
             return pa.int64()
         return _WORDS if category and _WORDS in self.types else pa.string()
 

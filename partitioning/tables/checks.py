@@ -18,6 +18,8 @@ _EDGE_ROWS = 1 << 18
 _SPLIT_WORDS = {"split", "set", "subset", "fold", "kfold", "mask"}
 _TIME_WORDS = {"time", "timestamp", "ts", "t", "date", "datetime", "at", "epoch", "unixtime", "created", "updated"}
 _LABEL_WORDS = {"label", "labels", "target", "y", "class", "outcome", "truth"}
+_PEOPLE = {"user", "customer", "client", "member", "buyer", "shopper", "visitor"}
+_GOODS = {"item", "product", "sku", "stock", "asin", "isbn", "movie", "book", "song", "track", "video", "article", "ad"}
 _ROLE = re.compile(r"src|dst|source|target|dest(ination)?|from|to|start|end|head|tail|node|vertex|ids?|\b[a-z]\b|\d")
 
 
@@ -51,7 +53,10 @@ def check_weights(table: Table, columns: EdgeColumns) -> None:
 
 
 def warn_about_edges(table: Table, columns: EdgeColumns, typed: bool) -> None:
-    """Warns of weights and times that go unused, and of two kinds of node whose ids overlap."""
+    """Warns of weights and times that go unused, and of two kinds of node whose ids overlap.
+
+    Where the columns' names leave no doubt that those are two kinds, that is refused.
+    """
     if not (columns.weight or columns.feature_names) and (unused := _unused_numbers(table, columns.names)):
         log.warning(
             "The edges have no weights or features. To use %s, give --weight-column or --edge-feature-columns.",
@@ -71,7 +76,17 @@ def warn_about_edges(table: Table, columns: EdgeColumns, typed: bool) -> None:
     src, dst = (table.fragments[0].find(end) or end for end in (columns.src, columns.dst))
     if not typed and _seem_two_kinds(src, dst):
         ends = [pc.unique(ids.cast(pa.string())) for ids in table.head([columns.src, columns.dst], _EDGE_ROWS).values()]
-        if both := pc.is_in(*ends).true_count:
+        both = pc.is_in(ends[0].drop_null(), ends[1]).true_count
+        if (
+            both
+            and bool(_words_of(src) & _GOODS) != bool(_words_of(dst) & _GOODS)
+            and (_words_of(src) | _words_of(dst)) & _PEOPLE
+        ):
+            raise InputError(
+                f"{table.url}: {both:,} ids are in both '{src}' and '{dst}', and each would be one node that is both. "
+                "Name the two kinds with --src-type and --dst-type, or if they are one kind, give both the same name."
+            )
+        if both:
             log.warning(
                 f"%s{both:,} ids are in both '%s' and '%s', and each of them is one node. If those are two kinds of "
                 "thing, they merge: name the kinds with --src-type and --dst-type.",

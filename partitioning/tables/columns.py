@@ -113,7 +113,8 @@ def _feature_names(
     """Expands patterns and ranges. A pattern never takes a column that has a role, nor one that training lacked."""
     taken = {table.fragments[0].find(name) for name in roles for table in tables}
     names = expand_names(tables, given, taken)
-    return [name for name in names if trained is None or name in given or trained.only(name).feature_names]
+    named = set(given)
+    return [name for name in names if trained is None or name in named or trained.only(name).feature_names]
 
 
 def node_columns(
@@ -136,7 +137,8 @@ def node_columns(
     if given is None:
         given = ["features"] if optional_column(tables, None, "features") else []
     roles = [settings.id_column, label or "label", *filter(None, [settings.node_time_column])]
-    split = find_split(tables, settings.split_column, "--split-column", [*roles, *given, *settings.categorical_columns])
+    named_split = optional_column(tables, settings.split_column, "split") or settings.split_column
+    split = find_split(tables, named_split, "--split-column", [*roles, *given, *settings.categorical_columns])
     roles += split.names or ["split", *MASKS]
     forced = _feature_names(tables, list(settings.categorical_columns), roles, trained)
     names = list(dict.fromkeys([*_feature_names(tables, list(given), roles, trained), *forced]))

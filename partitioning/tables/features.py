@@ -50,6 +50,7 @@ class FeatureColumns:
     categories: list[str] = field(default_factory=list)
     lists: list[str] = field(default_factory=list)  # those of the categories that have several values a row
     timestamps: dict[str, TimeKind] = field(default_factory=dict)
+    plain_codes: bool = True  # the category 5003.0 is read as 5003
 
     @property
     def width(self) -> int:
@@ -94,7 +95,7 @@ def feature_columns(
 
     A column keeps the kind that it was `trained` with, whatever today's few cells look like.
     """
-    found = FeatureColumns()
+    found = FeatureColumns(plain_codes=trained is None or trained.plain_codes)
     for name in names:
         table = table_with(tables, name)
         known = trained.only(name) if trained else FeatureColumns()

@@ -103,7 +103,7 @@ def first_values(fragments: list[Fragment], name: str, count: int) -> pa.Array:
             is_missing = values.is_null(nan_is_null=True)
             if is_text(values.type):
                 words = pc.utf8_trim_whitespace(values.cast(pa.string()))
-                is_missing = pc.or_(is_missing_word(words), pc.is_in(words, pa.array([None, "", "NaT"])))
+                is_missing = pc.or_(is_missing_word(words), pc.is_in(words, pa.array([None, "NaT"])))
             if is_missing.false_count:
                 return values.filter(pc.invert(is_missing))[:count]
     return pa.array([], pa.string())

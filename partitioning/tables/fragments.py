@@ -32,6 +32,7 @@ class ReadOptions:
     first_id: int | None = None  # if the ids are the rows' numbers
     categories: tuple[str, ...] = ()  # names, patterns or ranges of columns whose values are names
     index_may_be_id: bool = False  # whether a pandas index that has no name may stand in for the column `id`
+    local_times: bool = False  # INT96 timestamps have no time zone, as for a model whose times had none
 
     @property
     def of_edges(self) -> bool:
@@ -43,16 +44,19 @@ class ReadOptions:
         return {name.casefold() for name in names if name}
 
 
-def is_named(name: str, position: int, given: Iterable[str]) -> bool:
-    """Returns whether any of some names, patterns (f*), positions or ranges (2-9) stands for a column."""
-    folded = name.strip().casefold()
+def named_positions(columns: Sequence[str], given: Iterable[str]) -> set[int]:
+    """Returns the columns, counted from 1, that any of some names, patterns (f*), positions or ranges stands for."""
+    folded = [name.strip().casefold() for name in columns]
+    names = set()
+    positions: set[int] = set()
     for wanted in given:
+        names.add(wanted.strip().casefold())
         span = re.fullmatch(r"([0-9]{1,6})(?:-([0-9]{1,6}))?", wanted)
-        if span and int(span[1]) <= position <= int(span[2] or span[1]):
-            return True
-        if folded == wanted.strip().casefold() or ("*" in wanted and fnmatch.fnmatchcase(folded, wanted.casefold())):
-            return True
-    return False
+        if span:
+            positions.update(range(int(span[1]), min(int(span[2] or span[1]), len(columns)) + 1))
+        elif "*" in wanted:
+            names.update(name for name in folded if fnmatch.fnmatchcase(name, wanted.casefold()))
+    return positions | {position for position, name in enumerate(folded, 1) if name in names}
 
 
 class Origin(NamedTuple):

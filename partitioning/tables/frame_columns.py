@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from partitioning.io import InputError
 from partitioning.tables.arrays import plain_values
 from partitioning.tables.parquet import INDEX, STORED_INDEX
-from partitioning.tables.types import CATEGORY, UNNAMED_INDEX, marked, plain
+from partitioning.tables.types import CATEGORY, UNNAMED_INDEX, is_moment, is_number, is_text, marked, plain
 
 _NOT_CONVERTED = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
@@ -36,7 +36,8 @@ class FrameColumn:
             if pa.types.is_dictionary(column.type):
                 mark = mark or CATEGORY
             column = pa.chunked_array(map(plain_values, column.chunks), plain(column.type))
-            pq.write_table(pa.table({"probe": column[:1]}), io.BytesIO())
+            if not (is_number(column.type) or is_text(column.type) or is_moment(column.type)):
+                pq.write_table(pa.table({"probe": column[:1]}), io.BytesIO())
         except _NOT_CONVERTED:
             column = _as_text(values)
         field = pa.field(self.name, column.type)

@@ -19,7 +19,7 @@ from partitioning.formats.manifest import GraphManifest, ModelManifest, TableSch
 from partitioning.io import Folder, TableSettings
 from partitioning.io.private import FILE_MODE, FOLDER_MODE, make_private_folder
 from partitioning.tables.features import holds_times
-from partitioning.tables.fragments import is_named
+from partitioning.tables.fragments import named_positions
 from partitioning.tables.frame_columns import FrameColumn, frame_columns
 from partitioning.tables.parquet import ALL_COLUMNS, are_distinct_integers
 from partitioning.tables.schema import Schema
@@ -45,12 +45,12 @@ def _table(columns: list[tuple[pa.Field, pa.ChunkedArray]]) -> pa.Table:
     return pa.table([values for _, values in columns], pa.schema(field for field, _ in columns))
 
 
-def save_frame(frame: Any, name: str, cache_folder: Path, arguments: dict[str, Any] | None = None) -> str:
+def save_frame(frame: Any, name: str, cache_folder: Path, arguments: dict[str, Any]) -> str:
     """Returns the path of a private file with the columns that a job reads of a frame. `arguments` are the job's.
 
     Equal frames get the same file, so a job on them resumes. Files that have not been asked for in a week are removed.
     """
-    table = _used_columns(frame_columns(frame, name), ["*"] if arguments is None else _names_read(name, arguments))
+    table = _used_columns(frame_columns(frame, name), _names_read(name, arguments))
     frames = cache_folder / "frames"
     make_private_folder(frames)
     with tempfile.TemporaryDirectory(dir=frames) as draft:
@@ -97,14 +97,13 @@ def _names_read(argument: str, arguments: dict[str, Any]) -> set[str]:
 
 def _used_columns(columns: list[FrameColumn], names: Collection[str]) -> pa.Table:
     """Returns the columns that are read. Its metadata has the names and types of all, for positions and messages."""
-    is_used = [is_named(column.name, position, names) for position, column in enumerate(columns, 1)]
-    if not any(is_used):  # --only then reads the first, and a file without columns would not know its rows
-        is_used[:1] = [True]
+    # Without any, --only reads the first, and a file that had no column would not know its rows.
+    used = named_positions([column.name for column in columns], names) or {1}
     has_id = any(column.name.casefold() == "id" for column in columns)
     kept = []
     fields = []
-    for column, used in zip(columns, is_used, strict=True):
-        if not used:
+    for position, column in enumerate(columns, 1):
+        if position not in used:
             field, first_rows = column.converted(SAMPLED_ROWS)
             cells = first_rows.combine_chunks()
             may_be_split = split_of_flag(column.name) is not None or has_split_words(cells)

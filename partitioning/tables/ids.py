@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from partitioning.formats.id_hashes import hash_ids
 from partitioning.io import Folder, InputError, is_local
+from partitioning.tables.cells import CellStats, without_point_zero
 from partitioning.tables.fragments import ReadOptions
 from partitioning.tables.listing import list_files
 from partitioning.tables.table import Table
@@ -38,6 +39,9 @@ def named_ids(given: Sequence[str], id_column: str) -> list[str]:
                 name = fragment.find(id_column) or fragment.find("id") or fragment.schema.names[0]
                 for batch in fragment.batches([name], 1 << 16):
                     ids += read_ids(batch, name).cast(pa.string()).to_pylist()
+    cells = pa.array(ids, pa.string())
+    if CellStats().of(cells).integral:
+        ids = without_point_zero(cells).to_pylist()
     return sorted(set(ids))
 
 

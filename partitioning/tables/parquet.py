@@ -84,6 +84,9 @@ def parquet_fragments(table_file: TableFile, options: ReadOptions) -> list[Fragm
             schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(metadata[ALL_COLUMNS])))
         else:
             schema = _with_marks(_with_zones(stored_schema, file))
+        if options.local_times:
+            int96 = _int96_columns(file)
+            schema = _without_zones(schema, {name for name, source in sources.items() if source in int96})
         schema, counted = _with_range_index(schema, sum(sizes))
         aliases = _index_as_id(schema, options, file)
     whole = ParquetFragment(
@@ -105,10 +108,21 @@ def parquet_fragments(table_file: TableFile, options: ReadOptions) -> list[Fragm
     ] or [whole]
 
 
+def _int96_columns(file: pq.ParquetFile) -> set[str]:
+    columns = (file.schema.column(number) for number in range(len(file.schema)))
+    return {column.path for column in columns if column.physical_type == "INT96"}
+
+
+def _without_zones(schema: pa.Schema, names: set[str]) -> pa.Schema:
+    for position, field in enumerate(schema):
+        if field.name in names and pa.types.is_timestamp(field.type):
+            schema = schema.set(position, field.with_type(pa.timestamp(field.type.unit)))
+    return schema
+
+
 def _with_zones(schema: pa.Schema, file: pq.ParquetFile) -> pa.Schema:
     """Gives Spark's INT96 timestamps their time zone, which is UTC, unless their writer recorded another or none."""
-    columns = (file.schema.column(number) for number in range(len(file.schema)))
-    names = {column.path for column in columns if column.physical_type == "INT96"}
+    names = _int96_columns(file)
     recorded = (file.metadata.metadata or {}).get(b"ARROW:schema") if names else None
     written = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(recorded))) if recorded else None
     for position, field in enumerate(schema):

@@ -76,24 +76,26 @@ def has_split_words(cells: pa.Array) -> bool:
     return is_text(cells.type) and bool(pc.is_in(as_words(cells), pa.array(list(SPLIT_WORDS))).true_count)
 
 
-def find_split(tables: list[Table], given: str | None, flag: str, taken: Collection[str]) -> SplitColumns:
-    """Returns the columns that `flag` has `given`, or else those that hold a split and are not `taken` for other roles.
+def find_split(
+    tables: list[Table], given: str | None, flag: str, taken: Collection[str], can_be_named: bool = True
+) -> SplitColumns:
+    """Returns the column that is `given`, or else those that hold a split and are not `taken` for other roles.
 
-    To ignore a column such as is_test would be to train on the rows that the user keeps for testing.
+    To ignore a column such as is_test would be to train on the rows that the user keeps for testing. Messages name
+    `flag`, and offer it as the way out if the split `can_be_named` with it.
     """
     if given is not None:
         return _named(tables, given, flag) if given else SplitColumns()
-    if any(has_column(table, "split") for table in tables) and flag == "--split-column":
-        return _named(tables, "split", flag)
     flags = {name: code for name, code in MASKS.items() if any(has_column(table, name) for table in tables)}
     for name in flags:
         types_of(table_with(tables, name), name, flag, is_number, "true or false, for one split")
-    found = SplitColumns(flags=flags) if flags else _by_content(tables, flag, taken)
+    found = SplitColumns(flags=flags) if flags else _by_content(tables, flag if can_be_named else None, taken)
     if len({table_with(tables, name).url for name in found.names}) > 1:
         raise InputError(f"The columns {listed(found.names)} are in different tables. Put them in one.")
     if found.names:
         url = table_with(tables, found.names[0]).url
-        log.info("The split of %s is read from %s. %s '' ignores it.", url, listed(found.names), flag)
+        way_out = f" {flag} '' ignores it." if can_be_named else ""
+        log.info("The split of %s is read from %s.%s", url, listed(found.names), way_out)
     return found
 
 
@@ -106,7 +108,7 @@ def _named(tables: list[Table], name: str, flag: str) -> SplitColumns:
     return SplitColumns(words=name)
 
 
-def _by_content(tables: list[Table], flag: str, taken: Collection[str]) -> SplitColumns:
+def _by_content(tables: list[Table], flag: str | None, taken: Collection[str]) -> SplitColumns:
     words = []
     flags = {}
     for table in tables:
@@ -121,9 +123,9 @@ def _by_content(tables: list[Table], flag: str, taken: Collection[str]) -> Split
     if {_letters(name) for name in flags} <= _MAY_MEAN_ELSE:
         flags = {}
     if len(words) > 1 or (not words and len(set(flags.values())) < len(flags)):
+        way_out = f"Choose one with {flag}, or ignore all with {flag} ''." if flag else "Keep one."
         raise InputError(
-            f"{tables[0].url} has several columns that hold a split: {listed(words or list(flags), 5)}. Choose one "
-            f"with {flag}, or ignore all with {flag} ''."
+            f"{tables[0].url} has several columns that hold a split: {listed(words or list(flags), 5)}. {way_out}"
         )
     return SplitColumns(words=words[0]) if words else SplitColumns(flags=flags)
 

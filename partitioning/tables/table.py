@@ -15,7 +15,7 @@ from partitioning.io.storage import is_local
 from partitioning.tables.cells import CellStats
 from partitioning.tables.dialect import Dialect
 from partitioning.tables.files import TableFile
-from partitioning.tables.fragments import Fragment, ReadOptions, is_named
+from partitioning.tables.fragments import Fragment, ReadOptions, named_positions
 from partitioning.tables.label_words import with_label_blanks
 from partitioning.tables.parquet import parquet_fragments, with_integer_ids
 from partitioning.tables.text import TextFragment, read_dialect, text_fragment
@@ -202,7 +202,8 @@ def _typed(fragment: Fragment, stats: dict[str, CellStats], options: ReadOptions
     as_text = [*(fragment.schema.names if isinstance(fragment, TextFragment) else []), *_hive(fragment)]
     fields = [] if isinstance(fragment, TextFragment) else list(fragment.schema)
     categories = [fragment.pinned.get(name, name) if fragment.named else name for name in options.categories]
+    positions = named_positions([*(field.name for field in fields), *as_text], categories)
     for name in as_text:
-        is_category = name not in verbatim and name != label and is_named(name, len(fields) + 1, categories)
+        is_category = name not in verbatim and name != label and len(fields) + 1 in positions
         fields.append(pa.field(name, stats[name.casefold()].type(name in verbatim, name == label, is_category)))
     return pa.schema(fields)

@@ -25,7 +25,7 @@ from partitioning.io.storage import is_store_fault
 from partitioning.tables.cells import TOTALS, CellStats, convert, converted_if_possible
 from partitioning.tables.dialect import COMMENT, NUMBER, WHOLE_LINE, Dialect, csv_reader, find_dialect, uneven_advice
 from partitioning.tables.files import TableFile
-from partitioning.tables.fragments import Fragment, ReadOptions, is_named
+from partitioning.tables.fragments import Fragment, ReadOptions, named_positions
 
 _HEAD_BYTES, _BLOCK_BYTES = 4 << 20, 8 << 20
 _EMPTY = pa.scalar("")
@@ -88,7 +88,8 @@ def text_fragment(file: TableFile, dialect: Dialect, options: ReadOptions) -> Te
     stats, skipped = dict.fromkeys(dialect.names, CellStats()), collections.Counter(dialect.above)
     rows, last = 0, list[str | None]()
     named = (*options.id_columns, *options.verbatim, *options.categories, options.label, "1", "2")
-    spelt = {name for at, name in enumerate(dialect.names, 1) if is_named(name, at, named)}
+    positions = named_positions(dialect.names, named)
+    spelt = {name for at, name in enumerate(dialect.names, 1) if at in positions}
     cells: dict[str, pa.Array] = {}
     for cells in _blocks(file.url, dialect, skipped, uneven_advice(options)):
         stats = {name: stats[name].of(column, name in spelt) for name, column in cells.items()}
@@ -98,6 +99,8 @@ def text_fragment(file: TableFile, dialect: Dialect, options: ReadOptions) -> Te
         raise InputError(f"{file.url} has empty rows, so it is unclear which number a row has. Fill or remove them.")
     _warn_about_first_and_last_rows(file.url, dialect, options, rows, last)
     if rows > 4 and len(cells[dialect.names[0]]) == rows and _ends_in_sums(cells):  # a spreadsheet is one block
+        if any(cell and re.fullmatch(TOTALS, cell) for cell in last[:2]):
+            raise InputError(f"{file.url} ends in a row of totals, {last[:4]}. Remove it.")
         log.warning("%s ends in a row of its columns' sums, which is read as any other. Remove it.", file.url)
     aliases = {} if dialect.header else {"id": "1", "src": "1"} | ({"dst": "2"} if dialect.width > 1 else {})
     return TextFragment(

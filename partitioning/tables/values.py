@@ -116,29 +116,31 @@ def _matrix(column: pa.Array, width: int, dtype: type[np.floating]) -> np.ndarra
     return matrix
 
 
-def read_category(batch: Batch, name: str, as_lists: bool) -> pa.Array:
+def read_category(batch: Batch, name: str, as_lists: bool, plain_codes: bool) -> pa.Array:
     """Returns a categorical column as strings, or as lists of them."""
     column = batch.columns[name]
     if is_list(column.type):
-        values = _category_names(column.flatten())
+        values = _category_names(column.flatten(), plain_codes)
         lengths = pc.list_value_length(column).fill_null(0).to_numpy()
     elif as_lists:
-        values = _category_names(column)
-        lengths = np.ones(len(column), np.int32)
+        values = _category_names(column, plain_codes)
+        lengths = values.is_valid().to_numpy(zero_copy_only=False)
+        values = values.drop_null()
     else:
-        return _category_names(column)
+        return _category_names(column, plain_codes)
     offsets = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
     return pa.ListArray.from_arrays(offsets, values, mask=column.is_null(nan_is_null=True))
 
 
-def _category_names(values: pa.Array) -> pa.Array:
+def _category_names(values: pa.Array, plain_codes: bool = True) -> pa.Array:
     """Spells a category alike whatever its type, so that the code 5003 stays itself when a null makes it 5003.0."""
     if pa.types.is_floating(values.type):
         numbers = as_float64(values)
         is_whole = (numbers == numbers.round()) & (np.abs(numbers) < 2**63)
         whole = pa.array(np.where(is_whole, numbers, 0).astype(np.int64)).cast(pa.string())
         return pc.if_else(np.isnan(numbers), None, pc.if_else(is_whole, whole, values.cast(pa.string())))
-    names = without_point_zero(values.cast(pa.string()))
+    names = values.cast(pa.string())
+    names = without_point_zero(names) if plain_codes else names
     return pc.if_else(pc.equal(names, ""), None, names)
 
 

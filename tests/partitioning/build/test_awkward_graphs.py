@@ -13,7 +13,7 @@ from tests.graphs import ROOT
 RIGHT = "200 nodes, 400 directed edges"
 CASES = {  # the exit status, and words that are said
     "adjacency-list": (2, "an adjacency list is not an edge list"),
-    "bipartite-overlap": (0, "Warning: 50 ids are in both 'user_id' and 'item_id'"),
+    "bipartite-overlap": (2, "50 ids are in both 'user_id' and 'item_id'"),
     "double-colon": (2, "--separator '::'"),
     "epoch-milliseconds": (0, "1 feature"),
     "float-spelt-ends": (0, RIGHT),

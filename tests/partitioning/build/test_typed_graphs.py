@@ -108,10 +108,10 @@ def test_unknown_types_and_relations_are_refused(tmp_path):
             command(**settings)
 
 
-def test_two_kinds_of_id_that_overlap_point_to_types(tmp_path, said):
+def test_two_kinds_of_id_that_overlap_point_to_types(tmp_path):
     bought = Shop().tables["bought"]
     pq.write_table(pa.table({"user_id": bought["src"], "item_id": bought["dst"]}), tmp_path / "orders.parquet")
-    sagepipe.partition(
-        edges=tmp_path / "orders.parquet", src_column="user_id", dst_column="item_id", out=tmp_path / "graph"
-    )
-    assert "--src-type" in said.text
+    with pytest.raises(sagepipe.InputError, match="--src-type"):
+        sagepipe.partition(
+            edges=tmp_path / "orders.parquet", src_column="user_id", dst_column="item_id", out=tmp_path / "graph"
+        )

@@ -1,27 +1,33 @@
 """Folders of tables: the current rows of Delta and Iceberg, and a refusal for whatever else hides or keeps rows."""
 
+import datetime
 import json
 import os
 import shutil
+import sqlite3
 import struct
 import zlib
 from pathlib import Path
 
 import deltalake
 import fsspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from pyiceberg.catalog.sql import SqlCatalog
 from pyiceberg.manifest import DataFile, DataFileContent, FileFormat, ManifestContent, ManifestWriterV2
 from pyiceberg.typedef import Record
-from pyiceberg.types import DoubleType
+from pyiceberg.types import DateType, DoubleType
 from pyroaring import BitMap64
 
 import sagepipe
+from partitioning.formats.graph import Graph
+from partitioning.io import Folder
 from partitioning.io.retry import RetryingFileSystem
 from partitioning.tables.listing import list_files
 from tests.graphs import stored
+from tests.partitioning.tables.reading import partitioned
 
 NODES = pa.table({"id": range(8), "x": [n / 2 for n in range(8)], "label": ["a b", "c/d%"] * 4})
 
@@ -121,6 +127,61 @@ def test_an_iceberg_table_is_read_at_its_current_snapshot_and_by_field_ids(icebe
     )
     with pytest.raises(sagepipe.InputError, match="only the table's catalog knows"):
         read("moved")
+
+
+def test_a_new_column_does_not_get_the_values_of_a_dropped_one_of_its_name(iceberg):
+    with iceberg.transaction() as transaction:
+        transaction.set_properties({"schema.name-mapping.default": iceberg.schema().name_mapping.model_dump_json()})
+    iceberg.append(NODES[:2])
+    with iceberg.update_schema() as schema:
+        schema.delete_column("x")
+    with iceberg.update_schema() as schema:
+        schema.add_column("x", DoubleType())
+    iceberg.append(NODES[2:3])
+    np.testing.assert_array_equal([x for _, x, _ in read("lake/t")[0]], [np.nan, np.nan, 1])
+
+
+def test_a_commit_that_the_catalog_did_not_accept_is_not_read(iceberg):
+    iceberg.append(NODES)
+    committed = iceberg.metadata_location
+    iceberg.overwrite(NODES[:1])
+    catalog = sqlite3.connect("catalog.db", isolation_level=None)
+    catalog.execute("UPDATE iceberg_tables SET metadata_location = ?", [committed])
+    catalog.close()
+    assert read("lake/t")[0] == rows(NODES)
+
+
+def test_a_date_that_only_an_iceberg_partition_has_is_a_date(iceberg):
+    with iceberg.update_schema() as schema:
+        schema.add_column("day", DateType())
+    with iceberg.update_spec() as spec:
+        spec.add_identity("day")
+    pq.write_table(NODES, "hive.parquet")
+    path = Path("hive.parquet").absolute()
+    sizes = {"record_count": 8, "file_size_in_bytes": path.stat().st_size, "partition": Record(20454)}
+    file = DataFile.from_args(
+        content=DataFileContent.DATA, file_path=str(path), file_format=FileFormat.PARQUET, **sizes
+    )
+    file.spec_id = iceberg.spec().spec_id
+    with iceberg.transaction() as transaction:
+        transaction.set_properties({"schema.name-mapping.default": iceberg.schema().name_mapping.model_dump_json()})
+        with transaction.update_snapshot().fast_append() as append:
+            append.append_data_file(file)
+    partitioned("lake/t", feature_columns="day")
+    times = Graph.open(Folder("g")).nodes.read_timestamps(range(1))
+    assert set(times[:, 0]) == {datetime.datetime(2026, 1, 1, tzinfo=datetime.UTC).timestamp()}
+
+
+def test_the_partitions_of_delta_keep_their_types():
+    moment = datetime.datetime(2026, 1, 1, 9, 30, tzinfo=datetime.UTC)
+    table = pa.table({"id": [1, 2], "label": ["01", "1"], "zip": ["02134", "NA"], "at": [moment] * 2})
+    deltalake.write_deltalake("t", table, partition_by=["label", "zip", "at"])
+    content = partitioned("t", feature_columns="at", categorical_columns="zip")
+    assert content["label"] == ["01", "1"]
+    assert content["zip"] == ["02134", "NA"]
+    graph = Graph.open(Folder("g"))
+    assert graph.manifest.timeline.kind == "zoned"
+    assert set(graph.nodes.read_timestamps(range(1))[:, 0]) == {moment.timestamp()}
 
 
 def test_an_iceberg_folder_that_also_has_a_dropped_table_is_refused(iceberg):

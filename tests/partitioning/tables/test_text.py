@@ -123,6 +123,7 @@ def test_numbers_lists_booleans_and_missing_values():
         ("1 2", "id;features\n1;1,5\n2;2,5\n", "mostly numbers, but '1,5'"),
         ("1 2", "id,features\n1,1\n2,2\n3,?\n", "mostly numbers, but '\\?'"),
         ("1 2", "id,features\n1,1\n2,2\nTotal,3\n", "row of totals"),
+        ("a b", "id,features\na,1\nb,2\nc,3\nd,4\nTotal,10\n", "ends in a row of totals"),
         ("1 2", "id,label\n1,-1\n2,1\n", "holds -1"),
         ("1 2", 'id,label\n1,"[0,1,0]"\n2,"[1,1,0]"\n', "a 0 or 1 for every class"),
     ],
@@ -199,10 +200,17 @@ def test_masks_give_the_split():
     assert (graph["split"], graph["features"]) == ([0, 1, 2, 3], [[0]] * 4)
 
 
-@pytest.mark.parametrize(("names", "warned"), [("user_id,item_id", True), ("follower,followed", False), ("u,v", False)])
+@pytest.mark.parametrize(
+    ("names", "warned"), [("author_id,venue_id", True), ("follower,followed", False), ("u,v", False)]
+)
 def test_two_kinds_of_id_that_merge_are_warned_of(capfd, names, warned):
     read(f"{names}\n1,1\n2,1\n1,3\n", **dict(zip(["src_column", "dst_column"], names.split(","), strict=True)))
     assert ("1 ids are in both" in capfd.readouterr().err) == warned
+
+
+def test_users_and_items_that_would_merge_are_refused():
+    with pytest.raises(sagepipe.InputError, match=r"1 ids are in both 'userId' and 'movieId'.*--src-type"):
+        read("userId,movieId\n1,1\n2,1\n", src_column="userId", dst_column="movieId")
 
 
 def test_later_files_take_the_header_of_the_first_and_positions_mean_its_names():
