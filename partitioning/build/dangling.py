@@ -30,9 +30,11 @@ def check_dropped(plan: BuildPlan, relation: RelationPlan, dropped: DroppedEdges
     refused = is_all or dropped.dangling / rows > allowed
     findings = []
     if dropped.unknown_example:
-        findings.append(_about_unknown(plan, relation, dropped.unknown, *dropped.unknown_example, in_full=refused))
+        end, id_hash = dropped.unknown_example
+        findings.append(_about_unknown(plan, relation, dropped.unknown, end, id_hash, in_full=refused))
     if dropped.no_id_example:
-        findings.append(_about_no_id(relation, dropped.no_id, *dropped.no_id_example, in_full=refused))
+        end, id_hash = dropped.no_id_example
+        findings.append(_about_no_id(relation, dropped.no_id, end, id_hash, in_full=refused))
     found = " ".join(findings)
     if not refused:
         log.warning("%s They are dropped.", found)

@@ -78,7 +78,8 @@ def _names_read(argument: str, arguments: dict[str, Any]) -> set[str]:
     elif arguments.get("model"):
         stored = ModelManifest.read(Folder(arguments["model"]))
     if stored:
-        settings += [part.tables for part in (*stored.node_types.values(), *stored.relations.values())]
+        settings += [nodes.tables for nodes in stored.node_types.values()]
+        settings += [relation.tables for relation in stored.relations.values()]
         pinned = [relation.column_names for relation in stored.relations.values()]
         pinned += [table for nodes in stored.node_types.values() for table in nodes.column_names]
         names.update(name for positions in pinned for name in positions.values())
