@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class TrainedModel:
     """A trained model, as `load_model` returns it."""
 
-    path: str
+    path: str = field(repr=False)  # a URL may hold a password
     _manifest: ModelManifest = field(repr=False)
     _model: "Model" = field(repr=False)
 
