@@ -28,6 +28,7 @@ def load_saved_model(folder: Folder, manifest: ModelManifest, allow_edits: bool 
     `allow_edits` is for training on from its weights, since those may then adapt to a layer that was edited.
     """
     tensors = safetensors.torch.load(manifest.inventory(folder).read(WEIGHTS))
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("profile.")}
     settings, encoders = TrainSettings(**manifest.settings), {}
     for node_type, encoding in manifest.encodings.items():
         encoders[node_type] = FeatureEncoder.from_tensors(encoding, node_type, tensors)

@@ -18,6 +18,7 @@ from pipeline.analysis.budget import Budget
 from pipeline.analysis.importance import feature_importance
 from pipeline.analysis.link_baselines import link_baselines
 from pipeline.analysis.nights.feature_shift import edge_profile, feature_profile
+from pipeline.analysis.nights.training_profile import training_profile
 from pipeline.analysis.projection import PROJECTED_NODES, Projection, project
 from pipeline.inference.clock import model_timeline
 from pipeline.inference.embed import Spread
@@ -321,6 +322,7 @@ class TrainingRun:
                     profiles[edge_profile_tensor(name)] = edge_profile(
                         self.spec.graph.predicted(name), relation, buffers
                     )
+            profiles |= training_profile(self.spec.graph, hidden)
             with out.recording() as weights:
                 save_model(out, model, profiles)
             files = weights | files

@@ -89,7 +89,9 @@ def manifest(folder):
 
 
 def weights(model):
-    return load_file(model / "model.safetensors")
+    """The model's tensors, without the sample of its tables that `nightly` compares with."""
+    tensors = load_file(model / "model.safetensors")
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith("profile.")}
 
 
 def on(workers):
