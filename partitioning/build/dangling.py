@@ -71,7 +71,7 @@ def _about_no_id(relation: RelationPlan, count: int, end: int, id_hash: int, in_
         _, url, row = _locate(relation, column, id_hash)
         found += f" One is in {url}, row {row + 1}:"
     else:
-        found += f" In one of {relation.table.url},"
+        found += f" For example, in {relation.table.url}"
     if not word:
         return f"{found} column '{column}' is null or empty."
     return (

@@ -50,7 +50,8 @@ def save_frame(frame: Any, name: str, cache_folder: Path, arguments: dict[str, A
 
     Equal frames get the same file, so a job on them resumes. Files that have not been asked for in a week are removed.
     """
-    table = _used_columns(frame_columns(frame, name), _names_read(name, arguments))
+    index_may_be_id = name == "nodes" and arguments.get("id_column", "id") == "id"
+    table = _used_columns(frame_columns(frame, name), _names_read(name, arguments), index_may_be_id)
     frames = cache_folder / "frames"
     make_private_folder(frames)
     with tempfile.TemporaryDirectory(dir=frames) as draft:
@@ -96,19 +97,19 @@ def _names_read(argument: str, arguments: dict[str, Any]) -> set[str]:
     return names
 
 
-def _used_columns(columns: list[FrameColumn], names: Collection[str]) -> pa.Table:
+def _used_columns(columns: list[FrameColumn], names: Collection[str], index_may_be_id: bool) -> pa.Table:
     """Returns the columns that are read. Its metadata has the names and types of all, for positions and messages."""
     # Without any, --only reads the first, and a file that had no column would not know its rows.
     used = named_positions([column.name for column in columns], names) or {1}
-    has_id = any(column.name.casefold() == "id" for column in columns)
+    if index_may_be_id and not any(column.name.casefold() == "id" for column in columns):
+        used |= {position for position, column in enumerate(columns, 1) if column.mark == UNNAMED_INDEX}
     kept = []
     fields = []
     for position, column in enumerate(columns, 1):
         if position not in used:
             field, first_rows = column.converted(SAMPLED_ROWS)
             cells = first_rows.combine_chunks()
-            may_be_split = split_of_flag(column.name) is not None or has_split_words(cells)
-            if not may_be_split and (has_id or column.mark != UNNAMED_INDEX):
+            if split_of_flag(column.name) is None and not has_split_words(cells):
                 fields.append(field.with_type(_type_by_content(cells)))
                 continue
         kept.append(column.converted())

@@ -16,7 +16,10 @@ from partitioning.build.plan import BuildPlan, InputTables
 from partitioning.formats.graph import CATEGORIES, Graph, category_column
 from partitioning.formats.id_hashes import hash_ids
 from partitioning.io import Folder, PartitionSettings
+from partitioning.tables.fragments import ReadOptions
+from partitioning.tables.listing import list_files
 from partitioning.tables.schema import Schema, Source
+from partitioning.tables.table import Table
 from pipeline.inference.spec import check_fit
 from tests.partitioning.tables.reading import partitioned
 
@@ -122,13 +125,14 @@ def test_dates_in_another_form_are_no_categories(date):
     ("zone", "recorded", "kind"), [("UTC", False, "zoned"), ("UTC", True, "zoned"), (None, True, "local")]
 )
 def test_int96_keeps_its_date_and_zone(zone, recorded, kind):
-    far = datetime.datetime(2300, 1, 1, tzinfo=datetime.UTC)  # past the last that nanoseconds can count
+    far = datetime.datetime(9999, 12, 31, tzinfo=datetime.UTC)  # past the last that nanoseconds can count
     table = pa.table({"id": [1, 2], "ends": pa.array([JANUARY_8, far], pa.timestamp("us", zone))})
     pq.write_table(table, "n", use_deprecated_int96_timestamps=True, store_schema=recorded)
     Path("e").write_text("src,dst\n1,2\n")
     partitioned("n", "e", feature_columns="ends")
     graph = Graph.open(Folder("g"))
     assert graph.manifest.timeline.kind == kind
-    assert sorted(graph.nodes.read_timestamps(range(1))[:, 0]) == [JANUARY_8.timestamp(), far.timestamp()]
+    read = Table.open("n", list_files("n"), ReadOptions(("id",))).head(["ends"], 2)
+    assert read["ends"].equals(table["ends"].combine_chunks())
     local = replace(graph.manifest, timeline=replace(graph.manifest.timeline, kind="local"))
     assert as_trained("n", "e", local).manifest.timeline.kind == "local"
