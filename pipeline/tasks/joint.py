@@ -10,7 +10,8 @@ from pipeline.nn.model import Model
 from pipeline.sampling.loader import RandomKeys, Roots
 from pipeline.settings import TrainSettings
 from pipeline.stores import Seeds, Store, Worker
-from pipeline.tasks.label_task import LabelTask
+from pipeline.tasks.examples import Examples
+from pipeline.tasks.label_task import LabelTask, labelled_nodes
 from pipeline.tasks.supervised import supervised_task
 from pipeline.tasks.task import Task
 from pipeline.tasks.unsupervised import RandomWalkTask, Walks, walked_edges
@@ -24,7 +25,12 @@ class JointTask(Task):
 
     @classmethod
     def from_graph(cls, worker: Worker, settings: TrainSettings) -> Self:
-        supervised = supervised_task(worker, settings)
+        return cls.from_examples(worker, settings, labelled_nodes(worker, settings))
+
+    @classmethod
+    def from_examples(cls, worker: Worker, settings: TrainSettings, examples: Examples) -> Self:
+        """A collective."""
+        supervised = supervised_task(worker, settings, examples)
         edge_set = walked_edges(worker.graph, settings, supervised.seeds.node_type)
         walks = Walks.on(worker, edge_set, supervised.training_view)
         task = cls(supervised, RandomWalkTask(walks, settings, worker.group, worker.device))

@@ -38,8 +38,9 @@ from pipeline.stores.store import Seeds, Store
 from pipeline.stores.view import View
 from pipeline.tasks.classification import LabelEvaluator
 from pipeline.tasks.curves import score_curves
+from pipeline.tasks.examples import target_examples
 from pipeline.tasks.joint import JointTask
-from pipeline.tasks.label_task import LabelTask
+from pipeline.tasks.label_task import LabelTask, labelled_nodes
 from pipeline.tasks.link import LinkPrediction
 from pipeline.tasks.supervised import supervised_task
 from pipeline.tasks.task import Evaluator, Task
@@ -54,6 +55,7 @@ from pipeline.training.runners import can_capture
 from pipeline.training.score_meaning import check_classes
 from pipeline.training.spec import TrainSpec
 from pipeline.training.step import TrainStep
+from pipeline.training.trained_on import TrainedOn
 
 if TYPE_CHECKING:
     from pipeline.analysis.baselines import BaselineRows
@@ -122,7 +124,7 @@ class TrainingRun:
         check_settings(worker, spec)
         check_memory(worker, spec, in_feats)
         self.objective = spec.objective
-        self.task = _new_task(worker, spec)
+        self.task, self._trained_on = _new_task(worker, spec)
         if spec.settings.metric not in (None, self.task.metric):
             raise InputError(f"--objective {self.objective} is scored by {self.task.metric}. Leave --metric out.")
         supervised = self.task.supervised if isinstance(self.task, JointTask) else self.task
@@ -329,6 +331,9 @@ class TrainingRun:
             model.fingerprint = fingerprint(sorted(files.items())) if model.id_tables else files[WEIGHTS]["sha256"][:32]
             if self.settings.positive_class is not None:  # the same weights give other scores for the other class
                 model.fingerprint = fingerprint([model.fingerprint, self.task.manifest_fields().get("positive_class")])
+            with out.recording() as record:  # no part of the fingerprint, since it changes no embedding
+                self._trained_on.write(out)
+            files |= record
         log.info("The weights are saved, and are now scored as `embed` would use them.")
         return id_files, files
 
@@ -366,10 +371,28 @@ class TrainingRun:
         return replace(manifest, layer_outputs=layer_outputs(saved))
 
 
-def _new_task(worker: Worker, spec: TrainSpec) -> Task:
-    """Builds the task of --objective. Two of those have variants, which the labels or the edges decide between."""
-    if spec.objective == "supervised":
-        return supervised_task(worker, spec.settings, spec.targets)
-    timed = spec.objective == "link" and spec.graph.predicted(spec.settings.relation).timed
-    task: Task = (TimedLinkPrediction if timed else resolve(TASKS, spec.objective)).from_graph(worker, spec.settings)
-    return task
+def _new_task(worker: Worker, spec: TrainSpec) -> tuple[Task, TrainedOn]:
+    """Builds the task of --objective, which scores nothing that --init-from was trained on. Adds its examples to those.
+
+    Two objectives have variants, which the labels or the edges decide between.
+    """
+    settings = spec.settings
+    trained_on = TrainedOn.read(*spec.init_from, spec.graph.manifest.fingerprint) if spec.init_from else TrainedOn()
+    from_labels = spec.objective in ("supervised", "both")
+    task: Task
+    if from_labels:
+        examples = target_examples(worker, spec.targets) if spec.targets else labelled_nodes(worker, settings)
+        examples = trained_on.without_seen(worker, examples)
+        new_task = JointTask.from_examples if spec.objective == "both" else supervised_task
+        task = new_task(worker, settings, examples)
+        if spec.init_from and task.target_split:
+            task.target_split = trained_on.extended(task.target_split, spec.init_from[1].target_split)
+        trained_on = trained_on.with_labels(worker, examples, spec.targets)
+    elif spec.objective == "link" and spec.graph.predicted(settings.relation).timed:
+        task = TimedLinkPrediction.from_graph(worker, settings)
+    else:
+        task = resolve(TASKS, spec.objective).from_graph(worker, settings)
+    if task.relation:
+        edge_set = spec.graph.predicted(task.relation)
+        trained_on = trained_on.with_edges(worker, edge_set, task.training_view, scores_edges=not from_labels)
+    return task, trained_on
