@@ -73,6 +73,17 @@ class Bank:
             }
         )
 
+    def with_versions(self):
+        """Gives each account a version from before day 0, and most of them several more."""
+        random = np.random.default_rng(0)
+        ids = np.concatenate([np.arange(60), random.integers(50, size=200)])
+        days = np.concatenate([np.full(60, -5), random.integers(100, size=200)])
+        accounts = self._accounts(ids, day(random.integers(-300, 40, 260)))
+        accounts["since"] = day(days) + pd.to_timedelta(random.integers(1, 24, 260), "h")
+        self.tables["account"] = accounts.drop_duplicates(["id", "since"]).sample(frac=1, random_state=0)
+        self.schema["nodes"]["account"] = {"feature-columns": ["income", "opened", "tags"], "time-column": "since"}
+        return self
+
     def rewrite_from(self, number):
         """Replaces all events from a day on by more, with other amounts and words, and with new accounts and shops."""
         accounts, time = len(self.tables["account"]), day(number)

@@ -173,6 +173,12 @@ def _for_targets(request: EmbedRequest, spec: "EmbedSpec") -> "EmbedSpec":
             f"{spec.graph.folder} has no times, so each row of --targets would see all of it, its own future too. "
             "Partition with --time-column, or leave out --targets and join the embeddings by id."
         )
+    for node_type, trained in model.node_types.items():
+        if trained.versioned and not spec.graph.manifest.node_types[node_type].versioned:
+            raise InputError(
+                f"The model learnt from the versions of {node_type}, and {spec.graph.folder} has only today's, which "
+                "would show each row of --targets its future. Partition the versions, with --node-time-column."
+            )
     targets = Targets.open(str(request.targets), spec.graph, name, labelled=False)
     return dataclasses.replace(
         spec, targets=targets, types=[name], predictions=model.predicts and name == model.target_type

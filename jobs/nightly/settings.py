@@ -41,7 +41,7 @@ class NightlyRequest(EmbedSettings, SearchSettings, RelationSettings, CheckSetti
 
     def check_recommend(self, model: ModelManifest) -> None:
         """Refuses, before any work, recommendations that could not be made."""
-        from pipeline.analysis.recommend.spec import check_approximate
+        from pipeline.analysis.recommend.spec import check_approximate, why_not_comparable
 
         if not self.recommend and (self.relation or self.approximate):
             raise InputError("--relation and --approximate are for --recommend. Give that too, or leave them out.")
@@ -49,6 +49,11 @@ class NightlyRequest(EmbedSettings, SearchSettings, RelationSettings, CheckSetti
             known_name(self.relation, list(model.relations), "--relation", self.model)
         elif self.recommend and not model.relation and len(model.relations) > 1:
             raise InputError(f"{self.model} learnt none of its relations, so --recommend needs --relation.")
+        elif self.recommend and not model.relation:
+            ((name, relation),) = model.relations.items()
+            untrained = why_not_comparable(name, relation.ends, model.shared_space)
+            if untrained:
+                raise InputError(untrained)
         check_approximate(self.approximate)
 
     def time_for(self, model: ModelManifest) -> str | None:

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from partitioning.formats.time_units import DAY, EPOCH, TICKS_PER_SECOND, from_seconds, to_seconds, unit_of
+from partitioning.formats.time_units import DAY, EPOCH, TICKS_PER_SECOND, YYYYMMDD, from_seconds, to_seconds, unit_of
 from partitioning.io import InputError
 
 TimeKind = Literal["zoned", "local", "date", "number"]
@@ -47,8 +47,11 @@ class Timeline:
         """What plain numbers stand for, if they look like moments. A count that starts near 0 does not."""
         if self.kind != "number":
             return "epoch seconds"
-        unit = unit_of(math.floor(min(self.latest, self.end)))
-        return unit if self.earliest > min(self.latest, self.end) / 4 else None
+        last = math.floor(min(self.latest, self.end))
+        unit = unit_of(last)
+        if unit == YYYYMMDD:
+            return unit if unit_of(self.earliest) == YYYYMMDD else None
+        return unit if self.earliest > last / 4 else None
 
     def shifted(self, time: float, seconds: float) -> float:
         """Returns the time that is some seconds later. The timeline must have a `unit`."""

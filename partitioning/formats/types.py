@@ -25,6 +25,11 @@ class NodeSchema:
     plain_codes: bool = False  # the category 5003.0 was read as 5003, which earlier releases did not do
 
     @property
+    def has_features(self) -> bool:
+        """Whether its nodes have numbers, categories or dates."""
+        return bool(self.tables.feature_columns or self.tables.categorical_columns)
+
+    @property
     def versioned(self) -> bool:
         """Whether its table has a row for each version of a node."""
         return bool(self.tables.node_time_column)

@@ -16,7 +16,7 @@ from partitioning.formats.id_hashes import HashIndex, hash_ids
 from partitioning.formats.inventory import ID_VECTORS
 from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import NodeType
-from partitioning.io import Digest, Folder, log
+from partitioning.io import Digest, Folder, InputError, log
 from pipeline.inference.scratch import Scratch
 from pipeline.nn.id_table import IdTable
 from pipeline.nn.model import Model
@@ -74,12 +74,14 @@ def read_id_vectors(
 def load_id_tables(folder: Folder, manifest: ModelManifest, worker: Worker) -> dict[NodeType, IdTable]:
     """Returns the model's vectors for the nodes that a worker owns, in host memory or on disk. A collective."""
     tables, scratch = {}, Scratch.of(worker, HOST)
+    all_known = 0
     for node_type in manifest.id_files:
         node_set = worker.graph.node_sets[node_type]
         hashes = worker.read_column(node_set, ID_HASH).numpy().view(np.uint64)
         vectors = scratch.zeros(len(hashes), manifest.encodings[node_type].id_dim)
         known = worker.group.total(read_id_vectors(folder, manifest, node_type, hashes, vectors))
         tables[node_type], new = IdTable(vectors, worker.books[node_type]), node_set.num_nodes - known
+        all_known += known
         of_type = f" of {node_type}" * manifest.typed
         if new > known:
             log.warning(
@@ -88,6 +90,13 @@ def load_id_tables(folder: Folder, manifest: ModelManifest, worker: Worker) -> d
             )
         elif new:
             log.info(f"{new:,} ids{of_type} are new to the model, and are embedded from their neighbours.")
+    has_other_inputs = any(nodes.has_features for nodes in manifest.node_types.values())
+    has_other_inputs |= any(relation.has_inputs for relation in manifest.relations.values())
+    if tables and not all_known and not has_other_inputs:
+        raise InputError(
+            f"{folder} knows nodes by their ids alone, and none of those of {worker.graph.folder}. Check that they are "
+            "spelt as in training, or train a model on this graph."
+        )
     return tables
 
 

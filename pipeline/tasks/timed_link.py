@@ -67,16 +67,21 @@ class TimedLinkPrediction(LinkPrediction):
         events, starts = held_out_events(worker, edge_set, view)
         task.metric, task.evaluators = metric, next_edge_evaluators(worker, edge_set, events, starts)
         task.rankings, task.epoch_evaluator = ranking_evaluators(worker, edge_set, view), task.evaluators.get("val")
-        if list(times := [view.before or 0.0, *map(just_after, starts.values())]) == sorted(times):
-            for name, each in task.rankings.items():  # as `recommend` would have ranked when that split began
-                task.rankings[name] = replace(each, view=replace(WHOLE_GRAPH, before=starts[name], at=starts[name]))
-        else:
-            log.warning("The edges' split is not by time, so training sees some of what follows the scored edges.")
+        times = [view.before or 0.0, *map(just_after, starts.values())]
+        if times != sorted(times):
+            relation = worker.graph.manifest.relations[edge_set.relation]
+            raise InputError(
+                f"The column '{relation.tables.edge_split_column}' of {relation.inputs} is not in order of time, so "
+                "training would see what follows the edges that it is scored on. Split the edges by time, or partition "
+                "without --edge-split-column, which holds out the latest, or without --time-column."
+            )
+        for name, ranking in task.rankings.items():  # as `recommend` would have ranked when that split began
+            task.rankings[name] = replace(ranking, view=replace(WHOLE_GRAPH, before=starts[name], at=starts[name]))
         task.more_evaluations = [(each.view, {name: each}) for name, each in task.rankings.items()]
         if metric in rankings:
-            ranking = task.rankings.get("val")
-            task.epoch_evaluator = ranking and ranking.of_at_most(MAX_VALIDATION_SOURCES)
-            task.validates_exactly = ranking.view if ranking else None
+            of_val = task.rankings.get("val")
+            task.epoch_evaluator = of_val and of_val.of_at_most(MAX_VALIDATION_SOURCES)
+            task.validates_exactly = of_val.view if of_val else None
         if not task.epoch_evaluator:
             log.warning("There are too few edges to hold any out, so %s", NO_EARLY_STOPPING)
         return task

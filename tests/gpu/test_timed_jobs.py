@@ -8,7 +8,7 @@ from tests.pipeline.helpers import manifest
 from tests.timed import SMALL, Bank, assert_same_rows, day, embedded
 
 CASES = {
-    "regression, captured": {"neighbours": "uniform", "dropout": 0.2},
+    "regression with versions, captured": {"neighbours": "uniform", "dropout": 0.2},
     "with categories": {},
     "link, captured": {"objective": "link", "relation": "sent", "id_embeddings": "off"},
 }
@@ -17,6 +17,8 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_train_and_embed(tmp_path, full, workers, case):
     bank, captured = Bank(), "captured" in case
+    if "regression" in case:
+        bank.with_versions()
     if captured:
         bank.schema["edges"]["paid"]["edge-feature-columns"] = ["amount", "booked"]
         bank.targets["label"] = bank.targets["label"] + 0.5

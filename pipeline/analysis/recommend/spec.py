@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from partitioning.formats.embeddings import Embeddings
 from partitioning.formats.graph import Graph
+from partitioning.formats.types import NodeType
 from partitioning.io import Folder, InputError, log
 
 # Either takes a GPU about as long as starting Ray and further workers would.
@@ -46,12 +48,25 @@ class SearchSpec:
             raise InputError(f"Only one of {graph.folder} and {embeddings.folder} has types. Embed that graph.")
         src, _, dst = edge_set.type
         sources, candidates = (embeddings.of_type(name, f"The relation {edge_set.relation}") for name in (src, dst))
-        if src != dst and {src, dst} != set(embeddings.manifest.shared_space):
-            log.warning(
-                f"The model never learnt to compare {src} with {dst}, so these scores mean little. Train it with "
-                f"--objective link --relation {edge_set.relation}."
-            )
+        untrained = why_not_comparable(edge_set.relation, (src, dst), embeddings.manifest.shared_space)
+        if untrained and not relation:
+            raise InputError(untrained)
+        if untrained:
+            log.warning("%s", untrained)
         return cls(sources=sources, candidates=candidates, relation=edge_set.relation, linked_in=graph, **fields)
+
+
+def why_not_comparable(
+    relation: str, ends: tuple[NodeType, NodeType], shared_space: Collection[NodeType]
+) -> str | None:
+    """Says why the cosines between a relation's two ends would mean nothing, if that is so."""
+    src, dst = ends
+    if src == dst or {src, dst} == set(shared_space):
+        return None
+    return (
+        f"The model never learnt to compare {src} with {dst}, so it cannot rank them well. Train it with --objective "
+        f"link --relation {relation}."
+    )
 
 
 def check_approximate(approximate: bool) -> None:

@@ -1,6 +1,7 @@
 """Learned id vectors: their sparse updates, their checkpoints, and their life in later graphs."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -93,3 +94,12 @@ def test_new_users_are_embedded_from_their_purchases_and_init_from_keeps_the_old
     )
     assert torch.equal(old[:160], new[:160])
     assert (old.any(1).sum(), new.any(1).sum()) == (160, 200)
+
+
+def test_a_graph_with_none_of_the_models_ids_is_refused(tmp_path):
+    edges = pd.DataFrame({"src": np.arange(200) % 40, "dst": np.arange(200) % 23})
+    types = {"src_type": "user", "dst_type": "item"}
+    sagepipe.run(edges=edges, **types, out=tmp_path, dim=8, epochs=1, no_report=True)
+    sagepipe.partition(edges=edges + 1000, **types, out=tmp_path / "other")
+    with pytest.raises(sagepipe.InputError, match="by their ids alone"):
+        sagepipe.embed(graph=tmp_path / "other", model=tmp_path / "model", out=tmp_path / "out")

@@ -11,20 +11,8 @@ from tests.worker_group import on_worker_group
 HOUR = pd.Timedelta(hours=1)
 
 
-def versioned_bank():
-    """Each account has a version from before day 0, and up to four more. Shops have none."""
-    bank, random = Bank(), np.random.default_rng(0)
-    ids = np.concatenate([np.arange(60), random.integers(50, size=200)])
-    days = np.concatenate([np.full(60, -5), random.integers(100, size=200)])
-    accounts = bank._accounts(ids, day(random.integers(-300, 40, 260)))
-    accounts["since"] = day(days) + HOUR * random.integers(1, 24, 260)
-    bank.tables["account"] = accounts.drop_duplicates(["id", "since"]).sample(frac=1, random_state=0)
-    bank.schema["nodes"]["account"] = {"feature-columns": ["income", "opened", "tags"], "time-column": "since"}
-    return bank
-
-
 def snapshot_at(time):
-    bank, versions = Bank(), versioned_bank().tables["account"]
+    bank, versions = Bank(), Bank().with_versions().tables["account"]
     bank.tables["account"] = versions[versions["since"] < time].sort_values("since").groupby("id").tail(1)
     return bank
 
@@ -35,12 +23,14 @@ def snapshot_at(time):
     ids=["mean", "pool"],
 )
 def test_every_route_reads_the_last_version_before_its_time(tmp_path, partitioning, settings):
-    bank, model = versioned_bank(), tmp_path / "model"
+    bank, model = Bank().with_versions(), tmp_path / "model"
     graph, targets = bank.partition(tmp_path, **partitioning)
     one = sagepipe.train(graph=graph, targets=targets, out=model, **SMALL | settings)
     time = bank.tables["account"]["since"].sort_values().iloc[150]  # a version of that very time does not count yet
     snapshot, _ = snapshot_at(time).partition(tmp_path / "snapshot", **partitioning)
     expected = embedded(snapshot, model, tmp_path / "expected", at=time)
+    with pytest.raises(sagepipe.InputError, match="has only today's"):
+        embedded(snapshot, model, tmp_path / "refused", targets=targets)
     asked = pd.DataFrame({"id": range(60), "time": time})
     assert_same_rows(embedded(graph, model, tmp_path / "at", at=time), expected)
     assert_same_rows(embedded(graph, model, tmp_path / "rows", targets=asked), expected)

@@ -191,3 +191,12 @@ def test_ids_that_two_types_have_need_the_type_named(tmp_path):
     edges = pd.DataFrame({"src": np.arange(1, 41) % 30 + 1, "dst": range(40), "at": day(np.arange(40))})
     with pytest.raises(sagepipe.InputError, match="could be of account, shop"):
         sagepipe.run(edges=edges, targets=daily_targets([50]), out=tmp_path, **TYPED, **SMALL)
+
+
+def test_a_model_of_labels_recommends_nothing(tmp_path):
+    edges = pd.DataFrame({"src": range(30), "dst": np.arange(30) % 5, "at": day(np.arange(30))})
+    sagepipe.run(edges=edges, targets=daily_targets([50]), target_type="account", out=tmp_path, **TYPED, **SMALL)
+    with pytest.raises(sagepipe.InputError, match="never learnt to compare account with shop"):
+        sagepipe.recommend(graph=tmp_path / "graph", embeddings=tmp_path / "embeddings", out=tmp_path / "top")
+    with pytest.raises(sagepipe.InputError, match="never learnt to compare account with shop"):
+        sagepipe.nightly(edges=edges, model=tmp_path / "model", root=tmp_path / "root", recommend=3)

@@ -94,3 +94,11 @@ def test_two_workers_give_what_one_does(tmp_path, relation, store):
 def test_walks_along_timed_edges_are_refused(tmp_path):
     with pytest.raises(sagepipe.InputError, match="Use --objective link"):
         sagepipe.train(graph=bursts(tmp_path), out=tmp_path / "model", objective="unsupervised")
+
+
+def test_a_split_of_timed_edges_that_mixes_times_is_refused(tmp_path):
+    bank = Bank()
+    bank.tables["paid"]["split"] = np.resize(["train", "train", "val", "test"], len(bank.tables["paid"]))
+    bank.schema["edges"]["paid"]["edge-split-column"] = "split"
+    with pytest.raises(sagepipe.InputError, match="not in order of time"):
+        sagepipe.train(graph=bank.partition(tmp_path)[0], out=tmp_path / "model", **LINK)
