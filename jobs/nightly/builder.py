@@ -108,6 +108,7 @@ class NightBuilder(NightPlan):
             "farthest": [],
             "changes": dict.fromkeys(CHANGE_KINDS, 0),
             "columns": ColumnChanges(last.manifest.date),
+            "added_rows": None,
             "trained_nodes": None,
         }
         findings = {
@@ -118,7 +119,9 @@ class NightBuilder(NightPlan):
         edges = {}
         for name, found in last.manifest.edge_findings.items():
             no_rows = NewRows(found.new_rows.newest) if found.new_rows else None
-            edges[name] = replace(found, turnover=0.0, degree_change=0.0, trained_edges=None, new_rows=no_rows)
+            edges[name] = replace(
+                found, turnover=0.0, degree_change=0.0, trained_edges=None, new_rows=no_rows, added_rows=None
+            )
         return replace(
             last.manifest, contents=files, edge_findings=edges, **self._identity() | self._summed_up(findings)
         )

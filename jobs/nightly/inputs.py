@@ -4,11 +4,12 @@ import functools
 import math
 from dataclasses import dataclass, replace
 
-from partitioning.formats.findings import ColumnChanges, EdgeFindings, Measurements, NewRows
+from partitioning.formats.findings import ColumnChanges, EdgeFindings, Finding, Measurements, NewRows
 from partitioning.formats.graph import EdgeSet, Graph, NodeSet
 from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.nights import Night
 from partitioning.io import Folder
+from pipeline.analysis.nights.added_rows import check_added_edges, check_added_nodes
 from pipeline.analysis.nights.edges import inspect_edges
 from pipeline.analysis.nights.feature_shift import edge_feature_shift
 from pipeline.analysis.nights.limits import days_between
@@ -46,6 +47,7 @@ class InputInspector:
         if not rows.columns:
             return measured
         NodeSample.of(rows).write(self.out, nodes.type)
+        measured = replace(measured, added_rows=check_added_nodes(nodes, self.out, self.previous))
         before = self.previous and NodeSample.read(self.previous, nodes.type)
         if self.previous and before:
             last = self.previous.manifest
@@ -68,8 +70,15 @@ class InputInspector:
                 edges=count,
                 trained_edges=None if self.previous else self._training.edges(name, self.at),
                 new_rows=None if newest is None else self._new_rows(edge_sets[name], newest, newest_of_all),
+                added_rows=self._added_rows(edge_sets[name]),
             )
         return findings
+
+    def _added_rows(self, edge_set: EdgeSet) -> Finding | None:
+        relation = self.graph.manifest.relations[edge_set.relation]
+        if edge_set.timed or not relation.has_inputs:
+            return None
+        return check_added_edges(edge_set, relation, self.out, self.previous)
 
     def _new_rows(self, edge_set: EdgeSet, newest: float, newest_of_all: float) -> NewRows:
         period = self._period()

@@ -53,6 +53,7 @@ class Measurements:
     predictions: list[int] | None = None  # a histogram of the scores or numbers, or the count of each class
     flagged: int | None = None  # of two classes, the nodes that are predicted positive
     columns: ColumnChanges | None = None
+    added_rows: Finding | None = None  # how the nodes that are new tonight differ from what is usual
     trained_nodes: int | None = None  # of the training graph; for a night with none before it
 
 
@@ -77,6 +78,7 @@ class EdgeFindings:
     edges: int | None = None  # those before the night's time
     trained_edges: int | None = None  # the same of the training graph; for a night with none before it
     new_rows: NewRows | None = None
+    added_rows: Finding | None = None  # in place of that, where the edges have features and no times
 
 
 class Check(TypedDict):

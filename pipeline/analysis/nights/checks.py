@@ -46,7 +46,8 @@ _ADVICE = {
     "model_drift": "Check that --model is the one you meant, or train it with --init-from the last",
     "missing_days": "Check that the export has run. If it is always some days late, give those as --max-missing-days",
     "new_rows_change": "Check that the export has that day whole, and only once",
-    "new_rows_shift": "Check that day's rows in the export",
+    "new_rows_shift": "Check the new rows in the export",
+    "new_nodes_shift": "Check the new rows in the export",
     "column_change": "Check that column's export, and that it is joined to the right ids",
     "meaning": "Check --model. To keep the meaning of `score`, train with --init-from the last, or --positive-class",
     "edge_turnover": _OF_EDGES,
@@ -74,8 +75,9 @@ class CheckSettings(Settings):
         "Doublings or halvings of a new day's number of timed edges, against earlier days.", default=0.6, low=0
     )
     max_new_rows_shift: float = setting(
-        "The same for their features; 1 is a factor of two, or half of the rows.", default=0.5, low=0
+        "The features of new edges; 1 is about a factor of two, or half of the rows.", default=0.5, low=0
     )
+    max_new_nodes_shift: float = setting("The same, for the features of new nodes.", default=0.5, low=0)
     max_column_change: float = setting(
         "Change in a feature of the same nodes; 1 is as if it were shuffled; learnt.", default=0.4, low=0
     )
@@ -263,6 +265,8 @@ def _of_nodes(night: NightManifest, node_type: NodeType, last: NightManifest | N
     }
     if nodes > 1 and night.is_trained_for(node_type):
         found["min_spread"] = Finding(measured.spread, "the embeddings have collapsed toward one point")
+    if measured.added_rows:
+        found["max_new_nodes_shift"] = measured.added_rows
     if measured.trained_nodes is not None:
         found["max_node_change"] = _loss_since_training("nodes", nodes, measured.trained_nodes, _FEW)
     if not last or (node_type not in last.findings and last.findings.keys() & night.findings):  # a type may be added
@@ -331,7 +335,7 @@ def _of_edges(night: NightManifest, relation: str, last: NightManifest | None) -
 
 def _of_rows(findings: EdgeFindings) -> Found:
     """The checks of a relation that need no earlier night."""
-    found: dict[str, Finding | None] = {}
+    found = {"max_new_rows_shift": findings.added_rows}
     if findings.new_rows:
         found["max_missing_days"] = findings.new_rows.missing_days
         found["max_new_rows_change"] = findings.new_rows.count

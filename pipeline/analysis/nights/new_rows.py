@@ -6,6 +6,7 @@ this works on a root's first night and in a backfill too. Rows from the night's 
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -58,6 +59,11 @@ class Figure:
     is_share: bool = True  # or else the values are the log2 of sizes
     is_common_value: bool = False  # whose share may be small, but must not vanish
 
+    @classmethod
+    def of_sizes(cls, name: str, values: np.ndarray, unit: float) -> Self:
+        sizes = np.log2(np.abs(values), out=np.full(len(values), np.nan), where=values != 0)
+        return cls(sizes, unit, f"the values of {name} are", is_share=False)
+
     def describe(self, found: float, expected: float) -> str:
         if self.is_share:
             return f"{self.words} in {found:.0%} of the rows, where {np.clip(expected, 0, 1):.0%} is usual"
@@ -71,7 +77,7 @@ def count_before(edge_set: EdgeSet, at: float | None) -> tuple[int, float | None
     read = 0
     before = 0
     newest = -np.inf
-    for edges in _first_batches(edge_set):
+    for edges in first_batches(edge_set):
         visible = edges.edata[TIME] < at
         read += len(visible)
         before += int(visible.sum())
@@ -79,7 +85,8 @@ def count_before(edge_set: EdgeSet, at: float | None) -> tuple[int, float | None
     return edge_set.num_edges * before // max(read, 1), float(newest) if before else None
 
 
-def _first_batches(edge_set: EdgeSet) -> Iterator[Edges]:
+def first_batches(edge_set: EdgeSet) -> Iterator[Edges]:
+    """Streams all edges, or of a huge relation those of its first nodes."""
     read = 0
     for shard in edge_set.shards:
         for edges in edge_set.read(shard):
@@ -87,6 +94,11 @@ def _first_batches(edge_set: EdgeSet) -> Iterator[Edges]:
             read += len(edges.src)
             if read >= _MOST_EDGES:
                 return
+
+
+def rows_once(edge_set: EdgeSet, edges: Edges) -> np.ndarray:
+    """Returns a mask that selects one edge for each of the user's rows. An undirected row is stored twice."""
+    return edges.src < edges.dst if edge_set.reverse == edge_set.type else np.ones(len(edges.src), bool)
 
 
 def check_new_rows(
@@ -119,11 +131,8 @@ def _read_days(edge_set: EdgeSet, period: Period, sampled_days: int) -> tuple[np
     sample = edge_set.empty()
     rows_a_day = max(_ROWS_A_DAY * 64 // max(edge_set.columns.itemsize, 64), 64)
     highest = np.full(_COUNTED_DAYS + 1, np.iinfo(np.int64).max)  # of the hashes that each day's sample still takes
-    for edges in _first_batches(edge_set):
-        wanted = edges.edata[TIME] < period.end
-        if edge_set.reverse == edge_set.type:  # each row is there in both directions
-            wanted &= edges.src < edges.dst
-        rows = np.flatnonzero(wanted)
+    for edges in first_batches(edge_set):
+        rows = np.flatnonzero(rows_once(edge_set, edges) & (edges.edata[TIME] < period.end))
         days = period.day_of(edges.edata[TIME][rows])
         counts += np.bincount(days, minlength=len(counts))
         rows = rows[(days < sampled_days) & (edges.edata[TIE][rows] <= highest[days])]
@@ -232,8 +241,7 @@ def _of_numbers(name: str, values: np.ndarray, row_days: np.ndarray, new_days: i
     def share(of_rows: np.ndarray, words: str) -> Figure:
         return Figure(np.where(missing, np.nan, of_rows), _SHARE, f"{name} is {words}")
 
-    sizes = np.log2(np.abs(values), out=np.full(len(values), np.nan), where=values != 0)
-    yield Figure(sizes, 1, f"the values of {name} are", is_share=False)
+    yield Figure.of_sizes(name, values, 1)
     yield share(values == 0, "zero")
     yield share(values < 0, "negative")
     middle = old[len(old) // 2]

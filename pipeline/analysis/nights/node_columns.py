@@ -68,11 +68,12 @@ class NodeRows:
         nodes = node_set.sample(int(count))
         if inductive:
             nodes = nodes[~np.isin(node_set.take(nodes, "split").to_numpy(), [VAL, TEST])]
-        columns = list(_read_columns(node_set, nodes))
+        columns = list(read_columns(node_set, nodes))
         return cls(node_set.take(nodes if columns else nodes[:0], ID_HASH).to_numpy(), columns)
 
 
-def _read_columns(node_set: NodeSet, nodes: np.ndarray) -> Iterator[Column]:
+def read_columns(node_set: NodeSet, nodes: np.ndarray) -> Iterator[Column]:
+    """Yields the features of some sorted nodes. Of a long list it takes only some places."""
     features = node_set.take_features(nodes)
     start = 0
     for name, width in node_set.feature_columns.items():
@@ -222,7 +223,7 @@ def _size_change(old: np.ndarray, new: np.ndarray) -> Finding:
 def _category_change(old: np.ndarray, new: np.ndarray) -> Finding:
     """One minus Cohen's kappa."""
     same_by_chance = np.bincount(old, minlength=_MISSING) @ np.bincount(new, minlength=_MISSING) / len(old)
-    value = _against_shuffling((old != new).sum(), len(old) - same_by_chance)
+    value = _against_shuffling((old != new).sum(), len(old) - float(same_by_chance))
     return Finding(value, f"{np.mean(old != new):.0%} of the nodes have another category")
 
 
