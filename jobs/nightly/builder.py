@@ -22,6 +22,7 @@ from partitioning.formats.graph import Graph, NodeSet
 from partitioning.formats.manifest import FORMAT_VERSIONS, EmbeddingsManifest, ModelManifest, NightManifest
 from partitioning.formats.nights import CHANGES, RECOMMENDATIONS, Night
 from partitioning.formats.types import NodeType
+from partitioning.formats.versions import as_of
 from partitioning.io import Folder, InputError, Stopwatch, fingerprint, for_each, handover, log
 from partitioning.io.storage import SCRATCH
 from partitioning.io.tasks import StageRunner
@@ -153,7 +154,7 @@ class NightBuilder(NightPlan):
                 shards=len(nodes.shards),
                 alignment=alignments.get(name),
                 measured=compare(self._comparison(nodes, tonight, absent.get(name)), stages),
-                feature_shift=feature_shift(nodes, Folder(self.request.model), self.model),
+                feature_shift=feature_shift(as_of(nodes, at), absent.get(name), Folder(self.request.model), self.model),
             )
             for name, nodes in graph.node_sets.items()
         }
@@ -172,7 +173,8 @@ class NightBuilder(NightPlan):
         with self.staging.staged.recording() as samples:
             edges = inspector.edges()
             for name, found in findings.items():
-                findings[name] = replace(found, measured=inspector.with_nodes(found.measured, graph.node_sets[name]))
+                measured = inspector.with_nodes(found.measured, graph.node_sets[name], absent.get(name))
+                findings[name] = replace(found, measured=measured)
         night = NightManifest(
             **vars(replace(embedded, contents=embedded.contents | stages.written | samples))
             | self._identity()

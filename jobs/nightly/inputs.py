@@ -4,20 +4,25 @@ import functools
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from partitioning.formats.findings import ColumnChanges, EdgeFindings, Finding, Measurements, NewRows
 from partitioning.formats.graph import EdgeSet, Graph, NodeSet
 from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.nights import Night
-from partitioning.io import Folder
-from pipeline.analysis.nights.added_rows import check_added_edges, check_added_nodes
+from partitioning.formats.time_units import DAY
+from partitioning.formats.times import visible_before
+from partitioning.formats.versions import as_of
+from partitioning.io import Folder, fingerprint
+from pipeline.analysis.nights.added_rows import KNOWN_ROWS, check_added_edges, check_added_nodes
 from pipeline.analysis.nights.edges import inspect_edges
 from pipeline.analysis.nights.feature_shift import edge_feature_shift
 from pipeline.analysis.nights.limits import days_between
 from pipeline.analysis.nights.new_rows import Period, check_new_rows, count_before
-from pipeline.analysis.nights.node_columns import NodeRows, NodeSample, column_changes
+from pipeline.analysis.nights.node_columns import NodeRows, NodeSample, column_changes, has_columns, sampled_nodes
+from pipeline.analysis.nights.node_versions import VersionRows, beyond_earlier_updates
 from pipeline.analysis.nights.training_profile import TrainingProfile
 
-DAY = 86_400
 _ENDED_DAYS = 90
 
 
@@ -38,24 +43,60 @@ class InputInspector:
     def _training(self) -> TrainingProfile:
         return TrainingProfile.read(self.model_folder, self.model)
 
-    def with_nodes(self, measured: Measurements, nodes: NodeSet) -> Measurements:
+    def with_nodes(self, measured: Measurements, nodes: NodeSet, absent: np.ndarray | None) -> Measurements:
         """Adds what the nodes' own columns show to the measurements of their embeddings."""
-        # With times, the nodes of an earlier date are fewer, and the count of the edges allows for that.
-        if not self.previous and not self.model.timed:
+        # With times, the nodes of an earlier date are fewer. The count of the edges allows for that.
+        if not self.previous and not self.model.has_history:
             measured = replace(measured, trained_nodes=self._training.nodes(nodes.type))
-        rows = NodeRows.read(nodes)
-        if not rows.columns:
+        if not has_columns(nodes):
             return measured
+        sample = self._existing(nodes, sampled_nodes(nodes), absent)
+        rows = NodeRows.read(as_of(nodes, self.at), sample)
         NodeSample.of(rows).write(self.out, nodes.type)
-        measured = replace(measured, added_rows=check_added_nodes(nodes, self.out, self.previous))
+        known = self._existing(nodes, nodes.sample(KNOWN_ROWS), absent)
+        files = [digest for name, digest in self.graph.manifest.contents.items() if name.startswith(f"{nodes.table}/")]
+        return replace(
+            measured,
+            columns=self._column_changes(nodes, sample, rows),
+            added_rows=check_added_nodes(as_of(nodes, self.at), known, self.out, self.previous),
+            table=fingerprint(files),
+        )
+
+    def _existing(self, node_set: NodeSet, nodes: np.ndarray, absent: np.ndarray | None) -> np.ndarray:
+        if node_set.version_counts is not None and self.at is not None:
+            return nodes[VersionRows.at(node_set, nodes, self.at).exist]
+        return nodes if absent is None else np.setdiff1d(nodes, absent)
+
+    def _column_changes(self, nodes: NodeSet, sample: np.ndarray, rows: NodeRows) -> ColumnChanges | None:
         before = self.previous and NodeSample.read(self.previous, nodes.type)
-        if self.previous and before:
-            last = self.previous.manifest
-            return replace(measured, columns=ColumnChanges(last.date, column_changes(rows, before, self.at, last.at)))
+        if not self.previous or not before:
+            return self._changes_since_training(nodes, sample, rows)
+        last = self.previous.manifest
+        changes = column_changes(rows, before, self.at, last.at)
+        if nodes.version_counts is not None and self.at is not None and last.at is not None:
+            now = VersionRows.at(nodes, sample, self.at)
+            changes = beyond_earlier_updates(changes, now, VersionRows.at(nodes, sample, last.at))
+        return ColumnChanges(last.date, changes)
+
+    def _changes_since_training(self, nodes: NodeSet, sample: np.ndarray, rows: NodeRows) -> ColumnChanges | None:
         trained = self._training.node_sample(nodes.type)
         if not trained:
-            return measured
-        return replace(measured, columns=ColumnChanges(None, column_changes(rows, trained, self.at, None)))
+            return None
+        timeline = self.graph.manifest.timeline
+        if nodes.version_counts is None or self.at is None or not timeline or not self.model.timeline:
+            return ColumnChanges(None, column_changes(rows, trained, self.at, None))
+        # Training kept the versions of its end. Tonight's table has those too, unless it ends earlier.
+        if timeline.end < self.model.timeline.end:
+            return None
+        then = VersionRows.at(nodes, sample, self.model.timeline.end)
+        changes = column_changes(then.read(), trained, self.at, None)
+        if self.at > self.model.timeline.end:
+            now = VersionRows.at(nodes, sample, self.at)
+            last_update = replace(now, rows=np.maximum(now.rows - 1, then.rows))
+            updated = column_changes(rows, NodeSample.of(last_update.read()), None, None)
+            for column, change in beyond_earlier_updates(updated, now, last_update).items():
+                changes[column] = max(change, changes.get(column, change), key=lambda finding: finding.value)
+        return ColumnChanges(None, changes)
 
     def edges(self) -> dict[str, EdgeFindings]:
         """Returns what was found in each relation."""
@@ -68,11 +109,15 @@ class InputInspector:
                 inspect_edges(edge_sets[name], self.at, self.out, self.previous),
                 feature_shift=edge_feature_shift(edge_sets[name], self.at, self.model_folder, self.model),
                 edges=count,
-                trained_edges=None if self.previous else self._training.edges(name, self.at),
+                trained_edges=None if self.previous else self._trained_edges(edge_sets[name]),
                 new_rows=None if newest is None else self._new_rows(edge_sets[name], newest, newest_of_all),
                 added_rows=self._added_rows(edge_sets[name]),
             )
         return findings
+
+    def _trained_edges(self, edge_set: EdgeSet) -> int | None:
+        before = None if self.at is None else visible_before(self.at, edge_set.delay)
+        return self._training.edges(edge_set.relation, before)
 
     def _added_rows(self, edge_set: EdgeSet) -> Finding | None:
         relation = self.graph.manifest.relations[edge_set.relation]
@@ -81,27 +126,29 @@ class InputInspector:
         return check_added_edges(edge_set, relation, self.out, self.previous)
 
     def _new_rows(self, edge_set: EdgeSet, newest: float, newest_of_all: float) -> NewRows:
-        period = self._period()
+        period = self._period(edge_set, newest)
         if not period:
             return NewRows(newest)
-        trained_to = self.model.timeline.latest if self.model.timeline else math.inf
-        if newest < min(trained_to, newest_of_all) - _ENDED_DAYS * period.day:
+        trained_to = min(self.model.timeline.end if self.model.timeline else math.inf, newest_of_all)
+        if replace(period, visible_before=trained_to, dated=False).day_of(newest) > _ENDED_DAYS:
             return NewRows(newest)  # the relation had ended long before the others when the model was trained
         last = self.previous and self.previous.manifest.edge_findings.get(edge_set.relation)
         newest_before = last.new_rows.newest if last and last.new_rows else None
-        return check_new_rows(edge_set, self.graph.manifest.relations[edge_set.relation], period, newest, newest_before)
+        return check_new_rows(edge_set, self.graph.manifest.relations[edge_set.relation], period, newest_before)
 
-    def _period(self) -> Period | None:
+    def _period(self, edge_set: EdgeSet, newest: float) -> Period | None:
         """Returns the days since the last night, or None if the length of a day is unknown."""
         timeline = self.graph.manifest.timeline
         if not timeline or self.at is None:
             return None
         last = self.previous.manifest if self.previous else None
-        elapsed = self.at - last.at if last and last.at is not None else 0
-        if timeline.kind != "number":
-            return Period(timeline, self.at, DAY, max(round(elapsed / DAY), 1) if last else 0, self.late_days)
-        if not last or elapsed <= 0:
-            return None
-        # Of other numbers, a day is as long as the clock has advanced for each since the last night.
-        days = days_between(last.date, self.date)
-        return Period(timeline, self.at, elapsed / days, days, self.late_days)
+        days = days_between(last.date, self.date) if last else 0
+        day: float = DAY
+        if (
+            not timeline.unit
+        ):  # a day of plain numbers is as long as the clock has advanced in each since the last night
+            if not last or last.at is None or self.at <= last.at:
+                return None
+            day = (self.at - last.at) / days
+        end = visible_before(self.at, edge_set.delay)
+        return Period(timeline, end, newest, edge_set.delay > 0, day, days, self.late_days)

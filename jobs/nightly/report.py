@@ -8,7 +8,7 @@ from jobs.report.page import json_lines, page, section, table
 from jobs.report.training import scores
 from partitioning.formats.manifest import ModelManifest, NightManifest
 from partitioning.io import Folder
-from pipeline.analysis.nights.checks import advice, column_change_values
+from pipeline.analysis.nights.checks import advice, column_change_values, table_fingerprints
 from pipeline.analysis.nights.compare import DRIFT_BINS
 from pipeline.analysis.projection import Projection
 
@@ -21,6 +21,7 @@ def metrics_of(night: NightManifest) -> dict[str, Any]:
         "flagged": night.measured.flagged,
         "unchanged": "reuse" in night.stage_seconds,
         "column_changes": column_change_values(night),
+        "tables": table_fingerprints(night),
     }
 
 

@@ -54,6 +54,7 @@ class Measurements:
     flagged: int | None = None  # of two classes, the nodes that are predicted positive
     columns: ColumnChanges | None = None
     added_rows: Finding | None = None  # how the nodes that are new tonight differ from what is usual
+    table: str | None = None  # a fingerprint of the node table, if it has features
     trained_nodes: int | None = None  # of the training graph; for a night with none before it
 
 

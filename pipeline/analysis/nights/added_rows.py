@@ -20,7 +20,7 @@ from partitioning.io import Folder
 from pipeline.analysis.nights.new_rows import Figure, first_batches, rows_once
 from pipeline.analysis.nights.node_columns import Column, read_columns
 
-_KNOWN_ROWS = 65_536
+KNOWN_ROWS = 65_536
 _MOST_VALUES = 1 << 21
 _MOST_NODES = 2048  # of the new ones, and of the others
 _FEWEST_ROWS = 16
@@ -58,13 +58,15 @@ class KnownRows:
         return is_new
 
 
-def check_added_nodes(node_set: NodeSet, out: Folder, last: Night | None) -> Finding | None:
-    """Writes what the next night needs, and returns how the new nodes differ from what is usual."""
+def check_added_nodes(node_set: NodeSet, nodes: np.ndarray, out: Folder, last: Night | None) -> Finding | None:
+    """Writes what the next night needs, and returns how the new nodes differ from what is usual.
+
+    `nodes` are those of the first `KNOWN_ROWS` that exist tonight.
+    """
     name = f"{NODE_SAMPLE}/{node_set.type}.known.safetensors"
-    nodes = node_set.sample(_KNOWN_ROWS)
     hashes = node_set.take(nodes, ID_HASH).to_numpy()
     known = KnownRows.read(last, name)
-    if not last or not known:
+    if not last or not known or not len(known.hashes):
         KnownRows(hashes, []).write(out, name)
         return None
     is_new = known.is_new(hashes)
@@ -104,7 +106,7 @@ def check_added_edges(edge_set: EdgeSet, relation: RelationSchema, out: Folder, 
 
 def _lowest_hashes(edge_set: EdgeSet) -> Edges:
     sample = edge_set.empty()
-    most = min(_KNOWN_ROWS, 8 * _MOST_VALUES // edge_set.columns.itemsize)
+    most = min(KNOWN_ROWS, 8 * _MOST_VALUES // edge_set.columns.itemsize)
     for edges in first_batches(edge_set):
         wanted = rows_once(edge_set, edges)
         if len(sample.src) == most:

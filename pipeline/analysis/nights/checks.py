@@ -22,6 +22,7 @@ from pipeline.analysis.nights.limits import (
 
 _FEW = 5  # nodes or edges: in a tiny graph, so few are a large share and no sign of a fault
 _FEW_FLAGGED = 10
+_STALE = "unchanged_days"
 _STANDARD_ERRORS = 3
 # The checks whose limits follow the root's history, and the lowest that each may become.
 _FLOORS = {
@@ -45,6 +46,7 @@ _ADVICE = {
     "edge_feature_shift": "Check that column's units and its export, or train a new model on tonight's graph",
     "model_drift": "Check that --model is the one you meant, or train it with --init-from the last",
     "missing_days": "Check that the export has run. If it is always some days late, give those as --max-missing-days",
+    _STALE: "Check that the export has run. If it may stand still for some days, give those as --max-missing-days",
     "new_rows_change": "Check that the export has that day whole, and only once",
     "new_rows_shift": "Check the new rows in the export",
     "new_nodes_shift": "Check the new rows in the export",
@@ -126,7 +128,7 @@ def run_checks(
             checks[key] = judge.check_columns(node_type, findings.measured.columns)
     stale = _stale_tables(night, last, history) if last else None
     if stale:
-        checks["missing_days"] = judge.check("max_missing_days", stale, [])
+        checks[_STALE] = judge.check("max_missing_days", stale, [])
     if last and _meaning(night) and _meaning(last):
         checks["meaning"] = _check_meaning(night, last)
     return checks
@@ -209,20 +211,38 @@ def advice(checks: dict[str, Check]) -> str:
     return " ".join(f"{sentence}." for sentence in dict.fromkeys(found) or [_OF_INPUTS])
 
 
+def table_fingerprints(night: NightManifest) -> dict[str, str]:
+    """Returns what shows whether each table has changed, apart from the edges whose own times show that."""
+    fingerprints = {}
+    if any((found.edges or 0) < _edge_counts(night)[name] for name, found in night.edge_findings.items()):
+        return {}  # the tables go on after this night, and one export may serve several such
+    for name, of_type in night.findings.items():
+        if of_type.measured.table:
+            fingerprints[f"the table of {name}" if night.types else "the node table"] = of_type.measured.table
+    for name, found in night.edge_findings.items():
+        if not found.new_rows:
+            # Its files change with the nodes' numbers, so they cannot tell.
+            fingerprints[f"the table of {name}" if night.types else "the edge table"] = (
+                night.id if found.turnover else str(found.edges)
+            )
+    if not any(found.new_rows for found in night.edge_findings.values()):
+        fingerprints["the graph"] = night.graph
+    return fingerprints
+
+
 def _stale_tables(night: NightManifest, last: NightManifest, history: History) -> Finding | None:
     """Finds an export that has stood still, where no row's time can be held against the date."""
-    if not any(found.new_rows for found in night.edge_findings.values()):
-        since = unusual_pause(history, night.graph, night.date)
-        if not since:
-            return None
-        problem = f"the export looks stale: the tables have not changed since {since}, and they usually do"
-        return Finding(days_between(since, night.date), problem)
-    if night.at is None or last.at is None or night.at > last.at:
-        return None
-    days = days_between(last.date, night.date) + (
-        last.checks["missing_days"]["value"] if "missing_days" in last.checks else 0
-    )
-    return Finding(days, f"the export looks stale: this night sees no later row than {last.date} did")
+    found = []
+    for table, fingerprint in table_fingerprints(night).items():
+        since = unusual_pause(history, table, fingerprint, night.date)
+        if since:
+            problem = f"the export looks stale: {table} has not changed since {since}, and it usually does"
+            found.append(Finding(days_between(since, night.date), problem))
+    timed = any(of_relation.new_rows for of_relation in night.edge_findings.values())
+    if timed and night.at is not None and last.at is not None and night.at <= last.at:
+        days = days_between(last.date, night.date) + (last.checks[_STALE]["value"] if _STALE in last.checks else 0)
+        found.append(Finding(days, f"the export looks stale: this night sees no later row than {last.date} did"))
+    return max(found, key=lambda finding: finding.value, default=None)
 
 
 def _meaning(night: NightManifest) -> str | None:

@@ -16,6 +16,7 @@ from partitioning.formats.findings import EdgeFindings
 from partitioning.formats.graph import ID_HASH, TIME, Edges, EdgeSet
 from partitioning.formats.id_hashes import mix
 from partitioning.formats.nights import EDGE_SAMPLE, Night
+from partitioning.formats.times import visible_before
 from partitioning.io import Folder
 
 _NODES, _SOURCES, _SHARDS = 4096, 32, 8
@@ -53,10 +54,13 @@ def _file(relation: str) -> str:
 
 
 def edges_before(edge_set: EdgeSet, shards: Iterable[int], at: float | None) -> Iterator[Edges]:
-    """Streams the edges of some shards, without any from the time `at` on."""
+    """Streams the edges of some shards, without any that are not yet visible `at` a time."""
     for shard in shards:
         for edges in edge_set.read(shard):
-            yield edges.where(edges.edata[TIME] < at) if edge_set.timed and at is not None else edges
+            if edge_set.timed and at is not None:
+                yield edges.where(edges.edata[TIME] < visible_before(at, edge_set.delay))
+            else:
+                yield edges
 
 
 def inspect_edges(edge_set: EdgeSet, at: float | None, out: Folder, last: Night | None) -> EdgeFindings:

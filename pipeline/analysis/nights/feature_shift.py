@@ -39,12 +39,16 @@ _FEWEST_VALUES = 10
 _ASPECTS = ("its mean", "the size of its values", "its share of zero, missing or unknown values")
 
 
-def feature_profile(node_set: NodeSet, vocabularies: dict[str, list[str]], inductive: bool = False) -> np.ndarray:
+def feature_profile(
+    node_set: NodeSet, vocabularies: dict[str, list[str]], inductive: bool = False, absent: np.ndarray | None = None
+) -> np.ndarray:
     """Returns [3 figures, (count, mean, variance), numeric and then categorical columns] in float64.
 
-    If `inductive`, the validation and test nodes are left out.
+    If `inductive`, the validation and test nodes are left out, and so are any `absent` ones.
     """
     nodes = node_set.sample(min(_MOST_NODES, max(_MOST_VALUES // max(node_set.num_features, 1), 1000)))
+    if absent is not None:
+        nodes = np.setdiff1d(nodes, absent)
     known = np.zeros((len(vocabularies), len(nodes)), bool)
     for flags, (name, words) in zip(known, vocabularies.items(), strict=True):
         rows, values = category_entries(node_set.take(nodes, category_column(name)))
@@ -99,7 +103,9 @@ def _moments(values: np.ndarray, there: np.ndarray) -> list[np.ndarray]:
     return [count, mean, np.square(values - mean).sum(0, where=there) / count.clip(min=1)]
 
 
-def feature_shift(node_set: NodeSet, model_folder: Folder, model: ModelManifest) -> FeatureShift:
+def feature_shift(
+    node_set: NodeSet, absent: np.ndarray | None, model_folder: Folder, model: ModelManifest
+) -> FeatureShift:
     """Finds the feature of `node_set` that differs most from those that the model was trained on."""
     vocabularies, numeric = model.encodings[node_set.type].vocabularies, node_set.num_features
     if not numeric and not vocabularies:
@@ -107,7 +113,7 @@ def feature_shift(node_set: NodeSet, model_folder: Folder, model: ModelManifest)
     training = safetensors.numpy.load(model.inventory(model_folder).read(WEIGHTS))[
         input_tensor(node_set.type, "profile")
     ]
-    value, column, aspect = _largest_shift(training, feature_profile(node_set, vocabularies))
+    value, column, aspect = _largest_shift(training, feature_profile(node_set, vocabularies, absent=absent))
     name = node_set.feature_name(column) if column < numeric else list(vocabularies)[column - numeric]
     return FeatureShift(value, name, aspect)
 

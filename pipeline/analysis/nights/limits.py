@@ -64,17 +64,18 @@ def learnt_limit(past: Sequence[PastValue], default: float, floor: float, days: 
     return max(floor, min(default, _TIMES_USUAL * usual), _MARGIN * usual), usual
 
 
-def unusual_pause(history: History, graph: str, date: str) -> str | None:
-    """Returns the date since which the tables have been this `graph`, if they usually change sooner."""
-    runs = [list(nights) for _, nights in itertools.groupby(history, lambda night: night.get("graph", night["date"]))]
-    if not runs or runs[-1][0].get("graph") != graph:
+def unusual_pause(history: History, table: str, fingerprint: str, date: str) -> str | None:
+    """Returns the date since which a table has had this `fingerprint`, if until then it changed nearly every night."""
+    nights = [night for night in history if table in night.get("tables", {})]
+    runs = [list(run) for _, run in itertools.groupby(nights, lambda night: night["tables"][table])]
+    if len(runs) <= _FEWEST_NIGHTS or runs[-1][0]["tables"][table] != fingerprint:
         return None
+    pauses = []
+    for first, *others in runs[:-1][-_MOST_NIGHTS:]:
+        passed = [night["date"] for night in others if night["status"] == "passed"]
+        pauses.append(days_between(first["date"], max(passed, default=first["date"])))
+    if statistics.median(pauses) > 0 or max(pauses) > _LONG_WEEKEND:
+        return None
+    allowed = max(pauses) + 1 if len(pauses) >= _WEEK else _LONG_WEEKEND
     since: str = runs[-1][0]["date"]
-    earlier = [[night for night in run if night is run[0] or night["status"] == "passed"] for run in runs[:-1]]
-    earlier = earlier[-_MOST_NIGHTS:]
-    if len(earlier) < _FEWEST_NIGHTS:
-        return None
-    longest = max(days_between(run[0]["date"], run[-1]["date"]) for run in earlier)
-    has_seen_a_weekend = days_between(earlier[0][0]["date"], since) >= _WEEK
-    allowed = max(longest + 1, 0 if has_seen_a_weekend else _LONG_WEEKEND)
     return since if days_between(since, date) > allowed else None

@@ -4,6 +4,8 @@ Among all of a table's rows, one bad day would be too few to show. It is compare
 this works on a root's first night and in a backfill too. Rows from the night's own time on are passed over.
 """
 
+import datetime
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
@@ -12,7 +14,8 @@ import numpy as np
 
 from partitioning.formats.findings import Finding, NewRows
 from partitioning.formats.graph import CATEGORIES, FEATURES, TIE, TIME, TIMESTAMPS, WEIGHT, Edges, EdgeSet
-from partitioning.formats.times import Timeline
+from partitioning.formats.time_units import DAY, TICKS_PER_SECOND, YYYYMMDD
+from partitioning.formats.times import Timeline, time_zone, visible_before
 from partitioning.formats.types import RelationSchema
 from pipeline.analysis.nights.days import WEEK, forecast, missing_days, surprises, vanished
 
@@ -32,21 +35,43 @@ _FAULTY_SHARE = 0.2
 
 @dataclass(frozen=True)
 class Period:
-    """The days that a night adds. They are numbered backward from `end`, starting at 0."""
+    """The days that a night adds to one relation. They are numbered backward, starting at 0."""
 
     timeline: Timeline
-    end: float
-    day: float  # its length, in the units of the times
+    visible_before: float
+    newest: float  # the time of the last row before that
+    dated: bool  # the rows are dated by the day
+    day: float  # its length: in seconds, or else in the user's own numbers if those stand for no moments
     days: int  # since the night before, or 0 if there is none
     late_days: int  # the last days, which the export may lack or have in part
 
-    def day_of(self, times: np.ndarray) -> np.ndarray:
-        days: np.ndarray = np.ceil((self.end - times) / self.day).clip(max=_COUNTED_DAYS + 1).astype(np.int64) - 1
-        return days
+    @functools.cached_property
+    def _end(self) -> float:
+        end = float(self._in_seconds(self.visible_before))
+        if not self.dated:
+            return end
+        # Each date lies in the middle of its day, so that summer time cannot move it to another.
+        newest = float(self._in_seconds(self.newest))
+        return newest + ((end - newest) // self.day + 0.5) * self.day
+
+    def _in_seconds(self, times: np.ndarray | float) -> np.ndarray:
+        times = np.asarray(times)
+        if self.timeline.unit != YYYYMMDD:
+            return times / TICKS_PER_SECOND.get(self.timeline.unit or "", 1)
+        dates = times.astype(np.int64)
+        months = (12 * (dates // 10_000 - 1970) + dates // 100 % 100 - 1).astype("datetime64[M]")
+        return (months.astype("datetime64[D]").astype(np.int64) + dates % 100 - 1) * float(DAY)
+
+    def day_of(self, times: np.ndarray | float) -> np.ndarray:
+        days = np.ceil((self._end - self._in_seconds(times)) / self.day) - 1
+        return np.clip(days, 0, _COUNTED_DAYS).astype(np.int64)
 
     def name(self, day: int) -> str:
-        start = self.timeline.show(self.end - (day + 1) * self.day)
-        return f"the day from {start}" if self.timeline.kind == "number" or "T" in start else start
+        start = self._end - (day + (0.5 if self.dated else 1)) * self.day
+        if not self.timeline.unit:
+            return f"the day from {self.timeline.show(start)}"
+        noon = datetime.datetime.fromtimestamp(start + DAY / 2, time_zone(self.timeline.zone))
+        return (noon - datetime.timedelta(seconds=1)).date().isoformat()
 
 
 @dataclass(frozen=True)
@@ -71,14 +96,14 @@ class Figure:
 
 
 def count_before(edge_set: EdgeSet, at: float | None) -> tuple[int, float | None]:
-    """Returns the number of a relation's edges before a time, and the time of the newest of those if it has times."""
+    """Returns the number of a relation's edges that are visible at a time, and the time of the newest of those if it has times."""
     if at is None or not edge_set.timed:
         return edge_set.num_edges, None
     read = 0
     before = 0
     newest = -np.inf
     for edges in first_batches(edge_set):
-        visible = edges.edata[TIME] < at
+        visible = edges.edata[TIME] < visible_before(at, edge_set.delay)
         read += len(visible)
         before += int(visible.sum())
         newest = edges.edata[TIME].max(initial=newest, where=visible)
@@ -101,28 +126,26 @@ def rows_once(edge_set: EdgeSet, edges: Edges) -> np.ndarray:
     return edges.src < edges.dst if edge_set.reverse == edge_set.type else np.ones(len(edges.src), bool)
 
 
-def check_new_rows(
-    edge_set: EdgeSet, relation: RelationSchema, period: Period, newest: float, newest_before: float | None
-) -> NewRows:
-    """`newest` is the time of the relation's last row tonight, and `newest_before` what that was on the last night."""
+def check_new_rows(edge_set: EdgeSet, relation: RelationSchema, period: Period, newest_before: float | None) -> NewRows:
+    """`newest_before` is the time of the relation's last row on the night before."""
     new_days = period.days + period.late_days
     if newest_before is not None:  # days that had no rows then may have got them since
-        new_days = max(new_days, int(period.day_of(np.array(newest_before))))
+        new_days = max(new_days, int(period.day_of(newest_before)))
     new_days = min(new_days if period.days else WEEK, _MOST_NEW_DAYS)
     counts, sample = _read_days(edge_set, period, new_days + _REFERENCE_DAYS)
     # The table's first day may be a part of one.
     days = min(int(np.flatnonzero(counts).max(initial=0)), new_days + _REFERENCE_DAYS)
     if not period.days:
         new_days = int(np.clip(days - 4 * WEEK, 1 + period.late_days, max(WEEK, 1 + period.late_days)))
-    missing = _missing_days(counts, period, newest)
+    missing = _missing_days(counts, period)
     if days <= new_days:
-        return NewRows(newest, missing)
+        return NewRows(period.newest, missing)
     sample = sample.where(period.day_of(sample.edata[TIME]) < days)
     row_days = period.day_of(sample.edata[TIME])
     figures = _figures(sample, relation, row_days, new_days)
     features = [_check_figure(figure, row_days, days, new_days, period) for figure in figures]
     largest = max(features, key=lambda finding: finding.value)
-    return NewRows(newest, missing, _check_count(counts[:days], new_days, period), largest)
+    return NewRows(period.newest, missing, _check_count(counts[:days], new_days, period), largest)
 
 
 def _read_days(edge_set: EdgeSet, period: Period, sampled_days: int) -> tuple[np.ndarray, Edges]:
@@ -132,7 +155,7 @@ def _read_days(edge_set: EdgeSet, period: Period, sampled_days: int) -> tuple[np
     rows_a_day = max(_ROWS_A_DAY * 64 // max(edge_set.columns.itemsize, 64), 64)
     highest = np.full(_COUNTED_DAYS + 1, np.iinfo(np.int64).max)  # of the hashes that each day's sample still takes
     for edges in first_batches(edge_set):
-        rows = np.flatnonzero(rows_once(edge_set, edges) & (edges.edata[TIME] < period.end))
+        rows = np.flatnonzero(rows_once(edge_set, edges) & (edges.edata[TIME] < period.visible_before))
         days = period.day_of(edges.edata[TIME][rows])
         counts += np.bincount(days, minlength=len(counts))
         rows = rows[(days < sampled_days) & (edges.edata[TIE][rows] <= highest[days])]
@@ -146,11 +169,13 @@ def _read_days(edge_set: EdgeSet, period: Period, sampled_days: int) -> tuple[np
     return counts[:-1], sample
 
 
-def _missing_days(counts: np.ndarray, period: Period, newest: float) -> Finding:
+def _missing_days(counts: np.ndarray, period: Period) -> Finding:
     """Looks at the days after the newest row, and at any new days without rows before it."""
-    silent = int(period.day_of(np.array(newest)))
+    silent = int(period.day_of(period.newest))
     days = missing_days(counts, range(silent)) if silent else 0
-    problem = f"the export looks stale: its newest row is from {period.timeline.show(newest)}, and later ones are due"
+    problem = (
+        f"the export looks stale: its newest row is from {period.timeline.show(period.newest)}, and later ones are due"
+    )
     found = [Finding(days, problem)]
     empty = np.flatnonzero(counts[: period.days + period.late_days] == 0)
     empty = empty[(empty > silent) & (empty < np.flatnonzero(counts).max(initial=0))]

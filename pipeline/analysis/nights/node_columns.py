@@ -15,16 +15,7 @@ import numpy as np
 import safetensors.numpy
 
 from partitioning.formats.findings import Finding
-from partitioning.formats.graph import (
-    ID_HASH,
-    TEST,
-    TIMESTAMPS,
-    VAL,
-    NodeSet,
-    category_column,
-    category_entries,
-    unpack_rows,
-)
+from partitioning.formats.graph import ID_HASH, TIMESTAMPS, NodeSet, category_column, category_entries, unpack_rows
 from partitioning.formats.id_hashes import hash_ids
 from partitioning.formats.nights import NODE_SAMPLE, Night
 from partitioning.formats.types import NodeType
@@ -62,14 +53,16 @@ class NodeRows:
     columns: list[Column]
 
     @classmethod
-    def read(cls, node_set: NodeSet, inductive: bool = False) -> Self:
-        """If `inductive`, the validation and test nodes are left out."""
-        count = np.clip(_MOST_VALUES // max(node_set.num_features, 1), _FEWEST_NODES, _MOST_NODES)
-        nodes = node_set.sample(int(count))
-        if inductive:
-            nodes = nodes[~np.isin(node_set.take(nodes, "split").to_numpy(), [VAL, TEST])]
-        columns = list(read_columns(node_set, nodes))
-        return cls(node_set.take(nodes if columns else nodes[:0], ID_HASH).to_numpy(), columns)
+    def read(cls, node_set: NodeSet, nodes: np.ndarray) -> Self:
+        return cls(node_set.take(nodes, ID_HASH).to_numpy(), list(read_columns(node_set, nodes)))
+
+
+def has_columns(node_set: NodeSet) -> bool:
+    return bool(node_set.feature_columns or node_set.categorical_columns or node_set.timestamp_columns)
+
+
+def sampled_nodes(node_set: NodeSet) -> np.ndarray:
+    return node_set.sample(int(np.clip(_MOST_VALUES // max(node_set.num_features, 1), _FEWEST_NODES, _MOST_NODES)))
 
 
 def read_columns(node_set: NodeSet, nodes: np.ndarray) -> Iterator[Column]:

@@ -7,14 +7,14 @@ from typing import Self
 import numpy as np
 import safetensors.numpy
 
-from partitioning.formats.graph import TIME, EdgeSet, Graph
+from partitioning.formats.graph import TEST, TIME, VAL, EdgeSet, Graph
 from partitioning.formats.inventory import WEIGHTS
 from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import NodeType
 from partitioning.io import Folder
-from pipeline.analysis.nights.node_columns import NodeRows, NodeSample
+from pipeline.analysis.nights.node_columns import NodeRows, NodeSample, has_columns, sampled_nodes
 
-PROFILE_PREFIX = "profile."  # of the names of these tensors, among the model's
+PROFILE_PREFIX = "profile."  # of the names of these tensors, among the model's. `load_saved_model` drops them.
 _BATCHES = 2
 _QUANTILES = 256
 
@@ -24,9 +24,11 @@ def training_profile(graph: Graph, hidden: NodeType | None) -> dict[str, np.ndar
     tensors = {}
     for name, nodes in graph.node_sets.items():
         tensors[_name("nodes", name, "count")] = np.array([nodes.num_nodes])
-        rows = NodeRows.read(nodes, inductive=name == hidden)
-        if rows.columns:
-            tensors |= NodeSample.of(rows).tensors(_name("nodes", name, ""))
+        if has_columns(nodes):
+            chosen = sampled_nodes(nodes)
+            if name == hidden:
+                chosen = chosen[~np.isin(nodes.take(chosen, "split").to_numpy(), [VAL, TEST])]
+            tensors |= NodeSample.of(NodeRows.read(nodes, chosen)).tensors(_name("nodes", name, ""))
     for name in graph.manifest.relations:
         edge_set = graph.predicted(name)
         tensors[_name("edges", name, "count")] = np.array([edge_set.num_edges])

@@ -30,7 +30,7 @@ def test_nights_that_barely_pass_cannot_raise_a_limit_without_end():
 
 def history(graphs, forced=()):
     return [
-        {"date": date(day), "graph": graph, "status": "forced" if day in forced else "passed"}
+        {"date": date(day), "graph": graph, "tables": {"t": graph}, "status": "forced" if day in forced else "passed"}
         for day, graph in enumerate(graphs, 1)
     ]
 
@@ -41,23 +41,24 @@ def test_a_repeated_night_teaches_nothing():
 
 def test_tables_without_times_may_stand_still_about_as_long_as_they_have_before():
     def is_held(graphs, forced=()):
-        return unusual_pause(history(graphs[:-1], forced), graphs[-1], date(len(graphs))) is not None
+        return unusual_pause(history(graphs[:-1], forced), "t", graphs[-1], date(len(graphs))) is not None
 
     assert not is_held("a" * 20)
     assert not is_held("abcdeee")  # the first weekend
     assert not is_held("abcdeeefghijjjj") and is_held("abcdeeefghijjjjj")
     assert not is_held("abcdefghii") and is_held("abcdefghiii")
-    assert is_held("abcdefghiiiiijkkk", forced=(11, 12, 13))
+    assert is_held("abcdefghiiiiijkkk", forced=(10, 11, 12, 13))
+    assert not is_held("aaaaaaabbbbbbbcccccccd" + "d" * 8)  # it changes once a week
 
 
 def test_a_frozen_export_without_times_is_held_though_its_night_would_be_reused(lake):
-    for day in (1, 4, 7, 10):
+    for day in (1, 2, 3, 4):
         lake.change()
         lake.night(day)
-    assert lake.night(11)["status"] == "passed"
-    with pytest.raises(sagepipe.HeldBackError, match="the tables have not changed since 2026-03-10"):
-        lake.night(12)
-    assert lake.night(12, max_missing_days=2)["status"] == "passed"
+    assert lake.night(7)["status"] == "passed"
+    with pytest.raises(sagepipe.HeldBackError, match="has not changed since 2026-03-04"):
+        lake.night(8)
+    assert lake.night(8, max_missing_days=4)["status"] == "passed"
 
 
 def test_a_night_whose_predictions_mean_something_else_is_held(lake, tmp_path):

@@ -6,6 +6,7 @@ import pytest
 
 import sagepipe
 from partitioning.formats.graph import Graph
+from partitioning.formats.times import visible_before
 from partitioning.io import Folder
 from pipeline.analysis.nights.checks import CheckSettings
 from pipeline.analysis.nights.days import missing_days
@@ -25,8 +26,10 @@ def problems(graph, at, days=1, late_days=0):
     """What would hold the night at some time, so many `days` after the last."""
     ((name, relation),) = graph.manifest.relations.items()
     edges = graph.predicted(name)
-    period = Period(graph.manifest.timeline, at.timestamp(), 86_400, days, late_days)
-    found = check_new_rows(edges, relation, period, count_before(edges, period.end)[1], None)
+    _, newest = count_before(edges, at.timestamp())
+    end = visible_before(at.timestamp(), edges.delay)
+    period = Period(graph.manifest.timeline, end, newest, edges.delay > 0, 86_400, days, late_days)
+    found = check_new_rows(edges, relation, period, None)
     limits = CheckSettings()
     pairs = [(found.missing_days, late_days), (found.count, limits.max_new_rows_change)]
     pairs.append((found.features, limits.max_new_rows_shift))
@@ -91,6 +94,12 @@ def test_an_export_may_be_declared_late(tmp_path):
     assert [bool(problems(graph, day(number), late_days=1)) for number in (76, 77, 78)] == [False, False, True]
 
 
+def test_dates_at_local_midnight_pass_when_summer_time_begins(tmp_path):
+    table = payments()
+    graph = partitioned(table.assign(at=table["at"].dt.floor("D").dt.tz_localize("Europe/Berlin")), tmp_path / "graph")
+    assert not any(problems(graph, at) for at in pd.date_range("2025-03-29", "2025-04-05", tz="Europe/Berlin"))
+
+
 def test_a_frozen_table_never_becomes_usual_and_a_monthly_one_may_pause():
     weeks = np.tile([100, 100, 100, 100, 100, 0, 0], 20)
     assert all(missing_days(np.pad(weeks, (days, 0)), range(days)) for days in range(3, 200))
@@ -100,7 +109,6 @@ def test_a_frozen_table_never_becomes_usual_and_a_monthly_one_may_pause():
 
 
 TIMES = {
-    "timestamps": lambda at: at,
     "dates": lambda at: at.dt.date,
     "epoch milliseconds": lambda at: at.dt.as_unit("ms").astype("int64"),
     "YYYYMMDD": lambda at: at.dt.strftime("%Y%m%d").astype(int),
@@ -118,7 +126,8 @@ def test_nights_hold_a_frozen_export_and_a_bad_day(tmp_path, kind):
 
     def night(number, **settings):
         places = {"edges": tmp_path / "edges.parquet", "model": tmp_path / "model", "root": tmp_path / "root"}
-        return sagepipe.nightly(**places, date=str(day(number).date()), **settings)["status"]
+        at = number if kind == "day numbers" else None
+        return sagepipe.nightly(at=at, **places, date=str(day(number).date()), **settings)["status"]
 
     export(table, LAST)
     sagepipe.partition(edges=tmp_path / "edges.parquet", out=tmp_path / "graph", **READ)

@@ -58,7 +58,7 @@ def shuffled(column):
 
 def rows_of(table, folder):
     sagepipe.partition(nodes=table, edges=links(10), feature_columns=COLUMNS, out=folder)
-    return NodeRows.read(Graph.open(Folder(folder)).nodes)
+    return NodeRows.read(Graph.open(Folder(folder)).nodes, np.arange(NODES))
 
 
 @pytest.mark.parametrize(
@@ -139,3 +139,21 @@ def test_new_rows_without_times_are_checked_on_their_own(night):
     assert "edges that are new since 2026-03-01, the values of column 'amount' are" in message
     assert "another row is repeated" in second_night(new_nodes, pd.concat([new_edges, new_edges]))
     assert second_night(new_nodes, new_edges) == "passed"
+
+
+def test_a_table_of_versions_shows_which_of_its_columns_always_change(tmp_path):
+    random = np.random.default_rng(0)
+    table = customers()[["id", "income"]]
+    days = [table.assign(since=TODAY + number * DAY, clicks=random.normal(size=NODES)) for number in range(8)]
+    days[7]["income"] = shuffled(table["income"])
+    edges = links().assign(at=TODAY + DAY * random.uniform(-30, 8, 3000))
+    columns = {"feature_columns": "income,clicks", "node_time_column": "since", "time_column": "at"}
+    trained = {"nodes": pd.concat(days[:5]), "edges": edges[edges["at"] < TODAY + 5 * DAY]}
+    sagepipe.partition(**trained, out=tmp_path / "graph", **columns)
+    small = {"dim": 8, "fanouts": "3", "epochs": 1, "max_steps": 2, "no_report": True}
+    sagepipe.train(graph=tmp_path / "graph", out=tmp_path / "model", objective="link", **small)
+    given = {"nodes": pd.concat(days), "edges": edges, "model": tmp_path / "model", "root": tmp_path / "root"}
+    for date in ("2026-03-07", "2026-03-08"):  # neither sees the bad day
+        assert sagepipe.nightly(**given, date=date, max_drift=2)["checks"]["column_change"]["value"] < 0.15
+    with pytest.raises(sagepipe.HeldBackError, match="column 'income' is not as it was"):
+        sagepipe.nightly(**given, date="2026-03-09", max_drift=2)
