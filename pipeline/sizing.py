@@ -11,11 +11,14 @@ import pyarrow.compute as pc
 
 from partitioning.formats.graph import Graph, NodeSet, category_column, category_entries
 from partitioning.formats.manifest import Encoding
+from partitioning.io.machine import machine_memory
 
 MAX_VOCABULARY = 1000  # values of a categorical column that become features
 MAX_CODED_COLUMNS = 128  # numeric ones, for --quantile-codes
 FRACTION_FOR_GRAPH = 0.7  # of a machine's memory or a GPU's; the rest is for a batch, or for the chunks of a layer
 FRACTION_FOR_LAYERS = 0.4  # of a worker's memory, above which the tables of inference spill to disk
+IDLE_BYTES = 0.5e9  # Python, torch and compiled kernels
+_LEAST_ROOM = 2.5e8  # nothing smaller is refused, since a tiny --memory-gb asks only to partition and to spill
 _FRACTION_CACHED = 0.1  # of the rows, and of the memory
 _FEW_EDGES_PER_ROW = 2  # with more, so few rows go unnamed that it is not worth asking which
 _SAMPLED_NODES = 100_000
@@ -35,6 +38,11 @@ def _input_width(node_set: NodeSet, degrees: bool, codes: int) -> int:
         more_unseen = len(nodes) < node_set.num_nodes and (counts == 1).any()
         width += MAX_VOCABULARY if more_unseen else min(int((counts > 1).sum()), MAX_VOCABULARY)
     return Encoding(degrees or not width).width(width)
+
+
+def room(memory: float, taken: float = 0) -> float:
+    """Returns the bytes that are left of a worker's `memory` for a model or a batch, once some are `taken`."""
+    return max(min(memory, machine_memory()) - IDLE_BYTES - taken, _LEAST_ROOM)
 
 
 def cached_rows(nodes: int, row_bytes: int, memory: float, row_cache_gb: float | None) -> int:

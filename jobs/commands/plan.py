@@ -51,7 +51,8 @@ def plan(request: PlanRequest) -> Result:
       sagepipe plan --num-nodes 111000000 --num-edges 3200000000 --num-features 128 \\
           --memory-gb 256 --disk-gb 1000 --gpus 4 --workers 16
     """
-    from pipeline.analysis.plan import IDLE_BYTES, Plan
+    from pipeline.analysis.plan import Plan
+    from pipeline.sizing import IDLE_BYTES
 
     wanted, (workload, scored, shards) = LaunchSettings(workers=request.workers).worker_range(), _workload(request)
     machine = _machine(request)

@@ -1,8 +1,8 @@
 """Integrated gradients (Sundararajan et al. 2017): how much of a prediction each input of a batch accounts for.
 
 Every input is moved from 0, which is its mean in training, to its value, and its gradient is summed along the way. The
-contributions then add up to the change in the model's output. The batch must be unrolled, so that each seed has a tree
-of its own and every row belongs to one seed.
+contributions then add up to the change in the model's output. The batch must be loaded with `trees`, so that every row
+belongs to one seed.
 
 Shapes: S seeds, R the rows of one input, W its width.
 """
@@ -164,14 +164,17 @@ def _trace(batch: MiniBatch, types: list[NodeType]) -> dict[Key, Origins]:
         averaged = depth == 0 and batch.neighbour_means is not None
         for edge_type, block in batch.blocks[depth].items():
             src, index = edge_type[0], block.index.cpu()
-            seeds, through = (each[: len(index), None] for each in rows[edge_type[2]])
+            dst_rows = torch.arange(len(index)) if block.dst_rows is None else block.dst_rows.cpu()
+            seeds, through = (column[dst_rows, None] for column in rows[edge_type[2]])
             sources = index if averaged else batch.input_nodes[src].cpu()[index]
             neighbours = through.where(through != SEED, sources * len(types) + types.index(src))
-            origins["edges", edge_type, depth] = of_edges = Origins(
-                seeds.repeat(1, index.shape[1]).flatten(), neighbours.flatten()
-            )
+            of_places = Origins(seeds.repeat(1, index.shape[1]).flatten(), neighbours.flatten())
+            places = block.edge_places().cpu()
+            of_edges = Origins(of_places.seeds[places], of_places.neighbours[places])
+            origins["edges", edge_type, depth] = of_places if block.dst_rows is None else of_edges
             if averaged:
                 origins["means", edge_type] = Origins(seeds[:, 0], through[:, 0])
             else:
-                rows[src].seeds[index.flatten()], rows[src].neighbours[index.flatten()] = of_edges
+                rows[src].seeds[index.take(places)] = of_edges.seeds
+                rows[src].neighbours[index.take(places)] = of_edges.neighbours
     return origins | {("features", name): each for name, each in rows.items()}

@@ -1,7 +1,6 @@
 """Explains one node's prediction, from its own neighbourhood and in this process."""
 
 import collections
-import math
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -11,15 +10,18 @@ import pyarrow as pa
 import torch
 
 from partitioning.formats.manifest import ModelManifest
-from partitioning.io import log
+from partitioning.io import InputError, log
 from partitioning.tables.ids import as_json
 from pipeline import kernels
 from pipeline.analysis.attribution import SEED, Attribution, integrate
 from pipeline.inference.subgraph import Subgraph
 from pipeline.inference.writing import head_outputs, prediction_columns
+from pipeline.nn.footprint import Footprint
 from pipeline.nn.label_inputs import NEIGHBOUR_LABELS
+from pipeline.nn.model import Model
+from pipeline.runtime.process_group import ALONE
 from pipeline.sampling.batches import LocalBatch
-from pipeline.sampling.loader import NeighborLoader
+from pipeline.sampling.loader import MiniBatch, NeighborLoader
 from pipeline.sampling.samplers import KeyedSampler
 from pipeline.stores import HOST, Seeds
 from pipeline.stores.features import FeatureTable
@@ -27,7 +29,7 @@ from pipeline.stores.replicated import ReplicatedStore
 from pipeline.tasks.labels import Classes
 
 _STEPS, _TOLERANCE = (32, 128, 512), 0.02
-_MOST_VALUES = 1 << 24  # in the node's tree
+_MOST_BYTES = 1 << 29  # of the node's tree
 
 
 @torch.no_grad()
@@ -41,7 +43,7 @@ def explain(near: Subgraph, manifest: ModelManifest, node: int, top: int) -> dic
     rows = torch.from_numpy(np.searchsorted(near.nodes[name], [node]))
     seeds = Seeds(name, rows, {NEIGHBOUR_LABELS: near.neighbour_labels(model.labels)[rows]} if model.labels else {})
     loader, classes = _loader(near, manifest.timed), Classes.from_manifest(manifest)
-    batch = loader.load(LocalBatch(seeds, 1, 0))
+    batch = _load_tree(model, loader, seeds)
     for steps in _STEPS:  # until the contributions add up
         found = integrate(near.graph, model, batch, manifest.label_scale or classes, steps)
         change, total = (
@@ -72,7 +74,7 @@ def explain(near: Subgraph, manifest: ModelManifest, node: int, top: int) -> dic
 
 
 def _loader(near: Subgraph, timed: bool) -> NeighborLoader:
-    """Returns a loader of trees with the edges that inference reads, or with a sample of them if they are too many."""
+    """Returns a loader of trees with the edges that inference reads."""
     model = near.model
     store = ReplicatedStore(
         {edge_type: KeyedSampler(edges) for edge_type, edges in near.edges.items()},
@@ -83,24 +85,33 @@ def _loader(near: Subgraph, timed: bool) -> NeighborLoader:
         at=near.at,
         delays=near.graph.delays,
     )
-    loader = replace(model.layers.loader(store), padded_size=1, random=False)
+    loader = replace(model.layers.loader(store), trees=True, random=False)
     if timed or loader.shuffles_neighbours:
         return loader
-    width, depths = (model.widest_row, range(len(model.layers)))
-    most = [max(*store.max_degrees.values(), 1) for _ in depths]
+    fanouts = {edge_type: (max(degree, 1),) * loader.num_layers for edge_type, degree in store.max_degrees.items()}
+    return replace(loader, fanouts=fanouts)
 
-    def fanouts() -> dict[Any, tuple[int, ...]]:
-        return {name: tuple(min(max(degree, 1), each) for each in most) for name, degree in store.max_degrees.items()}
 
-    def values() -> int:
-        hops = [1 + sum(each[depth] for each in fanouts().values()) for depth in depths]
-        return math.prod(hops[1:]) * (width + hops[0] if loader.averages_outer_hop else width * hops[0])
-
-    while values() > _MOST_VALUES and max(most) > 1:
-        most[most.index(max(most))] = max(most) * 3 // 4
-    if min(most) < max(store.max_degrees.values()):
+def _load_tree(model: Model, loader: NeighborLoader, seeds: Seeds) -> MiniBatch:
+    """Loads the tree of one seed. If that is too large, it takes a sample, with the largest fanouts cut first."""
+    wanted = [max(of_layer) for of_layer in zip(*loader.fanouts.values(), strict=True)]
+    caps = list(wanted)
+    while True:
+        fanouts = {edge_type: tuple(map(min, of_type, caps)) for edge_type, of_type in loader.fanouts.items()}
+        footprint = Footprint(model, replace(loader, fanouts=fanouts), "attribution", _MOST_BYTES)
+        sampled = footprint.measure(LocalBatch(seeds, 1, 0), ALONE)
+        if sampled:
+            break
+        largest = max(caps)
+        if largest == 1:
+            raise InputError(
+                f"Through {len(caps)} layers, the node's tree of neighbours is too large to explain, even with one "
+                "neighbour from each relation. Train a model with fewer layers, which --fanouts sets."
+            )
+        caps = [min(cap, largest * 3 // 4) for cap in caps]
+    if caps != wanted:
         log.info("The neighbourhood is large, so the contributions are those of a sample of it.")
-    return replace(loader, fanouts=fanouts())
+    return loader.fetch_features(sampled)
 
 
 def _with_a_row(table: torch.Tensor) -> torch.Tensor:
@@ -113,7 +124,8 @@ def _by_neighbour(found: Attribution, loader: NeighborLoader) -> Iterable[tuple[
     types, totals = list(found.graph.node_sets), collections.defaultdict[int, float](float)
     for key, values, (_, neighbours) in found.contributions():
         shares = values.sum(1)
-        if key[0] == "means" and key[1][2] == found.batch.seeds.node_type:  # the seed's own mean is split among them
+        if key[0] == "means" and (neighbours[:1] == SEED).any() and key[1][2] == found.batch.seeds.node_type:
+            # The first row is the seed's own mean, which is split among its neighbours.
             block, src = found.batch.blocks[0][key[1]], key[1][0]
             of_sources = kernels.dense(loader.store.gather(src, block.index[0])[0]) @ found.gradients[key][0]
             shares = torch.cat([shares, of_sources * kernels.mean_coefficients(block)[0]])

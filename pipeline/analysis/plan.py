@@ -3,9 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from pipeline.sizing import FRACTION_FOR_GRAPH, FRACTION_FOR_LAYERS, Workload, cached_rows
+from pipeline.sizing import FRACTION_FOR_GRAPH, FRACTION_FOR_LAYERS, IDLE_BYTES, Workload, cached_rows
 
-IDLE_BYTES = 0.5e9  # Python, torch and compiled kernels
 _WORKING_BYTES = 0.1e9  # shards being decoded or written, and chunks of layers
 _BYTES_PER_OWN_NODE = 40  # labels, seeds and their order in training; degrees and cursors in inference
 _COPIES_OF_A_BATCH = 6  # of a layer's input and output: activations, their gradients, and the next batch

@@ -18,6 +18,8 @@ class AttentionLayer(AdditiveLayer):
 
     def __init__(self, in_feats: InFeats, settings: TrainSettings) -> None:
         super().__init__(in_feats, settings)
+        self.source_width = 4
+        self.edge_width = 32
         self.fc_score = nn.Linear(in_feats.src, 2, bias=False)  # s_src and s_dst
         self.fc_score_dst = nn.Linear(in_feats.dst, 2, bias=False) if in_feats.dst != in_feats.src else None
         self.fc_neigh = Linear(in_feats.src, self.out_feats, bias=False)

@@ -6,6 +6,7 @@ Shapes: N destination nodes, S source nodes, I and O the widths of an input and 
 """
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, Protocol, final
 
@@ -78,6 +79,12 @@ class Layer(nn.Module, abc.ABC):
         super().__init__()
         self.in_feats, self.out_feats = in_feats, settings.dim
         self.scratch_width = 2 * self.out_feats  # the total width of `infer`'s temporary tables, to plan memory
+        self.edge_width = 0  # likewise, the values that `forward` and its gradient hold for each sampled edge
+
+    @functools.cached_property
+    def source_width(self) -> int:
+        """And those for each source. Unless a layer knows better, it is taken to apply all its weights to each."""
+        return 5 * sum(weight.numel() for weight in self.saved_module.parameters()) // max(self.in_feats.src, 1)
 
     @property
     def saved_module(self) -> nn.Module:
@@ -127,6 +134,7 @@ class AveragingLayer(Layer):
     """A layer that sees its neighbours only through their mean, which a store can take without copying their rows."""
 
     takes_edge_weights = True
+    source_width = 0
 
     def readable(self, rows: Rows) -> Rows:
         """Returns `rows` as `combine` takes them."""

@@ -28,6 +28,8 @@ class LstmLayer(AdditiveLayer):
         super().__init__(in_feats, settings)
         self.hidden = settings.lstm_dim or in_feats.src
         self.scratch_width = 5 * self.hidden
+        self.source_width = 4 * self.hidden
+        self.edge_width = 19 * self.hidden
         self.lstm: Any = nn.LSTM(in_feats.src, self.hidden)
         self.fc_neigh = Linear(self.hidden, self.out_feats, bias=False)
         self.fc_self = Linear(in_feats.dst, self.out_feats)

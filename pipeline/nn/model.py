@@ -45,6 +45,7 @@ class GraphSAGE(nn.ModuleList):
         stack = [{each: new_layer(InFeats(of[each[0]], of[each[2]]), settings) for each in edge_types} for of in widths]
         super().__init__(map(_saved_module, stack))
         self.stack, self.dim, self.dropout = stack, settings.dim, settings.dropout
+        self.settings = settings
         self.input_dropout = settings.input_dropout
         self.blocks = [
             {name: ResidualBlock(None if depth else width, settings.dim) for name, width in of.items()}

@@ -23,6 +23,7 @@ class MaxPoolLayer(AdditiveLayer):
     def __init__(self, in_feats: InFeats, settings: TrainSettings) -> None:
         super().__init__(in_feats, settings)
         self.scratch_width = 2 * in_feats.src
+        self.source_width = 2 * in_feats.src
         self.fc_pool = Linear(in_feats.src, in_feats.src)
         self.fc_neigh = Linear(in_feats.src, self.out_feats, bias=False)
         self.fc_self = Linear(in_feats.dst, self.out_feats)
@@ -46,6 +47,7 @@ class MeanPoolLayer(AdditiveLayer):
 
     def __init__(self, in_feats: InFeats, settings: TrainSettings) -> None:
         super().__init__(in_feats, settings)
+        self.source_width = 6 * self.out_feats
         self.fc_pool = Linear(in_feats.src, self.out_feats)
         self.fc_neigh = Linear(self.out_feats, self.out_feats, bias=False)
         self.fc_self = Linear(in_feats.dst, self.out_feats)

@@ -3,8 +3,9 @@
 The stages are separate so that, on a GPU, some can run ahead of the step and the rest inside its CUDA graph.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -94,6 +95,25 @@ class MiniBatch(SampledBatch):
     neighbour_means: dict[EdgeType, Rows] | None  # over `blocks[0]`; with these, `input_nodes` are `dst_nodes[0]`
 
 
+class Meter(Protocol):
+    """Follows the growth of a batch, and may stop it by raising. `pipeline.nn.footprint` implements it."""
+
+    def expect_block(self, depth: int, edge_type: EdgeType, num_dst: int, fanout: int) -> None:
+        """Is called before a block is sampled."""
+
+    def add_block(self, depth: int, edge_type: EdgeType, block: Block) -> None:
+        """Is called after that."""
+
+    def add_hop(
+        self,
+        depth: int,
+        hop: Mapping[EdgeType, Block],
+        num_dst: Mapping[NodeType, int],
+        num_src: Mapping[NodeType, int],
+    ) -> None:
+        """Is called once a layer has all its blocks, with the numbers of rows in its output and its input."""
+
+
 @dataclass
 class _Neighbourhood:
     """A batch that is being sampled. Its `frontier` has the nodes whose neighbours come next."""
@@ -119,6 +139,7 @@ class NeighborLoader:
     # From the seeds to all nodes whose embeddings the loss needs. Without it, those are just the seeds.
     nodes_to_embed: Callable[[Store, Seeds, RandomKeys], Roots] | None = None
     padded_size: int = 0  # if set, seeds are padded to this many and blocks unrolled, so that all shapes are fixed
+    meter: Meter | None = None
     trees: bool = False  # no nodes are merged, so that each seed has its own tree even without times
     compacts: bool = False  # a block that would be mostly padding is compact, unless shapes are fixed
     # These two apply if edges or seeds have times. A seed's own time holds at every hop, so it then has its own tree.
@@ -187,7 +208,12 @@ class NeighborLoader:
         when = self._when(dst, edge_type)
         compacts = self.compacts and not self.padded_size and len(growing) == 1
         sample = self.store.sample_compact if compacts else self.store.sample
-        block = sample(edge_type, dst.nodes, self.fanouts[edge_type][layer], key, assigned, when)
+        fanout = self.fanouts[edge_type][layer]
+        if self.meter:
+            self.meter.expect_block(layer, edge_type, len(dst), fanout)
+        block = sample(edge_type, dst.nodes, fanout, key, assigned, when)
+        if self.meter:
+            self.meter.add_block(layer, edge_type, block)
         if self.store.at is not None:
             block = replace(block, edata=with_ages(block.edata, block.select(self._times(dst))[:, None, None]))
         return block.split([len(nodes) for nodes in frontiers])
@@ -207,6 +233,8 @@ class NeighborLoader:
             as_trees = self.trees or have_own_times or (bool(predicted) and layer > 0)
             neighbourhood.frontier, hop = self._sources(frontier, hop, as_trees)
         neighbourhood.blocks.insert(0, hop)
+        if self.meter:
+            self.meter.add_hop(layer, hop, _lengths(frontier), _lengths(neighbourhood.frontier))
 
     def _finished(self, neighbourhood: _Neighbourhood) -> SampledBatch:
         batch = neighbourhood.batch
@@ -311,6 +339,10 @@ class NeighborLoader:
             means |= {name: self.store.gather(node_type, nothing, blocks[name])[1] for name in averaged}
         found = {edge_type: mean for edge_type, mean in means.items() if edge_type and mean is not None}
         return MiniBatch(**vars(batch), features=features, neighbour_means=found if self.averages_outer_hop else None)
+
+
+def _lengths(nodes: Mapping[NodeType, Seeds]) -> dict[NodeType, int]:
+    return {node_type: len(of_type) for node_type, of_type in nodes.items()}
 
 
 def _placeholder(node_type: NodeType, like: Seeds) -> Seeds:

@@ -32,6 +32,11 @@ def in_batch_mask(
     return mask
 
 
+def in_batch_bytes(num_seeds: int, num_candidates: int) -> int:
+    """Estimates the memory of the in-batch softmax. Each pair has a mask, and three numbers."""
+    return 13 * num_seeds * num_candidates
+
+
 def in_batch_softmax(
     z: Tensor, loss_weights: Tensor, mask: Tensor, log_q: Tensor | None, temperature: float, group: ProcessGroup
 ) -> Tensor:

@@ -14,7 +14,7 @@ from pipeline.settings import TrainSettings
 from pipeline.stores.store import Seeds, Store
 from pipeline.stores.view import View
 from pipeline.stores.worker import Worker
-from pipeline.tasks.contrastive import in_batch_mask, in_batch_softmax
+from pipeline.tasks.contrastive import in_batch_bytes, in_batch_mask, in_batch_softmax
 from pipeline.tasks.ranking import RankingEvaluator, ranking_evaluators
 from pipeline.tasks.task import NO_EARLY_STOPPING, Task, choose_metric, refuse_class_weight
 
@@ -100,6 +100,9 @@ class LinkPrediction(Task):
         edge = {"edge": torch.stack([src, dst], 1)}
         ends = Seeds(src_type, src, edge), Seeds(dst_type, dst, edge)
         return Roots.of_pairs(self.edge_set.both_directions, *ends, {"no negatives": mask})
+
+    def loss_bytes(self, num_seeds: int, batch_size: int, dim: int) -> int:
+        return in_batch_bytes(num_seeds, 2 * batch_size if self._one_type else batch_size)
 
     def loss(self, head: nn.Module | None, z: Tensor, seeds: Seeds, loss_weights: Tensor) -> Tensor:
         mask, log_q = seeds.data["no negatives"], seeds.data["log q"].T.flatten()

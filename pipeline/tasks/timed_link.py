@@ -20,7 +20,7 @@ from pipeline.sampling.loader import RandomKeys, Roots
 from pipeline.settings import TrainSettings
 from pipeline.stores import Seeds, Store, View, Worker
 from pipeline.stores.view import WHOLE_GRAPH
-from pipeline.tasks.contrastive import in_batch_softmax
+from pipeline.tasks.contrastive import in_batch_bytes, in_batch_softmax
 from pipeline.tasks.examples import tree_keys
 from pipeline.tasks.link import HELD_OUT_FRACTION, MAX_VALIDATION_SOURCES, LinkPrediction
 from pipeline.tasks.next_edges import NodePool, held_out_events, next_edge_evaluators
@@ -109,6 +109,10 @@ class TimedLinkPrediction(LinkPrediction):
 
     def _are_ends(self, candidates: Tensor, src: Tensor, dst: Tensor) -> Tensor:
         return (candidates == dst[:, None]) | ((candidates == src[:, None]) & self._one_type)
+
+    def loss_bytes(self, num_seeds: int, batch_size: int, dim: int) -> int:
+        """Each negative is drawn and given a time. Its embedding is copied and multiplied, and so is its gradient."""
+        return in_batch_bytes(num_seeds, batch_size) + num_seeds * self._negatives * (64 + 12 * dim)
 
     def loss(self, head: nn.Module | None, z: Tensor, seeds: Seeds, loss_weights: Tensor) -> Tensor:
         of_src, of_dst, drawn = z.split([len(seeds), len(seeds), len(seeds) * self._negatives])

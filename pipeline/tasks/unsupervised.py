@@ -20,7 +20,7 @@ from pipeline.settings import TrainSettings
 from pipeline.stores.store import Seeds, Store
 from pipeline.stores.view import View
 from pipeline.stores.worker import Worker
-from pipeline.tasks.contrastive import false_negatives, in_batch_mask, in_batch_softmax
+from pipeline.tasks.contrastive import false_negatives, in_batch_bytes, in_batch_mask, in_batch_softmax
 from pipeline.tasks.held_out import link_evaluators
 from pipeline.tasks.task import NO_EARLY_STOPPING, Task, choose_metric, refuse_class_weight
 
@@ -111,6 +111,11 @@ class RandomWalkTask(Task):
         rows = torch.searchsorted(self._bounds, (uniform * self._all_chances).long(), right=True) - 1
         own = (rows >= 0) & (rows < len(self._bounds) - 1)
         return book.group.all_reduce((rows + self._first_end) * own)
+
+    def loss_bytes(self, num_seeds: int, batch_size: int, dim: int) -> int:
+        if self._settings.walk_loss == "softmax":
+            return in_batch_bytes(num_seeds, batch_size)
+        return 20 * num_seeds * self._settings.negatives  # two masks, and a score with its loss and gradient
 
     def loss(self, head: nn.Module | None, z: Tensor, seeds: Seeds, loss_weights: Tensor) -> Tensor:
         mask = seeds.data["no negatives"]

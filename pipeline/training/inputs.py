@@ -23,6 +23,7 @@ from pipeline.tasks.task import Task, take_evenly
 from pipeline.training.spec import TrainSpec
 
 _FITTED_SEEDS = 2048
+_FITTED_EDGES = 1 << 22  # no further batch is sampled once there are so many
 
 
 def fit_encoders(spec: TrainSpec, worker: Worker, task: Task) -> dict[NodeType, FeatureEncoder]:
@@ -84,8 +85,12 @@ def fit_to_batches(model: Model, task: Task, store: Store, batch_size: int, grou
     batches = Batches(store, task.seeds[chosen], batch_size, ("fit",), shuffle=False)
     edge_types = list(model.edges.of_type) if model.edges else []
     edges, ages = collections.defaultdict(list), collections.defaultdict(list)
+    num_edges = 0
     for step in range(len(batches)):
+        if group.total(num_edges) > _FITTED_EDGES:
+            break
         batch = loader.sample(loader.take_seeds(batches[step]))
+        num_edges += sum(int(block.counts.sum()) for hop in batch.blocks for block in hop.values())
         for edge_type, block in (each for hop in batch.blocks for each in hop.items() if each[0] in edge_types):
             edges[edge_type].append({name: values[block.mask()].cpu() for name, values in block.edata.items()})
         for name, values in batch.ages.items():

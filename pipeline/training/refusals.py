@@ -1,19 +1,31 @@
-"""What a worker refuses before it starts to train: settings that cannot run here, and models that would not fit."""
+"""What a worker refuses before it trains: settings that cannot run here, and models or batches that would not fit."""
+
+from dataclasses import replace
+
+import torch
 
 from partitioning.formats.graph import WEIGHT
 from partitioning.io.errors import InputError
 from partitioning.io.machine import machine_memory
 from partitioning.io.progress import log
-from pipeline.nn.model import Model, try_layer
-from pipeline.settings import AGGREGATORS, resolve
+from pipeline.nn.dgl_layer import count_layer_weights
+from pipeline.nn.footprint import Footprint, fanout_flags
+from pipeline.nn.layer import InFeats
+from pipeline.nn.model import Model, new_layer, try_layer
+from pipeline.sampling.batches import Batches
+from pipeline.settings import AGGREGATORS, TrainSettings, resolve
+from pipeline.sizing import IDLE_BYTES, room
 from pipeline.stores.store import Seeds, Store
 from pipeline.stores.worker import Worker
-from pipeline.tasks.task import Task
+from pipeline.tasks.task import Task, take_evenly
+from pipeline.tasks.timed_link import TimedLinkPrediction
 from pipeline.training.spec import TrainSpec
 
 # Of the weights: themselves, the gradient, two moments and the best so far, and four of those twice more while saving.
 _COPIES_ON_HOST = {"cpu": 13, "cuda": 12}
+_COPIES_IN_A_STEP = 6  # the first five of those, and the gradient's parts before they are joined
 _COPIES_OF_IDS = {"cpu": 2, "cuda": 1}  # the best so far are always on the host
+_TRIED_SEEDS, _MOST_TRIED_BATCHES = 256, 8  # small batches differ more from each other, so several are tried
 
 
 def check_settings(worker: Worker, spec: TrainSpec) -> None:
@@ -23,6 +35,7 @@ def check_settings(worker: Worker, spec: TrainSpec) -> None:
     workers = worker.group.size
     timed = graph.manifest.timed or (spec.targets and graph.manifest.timeline)
     weighted = any(WEIGHT in edge_set.attributes for edge_set in graph.edge_sets.values())
+    _check_weights(worker, settings, _count_weights(worker, settings, 1))  # before even one layer is built
     if (layer := try_layer(settings, worker.device)).depends_on_order and timed:
         raise InputError(
             f"--aggregator {settings.aggregator} reads neighbours in a random order, which does not go with the times "
@@ -41,23 +54,119 @@ def check_settings(worker: Worker, spec: TrainSpec) -> None:
 
 def check_memory(worker: Worker, spec: TrainSpec, in_feats: int) -> None:
     """Refuses a model that could not be trained here, before the kernel would end the process for it."""
-    settings, graph = spec.settings, spec.graph
-    matrices = 1 if settings.layer or settings.aggregator == "gcn" else 2  # of a layer, at the least
-    weights = matrices * len(graph.edge_sets) * settings.dim * (in_feats + settings.dim * (len(settings.fanouts) - 1))
-    if (needed := 4 * weights * _COPIES_ON_HOST[worker.device.type]) > (memory := machine_memory()):
+    narrowest_ids = min(spec.id_dim(name) for name in spec.graph.node_sets)
+    _check_weights(worker, spec.settings, _count_weights(worker, spec.settings, max(in_feats, narrowest_ids)))
+    values = sum(spec.id_dim(name) * max(map(len, book.spans)) for name, book in worker.books.items())
+    needed = 4 * values * _COPIES_OF_IDS[worker.device.type]
+    if needed > room(_machine_memory(worker)):
+        raise InputError(
+            f"With a worker's learned id vectors, training needs {_gb(IDLE_BYTES + needed)}, and {_allowed(worker)}. "
+            "Add --workers on more machines, lower --id-dim, or give --id-embeddings off."
+        )
+
+
+def _count_weights(worker: Worker, settings: TrainSettings, in_feats: int) -> int:
+    """Counts the weights of all layers, without allocating them."""
+
+    def of_layer(width: int) -> int:
+        if settings.layer:
+            return count_layer_weights(InFeats(width, width), settings)
+        with torch.device("meta"):
+            return sum(weight.numel() for weight in new_layer(InFeats(width, width), settings).parameters())
+
+    of_edge_type = of_layer(max(in_feats, 1)) + (len(settings.fanouts) - 1) * of_layer(settings.dim)
+    return len(worker.graph.edge_sets) * of_edge_type
+
+
+def _check_weights(worker: Worker, settings: TrainSettings, weights: int) -> None:
+    needed = 4 * weights * _COPIES_ON_HOST[worker.device.type]
+    if needed > room(_machine_memory(worker)):
         raise InputError(
             f"The model has {weights:,} weights or more. With Adam's moments and a checkpoint, training needs "
-            f"{needed / 1e9:.1f} GB, and this machine allows {memory / 1e9:.1f} GB. Lower --dim, or use fewer layers."
-        )
-    values = sum(spec.id_dim(name) * max(map(len, book.spans)) for name, book in worker.books.items())
-    if (needed := 4 * values * _COPIES_OF_IDS[worker.device.type]) > memory:
-        raise InputError(
-            f"A worker's learned id vectors need {needed / 1e9:.1f} GB, and this machine allows {memory / 1e9:.1f} GB. "
-            "Add --workers on more machines, lower --id-dim, or give --id-embeddings off."
+            f"{_gb(IDLE_BYTES + needed)}, and {_allowed(worker)}. Lower {' or '.join(_width_flags(settings))}, or use "
+            "fewer layers, which --fanouts sets."
         )
 
 
 def check_batches(
     worker: Worker, model: Model, store: Store, seeds: Seeds, batch_size: int, task: Task | None = None
 ) -> None:
-    """Refuses batches that would not fit in memory: those of a `task`'s training, or else of validation."""
+    """Refuses batches that would not fit in memory: those of a `task`'s training, or else of validation. A collective.
+
+    It samples a batch of evenly spaced seeds, and stops as soon as that has grown too large. A GPU needs no such
+    check, since running out of its memory is an error that we can explain, and not the end of the process.
+    """
+    settings = model.layers.settings
+    weights = sum(weight.numel() for weight in model.parameters())
+    _check_weights(worker, settings, weights)
+    batch_size = min(batch_size, worker.group.total(len(seeds)))
+    if worker.device.type != "cpu" or not batch_size:
+        return
+    id_bytes = sum(table.vectors.nbytes for table in model.id_tables.values())
+    taken = 4 * weights * _COPIES_IN_A_STEP + id_bytes * _COPIES_OF_IDS["cpu"]
+    own_seeds = -(-batch_size // worker.group.size)
+    loss_bytes = task.loss_bytes(own_seeds, batch_size, settings.dim) if task else 0
+    limit = min(worker.group.all_gather_int(int(room(worker.memory, taken)))) - loss_bytes
+    if limit < 0:
+        raise _too_large(worker, settings, task, f"The loss of a batch of {batch_size:,} seeds", taken + loss_bytes)
+    loader = replace(model.layers.loader(store), nodes_to_embed=task.nodes_to_embed if task else None)
+    num_batches = min(max(_TRIED_SEEDS // batch_size, 1), _MOST_TRIED_BATCHES)
+    chosen = take_evenly(torch.arange(len(seeds)), num_batches * batch_size, worker.group)
+    batches = Batches(store, seeds[chosen], batch_size, ("footprint",), shuffle=False)
+    for step in range(len(batches)):
+        footprint = Footprint(model, loader, "training" if task else "inference", limit)
+        if footprint.measure(batches[step], worker.group) is None:
+            places = worker.group.total(footprint.places)
+            what = (
+                f"With {fanout_flags(model)}, a {'training' if task else 'validation'} batch of {batch_size:,} seeds "
+                f"samples about {places:,} neighbours or more. That"
+            )
+            needed = taken + loss_bytes + max(worker.group.all_gather_int(footprint.bytes))
+            raise _too_large(worker, settings, task, what, needed, "--fanouts")
+
+
+def _too_large(
+    worker: Worker, settings: TrainSettings, task: Task | None, what: str, needed: float, *flags: str
+) -> InputError:
+    """Returns the refusal of a batch. `flags` are those to lower, beside the ones that size every batch."""
+    to_lower = [*flags]
+    if settings.batch_size_per_worker:
+        to_lower.append(f"--batch-size-per-worker ({settings.batch_size_per_worker})")
+    else:
+        to_lower.append(f"--batch-size ({settings.batch_size})")
+    if isinstance(task, TimedLinkPrediction) or (task and task.relation and settings.walk_loss == "paper"):
+        to_lower.append(f"--negatives ({settings.negatives})")
+    to_lower += _width_flags(settings)
+    workers = round(_machine_memory(worker) / max(min(worker.memory, machine_memory()), 1))
+    shared = f" for {workers} workers" if workers > 1 else ""
+    return InputError(
+        f"{what} needs at least {_gb(IDLE_BYTES + needed)} on a worker, and {_allowed(worker)}{shared}. "
+        f"Lower {', '.join(to_lower[:-1])} or {to_lower[-1]}."
+    )
+
+
+def _width_flags(settings: TrainSettings) -> list[str]:
+    flags = ["--dim"]
+    if settings.aggregator == "lstm":
+        flags.append("--lstm-dim")
+    if settings.id_dim:
+        flags.append("--id-dim")
+    if settings.layer_options:
+        flags.append("the sizes in --layer-options")
+    return flags
+
+
+def _machine_memory(worker: Worker) -> float:
+    given = worker.settings.memory_gb
+    return machine_memory() if given is None else min(given * 1e9, machine_memory())
+
+
+def _allowed(worker: Worker) -> str:
+    """Says what limits the memory, and to how much."""
+    if _machine_memory(worker) < machine_memory():
+        return f"--memory-gb allows {worker.settings.memory_gb:g} GB"
+    return f"this machine allows {_gb(machine_memory())}"
+
+
+def _gb(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB"
