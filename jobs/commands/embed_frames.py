@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import torch
 
@@ -21,11 +22,13 @@ from partitioning.formats.graph import ID_HASH, Graph
 from partitioning.formats.id_hashes import hash_ids
 from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import NodeType, choose_type, known_name
-from partitioning.io import Folder, InputError, Location, PartitionSettings, listed
+from partitioning.io import Folder, InputError, Location, PartitionSettings, listed, log
 from partitioning.io.machine import machine_memory
 from partitioning.io.settings import TableSettings
 from partitioning.tables.frames import as_table
+from partitioning.tables.ids import ids_in_frame
 from partitioning.tables.schema import Schema, Source
+from partitioning.tables.types import is_text
 from pipeline.inference.clock import on_models_clock
 from pipeline.inference.id_files import read_id_vectors
 from pipeline.inference.scratch import Scratch
@@ -64,6 +67,8 @@ def embed_frames(
     name = choose_type(node_type or manifest.target_type, list(manifest.node_types), "type", served.folder)
     of_nodes = _by_name(nodes, list(manifest.node_types), "nodes", name)
     of_edges = _by_name(edges, list(manifest.relations), "edges", None)
+    for relation, table in of_edges.items():
+        of_edges[relation] = _with_both_ends(table, manifest.relations[relation].tables)
     if name not in of_nodes and not any(len(table) for table in of_edges.values()):
         raise InputError("Give `nodes`, `edges` or both.")
     _check_no_edges_are_forgotten(manifest, of_edges)
@@ -95,7 +100,7 @@ def embed_frames(
     table, id_column = pa.table(columns), manifest.node_types[name].tables.id_column
     if name not in of_nodes or id_column not in of_nodes[name].column_names:
         return table
-    given = of_nodes[name][id_column].combine_chunks().cast(stored["id"].type)
+    given = ids_in_frame(of_nodes[name], id_column, "nodes")
     return table.take(np.searchsorted(stored[ID_HASH].to_numpy(), hash_ids(given)))
 
 
@@ -123,6 +128,17 @@ def _check_no_edges_are_forgotten(manifest: ModelManifest, given: dict[str, pa.T
             f"A node's embedding depends on its neighbours, so the model needs `edges`{which}. If these nodes have "
             "none, give a frame with no rows."
         )
+
+
+def _with_both_ends(edges: pa.Table, settings: TableSettings) -> pa.Table:
+    """Drops the rows that have no id at one end, such as guests' orders. Training and nights never see those either."""
+    kept = edges
+    for column in (settings.src_column, settings.dst_column):
+        if column in kept.column_names:
+            kept = kept.filter(pc.is_valid(ids_in_frame(kept, column, "edges")))
+    if len(kept) < len(edges):
+        log.warning(f"{len(edges) - len(kept):,} of {len(edges):,} edge rows have no id at one end. They are dropped.")
+    return kept
 
 
 def _by_name(frames: Any, known: list[str], argument: str, default: str | None) -> dict[str, pa.Table]:
@@ -167,7 +183,7 @@ def _graph(folder: Folder, manifest: ModelManifest, nodes: dict[str, pa.Table], 
 
 
 def _needed_columns(table: pa.Table, settings: TableSettings) -> pa.Table:
-    """Drops the columns that the model does not read, so that nothing warns of them."""
+    """Drops the columns that the model does not read, so that they are not written to disk."""
     named = [settings.id_column, *(settings.feature_columns or ()), *settings.categorical_columns]
     named += filter(None, [settings.node_time_column])
     if settings.label_column or any(map(str.isdigit, named)) or settings.id_column not in table.column_names:
@@ -190,6 +206,7 @@ def _node_frame(
     if manifest.node_types[node_type].column_names or id_column not in given.column_names:
         return given
     # The model had no table of this type, so the frame only adds nodes to those that the edges name.
-    ids = [given[id_column], *(table[column] for table, column in ends if column in table.column_names)]
-    chunks = [chunk.cast(ids[0].type) for column in ids for chunk in column.chunks]
-    return pa.table({id_column: pa.chunked_array(chunks, ids[0].type).unique()})
+    ids = [ids_in_frame(given, id_column, "nodes")]
+    ids += [ids_in_frame(table, column, "edges") for table, column in ends if column in table.column_names]
+    kind = pa.large_string() if any(is_text(column.type) for column in ids) else ids[0].type
+    return pa.table({id_column: pa.chunked_array([column.cast(kind) for column in ids]).unique()})

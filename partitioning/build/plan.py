@@ -105,7 +105,8 @@ class RelationPlan:
             columns = roles.edge_columns(table, source.settings, trained)
             check_weights(table, columns)
         if not earlier:  # the flags are the model's by then
-            warn_about_edges(table, columns, inputs.schema.typed)
+            has_nodes = any(nodes.urls for nodes in inputs.schema.nodes.values())
+            warn_about_edges(table, columns, inputs.schema.typed, has_nodes)
         if columns.split.names:
             source = replace(source, settings=replace(source.settings, edge_split_column=columns.split.names[0]))
         return cls(name, source, table, columns)

@@ -18,8 +18,9 @@ _EDGE_ROWS = 1 << 18
 _SPLIT_WORDS = {"split", "set", "subset", "fold", "kfold", "mask"}
 _TIME_WORDS = {"time", "timestamp", "ts", "t", "date", "datetime", "at", "epoch", "unixtime", "created", "updated"}
 _LABEL_WORDS = {"label", "labels", "target", "y", "class", "outcome", "truth"}
-_PEOPLE = {"user", "customer", "client", "member", "buyer", "shopper", "visitor"}
+_PEOPLE = {"user", "customer", "client", "member", "buyer", "shopper", "visitor", "account"}
 _GOODS = {"item", "product", "sku", "stock", "asin", "isbn", "movie", "book", "song", "track", "video", "article", "ad"}
+_GOODS |= {"shop", "store", "merchant", "business", "restaurant", "hotel", "game", "course", "artist"}
 _ROLE = re.compile(r"src|dst|source|target|dest(ination)?|from|to|start|end|head|tail|node|vertex|ids?|\b[a-z]\b|\d")
 
 
@@ -52,10 +53,10 @@ def check_weights(table: Table, columns: EdgeColumns) -> None:
         )
 
 
-def warn_about_edges(table: Table, columns: EdgeColumns, typed: bool) -> None:
+def warn_about_edges(table: Table, columns: EdgeColumns, typed: bool, has_nodes: bool) -> None:
     """Warns of weights and times that go unused, and of two kinds of node whose ids overlap.
 
-    Where the columns' names leave no doubt that those are two kinds, that is refused.
+    Where the columns' names leave no doubt that those are two kinds, and no node table lists both, that is refused.
     """
     if not (columns.weight or columns.feature_names) and (unused := _unused_numbers(table, columns.names)):
         log.warning(
@@ -77,11 +78,7 @@ def warn_about_edges(table: Table, columns: EdgeColumns, typed: bool) -> None:
     if not typed and _seem_two_kinds(src, dst):
         ends = [pc.unique(ids.cast(pa.string())) for ids in table.head([columns.src, columns.dst], _EDGE_ROWS).values()]
         both = pc.is_in(ends[0].drop_null(), ends[1]).true_count
-        if (
-            both
-            and bool(_words_of(src) & _GOODS) != bool(_words_of(dst) & _GOODS)
-            and (_words_of(src) | _words_of(dst)) & _PEOPLE
-        ):
+        if both and not has_nodes and (_is_person_and_thing(src, dst) or _is_person_and_thing(dst, src)):
             raise InputError(
                 f"{table.url}: {both:,} ids are in both '{src}' and '{dst}', and each would be one node that is both. "
                 "Name the two kinds with --src-type and --dst-type, or if they are one kind, give both the same name."
@@ -94,6 +91,12 @@ def warn_about_edges(table: Table, columns: EdgeColumns, typed: bool) -> None:
                 src,
                 dst,
             )
+
+
+def _is_person_and_thing(first: str, second: str) -> bool:
+    """Returns whether two column names are like user_id and item_id, and unlike user_id and merchant_user_id."""
+    words = _words_of(first), _words_of(second)
+    return bool(words[0] & _PEOPLE and words[1] & _GOODS and not words[0] & _GOODS and not words[1] & _PEOPLE)
 
 
 def _seem_two_kinds(src: str, dst: str) -> bool:

@@ -10,10 +10,11 @@ import pyarrow as pa
 
 from partitioning.formats.id_hashes import hash_ids
 from partitioning.io import Folder, InputError, is_local
-from partitioning.tables.cells import CellStats, without_point_zero
-from partitioning.tables.fragments import ReadOptions
+from partitioning.tables.cells import CellStats, convert, without_point_zero
+from partitioning.tables.fragments import Batch, Origin, ReadOptions
 from partitioning.tables.listing import list_files
 from partitioning.tables.table import Table
+from partitioning.tables.types import is_text, may_be_id
 from partitioning.tables.values import read_ids
 
 
@@ -48,6 +49,17 @@ def named_ids(given: Sequence[str], id_column: str) -> list[str]:
 def _is_path(item: str) -> bool:
     """Returns whether an item names a file. Ids are often web addresses, and those must not be fetched."""
     return os.path.exists(item) if is_local(item) else not item.lower().startswith(("http://", "https://"))
+
+
+def ids_in_frame(frame: pa.Table, name: str, argument: str) -> pa.Array:
+    """Returns a frame's column of ids as a graph reads it, in which 17850.0 is an integer. It may have nulls."""
+    ids = frame[name].combine_chunks()
+    if is_text(ids.type):
+        stats = CellStats().of(ids.cast(pa.string()))
+        ids = convert(ids, pa.int64()) if stats.as_float and stats.integral else ids
+    elif not may_be_id(ids.type) and not pa.types.is_null(ids.type):
+        raise InputError(f"{argument}: column '{name}' is {ids.type}, and must hold integers or strings. Convert it.")
+    return read_ids(Batch([Origin(argument, 0, len(ids))], {name: ids}), name, required=False)
 
 
 def hash_named(ids: list[str]) -> np.ndarray:

@@ -13,15 +13,17 @@ from partitioning.formats.times import TimeKind, Timeline, common_kind
 from partitioning.formats.types import NodeType, choose_type
 from partitioning.io import InputError, fingerprint, listed
 from partitioning.io.storage import absolute
-from partitioning.tables.columns import IdColumn, common_id_type, label_type
-from partitioning.tables.finding import has_column, time_kind, types_of, zone_of
+from partitioning.tables.columns import IdColumn, common_id_type
+from partitioning.tables.finding import has_column, time_kind, zone_of
 from partitioning.tables.fragments import Batch, ReadOptions, read_batches
 from partitioning.tables.horizon import parse_horizon
+from partitioning.tables.labels import label_type
 from partitioning.tables.listing import list_files
+from partitioning.tables.splits import SplitColumns, find_split
 from partitioning.tables.table import Table
 from partitioning.tables.times import read_times, utc_offsets
-from partitioning.tables.types import is_text, plain
-from partitioning.tables.values import read_ids, read_labels, read_split
+from partitioning.tables.types import plain
+from partitioning.tables.values import read_ids, read_labels
 
 FLAG = "--targets"
 _ROWS_AT_ONCE, _ROWS_FOR_THE_TYPE = 1 << 18, 10_000
@@ -45,7 +47,7 @@ class Targets:
     id: str
     time_kind: TimeKind
     label_type: pa.DataType | None  # None if labels are not read
-    has_split: bool
+    split: SplitColumns  # none if labels are not read
     timeline: Timeline  # the graph's, or if that has no times, one of the table's first row
     zone: str | None  # that its own times are written in
     horizon: float | None  # how far a label looks ahead: in seconds, or if the timeline has no unit, in its numbers
@@ -62,7 +64,7 @@ class Targets:
     ) -> Self:
         """Without a `node_type`, the ids decide which it is. Labels and the split are read only if `labelled`."""
         id_names = list(dict.fromkeys(["id", *(each.tables.id_column for each in graph.manifest.node_types.values())]))
-        options = ReadOptions(("id",), ("split", *id_names), ("time",), "label")
+        options = ReadOptions(("id",), ("split", *id_names), ("time",), "label" if labelled else "")
         table = Table.open(url := absolute(url), list_files(url), options)
         if not table.rows:
             raise InputError(f"{url} has no rows. {FLAG} needs at least one.")
@@ -77,8 +79,10 @@ class Targets:
         kind, labels = time_kind(table, "time", FLAG), label_type(table, "label", FLAG, task) if labelled else None
         if labelled and not labels:
             raise InputError(f"{url}: column 'label' is null in every row. Fill it.")
-        if has_split := labelled and has_column(table, "split"):
-            types_of(table, "split", FLAG, is_text, "the words train, val and test")
+        split = SplitColumns()
+        if labelled:
+            named = "split" if has_column(table, "split") else None
+            split = find_split([table], named, FLAG, [id_name, "time", "label"], can_be_named=False)
         first = read_times(next(read_batches(table.fragments, ["time"], _ROWS_FOR_THE_TYPE)), "time", kind, True)
         timeline = graph.manifest.timeline or Timeline(kind, first.min(), first.max())
         common_kind({str(graph.folder): timeline.kind, url: kind})
@@ -88,11 +92,15 @@ class Targets:
             id_name,
             kind,
             labels,
-            has_split,
+            split,
             timeline,
             zone_of(table, "time"),
             None if horizon is None else parse_horizon(horizon, timeline),
         )
+
+    @property
+    def has_split(self) -> bool:
+        return bool(self.split.names)
 
     def window_start(self, end: float) -> float:
         """Returns the time of a row whose label looks ahead until `end`."""
@@ -117,7 +125,7 @@ class Targets:
 
     def batches(self) -> Iterator[TargetRows]:
         types = {plain(each.schema.field(each.find("time")).type) for each in self.table.fragments}
-        names = [self.id, "time", *["label"] * bool(self.label_type), *["split"] * self.has_split]
+        names = [self.id, "time", *["label"] * bool(self.label_type), *self.split.names]
         for batch in read_batches(self.table.fragments, names, _ROWS_AT_ONCE):
             seconds = read_times(batch, "time", self.time_kind, required=True)
             written = batch.columns["time"].cast(*types) if len(types) == 1 else self._in_one_type(seconds)
@@ -125,7 +133,7 @@ class Targets:
             if self.label_type:
                 columns["label"] = read_labels(batch, "label", self.label_type)
             if self.has_split:
-                columns["split"] = read_split(batch, "split")
+                columns["split"] = self.split.read(batch)
             yield TargetRows(batch, read_ids(batch, self.id), pa.table(columns))
 
     def _on_the_graphs_clock(self, seconds: np.ndarray) -> np.ndarray:

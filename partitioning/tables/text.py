@@ -28,6 +28,7 @@ from partitioning.tables.files import TableFile
 from partitioning.tables.fragments import Fragment, ReadOptions, named_positions
 
 _HEAD_BYTES, _BLOCK_BYTES = 4 << 20, 8 << 20
+_CHANCE_SUM_ROWS = 10  # in a table of no more, the last number may be the sum of the others by chance
 _EMPTY = pa.scalar("")
 _NOT_TEXT = "is neither Parquet nor UTF-8 text. Export it as Parquet, or as CSV in UTF-8, gzipped as .gz or not."
 _QUOTING = (
@@ -97,11 +98,9 @@ def text_fragment(file: TableFile, dialect: Dialect, options: ReadOptions) -> Te
             rows, last = rows + count, [column[-1].as_py() for column in cells.values()]
     if options.first_id is not None and skipped["empty"] > dialect.above.get("empty", 0):
         raise InputError(f"{file.url} has empty rows, so it is unclear which number a row has. Fill or remove them.")
-    _warn_about_first_and_last_rows(file.url, dialect, options, rows, last)
-    if rows > 4 and len(cells[dialect.names[0]]) == rows and _ends_in_sums(cells):  # a spreadsheet is one block
-        if any(cell and re.fullmatch(TOTALS, cell) for cell in last[:2]):
-            raise InputError(f"{file.url} ends in a row of totals, {last[:4]}. Remove it.")
-        log.warning("%s ends in a row of its columns' sums, which is read as any other. Remove it.", file.url)
+    _check_first_rows(file.url, dialect, options, rows, last)
+    if rows:
+        _check_totals(file.url, cells, rows, last)
     aliases = {} if dialect.header else {"id": "1", "src": "1"} | ({"dst": "2"} if dialect.width > 1 else {})
     return TextFragment(
         file=file,
@@ -115,16 +114,12 @@ def text_fragment(file: TableFile, dialect: Dialect, options: ReadOptions) -> Te
     )
 
 
-def _warn_about_first_and_last_rows(
-    url: str, dialect: Dialect, options: ReadOptions, rows: int, last: list[str | None]
-) -> None:
-    """Warns of, or refuses, a first or last line that seems not to be data: a title, a size line or totals."""
+def _check_first_rows(url: str, dialect: Dialect, options: ReadOptions, rows: int, last: list[str | None]) -> None:
+    """Warns of, or refuses, a first line that seems not to be data: a title or a size line."""
     if dialect.above.get("title"):
         log.warning(
             "%s: the header is line %d, and what stands above it is passed over.", url, sum(dialect.above.values())
         )
-    if total := next((cell for cell in last[:2] if cell and re.fullmatch(TOTALS, cell)), None):
-        log.warning("%s ends in a row of %r, which is read as any other. If it has the totals, remove it.", url, total)
     if dialect.header or options.header != "auto" or not (first := dialect.first):
         return
     sizes = [int(cell) for cell in (first[0], first[-1], *last[:2]) if cell and cell.isdecimal() and len(cell) < 20]
@@ -136,6 +131,20 @@ def _warn_about_first_and_last_rows(
     as_pandas = [cell for cell in first if cell] == [str(at) for at in range(sum(map(bool, first)))]  # its bare names
     if as_pandas or not any(map(NUMBER.fullmatch, first)):
         log.warning("%s is read as having no header, and %s as its first row. See --header.", url, first[:4])
+
+
+def _check_totals(url: str, cells: dict[str, pa.Array], rows: int, last: list[str | None]) -> None:
+    """Refuses a spreadsheet's last row of totals. `cells` are those of the file's last block."""
+    is_named = any(
+        cell and re.fullmatch(TOTALS, cell) and pc.equal(column, cell).true_count == 1
+        for cell, column in zip(last[:2], cells.values(), strict=False)
+    )
+    is_whole_file = len(next(iter(cells.values()))) == rows  # a spreadsheet is one block
+    has_sums = is_whole_file and rows > 4 and _ends_in_sums(cells)
+    if (is_named and rows > 2) or (has_sums and rows > _CHANCE_SUM_ROWS):
+        raise InputError(f"{url} ends in a row of totals, {last[:4]}. Remove it, or if it is data, move it further up.")
+    if has_sums:
+        log.warning("%s ends in a row of its columns' sums, which is read as any other. Remove it.", url)
 
 
 def _ends_in_sums(cells: dict[str, pa.Array]) -> bool:

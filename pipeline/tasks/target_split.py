@@ -101,9 +101,9 @@ class TargetSplitter:
             return
         show = self.targets.timeline.show
         raise InputError(
-            f"The column 'split' of {self.targets.table.url} is not in order of time: it has a {name} row at "
-            f"{show(last)}, and a row of a later split at {show(start)}. The model would be scored on a time that it "
-            "has learnt from. Split the rows by time, or drop that column and give --horizon."
+            f"The column '{self.targets.split.names[0]}' of {self.targets.table.url} is not in order of time: it has a "
+            f"{name} row at {show(last)}, and a row of a later split at {show(start)}. The model would be scored on "
+            "a time that it has learnt from. Split the rows by time, or drop that column and give --horizon."
         )
 
     def _no_training_rows(self, start: float) -> InputError:

@@ -127,3 +127,18 @@ def test_an_index_is_never_the_id_of_targets():
     targets[["time"]].to_parquet("t.parquet")
     with pytest.raises(sagepipe.InputError, match="no column 'id'"):
         Targets.open("t.parquet", graph, None, labelled=False)
+
+
+def test_a_loaded_model_reads_ids_that_became_floats_and_passes_over_guests():
+    rng = np.random.default_rng(0)
+    users = pd.DataFrame({"id": range(40), "features": rng.normal(size=40), "label": np.arange(40) % 2})
+    edges = pd.DataFrame({"src": rng.integers(40, size=80), "dst": rng.integers(40, size=80), "coupon": "none"})
+    sagepipe.run(nodes=users, edges=edges, edge_feature_columns="coupon", out="out", dim=8, epochs=1, no_report=True)
+    model = sagepipe.load_model("out/model")
+    nodes = users[[True, True] + [False] * 38][::-1]
+    one_edge = pd.DataFrame({"src": [0], "dst": [1], "coupon": ["unknown"]})
+    expected = model.embed(nodes, one_edge)
+    with_guest = pd.DataFrame({"src": [0, np.nan], "dst": [1, 1], "coupon": np.nan})
+    assert model.embed(nodes.assign(id=["1.0", "0.0"]), with_guest) == expected
+    assert expected["id"].to_pylist() == [1, 0]
+    assert model.embed(nodes, one_edge[:0])["embedding"] != expected["embedding"]

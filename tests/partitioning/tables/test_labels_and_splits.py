@@ -91,6 +91,14 @@ def test_flags_that_no_setting_names_give_the_split(columns):
     assert graph["features"] == [[1]] * 100
 
 
+def test_a_targets_table_has_its_split_by_flags_too():
+    frame = pd.DataFrame({"id": [1, 2, 3], "time": [5, 6, 7], "label": [0, 1, 0], "is_test": [False, False, True]})
+    partitioned(frame[["id"]])
+    frame.to_csv("t.csv", index=False)
+    (rows,) = Targets.open("t.csv", Graph.open(Folder("g")), None, labelled=True).batches()
+    assert rows.columns["split"].to_pylist() == [TRAIN, TRAIN, TEST]
+
+
 def test_words_give_the_split_under_any_name_unless_there_is_a_choice():
     frame = pd.DataFrame({"id": [1, 2, 3], "usage": ["Train", "test", "val"], "by": ["train", "bus", "car"]})
     assert partitioned(frame)["split"] == [TRAIN, TEST, VAL]
