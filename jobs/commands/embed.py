@@ -168,9 +168,9 @@ def _for_targets(request: EmbedRequest, spec: "EmbedSpec") -> "EmbedSpec":
         raise InputError(
             f"Each type of {spec.graph.folder} has its own ids, so --targets needs --type: one of {listed(spec.types)}."
         )
-    if not spec.graph.manifest.timeline and not model.target_split:
+    if not spec.graph.manifest.has_history and "targets table" not in model.made_from:
         raise InputError(
-            f"{spec.graph.folder} has no times, so each row of --targets would see all of it, its own future too. "
+            f"{spec.graph.folder} has no times on its edges, so each row of --targets would see all of it, its own future too. "
             "Partition with --time-column, or leave out --targets and join the embeddings by id."
         )
     for node_type, trained in model.node_types.items():

@@ -189,3 +189,16 @@ def test_zero_is_a_time_only_among_its_like(tmp_path, times, cause):
             sagepipe.partition(edges=edges, time_column="at", out=tmp_path)
     else:
         assert sagepipe.partition(edges=edges, time_column="at", out=tmp_path)["edges"] == 4
+
+
+def test_frames_give_a_nights_vectors_after_a_change_of_model(shop, tmp_path):
+    sagepipe.train(graph=shop / "graph", out=tmp_path / "new", **SMALL | {"seed": 1})
+    for number, model in {58: shop / "model", 59: tmp_path / "new"}.items():
+        users = night({"edges": payments()}, model, tmp_path / "root", day(number), predictions=False, force=True)
+    new = sagepipe.load_model(tmp_path / "new")
+    aligned, own = (
+        new.embed(edges=payments(), type="user", at=day(59), align_to=root).to_pandas().sort_values("id")
+        for root in (tmp_path / "root", None)
+    )
+    assert_same_rows(aligned, users)
+    assert np.abs(np.stack(own["embedding"]) - np.stack(users["embedding"])).max() > 0.1

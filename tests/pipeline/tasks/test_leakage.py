@@ -200,3 +200,12 @@ def test_a_model_of_labels_recommends_nothing(tmp_path):
         sagepipe.recommend(graph=tmp_path / "graph", embeddings=tmp_path / "embeddings", out=tmp_path / "top")
     with pytest.raises(sagepipe.InputError, match="never learnt to compare account with shop"):
         sagepipe.nightly(edges=edges, model=tmp_path / "model", root=tmp_path / "root", recommend=3)
+
+
+def test_a_backtest_on_a_graph_without_times_is_refused(tmp_path):
+    nodes = pd.DataFrame({"id": range(30), "opened": day(np.arange(30)), "label": np.arange(30) % 2})
+    sagepipe.run(
+        nodes=nodes, edges=pd.DataFrame({"src": [0], "dst": [1]}), feature_columns="opened", out=tmp_path, **SMALL
+    )
+    with pytest.raises(sagepipe.InputError, match="its own future too"):
+        embedded(tmp_path / "graph", tmp_path / "model", tmp_path / "rows", targets=ROWS)
