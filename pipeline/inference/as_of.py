@@ -7,7 +7,6 @@ uniformly, evenly spaced ones. Nothing is random, and both ways to compute it gi
 - For nodes that each have their own time, `TreeInference` runs the model on each one's tree, as training does.
 """
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -17,10 +16,11 @@ from torch import Tensor
 
 from partitioning.formats.times import visible_before
 from partitioning.formats.types import EdgeType
+from pipeline.nn.footprint import sample_in_pieces
 from pipeline.nn.model import GraphSAGE, Model
 from pipeline.runtime.times import When
-from pipeline.sampling.batches import LocalBatch
 from pipeline.sampling.samplers import KeyedSampler, SamplerChoice
+from pipeline.sizing import room
 from pipeline.stores import Adjacency, Seeds, View, Worker, open_store
 
 _EDGES_AT_ONCE = 1 << 18
@@ -43,13 +43,16 @@ def edges_by_layer(
 def _as_of(edges: Adjacency, at: float, fanout: int, recent: bool) -> Adjacency:
     """Returns the edges that the sampler takes at one time, with each list sorted by source."""
     sampler, fanout, pieces = KeyedSampler(edges), min(fanout, max(edges.max_degree(), 1)), []
-    for nodes in torch.arange(edges.first, edges.first + edges.num_nodes).split(max(_EDGES_AT_ONCE // fanout, 1)):
+    degrees = edges.degrees()
+    rows = degrees.nonzero().flatten()  # with many relations, few nodes have edges in each
+    for nodes in (rows + edges.first).split(max(_EDGES_AT_ONCE // fanout, 1)):
         block = sampler(
             nodes, fanout, torch.tensor(0), When(torch.full(nodes.shape, at, dtype=torch.float64), None, recent)
         )
         block, mask = block.sorted_by_source(), block.mask()
         pieces.append([block.counts, block.index[mask].int(), *(values[mask] for values in block.edata.values())])
     counts, indices, *edata = map(torch.cat, zip(*pieces, strict=True))
+    counts = torch.zeros_like(degrees).index_copy_(0, rows, counts)
     return Adjacency(edges.first, F.pad(counts.cumsum(0), (1, 0)), indices, dict(zip(block.edata, edata, strict=True)))
 
 
@@ -60,13 +63,11 @@ class TreeInference:
         store = open_store(worker, view, model.encoders, SamplerChoice("keyed", "").new_sampler, torch.float32)
         self._model, self._worker = model.to(worker.device).eval(), worker
         self._loader = replace(model.layers.loader(store), random=False)
-        hops = (1 + sum(of_layer) for of_layer in zip(*self._loader.fanouts.values(), strict=True))
-        self._step = max(4 * _EDGES_AT_ONCE // math.prod(hops), 16) // (1 if self._loader.averages_outer_hop else 8)
 
     @torch.no_grad()
     def run(self, seeds: Seeds) -> Iterator[tuple[Seeds, Tensor]]:
         """Yields the worker's own `seeds` on the device, some at a time and perhaps none, with their embeddings."""
-        chunks = (seeds[start : start + self._step] for start in range(0, max(len(seeds), 1), self._step))
-        for chunk in self._worker.group.in_step(chunks, seeds[:0]):
-            batch = self._loader.load(LocalBatch(chunk.to(self._worker.device), 1, 0))
+        memory = room(self._worker.memory)
+        for sampled in sample_in_pieces(self._model, self._loader, seeds, "inference", memory, self._worker.group):
+            batch = self._loader.fetch_features(sampled)
             yield batch.seeds, self._model(batch)
