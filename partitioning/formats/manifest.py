@@ -273,6 +273,7 @@ class ModelManifest(TableSchema):
     threshold_target: dict[str, Any] = field(default_factory=dict)  # the setting of `ThresholdSettings` that chose it
     curves: dict[str, Curve] = field(default_factory=dict)  # of val and test
     importance: dict[str, dict[str, float]] = field(default_factory=dict)  # of the top features, own and neighbours'
+    references: dict[str, list[float]] = field(default_factory=dict)  # the typical inputs, from which `explain` starts
     label_scale: LabelScale | None = None  # set for regression
     trained_until: float | None = None  # training saw no edge from this time on
     target_split: TargetSplit | None = None  # if it learnt from a targets table

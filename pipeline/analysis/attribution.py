@@ -1,17 +1,18 @@
 """Integrated gradients (Sundararajan et al. 2017): how much of a prediction each input of a batch accounts for.
 
-Every input is moved from 0, which is its mean in training, to its value, and its gradient is summed along the way. The
-contributions then add up to the change in the model's output. The batch must be loaded with `trees`, so that every row
-belongs to one seed.
+Every input is moved from its reference, which is its mean in training, to its value, and its gradient is summed along
+the way. Which edges exist cannot be moved so. It is credited with what is left: how this node's output differs from a
+typical node's when all their inputs are at the references. The contributions then add up to the change in the output.
+
+The batch must be loaded with `trees`, so that every row belongs to one seed.
 
 Shapes: S seeds, R the rows of one input, W its width.
 """
 
 import collections
-import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,14 +21,12 @@ from torch import Tensor
 from partitioning.formats.graph import Graph
 from partitioning.formats.manifest import AGE_CODES, LabelScale
 from partitioning.formats.types import EdgeType, NodeType
-from pipeline.kernels import dense
+from pipeline.analysis.references import OUTPUT, Key, References, ScaledRun
 from pipeline.nn.encoder import input_columns
-from pipeline.nn.label_inputs import NEIGHBOUR_LABELS
 from pipeline.nn.model import Model
 from pipeline.sampling.loader import MiniBatch
 from pipeline.tasks.labels import Classes
 
-Key = tuple[Any, ...]  # ("features", node type), ("means", edge type), ("edges", edge type, depth) or ("labels",)
 SEED = -1  # in place of a neighbour, for a row that is the seed's own
 
 
@@ -40,27 +39,27 @@ class Origins(NamedTuple):
 
 @dataclass(frozen=True)
 class Attribution:
-    """The inputs of a batch, each [R, W], with their mean gradients along the way."""
+    """The contributions of a batch's inputs, each [R, W], and their mean gradients along the way."""
 
     graph: Graph
     model: Model
     batch: MiniBatch
-    inputs: dict[Key, Tensor]
+    shares: dict[Key, Tensor]
     gradients: dict[Key, Tensor]
-    baseline: Tensor  # [S] the output where all inputs are 0
+    baseline: Tensor  # [S] a typical node's output, where all inputs are at their references
     output: Tensor
 
     def contributions(self) -> Iterator[tuple[Key, Tensor, Origins]]:
         """Yields each input's [R, W] contributions, and where its rows belong."""
         origins = _trace(self.batch, list(self.graph.node_sets))
-        return ((key, (rows * self.gradients[key]).cpu(), origins[key]) for key, rows in self.inputs.items())
+        return ((key, rows, origins[key]) for key, rows in self.shares.items())
 
     def by_column(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         """Returns each column's [S] contributions: those of the seeds' own columns, and those of all others'."""
         count = len(self.batch.seeds)
         own, others = (collections.defaultdict[str, np.ndarray](lambda: np.zeros(count)) for _ in range(2))
         for key, values, (seeds, neighbours) in self.contributions():
-            is_own = (neighbours == SEED) & (key[0] == "features")
+            is_own = (neighbours == SEED) & (key[0] in ("features", "structure"))
             for found, rows in ((own, is_own), (others, ~is_own)):
                 sums = values.new_zeros(count, values.shape[1]).index_add_(0, seeds[rows], values[rows]).numpy()
                 for name, column in zip(self._names(key, found is own), sums.T, strict=True) if rows.any() else ():
@@ -68,40 +67,76 @@ class Attribution:
         return dict(own), dict(others)
 
     def _names(self, key: Key, own: bool) -> list[str]:
+        if key[0] == "structure":
+            return ["(which edges exist)"]
         if key[0] == "labels":
-            return ["(label)"] * self.inputs[key].shape[1]
-        if key[0] == "edges":
-            relation = self.graph.manifest.relations[self.graph.edge_sets[key[1]].relation]
-            ages = [*filter(None, [relation.tables.time_column]), *relation.timestamp_columns]
-            names = relation.column_of_each_value
-            prefix = self.graph.edge_sets[key[1]].relation if len(self.graph.manifest.relations) > 1 else "edge"
-            prefix += " (outgoing)" * (key[1][0] == key[1][2] and key[1][1] != self.graph.edge_sets[key[1]].relation)
-            return [f"{prefix}.{name}" for name in names + [f"{name} (age)" for name in ages for _ in range(AGE_CODES)]]
+            return ["(label)"] * self.shares[key].shape[1]
+        if key[0] in ("edges", "words", "count"):
+            return self._edge_names(key[0], key[1])
         node_type = key[1] if key[0] == "features" else key[1][0]
         names = input_columns(self.model.encoders[node_type].encoding, self.graph.node_sets[node_type])
         return [f"{node_type}.{name}" for name in names] if self.graph.typed and not own else names
 
+    def _edge_names(self, kind: str, edge_type: EdgeType) -> list[str]:
+        relation_name = self.graph.edge_sets[edge_type].relation
+        relation = self.graph.manifest.relations[relation_name]
+        if kind == "count":
+            names = ["(count)"]
+        elif kind == "words":
+            names = list(relation.categorical_columns)
+        else:
+            ages = [*filter(None, [relation.tables.time_column]), *relation.timestamp_columns]
+            names = relation.column_of_each_value + [f"{name} (age)" for name in ages for _ in range(AGE_CODES)]
+        prefix = relation_name if len(self.graph.manifest.relations) > 1 else "edge"
+        if edge_type[0] == edge_type[2] and edge_type[1] != relation_name:
+            prefix += " (outgoing)"
+        return [f"{prefix}.{name}" for name in names]
 
-def integrate(graph: Graph, model: Model, batch: MiniBatch, labels: Classes | LabelScale, steps: int) -> Attribution:
+
+def integrate(
+    graph: Graph, model: Model, batch: MiniBatch, labels: Classes | LabelScale, references: References, steps: int
+) -> Attribution:
     """Attributes each seed's prediction, by Gauss-Legendre quadrature. The batch must have all the model's inputs."""
     model.eval()
+    whole_way = ScaledRun(model, references, 1.0)
     with torch.no_grad():
-        outputs, inputs = _scaled_forward(model, batch, 1.0)
-        explained = _explained(outputs, labels)
-        baseline = explained(_scaled_forward(model, batch, 0.0)[0])
-    gradients = {key: torch.zeros_like(rows) for key, rows in inputs.items()}
-    for point, weight in zip(*np.polynomial.legendre.leggauss(steps), strict=True):
-        with torch.enable_grad():  # the square puts more points near 0, where normalising rows bends the output most
-            along, scaled = _scaled_forward(model, batch, (fraction := (float(point) + 1) / 2) ** 2)
-            found = (
-                torch.autograd.grad(explained(along).sum(), [*scaled.values()], materialize_grads=True)
-                if scaled
-                else ()
-            )
+        outputs = whole_way(batch)
+        at_references = ScaledRun(model, references, 0.0)(batch)
+    whole_way.inputs.clear()
+    explained = _explained(outputs, labels)
+    gradients = {key: torch.zeros_like(rows) for key, rows in whole_way.changes.items()}
+    for point, weight in zip(*np.polynomial.legendre.leggauss(steps), strict=True) if gradients else ():
+        fraction = (float(point) + 1) / 2
+        # The square puts more points near 0, where normalising rows bends the output most.
+        run = ScaledRun(model, references, fraction**2)
+        with torch.enable_grad():
+            along = explained(run(batch)).sum()
+            found = torch.autograd.grad(along, [*run.inputs.values()], materialize_grads=True)
         for total, gradient in zip(gradients.values(), found, strict=True):
             total.add_(gradient, alpha=float(weight) * fraction)
-    flat = [{key: rows.detach().flatten(0, -2) for key, rows in each.items()} for each in (inputs, gradients)]
-    return Attribution(graph, model, batch, flat[0], flat[1], baseline, explained(outputs))
+    gradients = {key: rows.flatten(0, -2) for key, rows in gradients.items()}
+    shares = {key: _shares(whole_way, key, rows).cpu() for key, rows in gradients.items()}
+    baseline = explained(_typical_outputs(at_references, references))
+    shares["structure",] = (explained(at_references) - baseline).float().cpu()[:, None]
+    return Attribution(graph, model, batch, shares, gradients, baseline, explained(outputs))
+
+
+def _shares(run: ScaledRun, key: Key, gradients: Tensor) -> Tensor:
+    """Returns an input's [R, W] contributions. The edges' words have one for each categorical column."""
+    if key[0] != "words":
+        return run.changes[key].flatten(0, -2) * gradients
+    assert run.model.edges
+    columns = range(len(run.model.edges.of_type[key[1]].words))
+    return torch.stack([(run.word_changes(key, column) * gradients).sum(1) for column in columns], 1)
+
+
+def _typical_outputs(at_references: Tensor, references: References) -> Tensor:
+    """Returns a typical node's outputs for each seed. A seed whose own differ only by rounding keeps those."""
+    if OUTPUT not in references:
+        return at_references
+    typical = at_references.new_tensor(references[OUTPUT]).expand_as(at_references)
+    is_typical = torch.isclose(at_references, typical, rtol=1e-4, atol=1e-4).all(1, keepdim=True)
+    return torch.where(is_typical, at_references, typical)
 
 
 def _explained(outputs: Tensor, labels: Classes | LabelScale) -> Callable[[Tensor], Tensor]:
@@ -121,36 +156,6 @@ def _explained(outputs: Tensor, labels: Classes | LabelScale) -> Callable[[Tenso
     return lambda rows: rows.gather(1, chosen)[:, 0] - rows.scatter(1, chosen, -torch.inf).logsumexp(1)
 
 
-def _scaled_forward(model: Model, batch: MiniBatch, factor: float) -> tuple[Tensor, dict[Key, Tensor]]:
-    """Runs the model and its head with all inputs times `factor`. Returns the outputs, and those inputs."""
-    scaled = dict[Key, Tensor]()
-
-    def scale(key: Key, rows: Tensor) -> Tensor:
-        scaled[key] = (rows.detach() * factor).requires_grad_(torch.is_grad_enabled())
-        return scaled[key]
-
-    def scale_edges(edge_type: EdgeType) -> Callable[..., Any]:
-        depths = (depth for depth, blocks in enumerate(batch.blocks) if edge_type in blocks)
-        return lambda _module, _arguments, out: (
-            out if out[0] is None else (scale(("edges", edge_type, next(depths)), out[0]), out[1])
-        )
-
-    data, means = dict(batch.seeds.data), batch.neighbour_means
-    if model.labels:
-        data[NEIGHBOUR_LABELS] = scale(("labels",), data[NEIGHBOUR_LABELS])
-    batch = replace(
-        batch,
-        seeds=replace(batch.seeds, data=data),
-        features={name: scale(("features", name), dense(rows)) for name, rows in batch.features.items()},
-        neighbour_means=means and {name: scale(("means", name), dense(rows)) for name, rows in means.items()},
-    )
-    with contextlib.ExitStack() as hooks:
-        for edge_type, encoder in model.edges.of_type.items() if model.edges else ():
-            hooks.enter_context(encoder.register_forward_hook(scale_edges(edge_type)))
-        assert model.head
-        return model.head(model.embed(batch)).float(), scaled
-
-
 def _trace(batch: MiniBatch, types: list[NodeType]) -> dict[Key, Origins]:
     """Follows the blocks outward from the seeds."""
     rows = {
@@ -159,7 +164,8 @@ def _trace(batch: MiniBatch, types: list[NodeType]) -> dict[Key, Origins]:
     }
     own = rows[batch.seeds.node_type]
     own.seeds[: len(batch.seeds)] = torch.arange(len(batch.seeds))
-    origins: dict[Key, Origins] = {("labels",): Origins(*(each[: len(batch.seeds)] for each in own))}
+    of_seeds = Origins(own.seeds[: len(batch.seeds)], own.neighbours[: len(batch.seeds)])
+    origins: dict[Key, Origins] = {("labels",): of_seeds, ("structure",): of_seeds}
     for depth in reversed(range(len(batch.blocks))):
         averaged = depth == 0 and batch.neighbour_means is not None
         for edge_type, block in batch.blocks[depth].items():
@@ -172,6 +178,8 @@ def _trace(batch: MiniBatch, types: list[NodeType]) -> dict[Key, Origins]:
             places = block.edge_places().cpu()
             of_edges = Origins(of_places.seeds[places], of_places.neighbours[places])
             origins["edges", edge_type, depth] = of_places if block.dst_rows is None else of_edges
+            origins["words", edge_type, depth] = origins["edges", edge_type, depth]
+            origins["count", edge_type, depth] = Origins(seeds[:, 0], through[:, 0])
             if averaged:
                 origins["means", edge_type] = Origins(seeds[:, 0], through[:, 0])
             else:

@@ -45,7 +45,7 @@ def explain(near: Subgraph, manifest: ModelManifest, node: int, top: int) -> dic
     loader, classes = _loader(near, manifest.timed), Classes.from_manifest(manifest)
     batch = _load_tree(model, loader, seeds)
     for steps in _STEPS:  # until the contributions add up
-        found = integrate(near.graph, model, batch, manifest.label_scale or classes, steps)
+        found = integrate(near.graph, model, batch, manifest.label_scale or classes, manifest.references, steps)
         change, total = (
             float(found.output - found.baseline),
             sum(float(each.sum()) for _, each, _ in found.contributions()),

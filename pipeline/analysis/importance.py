@@ -10,6 +10,7 @@ from partitioning.formats.manifest import LabelScale
 from partitioning.io import log
 from pipeline.analysis.attribution import integrate
 from pipeline.analysis.budget import ANALYSIS_RATE, Budget, layer_weights
+from pipeline.analysis.references import References
 from pipeline.nn.edge_inputs import MESSAGE_WIDTH
 from pipeline.nn.footprint import SeedTooLargeError, sample_in_pieces
 from pipeline.nn.model import Model
@@ -25,11 +26,17 @@ _SECONDS_PER_VALUE = 6e-9  # of an input, in one step
 
 
 def feature_importance(
-    worker: Worker, model: Model, store: Store, seeds: Seeds, labels: Classes | LabelScale, budget: Budget
+    worker: Worker,
+    model: Model,
+    store: Store,
+    seeds: Seeds,
+    labels: Classes | LabelScale,
+    references: References,
+    budget: Budget,
 ) -> tuple[dict[str, dict[str, float]], int]:
     """Returns the top "features" and "neighbour_features", and how many of the `seeds` it took. A collective."""
     try:
-        return _rank(worker, model, replace(model.layers.loader(store), trees=True), seeds, labels, budget)
+        return _rank(worker, model, replace(model.layers.loader(store), trees=True), seeds, labels, references, budget)
     except SeedTooLargeError:
         log.info("The report has no feature importance, because one node's tree of neighbours does not fit in memory.")
         return {}, 0
@@ -58,7 +65,13 @@ def _affordable_seeds(worker: Worker, model: Model, loader: NeighborLoader, seed
 
 
 def _rank(
-    worker: Worker, model: Model, loader: NeighborLoader, seeds: Seeds, labels: Classes | LabelScale, budget: Budget
+    worker: Worker,
+    model: Model,
+    loader: NeighborLoader,
+    seeds: Seeds,
+    labels: Classes | LabelScale,
+    references: References,
+    budget: Budget,
 ) -> tuple[dict[str, dict[str, float]], int]:
     wanted = _affordable_seeds(worker, model, loader, seeds, budget)
     chosen = seeds[take_evenly(torch.arange(len(seeds)), wanted, worker.group)]
@@ -68,7 +81,7 @@ def _rank(
             batch = model.eval().with_all_inputs(loader.fetch_features(sampled))
         if not len(batch.seeds):
             continue
-        found = integrate(worker.graph, model, batch, labels, _STEPS).by_column()
+        found = integrate(worker.graph, model, batch, labels, references, _STEPS).by_column()
         for total, columns in zip(sums.values(), found, strict=True):
             for name, column in columns.items():
                 total[name] += float(np.abs(np.nan_to_num(column)).sum())

@@ -20,6 +20,7 @@ from pipeline.analysis.link_baselines import link_baselines
 from pipeline.analysis.nights.feature_shift import edge_profile, feature_profile
 from pipeline.analysis.nights.training_profile import training_profile
 from pipeline.analysis.projection import PROJECTED_NODES, Projection, project
+from pipeline.analysis.references import References, measure_references
 from pipeline.inference.clock import model_timeline
 from pipeline.inference.embed import Spread
 from pipeline.inference.id_files import IdFiles, save_id_vectors
@@ -82,7 +83,8 @@ def train(spec: TrainSpec, machine: WorkerSettings) -> Trained | None:
         model = run.new_model()
         history = run.fit(model)
         id_files, files = run.save(model)
-        baseline_rows, findings = run.inspect(model, history) if spec.report else (None, {"baselines": {}})
+        references = run.references(model)
+        baseline_rows, findings = run.inspect(model, history, references) if spec.report else (None, {"baselines": {}})
         run.close_stores()
         evaluators: dict[str, Evaluator] = {**task.evaluators, **({"plot": plotted} if plotted else {})}
         scores = evaluate_exactly(
@@ -96,6 +98,7 @@ def train(spec: TrainSpec, machine: WorkerSettings) -> Trained | None:
         "test": scores.get("test"),
         "spread": spread.total(worker.group, task.min_spread, nodes.type),
         "id_files": id_files,
+        "references": references,
         "curves": run.curves(),
     }
     run.clock.lap("exact scores")
@@ -260,8 +263,18 @@ class TrainingRun:
             seeds = replace(seeds, data=seeds.data | {NEIGHBOUR_LABELS: self._neighbour_labels[view][rows]})
         return self._stores[view], seeds
 
+    def references(self, model: Model) -> dict[str, list[float]]:
+        """Measures the typical inputs of a model that learnt from labels, for its explanations."""
+        if not self.supervised:
+            return {}
+        labels = self.supervised.labels
+        store, seeds = self._in_view(model, self.task.training_view, labels.seeds(labels.of_split(TRAIN)))
+        return measure_references(self.worker, model, store, seeds)
+
     @torch.no_grad()
-    def inspect(self, model: Model, history: dict[str, Any]) -> tuple["BaselineRows | None", dict[str, Any]]:
+    def inspect(
+        self, model: Model, history: dict[str, Any], references: References
+    ) -> tuple["BaselineRows | None", dict[str, Any]]:
         """Does the report's work that needs the graph. Returns any rows for baselines, and manifest fields."""
         worker, task = self.worker, self.task
         steps = history["steps_per_epoch"] * len(history["epochs"])
@@ -285,7 +298,7 @@ class TrainingRun:
         self.clock.lap("rows for baselines")
         explained = supervised.manifest_fields().get("label_scale", labels.classes)
         split = "val" if "val" in supervised.evaluators else "train"
-        importance, count = feature_importance(worker, model, *splits[SPLITS[split]], explained, budget)
+        importance, count = feature_importance(worker, model, *splits[SPLITS[split]], explained, references, budget)
         self.clock.lap("feature importance")
         return rows, {"baselines": {}, "importance": importance, "report_rows": {"importance": {split: count}}}
 

@@ -115,7 +115,40 @@ def test_a_number_as_of_a_time(tmp_path):
     assert {"paid.amount", "paid.at (age)", "sent (outgoing).at (age)"} <= {
         each["name"] for each in found["neighbour_features"]
     }
-    assert {"income", "opened", "tags"} >= {each["name"] for each in found["features"]} >= {"income"}
+    own = {each["name"] for each in found["features"]}
+    assert "income" in own <= {"income", "opened", "tags", "(which edges exist)"}
+
+
+@pytest.mark.parametrize(
+    ("cause", "timed"),
+    [("edge.channel", True), ("edge.channel", False), ("edge.(count)", True), ("(which edges exist)", False)],
+)
+def test_a_cause_in_the_edges_comes_first(tmp_path, cause, timed):
+    random = np.random.default_rng(0)
+    risky = np.arange(400) % 4 == 0
+    src = np.repeat(np.arange(400), np.where(risky, {"edge.(count)": 15, "(which edges exist)": 0}.get(cause, 4), 4))
+    edges = pd.DataFrame({"src": src, "dst": random.integers(20, size=len(src))})
+    edges["at"] = day(random.integers(30, size=len(src)))
+    edges["amount"] = random.normal(size=len(src))
+    edges["bank"] = random.choice(["north", "south"], len(src))
+    edges["channel"] = np.where(risky[src] & (cause == "edge.channel"), "crypto", "card")
+    edges.to_parquet(tmp_path / "e.parquet")
+    pd.DataFrame({"id": range(400), "x": random.normal(size=400), "label": risky}).to_parquet(tmp_path / "a.parquet")
+    relation = "path: e.parquet, src-type: account, dst-type: shop, edge-feature-columns: [amount, bank, channel]"
+    (tmp_path / "schema.yaml").write_text(
+        "nodes: {account: {path: a.parquet, feature-columns: x}}\n"
+        f"edges: {{paid: {{{relation}{', time-column: at' if timed else ''}}}}}"
+    )
+    graph = tmp_path / "graph"
+    sagepipe.partition(schema=tmp_path / "schema.yaml", out=graph, parts=1)
+    train(graph, tmp_path / "model", fanouts="20", epochs=8, batch_size=32, id_embeddings="off", no_report=False)
+    found = sagepipe.explain(0, graph=graph, model=tmp_path / "model", top=100)
+    assert_complete(found)
+    first = max(found["features"] + found["neighbour_features"], key=lambda entry: abs(entry["contribution"]))
+    assert first["name"] == cause and first["contribution"] > 0.7 * (found["output"] - found["baseline"]) > 1
+    importance = manifest(tmp_path / "model")["importance"]
+    ranked = importance["features"] | importance["neighbour_features"]
+    assert max(ranked, key=ranked.get) == cause
 
 
 def test_a_node_without_neighbours_and_refusals(graph, model, tmp_path):
