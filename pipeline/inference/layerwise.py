@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self, cast
 
 import torch
@@ -14,16 +14,18 @@ from partitioning.formats.types import EdgeType, NodeType
 from partitioning.formats.versions import as_of
 from partitioning.io import fingerprint, handover, track
 from partitioning.io.machine import return_freed_memory
+from pipeline import kernels
 from pipeline.inference.as_of import edges_by_layer
 from pipeline.inference.full_block import FullBlock
 from pipeline.inference.known_labels import neighbour_labels
 from pipeline.inference.layer_files import LayerFiles
-from pipeline.inference.neighbourhood import Hop, needed_hops
+from pipeline.inference.neighbourhood import Hop, compact_edges, needed_hops
 from pipeline.inference.scratch import Scratch
 from pipeline.kernels import dense
 from pipeline.nn.edge_inputs import EdgeInputs
 from pipeline.nn.label_inputs import LabelInputs
-from pipeline.nn.layer import LazyRows
+from pipeline.nn.layer import AdditiveLayer, LazyRows
+from pipeline.nn.linear import sum_of_linears
 from pipeline.nn.model import GraphSAGE, Model
 from pipeline.runtime.sparse import Rows, SparseRows, SparseTable
 from pipeline.runtime.times import ages_at
@@ -144,21 +146,83 @@ class LayerwiseInference:
         layers, hop, h_dst = self.layers, self.hops[depth], h[node_type]
         if (dst_rows := hop.dst_rows[node_type]) is not (src_rows := hop.src_rows[node_type]):
             h_dst = self._select([h_dst], torch.searchsorted(src_rows, dst_rows))
-        terms = [
-            layers.stack[depth][each].infer(h[each[0]], h_dst, block, layers.fanouts[each][depth])
-            for each, block in self._blocks[depth].items()
-            if each[2] == node_type
-        ]
-        terms += [
-            self.edges.infer(depth, each, block.adjacency, self.at, self.device)
-            for each, block in self._blocks[depth].items()
-            if each[2] == node_type and self.edges and each in self.edges.of_type
-        ]
+        edge_types = [edge_type for edge_type in self._blocks[depth] if edge_type[2] == node_type]
+        if layers.has_many_relations and len(edge_types) > 1:
+            terms = self._summed_terms(depth, edge_types, h, h_dst)
+        else:
+            terms = [term for edge_type in edge_types for term in self._terms(depth, edge_type, h, h_dst)]
         if self.labels and self.labels[0].node_type == node_type and depth == len(layers) - 1:
             of_labels, summary = self.labels
             terms.append(lambda rows: of_labels(summary[dst_rows[rows]].to(self.device)))
         own = self._block_into(node_type, depth).read(h_dst) if layers.blocks else lambda _rows: None
         return lambda rows: layers.activate(depth, node_type, [term(rows) for term in terms], own(rows))
+
+    def _terms(self, depth: int, edge_type: EdgeType, h: dict[NodeType, Tensor], h_dst: Tensor) -> list[LazyRows]:
+        """Returns what one edge type gives to all destinations."""
+        block = self._blocks[depth][edge_type]
+        layer = self.layers.stack[depth][edge_type]
+        term = layer.infer(h[edge_type[0]], h_dst, block, self.layers.fanouts[edge_type][depth])
+        return [term, *self._edge_terms(depth, edge_type, block)]
+
+    def _edge_terms(self, depth: int, edge_type: EdgeType, block: FullBlock) -> list[LazyRows]:
+        if not self.edges or edge_type not in self.edges.of_type:
+            return []
+        return [self.edges.infer(depth, edge_type, block.adjacency, self.at, self.device)]
+
+    def _summed_terms(
+        self, depth: int, edge_types: list[EdgeType], h: dict[NodeType, Tensor], h_dst: Tensor
+    ) -> list[LazyRows]:
+        """Adds up the edge types one after another, so that only one has tables at a time."""
+        whole = self._blocks[depth][edge_types[0]]
+        total = self.scratch.zeros(whole.num_nodes, self.layers.dim)
+        width = max(self.layers.dim, *(table.shape[1] for table in h.values()))
+        self_maps = []
+        for edge_type in edge_types:
+            layer = self.layers.stack[depth][edge_type]
+            if isinstance(layer, AdditiveLayer):
+                self_maps.append(layer.fc_self)
+                dst_rows, terms = self._neighbour_terms(depth, edge_type, layer, h[edge_type[0]], h_dst)
+            else:
+                dst_rows = torch.arange(len(total), device=total.device)
+                terms = self._terms(depth, edge_type, h, h_dst)
+            add_rows = kernels.on(total.device).add_rows
+            for chunk in whole.chunks(width, range(len(dst_rows))):
+                for term in terms:
+                    add_rows(total, dst_rows[chunk], term(chunk).to(total.device))
+            terms.clear()  # before the next edge type makes its tables
+        own = whole.read(h_dst)
+
+        def self_term(rows: slice) -> Tensor:
+            own_rows = own(rows)
+            return sum_of_linears([(fc_self, own_rows) for fc_self in self_maps])
+
+        return [whole.read(total), self_term] if self_maps else [whole.read(total)]
+
+    def _neighbour_terms(
+        self, depth: int, edge_type: EdgeType, layer: AdditiveLayer, h_src: Tensor, h_dst: Tensor
+    ) -> tuple[Tensor, list[LazyRows]]:
+        """Returns some destinations, among them all that have edges of one type, and what those edges give them."""
+        hop = self.hops[depth]
+        src = edge_type[0]
+        block = self._blocks[depth][edge_type]
+        compact = compact_edges(hop.edges[edge_type], hop.books[src])
+        src_rows = slice(None) if compact.src_rows is None else compact.src_rows
+        dst_rows = torch.arange(block.num_nodes) if compact.dst_rows is None else compact.dst_rows
+        if compact.src_rows is not None:
+            h_src = self._select([h_src], compact.src_rows)
+        if compact.dst_rows is not None:
+            h_dst = self._select([h_dst], compact.dst_rows)
+        if compact.edges is not hop.edges[edge_type]:
+            all_hashes = block.id_hashes
+
+            def id_hashes() -> tuple[Tensor, Tensor]:
+                of_src, of_dst = all_hashes()
+                return of_src[src_rows], of_dst[dst_rows]
+
+            adjacency = compact.edges.to(self.scratch.device)
+            block = replace(block, adjacency=adjacency, book=compact.book, id_hashes=id_hashes)
+        term = layer.infer_neighbours(h_src, h_dst, block, self.layers.fanouts[edge_type][depth])
+        return dst_rows.to(self.scratch.device), [term, *self._edge_terms(depth, edge_type, block)]
 
     def _select(self, tables: Sequence[Rows], rows: Tensor) -> Tensor:
         """Returns a table of some sorted rows of others side by side, where tables live."""

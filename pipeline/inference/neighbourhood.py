@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -67,6 +68,32 @@ def needed_hops(
         hops.insert(0, hop)
         rows = hop.src_rows
     return hops
+
+
+class CompactEdges(NamedTuple):
+    """The edges of one type in a hop, without the nodes that they leave alone. None stands for all rows of the hop."""
+
+    edges: Adjacency
+    book: PartitionBook  # by which `edges` number the sources
+    src_rows: Tensor | None
+    dst_rows: Tensor | None
+
+
+def compact_edges(edges: Adjacency, book: PartitionBook) -> CompactEdges:
+    """Drops the destinations without edges, and the sources, wherever those are the majority. A collective."""
+    group = book.group
+    with_edges = edges.degrees().nonzero().flatten()
+    dst_rows = None
+    if group.total(len(with_edges)) <= _MOST * group.total(edges.num_nodes):
+        dst_rows = with_edges
+        edges = Adjacency(0, torch.cat([edges.indptr[dst_rows], edges.indptr[-1:]]), edges.indices, edges.edata)
+    if group.total(len(edges.indices)) > _EDGES_FOR_ALL * book.num_nodes:
+        return CompactEdges(edges, book, None, dst_rows)
+    src_rows = _sources([edges], with_edges[:0], book)
+    if group.total(len(src_rows)) > _MOST * book.num_nodes:
+        return CompactEdges(edges, book, None, dst_rows)
+    edges = replace(edges, indices=edges.indices.clone())
+    return CompactEdges(edges, _renumber([edges], src_rows, book), src_rows, dst_rows)
 
 
 def _take(own: Adjacency, rows: Tensor, scratch: Scratch) -> Adjacency:

@@ -174,11 +174,13 @@ class EdgeInputs(nn.Module):
         encoder = self.of_type[edge_type]
         coefficients = kernels.mean_coefficients(block)
         if block.dst_rows is None:
-            mean = layer.mean(*encoder(block.edata), coefficients)
+            inputs, codes = encoder(block.edata)
+            mean = layer.mean(inputs, codes, coefficients)
         else:
             places = block.edge_places()
             edata = {name: values.flatten(0, 1).index_select(0, places) for name, values in block.edata.items()}
-            mean = layer.listed_mean(*encoder(edata), coefficients.take(places), block.counts)
+            inputs, codes = encoder(edata)
+            mean = layer.listed_mean(inputs, codes, coefficients.take(places), block.counts)
         visible = block.edata[VISIBLE][:, :1] if VISIBLE in block.edata else None
         return layer.fc_edges, _summary(mean.float(), visible, self._fanouts[edge_type][depth])
 

@@ -8,7 +8,7 @@ Shapes: N destination nodes, S source nodes, I and O the widths of an input and 
 import abc
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, final
+from typing import NamedTuple, Protocol
 
 from torch import Tensor, nn
 
@@ -104,7 +104,7 @@ class AdditiveLayer(Layer):
     """A layer of the form h'(v) = W_self h(v) + b + W_neigh aggregate(v), whose aggregate of no neighbours is zero.
 
     So with many relations, the W_self of all are added up first, and each aggregates only for the nodes that it has
-    edges to.
+    edges to. The model then calls neither `forward` nor `infer`, so a subclass must leave those as they are.
     """
 
     fc_self: nn.Linear
@@ -118,12 +118,10 @@ class AdditiveLayer(Layer):
     def infer_neighbours(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:
         """Returns the output of `fc_neigh`, over all edges."""
 
-    @final
     def forward(self, h_src: Tensor, h_dst: Tensor, block: Block) -> Tensor:
         out: Tensor = self.fc_self(h_dst) + self.fc_neigh(self.aggregate(h_src, h_dst, block))
         return out
 
-    @final
     def infer(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:
         own = graph.read(h_dst)
         neighbours = self.infer_neighbours(h_src, h_dst, graph, fanout)
