@@ -40,6 +40,18 @@ def _input_width(node_set: NodeSet, degrees: bool, codes: int) -> int:
     return Encoding(degrees or not width).width(width)
 
 
+def allowed_memory(memory_gb: float | None) -> float:
+    """Returns the bytes that a job may take on this machine, given --memory-gb."""
+    return machine_memory() if memory_gb is None else min(memory_gb * 1e9, machine_memory())
+
+
+def describe_allowed(memory_gb: float | None) -> str:
+    """Says what limits the memory, and to how much."""
+    if allowed_memory(memory_gb) < machine_memory():
+        return f"--memory-gb allows {memory_gb:g} GB"
+    return f"this machine allows {machine_memory() / 1e9:,.1f} GB"
+
+
 def room(memory: float, taken: float = 0) -> float:
     """Returns the bytes that are left of a worker's `memory` for a model or a batch, once some are `taken`."""
     return max(min(memory, machine_memory()) - IDLE_BYTES - taken, _LEAST_ROOM)

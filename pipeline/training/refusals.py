@@ -6,7 +6,6 @@ import torch
 
 from partitioning.formats.graph import WEIGHT
 from partitioning.io.errors import InputError
-from partitioning.io.machine import machine_memory
 from partitioning.io.progress import log
 from pipeline.nn.dgl_layer import count_layer_weights
 from pipeline.nn.footprint import Footprint, fanout_flags
@@ -14,7 +13,7 @@ from pipeline.nn.layer import InFeats
 from pipeline.nn.model import Model, new_layer, try_layer
 from pipeline.sampling.batches import Batches
 from pipeline.settings import AGGREGATORS, TrainSettings, resolve
-from pipeline.sizing import IDLE_BYTES, room
+from pipeline.sizing import IDLE_BYTES, allowed_memory, describe_allowed, room
 from pipeline.stores.store import Seeds, Store
 from pipeline.stores.worker import Worker
 from pipeline.tasks.task import Task, take_evenly
@@ -58,9 +57,10 @@ def check_memory(worker: Worker, spec: TrainSpec, in_feats: int) -> None:
     _check_weights(worker, spec.settings, _count_weights(worker, spec.settings, max(in_feats, narrowest_ids)))
     values = sum(spec.id_dim(name) * max(map(len, book.spans)) for name, book in worker.books.items())
     needed = 4 * values * _COPIES_OF_IDS[worker.device.type]
-    if needed > room(_machine_memory(worker)):
+    if needed > room(allowed_memory(worker.settings.memory_gb)):
+        allowed = describe_allowed(worker.settings.memory_gb)
         raise InputError(
-            f"With a worker's learned id vectors, training needs {_gb(IDLE_BYTES + needed)}, and {_allowed(worker)}. "
+            f"With a worker's learned id vectors, training needs {_gb(IDLE_BYTES + needed)}, and {allowed}. "
             "Add --workers on more machines, lower --id-dim, or give --id-embeddings off."
         )
 
@@ -80,10 +80,11 @@ def _count_weights(worker: Worker, settings: TrainSettings, in_feats: int) -> in
 
 def _check_weights(worker: Worker, settings: TrainSettings, weights: int) -> None:
     needed = 4 * weights * _COPIES_ON_HOST[worker.device.type]
-    if needed > room(_machine_memory(worker)):
+    if needed > room(allowed_memory(worker.settings.memory_gb)):
+        allowed = describe_allowed(worker.settings.memory_gb)
         raise InputError(
             f"The model has {weights:,} weights or more. With Adam's moments and a checkpoint, training needs "
-            f"{_gb(IDLE_BYTES + needed)}, and {_allowed(worker)}. Lower {' or '.join(_width_flags(settings))}, or use "
+            f"{_gb(IDLE_BYTES + needed)}, and {allowed}. Lower {' or '.join(_width_flags(settings))}, or use "
             "fewer layers, which --fanouts sets."
         )
 
@@ -137,10 +138,11 @@ def _too_large(
     if isinstance(task, TimedLinkPrediction) or (task and task.relation and settings.walk_loss == "paper"):
         to_lower.append(f"--negatives ({settings.negatives})")
     to_lower += _width_flags(settings)
-    workers = round(_machine_memory(worker) / max(min(worker.memory, machine_memory()), 1))
-    shared = f" for {workers} workers" if workers > 1 else ""
+    allowed = describe_allowed(worker.settings.memory_gb)
+    if 2 * worker.memory <= allowed_memory(worker.settings.memory_gb):
+        allowed += " for all workers on a machine"
     return InputError(
-        f"{what} needs at least {_gb(IDLE_BYTES + needed)} on a worker, and {_allowed(worker)}{shared}. "
+        f"{what} needs at least {_gb(IDLE_BYTES + needed)} on a worker, and {allowed}. "
         f"Lower {', '.join(to_lower[:-1])} or {to_lower[-1]}."
     )
 
@@ -154,18 +156,6 @@ def _width_flags(settings: TrainSettings) -> list[str]:
     if settings.layer_options:
         flags.append("the sizes in --layer-options")
     return flags
-
-
-def _machine_memory(worker: Worker) -> float:
-    given = worker.settings.memory_gb
-    return machine_memory() if given is None else min(given * 1e9, machine_memory())
-
-
-def _allowed(worker: Worker) -> str:
-    """Says what limits the memory, and to how much."""
-    if _machine_memory(worker) < machine_memory():
-        return f"--memory-gb allows {worker.settings.memory_gb:g} GB"
-    return f"this machine allows {_gb(machine_memory())}"
 
 
 def _gb(size: float) -> str:

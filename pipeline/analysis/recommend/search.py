@@ -15,21 +15,24 @@ from torch import Tensor
 from partitioning.formats.embeddings import as_rows, part_file, write_part
 from partitioning.formats.id_hashes import hash_ids
 from partitioning.formats.manifest import RecommendationsManifest
-from partitioning.io import Digest, log, track
+from partitioning.io import Digest, InputError, log, track
 from partitioning.io.tasks import once
 from pipeline.analysis.recommend.exact import TopK, exact_top_k
 from pipeline.analysis.recommend.spec import SearchSpec
 from pipeline.runtime.device import choose_device
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.settings import WorkerSettings
+from pipeline.sizing import allowed_memory, describe_allowed, room
 from pipeline.stores import Cache, as_tensor
 
 _SAMPLE = 2000  # sources, to tune an approximate index and to measure its recall
+_BYTES_PER_RESULT = 100  # its score, rank and two ids, in the search and in the table that is written
 
 
 @torch.no_grad()
 def search(spec: SearchSpec, settings: WorkerSettings) -> RecommendationsManifest:
     """Runs on every worker. Whole files of an earlier try are kept."""
+    _check_memory(spec, settings)
     group, searcher, files = ProcessGroup(), Searcher(spec, settings), spec.sources.files
     own = range(group.rank, len(files), group.size)
     receipts = [
@@ -52,6 +55,19 @@ def search(spec: SearchSpec, settings: WorkerSettings) -> RecommendationsManifes
         approximate=searcher.approximation,
         contents=contents,
     )
+
+
+def _check_memory(spec: SearchSpec, settings: WorkerSettings) -> None:
+    """Refuses a search whose results for one file of sources would not fit in memory."""
+    sources = spec.sources.num_nodes if spec.only is None else min(len(spec.only), spec.sources.num_nodes)
+    sources_per_file = -(-sources // max(len(spec.sources.files), 1))
+    needed = sources_per_file * min(spec.k, spec.candidates.num_nodes) * _BYTES_PER_RESULT
+    if needed > room(allowed_memory(settings.memory_gb)):
+        raise InputError(
+            f"{spec.k:,} results for each of the {sources_per_file:,} sources in one file need {needed / 1e9:,.1f} GB, "
+            f"and {describe_allowed(settings.memory_gb)}. Ask for fewer with --k (--top of `similar`, --recommend of "
+            "`nightly`), or partition with more --parts and embed again."
+        )
 
 
 class Searcher:

@@ -243,3 +243,23 @@ def test_fused_messages_and_their_gradients_are_those_of_autograd(nodes, width):
     outputs = [each.sum_messages(inputs, linear.weight, linear.bias, factors) for each in (cpu, plain)]
     ours, theirs = ([out, *torch.autograd.grad(out, list(linear.parameters()), gradient)] for out in outputs)
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+def test_messages_of_listed_edges_added_to_some_rows_are_those_of_padded_edges():
+    torch.manual_seed(0)
+    inputs = torch.randn(300, 5, 7)
+    linear = torch.nn.Linear(7, 32)
+    counts = torch.randint(6, (300,))
+    mask = torch.arange(5) < counts[:, None]
+    factors = torch.rand(300, 5) * mask
+    rows = torch.randperm(400)[:300]
+    start = torch.randn(400, 32, requires_grad=True)
+    gradient = torch.randn(400, 32)
+    wanted = [start, *linear.parameters()]
+    expected = start.index_add(0, rows, (linear(inputs).relu() * factors[:, :, None]).sum(1))
+    expected_gradients = torch.autograd.grad(expected, wanted, gradient)
+    for module in (cpu, plain):
+        sums = module.sum_listed_messages(inputs[mask], linear.weight, linear.bias, factors[mask], counts)
+        out = module.add_rows(start.clone(), rows, sums)
+        torch.testing.assert_close(out, expected, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(torch.autograd.grad(out, wanted, gradient), expected_gradients, atol=1e-4, rtol=1e-4)
