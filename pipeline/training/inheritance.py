@@ -32,7 +32,6 @@ _SHAPE: tuple[str, ...] = (
 _OF_ANY_MODEL = ("relation_fanouts", "precision")
 _OF_THE_OBJECTIVE = ("relation", "walk_loss", "walk_length", "temperature", "negatives", "id_dropout")
 _OF_THE_PRESET = ("dropout", "input_dropout", "weight_decay")
-_OF_TARGETS: tuple[str, ...] = ()
 _FROM_LABELS = ("supervised", "both")
 
 
@@ -47,7 +46,8 @@ def inherited_settings(
     if objective == model.objective:
         values["objective"] = objective
         names += _OF_THE_OBJECTIVE
-        names += _OF_TARGETS if has_targets else ["inductive"]
+        if not has_targets:
+            names.append("inductive")
         if "preset" not in named:
             names += _OF_THE_PRESET
         if not model.predicts:
