@@ -17,7 +17,7 @@ from pipeline.kernels.threads import LINE, as_array, kernel, reordering_kernel, 
 from pipeline.runtime.block import Block
 from pipeline.runtime.memory import empty
 
-mix, coefficients, adamw = plain.mix, plain.coefficients, plain.adamw  # these gain from a kernel only on a GPU
+mix, adamw = plain.mix, plain.adamw  # these gain from a kernel only on a GPU
 densify, sparse_linear = cpu_sparse.densify, cpu_sparse.sparse_linear
 
 _ROWS_AT_ONCE = 9  # are added while as many are fetched; memory serves a few long streams faster than many short ones
@@ -80,7 +80,30 @@ def count_before(starts: Tensor, degrees: Tensor, edge_times: Tensor, times: Ten
 @kernel
 def _count_before(start: int, stop: int, counts: Any, starts: Any, degrees: Any, edge_times: Any, times: Any) -> None:
     for i in range(start, stop):
-        counts[i] = np.searchsorted(edge_times[starts[i] : starts[i] + degrees[i]], times[i])
+        first = starts[i]  # a bisection without branches or slices, since most lists are short
+        left = degrees[i]
+        while left > 0:
+            half = left >> 1
+            is_before = edge_times[first + half] < times[i]
+            first += (half + 1) * is_before
+            left = left - half - 1 if is_before else half
+        counts[i] = first - starts[i]
+
+
+def coefficients(counts: Tensor, fanout: int, edge_weights: Tensor | None) -> Tensor:
+    if edge_weights is not None:
+        return plain.coefficients(counts, fanout, edge_weights)
+    out = torch.empty(len(counts), fanout)
+    run(_equal_parts, len(counts), out.numel(), out.numpy(), as_array(counts))
+    return out
+
+
+@kernel
+def _equal_parts(start: int, stop: int, out: Any, counts: Any) -> None:
+    for i in range(start, stop):
+        part = np.float32(1) / np.float32(max(counts[i], 1))
+        for place in range(out.shape[1]):
+            out[i, place] = part if place < counts[i] else np.float32(0)
 
 
 def linked(rows: Tensor, candidates: Tensor, indptr: Tensor, indices: Tensor) -> Tensor:

@@ -141,6 +141,13 @@ class EdgeLayer(nn.Module):
         return out
 
 
+def _at_places(values: Tensor, places: Tensor) -> Tensor:
+    """Returns some places of a block's [N, K] or [N, K, ...] values."""
+    if values.shape[2:] == (1,):  # torch selects single numbers several times as fast as rows of one
+        return values.flatten().index_select(0, places)[:, None]
+    return values.flatten(0, 1).index_select(0, places)
+
+
 def _summary(mean: Tensor, visible: Tensor | None, fanout: int) -> Tensor:
     """Returns the input of `fc_edges`, from the mean message [N, H] and for timed edges how many were `visible`."""
     if visible is None:
@@ -178,9 +185,9 @@ class EdgeInputs(nn.Module):
             mean = layer.mean(inputs, codes, coefficients)
         else:
             places = block.edge_places()
-            edata = {name: values.flatten(0, 1).index_select(0, places) for name, values in block.edata.items()}
+            edata = {name: _at_places(values, places) for name, values in block.edata.items()}
             inputs, codes = encoder(edata)
-            mean = layer.listed_mean(inputs, codes, coefficients.take(places), block.counts)
+            mean = layer.listed_mean(inputs, codes, _at_places(coefficients, places), block.counts)
         visible = block.edata[VISIBLE][:, :1] if VISIBLE in block.edata else None
         return layer.fc_edges, _summary(mean.float(), visible, self._fanouts[edge_type][depth])
 

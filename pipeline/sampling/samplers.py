@@ -60,8 +60,11 @@ class KeyedSampler:
         else:
             picks = kernels.on(device).pick(when.keys.to(device), visible, fanout, key)
         positions = picks.add_(starts[:, None]).clamp_(max=len(graph.indices) - 1)
-        edata = graph.edata_at(positions) | ({VISIBLE: visible.float()[:, None].repeat(1, fanout)} if timed else {})
-        return Block(graph.indices.take(positions).long(), visible.clamp(max=fanout), edata)
+        edata = graph.edata_at(positions)
+        if timed:
+            edata[VISIBLE] = visible.float()[:, None].expand_as(positions).contiguous()
+        index = graph.indices.index_select(0, positions.flatten()).view_as(positions)
+        return Block(index.long(), visible.clamp(max=fanout), edata)
 
 
 class DglSampler:

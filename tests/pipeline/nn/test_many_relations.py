@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import sagepipe
-from pipeline.nn.edge_inputs import EdgeEncoder
+from pipeline.nn.edge_inputs import EdgeEncoder, EdgeInputs
 from pipeline.nn.model import GraphSAGE
 from tests.pipeline.helpers import manifest, train, weights
 from tests.pipeline.nn.test_typed_model import formula
@@ -81,29 +81,38 @@ def test_a_timed_model_encodes_few_places_without_an_edge_and_learns_and_explain
     bank = Bank()
     payments = bank.tables.pop("paid")
     entry = bank.schema["edges"].pop("paid")
-    for number in range(5):  # each is for other accounts
-        bank.tables[f"paid{number}"] = payments[payments["src"] % 5 == number]
+    for number in range(3):  # each is for other accounts
+        bank.tables[f"paid{number}"] = payments[payments["src"] % 3 == number]
         bank.schema["edges"][f"paid{number}"] = entry
     graph, targets = bank.partition(tmp_path, parts=1)
     encoded = []
+    edges = []
     forward = EdgeEncoder.forward
+    term = EdgeInputs.forward
 
     def counting(encoder, edata):
         encoded.append(edata["visible"].numel())
         return forward(encoder, edata)
 
+    def counting_edges(inputs, depth, edge_type, block):
+        edges.append(int(block.counts.sum()))
+        return term(inputs, depth, edge_type, block)
+
     def run(name):
         encoded.clear()
-        settings = SMALL | {"fanouts": "30,30", "max_steps": 2, "batch_size": 8, "no_report": False}
+        edges.clear()
+        settings = SMALL | {"fanouts": "30,30", "max_steps": 2, "batch_size": 8}
         result = sagepipe.train(graph=graph, targets=targets, out=tmp_path / name, **settings)
+        places_per_edge = sum(encoded) / sum(edges)
         reasons = sagepipe.explain(7, graph=graph, model=tmp_path / "compact", at="2025-01-20", top=5)
-        return result["losses"], reasons, sum(encoded)
+        return result["losses"], reasons, places_per_edge
 
     monkeypatch.setattr(EdgeEncoder, "forward", counting)
+    monkeypatch.setattr(EdgeInputs, "forward", counting_edges)
     losses, reasons, places = run("compact")
     pad_everything(monkeypatch)
     padded_losses, padded_reasons, padded_places = run("padded")
-    assert 3 * places < padded_places
+    assert places < 1.5 < padded_places
     assert losses == pytest.approx(padded_losses, abs=1e-5)
     torch.testing.assert_close(weights(tmp_path / "compact"), weights(tmp_path / "padded"), atol=2e-3, rtol=0)
     for kind in ("features", "neighbour_features", "neighbours"):
