@@ -85,7 +85,9 @@ class DglModel(nn.Module):
             )
             if whole and counts is None and encoding.degrees:
                 counts = sum(
-                    graph.in_degrees(etype=each) for each in graph.canonical_etypes if self._plain or each[2] == name
+                    _in_degrees(graph, edge_type, edge_weight)
+                    for edge_type in graph.canonical_etypes
+                    if self._plain or edge_type[2] == name
                 )
             h[name] = self._input(name, x, words or {}, counts, own_ids)
         for depth, (layer, block, weight) in enumerate(zip(self.layers, blocks, edge_weights, strict=True), 1):
@@ -149,6 +151,16 @@ def _as_words(values: Sequence[Any]) -> pa.Array:
     if any(isinstance(value, list | tuple) for value in values):
         return pa.array([value and list(map(str, value)) for value in values], pa.list_(pa.string()))
     return pa.array([None if value is None else str(value) for value in values], pa.string())
+
+
+def _in_degrees(graph: Any, edge_type: Any, edge_weight: Any) -> Tensor:
+    """Counts no edge whose weight is 0, as `partition` keeps none."""
+    if isinstance(edge_weight, Mapping):
+        edge_weight = {graph.to_canonical_etype(name): values for name, values in edge_weight.items()}.get(edge_type)
+    _, dst = graph.edges(etype=edge_type)
+    if isinstance(edge_weight, Tensor):
+        dst = dst[edge_weight > 0]
+    return torch.bincount(dst, minlength=graph.num_nodes(edge_type[2]))
 
 
 def _buffer(name: str, node_type: NodeType) -> str:
