@@ -72,7 +72,7 @@ class DglLayer(Layer):
         return call_layer(self.module, block, h_src, h_dst, edges.edata.get(WEIGHT))
 
     @torch.no_grad()
-    def signature(self) -> Tensor:
+    def signature(self, weighted: bool) -> Tensor:
         """Returns, for each row that it gives on a fixed block, the row's length and its product with a fixed one."""
         degrees = torch.tensor([degree for degree, _ in _SIGNATURE_ROWS])
         sizes = torch.tensor([[size] for _, size in _SIGNATURE_ROWS])
@@ -82,7 +82,7 @@ class DglLayer(Layer):
             [sizes, sizes.repeat_interleave(degrees, 0)]
         )  # a block's sources begin with its destinations
         h_dst = _fixed_values(len(degrees), self.in_feats.dst) * sizes
-        edata = {WEIGHT: 1 + torch.arange(num_edges).float() % 3} if self.takes_edge_weights else {}
+        edata = {WEIGHT: 1 + torch.arange(num_edges).float() % 3} if weighted else {}
         indptr = nn.functional.pad(degrees.cumsum(0), (1, 0))
         edges = Adjacency(0, indptr, len(degrees) + torch.arange(num_edges), edata)
         was_training = self.module.training

@@ -99,10 +99,11 @@ def edited_modules(manifest: ModelManifest) -> list[str]:
     return edited
 
 
-def layer_outputs(model: Model) -> list[list[float]]:
+def layer_outputs(manifest: ModelManifest, model: Model) -> list[list[float]]:
     """Returns what the layers of a model on the CPU make of a fixed block, in two numbers for each row."""
     layers = [layer for of_depth in model.layers.stack for layer in of_depth.values()]
-    return [row for layer in layers if isinstance(layer, DglLayer) for row in layer.signature().tolist()]
+    weighted = any(relation.tables.weight_column for relation in manifest.relations.values())
+    return [row for layer in layers if isinstance(layer, DglLayer) for row in layer.signature(weighted).tolist()]
 
 
 def check_unedited(folder: object, manifest: ModelManifest, model: Model) -> None:
@@ -111,7 +112,7 @@ def check_unedited(folder: object, manifest: ModelManifest, model: Model) -> Non
     if manifest.layer_outputs:
         before = np.array(manifest.layer_outputs)
         lengths = before[:, :1]
-        differs = (np.abs(np.array(layer_outputs(model)) - before) > _TOLERANCE * lengths + 1e-6).any()
+        differs = (np.abs(np.array(layer_outputs(manifest, model)) - before) > _TOLERANCE * lengths + 1e-6).any()
     else:  # up to format version 3, only the file tells
         differs = any(name.partition(".")[0] not in _LIBRARIES for name in edited)
     if differs:

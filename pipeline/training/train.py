@@ -381,7 +381,7 @@ class TrainingRun:
         if not manifest.layer:
             return manifest
         saved = load_saved_model(spec.out, manifest, allow_edits=True)  # on the CPU, as it will be checked
-        return replace(manifest, layer_outputs=layer_outputs(saved))
+        return replace(manifest, layer_outputs=layer_outputs(manifest, saved))
 
 
 def _new_task(worker: Worker, spec: TrainSpec) -> tuple[Task, TrainedOn]:
