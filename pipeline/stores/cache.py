@@ -7,8 +7,10 @@ job keeps a shared lock on the index of each entry that it has used, and such an
 import contextlib
 import fcntl
 import json
+import math
 import mmap
 import os
+import resource
 import shutil
 import warnings
 import weakref
@@ -28,6 +30,7 @@ from pipeline.settings import CacheSettings
 
 Chunks = Iterable[dict[str, np.ndarray]]
 _INDEX = "index.json"
+_OPEN_FILES = 1 << 16
 _ENTRY_NAMES = "[0-9a-f]" * 32  # a glob for fingerprints, so that nothing else is ever evicted
 _CHECKED_AT_ONCE = 1 << 25
 _TRIES = 3
@@ -66,7 +69,9 @@ class Cache:
         self.folder, self._limit = settings.cache_folder, int(settings.cache_gb * 1e9)
         self._entries, self._locks = self.folder / "arrays-1", self.folder / "locks"
         self._pins: list[int] = []  # file descriptors
+        self._size: float = math.inf  # of all entries when they were last measured, plus those that it has built since
         weakref.finalize(self, _close_all, self._pins)
+        _allow_many_open_files()
         self._make_folders()
 
     def _make_folders(self) -> None:
@@ -131,7 +136,9 @@ class Cache:
             raise
         self._pin(entry)
         return_freed_memory()  # of the decoded shards
-        return _open(entry, check=False)
+        arrays = _open(entry, check=False)
+        self._size += sum(array.nbytes for array in arrays.values())
+        return arrays
 
     def _pin(self, entry: Path) -> None:
         self._pins.append(os.open(entry / _INDEX, os.O_RDONLY))
@@ -146,6 +153,8 @@ class Cache:
 
     def _evict(self, room: int, but: Path | None = None) -> None:
         """Removes the least recently used entries until the rest fit in `room` bytes, or are all in use."""
+        if self._size <= room:  # measuring takes a look at every file, and each relation has entries of its own
+            return
         entries = []
         for entry in self._entries.glob(_ENTRY_NAMES):
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):  # another job is evicting too
@@ -159,6 +168,16 @@ class Cache:
                         fcntl.flock(held.enter_context(open(entry / _INDEX, "r+")), _AT_ONCE)
                     shutil.rmtree(entry, ignore_errors=True)
                     total -= size
+        self._size = total
+
+
+def _allow_many_open_files() -> None:
+    """Each mapped array holds a file open, so some dozens of relations would pass the usual limit of 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _close_all(descriptors: list[int]) -> None:
