@@ -100,7 +100,8 @@ def _describe(folder: Folder, verify: bool) -> Result:
         log.warning("%s", problem)
     if "measured" in manifest:  # a night
         manifest["changes"] = manifest.pop("measured")["changes"]
-    manifest.pop("curves", None)
+    for key in ("curves", "references", "layer_outputs"):  # long lists of numbers
+        manifest.pop(key, None)
     for part in (manifest, *manifest.get("node_types", {}).values(), *manifest.get("relations", {}).values()):
         part |= {key: _without_secrets(part[key]) for key in _WITH_URLS if key in part}  # earlier releases stored them
     if "id_files" in manifest:

@@ -127,6 +127,8 @@ class Training:
             targets = Targets.open(
                 str(request.targets), graph, node_type, labelled=True, task=settings.task, horizon=request.horizon
             )
+            if request.horizon is None and start and start[1].target_split:
+                targets = dataclasses.replace(targets, horizon=start[1].target_split.horizon)
         elif request.horizon is not None or request.static:
             raise InputError("--horizon and --static are for --targets. Give that too, or leave them out.")
         training = cls(request, graph, settings, start, targets, inherited).trying({})

@@ -17,7 +17,8 @@ _COMMON = """preset epochs workers device predictions targets init_from overwrit
     id_column feature_columns label_column src_column dst_column date keep trials minutes"""
 _TRAINING = "minutes patience max_steps batch_size batch_size_per_worker learning_rate warmup_steps schedule dropout "
 _TRAINING += "input_dropout weight_decay metric class_weight inductive seed"
-_OBJECTIVE = "objective task target_type relation walk_loss walk_length temperature negatives"
+_OBJECTIVE = """objective task target_type positive_class horizon static relation walk_loss walk_length temperature
+    negatives"""
 _SECTIONS: dict[str, list[type[Settings]] | str] = {  # a flag is under the first that has it, by name or by class
     "Common options": _COMMON,
     "What to learn": _OBJECTIVE,

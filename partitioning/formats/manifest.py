@@ -221,6 +221,7 @@ class TargetSplit:
     train_until: float  # the training labels tell of the times before this
     val_until: float  # and those of training and validation together, before this
     last_time: float  # of any labelled row
+    horizon: float | None = None  # in seconds, or in the times' own numbers if those have no unit
     by_id: Literal["all", "held out"] | None = None  # the splits that share one period, in which the ids decide
     by_id_period: list[float] | None = None  # its first and last time
 

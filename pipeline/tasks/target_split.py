@@ -133,6 +133,7 @@ class TargetSplitter:
             train_until=known_until(split == TRAIN),
             val_until=known_until(np.isin(split, [TRAIN, VAL])),
             last_time=self._last(self.labelled),
+            horizon=self.targets.horizon,
             by_id=by_id,
             by_id_period=period,
         )

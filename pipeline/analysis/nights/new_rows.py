@@ -96,7 +96,7 @@ class Figure:
 
 
 def count_before(edge_set: EdgeSet, at: float | None) -> tuple[int, float | None]:
-    """Returns the number of a relation's edges that are visible at a time, and the time of the newest of those if it has times."""
+    """Returns the number of a relation's edges that are visible at a time, and the time of the newest, if any."""
     if at is None or not edge_set.timed:
         return edge_set.num_edges, None
     read = 0

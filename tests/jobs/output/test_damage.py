@@ -41,7 +41,7 @@ def out(made, tmp_path):
 def test_verify_finds_a_flipped_bit_in_every_file(out):
     assert sagepipe.info(out, verify=True)["model"]["verified"]
     files = [path for path in out.rglob("*") if path.is_file() and path.name != "_job.json"]
-    assert len(files) == 12
+    assert len(files) == 13
     for path in files:
         flip_a_bit(path)
         with pytest.raises(sagepipe.InputError, match=str(path)):

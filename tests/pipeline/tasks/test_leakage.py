@@ -71,11 +71,12 @@ def test_no_labels_window_reaches_into_a_later_split(graph, tmp_path, days, hori
     assert first_val == max(day(last_days["train"]) + gap, day(last_days["train"] + 1))
 
 
-def test_a_given_split_loses_the_rows_that_reach_into_the_next(graph, tmp_path, said):
+def test_a_given_split_loses_the_rows_that_reach_into_the_next_also_in_retraining(graph, tmp_path, said):
     targets = daily_targets(range(10, 70, 10))
     targets["split"] = np.repeat(["train"] * 3 + ["val"] * 2 + ["test"], 30)
     sagepipe.train(graph=graph, targets=targets, horizon="11 days", out=tmp_path / "model", **SMALL)
-    assert "60 train, 30 val and 30 test rows" in said.text
+    sagepipe.train(graph=graph, targets=targets, init_from=tmp_path / "model", out=tmp_path / "next", **SMALL)
+    assert said.text.count("60 train, 30 val and 30 test rows") == 2
 
 
 def with_random_split(rows):
