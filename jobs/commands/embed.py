@@ -170,8 +170,8 @@ def _for_targets(request: EmbedRequest, spec: "EmbedSpec") -> "EmbedSpec":
         )
     if not spec.graph.manifest.has_history and "targets table" not in model.made_from:
         raise InputError(
-            f"{spec.graph.folder} has no times on its edges, so each row of --targets would see all of it, its own future too. "
-            "Partition with --time-column, or leave out --targets and join the embeddings by id."
+            f"{spec.graph.folder} has no times on its edges, so each row of --targets would see all of it, its own "
+            "future too. Partition with --time-column, or leave out --targets and join the embeddings by id."
         )
     for node_type, trained in model.node_types.items():
         if trained.versioned and not spec.graph.manifest.node_types[node_type].versioned:
