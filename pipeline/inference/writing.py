@@ -21,6 +21,7 @@ from pipeline.runtime.device import to_host_later
 from pipeline.tasks.labels import Classes
 from pipeline.tasks.regression import predicted_numbers
 from pipeline.tasks.target_split import backtest_split
+from pipeline.tasks.trained_keys import split_as_trained, trained_nodes
 
 PendingColumns = dict[str, Callable[[], Tensor]]
 """Columns that are still on the device. Calling one copies it to the host."""
@@ -77,7 +78,9 @@ def _split(spec: EmbedSpec, node_set: NodeSet, nodes: np.ndarray, asked: pa.Tabl
     if asked is not None and spec.model.trained_until is not None:
         return np.where(asked["seconds"].to_numpy() <= spec.model.trained_until, TRAIN, UNUSED)
     if spec.splits and node_set.label_type and not record:
-        return np.asarray(node_set.take(nodes, "split").to_numpy())
+        split = node_set.take(nodes, "split").to_numpy()
+        id_hashes = node_set.take(nodes, ID_HASH).to_numpy().view(np.uint64)
+        return split_as_trained(split, id_hashes, trained_nodes(spec.model_folder, spec.model))
     return None
 
 

@@ -20,53 +20,13 @@ from partitioning.tables.targets import Targets
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.stores import View, Worker
 from pipeline.tasks.examples import Examples
+from pipeline.tasks.trained_keys import LARGEST_KEY, TRAINED_ON, KeySample
 
-TRAINED_ON = "trained_on.safetensors"
-MOST_KEYS = 1 << 18
-_LARGEST_KEY = np.uint64(2**64 - 1)
 _HELD_OUT = {"validation": SPLITS["val"], "test": SPLITS["test"]}
 # The share of a split that may have been trained on: if all of those can be left out, and if only a sample is known.
 _MOST_LEFT_OUT = 0.5
 _MOST_UNNOTICED = 0.01
 _MOST_RECURRING = 0.1  # of held-out edges. In a moving window of purchases, some old pairs honestly come back.
-
-
-@dataclass(frozen=True)
-class KeySample:
-    """A set of random keys, or if they are many, its `MOST_KEYS` smallest. Two such samples can be compared."""
-
-    keys: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))  # sorted
-    until: np.ndarray = field(default_factory=lambda: np.empty(0))  # each key's labels tell of the times before this
-
-    @property
-    def limit(self) -> np.uint64:
-        """The sample has all of the set's keys up to this one."""
-        return self.keys[-1] if len(self.keys) == MOST_KEYS else _LARGEST_KEY
-
-    def adding(self, keys: np.ndarray, until: np.ndarray | float = math.inf) -> "KeySample":
-        wanted = keys <= self.limit
-        all_until = np.concatenate([self.until, np.broadcast_to(until, keys.shape)[wanted]])
-        distinct, places = np.unique(np.concatenate([self.keys, keys[wanted]]), return_inverse=True)
-        latest = np.full(len(distinct), -math.inf)
-        np.maximum.at(latest, places, all_until)
-        return KeySample(distinct[:MOST_KEYS], latest[:MOST_KEYS])
-
-    def of_all_workers(self, group: ProcessGroup) -> "KeySample":
-        """A collective."""
-        limit = min(group.all_gather_object(self.limit))
-        wanted = self.keys <= limit
-        merged, *others = group.all_gather_object(KeySample(self.keys[wanted], self.until[wanted]))
-        for other in others:
-            merged = merged.adding(other.keys, other.until)
-        return merged
-
-    def has(self, keys: np.ndarray, times: np.ndarray | float = -math.inf) -> np.ndarray:
-        """Returns which `keys` it has, with labels that tell of their `times`."""
-        if not len(self.keys):
-            return np.zeros(len(keys), bool)
-        places = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
-        found: np.ndarray = (self.keys[places] == keys) & (times < self.until[places])
-        return found
 
 
 @dataclass(frozen=True)
@@ -110,7 +70,7 @@ class TrainedOn:
         keys = _node_keys(worker, examples)
         seen = sample.has(keys, -math.inf if examples.times is None else examples.times)
         judged = keys <= sample.limit
-        most = _MOST_LEFT_OUT if sample.limit == _LARGEST_KEY else _MOST_UNNOTICED
+        most = _MOST_LEFT_OUT if sample.limit == LARGEST_KEY else _MOST_UNNOTICED
         what = f"of {examples.where}"
         advice = "Keep each id in the split that it had"
         if examples.times is not None:

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import sagepipe
-from pipeline.training import trained_on
+from pipeline.tasks import trained_keys
 from tests.pipeline.helpers import Sample, embed, manifest, on, train
 from tests.timed import day
 
@@ -20,7 +20,7 @@ def with_split(folder, split):
 
 @pytest.mark.parametrize("most_keys", [1 << 18, 64])
 def test_a_redrawn_split_is_refused_all_down_a_chain(tmp_path, monkeypatch, most_keys):
-    monkeypatch.setattr(trained_on, "MOST_KEYS", most_keys)
+    monkeypatch.setattr(trained_keys, "MOST_KEYS", most_keys)
     thirds = np.arange(300) // 100
     first = with_split(tmp_path / "a", np.array(["train", "val", "test"])[thirds])
     second = with_split(tmp_path / "b", np.array([None, "train", "test"])[thirds])
@@ -74,3 +74,18 @@ def test_held_out_edges_may_grow_but_not_be_redrawn(tmp_path, times):
     settings |= {"init_from": tmp_path / "grown" / "model", "edge_split_column": "part"}
     with pytest.raises(sagepipe.InputError, match=r"trained on (8|9|10)[0-9]% of the validation edges"):
         sagepipe.run(edges=edges, out=tmp_path / "redrawn", **settings)
+
+
+@pytest.mark.parametrize("most_keys", [1 << 18, 64])
+def test_a_later_graph_never_marks_a_trained_node_as_test(tmp_path, monkeypatch, most_keys):
+    monkeypatch.setattr(trained_keys, "MOST_KEYS", most_keys)
+    thirds = np.arange(300) // 100
+    first = with_split(tmp_path / "a", np.array(["train", "val", "test"])[thirds])
+    second = with_split(tmp_path / "b", np.array(["test", "train", "test"])[thirds])
+    train(first, tmp_path / "model", **ONE_EPOCH)
+    splits = []
+    for graph in (first, second):
+        sagepipe.embed(graph=graph, model=tmp_path / "model", out=tmp_path / "out", predictions=True, overwrite=True)
+        splits.append(pd.read_parquet(tmp_path / "out").set_index("id")["split"].sort_index())
+    assert splits[0].value_counts().tolist() == [100] * 3
+    assert set(splits[0][splits[1] == "test"]) == {"test"}
