@@ -109,11 +109,18 @@ class InputInspector:
                 inspect_edges(edge_sets[name], self.at, self.out, self.previous),
                 feature_shift=edge_feature_shift(edge_sets[name], self.at, self.model_folder, self.model),
                 edges=count,
+                goes_on=count < edge_sets[name].num_edges and not self._ends_on_this_day(),
                 trained_edges=None if self.previous else self._trained_edges(edge_sets[name]),
                 new_rows=None if newest is None else self._new_rows(edge_sets[name], newest, newest_of_all),
                 added_rows=self._added_rows(edge_sets[name]),
             )
         return findings
+
+    def _ends_on_this_day(self) -> bool:
+        timeline = self.graph.manifest.timeline
+        if not timeline or not timeline.unit or self.at is None:
+            return False
+        return timeline.end <= timeline.shifted(self.at, DAY)
 
     def _trained_edges(self, edge_set: EdgeSet) -> int | None:
         before = None if self.at is None else visible_before(self.at, edge_set.delay)
@@ -133,8 +140,8 @@ class InputInspector:
         if replace(period, visible_before=trained_to, dated=False).day_of(newest) > _ENDED_DAYS:
             return NewRows(newest)  # the relation had ended long before the others when the model was trained
         last = self.previous and self.previous.manifest.edge_findings.get(edge_set.relation)
-        newest_before = last.new_rows.newest if last and last.new_rows else None
-        return check_new_rows(edge_set, self.graph.manifest.relations[edge_set.relation], period, newest_before)
+        relation = self.graph.manifest.relations[edge_set.relation]
+        return check_new_rows(edge_set, relation, period, last.new_rows if last else None)
 
     def _period(self, edge_set: EdgeSet, newest: float) -> Period | None:
         """Returns the days since the last night, or None if the length of a day is unknown."""

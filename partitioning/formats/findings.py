@@ -37,6 +37,7 @@ class NewRows:
     missing_days: Finding | None = None
     count: Finding | None = None
     features: Finding | None = None
+    last_days: dict[str, list[float]] | None = None  # a summary of each, by which the next night sees it rewritten
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +79,7 @@ class EdgeFindings:
     feature_shift: FeatureShift | None = None
     edges: int | None = None  # those before the night's time
     trained_edges: int | None = None  # the same of the training graph; for a night with none before it
+    goes_on: bool = False  # the tables have later days than the night's, so one export may serve several nights
     new_rows: NewRows | None = None
     added_rows: Finding | None = None  # in place of that, where the edges have features and no times
 

@@ -45,7 +45,10 @@ _ADVICE = {
     "feature_shift": "Check that column's units and its export, or train on tonight's graph with --init-from",
     "edge_feature_shift": "Check that column's units and its export, or train a new model on tonight's graph",
     "model_drift": "Check that --model is the one you meant, or train it with --init-from the last",
-    "missing_days": "Check that the export has run. If it is always some days late, give those as --max-missing-days",
+    "missing_days": (
+        "Check that the export has run, that its new rows have their ids, and that it was no holiday. If it is always "
+        "some days late, give those as --max-missing-days"
+    ),
     _STALE: "Check that the export has run. If it may stand still for some days, give those as --max-missing-days",
     "new_rows_change": "Check that the export has that day whole, and only once",
     "new_rows_shift": "Check the new rows in the export",
@@ -214,8 +217,8 @@ def advice(checks: dict[str, Check]) -> str:
 def table_fingerprints(night: NightManifest) -> dict[str, str]:
     """Returns what shows whether each table has changed, apart from the edges whose own times show that."""
     fingerprints = {}
-    if any((found.edges or 0) < _edge_counts(night)[name] for name, found in night.edge_findings.items()):
-        return {}  # the tables go on after this night, and one export may serve several such
+    if any(found.goes_on for found in night.edge_findings.values()):
+        return {}
     for name, of_type in night.findings.items():
         if of_type.measured.table:
             fingerprints[f"the table of {name}" if night.types else "the node table"] = of_type.measured.table

@@ -12,6 +12,7 @@ _FEWEST_WEEKS = 2
 _FEWEST_DAYS = 6
 _RECENT_WEEKS = 8
 _WEEKS_A_QUARTER = 13
+_WEEKS_A_YEAR = 52
 _LONG_WEEKEND = 3
 _STANDARD_ERRORS = 4.5
 _SURE_OF_ROWS = 9  # a count that chance makes 0 only once in 8,000 days
@@ -87,8 +88,8 @@ def vanished(shares: np.ndarray, rows: np.ndarray, new_days: int, follows_a_nigh
 def missing_days(counts: np.ndarray, empty: range) -> int:
     """Returns 0 if a run of `empty` days is usual for a table. Otherwise it counts those that should have had rows.
 
-    It is usual if the table is closed on those weekdays, or has been on holidays at least once a quarter, or has too
-    few rows to tell.
+    It is usual if the table is closed on those weekdays, or often on holidays and on one lately, or has too few rows
+    to tell.
     """
     with_rows = np.flatnonzero(counts[empty.stop :]) + empty.stop
     if not len(with_rows):
@@ -111,7 +112,12 @@ def _usually_has_rows(counts: np.ndarray, days: range) -> bool:
     """Returns whether the same days of earlier weeks had rows, and too many for chance to leave none."""
     shifts = range(WEEK, len(counts) - days.stop + 1, WEEK)
     totals = np.array([counts[days.start + shift : days.stop + shift].sum() for shift in shifts])
-    if len(totals) < _FEWEST_WEEKS or (totals == 0).sum() >= max(2, len(totals) / _WEEKS_A_QUARTER):
+    if len(totals) < _FEWEST_WEEKS:
+        return False
+    closed = totals == 0
+    # Any other holiday cannot be told from an export that has not run, and to hold a night is the smaller harm.
+    lately_or_last_year = closed[:_RECENT_WEEKS].any() or closed[_WEEKS_A_YEAR - 1 : _WEEKS_A_YEAR].any()
+    if closed.sum() >= max(2, len(totals) / _WEEKS_A_QUARTER) and lately_or_last_year:
         return False
     # The square root gives every count about the same noise. Differences between weeks leave growth out.
     roots = np.sqrt(totals[:_RECENT_WEEKS])

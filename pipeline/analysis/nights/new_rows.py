@@ -31,6 +31,9 @@ _TOP_CATEGORIES = 8
 # The changes of a share that count as 1, as a factor of two does. Missing and repeated rows are seldom real.
 _SHARE = 0.5
 _FAULTY_SHARE = 0.2
+_SHARE_OF_ONE_NODE = 1.5  # on a quiet day, one customer may really have half of the rows
+_SUMMED_COLUMNS = 8
+_REWRITTEN = 0.15  # the relative change in a day's summary. Late rows change it less.
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,10 @@ class Period:
     def day_of(self, times: np.ndarray | float) -> np.ndarray:
         days = np.ceil((self._end - self._in_seconds(times)) / self.day) - 1
         return np.clip(days, 0, _COUNTED_DAYS).astype(np.int64)
+
+    def time_of_day(self, times: np.ndarray) -> np.ndarray:
+        """Returns how much of its day has passed at each time, from 0 to 1."""
+        return np.asarray((self._in_seconds(times) - self._end) / self.day % 1)
 
     def name(self, day: int) -> str:
         start = self._end - (day + (0.5 if self.dated else 1)) * self.day
@@ -126,26 +133,55 @@ def rows_once(edge_set: EdgeSet, edges: Edges) -> np.ndarray:
     return edges.src < edges.dst if edge_set.reverse == edge_set.type else np.ones(len(edges.src), bool)
 
 
-def check_new_rows(edge_set: EdgeSet, relation: RelationSchema, period: Period, newest_before: float | None) -> NewRows:
-    """`newest_before` is the time of the relation's last row on the night before."""
+def check_new_rows(edge_set: EdgeSet, relation: RelationSchema, period: Period, before: NewRows | None) -> NewRows:
+    """`before` is what the last night has found."""
     new_days = period.days + period.late_days
-    if newest_before is not None:  # days that had no rows then may have got them since
-        new_days = max(new_days, int(period.day_of(newest_before)))
+    if before and before.newest is not None:  # days that had no rows then may have got them since
+        new_days = max(new_days, int(period.day_of(before.newest)))
     new_days = min(new_days if period.days else WEEK, _MOST_NEW_DAYS)
     counts, sample = _read_days(edge_set, period, new_days + _REFERENCE_DAYS)
+    last_days = _summaries(counts, sample, period)
+    rewritten_days = _rewritten_days(last_days, before)
+    new_days = max(new_days, rewritten_days)
     # The table's first day may be a part of one.
     days = min(int(np.flatnonzero(counts).max(initial=0)), new_days + _REFERENCE_DAYS)
     if not period.days:
         new_days = int(np.clip(days - 4 * WEEK, 1 + period.late_days, max(WEEK, 1 + period.late_days)))
-    missing = _missing_days(counts, period)
+    missing = _missing_days(counts, period, max(period.days + period.late_days, rewritten_days))
     if days <= new_days:
-        return NewRows(period.newest, missing)
+        return NewRows(period.newest, missing, last_days=last_days)
     sample = sample.where(period.day_of(sample.edata[TIME]) < days)
     row_days = period.day_of(sample.edata[TIME])
-    figures = _figures(sample, relation, row_days, new_days)
+    figures = [*_figures(sample, relation, row_days, new_days), _late_in_the_day(sample, row_days, period)]
     features = [_check_figure(figure, row_days, days, new_days, period) for figure in figures]
     largest = max(features, key=lambda finding: finding.value)
-    return NewRows(period.newest, missing, _check_count(counts[:days], new_days, period), largest)
+    return NewRows(period.newest, missing, _check_count(counts[:days], new_days, period), largest, last_days)
+
+
+def _summaries(counts: np.ndarray, sample: Edges, period: Period) -> dict[str, list[float]]:
+    """Returns the rows of each day of the last week, the newest first, and the mean and spread of some columns."""
+    row_days = period.day_of(sample.edata[TIME])
+    absent = np.empty((len(row_days), 0))
+    features = np.arcsinh(np.nan_to_num(sample.edata.get(FEATURES, absent)[:, :_SUMMED_COLUMNS]))
+    categories = sample.edata.get(CATEGORIES, absent)[:, :_SUMMED_COLUMNS] % 256  # a byte of each one's hash
+    columns = np.hstack([features, categories])
+    summaries = {}
+    for day in range(WEEK):
+        rows = columns[row_days == day] if (row_days == day).any() else np.zeros((1, columns.shape[1]))
+        summary = np.concatenate([counts[day : day + 1], rows.mean(0), rows.std(0)])
+        summaries[period.name(day)] = summary.round(3).tolist()
+    return summaries
+
+
+def _rewritten_days(last_days: dict[str, list[float]], before: NewRows | None) -> int:
+    """Returns how many days lead back to the oldest that is not as the last night saw it. They count as new again."""
+    earlier = before.last_days if before and before.last_days else {}
+    days = 0
+    for day, (name, now) in enumerate(last_days.items()):
+        then = earlier.get(name, now)
+        if len(then) == len(now) and not np.allclose(now, then, rtol=_REWRITTEN, atol=0.01):
+            days = day + 1
+    return days
 
 
 def _read_days(edge_set: EdgeSet, period: Period, sampled_days: int) -> tuple[np.ndarray, Edges]:
@@ -169,7 +205,7 @@ def _read_days(edge_set: EdgeSet, period: Period, sampled_days: int) -> tuple[np
     return counts[:-1], sample
 
 
-def _missing_days(counts: np.ndarray, period: Period) -> Finding:
+def _missing_days(counts: np.ndarray, period: Period, new_days: int) -> Finding:
     """Looks at the days after the newest row, and at any new days without rows before it."""
     silent = int(period.day_of(period.newest))
     days = missing_days(counts, range(silent)) if silent else 0
@@ -177,7 +213,7 @@ def _missing_days(counts: np.ndarray, period: Period) -> Finding:
         f"the export looks stale: its newest row is from {period.timeline.show(period.newest)}, and later ones are due"
     )
     found = [Finding(days, problem)]
-    empty = np.flatnonzero(counts[: period.days + period.late_days] == 0)
+    empty = np.flatnonzero(counts[:new_days] == 0)
     empty = empty[(empty > silent) & (empty < np.flatnonzero(counts).max(initial=0))]
     for run in np.split(empty, np.flatnonzero(np.diff(empty) > 1) + 1) if len(empty) else []:
         days = missing_days(counts, range(run[0], run[-1] + 1))
@@ -235,12 +271,32 @@ def _figures(sample: Edges, relation: RelationSchema, row_days: np.ndarray, new_
     edata = sample.edata
     repeated = np.diff(edata[TIE], prepend=0) == 0
     yield Figure(repeated.astype(float), _FAULTY_SHARE, "another row is repeated")
+    for column, nodes in [(relation.tables.src_column, sample.src), (relation.tables.dst_column, sample.dst)]:
+        yield Figure(_has_its_days_commonest(nodes, row_days), _SHARE_OF_ONE_NODE, f"column '{column}' has the same id")
     for name, values in _numbers(sample, relation):
         yield from _of_numbers(name, values, row_days, new_days)
     start = 0
     for name, width in relation.categorical_columns.items():
         yield from _of_categories(f"column '{name}'", edata[CATEGORIES][:, start : start + width], row_days, new_days)
         start += width
+
+
+def _late_in_the_day(sample: Edges, row_days: np.ndarray, period: Period) -> Figure:
+    """An export that was cut off lacks its last hours. That shows even where the days differ much in size."""
+    time_of_day = period.time_of_day(sample.edata[TIME])
+    applies = (row_days >= period.late_days) & (not period.dated)
+    is_late = time_of_day > (np.quantile(time_of_day, 0.75) if len(time_of_day) else 1)
+    return Figure(np.where(applies, is_late, np.nan), 1, "the time is late in the day", is_common_value=True)
+
+
+def _has_its_days_commonest(nodes: np.ndarray, row_days: np.ndarray) -> np.ndarray:
+    """Returns 1 for the rows of each day's most frequent node, as when a default has replaced the ids, and else 0."""
+    found = np.zeros(len(nodes))
+    for day in np.unique(row_days):
+        of_day = row_days == day
+        distinct, counts = np.unique(nodes[of_day], return_counts=True)
+        found[of_day] = nodes[of_day] == distinct[counts.argmax()]
+    return found
 
 
 def _numbers(sample: Edges, relation: RelationSchema) -> Iterator[tuple[str, np.ndarray]]:

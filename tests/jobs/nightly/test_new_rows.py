@@ -22,14 +22,18 @@ def partitioned(table, folder, **settings):
     return Graph.open(Folder(folder))
 
 
-def problems(graph, at, days=1, late_days=0):
-    """What would hold the night at some time, so many `days` after the last."""
+def new_rows(graph, at, days=1, late_days=0, before=None):
     ((name, relation),) = graph.manifest.relations.items()
     edges = graph.predicted(name)
     _, newest = count_before(edges, at.timestamp())
     end = visible_before(at.timestamp(), edges.delay)
     period = Period(graph.manifest.timeline, end, newest, edges.delay > 0, 86_400, days, late_days)
-    found = check_new_rows(edges, relation, period, None)
+    return check_new_rows(edges, relation, period, before)
+
+
+def problems(graph, at, days=1, late_days=0, before=None):
+    """What would hold the night at some time, so many `days` after the last."""
+    found = new_rows(graph, at, days, late_days, before)
     limits = CheckSettings()
     pairs = [(found.missing_days, late_days), (found.count, limits.max_new_rows_change)]
     pairs.append((found.features, limits.max_new_rows_shift))
@@ -57,7 +61,7 @@ def test_good_days_pass(tmp_path, shape, full):
     assert not any(problems(graph, day(number)) for number in range(2 if full else 66, 91))
 
 
-def test_a_real_shop_passes_over_easter_and_bank_holidays(tmp_path):
+def test_a_real_shop_is_held_on_its_first_holiday_and_passes_the_next(tmp_path):
     path = ROOT.parent / "shared" / "data" / "retail" / "sales.parquet"
     if not path.exists():
         pytest.skip("the real data ../shared/data/retail is absent")
@@ -65,7 +69,8 @@ def test_a_real_shop_passes_over_easter_and_bank_holidays(tmp_path):
     sales = sales.rename(columns={"CustomerID": "src", "StockCode": "dst", "InvoiceDate": "at"}).astype({"src": int})
     doubled = changed("Quantity", lambda quantity: 2 * quantity)(sales, sales["at"] >= "2011-05-11")
     graph = partitioned(doubled, tmp_path / "graph", edge_feature_columns="Quantity,UnitPrice,Country")
-    assert not any(problems(graph, at) for at in pd.date_range("2011-04-18", "2011-05-11"))
+    held = [at.day for at in pd.date_range("2011-04-18", "2011-05-11") if problems(graph, at)]
+    assert held == [23, 24, 25, 26]  # Easter
     assert "'Quantity'" in problems(graph, pd.Timestamp("2011-05-12"))
 
 
@@ -142,3 +147,45 @@ def test_nights_hold_a_frozen_export_and_a_bad_day(tmp_path, kind):
         night(LAST + 2)
     export(table, LAST + 2)
     assert night(LAST + 2) == "passed"
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_published_day_that_is_rewritten_is_checked_again(tmp_path, fault):
+    table = payments()
+    spoil, _ = FAULTS[fault]
+    last_night = new_rows(partitioned(table, tmp_path / "good"), day(LAST + 1))
+    graph = partitioned(spoil(table, on_day(table, LAST)), tmp_path / "graph")
+    assert "2025-03-26" in problems(graph, day(LAST + 2), before=last_night)
+
+
+def test_a_day_whose_rows_all_have_one_id_is_found(tmp_path):
+    table = payments()
+    graph = partitioned(table.assign(src=table["src"].where(~on_day(table, LAST), table["src"].iloc[0])), tmp_path)
+    assert "'src' has the same id in 100%" in problems(graph, day(LAST + 1))
+
+
+def test_a_day_that_was_cut_off_is_found_unless_the_export_may_be_late(tmp_path):
+    table = payments()
+    graph = partitioned(table[~on_day(table, LAST) | (table["at"].dt.hour < 17)], tmp_path)
+    assert "late in the day in 0%" in problems(graph, day(LAST + 1))
+    assert not problems(graph, day(LAST + 1), late_days=1)
+
+
+def test_a_frozen_node_table_is_held_though_the_edges_run_past_midnight(tmp_path):
+    table = payments(LAST + 9, weekdays=[1] * 7).assign(dst=lambda rows: rows["dst"] % 300)
+    balances = np.random.default_rng(0).normal(size=300)
+
+    def tables(number, nodes_of):
+        nodes = pd.DataFrame({"id": range(300), "features": balances + nodes_of / 1000})
+        return {"nodes": nodes, "edges": table[table["at"] < day(LAST + number) + pd.Timedelta(hours=2)]}
+
+    def night(number, nodes_of):
+        date = str(day(LAST + number).date())
+        return sagepipe.nightly(**tables(number, nodes_of), model=tmp_path / "model", root=tmp_path / "root", date=date)
+
+    small = {"dim": 8, "fanouts": "4", "epochs": 1, "max_steps": 2, "no_report": True}
+    sagepipe.run(**tables(0, 0), time_column="at", out=tmp_path, **small)
+    for number in range(4):
+        night(number, number)
+    with pytest.raises(sagepipe.HeldBackError, match="the node table has not changed since"):
+        night(7, 3)
