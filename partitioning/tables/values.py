@@ -19,7 +19,11 @@ _NULL_HASH = hash_ids(pa.array(["\0 null"]))[0]
 NO_ID_HASHES = {int(_NULL_HASH): None} | dict(zip(hash_ids(pa.array(_NO_ID)).tolist(), _NO_ID, strict=True))
 """The hashes of an edge's end that has no id, each with the word that stands there."""
 FLAG_WORDS = dict.fromkeys(["1", "true", "t", "yes", "y"], 1) | dict.fromkeys(["0", "false", "f", "no", "n", ""], 0)
-SPLIT_WORDS = {"train": TRAIN, "training": TRAIN, "val": VAL, "valid": VAL, "validation": VAL, "test": TEST}
+SPLIT_WORDS = {
+    **dict.fromkeys(["train", "training"], TRAIN),
+    **dict.fromkeys(["val", "valid", "validate", "validation", "eval", "evaluation"], VAL),
+    **dict.fromkeys(["test", "testing", "holdout", "heldout"], TEST),
+}
 
 
 def _first(flags: pa.Array | np.ndarray) -> int:
@@ -140,7 +144,10 @@ def _category_names(values: pa.Array, plain_codes: bool = True) -> pa.Array:
         whole = pa.array(np.where(is_whole, numbers, 0).astype(np.int64)).cast(pa.string())
         return pc.if_else(np.isnan(numbers), None, pc.if_else(is_whole, whole, values.cast(pa.string())))
     names = values.cast(pa.string())
-    names = without_point_zero(names) if plain_codes else names
+    if plain_codes:
+        names = without_point_zero(names)
+        for word in ("true", "false"):  # a file spells a boolean as its writer likes
+            names = pc.if_else(pc.is_in(names, pa.array([word.title(), word.upper()])), word, names)
     return pc.if_else(pc.equal(names, ""), None, names)
 
 

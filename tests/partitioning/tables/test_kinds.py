@@ -106,6 +106,11 @@ def test_a_code_has_one_spelling(codes):
     assert graph["code"] == ["5003", None, str(10**15)]
 
 
+@pytest.mark.parametrize("flags", [[True, False], ["True", "FALSE"]], ids=str)
+def test_a_boolean_category_has_one_spelling(flags):
+    assert partitioned(pa.table({"id": [1, 2], "vip": flags}), categorical_columns="vip")["vip"] == ["true", "false"]
+
+
 def test_dates_may_start_with_missing_ones_in_any_file():
     Path("n").mkdir()
     Path("n/1").write_text("id,opened\n1,NULL\n")

@@ -108,6 +108,11 @@ def test_words_give_the_split_under_any_name_unless_there_is_a_choice():
     assert partitioned(frame, split_column="second")["split"] == [TEST, TRAIN, TRAIN]
 
 
+def test_other_usual_words_give_the_split_too():
+    frame = pd.DataFrame({"id": [1, 2, 3, 4], "dataset": ["training", "eval", "testing", "holdout"]})
+    assert partitioned(frame)["split"] == [TRAIN, VAL, TEST, TEST]
+
+
 def test_what_only_sounds_like_a_split_is_left_alone():
     frame = pd.DataFrame({"id": range(100)})
     by_hash = partitioned(frame)["split"]
