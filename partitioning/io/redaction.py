@@ -11,7 +11,7 @@ _LOGINS = [
     re.compile(rf"(://)[^\s/:\[]*:(?![0-9]*/){_IN_URL}+?(?=@)"),  # a password with a slash, as in AWS, but no port
     re.compile(r"(?i)(https?://)[^\s/]+(?=@)"),  # a token in place of a user; in abfss://, that is a container
 ]
-_REST_OF_QUERY = r"""[^\s'"<>]*[^\s'"<>.,:;)]"""  # without the punctuation of the sentence around it
+_REST_OF_QUERY = r"""[^\s"<>]*[^\s'"<>.,:;)\]}]"""  # without the punctuation of the sentence around it
 _QUERIES = [
     re.compile(rf"(?i)(https?://{_IN_URL}*?\?){_REST_OF_QUERY}"),
     re.compile(rf"(/[^\s/?]*\?)(?=[\w.%-]+=){_REST_OF_QUERY}"),  # elsewhere, a ? without a name= is a wildcard

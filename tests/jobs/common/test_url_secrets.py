@@ -28,6 +28,7 @@ SECRET = "SE" + "CRET"  # in two parts, since a traceback quotes lines of this f
     [
         ("http://etl:pw@host:80/n.parquet: no", "http://***@host:80/n.parquet: no"),
         ("See https://host/e.csv?sv=1&sig=a%2Fb. Then", "See https://host/e.csv?***. Then"),
+        ("['https://host/e.csv?sig=a'b']", "['https://host/e.csv?***']"),
         ("https://token@host/a?token", "https://***@host/a?***"),
         ("s3://key:a/b+c@bucket/x", "s3://***@bucket/x"),
         ("ftp://me@corp.com:p@ss@host/x", "ftp://***@host/x"),
