@@ -164,7 +164,8 @@ def test_bfloat16_stays_close_to_float32(aggregator):
     for step in steps:
         step(local_batch(step, torch.arange(100), 0))
     narrow, wide = (step.optimizer for step in steps)
-    assert 0 < abs(narrow.loss_sum / wide.loss_sum - 1) < 0.01
+    assert abs(narrow.loss_sum / wide.loss_sum - 1) < 0.01
+    assert not torch.equal(narrow.weights.grad, wide.weights.grad)
     assert torch.cosine_similarity(narrow.weights.grad, wide.weights.grad, 0) > 0.95
 
 

@@ -70,7 +70,7 @@ def test_a_night_reads_its_shards_back_only_without_room(tmp_path, monkeypatch):
     tables = plain(tmp_path)
     sagepipe.run(**tables, out=tmp_path / "out", **QUICK)
     read, shards_read, vectors = calls_of(monkeypatch, Inventory, "read"), [], []
-    monkeypatch.setattr("jobs.nightly.builder.NightBuilder._inspect", lambda *_: 1 / 0)  # the checks read some again
+    monkeypatch.setattr("jobs.nightly.builder.InputInspector", lambda *_: 1 / 0)  # the checks read some again
     monkeypatch.setattr("jobs.nightly.builder.feature_shift", lambda *_: None)
     for name, share in {"room": 0.1, "none": 0.0}.items():
         monkeypatch.setattr(handover, "_SHARE_OF_MEMORY", share)

@@ -52,7 +52,7 @@ def test_more_threads_than_a_machine_can_use(command, tables, monkeypatch):
         (["--dim", "16384", "--fanouts", "2,2,2"], "this machine allows 5.0 GB. Lower --dim"),
         (
             ["--objective", "unsupervised", "--walk-loss", "paper", "--negatives", "100000", "--dim", "2048"],
-            "too little memory",
+            "this machine allows 5.0 GB. Lower --fanouts",
         ),
     ],
     ids=["the model", "a batch"],

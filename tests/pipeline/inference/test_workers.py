@@ -89,7 +89,7 @@ def embed_every_hundredth(graph, model):
 @pytest.mark.parametrize("aggregator", AGGREGATORS)
 def test_a_few_nodes_take_only_their_neighbourhood_and_are_exact(tmp_path, aggregator):
     sample = Sample(nodes=3000, edges=4000)
-    sample.weights = np.arange(4000) % 5 if aggregator == "mean" else None
+    sample.weights = 1 + np.arange(4000) % 5 if aggregator == "mean" else None
     graph, model = sample.partition(tmp_path), tmp_path / "model"
     train(graph, model, aggregator=aggregator, epochs=1, lstm_dim=8, fanouts="2,2")
     whole = embed(graph, model, tmp_path / "out")["embedding"]
