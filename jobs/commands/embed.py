@@ -36,7 +36,7 @@ class EmbedSettings(
 
     def time_in(self, graph: "Graph", model: ModelManifest) -> float | None:
         """Returns --at as the graph stores times, or else its end. None if nothing in it depends on time."""
-        from pipeline.inference.clock import default_time, on_models_clock
+        from pipeline.inference.clock import default_time, in_models_zone, on_models_clock
 
         timeline = graph.manifest.timeline
         if not timeline:
@@ -45,11 +45,11 @@ class EmbedSettings(
             return None
         if self.at is None:
             return default_time(graph.manifest, model)
-        at = timeline.parse(str(self.at), "--at", "the graph")
+        at = in_models_zone(timeline, model).parse(str(self.at), "--at", "the graph")
         if graph.manifest.timed and at <= timeline.earliest:
             first = timeline.show(timeline.earliest)
             log.warning("No timed edge is before --at %s: the first is at %s.", self.at, first)
-        return on_models_clock(at, model)
+        return on_models_clock(at, model, timeline)
 
     def precision_for(self, model: ModelManifest) -> str:
         """Returns float32 if either the flag or the model's training asks for it."""

@@ -116,7 +116,7 @@ def _time(served: ServedModel, at: Any) -> float | None:
             f"{served.folder} reads how long ago things happened, so it needs the time at which you ask. Give `at`, as "
             f"in at='{timeline.show(timeline.latest)}'."
         )
-    return on_models_clock(timeline.parse(str(at), "at", served.folder), served.manifest)
+    return on_models_clock(timeline.parse(str(at), "at", served.folder), served.manifest, None)
 
 
 def _check_no_edges_are_forgotten(manifest: ModelManifest, given: dict[str, pa.Table]) -> None:

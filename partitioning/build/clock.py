@@ -18,7 +18,12 @@ _QUARTERS_PER_DAY = DAY // _QUARTER_HOUR
 _STRAY_SHARE = 0.01
 _FEWEST_ROWS = 20  # among fewer, none can be told to be stray
 _SHORTEST_GAP = 7 * DAY
+_LONE_ROWS = 8  # so few are no batch, such as a season's first race
+_MEAN_GAPS = 20  # chance leaves no longer gap between two rows
 _MIDNIGHT_SHARE = 0.4  # of the rows. Even times that are six hours apart have fewer at midnight.
+# A smaller share counts too, if no other time of day comes near it: one of the table's sources gives only dates.
+_LEAST_MIDNIGHT_SHARE = 0.05
+_TIMES_ANY_OTHER = 4
 
 
 class Sketch(TypedDict):
@@ -89,9 +94,12 @@ class TimeColumn(NamedTuple):
         last = self.bulk_until
         timeline = Timeline(kind, self.earliest, last)
         shortest = timeline.shifted(last, _SHORTEST_GAP) - last if timeline.unit else last - self.earliest
-        longest_gap = max((last - self._after_the_latest(self.rows / 10)) / 3, shortest) or math.inf
-        for time in self.times[self.times > last][::-1].tolist():
-            if time - last > longest_gap:
+        last_tenth = last - self._after_the_latest(self.rows / 10)
+        mean_gap = last_tenth / (self.rows / 10)
+        is_later = self.times > last
+        for time, rows in zip(self.times[is_later][::-1].tolist(), self.ranks[is_later][::-1].tolist(), strict=True):
+            usual_gap = last_tenth / 3 if rows > _LONE_ROWS else min(last_tenth / 3, _MEAN_GAPS * mean_gap)
+            if time - last > (max(usual_gap, shortest) or math.inf):
                 break
             last = time
         return last
@@ -103,23 +111,28 @@ class TimeColumn(NamedTuple):
         """
         if kind == "number":
             ticks = TICKS_PER_SECOND.get(Timeline(kind, self.earliest, self.bulk_until).unit or "", 0)
-            return DAY * ticks if self.by_quarter_hour[0] > _MIDNIGHT_SHARE * self.rows else 0
+            return DAY * ticks if self._at_midnights([0]) or self._at_one_time_of_day(DAY * ticks) else 0
         offsets = [utc_offset(zone, self.bulk_until - days * DAY) for days in (0, 91, 182, 273)]
         if kind == "zoned":
-            return DAY if self._at_zoned_midnights(offsets) else 0
-        if self.by_quarter_hour[0] > _MIDNIGHT_SHARE * self.rows:
+            midnights = list({int(-offset % DAY) // _QUARTER_HOUR for offset in [0, *offsets]})
+            zone_is_unknown = not any(offsets) or self.by_quarter_hour[midnights].any()
+            return DAY if self._at_midnights(midnights) or (zone_is_unknown and self._at_one_time_of_day(DAY)) else 0
+        if self._at_midnights([0]):
             return DAY - min(offsets)  # they are stored as midnights in UTC, but their days end in the graph's zone
-        return 0
+        # Local times may well be all at 08:00. But if summer time moves them by an hour, they were converted to UTC.
+        moves_by_an_hour = self.by_quarter_hour.max() < (1 - _LEAST_MIDNIGHT_SHARE) * self.rows
+        return DAY if moves_by_an_hour and self._at_one_time_of_day(DAY) else 0
 
-    def _at_zoned_midnights(self, offsets: list[float]) -> bool:
-        counts = self.by_quarter_hour
-        midnights = {int(-offset % DAY) // _QUARTER_HOUR for offset in [0, *offsets]}
-        if counts[list(midnights)].sum() > _MIDNIGHT_SHARE * self.rows:
-            return True
-        # Spark and others convert to UTC. Another zone's midnights are then one time of day, or two with summer time.
-        at_one_time_of_day = (counts + np.roll(counts, 4)).max() > 0.9 * self.rows
-        zone_is_unknown = not any(offsets) or counts[list(midnights)].any()
-        return bool(at_one_time_of_day and zone_is_unknown and self.latest - self.earliest >= DAY)
+    def _at_midnights(self, quarter_hours: list[int]) -> bool:
+        at_midnight = self.by_quarter_hour[quarter_hours].sum()
+        at_any_other = np.delete(self.by_quarter_hour, quarter_hours).max()
+        stands_out = at_midnight > max(_LEAST_MIDNIGHT_SHARE * self.rows, _TIMES_ANY_OTHER * at_any_other, _FEWEST_ROWS)
+        return bool(at_midnight > _MIDNIGHT_SHARE * self.rows or stands_out)
+
+    def _at_one_time_of_day(self, day: float) -> bool:
+        """Spark and others convert to UTC. Another zone's midnights are then one time of day, or two in a year."""
+        within_an_hour = self.by_quarter_hour + np.roll(self.by_quarter_hour, 4)
+        return bool(within_an_hour.max() > 0.9 * self.rows and self.latest - self.earliest >= day)
 
 
 def _end_of(time: float, delay: float) -> float:

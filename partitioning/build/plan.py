@@ -19,7 +19,6 @@ from partitioning.io import Folder, InputError, PartitionSettings, fingerprint, 
 from partitioning.tables import columns as roles
 from partitioning.tables.checks import check_weights, warn_about_edges, warn_about_nodes
 from partitioning.tables.files import TableFile, changed_mid_job
-from partitioning.tables.finding import zone_of
 from partitioning.tables.listing import list_files
 from partitioning.tables.schema import Schema, Source
 from partitioning.tables.table import Table
@@ -30,6 +29,7 @@ from partitioning.tables.trained import (
     trained_edge_features,
     trained_node_features,
 )
+from partitioning.tables.zones import zone_of
 
 SHARD_BYTES = 24 << 20
 EDGE_ROWS_PER_SHARD = 1 << 22
@@ -236,7 +236,10 @@ class BuildPlan:
         return common_kind(kinds) if kinds else None
 
     def time_zone(self) -> str | None:
-        """Returns the zone that the rows' times are written in, if that is not UTC."""
+        """Returns the zone that the rows' times are written in, if that is not UTC. A model's own stays."""
+        trained = self.earlier.timeline if self.earlier else None
+        if trained and trained.kind == "zoned":
+            return trained.zone
         zones = (zone_of(table, name) for table, name, kind in self._time_columns() if kind == "zoned")
         return next(filter(None, zones), None)
 

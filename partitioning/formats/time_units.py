@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import math
 
 DAY = 86_400
 EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
@@ -42,3 +43,14 @@ def from_seconds(seconds: float, unit: str) -> float:
         return seconds * TICKS_PER_SECOND[unit]
     moment = EPOCH + datetime.timedelta(seconds=seconds)
     return float(moment.strftime("%Y%m%d"))
+
+
+def is_month(number: float) -> bool:
+    """Returns whether a number looks like a month that is written as 202601."""
+    return 190001 <= number <= 209912 and number % 100 in range(1, 13)
+
+
+def months_later(month: float, months: float) -> float:
+    """Adds to a month that is written as 202601."""
+    year, months_after_january = divmod(12 * (month // 100) + month % 100 - 1 + math.ceil(months), 12)
+    return 100 * year + months_after_january + 1

@@ -80,7 +80,7 @@ class Timeline:
     def parse(self, text: str, flag: str, where: object) -> float:
         """Reads a time that the user gave for the graph `where`.
 
-        If that has zones, a date begins at midnight in its zone, and a time of day without a zone is in UTC.
+        If that has zones, a date or a time without a zone is in its zone.
         """
         kind, time = self._read(text.strip())
         if not math.isfinite(time):
@@ -104,8 +104,7 @@ class Timeline:
         if self.kind == "date":  # its days end when they end for whoever asks
             moment = moment.replace(tzinfo=datetime.UTC)
         elif not moment.tzinfo:
-            is_date = len(text) <= len("2026-01-31")
-            moment = moment.replace(tzinfo=time_zone(self.zone if is_date else None))
+            moment = moment.replace(tzinfo=time_zone(self.zone))
         seconds = (moment - EPOCH).total_seconds()
         if self.kind == "number":
             return "number", from_seconds(seconds, self.unit) if self.unit else math.nan

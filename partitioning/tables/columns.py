@@ -24,7 +24,7 @@ from partitioning.tables.fragments import ReadOptions
 from partitioning.tables.labels import label_type
 from partitioning.tables.splits import MASKS, SplitColumns, find_split
 from partitioning.tables.table import Table
-from partitioning.tables.types import is_id, is_number, is_text, may_be_id
+from partitioning.tables.types import PERIOD, has_mark, is_id, is_number, is_text, may_be_id
 
 MAX_FEATURES, MAX_EDGE_FEATURES = 100_000, 4096
 
@@ -174,7 +174,19 @@ def _version_kind(tables: list[Table], settings: TableSettings) -> TimeKind | No
         )
     if settings.row_number_ids:
         raise InputError("With --node-time-column an id has many rows, so ids cannot be row numbers. Give --id-column.")
-    return time_kind(tables[0], settings.node_time_column, "--node-time-column")
+    return _row_time_kind(tables[0], settings.node_time_column, "--node-time-column")
+
+
+def _row_time_kind(table: Table, name: str, flag: str) -> TimeKind:
+    """Refuses periods, since a month's row would be visible from the month's start."""
+    kind = time_kind(table, name, flag)
+    fragment = table.fragments[0]
+    if has_mark(fragment.schema.field(fragment.find(name)), PERIOD):
+        raise InputError(
+            f"Column '{name}' holds periods, and {flag} needs the time from which each row was known. For a row that "
+            "sums up its period, convert the column with `.dt.end_time`."
+        )
+    return kind
 
 
 def columns_of_ends(ends: list[IdColumn], settings: TableSettings) -> NodeColumns:
@@ -231,7 +243,7 @@ def edge_columns(table: Table, settings: TableSettings, trained: FeatureColumns 
         weight=settings.weight_column or None,
         split=split,
         time=time,
-        time_kind=time_kind(table, time, "--time-column") if time and table.rows else None,
+        time_kind=_row_time_kind(table, time, "--time-column") if time and table.rows else None,
     )
 
 

@@ -12,7 +12,7 @@ from partitioning.io import InputError, listed
 from partitioning.tables.cells import is_missing_word
 from partitioning.tables.fragments import Fragment
 from partitioning.tables.table import Table, natural_order
-from partitioning.tables.times import kind_of_text, kind_of_type, zone_of_text
+from partitioning.tables.times import kind_of_text, kind_of_type
 from partitioning.tables.types import is_text, plain
 
 OR_ROW_NUMBERS = "If the table has no ids, and edges name rows by their numbers, give --row-number-ids."
@@ -131,15 +131,3 @@ def time_kind(table: Table, name: str, flag: str) -> TimeKind:
     if not kinds:
         raise InputError(f"{table.url}: the time in column '{name}' is missing in every row. Fill it.")
     return common_kind(kinds)
-
-
-def zone_of(table: Table, name: str) -> str | None:
-    """Returns the time zone that a column of times is written in, or None for UTC and for none."""
-    for fragment in table.fragments:
-        stored = plain(fragment.schema.field(fragment.find(name)).type)
-        if pa.types.is_timestamp(stored):
-            return None if stored.tz == "UTC" else stored.tz
-        cells = first_values([fragment], name, 1).to_pylist() if is_text(stored) else []
-        if cells:
-            return zone_of_text(cells[0])
-    return None

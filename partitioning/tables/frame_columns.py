@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from partitioning.io import InputError
 from partitioning.tables.arrays import plain_values
 from partitioning.tables.parquet import INDEX, STORED_INDEX
-from partitioning.tables.types import CATEGORY, UNNAMED_INDEX, is_moment, is_number, is_text, marked, plain
+from partitioning.tables.types import CATEGORY, PERIOD, UNNAMED_INDEX, is_moment, is_number, is_text, marked, plain
 
 _NOT_CONVERTED = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
@@ -31,6 +31,8 @@ class FrameColumn:
         """
         values = self.values.iloc[:rows] if _library(self.values) == "pandas" else self.values[:rows]
         mark = self.mark
+        if _library(values) == "pandas" and str(values.dtype).startswith("period") and values.dtype != "period[D]":
+            mark = mark or PERIOD
         try:
             column = _as_arrow(values)
             if pa.types.is_dictionary(column.type):

@@ -9,12 +9,13 @@ import pyarrow as pa
 
 from partitioning.formats.graph import Graph
 from partitioning.formats.id_hashes import hash_ids
+from partitioning.formats.time_units import is_month, months_later
 from partitioning.formats.times import TimeKind, Timeline, common_kind
 from partitioning.formats.types import NodeType, choose_type
 from partitioning.io import InputError, fingerprint, listed
 from partitioning.io.storage import absolute
 from partitioning.tables.columns import IdColumn, common_id_type
-from partitioning.tables.finding import has_column, time_kind, zone_of
+from partitioning.tables.finding import has_column, time_kind
 from partitioning.tables.fragments import Batch, ReadOptions, read_batches
 from partitioning.tables.horizon import parse_horizon
 from partitioning.tables.labels import label_type
@@ -24,6 +25,7 @@ from partitioning.tables.table import Table
 from partitioning.tables.times import read_times, utc_offsets
 from partitioning.tables.types import plain
 from partitioning.tables.values import read_ids, read_labels
+from partitioning.tables.zones import zone_of
 
 FLAG = "--targets"
 _ROWS_AT_ONCE, _ROWS_FOR_THE_TYPE = 1 << 18, 10_000
@@ -111,7 +113,11 @@ class Targets:
         return self._shifted(start, self.horizon or 0)
 
     def _shifted(self, time: float, span: float) -> float:
-        return self.timeline.shifted(time, span) if span and self.timeline.unit else time + span
+        if span and self.timeline.unit:
+            return self.timeline.shifted(time, span)
+        if all(map(is_month, (self.timeline.earliest, self.timeline.latest, time))):
+            return months_later(time, span)
+        return time + span
 
     @property
     def version(self) -> str:

@@ -1,7 +1,6 @@
 """Reads columns of times: timestamps, dates, numbers, and text in ISO 8601."""
 
 import contextlib
-import re
 
 import numpy as np
 import pyarrow as pa
@@ -37,12 +36,6 @@ def kind_of_text(cells: pa.Array) -> TimeKind | None:
             if _parsed(cells, kind).null_count < len(cells):
                 return kind
     return None
-
-
-def zone_of_text(cell: str) -> str | None:
-    """Returns the offset that a zoned time in text ends in, or None for UTC."""
-    offset = re.search(r":[0-9.]+ ?([-+][0-9]{2}):?([0-9]{2})?$", cell.strip())
-    return f"{offset[1]}:{offset[2] or '00'}" if offset else None
 
 
 def utc_offsets(zone: str | None, times: np.ndarray) -> np.ndarray:

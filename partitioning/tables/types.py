@@ -6,6 +6,7 @@ import pyarrow as pa
 MARK = b"sagepipe"
 CATEGORY = b"category"  # its writer declared its values to be names, as pandas' dtype `category` does
 UNNAMED_INDEX = b"index"  # of pandas
+PERIOD = b"period"  # of pandas, as its start
 
 
 def plain(kind: pa.DataType) -> pa.DataType:

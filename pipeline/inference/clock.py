@@ -13,13 +13,24 @@ from partitioning.formats.versions import Versions
 from partitioning.io import InputError, log
 
 _LONG_AGO = 2 * 365 * DAY
+_OLDER_THAN_ANY_SNAPSHOT = 10 * 365 * DAY
 
 
 def model_timeline(graph: GraphManifest, target_split: TargetSplit | None) -> Timeline | None:
     """Returns the timeline that a model keeps. If only its targets have times, the last of those is its end."""
     if graph.timeline and target_split and not graph.has_history:
         return replace(graph.timeline, now=target_split.last_time, bulk_until=None, read_on=None)
-    return graph.timeline
+    timeline = graph.timeline
+    if timeline and timeline.read_on is not None:
+        day = timeline.show(timeline.end)
+        if timeline.bulk_until == timeline.end:
+            log.warning(
+                f"Every date column reaches into the future, so the table is taken to be of today, {day}. If it is "
+                "older, replace such a column by the number of days that were left."
+            )
+        else:
+            log.info(f"Dates are learnt as ages at {day}, just after the last that has happened.")
+    return timeline
 
 
 def default_time(graph: GraphManifest, model: ModelManifest) -> float:
@@ -34,10 +45,11 @@ def default_time(graph: GraphManifest, model: ModelManifest) -> float:
     return graph.timeline.end
 
 
-def on_models_clock(time: float, model: ModelManifest) -> float:
+def on_models_clock(time: float, model: ModelManifest, graph: Timeline | None) -> float:
     """Returns the time at which a model must take the ages of date features, when the user asks about `time`.
 
     Those differ only if no training row had a time, and the dates did not show when their table was made.
+    `graph` is the timeline of a whole graph. A few rows have none, since they must not decide each other's clock.
     """
     trained = model.timeline
     if not trained or trained.read_on is None:
@@ -47,9 +59,24 @@ def on_models_clock(time: float, model: ModelManifest) -> float:
         # older, then so is `time`, and the model knows no other ages than those of that day.
         return max(time, trained.end)
     lag = trained.read_on - trained.end
-    if lag > _LONG_AGO and time > trained.end + lag / 2:
-        return time - lag  # such dates, as of birth, end long before their table does
-    return time
+    halfway = trained.end + lag / 2
+    if lag <= _LONG_AGO or time <= halfway:
+        return time
+    if graph and graph.bulk_until is not None and graph.bulk_until > halfway:
+        return time  # the dates have moved on, so the model was trained on an old snapshot
+    if not graph and lag < _OLDER_THAN_ANY_SNAPSHOT:
+        raise InputError(
+            f"The model's dates end at {trained.show(trained.end)}, years before it was trained. A few rows cannot "
+            "show whether its table was that old, or only its dates. Train with the labels and their day in --targets."
+        )
+    return time - lag  # such dates, as of birth, end long before their table does
+
+
+def in_models_zone(timeline: Timeline, model: ModelManifest) -> Timeline:
+    """Returns a graph's timeline with the zone in which the model's days began, however its own files spell times."""
+    if timeline.kind == "zoned" and model.timeline and model.timeline.kind == "zoned":
+        return replace(timeline, zone=model.timeline.zone)
+    return timeline
 
 
 def absent_in_embeddings(graph: Graph, time: float | None, node_types: list[NodeType]) -> dict[NodeType, np.ndarray]:

@@ -202,3 +202,27 @@ def test_frames_give_a_nights_vectors_after_a_change_of_model(shop, tmp_path):
     )
     assert_same_rows(aligned, users)
     assert np.abs(np.stack(own["embedding"]) - np.stack(users["embedding"])).max() > 0.1
+
+
+def test_a_model_of_an_old_snapshot_scores_todays_accounts_by_their_real_age(tmp_path):
+    ages = np.random.default_rng(0).integers(1, 1000, 800)
+    before = pd.to_timedelta(ages, "D")
+    tables, _ = train_on_dates(tmp_path, TODAY - pd.Timedelta(days=900) - before, ages < 100)
+    tables["nodes"]["date"] = TODAY - before
+    tonight = night(tables, tmp_path / "model", tmp_path / "root", TODAY, force=True)
+    assert (tonight["prediction"] == (ages < 100)).mean() > 0.97
+    with pytest.raises(sagepipe.InputError, match="years before it was trained"):
+        sagepipe.load_model(tmp_path / "model").embed(nodes=tables["nodes"], at=TODAY)
+
+
+def test_a_model_keeps_its_zone_however_tonights_times_are_written(tmp_path):
+    tokyo = payments().assign(at=lambda table: table["at"].dt.tz_localize("Asia/Tokyo"))
+    utc = tokyo.assign(at=tokyo["at"].dt.tz_convert("UTC"))
+    sagepipe.run(edges=tokyo, **TYPED, out=tmp_path, **SMALL)
+    sagepipe.partition(edges=utc, **TYPED, out=tmp_path / "utc")
+    sagepipe.embed(graph=tmp_path / "graph", model=tmp_path / "model", at="2025-02-19T15:00Z", out=tmp_path / "exact")
+    sagepipe.embed(graph=tmp_path / "utc", model=tmp_path / "model", at="2025-02-20 00:00", out=tmp_path / "local")
+    expected = rows_in(tmp_path / "exact" / "type=user")
+    assert_same_rows(rows_in(tmp_path / "local" / "type=user"), expected)
+    tonight = night({"edges": utc}, tmp_path / "model", tmp_path / "root", day(50), predictions=False, force=True)
+    assert_same_rows(tonight, expected)
