@@ -3,6 +3,7 @@
 Each was made from `communities(40, 120, features=3)`, and holds a graph, a model, that model's run cut off after the
 first of its two epochs, and a root with one night. From version 3, `typed` has the same for `Shop()` and a link model,
 `timed` for `Bank()` and its targets, and `strong` a model of two classes with --preset strong and --label-inputs.
+In version 4, `timed` has versions of its accounts.
 """
 
 import shutil
@@ -86,8 +87,9 @@ def test_a_typed_graph_model_checkpoint_and_root(folder, tmp_path, capfd):
     assert sagepipe.info(old / "top", verify=True)["rows"] == 400
 
 
-def test_a_timed_graph_and_model_give_the_rows_that_they_gave(tmp_path):
-    old = Path(__file__).parent / "released" / "version-3" / "timed"
+@pytest.mark.parametrize("version", ["version-3", "version-4"])
+def test_a_timed_graph_and_model_give_the_rows_that_they_gave(tmp_path, version):
+    old = Path(__file__).parent / "released" / version / "timed"
     rows = embedded(old / "graph", old / "model", tmp_path, targets=Bank().targets[:20])
     assert_same_rows(rows, rows_in(old / "rows" / "type=account"))
 
