@@ -29,6 +29,7 @@ from partitioning.formats.manifest import Encoding
 from partitioning.formats.types import NODE_TYPE
 from partitioning.io.machine import cores
 from pipeline import kernels
+from pipeline.config.settings import TrainSettings
 from pipeline.kernels import plain
 from pipeline.kernels.plain import AdamState, EdgeCursor
 from pipeline.nn.encoder import FeatureEncoder
@@ -37,7 +38,6 @@ from pipeline.runtime.device import choose_device, has_bfloat16, to_host_later
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sampling.batches import Batches, LocalBatch
 from pipeline.sampling.samplers import DglSampler, KeyedSampler, dgl_obstacle
-from pipeline.settings import TrainSettings
 from pipeline.stores import HOST, Sampler
 from pipeline.tasks.classification import NodeClassification
 from pipeline.training.optimizer import DataParallelOptimizer, Schedule

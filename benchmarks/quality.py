@@ -20,7 +20,7 @@ import sagepipe
 from benchmarks.tables import table
 from partitioning.formats.graph import TRAIN, Graph
 from partitioning.io import Folder
-from pipeline.settings import TrainSettings
+from pipeline.config.settings import TrainSettings
 from pipeline.training.optimizer import plan_schedule
 
 # Test scores of DGL's mean SAGEConv and sampler, with the paper's settings, at the best validation epoch.

@@ -38,7 +38,7 @@ from benchmarks.waiting import write_medium_graph
 from benchmarks.workers import Workers, resident_bytes
 from jobs.cluster.connect import private_cluster
 from partitioning.formats.embeddings import as_rows
-from pipeline.settings import WorkerSettings
+from pipeline.config.settings import WorkerSettings
 
 _BRIEFLY: dict[str, Any] = {"epochs": 1, "max_steps": 20}
 _DELAY_SECONDS = 0.002

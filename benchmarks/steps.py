@@ -15,11 +15,11 @@ from partitioning.formats.graph import Graph
 from partitioning.formats.manifest import Encoding
 from partitioning.formats.types import NODE_TYPE
 from partitioning.io import Folder
+from pipeline.config.settings import TrainSettings, WorkerSettings
 from pipeline.nn.encoder import FeatureEncoder
 from pipeline.nn.model import GraphSAGE, Model
 from pipeline.sampling.batches import Batches, LocalBatch
 from pipeline.sampling.samplers import SamplerChoice
-from pipeline.settings import TrainSettings, WorkerSettings
 from pipeline.stores import View, Worker, open_store
 from pipeline.stores.partitioned import PartitionedStore
 from pipeline.tasks.classification import NodeClassification

@@ -16,7 +16,7 @@ from jobs.common import LaunchSettings
 from partitioning.io import InputError, SagepipeError, handover, log
 from partitioning.io.machine import cores, machine_memory
 from partitioning.io.tasks import RunTasks, in_threads
-from pipeline.settings import TrainSettings, WorkerSettings
+from pipeline.config.settings import TrainSettings, WorkerSettings
 
 if TYPE_CHECKING:
     from jobs.cluster.remote import RayWorkers

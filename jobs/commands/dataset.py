@@ -8,7 +8,7 @@ from partitioning.formats.manifest import TablesManifest
 from partitioning.io import Folder, Location, filesystem, fingerprint, is_local, redacted, setting
 from partitioning.io.storage import absolute
 from partitioning.io.versions import identity_of, version_of
-from pipeline.settings import CacheSettings
+from pipeline.config.settings import CacheSettings
 
 Name = Literal["reddit", "ppi", "ogbn-arxiv", "ogbn-products", "cora"]
 

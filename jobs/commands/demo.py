@@ -4,7 +4,7 @@ from jobs.commands.run import run
 from jobs.common import LaunchSettings, OutputSettings, Result, job
 from partitioning.io import Folder, InputError, Location, log, setting
 from partitioning.io.storage import reading_parquet
-from pipeline.settings import WorkerSettings
+from pipeline.config.settings import WorkerSettings
 
 _NODES, _EDGES, _FEATURES = 4000, 24_000, 32
 _TOPICS = ["art", "food", "music", "science", "sport"]

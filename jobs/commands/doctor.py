@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jobs.common import JobSettings, Result, job
 from partitioning.io.machine import cores, machine_memory
-from pipeline.settings import WorkerSettings
+from pipeline.config.settings import WorkerSettings
 
 _PACKAGES = {
     "torch": "nothing can train or embed: pip install torch",

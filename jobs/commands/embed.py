@@ -14,12 +14,12 @@ from partitioning.formats.manifest import EmbeddingsManifest, ModelManifest
 from partitioning.formats.types import NodeType, choose_type
 from partitioning.io import Folder, InputError, Location, fingerprint, listed, log, setting
 from partitioning.io.settings import Frame, Names
-from pipeline.settings import LayerSettings, PrecisionSettings, ThresholdSettings, TrainSettings, WorkerSettings
+from pipeline.config.settings import LayerSettings, PrecisionSettings, ThresholdSettings, TrainSettings, WorkerSettings
 
 if TYPE_CHECKING:
     from partitioning.formats.graph import Graph
     from partitioning.formats.nights import Night
-    from pipeline.inference.spec import EmbedSpec
+    from pipeline.config.embed_spec import EmbedSpec
 
 
 class EmbedSettings(
@@ -36,7 +36,7 @@ class EmbedSettings(
 
     def time_in(self, graph: "Graph", model: ModelManifest) -> float | None:
         """Returns --at as the graph stores times, or else its end. None if nothing in it depends on time."""
-        from pipeline.inference.clock import default_time, in_models_zone, on_models_clock
+        from pipeline.config.clock import default_time, in_models_zone, on_models_clock
 
         timeline = graph.manifest.timeline
         if not timeline:
@@ -61,7 +61,7 @@ class EmbedSettings(
 
     def with_threshold(self, model: ModelManifest) -> ModelManifest:
         """Returns the model with the threshold that the flags ask for, if they do."""
-        from pipeline.analysis.thresholds import choose_threshold
+        from pipeline.config.thresholds import choose_threshold
 
         # An earlier release saved such a model, which would flag at 0.5.
         if (
@@ -78,7 +78,7 @@ class EmbedSettings(
 
     def check_model(self, folder: Folder, model: ModelManifest) -> None:
         """Refuses a model that these settings do not fit."""
-        from pipeline.inference.spec import check_layer_named
+        from pipeline.config.embed_spec import check_layer_named
 
         check_layer_named(self.layer, folder, model)
         if self.predictions and not model.predicts:
@@ -206,7 +206,7 @@ def embed_spec(
 ) -> "EmbedSpec":
     """Opens the graph, checks that the model fits it, and returns the spec for embedding every node."""
     from partitioning.formats.graph import Graph
-    from pipeline.inference.spec import EmbedSpec, check_fit
+    from pipeline.config.embed_spec import EmbedSpec, check_fit
 
     graph = Graph.open(graph_folder)
     check_fit(graph, model_folder, model)
@@ -225,7 +225,7 @@ def embed_spec(
 
 def make_embeddings(spec: "EmbedSpec", request: EmbedSettings, launcher: Launcher) -> Result:
     """Produces the embeddings' folder, and returns the command's result."""
-    from pipeline.inference.clock import absent_in_embeddings
+    from pipeline.config.clock import absent_in_embeddings
 
     made_from: dict[str, Any] = {
         "graph": spec.graph.manifest.fingerprint,

@@ -15,8 +15,8 @@ import torch
 
 from jobs.commands.blank_frames import no_edges, one_blank_node
 from jobs.commands.embed import night_to_align_to
-from partitioning.build.partition import build_graph
-from partitioning.build.plan import BuildPlan, InputTables
+from partitioning.construct.partition import build_graph
+from partitioning.construct.plan import BuildPlan, InputTables
 from partitioning.formats.embeddings import as_lists
 from partitioning.formats.graph import ID_HASH, Graph
 from partitioning.formats.id_hashes import hash_ids
@@ -29,14 +29,14 @@ from partitioning.tables.frames import as_table
 from partitioning.tables.ids import ids_in_frame
 from partitioning.tables.schema import Schema, Source
 from partitioning.tables.types import is_text
-from pipeline.inference.clock import on_models_clock
+from pipeline.config.clock import on_models_clock
+from pipeline.config.embed_spec import check_fit
+from pipeline.config.settings import CacheSettings
 from pipeline.inference.id_files import read_id_vectors
 from pipeline.inference.scratch import Scratch
-from pipeline.inference.spec import check_fit
 from pipeline.inference.subgraph import Subgraph
 from pipeline.inference.writing import head_outputs, prediction_columns
 from pipeline.nn.model import Model
-from pipeline.settings import CacheSettings
 from pipeline.stores import HOST
 
 

@@ -2,7 +2,7 @@
 
 from jobs.common import JobSettings, Result, job
 from partitioning.io import Folder, InputError, Location, TargetSettings, setting
-from pipeline.settings import CacheSettings
+from pipeline.config.settings import CacheSettings
 
 
 class EvaluateRequest(JobSettings, CacheSettings, TargetSettings):
@@ -32,7 +32,7 @@ def evaluate(request: EvaluateRequest) -> Result:
             "prediction come from `train`, and `sagepipe info` shows a model's again."
         )
     embeddings = embeddings.of_type(node_set.type if embeddings.manifest.types else None, "--embeddings")
-    from pipeline.analysis import evaluate as evaluation
+    from pipeline.reports import evaluate as evaluation
     from pipeline.stores import Cache
 
     scores = evaluation.evaluate(

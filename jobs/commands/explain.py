@@ -5,7 +5,7 @@ import functools
 from jobs.common import JobSettings, Result, job
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder, InputError, Location, setting
-from pipeline.settings import CacheSettings, LayerSettings, ThresholdSettings
+from pipeline.config.settings import CacheSettings, LayerSettings, ThresholdSettings
 
 
 class ExplainRequest(JobSettings, CacheSettings, ThresholdSettings, LayerSettings):
@@ -41,7 +41,7 @@ def explain(request: ExplainRequest) -> Result:
         raise InputError(f"{spec.graph.folder} has no {name} with the id {request.id!r}. Check its spelling.")
     import torch
 
-    from pipeline.analysis import explain as analysis
+    from pipeline.explanations import explain as analysis
     from pipeline.inference.id_files import read_id_vectors
     from pipeline.inference.saved_model import load_saved_model
     from pipeline.inference.scratch import Scratch

@@ -6,7 +6,7 @@ from jobs.common import JobSettings, Result, job
 from partitioning.formats.manifest import Manifest, ModelManifest, is_finished, read_stored_manifest
 from partitioning.io import DamagedError, Folder, Location, log, redacted, setting
 from partitioning.io.errors import InputError
-from pipeline.settings import TrainSettings
+from pipeline.config.settings import TrainSettings
 
 _TOO_LONG_TO_SHOW = ("shards", "files", "epochs", "contents", "trials")
 _WITH_URLS = ("inputs", "lacking", "snapshots", "source", "made_from")

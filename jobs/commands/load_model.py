@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder, Location
 from partitioning.io.settings import Frame
-from pipeline.settings import LayerSettings
+from pipeline.config.settings import LayerSettings
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -74,8 +74,8 @@ class TrainedModel:
 
 def load_model(path: Location, *, layer: str | None = None) -> TrainedModel:
     """Opens what `train` wrote. A model made with --layer opens only if `layer` names that class again."""
+    from pipeline.config.embed_spec import check_layer_named
     from pipeline.inference.saved_model import load_saved_model
-    from pipeline.inference.spec import check_layer_named
 
     folder = Folder(path)
     manifest = ModelManifest.read(folder)

@@ -72,9 +72,9 @@ def make_graph(
     tables: TableInputs, out: Folder, settings: PartitionSettings, output: OutputSettings, launcher: Launcher
 ) -> Result:
     """Produces the graph's folder, and returns the command's result."""
-    from partitioning.build.partition import build_graph
-    from partitioning.build.plan import BuildPlan, InputTables
-    from partitioning.build.profile import log_profile
+    from partitioning.construct.partition import build_graph
+    from partitioning.construct.plan import BuildPlan, InputTables
+    from partitioning.construct.profile import log_profile
     from partitioning.formats.graph import Graph
 
     inputs = InputTables.find(tables.read_schema(settings.subset(TableSettings)))

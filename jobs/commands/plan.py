@@ -9,11 +9,11 @@ from jobs.common.settings import MAX_WORKERS
 from partitioning.io import Folder, InputError, Location, setting
 from partitioning.io.machine import machine_memory
 from partitioning.io.settings import flag
-from pipeline.settings import BatchSettings, StoreSettings
+from pipeline.config.settings import BatchSettings, StoreSettings
 
 if TYPE_CHECKING:
-    from pipeline.analysis.plan import Machine
-    from pipeline.sizing import Workload
+    from pipeline.config.capacity import Machine
+    from pipeline.config.sizing import Workload
 
 
 class PlanRequest(JobSettings, StoreSettings, BatchSettings):
@@ -51,8 +51,8 @@ def plan(request: PlanRequest) -> Result:
       sagepipe plan --num-nodes 111000000 --num-edges 3200000000 --num-features 128 \\
           --memory-gb 256 --disk-gb 1000 --gpus 4 --workers 16
     """
-    from pipeline.analysis.plan import Plan
-    from pipeline.sizing import IDLE_BYTES
+    from pipeline.config.capacity import Plan
+    from pipeline.config.sizing import IDLE_BYTES
 
     wanted, (workload, scored, shards) = LaunchSettings(workers=request.workers).worker_range(), _workload(request)
     machine = _machine(request)
@@ -96,7 +96,7 @@ def plan(request: PlanRequest) -> Result:
 
 
 def _machine(request: PlanRequest) -> "Machine":
-    from pipeline.analysis.plan import Machine
+    from pipeline.config.capacity import Machine
 
     cache = request.cache_folder.absolute()
     free = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
@@ -110,7 +110,7 @@ def _workload(request: PlanRequest) -> tuple["Workload", int, int | None]:
     """Returns the graph's counts, the number of its validation and test nodes, and that of any shards."""
     from partitioning.formats.graph import Graph
     from partitioning.formats.manifest import Encoding
-    from pipeline.sizing import Workload, estimate_input_width
+    from pipeline.config.sizing import Workload, estimate_input_width
 
     nodes, edges, features, scored = request.num_nodes, request.num_edges, request.num_features, request.num_scored
     if request.graph is not None:

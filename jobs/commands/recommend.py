@@ -10,10 +10,10 @@ from jobs.output.produce import produce, shared_files
 from jobs.output.staging import StagingArea
 from partitioning.formats.manifest import RecommendationsManifest
 from partitioning.io import Folder, Location, fingerprint, setting
-from pipeline.settings import RelationSettings, WorkerSettings
+from pipeline.config.settings import RelationSettings, WorkerSettings
 
 if TYPE_CHECKING:
-    from pipeline.analysis.recommend.spec import SearchSpec
+    from pipeline.search.spec import SearchSpec
 
 MAX_K = 10_000
 
@@ -50,7 +50,7 @@ def recommend(request: RecommendRequest) -> Result:
     from partitioning.formats.id_hashes import hash_ids
     from partitioning.formats.nights import open_embeddings
     from partitioning.tables.ids import hash_named, named_ids, refuse_absent
-    from pipeline.analysis.recommend.spec import SearchSpec
+    from pipeline.search.spec import SearchSpec
 
     graph, embeddings = Graph.open(Folder(request.graph)), open_embeddings(Folder(request.embeddings))
     spec = SearchSpec.along(
@@ -104,6 +104,6 @@ def write_recommendations(
 
 
 def _on_worker(spec: "SearchSpec", settings: WorkerSettings) -> RecommendationsManifest:
-    from pipeline.analysis.recommend.search import search
+    from pipeline.search.search import search
 
     return search(spec, settings)

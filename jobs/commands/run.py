@@ -10,7 +10,7 @@ from jobs.commands.train import TrainJobSettings, make_model
 from jobs.common import Result, job, timed
 from partitioning.formats.manifest import ModelManifest, is_finished
 from partitioning.io import Folder, InputError, Location, PartitionSettings, SagepipeError, handover, setting
-from pipeline.settings import TrainSettings
+from pipeline.config.settings import TrainSettings
 
 
 class RunRequest(EmbedSettings, TrainJobSettings, PartitionSettings, TableInputs):
@@ -44,7 +44,7 @@ def run(request: RunRequest) -> Result:
     with Launcher(request) as launcher, handover.keeping(request.memory_gb):
         launcher.check(request.device, settings=request.subset(TrainSettings))
         if request.overwrite or not is_finished(model):
-            baselines = ["pipeline.analysis.baselines"] if request.nodes is not None and not request.no_report else []
+            baselines = ["pipeline.reports.baselines"] if request.nodes is not None and not request.no_report else []
             launcher.import_ahead("pipeline.training.train", *baselines)
         started = time.monotonic()
         result["partition"] = timed(make_graph(request, graph, settings, request, launcher), started)

@@ -37,8 +37,8 @@ def similar(request: SimilarRequest) -> Result:
       sagepipe similar --embeddings out/embeddings --all --out alike
     """
     from partitioning.formats.nights import open_embeddings
-    from pipeline.analysis.recommend.spec import SearchSpec
-    from pipeline.analysis.similar import nearest
+    from pipeline.search.similar import nearest
+    from pipeline.search.spec import SearchSpec
 
     embeddings = open_embeddings(Folder(request.embeddings)).of_type(request.type)
     if request.out is None:

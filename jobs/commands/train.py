@@ -16,13 +16,13 @@ from partitioning.formats.checkpoint import CHECKPOINTS
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder, InputError, Location, fingerprint, listed, log, setting
 from partitioning.io.settings import Frame, Names, flag
-from pipeline.settings import LOWER_IS_BETTER, ThresholdSettings, TrainSettings, WorkerSettings
+from pipeline.config.settings import LOWER_IS_BETTER, ThresholdSettings, TrainSettings, WorkerSettings
 
 if TYPE_CHECKING:
     from partitioning.formats.graph import Graph
     from partitioning.tables.targets import Targets
-    from pipeline.analysis.baselines import BaselineRows
-    from pipeline.training.spec import TrainSpec
+    from pipeline.config.train_spec import TrainSpec
+    from pipeline.reports.baselines import BaselineRows
 
 NextStage = Callable[[Folder, ModelManifest], None]
 """What the same workers do after training, given the folder of the weights and their manifest so far."""
@@ -106,9 +106,9 @@ class Training:
     def open(cls, graph_folder: Folder, out: Folder, request: TrainJobSettings) -> Self:
         from partitioning.formats.graph import Graph
         from partitioning.tables.targets import Targets
-        from pipeline.inference.spec import check_fit
-        from pipeline.training.inheritance import inherited_settings
-        from pipeline.training.spec import for_targets
+        from pipeline.config.embed_spec import check_fit
+        from pipeline.config.inheritance import inherited_settings
+        from pipeline.config.train_spec import for_targets
 
         graph, settings, start, targets = Graph.open(graph_folder), request.subset(TrainSettings), None, None
         inherited = {}
@@ -144,9 +144,9 @@ class Training:
 
     def trying(self, values: dict[str, Any]) -> Self:
         """Returns it as if `values` had been given as flags too, with the defaults that follow for the rest."""
-        from pipeline.training.inheritance import inherit_shape
-        from pipeline.training.spec import check_label_inputs, check_relations, for_targets, with_defaults
-        from pipeline.training.static import check_static
+        from pipeline.config.inheritance import inherit_shape
+        from pipeline.config.static import check_static
+        from pipeline.config.train_spec import check_label_inputs, check_relations, for_targets, with_defaults
 
         values = self.inherited | values
         request, named = self.request, self.request.given | values.keys()
@@ -164,7 +164,7 @@ class Training:
     @property
     def threshold(self) -> ThresholdSettings:
         """What the flags ask of the threshold, or else what was asked of the model of --init-from."""
-        from pipeline.training.inheritance import inherited_threshold
+        from pipeline.config.inheritance import inherited_threshold
 
         if self.start and not self.request.changed(ThresholdSettings):
             return inherited_threshold(self.settings, self.start[1])
@@ -185,7 +185,7 @@ class Training:
         return inputs
 
     def spec(self, out: Folder, staging: StagingArea) -> "TrainSpec":
-        from pipeline.training.spec import TrainSpec
+        from pipeline.config.train_spec import TrainSpec
 
         inherited = set(self.inherited)
         if not self.request.changed(ThresholdSettings):
@@ -248,7 +248,7 @@ class Training:
 
 def _with_threshold(model: ModelManifest, wanted: ThresholdSettings) -> ModelManifest:
     """Refuses a target that no threshold meets, since the model would then flag at another precision than was asked."""
-    from pipeline.analysis.thresholds import choose_threshold
+    from pipeline.config.thresholds import choose_threshold
 
     if model.positive_class is None:
         return model
@@ -293,7 +293,7 @@ def make_model(
 
 def model_result(out: Folder, model: ModelManifest) -> Result:
     """Returns what `train` and `tune` print of a finished model, and logs any warnings about it."""
-    from pipeline.analysis.thresholds import at_threshold, precision_at_top
+    from pipeline.config.thresholds import at_threshold, precision_at_top
 
     if model.layer:
         from pipeline.nn.layer_edits import edited_modules

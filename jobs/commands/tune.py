@@ -22,8 +22,8 @@ from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder, SagepipeError, log, setting
 from partitioning.io.settings import flag
 from partitioning.io.tasks import finished, perform
-from pipeline.settings import LOWER_IS_BETTER, ThresholdSettings, TrainSettings
-from pipeline.training.search_space import candidates
+from pipeline.config.search_space import candidates
+from pipeline.config.settings import LOWER_IS_BETTER, ThresholdSettings, TrainSettings
 
 _TRIALS = 20
 _FOR_RESUMING = ("at", "merit", "progress")  # in a trial's record, but not in the result
@@ -100,7 +100,7 @@ class _Search:
 
     def _distinct(self) -> Iterator[dict[str, Any]]:
         """Yields the flags of each trial, without those that come to the same as an earlier one's."""
-        from pipeline.training.spec import choose_objective
+        from pipeline.config.train_spec import choose_objective
 
         training, seen = self._training, set[str]()
         fixed = set(training.request.given) | ({"preset", "dim", "fanouts"} if training.start else set())

@@ -20,7 +20,7 @@ from partitioning.io import InputError, SagepipeError
 from partitioning.io.machine import environment, thread_settings
 from partitioning.io.redaction import redacted, redacted_error
 from partitioning.io.settings import Frame, alternatives, repeatable, shown
-from pipeline.settings import CacheSettings
+from pipeline.config.settings import CacheSettings
 
 P = ParamSpec("P")
 R = TypeVar("R", bound=JobSettings)

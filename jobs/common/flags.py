@@ -10,8 +10,8 @@ from jobs.common.decorator import REQUESTS, build_request
 from jobs.common.settings import JobSettings, LaunchSettings
 from partitioning.io import InputError
 from partitioning.io.settings import PartitionSettings, Settings, alternatives, choices, flag, repeatable
-from pipeline.analysis.nights.checks import CheckSettings
-from pipeline.settings import ThresholdSettings, TrainSettings, WorkerSettings
+from pipeline.config.settings import ThresholdSettings, TrainSettings, WorkerSettings
+from pipeline.nights.checks import CheckSettings
 
 _COMMON = """preset epochs workers device predictions targets init_from overwrite config as_json help nodes edges schema
     id_column feature_columns label_column src_column dst_column date keep trials minutes"""

@@ -13,9 +13,9 @@ from jobs.nightly.settings import NightlyRequest
 from jobs.nightly.tables import open_tables
 from jobs.output.produce import shared_files
 from jobs.output.staging import StagingArea
-from partitioning.build.partition import build_graph
-from partitioning.build.plan import InputTables
-from partitioning.build.profile import log_profile
+from partitioning.construct.partition import build_graph
+from partitioning.construct.plan import InputTables
+from partitioning.construct.profile import log_profile
 from partitioning.formats.embeddings import Embeddings, as_rows, part_file, write_part
 from partitioning.formats.findings import Alignment, ColumnChanges, NewRows, TypeFindings
 from partitioning.formats.graph import Graph, NodeSet
@@ -26,12 +26,12 @@ from partitioning.formats.versions import as_of
 from partitioning.io import Folder, InputError, Stopwatch, fingerprint, for_each, handover, log
 from partitioning.io.storage import SCRATCH
 from partitioning.io.tasks import StageRunner
-from pipeline.analysis.nights.compare import CHANGE_KINDS, Comparison, align, compare, mean_alignment, merged
-from pipeline.analysis.nights.feature_shift import feature_shift
-from pipeline.analysis.projection import PROJECTED_NODES, Projection, project
-from pipeline.analysis.recommend.spec import SearchSpec
-from pipeline.inference.clock import absent_on_a_night
-from pipeline.inference.spec import EmbedSpec, check_fit
+from pipeline.config.clock import absent_on_a_night
+from pipeline.config.embed_spec import EmbedSpec, check_fit
+from pipeline.nights.compare import CHANGE_KINDS, Comparison, align, compare, mean_alignment, merged
+from pipeline.nights.feature_shift import feature_shift
+from pipeline.reports.projection import PROJECTED_NODES, Projection, project
+from pipeline.search.spec import SearchSpec
 
 
 @dataclass(frozen=True)

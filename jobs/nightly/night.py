@@ -17,8 +17,8 @@ from partitioning.formats.manifest import ModelManifest, NightManifest
 from partitioning.formats.nights import NIGHT_CLAIM
 from partitioning.io import Folder, HeldBackError, InputError, log
 from partitioning.io.versions import change_times
-from pipeline.analysis.nights.checks import advice, run_checks
-from pipeline.settings import ThresholdSettings
+from pipeline.config.settings import ThresholdSettings
+from pipeline.nights.checks import advice, run_checks
 
 _FIRST_TIME_ZONE = datetime.timezone(datetime.timedelta(hours=14))  # where each day begins first
 # In `made_from`, so that a new date reuses the last night's files only if nothing has touched the tables since.

@@ -8,8 +8,8 @@ from jobs.commands.recommend import MAX_K, SearchSettings
 from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import known_name
 from partitioning.io import InputError, Location, setting
-from pipeline.analysis.nights.checks import CheckSettings
-from pipeline.settings import RelationSettings
+from pipeline.config.settings import RelationSettings
+from pipeline.nights.checks import CheckSettings
 
 
 def today() -> str:
@@ -41,7 +41,7 @@ class NightlyRequest(EmbedSettings, SearchSettings, RelationSettings, CheckSetti
 
     def check_recommend(self, model: ModelManifest) -> None:
         """Refuses, before any work, recommendations that could not be made."""
-        from pipeline.analysis.recommend.spec import check_approximate, why_not_comparable
+        from pipeline.search.spec import check_approximate, why_not_comparable
 
         if not self.recommend and (self.relation or self.approximate):
             raise InputError("--relation and --approximate are for --recommend. Give that too, or leave them out.")

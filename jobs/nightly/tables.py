@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from jobs.nightly.settings import NightlyRequest
-from partitioning.build.plan import BuildPlan, InputTables
+from partitioning.construct.plan import BuildPlan, InputTables
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import InputError, PartitionSettings, TableSettings
 from partitioning.tables.schema import Source
-from pipeline.inference.spec import describe_relations
+from pipeline.config.embed_spec import describe_relations
 
 
 def find_tables(request: NightlyRequest, model: ModelManifest) -> InputTables:

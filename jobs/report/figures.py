@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from jobs.common.console import in_words
 from jobs.report.page import legend, section, table
 from partitioning.formats.manifest import Curve, ModelManifest
-from pipeline.analysis.projection import Projection
-from pipeline.analysis.thresholds import at_threshold, precision_and_recall, precision_at_top
+from pipeline.config.thresholds import at_threshold, precision_and_recall, precision_at_top
+from pipeline.reports.projection import Projection
 
 _BLUE, _GREY = "#2f6fb3", "#c4c8cf"
 _CALIBRATION_SHARES = np.array([0.01, 0.03, *np.arange(1, 11) / 10])  # of the examples, from the top score down

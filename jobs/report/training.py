@@ -5,7 +5,7 @@ from dataclasses import asdict
 from jobs.report.page import json_lines, page, section, table
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder
-from pipeline.analysis.projection import Projection
+from pipeline.reports.projection import Projection
 
 
 def write_metrics(out: Folder, model: ModelManifest) -> None:

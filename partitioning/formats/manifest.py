@@ -257,7 +257,7 @@ class ModelManifest(TableSchema):
     kind, command = "model", "train"
 
     fingerprint: str
-    settings: dict[str, Any]  # the fields of `pipeline.settings.TrainSettings`
+    settings: dict[str, Any]  # the fields of `pipeline.config.settings.TrainSettings`
     layer_source: str | None = None  # a digest of the file that defines --layer
     layer_imports: dict[str, str] = field(default_factory=dict)  # and of each module of the user's that it imports
     layer_outputs: list[list[float]] = field(default_factory=list)  # the signatures of its trained layers

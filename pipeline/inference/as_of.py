@@ -16,11 +16,11 @@ from torch import Tensor
 
 from partitioning.formats.times import visible_before
 from partitioning.formats.types import EdgeType
+from pipeline.config.sizing import room
 from pipeline.nn.footprint import sample_in_pieces
 from pipeline.nn.model import GraphSAGE, Model
 from pipeline.runtime.times import When
 from pipeline.sampling.samplers import KeyedSampler, SamplerChoice
-from pipeline.sizing import room
 from pipeline.stores import Adjacency, Seeds, View, Worker, open_store
 
 _EDGES_AT_ONCE = 1 << 18

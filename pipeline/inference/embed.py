@@ -12,12 +12,13 @@ from partitioning.formats.types import NODE_TYPE, NodeType
 from partitioning.io import Digest, track
 from partitioning.io.progress import log
 from partitioning.io.tasks import finished
+from pipeline.config.embed_spec import EmbedSpec
+from pipeline.config.settings import WorkerSettings
 from pipeline.inference.id_files import load_id_tables, read_id_vectors
 from pipeline.inference.layer_files import LayerFiles
 from pipeline.inference.layerwise import LayerwiseInference
 from pipeline.inference.saved_model import load_saved_model
 from pipeline.inference.scratch import Scratch
-from pipeline.inference.spec import EmbedSpec
 from pipeline.inference.subgraph import Subgraph
 from pipeline.inference.targets import embed_targets
 from pipeline.inference.writing import pending_columns, write_file
@@ -25,7 +26,6 @@ from pipeline.nn.dgl_layer import check_layer_device
 from pipeline.nn.linear import fastest_route, taking_route
 from pipeline.nn.model import Model
 from pipeline.runtime.process_group import ProcessGroup
-from pipeline.settings import WorkerSettings
 from pipeline.stores import HOST, Worker
 from pipeline.stores.view import WHOLE_GRAPH
 from pipeline.tasks.task import Task

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from partitioning.formats.graph import WEIGHT
 from pipeline import kernels
+from pipeline.config.sizing import Workload
 from pipeline.inference.scratch import Scratch
 from pipeline.kernels.plain import EdgeCursor, Reduction, advance
-from pipeline.sizing import Workload
 from pipeline.stores import Adjacency, PartitionBook, release
 
 _PIECE_BYTES = 1 << 30

@@ -15,6 +15,7 @@ from partitioning.formats.versions import as_of
 from partitioning.io import fingerprint, handover, track
 from partitioning.io.machine import return_freed_memory
 from pipeline import kernels
+from pipeline.config.sizing import Workload
 from pipeline.inference.as_of import edges_by_layer
 from pipeline.inference.full_block import FullBlock
 from pipeline.inference.known_labels import neighbour_labels
@@ -29,7 +30,6 @@ from pipeline.nn.linear import sum_of_linears
 from pipeline.nn.model import GraphSAGE, Model
 from pipeline.runtime.sparse import Rows, SparseRows, SparseTable
 from pipeline.runtime.times import ages_at
-from pipeline.sizing import Workload
 from pipeline.stores import HOST, View, Worker, release
 
 _AGES_AT_ONCE = 1 << 16

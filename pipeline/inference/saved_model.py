@@ -7,10 +7,10 @@ import torch
 from partitioning.formats.inventory import WEIGHTS, edge_profile_tensor, input_tensor
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder, InputError
+from pipeline.config.settings import TASKS, TrainSettings, resolve
 from pipeline.nn.encoder import FeatureEncoder
 from pipeline.nn.layer_edits import check_unedited
 from pipeline.nn.model import Model, new_model
-from pipeline.settings import TASKS, TrainSettings, resolve
 
 
 def save_model(folder: Folder, model: Model, profiles: dict[str, np.ndarray]) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from partitioning.io import log
 from partitioning.io.private import make_private_folder
 from partitioning.io.storage import disk_errors_named
-from pipeline.sizing import FRACTION_FOR_LAYERS
+from pipeline.config.sizing import FRACTION_FOR_LAYERS
 from pipeline.stores import Worker
 from pipeline.stores.cache import releasable
 

@@ -12,10 +12,10 @@ from partitioning.io.progress import track
 from partitioning.io.storage import Digest
 from partitioning.io.tasks import finished
 from partitioning.tables.targets import Targets
+from pipeline.config.embed_spec import EmbedSpec
 from pipeline.inference.as_of import TreeInference
 from pipeline.inference.id_files import load_id_tables
 from pipeline.inference.layerwise import LayerwiseInference
-from pipeline.inference.spec import EmbedSpec
 from pipeline.inference.writing import pending_columns, write_file
 from pipeline.nn.model import Model
 from pipeline.stores.store import Seeds

@@ -15,7 +15,7 @@ from partitioning.formats.types import NodeType
 from partitioning.io.errors import InputError
 from partitioning.io.storage import Digest
 from partitioning.io.tasks import perform
-from pipeline.inference.spec import EmbedSpec
+from pipeline.config.embed_spec import EmbedSpec
 from pipeline.nn.model import Model
 from pipeline.runtime.device import to_host_later
 from pipeline.tasks.labels import Classes

@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pipeline.config.settings import TrainSettings
 from pipeline.nn.layer import AdditiveLayer, FullGraph, InFeats, LazyRows
 from pipeline.nn.linear import Linear
 from pipeline.runtime.block import Block
-from pipeline.settings import TrainSettings
 
 
 class AttentionLayer(AdditiveLayer):

@@ -18,13 +18,13 @@ from torch import Tensor, nn
 
 from partitioning.formats.graph import WEIGHT
 from partitioning.io import InputError
+from pipeline.config.settings import TrainSettings
 from pipeline.kernels.plain import TINY
 from pipeline.nn.layer import FullGraph, InFeats, Layer, LazyRows
 from pipeline.runtime.block import Block
 from pipeline.runtime.hashing import mix, top_bits
 from pipeline.sampling.dgl_import import import_dgl
 from pipeline.sampling.samplers import dgl_obstacle
-from pipeline.settings import TrainSettings
 from pipeline.stores import Adjacency
 
 # The block of a layer's signature: each destination's number of neighbours, and the size of its inputs and theirs.

@@ -21,6 +21,8 @@ from partitioning.formats.graph import CATEGORIES, FEATURES, WEIGHT
 from partitioning.formats.manifest import AGE_CODES, Encoding
 from partitioning.formats.types import EdgeType, RelationSchema
 from pipeline import kernels
+from pipeline.config.settings import TrainSettings
+from pipeline.config.sizing import MAX_VOCABULARY
 from pipeline.kernels.plain import TINY, sum_segments
 from pipeline.nn.ages import AgeEncoder
 from pipeline.nn.encoder import FeatureEncoder, Moments, signed_log
@@ -29,8 +31,6 @@ from pipeline.nn.linear import Linear
 from pipeline.runtime.block import Block
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.runtime.times import AGES, VISIBLE, with_ages
-from pipeline.settings import TrainSettings
-from pipeline.sizing import MAX_VOCABULARY
 from pipeline.stores import Adjacency
 
 MESSAGE_WIDTH = 32

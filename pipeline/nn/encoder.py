@@ -20,9 +20,9 @@ from partitioning.formats.inventory import input_tensor
 from partitioning.formats.manifest import AGE_CODES, DEGREE_BUCKETS, Encoding
 from partitioning.formats.types import NODE_TYPE, NodeType
 from partitioning.io import log, track
+from pipeline.config.sizing import MAX_VOCABULARY
 from pipeline.nn.quantile_codes import quantile_codes
 from pipeline.runtime.process_group import ProcessGroup
-from pipeline.sizing import MAX_VOCABULARY
 from pipeline.stores import Adjacency, View, Worker, as_tensor
 from pipeline.stores.adjacency import total_degrees
 

@@ -13,13 +13,13 @@ from partitioning.formats.inventory import type_folder
 from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import EDGE_TYPE, NODE_TYPE, NodeType
 from partitioning.io import InputError
+from pipeline.config.settings import TrainSettings
 from pipeline.nn.dgl_layer import call_layer, one_head, weight_argument
 from pipeline.nn.encoder import degree_features, one_hot, signed_log
 from pipeline.nn.layer import Layer
 from pipeline.nn.model import Model
 from pipeline.nn.quantile_codes import quantile_codes
 from pipeline.sampling.dgl_import import import_dgl
-from pipeline.settings import TrainSettings
 
 
 class DglModel(nn.Module):

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from partitioning.io.errors import InputError
+from pipeline.config.settings import TrainSettings
 from pipeline.nn.layer import AveragingLayer, FullGraph, InFeats, LazyRows
 from pipeline.nn.linear import Linear
 from pipeline.runtime.sparse import Rows
-from pipeline.settings import TrainSettings
 
 
 class GcnLayer(AveragingLayer):

@@ -1,6 +1,6 @@
 """The base classes of GraphSAGE layers.
 
-To add an aggregator, subclass `Layer` in a file of its own and name it in `AGGREGATORS` in `pipeline/settings.py`.
+To add an aggregator, subclass `Layer` in a new file and name it in `AGGREGATORS` in `pipeline/config/settings.py`.
 
 Shapes: N destination nodes, S source nodes, I and O the widths of an input and the output.
 """
@@ -13,9 +13,9 @@ from typing import NamedTuple, Protocol
 from torch import Tensor, nn
 
 from pipeline import kernels
+from pipeline.config.settings import TrainSettings
 from pipeline.runtime.block import Block
 from pipeline.runtime.sparse import Rows
-from pipeline.settings import TrainSettings
 from pipeline.stores import Adjacency
 
 LazyRows = Callable[[slice], Tensor]

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pipeline.config.settings import TrainSettings
 from pipeline.nn.layer import AdditiveLayer, FullGraph, InFeats, LazyRows
 from pipeline.nn.linear import Linear, linear
 from pipeline.runtime.block import Block
-from pipeline.settings import TrainSettings
 
 
 class LstmLayer(AdditiveLayer):

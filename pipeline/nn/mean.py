@@ -3,11 +3,11 @@
 from torch import Tensor
 
 from pipeline import kernels
+from pipeline.config.settings import TrainSettings
 from pipeline.nn.layer import AdditiveLayer, AveragingLayer, FullGraph, InFeats, LazyRows
 from pipeline.nn.linear import Linear, sum_of_linears
 from pipeline.runtime.block import Block
 from pipeline.runtime.sparse import Rows
-from pipeline.settings import TrainSettings
 
 
 class MeanLayer(AdditiveLayer, AveragingLayer):

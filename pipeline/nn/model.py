@@ -12,6 +12,7 @@ from partitioning.formats.inventory import type_folder
 from partitioning.formats.manifest import TableSchema
 from partitioning.formats.types import EDGE_TYPE, EdgeType, NodeType
 from pipeline import kernels
+from pipeline.config.settings import AGGREGATORS, TrainSettings, resolve
 from pipeline.kernels import dense
 from pipeline.nn.ages import AgeEncoder
 from pipeline.nn.dgl_layer import DglLayer, check_layer_device
@@ -26,7 +27,6 @@ from pipeline.runtime.block import Block
 from pipeline.runtime.hashing import top_bits
 from pipeline.runtime.sparse import Rows
 from pipeline.sampling.loader import MiniBatch, NeighborLoader
-from pipeline.settings import AGGREGATORS, TrainSettings, resolve
 from pipeline.stores import Store
 from pipeline.stores.features import Bags
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from pipeline import kernels
+from pipeline.config.settings import TrainSettings
 from pipeline.nn.layer import AdditiveLayer, FullGraph, InFeats, LazyRows
 from pipeline.nn.linear import Linear, linear
 from pipeline.runtime.block import Block
-from pipeline.settings import TrainSettings
 
 _NODES_AT_ONCE = 64  # few enough that their neighbours' rows stay in the CPU's cache
 

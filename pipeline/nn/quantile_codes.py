@@ -8,8 +8,8 @@ from torch import Tensor
 
 from partitioning.formats.graph import ID_HASH, NodeSet
 from partitioning.formats.id_hashes import mix
+from pipeline.config.sizing import MAX_CODED_COLUMNS
 from pipeline.runtime.process_group import ProcessGroup
-from pipeline.sizing import MAX_CODED_COLUMNS
 
 _QUANTILE_NODES = 16_384
 

@@ -26,7 +26,7 @@ from partitioning.io import InputError, SagepipeError, fingerprint, log
 from partitioning.io.machine import return_freed_memory
 from partitioning.io.private import FOLDER_MODE, make_private_folder, private_opener
 from partitioning.io.storage import disk_errors_named
-from pipeline.settings import CacheSettings
+from pipeline.config.settings import CacheSettings
 
 Chunks = Iterable[dict[str, np.ndarray]]
 _INDEX = "index.json"

@@ -1,6 +1,6 @@
 """The interface through which training reads a graph, so that it cannot tell one worker's copy from a shared one.
 
-To add a store, subclass `Store` in a file of its own and name it in `STORES` in `pipeline/settings.py`.
+To add a store, subclass `Store` in a file of its own and name it in `STORES` in `pipeline/config/settings.py`.
 """
 
 import abc
@@ -16,11 +16,11 @@ from partitioning.formats.types import EdgeType, NodeType
 from partitioning.formats.versions import Versions, feature_rows
 from partitioning.io import log
 from pipeline import kernels
+from pipeline.config.settings import STORES, resolve
+from pipeline.config.sizing import cached_rows
 from pipeline.runtime.block import Block
 from pipeline.runtime.sparse import Rows, SparseTable
 from pipeline.runtime.times import TREE_KEY, When
-from pipeline.settings import STORES, resolve
-from pipeline.sizing import cached_rows
 from pipeline.stores.adjacency import Adjacency
 from pipeline.stores.book import PartitionBook
 from pipeline.stores.encoded import Encoder

@@ -13,11 +13,11 @@ from partitioning.formats.graph import TIMESTAMPS, EdgeSet, Graph, NodeSet
 from partitioning.formats.types import NodeType
 from partitioning.io import InputError, SagepipeError, log
 from partitioning.io.machine import machine_memory
+from pipeline.config.settings import STORES, WorkerSettings, resolve
+from pipeline.config.sizing import FRACTION_FOR_GRAPH, Workload
 from pipeline.runtime.device import choose_device
 from pipeline.runtime.process_group import ALONE, ProcessGroup
 from pipeline.runtime.sparse import SparseTable
-from pipeline.settings import STORES, WorkerSettings, resolve
-from pipeline.sizing import FRACTION_FOR_GRAPH, Workload
 from pipeline.stores.adjacency import Adjacency, load_adjacency, total_degrees
 from pipeline.stores.book import PartitionBook, own_shards
 from pipeline.stores.cache import Cache, as_tensor, release

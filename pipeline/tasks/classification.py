@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from partitioning.formats.graph import TEST, VAL
 from partitioning.formats.manifest import ModelManifest, Scores
 from partitioning.io import log
+from pipeline.config.settings import TrainSettings
 from pipeline.nn.model import Model
 from pipeline.runtime.process_group import ProcessGroup
-from pipeline.settings import TrainSettings
 from pipeline.stores import Seeds, Worker
 from pipeline.tasks.examples import Examples
 from pipeline.tasks.label_task import LabelTask

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from partitioning.formats.manifest import ModelManifest
+from pipeline.config.settings import TrainSettings
 from pipeline.nn.model import Model
 from pipeline.sampling.loader import RandomKeys, Roots
-from pipeline.settings import TrainSettings
 from pipeline.stores import Seeds, Store, Worker
 from pipeline.tasks.examples import Examples
 from pipeline.tasks.label_task import LabelTask, labelled_nodes

@@ -8,7 +8,7 @@ from torch import nn
 
 from partitioning.formats.graph import TEST, TIME, TRAIN, VAL
 from partitioning.io import InputError, log
-from pipeline.settings import TrainSettings
+from pipeline.config.settings import TrainSettings
 from pipeline.stores import Seeds, View, Worker
 from pipeline.tasks.examples import Examples, node_examples
 from pipeline.tasks.labels import Labels

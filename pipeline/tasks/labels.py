@@ -14,10 +14,10 @@ from partitioning.formats.manifest import EmbeddingsManifest, ModelManifest
 from partitioning.formats.types import NODE_TYPE, NodeType
 from partitioning.io import InputError, log
 from partitioning.tables.values import as_float64
+from pipeline.config.positive_class import choose_positive
 from pipeline.runtime.process_group import ALONE, ProcessGroup
 from pipeline.stores import Seeds, as_tensor
 from pipeline.tasks.examples import Examples
-from pipeline.tasks.positive_class import choose_positive
 
 MAX_CLASSES = 20_000
 

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from partitioning.formats.graph import EdgeSet
 from partitioning.io import InputError, log
+from pipeline.config.settings import TrainSettings
 from pipeline.nn.mean import MeanLayer
 from pipeline.nn.model import Model
 from pipeline.sampling.loader import RandomKeys, Roots
-from pipeline.settings import TrainSettings
 from pipeline.stores.store import Seeds, Store
 from pipeline.stores.view import View
 from pipeline.stores.worker import Worker

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from partitioning.formats.manifest import LabelScale, ModelManifest, Scores
 from partitioning.io import InputError
+from pipeline.config.settings import TrainSettings
 from pipeline.nn.model import Model
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.runtime.quantiles import quantile
-from pipeline.settings import TrainSettings
 from pipeline.stores import Seeds, Worker
 from pipeline.tasks.examples import Examples
 from pipeline.tasks.label_task import LabelTask

@@ -1,6 +1,6 @@
 """Chooses between classification and regression, by the labels and --task."""
 
-from pipeline.settings import TrainSettings
+from pipeline.config.settings import TrainSettings
 from pipeline.stores import Worker
 from pipeline.tasks.classification import NodeClassification
 from pipeline.tasks.examples import Examples

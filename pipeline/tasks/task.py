@@ -1,6 +1,6 @@
 """All that the training loop knows of what is being learnt.
 
-To add a task, subclass `Task` in a file of its own and name it in `TASKS` in `pipeline/settings.py`.
+To add a task, subclass `Task` in a file of its own and name it in `TASKS` in `pipeline/config/settings.py`.
 """
 
 import abc
@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from partitioning.formats.manifest import ModelManifest, Scores, TargetSplit
 from partitioning.formats.types import NodeType
 from partitioning.io import InputError
+from pipeline.config.settings import TrainSettings
 from pipeline.nn.model import Model
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sampling.loader import RandomKeys, Roots
-from pipeline.settings import TrainSettings
 from pipeline.stores import Seeds, Store, View, Worker
 
 NO_EARLY_STOPPING = "the last epoch's weights are kept. See --epochs."

@@ -13,11 +13,11 @@ from partitioning.formats.graph import ID_HASH, TIME, EdgeSet
 from partitioning.formats.times import just_after
 from partitioning.io import InputError, log
 from pipeline import kernels
+from pipeline.config.settings import TrainSettings
 from pipeline.runtime.hashing import below
 from pipeline.runtime.quantiles import start_of_latest
 from pipeline.runtime.times import TREE_KEY
 from pipeline.sampling.loader import RandomKeys, Roots
-from pipeline.settings import TrainSettings
 from pipeline.stores import Seeds, Store, View, Worker
 from pipeline.stores.view import WHOLE_GRAPH
 from pipeline.tasks.contrastive import in_batch_bytes, in_batch_softmax

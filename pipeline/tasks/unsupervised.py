@@ -13,10 +13,10 @@ from partitioning.formats.graph import EdgeSet, Graph
 from partitioning.formats.types import EdgeType, NodeType
 from partitioning.io import InputError, log
 from pipeline import kernels
+from pipeline.config.settings import TrainSettings
 from pipeline.runtime.hashing import below, top_bits
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sampling.loader import RandomKeys, Roots
-from pipeline.settings import TrainSettings
 from pipeline.stores.store import Seeds, Store
 from pipeline.stores.view import View
 from pipeline.stores.worker import Worker

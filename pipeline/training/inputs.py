@@ -10,6 +10,7 @@ from partitioning.formats.graph import ID_HASH, NodeSet
 from partitioning.formats.manifest import Encoding
 from partitioning.formats.types import NodeType
 from partitioning.formats.versions import Versions, feature_rows
+from pipeline.config.train_spec import TrainSpec
 from pipeline.inference.id_files import read_id_vectors
 from pipeline.nn.encoder import FeatureEncoder, Shown, fit_encoding
 from pipeline.nn.id_table import IdTable, new_vectors
@@ -20,7 +21,6 @@ from pipeline.sampling.batches import Batches
 from pipeline.stores import PartitionBook, View, Worker
 from pipeline.stores.store import Store
 from pipeline.tasks.task import Task, take_evenly
-from pipeline.training.spec import TrainSpec
 
 _FITTED_SEEDS = 2048
 _FITTED_EDGES = 1 << 22  # no further batch is sampled once there are so many

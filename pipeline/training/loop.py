@@ -7,14 +7,14 @@ from collections.abc import Callable
 from partitioning.formats.checkpoint import LoopPosition
 from partitioning.formats.manifest import Epoch, Scores
 from partitioning.io import SagepipeError, log, track
+from pipeline.config.settings import LOWER_IS_BETTER
+from pipeline.config.train_spec import TrainSpec
 from pipeline.runtime import resize
 from pipeline.sampling.batches import Batches
-from pipeline.settings import LOWER_IS_BETTER
 from pipeline.stores.worker import HOST
 from pipeline.training.checkpoints import Checkpoint, Checkpoints, IdState
 from pipeline.training.clock import Deadline, in_words
 from pipeline.training.optimizer import steps_per_epoch
-from pipeline.training.spec import TrainSpec
 from pipeline.training.step import TrainStep
 
 MAX_EPOCHS = 500

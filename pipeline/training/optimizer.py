@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from partitioning.io import log
 from pipeline import kernels
+from pipeline.config.settings import TrainSettings
 from pipeline.kernels.plain import AdamState
 from pipeline.nn.model import Model
 from pipeline.runtime.device import autocast
 from pipeline.runtime.process_group import ProcessGroup
-from pipeline.settings import TrainSettings
 
 WARMUP_STEPS = 20  # of a scaled rate
 _COSINE_EPOCHS, _COSINE_STEPS = 10, 300  # a cosine schedule is at least so long, unless --epochs says otherwise

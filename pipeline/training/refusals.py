@@ -7,18 +7,18 @@ import torch
 from partitioning.formats.graph import WEIGHT
 from partitioning.io.errors import InputError
 from partitioning.io.progress import log
+from pipeline.config.settings import AGGREGATORS, TrainSettings, resolve
+from pipeline.config.sizing import IDLE_BYTES, allowed_memory, describe_allowed, room
+from pipeline.config.train_spec import TrainSpec
 from pipeline.nn.dgl_layer import count_layer_weights
 from pipeline.nn.footprint import Footprint, fanout_flags
 from pipeline.nn.layer import InFeats
 from pipeline.nn.model import Model, new_layer, try_layer
 from pipeline.sampling.batches import Batches
-from pipeline.settings import AGGREGATORS, TrainSettings, resolve
-from pipeline.sizing import IDLE_BYTES, allowed_memory, describe_allowed, room
 from pipeline.stores.store import Seeds, Store
 from pipeline.stores.worker import Worker
 from pipeline.tasks.task import Task, take_evenly
 from pipeline.tasks.timed_link import TimedLinkPrediction
-from pipeline.training.spec import TrainSpec
 
 # Of the weights: themselves, the gradient, two moments and the best so far, and four of those twice more while saving.
 _COPIES_ON_HOST = {"cpu": 13, "cuda": 12}

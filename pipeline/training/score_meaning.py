@@ -1,11 +1,11 @@
 """Checks, before training, that the flags about `score` fit the labels."""
 
 from partitioning.io import InputError, listed, log
-from pipeline.analysis.thresholds import check_two_classes
-from pipeline.settings import ThresholdSettings
-from pipeline.tasks.positive_class import find_class, positive_by_name
+from pipeline.config.positive_class import find_class, positive_by_name
+from pipeline.config.settings import ThresholdSettings
+from pipeline.config.thresholds import check_two_classes
+from pipeline.config.train_spec import TrainSpec
 from pipeline.tasks.task import Task
-from pipeline.training.spec import TrainSpec
 
 
 def check_classes(spec: TrainSpec, task: Task) -> None:

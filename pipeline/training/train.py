@@ -14,26 +14,27 @@ from partitioning.formats.inventory import WEIGHTS, edge_profile_tensor, input_t
 from partitioning.formats.manifest import Curve, ModelManifest, Scores
 from partitioning.io import Digest, InputError, Stopwatch, fingerprint, handover, listed, log
 from partitioning.io.machine import return_freed_memory
-from pipeline.analysis.budget import Budget
-from pipeline.analysis.importance import feature_importance
-from pipeline.analysis.link_baselines import link_baselines
-from pipeline.analysis.nights.feature_shift import edge_profile, feature_profile
-from pipeline.analysis.nights.training_profile import training_profile
-from pipeline.analysis.projection import PROJECTED_NODES, Projection, project
-from pipeline.analysis.references import References, measure_references
-from pipeline.inference.clock import model_timeline
+from pipeline.config.clock import model_timeline
+from pipeline.config.settings import TASKS, TrainSettings, WorkerSettings, resolve
+from pipeline.config.train_spec import TrainSpec
+from pipeline.explanations.references import References, measure_references
 from pipeline.inference.embed import Spread
 from pipeline.inference.id_files import IdFiles, save_id_vectors
 from pipeline.inference.known_labels import neighbour_labels
 from pipeline.inference.saved_model import load_saved_model, save_model
+from pipeline.nights.feature_shift import edge_profile, feature_profile
+from pipeline.nights.training_profile import training_profile
 from pipeline.nn.label_inputs import NEIGHBOUR_LABELS
 from pipeline.nn.layer_edits import edited_modules, import_digests, layer_outputs, source_digest
 from pipeline.nn.linear import fastest_route, taking_route
 from pipeline.nn.model import Model, new_model
+from pipeline.reports.budget import Budget
+from pipeline.reports.importance import feature_importance
+from pipeline.reports.link_baselines import link_baselines
+from pipeline.reports.projection import PROJECTED_NODES, Projection, project
 from pipeline.runtime.device import has_bfloat16
 from pipeline.runtime.memory import reusing_memory
 from pipeline.sampling.samplers import choose_sampler
-from pipeline.settings import TASKS, TrainSettings, WorkerSettings, resolve
 from pipeline.stores import Worker, open_store
 from pipeline.stores.store import Seeds, Store
 from pipeline.stores.view import View
@@ -54,12 +55,11 @@ from pipeline.training.optimizer import DataParallelOptimizer, plan_schedule
 from pipeline.training.refusals import check_batches, check_memory, check_settings
 from pipeline.training.runners import can_capture
 from pipeline.training.score_meaning import check_classes
-from pipeline.training.spec import TrainSpec
 from pipeline.training.step import TrainStep
 from pipeline.training.trained_on import TrainedOn
 
 if TYPE_CHECKING:
-    from pipeline.analysis.baselines import BaselineRows
+    from pipeline.reports.baselines import BaselineRows
 
 
 class Trained(NamedTuple):
@@ -287,7 +287,7 @@ class TrainingRun:
             return None, {"baselines": baselines, "report_rows": {name: {"test": sources} for name in baselines}}
         if not self.supervised:
             return None, {"baselines": {}}
-        from pipeline.analysis.baselines import BaselineRows  # it imports scikit-learn, which takes a second
+        from pipeline.reports.baselines import BaselineRows  # it imports scikit-learn, which takes a second
 
         supervised, labels = self.supervised, self.supervised.labels
         views = {TRAIN: supervised.training_view, VAL: supervised.evaluation_view, TEST: supervised.evaluation_view}

@@ -3,10 +3,10 @@
 import torch
 
 from partitioning.formats.types import EDGE_TYPE, NODE_TYPE
+from pipeline.config.settings import TrainSettings
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sampling.batches import LocalBatch
 from pipeline.sampling.samplers import KeyedSampler
-from pipeline.settings import TrainSettings
 from pipeline.stores.store import Seeds
 from pipeline.tasks.classification import NodeClassification
 from pipeline.tasks.joint import JointTask

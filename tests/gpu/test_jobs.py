@@ -17,12 +17,12 @@ from jobs.cluster.launcher import Launcher
 from jobs.commands import run as run_command
 from jobs.commands.embed import make_embeddings
 from jobs.common.settings import LaunchSettings
-from pipeline.analysis.baselines import BaselineRows
+from pipeline.config.settings import AGGREGATORS
 from pipeline.nn.model import Model
+from pipeline.reports.baselines import BaselineRows
 from pipeline.runtime.device import to_host_later
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sampling.samplers import DglSampler, dgl_obstacle
-from pipeline.settings import AGGREGATORS
 from pipeline.stores import store as store_module
 from pipeline.stores import worker as worker_module
 from pipeline.stores.features import RowCache

@@ -14,7 +14,7 @@ from jobs.common.decorator import read_config
 from jobs.common.settings import LaunchSettings
 from partitioning.formats.graph import Graph
 from partitioning.io.storage import Folder
-from pipeline.training.spec import TrainSpec
+from pipeline.config.train_spec import TrainSpec
 from tests.jobs import on_workers
 from tests.multi_host.hosts import wait_for
 from tests.pipeline.helpers import Sample

@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import sagepipe
-from partitioning.build import partition
+from partitioning.construct import partition
 from tests.graphs import cli, communities, write_tables
 
 NODES, EDGES = "nodes/part-1.parquet", "edges/part-1.parquet"

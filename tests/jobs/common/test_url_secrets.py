@@ -105,7 +105,7 @@ def interrupt(*_):
 def test_a_whole_job_keeps_no_secret_and_follows_the_content(host, said, monkeypatch):
     job = {"out": "out", "dim": 4, "epochs": 1, "parts": 1}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("partitioning.build.partition._write_edges", interrupt)
+        patch.setattr("partitioning.construct.partition._write_edges", interrupt)
         sagepipe.run(**signed(host, 1), **job)
     assert files_with_the_secret() == []
     results = [sagepipe.run(**signed(host, 2), **job, no_report=True), sagepipe.info("out")]

@@ -9,7 +9,7 @@ from scipy.linalg import orthogonal_procrustes
 
 import sagepipe
 from benchmarks.nights import downstream_scores, live_a_week
-from partitioning.build import plan
+from partitioning.construct import plan
 from tests.graphs import communities, read_embeddings, shared, write_tables
 from tests.pipeline.helpers import QUICK, manifest, train, weights
 

@@ -3,7 +3,7 @@
 import pytest
 
 import sagepipe
-from pipeline.analysis.nights.limits import PastValue, changed_nights, learnt_limit, unusual_pause
+from pipeline.nights.limits import PastValue, changed_nights, learnt_limit, unusual_pause
 
 
 def date(day):

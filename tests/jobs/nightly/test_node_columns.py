@@ -7,8 +7,8 @@ import pytest
 import sagepipe
 from partitioning.formats.graph import Graph
 from partitioning.io import Folder
-from pipeline.analysis.nights.checks import CheckSettings
-from pipeline.analysis.nights.node_columns import NodeRows, NodeSample, column_changes
+from pipeline.nights.checks import CheckSettings
+from pipeline.nights.node_columns import NodeRows, NodeSample, column_changes
 
 NODES = 1000
 TODAY = pd.Timestamp("2026-03-01")

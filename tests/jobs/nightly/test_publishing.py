@@ -19,7 +19,7 @@ import sagepipe
 from jobs.nightly import night as night_module
 from jobs.nightly import tables
 from jobs.output.lease import Lease
-from partitioning.build.plan import NodePlan
+from partitioning.construct.plan import NodePlan
 from partitioning.formats.embeddings import as_rows
 from partitioning.formats.nights import Root, open_embeddings
 from partitioning.io.storage import Folder, is_local

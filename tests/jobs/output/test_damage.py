@@ -9,7 +9,7 @@ import pytest
 
 import sagepipe
 from jobs.output.staging import StagingArea
-from partitioning.build import partition
+from partitioning.construct import partition
 from tests.graphs import communities, read_embeddings, write_tables
 
 SETTINGS = {"dim": 8, "epochs": 1, "parts": 2}

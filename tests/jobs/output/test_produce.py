@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from jobs.output import lease
-from partitioning.build import partition
+from partitioning.construct import partition
 from partitioning.io.errors import BusyError
 from partitioning.io.storage import Folder
 from tests.graphs import cli, communities, write_tables

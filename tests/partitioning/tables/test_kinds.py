@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import sagepipe
-from partitioning.build.partition import build_graph
-from partitioning.build.plan import BuildPlan, InputTables
+from partitioning.construct.partition import build_graph
+from partitioning.construct.plan import BuildPlan, InputTables
 from partitioning.formats.graph import CATEGORIES, Graph, category_column
 from partitioning.formats.id_hashes import hash_ids
 from partitioning.io import Folder, PartitionSettings
@@ -20,7 +20,7 @@ from partitioning.tables.fragments import ReadOptions
 from partitioning.tables.listing import list_files
 from partitioning.tables.schema import Schema, Source
 from partitioning.tables.table import Table
-from pipeline.inference.spec import check_fit
+from pipeline.config.embed_spec import check_fit
 from tests.partitioning.tables.reading import partitioned
 
 pytestmark = pytest.mark.usefixtures("workspace")

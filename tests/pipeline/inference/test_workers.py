@@ -10,14 +10,14 @@ from partitioning.formats.graph import Graph
 from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import NODE_TYPE
 from partitioning.io import Folder
+from pipeline.config.settings import AGGREGATORS, WorkerSettings
+from pipeline.config.sizing import Workload
 from pipeline.inference import embed as embedding
 from pipeline.inference import grid
 from pipeline.inference.layerwise import LayerwiseInference
 from pipeline.inference.saved_model import load_saved_model
 from pipeline.inference.scratch import Scratch
 from pipeline.runtime.process_group import ProcessGroup
-from pipeline.settings import AGGREGATORS, WorkerSettings
-from pipeline.sizing import Workload
 from pipeline.stores import HOST, PartitionBook, View, Worker
 from pipeline.training import train as training
 from tests.pipeline.helpers import Sample, adjacency_of, embed, on, train, weights

@@ -8,6 +8,7 @@ import sagepipe
 from partitioning.formats.graph import Graph
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io.storage import Folder
+from pipeline.config.settings import AGGREGATORS, TrainSettings, WorkerSettings, resolve
 from pipeline.inference import full_block
 from pipeline.inference.full_block import FullBlock, stable_sample
 from pipeline.inference.saved_model import load_saved_model
@@ -16,7 +17,6 @@ from pipeline.nn.layer import InFeats
 from pipeline.runtime.block import Block
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sampling.samplers import KeyedSampler, SamplerChoice
-from pipeline.settings import AGGREGATORS, TrainSettings, WorkerSettings, resolve
 from pipeline.stores.adjacency import EDGES_AT_ONCE
 from pipeline.stores.book import PartitionBook
 from pipeline.stores.store import open_store

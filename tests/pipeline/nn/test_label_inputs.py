@@ -9,8 +9,8 @@ import torch
 import sagepipe
 from partitioning.formats.graph import Graph
 from partitioning.io import Folder
+from pipeline.config.settings import WorkerSettings
 from pipeline.inference.known_labels import neighbour_labels
-from pipeline.settings import WorkerSettings
 from pipeline.stores import View, Worker
 from tests.graphs import communities, write_tables
 from tests.pipeline.helpers import Sample, embed, on, train

@@ -5,11 +5,11 @@ import torch
 import torch.nn.functional as F
 
 from partitioning.formats.types import EDGE_TYPE, NODE_TYPE
+from pipeline.config.settings import TrainSettings
 from pipeline.nn.model import GraphSAGE
 from pipeline.sampling.dgl_import import import_dgl
 from pipeline.sampling.loader import NeighborLoader
 from pipeline.sampling.samplers import KeyedSampler
-from pipeline.settings import TrainSettings
 from tests.pipeline.helpers import batch_of, ragged, store_of
 
 

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from sklearn.metrics import f1_score
 
 import sagepipe
+from pipeline.config.settings import TrainSettings
 from pipeline.runtime.process_group import ALONE
-from pipeline.settings import TrainSettings
 from pipeline.training.optimizer import DataParallelOptimizer, Schedule
 from tests.graphs import write_tables
 from tests.pipeline.helpers import (

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from pipeline.settings import CacheSettings, WorkerSettings
+from pipeline.config.settings import CacheSettings, WorkerSettings
 from pipeline.stores import cache as caching
 from pipeline.stores.cache import Cache
 from tests.worker_group import on_worker_group

@@ -9,9 +9,9 @@ import torch
 from partitioning.formats.graph import Graph
 from partitioning.formats.types import EDGE_TYPE, NODE_TYPE
 from partitioning.io.storage import Folder
+from pipeline.config.settings import TrainSettings, WorkerSettings
 from pipeline.sampling.batches import Batches
 from pipeline.sampling.samplers import SamplerChoice
-from pipeline.settings import TrainSettings, WorkerSettings
 from pipeline.stores.store import open_store
 from pipeline.stores.view import View
 from pipeline.stores.worker import Worker

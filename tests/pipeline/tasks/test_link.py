@@ -11,11 +11,11 @@ import sagepipe
 from partitioning.formats.graph import Graph
 from partitioning.formats.manifest import Encoding
 from partitioning.io.storage import Folder
+from pipeline.config.settings import TrainSettings, WorkerSettings
 from pipeline.nn.encoder import FeatureEncoder
 from pipeline.sampling.batches import Batches
 from pipeline.sampling.loader import NeighborLoader
 from pipeline.sampling.samplers import SamplerChoice
-from pipeline.settings import TrainSettings, WorkerSettings
 from pipeline.stores.store import open_store
 from pipeline.stores.worker import Worker
 from pipeline.tasks.link import LinkPrediction

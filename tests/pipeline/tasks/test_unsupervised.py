@@ -12,10 +12,10 @@ import sagepipe
 from partitioning.formats.graph import TEST, TRAIN, VAL, Graph
 from partitioning.formats.types import EDGE_TYPE, NODE_TYPE, RELATION
 from partitioning.io.storage import Folder
+from pipeline.config.settings import TrainSettings, WorkerSettings
 from pipeline.runtime.process_group import ALONE, ProcessGroup
 from pipeline.sampling.loader import NeighborLoader, RandomKeys
 from pipeline.sampling.samplers import DglSampler, KeyedSampler
-from pipeline.settings import TrainSettings, WorkerSettings
 from pipeline.stores.book import PartitionBook
 from pipeline.stores.view import View
 from pipeline.stores.worker import Worker

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import sagepipe
+from pipeline.config.settings import TrainSettings
 from pipeline.runtime.process_group import ProcessGroup
-from pipeline.settings import TrainSettings
 from pipeline.training.optimizer import WARMUP_STEPS, DataParallelOptimizer, Schedule, plan_schedule
 from tests.pipeline.helpers import manifest, new_model, train, train_until_its_first_checkpoint
 from tests.worker_group import on_worker_group

@@ -94,7 +94,7 @@ def test_targets_are_embedded_in_pieces_that_fit(graphs, tmp_path, monkeypatch):
     assert_same_rows(embedded(graph, model, tmp_path / "pieces", targets=targets), expected)
     assert 0 < max(places) < 30_000  # all rows at once would have over 150,000
     monkeypatch.setattr(footprint, "PIECE_BYTES", 1000)
-    monkeypatch.setattr("pipeline.sizing._LEAST_ROOM", 1000)
+    monkeypatch.setattr("pipeline.config.sizing._LEAST_ROOM", 1000)
     with pytest.raises(InputError, match="--fanouts 25,25, one node alone"):
         embedded(graph, model, tmp_path / "none", targets=targets, memory_gb=0.1)
 

@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import sagepipe
-from pipeline.tasks.positive_class import choose_positive, find_class
+from pipeline.config.positive_class import choose_positive, find_class
 from tests.pipeline.helpers import Sample, embed, manifest, train
 from tests.typed import Shop
 

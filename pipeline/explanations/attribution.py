@@ -1,0 +1,188 @@
+"""Integrated gradients (Sundararajan et al. 2017): how much of a prediction each input of a batch accounts for.
+
+Every input is moved from its reference, which is its mean in training, to its value, and its gradient is summed along
+the way. Which edges exist cannot be moved so. It is credited with what is left: how this node's output differs from a
+typical node's when all their inputs are at the references. The contributions then add up to the change in the output.
+
+The batch must be loaded with `trees`, so that every row belongs to one seed.
+
+Shapes: S seeds, R the rows of one input, W its width.
+"""
+
+import collections
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from partitioning.formats.graph import Graph
+from partitioning.formats.manifest import AGE_CODES, LabelScale
+from partitioning.formats.types import EdgeType, NodeType
+from pipeline.explanations.references import OUTPUT, Key, References, ScaledRun
+from pipeline.nn.encoder import input_columns
+from pipeline.nn.model import Model
+from pipeline.sampling.loader import MiniBatch
+from pipeline.tasks.labels import Classes
+
+SEED = -1  # in place of a neighbour, for a row that is the seed's own
+
+
+class Origins(NamedTuple):
+    """For each row of an input, its seed, and the direct neighbour through which it reaches that."""
+
+    seeds: Tensor
+    neighbours: Tensor  # the node times the number of types, plus its type's number; or `SEED`
+
+
+@dataclass(frozen=True)
+class Attribution:
+    """The contributions of a batch's inputs, each [R, W], and their mean gradients along the way."""
+
+    graph: Graph
+    model: Model
+    batch: MiniBatch
+    shares: dict[Key, Tensor]
+    gradients: dict[Key, Tensor]
+    baseline: Tensor  # [S] a typical node's output, where all inputs are at their references
+    output: Tensor
+
+    def contributions(self) -> Iterator[tuple[Key, Tensor, Origins]]:
+        """Yields each input's [R, W] contributions, and where its rows belong."""
+        origins = _trace(self.batch, list(self.graph.node_sets))
+        return ((key, rows, origins[key]) for key, rows in self.shares.items())
+
+    def by_column(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        """Returns each column's [S] contributions: those of the seeds' own columns, and those of all others'."""
+        count = len(self.batch.seeds)
+        own, others = (collections.defaultdict[str, np.ndarray](lambda: np.zeros(count)) for _ in range(2))
+        for key, values, (seeds, neighbours) in self.contributions():
+            is_own = (neighbours == SEED) & (key[0] in ("features", "structure"))
+            for found, rows in ((own, is_own), (others, ~is_own)):
+                sums = values.new_zeros(count, values.shape[1]).index_add_(0, seeds[rows], values[rows]).numpy()
+                for name, column in zip(self._names(key, found is own), sums.T, strict=True) if rows.any() else ():
+                    found[name] += column
+        return dict(own), dict(others)
+
+    def _names(self, key: Key, own: bool) -> list[str]:
+        if key[0] == "structure":
+            return ["(which edges exist)"]
+        if key[0] == "labels":
+            return ["(label)"] * self.shares[key].shape[1]
+        if key[0] in ("edges", "words", "count"):
+            return self._edge_names(key[0], key[1])
+        node_type = key[1] if key[0] == "features" else key[1][0]
+        names = input_columns(self.model.encoders[node_type].encoding, self.graph.node_sets[node_type])
+        return [f"{node_type}.{name}" for name in names] if self.graph.typed and not own else names
+
+    def _edge_names(self, kind: str, edge_type: EdgeType) -> list[str]:
+        relation_name = self.graph.edge_sets[edge_type].relation
+        relation = self.graph.manifest.relations[relation_name]
+        if kind == "count":
+            names = ["(count)"]
+        elif kind == "words":
+            names = list(relation.categorical_columns)
+        else:
+            ages = [*filter(None, [relation.tables.time_column]), *relation.timestamp_columns]
+            names = relation.column_of_each_value + [f"{name} (age)" for name in ages for _ in range(AGE_CODES)]
+        prefix = relation_name if len(self.graph.manifest.relations) > 1 else "edge"
+        if edge_type[0] == edge_type[2] and edge_type[1] != relation_name:
+            prefix += " (outgoing)"
+        return [f"{prefix}.{name}" for name in names]
+
+
+def integrate(
+    graph: Graph, model: Model, batch: MiniBatch, labels: Classes | LabelScale, references: References, steps: int
+) -> Attribution:
+    """Attributes each seed's prediction, by Gauss-Legendre quadrature. The batch must have all the model's inputs."""
+    model.eval()
+    whole_way = ScaledRun(model, references, 1.0)
+    with torch.no_grad():
+        outputs = whole_way(batch)
+        at_references = ScaledRun(model, references, 0.0)(batch)
+    whole_way.inputs.clear()
+    explained = _explained(outputs, labels)
+    gradients = {key: torch.zeros_like(rows) for key, rows in whole_way.changes.items()}
+    for point, weight in zip(*np.polynomial.legendre.leggauss(steps), strict=True) if gradients else ():
+        fraction = (float(point) + 1) / 2
+        # The square puts more points near 0, where normalising rows bends the output most.
+        run = ScaledRun(model, references, fraction**2)
+        with torch.enable_grad():
+            along = explained(run(batch)).sum()
+            found = torch.autograd.grad(along, [*run.inputs.values()], materialize_grads=True)
+        for total, gradient in zip(gradients.values(), found, strict=True):
+            total.add_(gradient, alpha=float(weight) * fraction)
+    gradients = {key: rows.flatten(0, -2) for key, rows in gradients.items()}
+    shares = {key: _shares(whole_way, key, rows).cpu() for key, rows in gradients.items()}
+    baseline = explained(_typical_outputs(at_references, references))
+    shares["structure",] = (explained(at_references) - baseline).float().cpu()[:, None]
+    return Attribution(graph, model, batch, shares, gradients, baseline, explained(outputs))
+
+
+def _shares(run: ScaledRun, key: Key, gradients: Tensor) -> Tensor:
+    """Returns an input's [R, W] contributions. The edges' words have one for each categorical column."""
+    if key[0] != "words":
+        return run.changes[key].flatten(0, -2) * gradients
+    assert run.model.edges
+    columns = range(len(run.model.edges.of_type[key[1]].words))
+    return torch.stack([(run.word_changes(key, column) * gradients).sum(1) for column in columns], 1)
+
+
+def _typical_outputs(at_references: Tensor, references: References) -> Tensor:
+    """Returns a typical node's outputs for each seed. A seed whose own differ only by rounding keeps those."""
+    if OUTPUT not in references:
+        return at_references
+    typical = at_references.new_tensor(references[OUTPUT]).expand_as(at_references)
+    is_typical = torch.isclose(at_references, typical, rtol=1e-4, atol=1e-4).all(1, keepdim=True)
+    return torch.where(is_typical, at_references, typical)
+
+
+def _explained(outputs: Tensor, labels: Classes | LabelScale) -> Callable[[Tensor], Tensor]:
+    """Returns the function of the head's outputs that is explained.
+
+    That is the number, or else the log-odds of the positive class, or of the one that `outputs` predict.
+    """
+    if isinstance(labels, LabelScale):
+        return lambda rows: labels.center + labels.scale * rows[:, 0].double()
+    chosen = (
+        labels.tilted(outputs).argmax(1, True)
+        if labels.positive is None
+        else torch.full_like(outputs[:, :1], labels.positive).long()
+    )
+    if labels.multilabel or len(labels.names) == 1:
+        return lambda rows: rows.gather(1, chosen)[:, 0]
+    return lambda rows: rows.gather(1, chosen)[:, 0] - rows.scatter(1, chosen, -torch.inf).logsumexp(1)
+
+
+def _trace(batch: MiniBatch, types: list[NodeType]) -> dict[Key, Origins]:
+    """Follows the blocks outward from the seeds."""
+    rows = {
+        name: Origins(torch.zeros(len(nodes), dtype=torch.int64), torch.full((len(nodes),), SEED))
+        for name, nodes in batch.input_nodes.items()
+    }
+    own = rows[batch.seeds.node_type]
+    own.seeds[: len(batch.seeds)] = torch.arange(len(batch.seeds))
+    of_seeds = Origins(own.seeds[: len(batch.seeds)], own.neighbours[: len(batch.seeds)])
+    origins: dict[Key, Origins] = {("labels",): of_seeds, ("structure",): of_seeds}
+    for depth in reversed(range(len(batch.blocks))):
+        averaged = depth == 0 and batch.neighbour_means is not None
+        for edge_type, block in batch.blocks[depth].items():
+            src, index = edge_type[0], block.index.cpu()
+            dst_rows = torch.arange(len(index)) if block.dst_rows is None else block.dst_rows.cpu()
+            seeds, through = (column[dst_rows, None] for column in rows[edge_type[2]])
+            sources = index if averaged else batch.input_nodes[src].cpu()[index]
+            neighbours = through.where(through != SEED, sources * len(types) + types.index(src))
+            of_places = Origins(seeds.repeat(1, index.shape[1]).flatten(), neighbours.flatten())
+            places = block.edge_places().cpu()
+            of_edges = Origins(of_places.seeds[places], of_places.neighbours[places])
+            origins["edges", edge_type, depth] = of_places if block.dst_rows is None else of_edges
+            origins["words", edge_type, depth] = origins["edges", edge_type, depth]
+            origins["count", edge_type, depth] = Origins(seeds[:, 0], through[:, 0])
+            if averaged:
+                origins["means", edge_type] = Origins(seeds[:, 0], through[:, 0])
+            else:
+                rows[src].seeds[index.take(places)] = of_edges.seeds
+                rows[src].neighbours[index.take(places)] = of_edges.neighbours
+    return origins | {("features", name): each for name, each in rows.items()}

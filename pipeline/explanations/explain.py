@@ -1,0 +1,147 @@
+"""Explains one node's prediction, from its own neighbourhood and in this process."""
+
+import collections
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from partitioning.formats.manifest import ModelManifest
+from partitioning.io import InputError, log
+from partitioning.tables.ids import as_json
+from pipeline import kernels
+from pipeline.explanations.attribution import SEED, Attribution, integrate
+from pipeline.inference.subgraph import Subgraph
+from pipeline.inference.writing import head_outputs, prediction_columns
+from pipeline.nn.footprint import Footprint
+from pipeline.nn.label_inputs import NEIGHBOUR_LABELS
+from pipeline.nn.model import Model
+from pipeline.runtime.process_group import ALONE
+from pipeline.sampling.batches import LocalBatch
+from pipeline.sampling.loader import MiniBatch, NeighborLoader
+from pipeline.sampling.samplers import KeyedSampler
+from pipeline.stores import HOST, Seeds
+from pipeline.stores.features import FeatureTable
+from pipeline.stores.replicated import ReplicatedStore
+from pipeline.tasks.labels import Classes
+
+_STEPS, _TOLERANCE = (32, 128, 512), 0.02
+_MOST_BYTES = 1 << 29  # of the node's tree
+
+
+@torch.no_grad()
+def explain(near: Subgraph, manifest: ModelManifest, node: int, top: int) -> dict[str, Any]:
+    """Returns the command's result, for a node of the model's target type that `near` was read around."""
+    model, name = near.model, manifest.target_type
+    assert model.head
+    embedding = near.embed(name, np.array([node]), HOST)
+    outputs = head_outputs(manifest, model.head, embedding)
+    (predicted,) = pa.table(prediction_columns(manifest, outputs.numpy())).to_pylist()
+    rows = torch.from_numpy(np.searchsorted(near.nodes[name], [node]))
+    seeds = Seeds(name, rows, {NEIGHBOUR_LABELS: near.neighbour_labels(model.labels)[rows]} if model.labels else {})
+    loader, classes = _loader(near, manifest.timed), Classes.from_manifest(manifest)
+    batch = _load_tree(model, loader, seeds)
+    for steps in _STEPS:  # until the contributions add up
+        found = integrate(near.graph, model, batch, manifest.label_scale or classes, manifest.references, steps)
+        change, total = (
+            float(found.output - found.baseline),
+            sum(float(each.sum()) for _, each, _ in found.contributions()),
+        )
+        if abs(total - change) <= _TOLERANCE * abs(change):
+            break
+    own, others = (
+        _largest(((name, float(each[0])) for name, each in columns.items()), top) for columns in found.by_column()
+    )
+    if manifest.threshold is not None:
+        predicted["threshold"] = manifest.threshold
+    if manifest.classes:
+        first = int(classes.tilted(model.head(embedding)).argmax())
+        predicted["class"] = classes.names[first if classes.positive is None else classes.positive]
+    return predicted | {
+        "unit": "log-odds" if manifest.classes else "label",
+        "baseline": float(found.baseline),
+        "output": float(found.output),
+        "features": [{"name": name, "contribution": value} for name, value in own],
+        "neighbour_features": [{"name": name, "contribution": value} for name, value in others],
+        "neighbours": [
+            _neighbour(near, code) | {"contribution": value}
+            for code, value in _largest(_by_neighbour(found, loader), top)
+        ],
+    }
+
+
+def _loader(near: Subgraph, timed: bool) -> NeighborLoader:
+    """Returns a loader of trees with the edges that inference reads."""
+    model = near.model
+    store = ReplicatedStore(
+        {edge_type: KeyedSampler(edges) for edge_type, edges in near.edges.items()},
+        {name: FeatureTable(_with_a_row(near.inputs(name)), HOST) for name in near.nodes},
+        near.books,
+        {edge_type: edges.max_degree() for edge_type, edges in near.edges.items()},
+        HOST,
+        at=near.at,
+        delays=near.graph.delays,
+    )
+    loader = replace(model.layers.loader(store), trees=True, random=False)
+    if timed or loader.shuffles_neighbours:
+        return loader
+    fanouts = {edge_type: (max(degree, 1),) * loader.num_layers for edge_type, degree in store.max_degrees.items()}
+    return replace(loader, fanouts=fanouts)
+
+
+def _load_tree(model: Model, loader: NeighborLoader, seeds: Seeds) -> MiniBatch:
+    """Loads the tree of one seed. If that is too large, it takes a sample, with the largest fanouts cut first."""
+    wanted = [max(of_layer) for of_layer in zip(*loader.fanouts.values(), strict=True)]
+    caps = list(wanted)
+    while True:
+        fanouts = {edge_type: tuple(map(min, of_type, caps)) for edge_type, of_type in loader.fanouts.items()}
+        footprint = Footprint(model, replace(loader, fanouts=fanouts), "attribution", _MOST_BYTES)
+        sampled = footprint.measure(LocalBatch(seeds, 1, 0), ALONE)
+        if sampled:
+            break
+        largest = max(caps)
+        if largest == 1:
+            raise InputError(
+                f"Through {len(caps)} layers, the node's tree of neighbours is too large to explain, even with one "
+                "neighbour from each relation. Train a model with fewer layers, which --fanouts sets."
+            )
+        caps = [min(cap, largest * 3 // 4) for cap in caps]
+    if caps != wanted:
+        log.info("The neighbourhood is large, so the contributions are those of a sample of it.")
+    return loader.fetch_features(sampled)
+
+
+def _with_a_row(table: torch.Tensor) -> torch.Tensor:
+    """A block's padding must have a row to point at."""
+    return table if len(table) else table.new_zeros(1, table.shape[1])
+
+
+def _by_neighbour(found: Attribution, loader: NeighborLoader) -> Iterable[tuple[int, float]]:
+    """Returns what each direct neighbour contributes, with all that reaches the seed through it."""
+    types, totals = list(found.graph.node_sets), collections.defaultdict[int, float](float)
+    for key, values, (_, neighbours) in found.contributions():
+        shares = values.sum(1)
+        if key[0] == "means" and (neighbours[:1] == SEED).any() and key[1][2] == found.batch.seeds.node_type:
+            # The first row is the seed's own mean, which is split among its neighbours.
+            block, src = found.batch.blocks[0][key[1]], key[1][0]
+            of_sources = kernels.dense(loader.store.gather(src, block.index[0])[0]) @ found.gradients[key][0]
+            shares = torch.cat([shares, of_sources * kernels.mean_coefficients(block)[0]])
+            neighbours = torch.cat([neighbours, block.index[0] * len(types) + types.index(src)])
+        codes, places = neighbours.unique(return_inverse=True)
+        for code, total in zip(codes.tolist(), places.bincount(shares).tolist(), strict=True):
+            totals[code] += total
+    return ((code, total) for code, total in totals.items() if code != SEED)
+
+
+def _neighbour(near: Subgraph, code: int) -> dict[str, Any]:
+    row, number = divmod(code, len(near.nodes))
+    name = list(near.graph.node_sets)[number]
+    node_id = as_json(near.graph.node_sets[name].take(near.nodes[name][row : row + 1], "id")[0])
+    return {"id": node_id} | ({"type": name} if near.graph.typed else {})
+
+
+def _largest(contributions: Iterable[tuple[Any, float]], top: int) -> list[tuple[Any, float]]:
+    return sorted((each for each in contributions if each[1]), key=lambda each: -abs(each[1]))[:top]

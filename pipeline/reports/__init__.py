@@ -1,0 +1,1 @@
+"""What is learnt from a finished model for its report: baselines, feature importance and a plot."""
