@@ -27,7 +27,8 @@ from benchmarks.tables import table
 from partitioning.formats.graph import TEST, VAL, Graph
 from partitioning.formats.types import NODE_TYPE
 from partitioning.io import Folder
-from pipeline.config.settings import AGGREGATORS, CacheSettings
+from pipeline.config.registry import AGGREGATORS
+from pipeline.config.settings import CacheSettings
 from pipeline.reports.deepwalk import DeepWalk
 from pipeline.stores import Cache, View, load_adjacency
 

@@ -38,7 +38,7 @@ class PygStep:
                 dst, place = block.mask().nonzero().unbind(1)
                 h = layer((h, h[: block.num_dst_nodes]), torch.stack([block.index[dst, place], dst]))
                 h = F.normalize(h if number == depth else h.relu())
-            loss = F.cross_entropy(self._head(h), local.seeds.data["label"].long())
+            loss = F.cross_entropy(self._head(h), local.seeds.known_labels.long())
         self._adam.zero_grad()
         loss.backward()
         self._adam.step()

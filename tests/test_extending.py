@@ -22,7 +22,7 @@ def extended(tmp_path):
     for package in ("jobs", "pipeline", "partitioning"):
         shutil.copytree(ROOT / package, tmp_path / package)
     shutil.copy(ROOT / "sagepipe.py", tmp_path)
-    settings = tmp_path / "pipeline" / "settings.py"
+    settings = tmp_path / "pipeline" / "config" / "registry.py"
     for name, (package, table, line) in ADDITIONS.items():
         shutil.copy(ROOT / "tests" / "extensions" / f"{name}.py", tmp_path / "pipeline" / package / f"{name}_added.py")
         settings.write_text(settings.read_text().replace(f"{table} = {{\n", f"{table} = {{\n    {line},\n"))

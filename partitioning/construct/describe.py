@@ -9,7 +9,7 @@ from partitioning.construct.describe_times import describe_times
 from partitioning.construct.plan import BuildPlan, NodePlan, RelationPlan
 from partitioning.formats.graph import SPLITS, edge_table, node_table, shard_file, version_table
 from partitioning.formats.manifest import GraphManifest, Shard, from_json
-from partitioning.formats.types import NODE_TYPE, RELATION, NodeFacts, NodeType, RelationFacts
+from partitioning.formats.types import NODE_TYPE, RELATION, NodeType, NodeTypeStats, RelationStats
 from partitioning.io import redacted
 from partitioning.io.settings import TableSettings
 from partitioning.io.storage import Digest, fingerprint
@@ -84,14 +84,14 @@ def _loads(shards: ShardCounts, parts: int) -> np.ndarray:
     return loads
 
 
-def _node_facts(nodes: NodePlan, shards: ShardCounts, delay: float) -> NodeFacts:
+def _node_facts(nodes: NodePlan, shards: ShardCounts, delay: float) -> NodeTypeStats:
     columns = nodes.columns
     found: dict[str, Any] = {
         "feature_columns": [*columns.features, *columns.timestamps],
         "categorical_columns": columns.categories,
         "split_column": columns.split.words or nodes.source.settings.split_column,
     }
-    return NodeFacts(
+    return NodeTypeStats(
         tables=replace(nodes.source.settings, label_column=columns.label, **found),
         feature_widths=list(columns.features.values()),
         timestamp_columns=list(columns.timestamps),
@@ -109,11 +109,11 @@ def _node_facts(nodes: NodePlan, shards: ShardCounts, delay: float) -> NodeFacts
     )
 
 
-def _relation_facts(relation: RelationPlan, shards: ShardCounts, dropped: dict[str, int]) -> RelationFacts:
+def _relation_facts(relation: RelationPlan, shards: ShardCounts, dropped: dict[str, int]) -> RelationStats:
     """`shards` are those of its destinations' type."""
     split = np.sum([shard["edge_splits"][relation.name] for shard in shards], axis=0).tolist()
     distinct = sum(split) // (2 if relation.schema.undirected else 1)
-    return RelationFacts(
+    return RelationStats(
         **vars(relation.schema),
         edges=sum(split),
         split=dict(zip(SPLITS, split, strict=True)),

@@ -18,11 +18,11 @@ from partitioning.formats.times import Timeline
 from partitioning.formats.types import (
     NODE_TYPE,
     EdgeType,
-    NodeFacts,
     NodeSchema,
     NodeType,
-    RelationFacts,
+    NodeTypeStats,
     RelationSchema,
+    RelationStats,
 )
 from partitioning.formats.upgrades import (
     contents_of_version_1,
@@ -163,8 +163,8 @@ class GraphManifest(TableSchema):
 
     kind, command = "graph", "partition"
 
-    node_types: Mapping[NodeType, NodeFacts]
-    relations: Mapping[str, RelationFacts]
+    node_types: Mapping[NodeType, NodeTypeStats]
+    relations: Mapping[str, RelationStats]
     target_type: NodeType | None = None
     fingerprint: str
     nodes: int

@@ -41,7 +41,7 @@ class NodeSchema:
 
 
 @dataclass(frozen=True, kw_only=True)
-class NodeFacts(NodeSchema):
+class NodeTypeStats(NodeSchema):
     """The same, with what was found in them."""
 
     nodes: int
@@ -100,7 +100,7 @@ class RelationSchema:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RelationFacts(RelationSchema):
+class RelationStats(RelationSchema):
     """The same, with what was found in it."""
 
     edges: int  # in its own direction, in which an undirected edge counts twice

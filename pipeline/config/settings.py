@@ -1,7 +1,6 @@
 """The settings of the model, its training and its workers. This module imports no torch, so that `--help` is quick."""
 
 import os
-import pkgutil
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -9,26 +8,8 @@ from typing import Any, Literal
 
 from partitioning.formats.types import REVERSE
 from partitioning.io import InputError, Location, Settings, TargetSettings, is_local, setting
+from pipeline.config.registry import AGGREGATORS, STORES, TASKS
 
-# What a flag may name, and the class that implements it. They are imported only when used, by `resolve`.
-AGGREGATORS = {
-    "mean": "pipeline.nn.mean:MeanLayer",
-    "gcn": "pipeline.nn.gcn:GcnLayer",
-    "pool": "pipeline.nn.pool:MaxPoolLayer",
-    "meanpool": "pipeline.nn.pool:MeanPoolLayer",
-    "lstm": "pipeline.nn.lstm:LstmLayer",
-    "attention": "pipeline.nn.attention:AttentionLayer",
-}
-TASKS = {
-    "supervised": "pipeline.tasks.label_task:LabelTask",
-    "unsupervised": "pipeline.tasks.unsupervised:RandomWalkTask",
-    "both": "pipeline.tasks.joint:JointTask",
-    "link": "pipeline.tasks.link:LinkPrediction",
-}
-STORES = {
-    "replicated": "pipeline.stores.replicated:ReplicatedStore",
-    "partitioned": "pipeline.stores.partitioned:PartitionedStore",
-}
 Metric = Literal[
     "micro_f1", "macro_f1", "roc_auc", "average_precision", "mrr", "recall_at_20", "ndcg_at_20", "mae", "rmse", "r2"
 ]
@@ -50,11 +31,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "weight_decay": 0.01,
     },
 }
-
-
-def resolve(table: dict[str, str], name: str) -> Any:
-    """Imports the class that one of the tables above has under `name`."""
-    return pkgutil.resolve_name(table[name])
 
 
 class LayerSettings(Settings):

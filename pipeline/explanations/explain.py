@@ -17,7 +17,6 @@ from pipeline.explanations.attribution import SEED, Attribution, integrate
 from pipeline.inference.subgraph import Subgraph
 from pipeline.inference.writing import head_outputs, prediction_columns
 from pipeline.nn.footprint import Footprint
-from pipeline.nn.label_inputs import NEIGHBOUR_LABELS
 from pipeline.nn.model import Model
 from pipeline.runtime.process_group import ALONE
 from pipeline.sampling.batches import LocalBatch
@@ -41,7 +40,7 @@ def explain(near: Subgraph, manifest: ModelManifest, node: int, top: int) -> dic
     outputs = head_outputs(manifest, model.head, embedding)
     (predicted,) = pa.table(prediction_columns(manifest, outputs.numpy())).to_pylist()
     rows = torch.from_numpy(np.searchsorted(near.nodes[name], [node]))
-    seeds = Seeds(name, rows, {NEIGHBOUR_LABELS: near.neighbour_labels(model.labels)[rows]} if model.labels else {})
+    seeds = Seeds(name, rows, neighbour_labels=near.neighbour_labels(model.labels)[rows] if model.labels else None)
     loader, classes = _loader(near, manifest.timed), Classes.from_manifest(manifest)
     batch = _load_tree(model, loader, seeds)
     for steps in _STEPS:  # until the contributions add up

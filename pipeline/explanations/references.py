@@ -18,7 +18,6 @@ from partitioning.formats.types import EdgeType
 from pipeline.config.sizing import room
 from pipeline.kernels import dense
 from pipeline.nn.footprint import SeedTooLargeError, sample_in_pieces
-from pipeline.nn.label_inputs import NEIGHBOUR_LABELS
 from pipeline.nn.model import Model
 from pipeline.runtime.block import Block
 from pipeline.runtime.times import VISIBLE
@@ -55,13 +54,13 @@ class ScaledRun:
     def __call__(self, batch: MiniBatch) -> Tensor:
         """Returns the head's outputs for a batch that has all the model's inputs."""
         model = self.model
-        data = dict(batch.seeds.data)
-        if model.labels:
-            data[NEIGHBOUR_LABELS] = self._scale(("labels",), data[NEIGHBOUR_LABELS])
+        seeds = batch.seeds
+        if seeds.neighbour_labels is not None:
+            seeds = replace(seeds, neighbour_labels=self._scale(("labels",), seeds.neighbour_labels))
         means = batch.neighbour_means
         batch = replace(
             batch,
-            seeds=replace(batch.seeds, data=data),
+            seeds=seeds,
             features={name: self._scale(("features", name), dense(rows)) for name, rows in batch.features.items()},
             neighbour_means=means and {name: self._scale(("means", name), dense(rows)) for name, rows in means.items()},
             blocks=[
@@ -145,8 +144,8 @@ def measure_references(worker: Worker, model: Model, store: Store, seeds: Seeds)
     chosen = seeds[take_evenly(torch.arange(len(seeds)), _SEEDS, worker.group)]
     means = _Means()
     try:
-        if model.labels:
-            means.add(name_of(("labels",)), chosen.data[NEIGHBOUR_LABELS])
+        if chosen.neighbour_labels is not None:
+            means.add(name_of(("labels",)), chosen.neighbour_labels)
         if model.edges:
             for sampled in sample_in_pieces(model, loader, chosen, "attribution", room(worker.memory), worker.group):
                 for depth, hop in enumerate(sampled.blocks):

@@ -27,6 +27,7 @@ from pipeline.nn.linear import fastest_route, taking_route
 from pipeline.nn.model import Model
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.stores import HOST, Worker
+from pipeline.stores.out_of_memory import explaining_out_of_memory
 from pipeline.stores.view import WHOLE_GRAPH
 from pipeline.tasks.task import Task
 
@@ -39,7 +40,7 @@ def embed(spec: EmbedSpec, settings: WorkerSettings) -> dict[str, Digest]:
     model = load_saved_model(spec.model_folder, spec.model)
     worker = Worker(spec.graph, replace(settings, store="partitioned"))  # it needs only its own shards
     check_layer_device(spec.model.layer, worker.device)
-    with worker.explaining_out_of_memory("add --workers"), taking_route(fastest_route(worker, training=False)):
+    with explaining_out_of_memory(worker, "add --workers"), taking_route(fastest_route(worker, training=False)):
         if spec.only is not None:
             (name,), id_vectors = spec.types, functools.partial(read_id_vectors, spec.model_folder, spec.model)
             near = Subgraph.around({name: spec.only}, spec.graph, model, id_vectors, Scratch.of(worker, HOST), spec.at)

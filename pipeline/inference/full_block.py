@@ -109,7 +109,9 @@ class FullBlock:
         of_src, of_dst = (hashes.to(table.device) for hashes in self.id_hashes())
         fanout = min(fanout, max(self._group.all_gather_int(self.adjacency.max_degree())) or 1)
         out = self.scratch.zeros(self.num_nodes, width)
-        for rows in self._group.in_step(self.chunks(max(table.shape[1] * fanout // _SAMPLED_CHUNKS, 1)), _NO_ROWS):
+        for rows in self._group.pad_to_longest(
+            self.chunks(max(table.shape[1] * fanout // _SAMPLED_CHUNKS, 1)), _NO_ROWS
+        ):
             block = stable_sample(self.adjacency, rows, self._edges_with(of_src, rows), of_dst[rows], fanout)
             sources, positions = block.index[mask := block.mask()].unique(return_inverse=True)
             block.index.masked_scatter_(mask, positions)
@@ -125,7 +127,7 @@ class FullBlock:
         costs = graph.indptr.cpu() + torch.arange(self.num_nodes + 1)
         marks = torch.arange(0, int(costs[-1]), max(budget // (4 * max(h_src.shape[1], width)), 1))
         bounds = sorted({*torch.searchsorted(costs, marks).tolist(), self.num_nodes})
-        for rows in self._group.in_step(itertools.starmap(slice, itertools.pairwise(bounds)), _NO_ROWS):
+        for rows in self._group.pad_to_longest(itertools.starmap(slice, itertools.pairwise(bounds)), _NO_ROWS):
             edges = graph.slice(range(graph.first + rows.start, graph.first + rows.stop))
             sources, positions = edges.indices.unique(return_inverse=True)
             own, h = self.read(h_dst)(rows), self.book.fetch(h_src, sources.long()).to(self.device)
@@ -136,7 +138,7 @@ class FullBlock:
 
     def _edges_with(self, of_src: Tensor, rows: slice | None = None) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Yields what `Adjacency.edge_chunks` does, and each edge's value in a table of the sources. A collective."""
-        for edges, dst in self._group.in_step(self.adjacency.edge_chunks(rows), (_NO_ROWS, self.degrees[:0])):
+        for edges, dst in self._group.pad_to_longest(self.adjacency.edge_chunks(rows), (_NO_ROWS, self.degrees[:0])):
             yield edges, dst, self.book.fetch(of_src, self.adjacency.indices[edges])
 
     def _weighted_degrees(self, edge_weights: Tensor) -> Tensor:

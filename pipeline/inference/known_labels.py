@@ -47,7 +47,7 @@ def neighbour_labels(inputs: LabelInputs, worker: Worker, view: View, folds: int
 
     @functools.cache
     def grid(edge_type: EdgeType) -> Grid:
-        edges = worker.own_adjacency(graph.edge_sets[edge_type], replace(view, pairs=True))
+        edges = worker.edges.own(graph.edge_sets[edge_type], replace(view, pairs=True))
         return Grid(replace(edges, edata={}), worker.books[edge_type[0]], scratch, [inputs.width + 2])
 
     def total(edge_type: EdgeType, table: Tensor) -> Tensor:

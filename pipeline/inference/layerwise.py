@@ -31,6 +31,7 @@ from pipeline.nn.model import GraphSAGE, Model
 from pipeline.runtime.sparse import Rows, SparseRows, SparseTable
 from pipeline.runtime.times import ages_at
 from pipeline.stores import HOST, View, Worker, release
+from pipeline.stores.node_tables import load_features, load_timestamps
 
 _AGES_AT_ONCE = 1 << 16
 _ROUNDED_EDGES, _ROUNDED_DEGREE = 1 << 22, 16  # on a smaller or sparser graph, 16-bit rows would save little
@@ -68,7 +69,7 @@ class LayerwiseInference:
         `wanted` has, for some types, the sorted nodes that it must embed at least, or None for all.
         """
         graph, layers, scratch = worker.graph, model.to(worker.device).layers, Scratch.of(worker, HOST)
-        own = {edge_type: worker.own_adjacency(edge_set, view) for edge_type, edge_set in graph.edge_sets.items()}
+        own = {edge_type: worker.edges.own(edge_set, view) for edge_type, edge_set in graph.edge_sets.items()}
         first = {name: book.own_span.start for name, book in worker.books.items()}
         rows = {name: None if nodes is None else nodes - first[name] for name, nodes in wanted.items()}
         at = view.time(graph)
@@ -80,10 +81,12 @@ class LayerwiseInference:
         def inputs(name: NodeType) -> list[Rows]:
             nodes, encoder, tables = as_of(graph.node_sets[name], at), model.encoders[name], list[Rows]()
             if len(encoder.mean):
-                features = worker.load_features(nodes, worker.own_shards(nodes), encoder, view, torch.float32)
+                features = load_features(worker, nodes, worker.own_shards(nodes), encoder, view, torch.float32)
                 tables.append(features.all_rows() if isinstance(features, SparseTable) else features)
             if encoder.encoding.ages:
-                tables.append(age_codes(model, name, worker.load_timestamps(nodes, worker.own_shards(nodes)), at, host))
+                tables.append(
+                    age_codes(model, name, load_timestamps(worker, nodes, worker.own_shards(nodes)), at, host)
+                )
             return tables + ([model.id_tables[name].vectors] if encoder.encoding.id_dim else [])
 
         def id_hashes(name: NodeType) -> Tensor:

@@ -116,7 +116,7 @@ def _take(own: Adjacency, rows: Tensor, scratch: Scratch) -> Adjacency:
 def _source_chunks(edges: list[Adjacency], book: PartitionBook) -> Iterator[Tensor]:
     """Yields the sources of some edges a piece at a time, and as many pieces on every worker."""
     for each in edges:
-        yield from book.group.in_step(each.source_chunks(), each.indices[:0])
+        yield from book.group.pad_to_longest(each.source_chunks(), each.indices[:0])
 
 
 def _sources(edges: list[Adjacency], rows: Tensor, book: PartitionBook) -> Tensor:

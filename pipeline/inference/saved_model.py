@@ -7,7 +7,8 @@ import torch
 from partitioning.formats.inventory import WEIGHTS, edge_profile_tensor, input_tensor
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder, InputError
-from pipeline.config.settings import TASKS, TrainSettings, resolve
+from pipeline.config.registry import TASKS, resolve
+from pipeline.config.settings import TrainSettings
 from pipeline.nn.encoder import FeatureEncoder
 from pipeline.nn.layer_edits import check_unedited
 from pipeline.nn.model import Model, new_model

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from partitioning.formats.graph import TIME
 from partitioning.io.progress import track
 from partitioning.io.storage import Digest
 from partitioning.io.tasks import finished
@@ -18,7 +17,7 @@ from pipeline.inference.id_files import load_id_tables
 from pipeline.inference.layerwise import LayerwiseInference
 from pipeline.inference.writing import pending_columns, write_file
 from pipeline.nn.model import Model
-from pipeline.stores.store import Seeds
+from pipeline.stores import Seeds
 from pipeline.stores.view import WHOLE_GRAPH
 from pipeline.stores.worker import Worker
 from pipeline.tasks.examples import own_rows
@@ -42,8 +41,10 @@ def embed_targets(spec: EmbedSpec, targets: Targets, worker: Worker, model: Mode
         else:
             missing.append((number, rows))
     model.id_tables = load_id_tables(spec.model_folder, spec.model, worker)
-    embed = _at_their_times(worker, model) if TIME in seeds.data else _regardless_of_time(spec, worker, model, seeds)
-    for number, rows in worker.group.in_step(track(missing, "embed targets", len(missing)), (0, slice(0))):
+    embed = (
+        _at_their_times(worker, model) if seeds.times is not None else _regardless_of_time(spec, worker, model, seeds)
+    )
+    for number, rows in worker.group.pad_to_longest(track(missing, "embed targets", len(missing)), (0, slice(0))):
         if len(z := embed(seeds[rows])):
             files |= write_file(
                 spec, name, number, seeds.nodes[rows].numpy(), pending_columns(spec, model, name, z), columns[rows]

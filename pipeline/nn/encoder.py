@@ -72,7 +72,7 @@ class FeatureEncoder:
         """Fits the mean and scale to the nodes that are `shown`. A collective; each worker reads its own shards."""
         if not encoding.width(node_set.num_features):
             return cls(encoding, torch.zeros(0), torch.ones(0))
-        in_edges = worker.load_in_edges(node_set, view) if encoding.degrees else []
+        in_edges = worker.edges.held_into(node_set, view) if encoding.degrees else []
         nothing = moments = Moments.of(torch.empty(0, encoding.width(node_set.num_features)))
         for shard in track(shards := worker.own_shards(node_set), "fit scaler", len(shards)):
             mask = shown(shard)

@@ -17,7 +17,6 @@ from partitioning.formats.manifest import LabelScale, TableSchema
 from partitioning.formats.types import EdgeType, NodeType
 from partitioning.io import InputError
 
-NEIGHBOUR_LABELS = "neighbour labels"  # the data of seeds that has what `LabelInputs.summarize` gave
 MAX_LABEL_CLASSES = 256
 _HIDDEN = 64
 

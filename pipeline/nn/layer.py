@@ -1,6 +1,6 @@
 """The base classes of GraphSAGE layers.
 
-To add an aggregator, subclass `Layer` in a new file and name it in `AGGREGATORS` in `pipeline/config/settings.py`.
+To add an aggregator, subclass `Layer` in a new file and name it in `AGGREGATORS` in `pipeline/config/registry.py`.
 
 Shapes: N destination nodes, S source nodes, I and O the widths of an input and the output.
 """

@@ -12,14 +12,15 @@ from partitioning.formats.inventory import type_folder
 from partitioning.formats.manifest import TableSchema
 from partitioning.formats.types import EDGE_TYPE, EdgeType, NodeType
 from pipeline import kernels
-from pipeline.config.settings import AGGREGATORS, TrainSettings, resolve
+from pipeline.config.registry import AGGREGATORS, resolve
+from pipeline.config.settings import TrainSettings
 from pipeline.kernels import dense
 from pipeline.nn.ages import AgeEncoder
 from pipeline.nn.dgl_layer import DglLayer, check_layer_device
 from pipeline.nn.edge_inputs import EdgeInputs
 from pipeline.nn.encoder import FeatureEncoder
 from pipeline.nn.id_table import IdTable
-from pipeline.nn.label_inputs import NEIGHBOUR_LABELS, LabelInputs
+from pipeline.nn.label_inputs import LabelInputs
 from pipeline.nn.layer import AdditiveLayer, AveragingLayer, InFeats, Layer
 from pipeline.nn.relations import LinearTerm, Terms, own_rows_and_means, with_own_sources
 from pipeline.nn.residual import ResidualBlock
@@ -246,7 +247,7 @@ class Model(nn.Module):
 
     def embed(self, batch: MiniBatch) -> Tensor:
         """Runs the layers on a batch that has all its inputs."""
-        of_labels = self.labels(batch.seeds.data[NEIGHBOUR_LABELS]) if self.labels else None
+        of_labels = self.labels(batch.seeds.neighbour_labels) if self.labels else None
         embeddings: Tensor = self.layers(batch, self.edges, of_labels)
         return embeddings
 

@@ -37,8 +37,8 @@ def link_baselines(worker: Worker, task: LinkPrediction, budget: Budget) -> tupl
     of_src, of_dst = worker.books[edge_set.src.type], worker.books[edge_set.dst.type]
     view, last_known = replace(evaluator.view, pairs=True), evaluator.split - 1 if evaluator.view.all_splits else TRAIN
     in_edges, out_edges = (
-        worker.own_adjacency(edge_set, view),
-        worker.load_out_edges(edge_set, view).slice(of_src.own_span),
+        worker.edges.own(edge_set, view),
+        worker.edges.out_edges(edge_set, view).slice(of_src.own_span),
     )
     to_src, to_dst = (
         Grid(replace(edges, edata={}), book, scratch, [_TYPICAL_WIDTH])

@@ -22,7 +22,6 @@ from partitioning.formats.manifest import Encoding, Scores
 from partitioning.formats.types import NodeType
 from partitioning.io.machine import cores
 from pipeline import kernels
-from pipeline.nn.label_inputs import NEIGHBOUR_LABELS
 from pipeline.nn.model import Model
 from pipeline.reports.budget import Budget
 from pipeline.reports.probe import Probe
@@ -108,11 +107,11 @@ class TreeBaseline:
                 if split == TEST:
                     places = take_evenly(torch.arange(len(seeds)), counts[split], group)
                 else:
-                    places, class_factors[split] = thin_by_class(seeds.data["label"], classes, counts[split], group)
+                    places, class_factors[split] = thin_by_class(seeds.known_labels, classes, counts[split], group)
                 chosen = seeds[places]
                 kept = slice(0) if group.rank else slice(None)
                 rows[split] = _read_rows(worker, model, store, chosen, fanout)[kept]
-                truth[split] = group.all_gather(chosen.data["label"]).numpy()[kept]
+                truth[split] = group.all_gather(chosen.known_labels).numpy()[kept]
         return cls(classes, rows, truth, budget, class_factors.get(TRAIN))
 
     def scores(self) -> Scores | None:
@@ -210,7 +209,7 @@ def _columns(worker: Worker, model: Model, batch: MiniBatch) -> Tensor:
     ]
     parts += [plain(edge_type[0], kernels.dense(rows)) for edge_type, rows in (batch.neighbour_means or {}).items()]
     parts += [model.age_encoders[name].known(ages) for name, ages in batch.ages.items() if name == seeds.node_type]
-    parts += [seeds.data[NEIGHBOUR_LABELS]] if model.labels else []
+    parts += [] if seeds.neighbour_labels is None else [seeds.neighbour_labels]
     for edge_type, block in batch.blocks[0].items():
         if model.edges and edge_type in model.edges.of_type:
             inputs, _ = model.edges.of_type[edge_type](block.edata)

@@ -89,7 +89,7 @@ class ProcessGroup:
         counts = self.all_gather_int(count)
         return sum(counts[: self.rank]), sum(counts)
 
-    def in_step(self, items: Iterable[T], nothing: T) -> Iterator[T]:
+    def pad_to_longest(self, items: Iterable[T], nothing: T) -> Iterator[T]:
         """Yields `items`, and then `nothing` while another worker has more, so that the loop may hold collectives."""
         for item in items:
             self.total(1)

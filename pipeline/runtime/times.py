@@ -10,16 +10,13 @@ from partitioning.formats.time_units import DAY
 
 AGES = "ages"  # an edge attribute: its own age if it has a time, and then those of its timestamp features
 VISIBLE = "visible"  # an attribute of a sampled, timed edge: how many edges its destination had at the time
-# Beside its TIME, a node of a timed batch has this datum. It takes the place of the node's number in random draws,
-# since that number depends on which nodes the future will bring.
-TREE_KEY = "tree key"
 
 
 class When(NamedTuple):
     """As of when the neighbours of some nodes are sampled, and which."""
 
     times: Tensor  # float64, for each node. Only edges strictly before it are visible.
-    keys: Tensor | None  # each node's `TREE_KEY`. Without, evenly spaced edges take the place of random ones.
+    keys: Tensor | None  # each node's tree key. Without, evenly spaced edges take the place of random ones.
     recent: bool  # of timed edges, the latest are taken
 
 

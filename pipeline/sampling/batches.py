@@ -32,9 +32,10 @@ class Batches:
         numbers = permute(numbers, self._total, random_key(*key, "order")) if shuffle else numbers
         places = numbers % batch_size
         ranks = store.assign(own, places, (self._total - numbers + places).clamp_(max=batch_size))
-        numbers, nodes, *data = book.exchange.send(Addressed(ranks, [numbers, own.nodes, *own.data.values()]))
+        columns = own.columns()
+        numbers, *received = book.exchange.send(Addressed(ranks, [numbers, *columns.values()]))
         numbers, order = numbers.to(store.device).sort()
-        self.seeds = Seeds(own.node_type, nodes, dict(zip(own.data, data, strict=True))).to(store.device)[order]
+        self.seeds = own.with_columns(dict(zip(columns, received, strict=True))).to(store.device)[order]
         firsts = torch.arange(len(self) + 1, device=store.device) * batch_size
         self._starts = torch.searchsorted(numbers, firsts).tolist()  # which also waits until a GPU has the seeds
 

@@ -11,15 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from partitioning.formats.graph import TIME
 from partitioning.formats.times import visible_before
 from partitioning.formats.types import EdgeType, NodeType
 from pipeline import kernels
 from pipeline.runtime.block import Block, expand, relabel, unroll
 from pipeline.runtime.sparse import Rows
-from pipeline.runtime.times import TREE_KEY, When, ages_at, with_ages
+from pipeline.runtime.times import When, ages_at, with_ages
 from pipeline.sampling.batches import LocalBatch
+from pipeline.sampling.query import Query
 from pipeline.stores import Seeds, Store
+from pipeline.stores.seeds import concatenate
 
 _KEY_STRIDE = 0x2545F4914F6CDD1D >> 10  # between the random keys of two edge types
 
@@ -54,23 +55,6 @@ class SeedBatch:
     seeds: Seeds
     loss_weights: Tensor  # of each seed: one over the size of the global batch, or zero for padding
     step_key: Tensor
-
-
-@dataclass(frozen=True)
-class Roots:
-    """The nodes whose embeddings a loss needs, by type. The model returns those type after type."""
-
-    nodes: dict[NodeType, Seeds]
-    data: dict[str, Tensor] = field(default_factory=dict)  # more for the loss, with a row for each seed
-    # If an edge is being predicted, its edge type and any reverse. Each root then has that edge as its data "edge":
-    # [src, dst] in the first of these types. The edge is left out at every hop from that root.
-    predicted: tuple[EdgeType, ...] = ()
-
-    @classmethod
-    def of_pairs(cls, predicted: tuple[EdgeType, ...], first: Seeds, second: Seeds, data: dict[str, Tensor]) -> "Roots":
-        """Returns two lists of nodes as roots, be they of one type or of two."""
-        lists = [first, second] if first.node_type != second.node_type else [_joined([first, second])]
-        return cls({each.node_type: each for each in lists}, data, predicted)
 
 
 @dataclass(frozen=True)
@@ -120,7 +104,7 @@ class _Neighbourhood:
 
     batch: SeedBatch
     keys: RandomKeys
-    roots: Roots
+    query: Query
     frontier: dict[NodeType, Seeds]
     blocks: list[dict[EdgeType, Block]] = field(default_factory=list)
     dst_nodes: list[dict[NodeType, Tensor]] = field(default_factory=list)
@@ -137,7 +121,7 @@ class NeighborLoader:
     averages_outer_hop: bool = False
     shuffles_neighbours: bool = False
     # From the seeds to all nodes whose embeddings the loss needs. Without it, those are just the seeds.
-    nodes_to_embed: Callable[[Store, Seeds, RandomKeys], Roots] | None = None
+    nodes_to_embed: Callable[[Store, Seeds, RandomKeys], Query] | None = None
     padded_size: int = 0  # if set, seeds are padded to this many and blocks unrolled, so that all shapes are fixed
     meter: Meter | None = None
     trees: bool = False  # no nodes are merged, so that each seed has its own tree even without times
@@ -192,10 +176,10 @@ class NeighborLoader:
     def _start(self, batch: SeedBatch) -> _Neighbourhood:
         seeds, keys = batch.seeds, RandomKeys.derive(batch.step_key, self.num_layers)
         if self.nodes_to_embed:
-            roots = self.nodes_to_embed(self.store, seeds, keys)
+            query = self.nodes_to_embed(self.store, seeds, keys)
         else:
-            roots = Roots({seeds.node_type: seeds.bare()})
-        return _Neighbourhood(batch, keys, roots, roots.nodes)
+            query = Query((seeds.bare(),))
+        return _Neighbourhood(batch, keys, query, query.nodes_by_type())
 
     def _sample_edges(self, growing: list[_Neighbourhood], layer: int, edge_type: EdgeType) -> list[Block]:
         """Returns a block for each neighbourhood, of one type of edges into its frontier."""
@@ -203,7 +187,7 @@ class NeighborLoader:
         if number := list(self.fanouts).index(edge_type):
             key = key + number * _KEY_STRIDE
         frontiers = [neighbourhood.frontier[edge_type[2]] for neighbourhood in growing]
-        dst = frontiers[0] if len(frontiers) == 1 else _joined([nodes.bare() for nodes in frontiers])
+        dst = frontiers[0] if len(frontiers) == 1 else concatenate([nodes.bare() for nodes in frontiers])
         assigned = dst.nodes is seeds.nodes and dst.node_type == seeds.node_type
         when = self._when(dst, edge_type)
         compacts = self.compacts and not self.padded_size and len(growing) == 1
@@ -220,7 +204,7 @@ class NeighborLoader:
 
     def _add_hop(self, neighbourhood: _Neighbourhood, layer: int, hop: dict[EdgeType, Block]) -> None:
         """Hides any predicted edges from a sampled hop, and makes its sources the new frontier."""
-        frontier, predicted = neighbourhood.frontier, neighbourhood.roots.predicted
+        frontier, predicted = neighbourhood.frontier, neighbourhood.query.exclude
         for edge_type, block in hop.items():
             dst = frontier[edge_type[2]]
             if edge_type in predicted:
@@ -229,7 +213,7 @@ class NeighborLoader:
                 hop[edge_type] = hop[edge_type].shuffle(block.select(dst.nodes), neighbourhood.keys.shuffle[layer])
         neighbourhood.dst_nodes.insert(0, {node_type: dst.nodes for node_type, dst in frontier.items()})
         if layer > 0 or not self.averages_outer_hop:
-            have_own_times = any(TIME in dst.data for dst in frontier.values())
+            have_own_times = any(dst.times is not None for dst in frontier.values())
             as_trees = self.trees or have_own_times or (bool(predicted) and layer > 0)
             neighbourhood.frontier, hop = self._sources(frontier, hop, as_trees)
         neighbourhood.blocks.insert(0, hop)
@@ -242,30 +226,30 @@ class NeighborLoader:
         averaged = neighbourhood.blocks[0] if self.averages_outer_hop else {}
         feature_rows, ages = self._rows_and_ages(frontier, averaged)
         return SampledBatch(
-            seeds=replace(batch.seeds, data=batch.seeds.data | neighbourhood.roots.data),
+            seeds=replace(batch.seeds, data=batch.seeds.data | neighbourhood.query.data),
             loss_weights=batch.loss_weights,
             step_key=batch.step_key,
             keys=neighbourhood.keys,
             blocks=neighbourhood.blocks,
             dst_nodes=neighbourhood.dst_nodes,
             input_nodes={node_type: inputs.nodes for node_type, inputs in frontier.items()},
-            node_keys={node_type: inputs.data.get(TREE_KEY, inputs.nodes) for node_type, inputs in frontier.items()},
+            node_keys={node_type: _random_keys(inputs) for node_type, inputs in frontier.items()},
             feature_rows=feature_rows,
             ages=ages,
         )
 
     def _times(self, nodes: Seeds) -> Tensor:
         """Returns the nodes' own times, or else the store's for each."""
-        if TIME in nodes.data:
-            return nodes.data[TIME]
+        if nodes.times is not None:
+            return nodes.times
         return torch.full_like(nodes.nodes, self.store.at or 0.0, dtype=torch.float64)
 
     def _when(self, dst: Seeds, edge_type: EdgeType) -> When | None:
         """Returns as of when the in-edges of some nodes are sampled, or None if no node or edge has a time."""
-        if TIME not in dst.data and not self.store.delays:
+        if dst.times is None and not self.store.delays:
             return None
         before = visible_before(self._times(dst), self.store.delays.get(edge_type, 0))
-        keys = dst.data.get(TREE_KEY, dst.nodes) if self.random else None
+        keys = _random_keys(dst) if self.random else None
         return When(before, keys, self.recent)
 
     def _rows_and_ages(
@@ -305,25 +289,27 @@ class NeighborLoader:
             first = dst.get(node_type) or _placeholder(node_type, next(iter(dst.values())))
             nodes, relabelled = number(first.nodes, list(blocks.values()))
             data = (
-                [first.data, *(self._of_each_edge(dst[each[2]], each, blocks[each]) for each in blocks)]
+                [_inherited(first), *(self._of_each_edge(dst[each[2]], each, blocks[each]) for each in blocks)]
                 if as_trees
                 else [{}]
             )
-            sources[node_type] = Seeds(node_type, nodes, {name: torch.cat([d[name] for d in data]) for name in data[0]})
+            sources[node_type] = Seeds(node_type, nodes).with_columns(
+                {name: torch.cat([d[name] for d in data]) for name in data[0]}
+            )
             numbered.update(zip(blocks, relabelled, strict=True))
         return sources, numbered
 
     def _of_each_edge(self, dst: Seeds, edge_type: EdgeType, block: Block) -> dict[str, Tensor]:
         """Repeats each destination's data for each of its sources, which get keys of their own."""
         repeats = block.index.shape[1] if self.padded_size else block.counts
-        data = {name: block.select(rows).repeat_interleave(repeats, 0) for name, rows in dst.data.items()}
-        if TREE_KEY in data:
+        data = {name: block.select(rows).repeat_interleave(repeats, 0) for name, rows in _inherited(dst).items()}
+        if dst.tree_keys is not None:
             places = (
                 torch.arange(block.index.shape[1], device=dst.nodes.device)
                 + (1 + list(self.fanouts).index(edge_type)) * _KEY_STRIDE
             )
-            keys = kernels.on(dst.nodes.device).mix(block.select(dst.data[TREE_KEY]))[:, None] + places
-            data[TREE_KEY] = keys.flatten() if self.padded_size else keys[block.mask()]
+            keys = kernels.on(dst.nodes.device).mix(block.select(dst.tree_keys))[:, None] + places
+            data["tree_keys"] = keys.flatten() if self.padded_size else keys[block.mask()]
         return data
 
     def fetch_features(self, batch: SampledBatch) -> MiniBatch:
@@ -341,8 +327,18 @@ class NeighborLoader:
         return MiniBatch(**vars(batch), features=features, neighbour_means=found if self.averages_outer_hop else None)
 
 
+def _random_keys(nodes: Seeds) -> Tensor:
+    """Returns what stands for each node in random draws."""
+    return nodes.nodes if nodes.tree_keys is None else nodes.tree_keys
+
+
 def _lengths(nodes: Mapping[NodeType, Seeds]) -> dict[NodeType, int]:
     return {node_type: len(of_type) for node_type, of_type in nodes.items()}
+
+
+def _inherited(nodes: Seeds) -> dict[str, Tensor]:
+    """Returns the columns that a node of a tree hands down to its neighbours."""
+    return {name: column for name, column in nodes.columns().items() if name != "nodes"}
 
 
 def _placeholder(node_type: NodeType, like: Seeds) -> Seeds:
@@ -350,14 +346,11 @@ def _placeholder(node_type: NodeType, like: Seeds) -> Seeds:
     return replace(like.map(lambda column: column.new_zeros(1, *column.shape[1:])), node_type=node_type)
 
 
-def _joined(lists: list[Seeds]) -> Seeds:
-    data = {name: torch.cat([each.data[name] for each in lists]) for name in lists[0].data}
-    return Seeds(lists[0].node_type, torch.cat([each.nodes for each in lists]), data)
-
-
 def _other_ends(nodes: Seeds, predicted: EdgeType) -> Tensor:
     """Returns, for each node that is an end of its root's predicted edge, the other end, and -1 for the rest."""
-    edges, others = nodes.data["edge"], torch.full_like(nodes.nodes, -1)
+    edges = nodes.excluded_edges
+    assert edges is not None
+    others = torch.full_like(nodes.nodes, -1)
     for end, node_type in enumerate([predicted[0], predicted[2]]):
         if node_type == nodes.node_type:
             others = torch.where(nodes.nodes == edges[:, end], edges[:, 1 - end], others)

@@ -4,6 +4,7 @@ from pipeline.stores.adjacency import Adjacency, load_adjacency, total_degrees
 from pipeline.stores.book import PartitionBook
 from pipeline.stores.cache import Cache, as_tensor, release
 from pipeline.stores.features import FeatureTable
-from pipeline.stores.store import Sampler, Seeds, Store, open_store
+from pipeline.stores.seeds import Seeds
+from pipeline.stores.store import Sampler, Store, open_store
 from pipeline.stores.view import WHOLE_GRAPH, View
 from pipeline.stores.worker import HOST, Worker

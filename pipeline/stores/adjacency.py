@@ -15,6 +15,7 @@ from pipeline import kernels
 from pipeline.runtime.exchange import Addressed
 from pipeline.stores.book import PartitionBook, held_shards
 from pipeline.stores.cache import Cache, release
+from pipeline.stores.edge_splits import edge_splits
 from pipeline.stores.view import View
 
 EDGES_AT_ONCE = {"cpu": 1 << 19, "cuda": 1 << 24}
@@ -95,7 +96,7 @@ class Adjacency:
     def transposed(self, book: PartitionBook) -> "Adjacency":
         """Returns the out-edges of a worker's own nodes in `book`, given each one's in-edges. A collective."""
         span, packed = book.own_span, [torch.empty(0, dtype=torch.int64)]
-        for edges, rows in book.group.in_step(self.edge_chunks(), (slice(0), packed[0])):
+        for edges, rows in book.group.pad_to_longest(self.edge_chunks(), (slice(0), packed[0])):
             src = self.indices[edges].long()
             packed += book.exchange.send(Addressed(book.owners(src), [src << 32 | rows + self.first]))
         ordered = torch.cat(packed).sort().values
@@ -136,7 +137,7 @@ def load_adjacency(
 
     @functools.cache
     def visible_bits() -> list[np.ndarray]:
-        return [np.packbits(judged.split == TRAIN) for judged in view.judge_edges(edge_set, books)]
+        return [np.packbits(judged.split == TRAIN) for judged in edge_splits(view, edge_set, books)]
 
     if hides_edges and books:
         # The owners are asked before the entry is built. Waiting for them under the cache's lock could deadlock.

@@ -20,9 +20,9 @@ from pipeline.runtime.exchange import Addressed, Exchange
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.runtime.sparse import Rows, SparseTable
 from pipeline.runtime.times import When
+from pipeline.stores import Seeds, Store
 from pipeline.stores.book import PartitionBook
 from pipeline.stores.features import Bags, FeatureTable, SparseFeatureTable
-from pipeline.stores.store import Seeds, Store
 
 Reply = Literal["auto", "rows", "sums"]
 

@@ -8,8 +8,8 @@ from partitioning.formats.types import EdgeType, NodeType
 from pipeline.runtime.block import Block, is_mostly_padding
 from pipeline.runtime.sparse import Rows
 from pipeline.runtime.times import When
+from pipeline.stores import Seeds, Store
 from pipeline.stores.features import Bags
-from pipeline.stores.store import Seeds, Store
 
 
 class ReplicatedStore(Store):

@@ -1,6 +1,6 @@
 """The interface through which training reads a graph, so that it cannot tell one worker's copy from a shared one.
 
-To add a store, subclass `Store` in a file of its own and name it in `STORES` in `pipeline/config/settings.py`.
+To add a store, subclass `Store` in a file of its own and name it in `STORES` in `pipeline/config/registry.py`.
 """
 
 import abc
@@ -11,49 +11,25 @@ from typing import ClassVar, Protocol
 import torch
 from torch import Tensor
 
-from partitioning.formats.graph import TIME, NodeSet
+from partitioning.formats.graph import NodeSet
 from partitioning.formats.types import EdgeType, NodeType
 from partitioning.formats.versions import Versions, feature_rows
 from partitioning.io import log
 from pipeline import kernels
-from pipeline.config.settings import STORES, resolve
+from pipeline.config.registry import STORES, resolve
 from pipeline.config.sizing import cached_rows
 from pipeline.runtime.block import Block
 from pipeline.runtime.sparse import Rows, SparseTable
-from pipeline.runtime.times import TREE_KEY, When
+from pipeline.runtime.times import When
 from pipeline.stores.adjacency import Adjacency
 from pipeline.stores.book import PartitionBook
 from pipeline.stores.encoded import Encoder
 from pipeline.stores.features import Bags, FeatureTable, RowCache, SparseFeatureTable
+from pipeline.stores.node_tables import load_features, load_timestamps
+from pipeline.stores.seeds import Seeds
 from pipeline.stores.versions import VersionIndex
 from pipeline.stores.view import View
 from pipeline.stores.worker import HOST, Worker, free_memory
-
-
-@dataclass(frozen=True)
-class Seeds:
-    """The nodes that mini-batches start from, all of one type, each with what its task needs of it, such as a label."""
-
-    node_type: NodeType
-    nodes: Tensor  # int64
-    data: dict[str, Tensor] = field(default_factory=dict)  # each has a row for each node
-
-    def __len__(self) -> int:
-        return len(self.nodes)
-
-    def __getitem__(self, rows: slice | Tensor) -> "Seeds":
-        return self.map(lambda column: column[rows])
-
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Seeds":
-        """Applies `function` to the nodes, and to each tensor of their data."""
-        return Seeds(self.node_type, function(self.nodes), {name: function(rows) for name, rows in self.data.items()})
-
-    def to(self, device: torch.device) -> "Seeds":
-        return self.map(lambda column: column.to(device))
-
-    def bare(self) -> "Seeds":
-        """Returns them without the data of their task, but with their times if they have any."""
-        return replace(self, data={name: rows for name, rows in self.data.items() if name in (TIME, TREE_KEY)})
 
 
 class Sampler(Protocol):
@@ -191,7 +167,7 @@ def open_store(
     which differ by view, this store loads its own and keeps them in host memory.
     """
     graph, shared = worker.graph, share_features_with
-    held = {edge_type: worker.load_adjacency(edge_set, view) for edge_type, edge_set in graph.edge_sets.items()}
+    held = {edge_type: worker.edges.held(edge_set, view) for edge_type, edge_set in graph.edge_sets.items()}
     max_degrees = {edge_type: max(worker.group.all_gather_int(each.max_degree())) for edge_type, each in held.items()}
     home = worker.place("edges", sum(each.nbytes for each in held.values()))
     samplers = {edge_type: new_sampler(each, worker, home) for edge_type, each in held.items()}
@@ -200,7 +176,7 @@ def open_store(
         encoding = encoders[name].encoding
         if not encoding.width(nodes.num_features) or (shared and not encoding.degrees):
             continue
-        rows = worker.load_features(feature_rows(nodes), worker.held_shards(nodes), encoders[name], view, dtype)
+        rows = load_features(worker, feature_rows(nodes), worker.held_shards(nodes), encoders[name], view, dtype)
         where = HOST if shared or home == HOST else worker.place("features", rows.nbytes)
         caches.pop(name, None)
         if isinstance(rows, SparseTable):  # whose rows are too short to be worth caching
@@ -211,7 +187,7 @@ def open_store(
         if not shared and nodes.version_counts is None and (cache := _row_cache(worker, nodes, view, table)):
             caches[name] = cache
     timestamps = {
-        name: worker.load_timestamps(feature_rows(nodes), worker.held_shards(nodes)).to(home)
+        name: load_timestamps(worker, feature_rows(nodes), worker.held_shards(nodes)).to(home)
         for name, nodes in graph.node_sets.items()
         if nodes.timestamp_columns
     }
@@ -252,7 +228,9 @@ def _row_cache(worker: Worker, node_set: NodeSet, view: View, table: FeatureTabl
         f"Each worker caches up to {count:,} of the most-read rows of features ({count * row_bytes / 1e6:,.1f} MB)."
     )
     book, first = worker.books[node_set.type], node_set.span(worker.held_shards(node_set)).start
-    reads = [worker.out_degrees(edge_set, view) for edge_set in graph.edge_sets.values() if edge_set.src is node_set]
+    reads = [
+        worker.edges.out_degrees(edge_set, view) for edge_set in graph.edge_sets.values() if edge_set.src is node_set
+    ]
     return RowCache.fill(
         count, torch.stack(reads).sum(0), FeatureTable(rows[book.own_span.start - first :], device), book
     )

@@ -1,7 +1,5 @@
 """One worker's resources in a job, which nodes it owns, and where it keeps them: on its GPU or in host memory."""
 
-import contextlib
-import re
 import socket
 from collections.abc import Iterator
 
@@ -9,20 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from partitioning.formats.graph import TIMESTAMPS, EdgeSet, Graph, NodeSet
+from partitioning.formats.graph import Graph, NodeSet
 from partitioning.formats.types import NodeType
-from partitioning.io import InputError, SagepipeError, log
+from partitioning.io import log
 from partitioning.io.machine import machine_memory
-from pipeline.config.settings import STORES, WorkerSettings, resolve
+from pipeline.config.registry import STORES, resolve
+from pipeline.config.settings import WorkerSettings
 from pipeline.config.sizing import FRACTION_FOR_GRAPH, Workload
 from pipeline.runtime.device import choose_device
-from pipeline.runtime.process_group import ALONE, ProcessGroup
-from pipeline.runtime.sparse import SparseTable
-from pipeline.stores.adjacency import Adjacency, load_adjacency, total_degrees
+from pipeline.runtime.process_group import ProcessGroup
 from pipeline.stores.book import PartitionBook, own_shards
 from pipeline.stores.cache import Cache, as_tensor, release
-from pipeline.stores.encoded import MOST_SPARSE_DENSITY, EncodedFeatures, Encoder
-from pipeline.stores.view import View
+from pipeline.stores.edge_loader import EdgeLoader
 
 _HUGE_PAGES_FROM, _FRACTION_FOR_COPY = 1 << 25, 0.1  # bytes, and of the worker's memory
 HOST = torch.device("cpu")
@@ -41,9 +37,9 @@ class Worker:
             name: PartitionBook([nodes.span(self.own_shards(nodes, r)) for r in range(self.group.size)], of_books)
             for name, nodes in graph.node_sets.items()
         }
-        self._adjacencies: dict[object, Adjacency] = {}
         self.store_name = self._choose_store(Workload.of(graph, in_feats), min(self.group.all_gather_int(machine)))
         self.partitioned: bool = resolve(STORES, self.store_name).partitioned
+        self.edges = EdgeLoader(graph, self.books, self.cache, self.partitioned)
         if (
             self.partitioned
             and (shards := max(len(each.shards) for each in graph.node_sets.values())) < self.group.size
@@ -63,78 +59,6 @@ class Worker:
     def held_shards(self, node_set: NodeSet) -> range:
         """Returns the shards that its store holds."""
         return self.own_shards(node_set) if self.partitioned else node_set.shards
-
-    def load_adjacency(self, edge_set: EdgeSet, view: View) -> Adjacency:
-        """Returns the in-edges of the nodes that it holds: its own if the store is partitioned, and otherwise all.
-
-        A collective.
-        """
-        books, key = self.books if self.partitioned else None, (edge_set.type, *view.cache_key(edge_set))
-        if key not in self._adjacencies:  # opening an entry of the cache checks all of it
-            self._adjacencies[key] = load_adjacency(edge_set, view, self.cache, books)
-        return self._adjacencies[key]
-
-    def own_adjacency(self, edge_set: EdgeSet, view: View) -> Adjacency:
-        """Returns the in-edges of the nodes that it owns. A collective."""
-        return self.load_adjacency(edge_set, view).slice(self.books[edge_set.dst.type].own_span)
-
-    def load_out_edges(self, edge_set: EdgeSet, view: View) -> Adjacency:
-        """Returns the out-edges of the sources that it holds. A collective."""
-        if edge_set.reverse:
-            return self.load_adjacency(self.graph.edge_sets[edge_set.reverse], view)
-        alone = PartitionBook([range(edge_set.src.num_nodes)], ALONE)
-        return self.load_adjacency(edge_set, view).transposed(
-            self.books[edge_set.src.type] if self.partitioned else alone
-        )
-
-    def out_degrees(self, edge_set: EdgeSet, view: View) -> Tensor:
-        """Returns, for each source that it owns, how many nodes aggregate from that. A collective."""
-        if edge_set.reverse:
-            return self.own_adjacency(self.graph.edge_sets[edge_set.reverse], view).degrees()
-        own, book = self.own_adjacency(edge_set, view), self.books[edge_set.src.type]
-        counts = torch.zeros(len(book.own_span), dtype=torch.int64)
-        for sources in book.group.in_step(own.source_chunks(), own.indices[:0]):
-            rows = book.send(sources)
-            counts.index_add_(0, rows, counts.new_ones(len(rows)))
-        return counts
-
-    def load_in_edges(self, node_set: NodeSet, view: View) -> list[Adjacency]:
-        """Returns `load_adjacency` of every edge set that leads to a node set. A collective."""
-        return [self.load_adjacency(edge_set, view) for edge_set in self.graph.edges_into(node_set.type)]
-
-    def has_edges(self, node_set: NodeSet, view: View) -> Tensor:
-        """Returns, for each node of a set that it owns, whether `view` has any edge to or from that. A collective."""
-        degrees = total_degrees(self.load_in_edges(node_set, view), self.books[node_set.type].own_span)
-        return (
-            degrees
-            + sum(self.out_degrees(each, view) for each in self.graph.edges_into(node_set.type) if not each.reverse)
-            > 0
-        )
-
-    def load_timestamps(self, node_set: NodeSet, shards: range) -> Tensor:
-        """Returns the timestamp features of some shards, memory-mapped from the cache."""
-        span, width = node_set.span(shards), len(node_set.timestamp_columns)
-        pieces = [range(0), *(range(shard, shard + 1) for shard in shards)]
-        cache_key = [TIMESTAMPS, node_set.type, node_set.fingerprint, span.start, span.stop]
-        return self.cache.get(
-            cache_key, 8 * width * len(span), lambda: ({"rows": node_set.read_timestamps(each)} for each in pieces)
-        )["rows"]
-
-    def load_features(
-        self, node_set: NodeSet, shards: range, encoder: Encoder, view: View, dtype: torch.dtype
-    ) -> Tensor | SparseTable:
-        """Returns the encoded features of some shards, memory-mapped from the cache. A collective.
-
-        A table that is nearly all zeros is sparse and in float32, and any other is dense and of `dtype`.
-        """
-        degrees = encoder.encoding.degrees
-        in_edges = self.load_in_edges(node_set, view) if degrees else []
-        by_view = degrees and [view.cache_key(edge_set) for edge_set in self.graph.edges_into(node_set.type)]
-        features = EncodedFeatures(node_set, encoder, in_edges, by_view, self.cache)
-        stored, values = features.count_stored(self.own_shards(node_set))
-        if self.group.total(stored) < MOST_SPARSE_DENSITY * self.group.total(values):
-            return features.sparse(shards)
-        return features.dense(shards, dtype)
 
     def in_huge_pages(self, rows: Tensor) -> Tensor:
         """Returns a cached array as a private copy in huge pages, if it is large and memory is plentiful.
@@ -161,24 +85,6 @@ class Worker:
             return self.device
         log.info("The %s (%.1f GB) stay in host memory: the GPU has %.1f GB free.", what, size / 1e9, free / 1e9)
         return HOST
-
-    @contextlib.contextmanager
-    def explaining_out_of_memory(self, advice: str) -> Iterator[None]:
-        """Turns running out of GPU or host memory into an error that says what to change. `advice` names the flags."""
-        try:
-            yield
-        except torch.cuda.OutOfMemoryError as error:
-            size = Workload.of(self.graph)
-            first = "Use --placement host, or" if self.settings.placement != "host" else "Please"
-            raise SagepipeError(
-                f"The GPU ran out of memory. The graph's edges take {size.bytes_per_edge * size.edges / 1e9:.2f} "
-                f"GB and its features {4 * size.nodes * size.in_feats / 1e9:.2f} GB in float32. {first} "
-                f"{advice}. torch said: {str(error).split(' If reserved')[0]}"
-            ) from None
-        except (MemoryError, RuntimeError) as error:
-            if isinstance(error, RuntimeError) and not re.search("can't allocate memory|std::bad_alloc", str(error)):
-                raise
-            raise InputError(f"This machine has too little memory for these settings. Please {advice}.") from error
 
     def _choose_store(self, workload: Workload, memory: int) -> str:
         if self.settings.store != "auto":

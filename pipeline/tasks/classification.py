@@ -36,7 +36,7 @@ class NodeClassification(LabelTask):
         """
         super().__init__(labels)
         group = labels.group
-        known, count, multilabel = self.seeds.data["label"], len(labels.classes.names), labels.classes.multilabel
+        known, count, multilabel = self.seeds.known_labels, len(labels.classes.names), labels.classes.multilabel
         sizes = group.all_reduce(known[:, :count].sum(0) if multilabel else torch.bincount(known, minlength=count))
         self._priors = (sizes + 0.5) / ((total := group.total(len(known))) + 1)
         inverses = (1 - self._priors) / self._priors if multilabel else total / (count * sizes.clamp(min=1))
@@ -107,7 +107,7 @@ class NodeClassification(LabelTask):
         logits = head(z[: len(seeds)]).float()
         if self._class_weights is not None:
             logits = logits + self._class_weights.log()
-        return (_cross_entropies(logits, seeds.data["label"], self._class_weights) * loss_weights).sum()
+        return (_cross_entropies(logits, seeds.known_labels, self._class_weights) * loss_weights).sum()
 
 
 def _cross_entropies(logits: Tensor, targets: Tensor, class_weights: Tensor | None = None) -> Tensor:
@@ -134,7 +134,7 @@ class LabelEvaluator:
         For multi-label, the loss is followed by every class's probability.
         """
         assert head is not None
-        classes, logits, targets = self._classes, head(z).float(), seeds.data["label"]
+        classes, logits, targets = self._classes, head(z).float(), seeds.known_labels
         if classes.multilabel:
             return torch.cat([_cross_entropies(logits, targets)[:, None], classes.probabilities(logits)], 1)
         known = targets < len(classes.names)
@@ -143,7 +143,7 @@ class LabelEvaluator:
         return torch.stack([_cross_entropies(logits, targets * known), predicted.float(), confidence], 1)
 
     def score(self, done: list[Seeds], group: ProcessGroup) -> Scores:
-        classes, truth, rows = self._classes, done[0].data["label"].numpy(), done[0].data["outputs"].numpy()
+        classes, truth, rows = self._classes, done[0].known_labels.numpy(), done[0].data["outputs"].numpy()
         if classes.multilabel:
             scores = classification_scores(truth, classes.decide(rows[:, 1:]), group=group)
         else:

@@ -1,6 +1,6 @@
 """What a worker learns from or is asked about: its own nodes, or the rows of a targets table that name those."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +8,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from partitioning.formats.graph import ID_HASH, TIME, Graph, NodeSet
+from partitioning.formats.graph import ID_HASH, Graph, NodeSet
 from partitioning.formats.id_hashes import HashIndex, hash_ids, mix
 from partitioning.formats.manifest import TargetSplit
 from partitioning.formats.times import Timeline, different_units
@@ -16,7 +16,6 @@ from partitioning.formats.types import NodeType
 from partitioning.io import InputError, log
 from partitioning.tables.targets import Targets
 from partitioning.tables.times import extremes
-from pipeline.runtime.times import TREE_KEY
 from pipeline.stores import Seeds, Worker
 from pipeline.tasks.target_split import TargetSplitter
 
@@ -74,14 +73,14 @@ def own_rows(worker: Worker, targets: Targets) -> OwnRows:
     own = pa.concat_tables(tables).sort_by([("row", "ascending"), ("seconds", "ascending")])
     rows, times = (torch.tensor(own[name].to_numpy()) for name in ("row", "seconds"))
     _check_times(worker, targets, Timeline(targets.time_kind, min(ends), max(ends)), times.numpy())
-    data = {TIME: times, TREE_KEY: tree_keys(hashes[rows.numpy()], times)} if graph.manifest.timeline else {}
-    return OwnRows(
-        Seeds(node_set.type, rows + worker.books[node_set.type].own_span.start, data), own, hashes[rows.numpy()]
-    )
+    seeds = Seeds(node_set.type, rows + worker.books[node_set.type].own_span.start)
+    if graph.manifest.timeline:
+        seeds = replace(seeds, times=times, tree_keys=tree_keys(hashes[rows.numpy()], times))
+    return OwnRows(seeds, own, hashes[rows.numpy()])
 
 
 def tree_keys(id_hashes: np.ndarray, times: Tensor) -> Tensor:
-    """Returns a `TREE_KEY` for each of some nodes at some times, which depends on nothing else."""
+    """Returns a tree key for each of some nodes at some times, which depends on nothing else."""
     return torch.from_numpy(mix(id_hashes ^ times.numpy().view(np.uint64)).view(np.int64))
 
 

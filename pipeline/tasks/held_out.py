@@ -12,6 +12,7 @@ from partitioning.formats.types import EdgeType, NodeType
 from pipeline.runtime.hashing import random_key
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.stores import PartitionBook, Seeds, View, Worker
+from pipeline.stores.edge_splits import edge_splits
 from pipeline.tasks.repeated_relations import refuse_repeated_relations
 from pipeline.tasks.task import own_seeds, take_at
 
@@ -79,7 +80,7 @@ def link_evaluators(worker: Worker, edge_set: EdgeSet, view: View, degrees: Tens
     # Edges that are held out by id have the lowest hashes already.
     limit = np.uint64(min(_MOST_HELD_OUT / (marked or group.total(int(degrees.sum()))), 0.999999) * 2**64)
     found = [np.empty((0, 3), np.int64)]
-    for edges, split, hashes, _ in view.judge_edges(edge_set, worker.books):
+    for edges, split, hashes, _ in edge_splits(view, edge_set, worker.books):
         chosen = np.isin(split, [VAL, TEST]) & (hashes < limit)
         found.append(np.stack([edges.dst[chosen], edges.src[chosen], split[chosen]], 1))
     held = group.all_gather(torch.from_numpy(np.concatenate(found))).numpy()

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from partitioning.formats.manifest import ModelManifest
 from pipeline.config.settings import TrainSettings
 from pipeline.nn.model import Model
-from pipeline.sampling.loader import RandomKeys, Roots
+from pipeline.sampling.loader import RandomKeys
+from pipeline.sampling.query import Query
 from pipeline.stores import Seeds, Store, Worker
 from pipeline.tasks.examples import Examples
 from pipeline.tasks.label_task import LabelTask, labelled_nodes
@@ -43,13 +44,13 @@ class JointTask(Task):
         self.supervised, self._walks = supervised, walks
         labelled, total = supervised.seeds, supervised.labels.group.total
         nodes = torch.cat([labelled.nodes, walks.seeds.nodes]).unique()
-        labels, has_label = labelled.data["label"], torch.isin(nodes, labelled.nodes)
+        labels, has_label = labelled.known_labels, torch.isin(nodes, labelled.nodes)
         # Only the training labels are copied, so that no other can reach a gradient.
         label = labels.new_zeros(len(nodes), *labels.shape[1:]).index_put_((has_label,), labels)
         # However few of the seeds are labelled, their loss counts as much as the walks'.
         label_weight = has_label * (total(len(nodes)) / total(len(labelled)))
         weights = torch.stack([label_weight, torch.isin(nodes, walks.seeds.nodes).float()], 1)
-        self.seeds = Seeds(labelled.node_type, nodes, {"label": label, "weights of the losses": weights})
+        self.seeds = Seeds(labelled.node_type, nodes, {"weights of the losses": weights}, labels=label)
 
     def manifest_fields(self) -> dict[str, Any]:
         return self.supervised.manifest_fields()
@@ -57,7 +58,7 @@ class JointTask(Task):
     def init_head(self, head: nn.Module | None, start: tuple[Model, ModelManifest] | None) -> None:
         self.supervised.init_head(head, start)
 
-    def nodes_to_embed(self, store: Store, seeds: Seeds, keys: RandomKeys) -> Roots:
+    def nodes_to_embed(self, store: Store, seeds: Seeds, keys: RandomKeys) -> Query:
         return self._walks.nodes_to_embed(store, seeds, keys)
 
     def loss_bytes(self, num_seeds: int, batch_size: int, dim: int) -> int:

@@ -6,7 +6,7 @@ from typing import Self
 
 from torch import nn
 
-from partitioning.formats.graph import TEST, TIME, TRAIN, VAL
+from partitioning.formats.graph import TEST, TRAIN, VAL
 from partitioning.io import InputError, log
 from pipeline.config.settings import TrainSettings
 from pipeline.stores import Seeds, View, Worker
@@ -44,8 +44,8 @@ class LabelTask(Task):
     def prepare(self, worker: Worker, settings: TrainSettings) -> None:
         """Sets the training view and the evaluators. A collective."""
         labels, group, before = self.labels, self.labels.group, None
-        if TIME in self.seeds.data and worker.graph.manifest.has_history:  # no training row could see a later edge
-            before = max(group.all_gather_object(self.seeds.data[TIME].numpy().max(initial=-math.inf).item()))
+        if self.seeds.times is not None and worker.graph.manifest.has_history:  # no training row could see a later edge
+            before = max(group.all_gather_object(self.seeds.times.numpy().max(initial=-math.inf).item()))
         elif worker.graph.manifest.timed:
             log.warning(
                 "A node's label has no time, so it is taken to be of the graph's end, and sees all edges. If it was "

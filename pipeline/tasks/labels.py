@@ -94,7 +94,7 @@ class Labels:
     def seeds(self, numbers: Tensor) -> Seeds:
         """Returns some of its examples as seeds, each with its "label"."""
         seeds = Seeds(self.node_type, numbers) if self.rows is None else self.rows[numbers]
-        return replace(seeds, data=seeds.data | {"label": self.values[numbers - self.first]})
+        return replace(seeds, labels=self.values[numbers - self.first])
 
     def count_unseen(self, nodes: Tensor) -> int:
         """Counts the `nodes` of all workers whose single class no training node has."""

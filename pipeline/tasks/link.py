@@ -10,8 +10,9 @@ from partitioning.io import InputError, log
 from pipeline.config.settings import TrainSettings
 from pipeline.nn.mean import MeanLayer
 from pipeline.nn.model import Model
-from pipeline.sampling.loader import RandomKeys, Roots
-from pipeline.stores.store import Seeds, Store
+from pipeline.sampling.loader import RandomKeys
+from pipeline.sampling.query import Query
+from pipeline.stores import Seeds, Store
 from pipeline.stores.view import View
 from pipeline.stores.worker import Worker
 from pipeline.tasks.contrastive import in_batch_bytes, in_batch_mask, in_batch_softmax
@@ -39,7 +40,7 @@ class LinkPrediction(Task):
         """A collective."""
         self.edge_set, self.relation, self.training_view, self.evaluation_view = edge_set, edge_set.relation, view, view
         self._temperature, self._group = temperature, worker.group
-        self.out_edges = worker.load_out_edges(edge_set, view)
+        self.out_edges = worker.edges.out_edges(edge_set, view)
         self.capturable = edge_set.reverse is not None  # or else the store has no out-edges to keep on a GPU
         own = self.out_edges.slice(worker.books[edge_set.src.type].own_span)
         if not worker.group.total(len(own.indices)):
@@ -47,10 +48,12 @@ class LinkPrediction(Task):
                 f"Training sees no edges of {edge_set.relation} in {worker.graph.folder}. Check its table, "
                 "its split and --inductive."
             )
-        book, counts = worker.books[edge_set.dst.type], worker.own_adjacency(edge_set, view).degrees()
+        book, counts = worker.books[edge_set.dst.type], worker.edges.own(edge_set, view).degrees()
         self._one_type, sources = edge_set.src is edge_set.dst, torch.repeat_interleave(own.degrees())
         log_counts = (counts + own.degrees() if self._one_type else counts).float().log()  # as a batch's candidate
-        of_dst = [book.fetch(log_counts, dst) for dst in book.group.in_step(own.source_chunks(), own.indices[:0])]
+        of_dst = [
+            book.fetch(log_counts, dst) for dst in book.group.pad_to_longest(own.source_chunks(), own.indices[:0])
+        ]
         log_q = torch.stack([torch.cat(of_dst), *([log_counts[sources]] if self._one_type else [])], 1)
         self.seeds = Seeds(edge_set.src.type, sources + own.first, {"dst": own.indices, "log q": log_q})
 
@@ -91,15 +94,15 @@ class LinkPrediction(Task):
                         layers.dim, width
                     )
 
-    def nodes_to_embed(self, store: Store, seeds: Seeds, keys: RandomKeys) -> Roots:
+    def nodes_to_embed(self, store: Store, seeds: Seeds, keys: RandomKeys) -> Query:
         """Returns the sources, and then the destinations."""
         (src_type, _, dst_type), src, dst = self.edge_set.type, seeds.nodes, seeds.data["dst"].long()
         out_edges = store.samplers[self.edge_set.reverse].adjacency if self.edge_set.reverse else self.out_edges
         candidates = torch.cat([dst, src]) if self._one_type else dst
         mask = in_batch_mask(out_edges, src, candidates, self._one_type, store.books[src_type].group)
-        edge = {"edge": torch.stack([src, dst], 1)}
-        ends = Seeds(src_type, src, edge), Seeds(dst_type, dst, edge)
-        return Roots.of_pairs(self.edge_set.both_directions, *ends, {"no negatives": mask})
+        edges = torch.stack([src, dst], 1)
+        ends = Seeds(src_type, src, excluded_edges=edges), Seeds(dst_type, dst, excluded_edges=edges)
+        return Query(ends, exclude=self.edge_set.both_directions, data={"no negatives": mask})
 
     def loss_bytes(self, num_seeds: int, batch_size: int, dim: int) -> int:
         return in_batch_bytes(num_seeds, 2 * batch_size if self._one_type else batch_size)

@@ -15,8 +15,8 @@ from partitioning.formats.graph import SPLITS, TIE, TIME, Edges, EdgeSet, NodeSe
 from partitioning.formats.manifest import Scores
 from pipeline.runtime.hashing import below, mix
 from pipeline.runtime.process_group import ProcessGroup
-from pipeline.runtime.times import TREE_KEY
 from pipeline.stores import HOST, PartitionBook, Seeds, View, Worker
+from pipeline.stores.edge_splits import edge_splits
 from pipeline.stores.view import WHOLE_GRAPH
 from pipeline.tasks.metrics import classification_scores
 
@@ -29,7 +29,7 @@ class NodePool:
     def __init__(self, worker: Worker, node_set: NodeSet, view: View, device: torch.device) -> None:
         """A collective."""
         book = worker.books[node_set.type]
-        own = worker.has_edges(node_set, view).nonzero().flatten() + book.own_span.start
+        own = worker.edges.has_edges(node_set, view).nonzero().flatten() + book.own_span.start
         offsets = [0, *itertools.accumulate(worker.group.all_gather_int(len(own)))]
         spans, self.size = list(itertools.starmap(range, itertools.pairwise(offsets))), offsets[-1]
         self._book = PartitionBook(spans, book.group) if worker.partitioned else None
@@ -46,14 +46,18 @@ class NextEdgeEvaluator:
 
     def __init__(self, worker: Worker, edge_set: EdgeSet, events: Seeds, pool: NodePool) -> None:
         """A collective. `events` are the sources of all scored edges, with their "dst", times and keys."""
-        dst, data = events.data["dst"], events.bare().data | {"number": torch.arange(len(events))}
+        assert events.tree_keys is not None
+        dst = events.data["dst"]
+        numbered = replace(events, data={"number": torch.arange(len(events))})
         ends = [
             (edge_set.src, events.nodes),
             (edge_set.dst, dst),
-            (edge_set.dst, pool.take(below(mix(data[TREE_KEY]), pool.size))),
+            (edge_set.dst, pool.take(below(mix(events.tree_keys), pool.size))),
         ]
         self.seeds = [
-            Seeds(each.type, nodes, data)[worker.books[each.type].owners(nodes) == worker.group.rank]
+            replace(numbered, node_type=each.type, nodes=nodes)[
+                worker.books[each.type].owners(nodes) == worker.group.rank
+            ]
             for each, nodes in ends
         ]
 
@@ -74,7 +78,7 @@ def held_out_events(worker: Worker, edge_set: EdgeSet, view: View) -> tuple[dict
     """Returns a sample of the validation edges and of the test edges, and when each split starts. A collective."""
     found = {name: [edge_set.empty()] for name in ("val", "test")}
     starts, group = dict.fromkeys(found, math.inf), worker.group
-    for edges, split, _, _ in view.judge_edges(edge_set, worker.books):
+    for edges, split, _, _ in edge_splits(view, edge_set, worker.books):
         for name, held in ((name, edges.where(split == SPLITS[name])) for name in found):
             starts[name] = min(starts[name], float(held.edata[TIME].min(initial=math.inf)))
             found[name] = [_lowest(Edges.joined([*found[name], held]))]
@@ -85,12 +89,13 @@ def held_out_events(worker: Worker, edge_set: EdgeSet, view: View) -> tuple[dict
         )
         dst, src, times, keys = columns
         if len(chosen := torch.from_numpy(np.lexsort((dst, keys))[:_MOST_EDGES])):
-            data = {
-                "dst": torch.from_numpy(dst).long(),
-                TIME: torch.from_numpy(times),
-                TREE_KEY: torch.from_numpy(keys),
-            }
-            events[name] = Seeds(edge_set.src.type, torch.from_numpy(src).long(), data)[chosen]
+            events[name] = Seeds(
+                edge_set.src.type,
+                torch.from_numpy(src).long(),
+                {"dst": torch.from_numpy(dst).long()},
+                times=torch.from_numpy(times),
+                tree_keys=torch.from_numpy(keys),
+            )[chosen]
     return events, {name: min(group.all_gather_object(starts[name])) for name in events}
 
 

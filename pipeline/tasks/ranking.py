@@ -18,8 +18,9 @@ from partitioning.formats.manifest import Scores
 from partitioning.formats.types import EdgeType, NodeType
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.runtime.top_k import top_k
+from pipeline.stores import Seeds
 from pipeline.stores.book import PartitionBook
-from pipeline.stores.store import Seeds
+from pipeline.stores.edge_splits import edge_splits
 from pipeline.stores.view import View
 from pipeline.stores.worker import Worker
 from pipeline.tasks.repeated_relations import refuse_repeated_relations
@@ -116,7 +117,7 @@ def ranking_evaluators(worker: Worker, edge_set: EdgeSet, view: View) -> dict[st
         marked.get("val", 0), marked.get("test", 0), 0 if marked.get("val") else view.fraction * edge_set.num_edges, 1
     )
     limit, found = most / min(edge_set.src.num_nodes, held_out) * 2**32, [np.empty((0, 3), np.int64)]
-    for edges, split, _, src_hashes in view.judge_edges(edge_set, worker.books):
+    for edges, split, _, src_hashes in edge_splits(view, edge_set, worker.books):
         found.append(np.stack([edges.src, edges.dst, split], 1)[src_hashes < limit])
     own = torch.from_numpy(np.concatenate(found))
     if edge_set.repeats:  # a pair counts in its earliest split

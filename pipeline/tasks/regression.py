@@ -32,7 +32,7 @@ class NodeRegression(LabelTask):
     def __init__(self, labels: Labels, where: str) -> None:
         """A collective."""
         super().__init__(labels)
-        known, group = self.seeds.data["label"].numpy(), labels.group
+        known, group = self.seeds.known_labels.numpy(), labels.group
         if not group.total(len(known)):
             raise InputError(f"No training node of {where} has a label. Check its label and split columns.")
         gaps = np.abs(known - (center := quantile(known, 0.5, group)))
@@ -66,7 +66,7 @@ class NodeRegression(LabelTask):
 
     def loss(self, head: nn.Module | None, z: Tensor, seeds: Seeds, loss_weights: Tensor) -> Tensor:
         assert head is not None
-        return (_losses(head(z[: len(seeds)]), seeds.data["label"], self.label_scale) * loss_weights).sum()
+        return (_losses(head(z[: len(seeds)]), seeds.known_labels, self.label_scale) * loss_weights).sum()
 
 
 def _losses(outputs: Tensor, labels: Tensor, label_scale: LabelScale) -> Tensor:
@@ -91,6 +91,6 @@ class NumberEvaluator:
         return outputs
 
     def score(self, done: list[Seeds], group: ProcessGroup) -> Scores:
-        truth, outputs = done[0].data["label"], done[0].data["outputs"]
+        truth, outputs = done[0].known_labels, done[0].data["outputs"]
         scores = regression_scores(truth.numpy(), predicted_numbers(outputs.numpy(), self._label_scale), group)
         return scores | {"loss": mean_over_workers(_losses(outputs, truth, self._label_scale).numpy(), group)}

@@ -1,6 +1,6 @@
 """All that the training loop knows of what is being learnt.
 
-To add a task, subclass `Task` in a file of its own and name it in `TASKS` in `pipeline/config/settings.py`.
+To add a task, subclass `Task` in a file of its own and name it in `TASKS` in `pipeline/config/registry.py`.
 """
 
 import abc
@@ -16,7 +16,8 @@ from partitioning.io import InputError
 from pipeline.config.settings import TrainSettings
 from pipeline.nn.model import Model
 from pipeline.runtime.process_group import ProcessGroup
-from pipeline.sampling.loader import RandomKeys, Roots
+from pipeline.sampling.loader import RandomKeys
+from pipeline.sampling.query import Query
 from pipeline.stores import Seeds, Store, View, Worker
 
 NO_EARLY_STOPPING = "the last epoch's weights are kept. See --epochs."
@@ -79,9 +80,9 @@ class Task(abc.ABC):
     def init_head(self, head: nn.Module | None, start: tuple[Model, ModelManifest] | None) -> None:  # noqa: B027
         """Sets a new head's weights before training. `start` is the model of --init-from."""
 
-    def nodes_to_embed(self, store: Store, seeds: Seeds, keys: RandomKeys) -> Roots:
+    def nodes_to_embed(self, store: Store, seeds: Seeds, keys: RandomKeys) -> Query:
         """Returns the nodes whose embeddings the loss needs: the seeds, and then any others."""
-        return Roots({seeds.node_type: seeds.bare()})
+        return Query((seeds.bare(),))
 
     def loss_bytes(self, num_seeds: int, batch_size: int, dim: int) -> int:
         """Estimates the memory that its own part of a step takes, for a worker's `num_seeds` of a global batch."""

@@ -16,8 +16,8 @@ from pipeline import kernels
 from pipeline.config.settings import TrainSettings
 from pipeline.runtime.hashing import below
 from pipeline.runtime.quantiles import start_of_latest
-from pipeline.runtime.times import TREE_KEY
-from pipeline.sampling.loader import RandomKeys, Roots
+from pipeline.sampling.loader import RandomKeys
+from pipeline.sampling.query import Query
 from pipeline.stores import Seeds, Store, View, Worker
 from pipeline.stores.view import WHOLE_GRAPH
 from pipeline.tasks.contrastive import in_batch_bytes, in_batch_softmax
@@ -50,12 +50,13 @@ class TimedLinkPrediction(LinkPrediction):
             WHOLE_GRAPH,
         )
         self._temperature, self._negatives, self._group = settings.temperature, settings.negatives, worker.group
-        self._one_type, own = edge_set.src is edge_set.dst, worker.own_adjacency(edge_set, view)
+        self._one_type, own = edge_set.src is edge_set.dst, worker.edges.own(edge_set, view)
         self._pool = NodePool(worker, edge_set.dst, view, worker.device)
         rows, times = torch.repeat_interleave(own.degrees()), own.edata[TIME]
         hashes = worker.read_column(edge_set.dst, ID_HASH)[rows] + torch.arange(len(rows)) - own.indptr[rows]
-        data = {"src": own.indices, TIME: times, TREE_KEY: tree_keys(hashes.numpy().view(np.uint64), times)}
-        self.seeds = Seeds(edge_set.dst.type, rows + own.first, data | {"log q": own.degrees().float().log()[rows]})
+        data = {"src": own.indices, "log q": own.degrees().float().log()[rows]}
+        keys = tree_keys(hashes.numpy().view(np.uint64), times)
+        self.seeds = Seeds(edge_set.dst.type, rows + own.first, data, times=times, tree_keys=keys)
 
     @classmethod
     def from_graph(cls, worker: Worker, settings: TrainSettings) -> Self:
@@ -86,26 +87,23 @@ class TimedLinkPrediction(LinkPrediction):
             log.warning("There are too few edges to hold any out, so %s", NO_EARLY_STOPPING)
         return task
 
-    def nodes_to_embed(self, store: Store, seeds: Seeds, keys: RandomKeys) -> Roots:
+    def nodes_to_embed(self, store: Store, seeds: Seeds, keys: RandomKeys) -> Query:
         """Returns the sources, the destinations, and then each edge's random negatives."""
         (src_type, _, dst_type), src, dst = self.edge_set.type, seeds.data["src"].long(), seeds.nodes
-        times, mix = seeds.data[TIME], kernels.on(dst.device).mix
-        draws = mix(
-            mix(seeds.data[TREE_KEY] ^ keys.negatives)[:, None] + torch.arange(self._negatives, device=dst.device)
-        )
+        assert seeds.times is not None and seeds.tree_keys is not None
+        times, mix = seeds.times, kernels.on(dst.device).mix
+        draws = mix(mix(seeds.tree_keys ^ keys.negatives)[:, None] + torch.arange(self._negatives, device=dst.device))
         negatives = self._pool.take(below(draws, self._pool.size))
-        later = {
-            TIME: torch.cat([times, times.repeat_interleave(self._negatives)]),
-            TREE_KEY: torch.cat([seeds.data[TREE_KEY], draws.flatten()]),
-        }
+        dst_times = torch.cat([times, times.repeat_interleave(self._negatives)])
+        dst_keys = torch.cat([seeds.tree_keys, draws.flatten()])
         ends = (
-            Seeds(src_type, src, {TIME: times, TREE_KEY: ~seeds.data[TREE_KEY]}),
-            Seeds(dst_type, torch.cat([dst, negatives.flatten()]), later),
+            Seeds(src_type, src, times=times, tree_keys=~seeds.tree_keys),
+            Seeds(dst_type, torch.cat([dst, negatives.flatten()]), times=dst_times, tree_keys=dst_keys),
         )
         everyones, own = store.books[dst_type].group.all_gather_in_step(torch.stack([dst.double(), times], 1))
         in_batch = self._are_ends(everyones[:, 0].long(), src, dst) | (everyones[:, 1] > times[:, None])
         in_batch.diagonal(own.start).fill_(False)
-        return Roots.of_pairs((), *ends, {"no negatives": in_batch, "drawn ends": self._are_ends(negatives, src, dst)})
+        return Query(ends, data={"no negatives": in_batch, "drawn ends": self._are_ends(negatives, src, dst)})
 
     def _are_ends(self, candidates: Tensor, src: Tensor, dst: Tensor) -> Tensor:
         return (candidates == dst[:, None]) | ((candidates == src[:, None]) & self._one_type)
@@ -130,7 +128,7 @@ def _training_view(worker: Worker, edge_set: EdgeSet, settings: TrainSettings) -
         View(edge_set.src.type if settings.inductive else None, edge_set.relation, HELD_OUT_FRACTION),
         edge_set.split or {},
     )
-    times, group = worker.own_adjacency(edge_set, view).edata[TIME].numpy(), worker.group
+    times, group = worker.edges.own(edge_set, view).edata[TIME].numpy(), worker.group
     if not group.total(len(times)):
         raise InputError(
             f"Training sees no edges of {edge_set.relation} in {worker.graph.folder}. Check its table, "

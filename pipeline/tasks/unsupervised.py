@@ -16,8 +16,9 @@ from pipeline import kernels
 from pipeline.config.settings import TrainSettings
 from pipeline.runtime.hashing import below, top_bits
 from pipeline.runtime.process_group import ProcessGroup
-from pipeline.sampling.loader import RandomKeys, Roots
-from pipeline.stores.store import Seeds, Store
+from pipeline.sampling.loader import RandomKeys
+from pipeline.sampling.query import Query
+from pipeline.stores import Seeds, Store
 from pipeline.stores.view import View
 from pipeline.stores.worker import Worker
 from pipeline.tasks.contrastive import false_negatives, in_batch_bytes, in_batch_mask, in_batch_softmax
@@ -35,13 +36,13 @@ class Walks(NamedTuple):
     @classmethod
     def on(cls, worker: Worker, edge_set: EdgeSet, view: View) -> "Walks":
         """Refuses a view that has no edges. A collective."""
-        degrees = worker.own_adjacency(edge_set, view).degrees()
+        degrees = worker.edges.own(edge_set, view).degrees()
         if not worker.group.total(int(degrees.sum())):
             raise InputError(
                 f"Training sees no edges in {worker.graph.folder}, so there are no walks to learn from. Check the edge "
                 "table and --inductive, or give labels and use --objective supervised."
             )
-        return cls(edge_set.both_directions, degrees, worker.out_degrees(edge_set, view))
+        return cls(edge_set.both_directions, degrees, worker.edges.out_degrees(edge_set, view))
 
 
 class RandomWalkTask(Task):
@@ -85,24 +86,23 @@ class RandomWalkTask(Task):
             log.warning("There are too few edges to hold any out, so %s", NO_EARLY_STOPPING)
         return task
 
-    def nodes_to_embed(self, store: Store, seeds: Seeds, keys: RandomKeys) -> Roots:
+    def nodes_to_embed(self, store: Store, seeds: Seeds, keys: RandomKeys) -> Query:
         """Returns the seeds, their walks' ends, and for the paper's loss negatives, which all workers draw alike."""
         starts, one_type, group = seeds.nodes, self._end_type == seeds.node_type, store.books[self._end_type].group
         ends = walk_ends(store, self._edge_types[: 1 if one_type else 2], starts, self._settings.walk_length, keys)
         edges, neighbours = torch.stack([ends, starts], 1), store.samplers[self._edge_types[0]].adjacency
-        others = Seeds(self._end_type, ends, {"edge": edges})
+        others = Seeds(self._end_type, ends, excluded_edges=edges)
         if self._settings.walk_loss == "paper":
             mask = false_negatives(neighbours, starts, negatives := self._negatives(store, keys), one_type)
             others = Seeds(
                 self._end_type,
                 torch.cat([ends, negatives]),
-                {"edge": F.pad(edges, (0, 0, 0, len(negatives)), value=-1)},
+                excluded_edges=F.pad(edges, (0, 0, 0, len(negatives)), value=-1),
             )
         else:
             mask = in_batch_mask(neighbours, starts, ends, one_type, group)
-        return Roots.of_pairs(
-            self._edge_types, Seeds(seeds.node_type, starts, {"edge": edges}), others, {"no negatives": mask}
-        )
+        seeds = Seeds(seeds.node_type, starts, excluded_edges=edges)
+        return Query((seeds, others), exclude=self._edge_types, data={"no negatives": mask})
 
     def _negatives(self, store: Store, keys: RandomKeys) -> Tensor:
         """Every worker makes the same draws, and the one whose node a draw has hit tells the others."""

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from partitioning.formats.graph import TIME, NodeSet
+from partitioning.formats.graph import NodeSet
 from partitioning.formats.manifest import Scores
 from partitioning.formats.types import NodeType
 from pipeline.inference.as_of import TreeInference
@@ -98,14 +98,14 @@ def evaluate_exactly(
     have times of their own go through the model as trees.
     """
     lists = [(name, seeds, list[Tensor]()) for name, evaluator in evaluators.items() for seeds in evaluator.seeds]
-    if timed := [each for each in lists if TIME in each[1].data]:
+    if timed := [each for each in lists if each[1].times is not None]:
         trees = TreeInference(worker, model, view)
         for name, seeds, outputs in timed:
             for some, z in trees.run(seeds):
                 outputs.append(evaluators[name].outputs(model.head, z, some).cpu())
                 if seeds.node_type in spreads:
                     spreads[seeds.node_type].add(z)
-    if untimed := [each for each in lists if TIME not in each[1].data]:
+    if untimed := [each for each in lists if each[1].times is None]:
         _fill_layerwise(
             untimed, evaluators, model, LayerwiseInference.on(worker, model, view, precision, _wanted(untimed)), spreads
         )

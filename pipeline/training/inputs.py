@@ -58,7 +58,7 @@ def _shown(worker: Worker, node_set: NodeSet, task: Task) -> Shown:
     view, rows = task.training_view, dict(worker.shard_rows(node_set.type))
     if view.before is None:
         return lambda shard: ~view.hidden(node_set, shard)
-    known = worker.has_edges(node_set, view)
+    known = worker.edges.has_edges(node_set, view)
     if node_set.type == task.seeds.node_type:
         known[task.seeds.nodes - worker.books[node_set.type].own_span.start] = True
     return lambda shard: ~view.hidden(node_set, shard) & known[rows[shard]].numpy()
@@ -115,7 +115,7 @@ def new_id_tables(spec: TrainSpec, worker: Worker, view: View) -> dict[NodeType,
     for name in filter(spec.id_dim, graph.node_sets):
         nodes, book = graph.node_sets[name], worker.books[name]
         vectors = new_vectors(hashes := worker.read_column(nodes, ID_HASH), spec.id_dim(name), spec.settings.seed)
-        vectors[~worker.has_edges(nodes, view)] = 0
+        vectors[~worker.edges.has_edges(nodes, view)] = 0
         if spec.init_from:
             read_id_vectors(*spec.init_from, name, hashes.numpy().view(np.uint64), vectors)
         home = worker.place(f"id vectors of {name}", 2 * vectors.nbytes)  # as much again is left for the graph

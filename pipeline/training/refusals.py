@@ -7,7 +7,8 @@ import torch
 from partitioning.formats.graph import WEIGHT
 from partitioning.io.errors import InputError
 from partitioning.io.progress import log
-from pipeline.config.settings import AGGREGATORS, TrainSettings, resolve
+from pipeline.config.registry import AGGREGATORS, resolve
+from pipeline.config.settings import TrainSettings
 from pipeline.config.sizing import IDLE_BYTES, allowed_memory, describe_allowed, room
 from pipeline.config.train_spec import TrainSpec
 from pipeline.nn.dgl_layer import count_layer_weights
@@ -15,7 +16,7 @@ from pipeline.nn.footprint import Footprint, fanout_flags
 from pipeline.nn.layer import InFeats
 from pipeline.nn.model import Model, new_layer, try_layer
 from pipeline.sampling.batches import Batches
-from pipeline.stores.store import Seeds, Store
+from pipeline.stores import Seeds, Store
 from pipeline.stores.worker import Worker
 from pipeline.tasks.task import Task, take_evenly
 from pipeline.tasks.timed_link import TimedLinkPrediction

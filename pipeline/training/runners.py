@@ -216,7 +216,7 @@ def _tensors(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     value = vars(value) if dataclasses.is_dataclass(value) else value
-    for part in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+    for part in value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ():
         yield from _tensors(part)
 
 

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from partitioning.formats.checkpoint import CheckpointFiles, LoopPosition
-from partitioning.formats.graph import SPLITS, TEST, TIME, TRAIN, VAL
+from partitioning.formats.graph import SPLITS, TEST, TRAIN, VAL
 from partitioning.formats.inventory import WEIGHTS, edge_profile_tensor, input_tensor
 from partitioning.formats.manifest import Curve, ModelManifest, Scores
 from partitioning.io import Digest, InputError, Stopwatch, fingerprint, handover, listed, log
 from partitioning.io.machine import return_freed_memory
 from pipeline.config.clock import model_timeline
-from pipeline.config.settings import TASKS, TrainSettings, WorkerSettings, resolve
+from pipeline.config.registry import TASKS, resolve
+from pipeline.config.settings import TrainSettings, WorkerSettings
 from pipeline.config.train_spec import TrainSpec
 from pipeline.explanations.references import References, measure_references
 from pipeline.inference.embed import Spread
@@ -24,7 +25,6 @@ from pipeline.inference.known_labels import neighbour_labels
 from pipeline.inference.saved_model import load_saved_model, save_model
 from pipeline.nights.feature_shift import edge_profile, feature_profile
 from pipeline.nights.training_profile import training_profile
-from pipeline.nn.label_inputs import NEIGHBOUR_LABELS
 from pipeline.nn.layer_edits import edited_modules, import_digests, layer_outputs, source_digest
 from pipeline.nn.linear import fastest_route, taking_route
 from pipeline.nn.model import Model, new_model
@@ -35,8 +35,8 @@ from pipeline.reports.projection import PROJECTED_NODES, Projection, project
 from pipeline.runtime.device import has_bfloat16
 from pipeline.runtime.memory import reusing_memory
 from pipeline.sampling.samplers import choose_sampler
-from pipeline.stores import Worker, open_store
-from pipeline.stores.store import Seeds, Store
+from pipeline.stores import Seeds, Store, Worker, open_store
+from pipeline.stores.out_of_memory import explaining_out_of_memory
 from pipeline.stores.view import View
 from pipeline.tasks.classification import LabelEvaluator
 from pipeline.tasks.curves import score_curves
@@ -77,7 +77,7 @@ def train(spec: TrainSpec, machine: WorkerSettings) -> Trained | None:
     nodes, spread = spec.graph.node_sets[task.seeds.node_type], Spread(spec.settings.dim, worker.device)
     plotted = EmbeddingSample(nodes, PROJECTED_NODES, worker) if spec.report else None
     with (
-        worker.explaining_out_of_memory("lower --batch-size, --fanouts or --dim"),
+        explaining_out_of_memory(worker, "lower --batch-size, --fanouts or --dim"),
         taking_route(fastest_route(worker, training=False)),
     ):
         model = run.new_model()
@@ -113,7 +113,7 @@ def try_settings(spec: TrainSpec, machine: WorkerSettings) -> None:
     run = TrainingRun(spec, machine)
     if not run.task.epoch_evaluator:
         raise InputError(f"`tune` chooses by validation scores, and {spec.graph.folder} gives none. Check its split.")
-    with run.worker.explaining_out_of_memory("lower --batch-size, --fanouts or --dim"):
+    with explaining_out_of_memory(run.worker, "lower --batch-size, --fanouts or --dim"):
         run.fit(run.new_model(), logs_earlier_epochs=True)
 
 
@@ -155,7 +155,7 @@ class TrainingRun:
     @property
     def has_own_times(self) -> bool:
         """Whether each training example is asked about at a time of its own."""
-        return TIME in self.task.seeds.data
+        return self.task.seeds.times is not None
 
     def new_model(self) -> Model:
         """Builds the model from the seed, so that all workers have the same, or from the model of --init-from."""
@@ -260,7 +260,7 @@ class TrainingRun:
                 self._neighbour_labels[view] = neighbour_labels(model.labels, worker, view, folds)
         if model.labels:
             rows = seeds.nodes - worker.books[seeds.node_type].own_span.start
-            seeds = replace(seeds, data=seeds.data | {NEIGHBOUR_LABELS: self._neighbour_labels[view][rows]})
+            seeds = replace(seeds, neighbour_labels=self._neighbour_labels[view][rows])
         return self._stores[view], seeds
 
     def references(self, model: Model) -> dict[str, list[float]]:

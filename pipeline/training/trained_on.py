@@ -19,6 +19,7 @@ from partitioning.io import Folder, InputError, log
 from partitioning.tables.targets import Targets
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.stores import View, Worker
+from pipeline.stores.edge_splits import edge_splits
 from pipeline.tasks.examples import Examples
 from pipeline.tasks.trained_keys import LARGEST_KEY, TRAINED_ON, KeySample
 
@@ -112,7 +113,7 @@ class TrainedOn:
         earlier = self.samples.get(name)
         checked = _HELD_OUT if earlier and scores_edges else {}
         samples = dict.fromkeys([TRAIN, *checked.values()], KeySample())
-        for edges, splits, hashes, _ in view.judge_edges(edge_set, worker.books):
+        for edges, splits, hashes, _ in edge_splits(view, edge_set, worker.books):
             keys = mix(hashes ^ edges.edata[TIME].view(np.uint64) if edge_set.timed else hashes)
             samples = {split: sample.adding(keys[splits == split]) for split, sample in samples.items()}
         samples = {split: sample.of_all_workers(worker.group) for split, sample in samples.items()}

@@ -7,7 +7,7 @@ from pipeline.config.settings import TrainSettings
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sampling.batches import LocalBatch
 from pipeline.sampling.samplers import KeyedSampler
-from pipeline.stores.store import Seeds
+from pipeline.stores import Seeds
 from pipeline.tasks.classification import NodeClassification
 from pipeline.tasks.joint import JointTask
 from pipeline.tasks.labels import Classes, Labels
@@ -21,10 +21,12 @@ BATCHES = [torch.arange(32), torch.arange(90, 97), torch.tensor([8]), torch.aran
 
 def local_batch(step, nodes, key):
     """This worker's slice of some nodes, with labels, on the step's device."""
-    group, data = step.optimizer.group, {"label": nodes.int() % 3}
+    group, data = step.optimizer.group, {}
     if isinstance(step.task, JointTask):
         data["weights of the losses"] = torch.stack([nodes % 2 * 2.0, (nodes % 40 > 0).float()], 1)
-    seeds = Seeds(NODE_TYPE, nodes, data).map(lambda rows: rows.tensor_split(group.size)[group.rank])
+    seeds = Seeds(NODE_TYPE, nodes, data, labels=nodes.int() % 3).map(
+        lambda rows: rows.tensor_split(group.size)[group.rank]
+    )
     return LocalBatch(seeds.to(step.optimizer.weights.device), len(nodes), key)
 
 

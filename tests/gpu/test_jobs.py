@@ -17,7 +17,7 @@ from jobs.cluster.launcher import Launcher
 from jobs.commands import run as run_command
 from jobs.commands.embed import make_embeddings
 from jobs.common.settings import LaunchSettings
-from pipeline.config.settings import AGGREGATORS
+from pipeline.config.registry import AGGREGATORS
 from pipeline.nn.model import Model
 from pipeline.reports.baselines import BaselineRows
 from pipeline.runtime.device import to_host_later

@@ -18,11 +18,11 @@ from pipeline.nn.model import GraphSAGE, Model
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sampling.batches import LocalBatch
 from pipeline.sampling.dgl_import import import_dgl
+from pipeline.stores import Seeds
 from pipeline.stores.adjacency import Adjacency
 from pipeline.stores.book import PartitionBook
 from pipeline.stores.features import FeatureTable
 from pipeline.stores.replicated import ReplicatedStore
-from pipeline.stores.store import Seeds
 from pipeline.tasks.classification import NodeClassification
 from pipeline.training import train as training
 from pipeline.training.checkpoints import Checkpoints

@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import sagepipe
-from pipeline.config.settings import AGGREGATORS
+from pipeline.config.registry import AGGREGATORS
 from tests.graphs import read_embeddings
 from tests.pipeline.helpers import Sample, embed, train
 

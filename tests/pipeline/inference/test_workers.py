@@ -10,7 +10,8 @@ from partitioning.formats.graph import Graph
 from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import NODE_TYPE
 from partitioning.io import Folder
-from pipeline.config.settings import AGGREGATORS, WorkerSettings
+from pipeline.config.registry import AGGREGATORS
+from pipeline.config.settings import WorkerSettings
 from pipeline.config.sizing import Workload
 from pipeline.inference import embed as embedding
 from pipeline.inference import grid

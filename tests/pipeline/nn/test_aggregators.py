@@ -8,7 +8,8 @@ import sagepipe
 from partitioning.formats.graph import Graph
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io.storage import Folder
-from pipeline.config.settings import AGGREGATORS, TrainSettings, WorkerSettings, resolve
+from pipeline.config.registry import AGGREGATORS, resolve
+from pipeline.config.settings import TrainSettings, WorkerSettings
 from pipeline.inference import full_block
 from pipeline.inference.full_block import FullBlock, stable_sample
 from pipeline.inference.saved_model import load_saved_model

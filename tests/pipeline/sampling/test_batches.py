@@ -31,8 +31,8 @@ def test_any_two_seeds_share_a_batch_as_often_as_by_chance():
 def local_batches(bounds):
     store = store_of(KeyedSampler, [[]], torch.zeros(1, 1))
     nodes = 3 * torch.arange(*bounds[(rank := store.books[NODE_TYPE].group.rank) : rank + 2])
-    batches = Batches(store, Seeds(NODE_TYPE, nodes, {"label": -nodes}), 32, ("test",), shuffle=True)
-    assert torch.equal(batches.seeds.data["label"], -batches.seeds.nodes)
+    batches = Batches(store, Seeds(NODE_TYPE, nodes, labels=-nodes), 32, ("test",), shuffle=True)
+    assert torch.equal(batches.seeds.known_labels, -batches.seeds.nodes)
     return [(batch.seeds.nodes.tolist(), batch.global_size) for batch in map(batches.__getitem__, range(len(batches)))]
 
 

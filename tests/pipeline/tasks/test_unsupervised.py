@@ -17,6 +17,7 @@ from pipeline.runtime.process_group import ALONE, ProcessGroup
 from pipeline.sampling.loader import NeighborLoader, RandomKeys
 from pipeline.sampling.samplers import DglSampler, KeyedSampler
 from pipeline.stores.book import PartitionBook
+from pipeline.stores.edge_splits import edge_splits
 from pipeline.stores.view import View
 from pipeline.stores.worker import Worker
 from pipeline.tasks.held_out import LinkEvaluator
@@ -122,7 +123,7 @@ def test_a_graph_with_no_labels_is_judged_on_held_out_edges(tmp_path):
 def judged(graph, view, splits):
     """The pairs of ids whose edges the view puts in those splits."""
     ids = graph.nodes.read_column("id").to_numpy()
-    pieces = [each.edges.where(np.isin(each.split, splits)) for each in view.judge_edges(graph.edges, None)]
+    pieces = [each.edges.where(np.isin(each.split, splits)) for each in edge_splits(view, graph.edges, None)]
     return {pair for edges in pieces for pair in zip(ids[edges.src], ids[edges.dst], strict=True)}
 
 

@@ -1,0 +1,1 @@
+"""Column encoders: how each kind of column, of a node or an edge, becomes inputs of the model."""

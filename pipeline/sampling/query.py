@@ -1,0 +1,34 @@
+"""What a model is asked: about nodes, or about pairs of them."""
+
+from dataclasses import KW_ONLY, dataclass, field
+
+from torch import Tensor
+
+from partitioning.formats.types import EdgeType, NodeType
+from pipeline.stores.seeds import Seeds, concatenate
+
+
+@dataclass(frozen=True)
+class Query:
+    """The nodes whose embeddings a loss or a prediction needs. The model returns those end after end.
+
+    Attributes:
+        ends: One list of nodes, or for pairs two. Row i of both is then one pair, and the second may have further
+            rows, such as negatives. Only ends with `times` of their own get a tree of neighbours for each row.
+        time: When ends without times of their own are asked about. None is the time of the graph that answers.
+        exclude: If an edge is being predicted, its edge type and any reverse. Each row's `excluded_edges` is then left
+            out at every hop from that row, so that the answer is not among the inputs.
+    """
+
+    ends: tuple[Seeds, ...]
+    _: KW_ONLY
+    time: float | None = None
+    exclude: tuple[EdgeType, ...] = ()
+    data: dict[str, Tensor] = field(default_factory=dict)  # more for the loss, with a row for each seed
+
+    def nodes_by_type(self) -> dict[NodeType, Seeds]:
+        """Returns the ends by their types. Two ends of one type are joined."""
+        by_type = {end.node_type: end for end in self.ends}
+        if len(by_type) < len(self.ends):
+            return {self.ends[0].node_type: concatenate(self.ends)}
+        return by_type

@@ -1,0 +1,68 @@
+"""The nodes that mini-batches start from."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from partitioning.formats.types import NodeType
+
+
+@dataclass(frozen=True)
+class Seeds:
+    """Nodes of one type. Every tensor is a column, with a row for each node.
+
+    A task that needs more columns adds them as the fields of a subclass. They are then batched and moved with the rest.
+    """
+
+    node_type: NodeType
+    nodes: Tensor  # int64
+    data: dict[str, Tensor] = field(default_factory=dict)
+    _: KW_ONLY
+    times: Tensor | None = None  # float64; a seed sees only what came before its time
+    # With times, these take the place of the nodes' numbers in random draws, since a number depends on which nodes the
+    # future will bring.
+    tree_keys: Tensor | None = None
+    excluded_edges: Tensor | None = None  # [seeds, 2]: the source and destination of an edge that a seed must not see
+    labels: Tensor | None = None
+    neighbour_labels: Tensor | None = None  # for --label-inputs
+
+    @property
+    def known_labels(self) -> Tensor:
+        """The `labels` of seeds that must have them."""
+        assert self.labels is not None
+        return self.labels
+
+    def __len__(self) -> int:
+        return len(self.nodes)
+
+    def __getitem__(self, rows: slice | Tensor) -> Self:
+        return self.map(lambda column: column[rows])
+
+    def columns(self) -> dict[str, Tensor]:
+        """Returns all its tensors by name, `nodes` first."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)} | self.data
+
+    def with_columns(self, columns: Mapping[str, Tensor]) -> Self:
+        """Returns a copy in which some columns are replaced."""
+        fields: dict[str, Any] = {name: column for name, column in columns.items() if name not in self.data}
+        return replace(self, data={name: columns.get(name, old) for name, old in self.data.items()}, **fields)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """Applies `function` to every column."""
+        return self.with_columns({name: function(column) for name, column in self.columns().items()})
+
+    def to(self, device: torch.device) -> Self:
+        return self.map(lambda column: column.to(device))
+
+    def bare(self) -> "Seeds":
+        """Returns only the nodes, with their times if they have any."""
+        return Seeds(self.node_type, self.nodes, times=self.times, tree_keys=self.tree_keys)
+
+
+def concatenate(lists: Sequence[Seeds]) -> Seeds:
+    """Joins lists of seeds that have the same type and columns."""
+    columns = [seeds.columns() for seeds in lists]
+    return lists[0].with_columns({name: torch.cat([part[name] for part in columns]) for name in columns[0]})
