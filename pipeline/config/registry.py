@@ -1,7 +1,47 @@
-"""What a flag may name, and the class that implements it. A class is imported only when it is used."""
+"""What a flag may name, and the code that implements it.
+
+The code is imported only when it is used. So each entry also has what the driver must know of it, without torch.
+"""
 
 import pkgutil
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+Metrics = Mapping[str, Literal["max", "min"]]
+"""Names that --metric takes, the default first, and whether the best score is the highest or the lowest."""
+
+CLASS_METRICS: Metrics = {"average_precision": "max", "roc_auc": "max", "micro_f1": "max", "macro_f1": "max"}
+NUMBER_METRICS: Metrics = {"mae": "min", "rmse": "min", "r2": "max"}
+PAIR_METRICS: Metrics = {
+    "recall_at_20": "max",
+    "ndcg_at_20": "max",
+    "mrr": "max",
+    "average_precision": "max",
+    "roc_auc": "max",
+}
+
+
+class HeadEntry(NamedTuple):
+    """A subclass of `pipeline.heads.head.Head`."""
+
+    path: str
+    labels: Literal["classes", "numbers"] | None  # how the label column is read; --task takes the heads that have any
+    metrics: Metrics
+
+    def load(self) -> Any:
+        return pkgutil.resolve_name(self.path)
+
+
+class TaskEntry(NamedTuple):
+    """A function that builds a `pipeline.tasks.task.Task`."""
+
+    path: str
+    from_labels: bool  # it is given labelled examples, and its model makes predictions
+    metrics: tuple[str, ...] = ()  # those of its head's that it can give, if not all
+
+    def load(self) -> Any:
+        return pkgutil.resolve_name(self.path)
+
 
 AGGREGATORS = {
     "mean": "pipeline.nn.mean:MeanLayer",
@@ -11,18 +51,40 @@ AGGREGATORS = {
     "lstm": "pipeline.nn.lstm:LstmLayer",
     "attention": "pipeline.nn.attention:AttentionLayer",
 }
+HEADS = {
+    "classification": HeadEntry("pipeline.heads.classes:ClassHead", "classes", CLASS_METRICS),
+    "regression": HeadEntry("pipeline.heads.numbers:RegressionHead", "numbers", NUMBER_METRICS),
+    "similarity": HeadEntry("pipeline.heads.similarity:SimilarityHead", None, PAIR_METRICS),
+}
 TASKS = {
-    "supervised": "pipeline.tasks.label_task:LabelTask",
-    "unsupervised": "pipeline.tasks.unsupervised:RandomWalkTask",
-    "both": "pipeline.tasks.joint:JointTask",
-    "link": "pipeline.tasks.link:LinkPrediction",
+    "supervised": TaskEntry("pipeline.tasks.label_task:LabelTask", True),
+    "unsupervised": TaskEntry("pipeline.tasks.unsupervised:RandomWalkTask", False, ("mrr", "roc_auc")),
+    "both": TaskEntry("pipeline.tasks.joint:JointTask", True),
+    "link": TaskEntry("pipeline.tasks.link:LinkPrediction", False, tuple(PAIR_METRICS)),
 }
 STORES = {
     "replicated": "pipeline.stores.replicated:ReplicatedStore",
     "partitioned": "pipeline.stores.partitioned:PartitionedStore",
 }
 
+LABEL_HEADS = tuple(name for name, head in HEADS.items() if head.labels)
+METRICS = {name: best for head in HEADS.values() for name, best in head.metrics.items()}
+LOWER_IS_BETTER = tuple(name for name, best in METRICS.items() if best == "min")
+
 
 def resolve(table: dict[str, str], name: str) -> Any:
-    """Imports the class that one of the tables above has under `name`."""
+    """Imports the class that `AGGREGATORS` or `STORES` has under `name`."""
     return pkgutil.resolve_name(table[name])
+
+
+def head_name(head_class: type) -> str:
+    """Returns the name under which `HEADS` has a class."""
+    names = {head.path: name for name, head in HEADS.items()}
+    return names[f"{head_class.__module__}:{head_class.__qualname__}"]
+
+
+def label_task(head: str | None) -> Literal["classification", "regression"] | None:
+    """Returns the --task with which `partition` and a targets table must read the labels for a head."""
+    if head is None:
+        return None
+    return "regression" if HEADS[head].labels == "numbers" else "classification"

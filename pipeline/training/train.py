@@ -15,7 +15,7 @@ from partitioning.formats.manifest import Curve, ModelManifest, Scores
 from partitioning.io import Digest, InputError, Stopwatch, fingerprint, handover, listed, log
 from partitioning.io.machine import return_freed_memory
 from pipeline.config.clock import model_timeline
-from pipeline.config.registry import TASKS, resolve
+from pipeline.config.registry import TASKS
 from pipeline.config.settings import TrainSettings, WorkerSettings
 from pipeline.config.train_spec import TrainSpec
 from pipeline.explanations.references import References, measure_references
@@ -404,7 +404,7 @@ def _new_task(worker: Worker, spec: TrainSpec) -> tuple[Task, TrainedOn]:
     elif spec.objective == "link" and spec.graph.predicted(settings.relation).timed:
         task = TimedLinkPrediction.from_graph(worker, settings)
     else:
-        task = resolve(TASKS, spec.objective).from_graph(worker, settings)
+        task = TASKS[spec.objective].load().from_graph(worker, settings)
     if task.relation:
         edge_set = spec.graph.predicted(task.relation)
         trained_on = trained_on.with_edges(worker, edge_set, task.training_view, scores_edges=not from_labels)
