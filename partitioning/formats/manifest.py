@@ -27,6 +27,7 @@ from partitioning.formats.types import (
 from partitioning.formats.upgrades import (
     contents_of_version_1,
     delays_before_version_4,
+    head_name,
     threshold_target,
     types_before_version_3,
 )
@@ -68,6 +69,7 @@ class Manifest:
             stored |= types_before_version_3(stored)
         if stored["kind"] == "model":
             stored.setdefault("threshold_target", threshold_target(stored))
+            stored.setdefault("head", head_name(stored))
         if stored["format_version"] < 4 and stored["kind"] in ("graph", "model"):
             stored |= delays_before_version_4(stored)
         manifest: Self = from_json(NightManifest if "date" in stored else _CLASSES[stored["kind"]], stored)
@@ -280,6 +282,7 @@ class ModelManifest(TableSchema):
     target_split: TargetSplit | None = None  # if it learnt from a targets table
     future_dates: bool = False  # a date feature after the time asked about is an input, and does not count as missing
     objective: str
+    head: str = "similarity"  # a name in `pipeline.config.registry.HEADS`
     metric: str
     device: str
     workers: int

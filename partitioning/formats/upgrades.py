@@ -50,6 +50,13 @@ def threshold_target(stored: dict[str, Any]) -> dict[str, Any]:
     return {name: flags[flag] for flag, name in names.items() if flag in flags}
 
 
+def head_name(stored: dict[str, Any]) -> str:
+    """Returns the head of a model whose manifest names none."""
+    if stored.get("label_scale"):
+        return "regression"
+    return "classification" if stored.get("classes") else "similarity"
+
+
 def delays_before_version_4(stored: dict[str, Any]) -> dict[str, Any]:
     """Shows the edges of an older graph from the next day, if its times are dates."""
     timeline = stored.get("timeline")

@@ -226,7 +226,7 @@ class NeighborLoader:
         averaged = neighbourhood.blocks[0] if self.averages_outer_hop else {}
         feature_rows, ages = self._rows_and_ages(frontier, averaged)
         return SampledBatch(
-            seeds=replace(batch.seeds, data=batch.seeds.data | neighbourhood.query.data),
+            seeds=batch.seeds if neighbourhood.query.seeds is None else neighbourhood.query.seeds,
             loss_weights=batch.loss_weights,
             step_key=batch.step_key,
             keys=neighbourhood.keys,

@@ -1,8 +1,6 @@
 """What a model is asked: about nodes, or about pairs of them."""
 
-from dataclasses import KW_ONLY, dataclass, field
-
-from torch import Tensor
+from dataclasses import KW_ONLY, dataclass
 
 from partitioning.formats.types import EdgeType, NodeType
 from pipeline.stores.seeds import Seeds, concatenate
@@ -18,13 +16,14 @@ class Query:
         time: When ends without times of their own are asked about. None is the time of the graph that answers.
         exclude: If an edge is being predicted, its edge type and any reverse. Each row's `excluded_edges` is then left
             out at every hop from that row, so that the answer is not among the inputs.
+        seeds: In training, the seeds that the loss gets, if it needs more columns than the batch came with.
     """
 
     ends: tuple[Seeds, ...]
     _: KW_ONLY
     time: float | None = None
     exclude: tuple[EdgeType, ...] = ()
-    data: dict[str, Tensor] = field(default_factory=dict)  # more for the loss, with a row for each seed
+    seeds: Seeds | None = None
 
     def nodes_by_type(self) -> dict[NodeType, Seeds]:
         """Returns the ends by their types. Two ends of one type are joined."""

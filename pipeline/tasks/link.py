@@ -1,5 +1,6 @@
 """Link prediction, as for recommendations: an edge's source must pick its destination from those of the whole batch."""
 
+from dataclasses import replace
 from typing import Self
 
 import torch
@@ -102,7 +103,9 @@ class LinkPrediction(Task):
         mask = in_batch_mask(out_edges, src, candidates, self._one_type, store.books[src_type].group)
         edges = torch.stack([src, dst], 1)
         ends = Seeds(src_type, src, excluded_edges=edges), Seeds(dst_type, dst, excluded_edges=edges)
-        return Query(ends, exclude=self.edge_set.both_directions, data={"no negatives": mask})
+        return Query(
+            ends, exclude=self.edge_set.both_directions, seeds=replace(seeds, data=seeds.data | {"no negatives": mask})
+        )
 
     def loss_bytes(self, num_seeds: int, batch_size: int, dim: int) -> int:
         return in_batch_bytes(num_seeds, 2 * batch_size if self._one_type else batch_size)

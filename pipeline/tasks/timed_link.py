@@ -103,7 +103,8 @@ class TimedLinkPrediction(LinkPrediction):
         everyones, own = store.books[dst_type].group.all_gather_in_step(torch.stack([dst.double(), times], 1))
         in_batch = self._are_ends(everyones[:, 0].long(), src, dst) | (everyones[:, 1] > times[:, None])
         in_batch.diagonal(own.start).fill_(False)
-        return Query(ends, data={"no negatives": in_batch, "drawn ends": self._are_ends(negatives, src, dst)})
+        masks = {"no negatives": in_batch, "drawn ends": self._are_ends(negatives, src, dst)}
+        return Query(ends, seeds=replace(seeds, data=seeds.data | masks))
 
     def _are_ends(self, candidates: Tensor, src: Tensor, dst: Tensor) -> Tensor:
         return (candidates == dst[:, None]) | ((candidates == src[:, None]) & self._one_type)

@@ -3,6 +3,7 @@
 The task is validated by link prediction, on edges that are held out from training.
 """
 
+from dataclasses import replace
 from typing import NamedTuple, Self
 
 import torch
@@ -101,8 +102,9 @@ class RandomWalkTask(Task):
             )
         else:
             mask = in_batch_mask(neighbours, starts, ends, one_type, group)
-        seeds = Seeds(seeds.node_type, starts, excluded_edges=edges)
-        return Query((seeds, others), exclude=self._edge_types, data={"no negatives": mask})
+        first = Seeds(seeds.node_type, starts, excluded_edges=edges)
+        with_mask = replace(seeds, data=seeds.data | {"no negatives": mask})
+        return Query((first, others), exclude=self._edge_types, seeds=with_mask)
 
     def _negatives(self, store: Store, keys: RandomKeys) -> Tensor:
         """Every worker makes the same draws, and the one whose node a draw has hit tells the others."""
