@@ -3,7 +3,12 @@ BIN := .venv/bin
 # Without the compatible mode, a script beside a clone called sagepipe would import that folder.
 PIP := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt --config-settings editable_mode=compat
 
-.PHONY: install demo test test-gpu test-jobs test-multi-host test-rest test-lowest lint
+# Each lane of tests is one process with one thread. There are more lanes than cores, so the cores stay busy to the end.
+LANES := OMP_NUM_THREADS=1 $(MAKE) --no-print-directory --keep-going
+# The tests start many Python processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install demo lint test test-jobs test-pipeline test-rest test-slow test-gpu test-lowest test-multi-host
 
 install: .venv/.installed
 
@@ -34,22 +39,30 @@ lint: install
 .venv/azurite: | install
 	if command -v npm; then npm install --silent --no-audit --no-fund --prefix $@ azurite@3.37.0; fi
 
-test: lint .venv/seaweedfs .venv/azurite
-	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 test-jobs test-multi-host test-rest test-gpu test-lowest
+test: install .venv/seaweedfs
+	+$(LANES) --jobs 4 lint test-jobs test-pipeline test-rest
 
-# A short job on the oldest Python and libraries that pyproject.toml admits. It needs micromamba.
-test-lowest: install
-	$(BIN)/python -m tests.lowest .venv/lowest
+# Of the three lanes, only this one starts a Ray cluster.
+test-jobs: install
+	$(BIN)/pytest -q tests/jobs
+
+test-pipeline: install
+	$(BIN)/pytest -q tests/pipeline
+
+test-rest: install
+	$(BIN)/pytest -q $(addprefix --ignore tests/,jobs pipeline multi_host gpu)
+
+test-slow: install .venv/seaweedfs .venv/azurite
+	+$(LANES) --jobs 2 test-multi-host test-gpu test-lowest
+
+# Each host is a network namespace, which needs root.
+test-multi-host: install
+	$(BIN)/pytest -q tests/multi_host
 
 # On this machine's GPUs. With none, on a stand-in device, which needs a C++ compiler.
 test-gpu: install
 	$(BIN)/python -m tests.gpu -q
 
-test-multi-host:
-	$(BIN)/pytest -q tests/multi_host
-
-test-jobs:
-	$(BIN)/pytest -q tests/jobs
-
-test-rest:
-	$(BIN)/pytest -q --ignore tests/multi_host --ignore tests/jobs
+# A short job on the oldest Python and libraries that pyproject.toml admits. It needs micromamba.
+test-lowest: install
+	$(BIN)/python -m tests.lowest .venv/lowest

@@ -1,16 +1,21 @@
 """What all tests share: a cache of their own, and one Ray cluster for those that ask for it."""
 
 import dataclasses
+import gc
 import logging
 import signal
+from pathlib import Path
 
+import matplotlib
 import pytest
 import torch
+from matplotlib.figure import Figure
 
 from jobs.cluster.connect import already_connected, private_cluster
 from tests.s3 import S3Server
 
 collect_ignore = [] if torch.cuda.is_available() else ["gpu"]  # `make test-gpu` runs those on a stand-in
+REPORT_TESTS = Path(__file__).parent / "jobs" / "report"
 
 
 def pytest_addoption(parser):
@@ -18,8 +23,23 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
-    """A shell's background job ignores SIGINT, and so would the commands that the tests send it to."""
+    # A shell's background job ignores SIGINT, and so would the commands that the tests send it to.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.set_threshold(100_000)  # as the command does
+
+
+def pytest_collection_finish():
+    """The libraries have a million objects, and every full collection would walk them for a third of a second."""
+    gc.freeze()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Figures are built everywhere, but rendered only for the reports' own tests: that is half of a small night."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not item.path.is_relative_to(REPORT_TESTS) and not item.config.getoption("--full"):
+            patch.setattr(Figure, "savefig", lambda _figure, file, **_: file.write("<svg></svg>"))
+        return (yield)
 
 
 @pytest.fixture(scope="session")
@@ -48,8 +68,17 @@ def own_environment(tmp_path_factory):
     """Keeps the tests away from the user's cache and cluster."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("MPLCONFIGDIR", matplotlib.get_cachedir())  # or each new cache would mean a search for fonts
         patch.setenv("RAY_worker_niceness", "0")
         patch.delenv("RAY_ADDRESS", raising=False)
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own_cache(own_environment, tmp_path_factory):
+    """Every job measures the whole cache, so one for all tests would make each test slower than the last."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
 
 

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import logging
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import tempfile
 import time
@@ -20,9 +21,30 @@ import pytest
 
 from jobs.cluster.launcher import Launcher
 from partitioning.io.progress import log
+from tests.graphs import ROOT
 
 HANG_SECONDS = 120
 GRACE_SECONDS = 5  # for the other workers to end, once one has failed
+
+
+@functools.cache
+def _fork_server():
+    """A context whose processes are forked with torch and DGL imported, which saves each of them seconds."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.preload"])
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in _own_variables(gpus=False).items():
+            patch.setenv(name, value)
+        patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+        multiprocessing.forkserver.ensure_running()
+    return context
+
+
+def _own_variables(gpus):
+    variables = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    if not gpus:
+        variables["CUDA_VISIBLE_DEVICES"] = ""
+    return variables
 
 
 class LocalWorkerGroup:
@@ -35,10 +57,11 @@ class LocalWorkerGroup:
         atexit.register(self.close)
 
     def _start(self):
-        spawn, self._folder = multiprocessing.get_context("spawn"), tempfile.TemporaryDirectory()
+        context = multiprocessing.get_context("spawn") if self._gpus else _fork_server()
+        self._folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
-            ours, theirs = spawn.Pipe()
-            process = spawn.Process(
+            ours, theirs = context.Pipe()
+            process = context.Process(
                 target=_serve, args=(theirs, rank, self.size, self._gpus, self._folder.name), daemon=True
             )
             process.start()
@@ -112,11 +135,14 @@ class _Forward(logging.Handler):
 
 
 def _serve(pipe, rank, size, gpus, folder):
-    own = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    own |= {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}
+    own = _own_variables(gpus)
     os.environ.update(own)
+    import numpy as np
     import torch
 
+    # Forked workers start with the same random state, which would hide a draw that they must agree on.
+    torch.seed()
+    np.random.seed()
     torch.set_num_threads(1)
     if gpus:
         torch.cuda.set_device(rank)
