@@ -11,6 +11,7 @@ from typing import Any
 
 import click
 
+from jobs.cli.help import JobCommand
 from jobs.cli.summary import summary
 from jobs.cli.tuning import tuned_process
 from jobs.commands.dataset import dataset
@@ -29,11 +30,11 @@ from jobs.commands.submit import submit
 from jobs.commands.train import train
 from jobs.commands.tune import tune
 from jobs.common import Result, printable
-from jobs.common.flags import arguments, by_section, parameters
+from jobs.common.flags import arguments
 from jobs.nightly.command import nightly
-from partitioning.io import SagepipeError, redacted
+from partitioning.io import SagepipeError
 
-COMMANDS = (
+COMMANDS: tuple[Callable[..., Result], ...] = (
     run,
     partition,
     train,
@@ -58,6 +59,7 @@ Examples:
   sagepipe demo
   sagepipe run --nodes lake/nodes --edges lake/edges --out out --workers 2
   sagepipe train --help
+  sagepipe train --help-all
 
 Exit status: 0 done, 2 bad input or usage, 3 a night held back, 4 another run holds the output, 1 anything else.
 """
@@ -68,23 +70,6 @@ class _InOrder(click.Group):
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
-
-
-class _Grouped(click.Command):
-    """Lists the flags under headings, the common ones first."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        try:
-            return super().parse_args(ctx, args)
-        except click.UsageError as error:  # it may quote a URL
-            if redacted(error.format_message()) == error.format_message():
-                raise
-            raise click.UsageError(redacted(error.format_message()), ctx) from None
-
-    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, options in by_section(str(self.name), self.get_params(ctx)).items():
-            with formatter.section(title):
-                formatter.write_dl([record for option in options if (record := option.get_help_record(ctx))])
 
 
 def _command(name: str, function: Callable[..., Result]) -> click.Command:
@@ -98,8 +83,7 @@ def _command(name: str, function: Callable[..., Result]) -> click.Command:
             sys.exit(error.exit_status)
         click.echo(json.dumps(result) if as_json else printable(summary(name, result)))
 
-    text = (inspect.getdoc(function) or "").replace("Examples:", "\b\nExamples:")
-    return _Grouped(name, callback=call, params=parameters(name), help=text, short_help=text.split(".")[0] + ".")
+    return JobCommand(name, call, inspect.getdoc(function) or "")
 
 
 def parser() -> click.Group:

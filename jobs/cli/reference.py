@@ -5,15 +5,17 @@ import inspect
 import json
 import re
 import textwrap
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
+from jobs.cli.help import by_section
 from jobs.cli.main import COMMANDS
 from jobs.commands.load_model import TrainedModel, load_model
-from jobs.common.decorator import REQUESTS
-from jobs.common.flags import by_section, parameters
+from jobs.common.flags import parameters
+from jobs.common.request import REQUESTS, settings_by_argument
 from partitioning.io.settings import choices, repeatable
 
 _NOTE = "generated from the code by `python -m jobs.cli.reference`"
@@ -31,61 +33,88 @@ from partitioning.io.errors import SagepipeError as SagepipeError
 from partitioning.io.settings import Frame
 from pipeline.sampling.dgl_import import import_dgl as import_dgl
 """
+_INTRODUCTION = f"""# Reference
+
+This page is {_NOTE}.
+Each command is also a function, `sagepipe.train(batch_size=512, ...)`, that returns what `--json` prints.
+A table's heading is its section in a [settings file](jobs.md#settings-files)."""
 
 
 def manual() -> str:
     """Returns the page of all commands. A flag that several have alike is described at the first."""
-    lines, described = ["# Reference", "", f"This page is {_NOTE}."], dict[tuple[str, str], str]()
-    lines += [
-        "Each command is also a function, `sagepipe.train(batch_size=512, ...)`, that returns what `--json` prints."
-    ]
-    for function in COMMANDS:
-        name, (text, _, examples) = function.__name__, (inspect.getdoc(function) or "").partition("Examples:\n")
-        lines += ["", f"## {name}", "", text.strip(), "", "```text", textwrap.dedent(examples), "```"]
-        context, shared = click.Context(click.Command(name)), dict[str, list[str]]()
-        for title, options in by_section(name, parameters(name)).items():
-            rows = []
-            for usage, meaning in filter(None, (option.get_help_record(context) for option in options)):
-                if (first := described.setdefault((usage, meaning), name)) == name or "[required]" in meaning:
-                    rows.append("| `{}` | {} |".format(*(each.replace("|", "\\|") for each in (usage, meaning))))
-                else:
-                    shared.setdefault(first, []).append(f"`{usage.split()[0]}`")
-            lines += ["", f"| {title} | |", "| --- | --- |", *rows] if rows else []
-        for first, flags in shared.items():
-            lines += [
-                "",
-                textwrap.fill(f"As for [{first}](#{first}): {', '.join(flags)}.", 120, break_on_hyphens=False),
-            ]
-    for each in (load_model, TrainedModel.embed, TrainedModel.to_dgl):
-        arguments = ", ".join(name for name in inspect.signature(each).parameters if name != "self")
-        lines += ["", f"## {each.__qualname__}", "", f"`{each.__name__}({arguments})`", "", inspect.getdoc(each) or ""]
-    return "\n".join(lines) + "\n"
+    paragraphs = [_INTRODUCTION]
+    described_at: dict[tuple[str, str], str] = {}
+    for command in COMMANDS:
+        text, _, examples = (inspect.getdoc(command) or "").partition("Examples:\n")
+        paragraphs += [f"## {command.__name__}", text.strip(), f"```text\n{textwrap.dedent(examples)}\n```"]
+        paragraphs += _flag_tables(command.__name__, described_at)
+    for function in (load_model, TrainedModel.embed, TrainedModel.to_dgl):
+        arguments = ", ".join(name for name in inspect.signature(function).parameters if name != "self")
+        call = f"`{function.__name__}({arguments})`"
+        paragraphs += [f"## {function.__qualname__}", call, inspect.getdoc(function) or ""]
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def _flag_tables(command: str, described_at: dict[tuple[str, str], str]) -> list[str]:
+    """Returns a table for each section of a command's flags, and then links to those that are described above.
+
+    `described_at` has the command under which each (usage, meaning) first came up. This adds the new ones.
+    """
+    context = click.Context(click.Command(command))
+    paragraphs = []
+    shared: dict[str, list[str]] = {}
+    for section, options in by_section(parameters(command)).items():
+        rows = []
+        for usage, meaning in filter(None, (option.get_help_record(context) for option in options)):
+            first = described_at.setdefault((usage, meaning), command)
+            if first == command or "[required]" in meaning:
+                rows.append(f"| `{_cell(usage)}` | {_cell(meaning)} |")
+            else:
+                shared.setdefault(first, []).append(f"`{usage.split()[0]}`")
+        if rows:
+            paragraphs.append("\n".join([f"| {section.key} | {section.about} |", "| --- | --- |", *rows]))
+    for first, flags in shared.items():
+        sentence = f"As for [{first}](#{first}): {', '.join(flags)}."
+        paragraphs.append(textwrap.fill(sentence, 120, break_on_hyphens=False))
+    return paragraphs
+
+
+def _cell(text: str) -> str:
+    return text.replace("|", "\\|")
 
 
 def stubs() -> str:
     """Returns each function with its arguments spelt out, which an editor cannot work out from a request's class."""
-    lines = [_STUB_HEAD]
-    for function in COMMANDS:
-        fields = sorted(
-            dataclasses.fields(REQUESTS[function.__name__]),
-            key=lambda f: (f.kw_only, f.default is not dataclasses.MISSING),
-        )
-        positional, named = (
-            [_argument(field) for field in fields if field.kw_only == kw_only] for kw_only in (False, True)
-        )
-        star = "*more: Any" if any(repeatable(field) for field in fields if not field.kw_only) else "*"
-        summary = json.dumps((function.__doc__ or "").splitlines()[0])
-        lines += [f"def {function.__name__}(", *(f"    {each}," for each in [*positional, star, *named])]
-        lines += [") -> dict[str, Any]:", f'    ""{summary}""', ""]
-    return "\n".join(lines)
+    return "\n".join([_STUB_HEAD, *map(_stub, COMMANDS)])
+
+
+def _stub(command: Callable[..., Any]) -> str:
+    request = REQUESTS[command.__name__]
+    fields = dataclasses.fields(request)
+    required_first = sorted(fields, key=lambda field: field.default is not dataclasses.MISSING)
+    positional = [field for field in required_first if not field.kw_only]
+    arguments = [_argument(field) for field in positional]
+    arguments.append("*more: Any" if any(map(repeatable, positional)) else "*")
+    arguments += [_argument(field) for field in required_first if field.kw_only]
+    arguments += [f"{name}: bool = False" for name, setting in settings_by_argument(request).items() if name != setting]
+    first_line = json.dumps((command.__doc__ or "").splitlines()[0])
+    lines = [f"def {command.__name__}(", *(f"    {argument}," for argument in arguments), ") -> dict[str, Any]:"]
+    return "\n".join([*lines, f'    ""{first_line}""', ""])
 
 
 def _argument(field: dataclasses.Field[Any]) -> str:
-    kind = field.type.__name__ if isinstance(field.type, type) else re.sub(r"\b(\w+\.)+(?=\w)", "", str(field.type))
-    if words := choices(field):
-        kind = f"Literal{json.dumps(words)}" + " | None" * (field.default is None)
+    if choices(field):
+        annotation = f"Literal{json.dumps(choices(field))}"
+        if field.default is None:
+            annotation += " | None"
+    elif isinstance(field.type, type):
+        annotation = field.type.__name__
+    else:
+        annotation = re.sub(r"\b(\w+\.)+(?=\w)", "", str(field.type))  # without the names of modules
+    if field.default is dataclasses.MISSING:
+        return f"{field.name}: {annotation}"
     default = json.dumps(field.default) if isinstance(field.default, str) else repr(field.default)
-    return f"{field.name}: {kind}" + ("" if field.default is dataclasses.MISSING else f" = {default}")
+    return f"{field.name}: {annotation} = {default}"
 
 
 GENERATED = {"docs/reference.md": manual, "sagepipe-stubs/__init__.pyi": stubs}

@@ -1,165 +1,213 @@
 """Formats a command's result for a person to read, where --json is not given."""
 
 import json
+import textwrap
+from collections.abc import Callable
 from typing import Any
 
-from jobs.common import Result, in_words, printable
+from jobs.cli.tables import text_table
+from jobs.common import Result, in_words
 from partitioning.io.settings import flag
+
+_LONGEST_LINE = 90  # of an outline's values; a longer mapping gets a line for each key
+_PARTS_OF_AN_EXPLANATION = {
+    "features": "Its own features",
+    "neighbour_features": "Its edges' and neighbours' features",
+    "neighbours": "By neighbour",
+}
 
 
 def summary(command: str, result: Result) -> str:
-    if command == "demo":
-        return f"{summary('run', result)}\nNext, open {result['path']}/model/report.html."
-    if command == "run":
-        return "\n".join(summary(name, result[name]) for name in ("partition", "train", "embed"))
-    if command == "partition":
-        line = "graph       {path}: {nodes:,} nodes, {edges:,} edges, {features:,} features ({seconds:.1f} s)"
-        return "\n".join([line.format(**result), *_details(result, "types", "relations")])
-    if command == "tune":
-        trials = f"  trials    {len(result['trials'])}, in {result['path']}/trials.csv"
-        return "\n".join([summary("train", result), trials, f"  flags     {result['flags'] or 'the defaults'}"])
-    if command == "explain":
-        return _explanation(result)
-    if command == "info" and "models" in result:
-        return _comparison(result["models"])
-    if command == "train":
-        kept = f"epoch {result['best_epoch']} of {len(result['losses'])}"
-        lines = [f"model       {result['path']}: {kept} ({result['seconds']:.1f} s)", *_details(result, "val", "test")]
-        return "\n".join(lines + _baselines(result) + _threshold(result))
-    if command == "embed":
-        things = "rows" if "rows" in result else "nodes"
-        return "embeddings  {path}: {nodes:,} {0}, {dim} wide ({seconds:.1f} s)".format(things, **result)
-    if command in ("recommend", "similar") and "rows" in result:
-        line = "top {k:<8}{path}: {rows:,} rows for {sources:,} nodes ({seconds:.1f} s)"
-        return "\n".join([line.format(**result), *_details(result, "approximate")])
-    if command == "plan":
-        return _plan(result)
-    if command == "submit":
-        if "result" in result:  # the submitted command had --json
-            return json.dumps(result["result"])
-        return result.get("logs", "") + f"job {result['job_id']}: {result['status'].lower()}"
-    if command == "similar":
-        return "\n".join(
-            f"{node['similarity']:7.4f}  {printable(str(node['id']), kept='')}" for node in result["neighbours"]
-        )
-    if command == "nightly":
-        feed = f"; feed: {in_words(result['changes'])}" if result["changes"] else "; a backfill"
-        line = "night       {path}: {nodes:,} nodes, {dim} wide ({seconds:.1f} s)".format(**result) + feed
-        return "\n".join([line, *_details(result, "types", "recommendations")])
-    if command == "dataset":
-        return "tables      {path}: {nodes:,} nodes, {edges:,} edge rows ({seconds:.1f} s)".format(**result)
-    if command == "evaluate":
-        metrics = list(result["scores"]["embeddings"])
-        rows = [["test", *metrics]]
-        rows += [
-            [name, *(in_words(scores.get(metric)) for metric in metrics)] for name, scores in result["scores"].items()
-        ]
-        return _table(rows)
-    return "\n".join(_outline({key: value for key, value in result.items() if key != "seconds"}))
+    """Returns the text that a command prints. One without a format of its own gets an outline of its result."""
+    return _FORMATS.get(command, _outline)(result)
+
+
+def _run(result: Result) -> str:
+    return "\n".join([_partition(result["partition"]), _train(result["train"]), _embed(result["embed"])])
+
+
+def _demo(result: Result) -> str:
+    return f"{_run(result)}\nNext, open {result['path']}/model/report.html."
+
+
+def _dataset(result: Result) -> str:
+    return "tables      {path}: {nodes:,} nodes, {edges:,} edge rows ({seconds:.1f} s)".format(**result)
+
+
+def _partition(result: Result) -> str:
+    line = "graph       {path}: {nodes:,} nodes, {edges:,} edges, {features:,} features ({seconds:.1f} s)"
+    return "\n".join([line.format(**result), *_details(result, "types", "relations")])
+
+
+def _train(result: Result) -> str:
+    kept = f"epoch {result['best_epoch']} of {len(result['losses'])}"
+    lines = [f"model       {result['path']}: {kept} ({result['seconds']:.1f} s)"]
+    lines += _details(result, "val", "test")
+    for line in _details(result["baselines"], "trees"):
+        rows = result["report_rows"].get("trees")  # the time budget may have cut them
+        lines.append(f"{line} (fitted on {rows['train']:,} rows)" if rows else line)
+    lines += _details(result["baselines"], "popularity", "item_cosine")
+    if result.get("precision_at_k"):
+        lines.append(f"  precision among the top k test scores: {in_words(result['precision_at_k'])}")
+    for split, scores in result.get("at_threshold", {}).items():
+        lines.append(f"  from the threshold {result['threshold']:.4g}, on {split}: {in_words(scores)}")
+    return "\n".join(lines)
+
+
+def _tune(result: Result) -> str:
+    trials = f"  trials    {len(result['trials'])}, in {result['path']}/trials.csv"
+    flags = f"  flags     {result['flags'] or 'the defaults'}"
+    return "\n".join([_train(result), trials, flags])
+
+
+def _embed(result: Result) -> str:
+    unit = "rows" if "rows" in result else "nodes"
+    return "embeddings  {path}: {nodes:,} {0}, {dim} wide ({seconds:.1f} s)".format(unit, **result)
+
+
+def _recommend(result: Result) -> str:
+    line = "top {k:<8}{path}: {rows:,} rows for {sources:,} nodes ({seconds:.1f} s)"
+    return "\n".join([line.format(**result), *_details(result, "approximate")])
+
+
+def _similar(result: Result) -> str:
+    if "rows" in result:  # it had --all
+        return _recommend(result)
+    return text_table([[f"{node['similarity']:.4f}", str(node["id"])] for node in result["neighbours"]], right=[0])
+
+
+def _nightly(result: Result) -> str:
+    line = "night       {path}: {nodes:,} nodes, {dim} wide ({seconds:.1f} s)".format(**result)
+    feed = f"feed: {in_words(result['changes'])}" if result["changes"] else "a backfill"
+    return "\n".join([f"{line}; {feed}", *_details(result, "types", "recommendations")])
+
+
+def _submit(result: Result) -> str:
+    if "result" in result:  # the submitted command had --json
+        return json.dumps(result["result"])
+    return result.get("logs", "") + f"job {result['job_id']}: {result['status'].lower()}"
+
+
+def _evaluate(result: Result) -> str:
+    metrics = list(result["scores"]["embeddings"])
+    rows = [[name, *(in_words(scores.get(metric)) for metric in metrics)] for name, scores in result["scores"].items()]
+    return text_table(rows, header=["test", *metrics])
+
+
+def _explain(result: Result) -> str:
+    verdict = f"{result['id']} is predicted {in_words(result['prediction'])}"
+    if "score" in result:
+        verdict += f", with a score of {result['score']:.4f}"
+    if "threshold" in result:
+        verdict += f" and a threshold of {result['threshold']:.4f}"
+    output = f"the log-odds of {result['class']}" if "class" in result else "the prediction"
+    change = f"Its inputs take {output} from {result['baseline']:.4g}, for average ones, to {result['output']:.4g}."
+    lines = [f"{verdict}.", change]
+    for key, title in _PARTS_OF_AN_EXPLANATION.items():
+        rows = [[f"{part['contribution']:+.4f}", _name_of(part)] for part in result[key]]
+        if rows:
+            lines += [title, textwrap.indent(text_table(rows, right=[0]), "  ")]
+    return "\n".join(lines)
+
+
+def _name_of(part: dict[str, Any]) -> str:
+    """Returns the name of a feature, or the type and id of a neighbour."""
+    return " ".join(str(part[key]) for key in ("name", "type", "id") if key in part)
+
+
+def _info(result: Result) -> str:
+    """Returns an outline of one folder, or a column for each of several models."""
+    if "models" not in result:
+        return _outline(result)
+    models = result["models"]
+    rows = []
+    for split in ("val", "test"):
+        scores = [model[split] or {} for model in models]
+        metrics = dict.fromkeys(metric for own in scores for metric in own)
+        rows += [[f"{split} {metric}", *(in_words(own.get(metric)) for own in scores)] for metric in metrics]
+    for name in ("best_epoch", "train_seconds"):
+        rows.append([name.replace("_", " "), *(in_words(model[name]) for model in models)])
+    for name in models[0]["settings"]:
+        rows.append([flag(name), *(in_words(model["settings"][name]) for model in models)])
+    folders = ["/".join(model["path"].split("/")[-2:]) for model in models]
+    return text_table(rows, header=["", *folders])
+
+
+def _plan(plan: Result) -> str:
+    workers = "{workers}, machines: {machines}".format(**plan)
+    if not plan["fits"]:
+        workers += f". That does NOT fit: a machine has too little {' and '.join(plan['short_of'])}."
+    store = plan["store"]
+    if store != plan["auto_store"]:
+        store += f" (give --store {store})"
+    if plan["on_gpu"]:
+        store += f", with the {' and '.join(plan['on_gpu'])} on the GPU"
+    sizes = {name.removesuffix("_gb"): _size(gigabytes) for name, gigabytes in plan["each_worker"].items()}
+    if plan["spills"]:
+        sizes["disk"] += ", with layers that spill"
+    lines = {
+        "graph": "{nodes:,} nodes, {edges:,} edges, {features:,} features".format(**plan["graph"]),
+        "a machine": "{memory_gb:,.1f} GB of memory, {disk_gb:,.0f} GB of disk, GPUs: {gpus}".format(**plan["machine"]),
+        "fewest workers": _fewest_workers(plan),
+        "workers": workers,
+        "store": store,
+        "each worker": "by arithmetic, for the mean aggregator",
+        "  memory": "train {train_memory}, embed {embed_memory}".format(**sizes),
+        "  disk": sizes["disk"],
+        "  receives": "{step_traffic} a step, {embed_traffic} in embed".format(**sizes),
+    }
+    return text_table(lines.items())
+
+
+def _fewest_workers(plan: Result) -> str:
+    if plan["fewest_workers"]:
+        without_spilling = plan["fewest_workers_without_spilling"] or "more than can run"
+        return f"{plan['fewest_workers']}; for `embed` to keep its layers off the disk, {without_spilling}"
+    text = "none, since not even the most workers fit such machines"
+    if plan["graph"]["shards"]:
+        text += f". Workers own whole shards, and this graph has {plan['graph']['shards']}: see --parts"
+    return text
+
+
+def _size(gigabytes: float) -> str:
+    return f"{gigabytes:,.1f} GB" if gigabytes >= 1 else f"{1000 * gigabytes:.1f} MB"
 
 
 def _details(result: Result, *names: str) -> list[str]:
     """Returns an indented line for each of these keys that has a value."""
-    width = max([9, *(len(name) for name in names if result.get(name))]) + 1
-    return [f"  {name:<{width}}{in_words(result[name])}" for name in names if result.get(name)]
+    return [f"  {name:<9} {in_words(result[name])}" for name in names if result.get(name)]
 
 
-def _table(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+def _outline(result: Result) -> str:
+    return "\n".join(_outline_lines({key: value for key, value in result.items() if key != "seconds"}))
 
 
-def _baselines(result: Result) -> list[str]:
-    """Returns a line for each strong baseline. The budget may have cut the trees' rows, so their line gives those."""
-    trees = _details(result["baselines"], "trees")
-    if trees and (rows := result["report_rows"].get("trees")):
-        trees[-1] += f" (fitted on {rows['train']:,} rows)"
-    return trees + _details(result["baselines"], "popularity", "item_cosine")
-
-
-def _threshold(result: Result) -> list[str]:
-    found = [
-        f"  precision among the top k test scores: {in_words(top)}"
-        for top in filter(None, [result.get("precision_at_k")])
-    ]
-    return found + [
-        f"  from the threshold {result['threshold']:.4g}, on {name}: {in_words(each)}"
-        for name, each in result.get("at_threshold", {}).items()
-    ]
-
-
-def _explanation(result: Result) -> str:
-    score = f", with a score of {result['score']:.4f}" if "score" in result else ""
-    score += f" and a threshold of {result['threshold']:.4f}" if "threshold" in result else ""
-    what = f"the log-odds of {result['class']}" if "class" in result else "the prediction"
-    lines = [f"{result['id']} is predicted {in_words(result['prediction'])}{score}."]
-    lines.append(f"Its inputs take {what} from {result['baseline']:.4g}, for average ones, to {result['output']:.4g}.")
-    for key, title in {
-        "features": "Its own features",
-        "neighbour_features": "Its edges' and neighbours' features",
-        "neighbours": "By neighbour",
-    }.items():
-        names = [" ".join(str(each[part]) for part in ("name", "type", "id") if part in each) for each in result[key]]
-        rows = [
-            f"  {each['contribution']:+9.4f}  {printable(name, kept='')}"
-            for each, name in zip(result[key], names, strict=True)
-        ]
-        lines += [title, *rows] if rows else []
-    return "\n".join(lines)
-
-
-def _comparison(models: list[Result]) -> str:
-    """Returns a column for each model."""
-    scores = dict.fromkeys(
-        (split, name) for split in ("val", "test") for model in models for name in model[split] or {}
-    )
-    rows = [["", *("/".join(model["path"].split("/")[-2:]) for model in models)]]
-    rows += [
-        [f"{split} {name}", *(in_words((model[split] or {}).get(name)) for model in models)] for split, name in scores
-    ]
-    rows += [
-        [name.replace("_", " "), *(in_words(model[name]) for model in models)]
-        for name in ("best_epoch", "train_seconds")
-    ]
-    rows += [[flag(name), *(in_words(model["settings"][name]) for model in models)] for name in models[0]["settings"]]
-    return _table(rows)
-
-
-def _plan(plan: Result) -> str:
-    each = {name.removesuffix("_gb"): _size(gb) for name, gb in plan["each_worker"].items()}
-    fewest = "none, since not even the most workers fit such machines"
-    if plan["fewest_workers"]:
-        fewest = f"{plan['fewest_workers']}; for `embed` to keep its layers off the disk, "
-        fewest += str(plan["fewest_workers_without_spilling"] or "more than can run")
-    elif plan["graph"]["shards"]:
-        fewest += f". Workers own whole shards, and this graph has {plan['graph']['shards']}: see --parts"
-    short = "" if plan["fits"] else f". That does NOT fit: a machine has too little {' and '.join(plan['short_of'])}."
-    store = plan["store"] if plan["store"] == plan["auto_store"] else f"{plan['store']} (give --store {plan['store']})"
-    lines = {
-        "graph": "{nodes:,} nodes, {edges:,} edges, {features:,} features".format(**plan["graph"]),
-        "a machine": "{memory_gb:,.1f} GB of memory, {disk_gb:,.0f} GB of disk, GPUs: {gpus}".format(**plan["machine"]),
-        "fewest workers": fewest,
-        "workers": "{workers}, machines: {machines}".format(**plan) + short,
-        "store": store + f", with the {' and '.join(plan['on_gpu'])} on the GPU" * bool(plan["on_gpu"]),
-        "each worker": "by arithmetic, for the mean aggregator",
-        "  memory": "train {train_memory}, embed {embed_memory}".format(**each),
-        "  disk": each["disk"] + ", with layers that spill" * plan["spills"],
-        "  receives": "{step_traffic} a step, {embed_traffic} in embed".format(**each),
-    }
-    return "\n".join(f"{name:<16}{text}".rstrip() for name, text in lines.items())
-
-
-def _size(gb: float) -> str:
-    return f"{gb:,.1f} GB" if gb >= 1 else f"{1000 * gb:.1f} MB"
-
-
-def _outline(values: dict[str, Any], indent: str = "") -> list[str]:
+def _outline_lines(values: dict[str, Any], indent: str = "") -> list[str]:
     lines = []
     for key, value in values.items():
-        if isinstance(value, dict) and len(in_words(value)) > 90:
-            lines += [f"{indent}{key}:", *_outline(value, indent + "  ")]
+        if isinstance(value, dict) and len(in_words(value)) > _LONGEST_LINE:
+            lines += [f"{indent}{key}:", *_outline_lines(value, indent + "  ")]
         elif key == "fixes":
             lines += [f"fix: {fix}" for fix in value] or ["Nothing is missing."]
         else:
             lines.append(f"{indent}{key}: {in_words(value)}")
     return lines
+
+
+_FORMATS: dict[str, Callable[[Result], str]] = {
+    "run": _run,
+    "demo": _demo,
+    "dataset": _dataset,
+    "partition": _partition,
+    "train": _train,
+    "tune": _tune,
+    "embed": _embed,
+    "recommend": _recommend,
+    "similar": _similar,
+    "nightly": _nightly,
+    "submit": _submit,
+    "evaluate": _evaluate,
+    "explain": _explain,
+    "info": _info,
+    "plan": _plan,
+}

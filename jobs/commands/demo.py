@@ -26,7 +26,8 @@ def demo(request: DemoRequest) -> Result:
     _write_tables(tables)
     log.info("A synthetic graph is in %s. Its scores say nothing about real data.", tables)
     chosen = {"workers": request.workers or 2, "device": "cpu" if request.device == "auto" else request.device}
-    settings: Result = request.values(DemoRequest) | chosen
+    given = {name: value for name, value in request.values(DemoRequest).items() if name in request.given}
+    settings: Result = given | chosen | {"out": request.out}
     return run(nodes=f"{tables}/nodes.parquet", edges=f"{tables}/edges.parquet", epochs=5, predictions=True, **settings)
 
 

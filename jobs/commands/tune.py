@@ -5,8 +5,6 @@ import dataclasses
 import functools
 import io
 import itertools
-import json
-import shlex
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,12 +13,12 @@ from jobs.cluster.launcher import Launcher
 from jobs.cluster.trials import Outcome
 from jobs.commands.train import Training, TrainRequest, model_result
 from jobs.common import Result, job
+from jobs.common.flags import as_flags
 from jobs.output.produce import produce
 from jobs.output.staging import StagingArea
 from jobs.report.tracking import local_track_dir
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder, SagepipeError, log, setting
-from partitioning.io.settings import flag
 from partitioning.io.tasks import finished, perform
 from pipeline.config.search_space import candidates
 from pipeline.config.settings import LOWER_IS_BETTER, ThresholdSettings, TrainSettings
@@ -52,7 +50,7 @@ def tune(request: TuneRequest) -> Result:
     training, out = Training.open(Folder(request.graph), Folder(request.out), request), Folder(request.out)
     made_from = training.made_from | request.changed(ThresholdSettings)
     made_from |= {"--trials": request.trials or (None if request.minutes else _TRIALS), "--minutes": request.minutes}
-    fixed = request.given | ({"degree_features"} if request.no_degree_features else set())
+    fixed = request.given | ({"degree_features"} if "no_degree_features" in request.given else set())
     made_from["set of fixed flags"] = sorted(fixed & training.settings.values(TrainSettings).keys())
 
     def make(staging: StagingArea) -> ModelManifest:
@@ -66,7 +64,7 @@ def tune(request: TuneRequest) -> Result:
     with Launcher(request) as launcher:
         model = produce(out, ModelManifest, made_from, request, make)
     settings = _deciding(model)
-    return model_result(out, model) | {"settings": settings, "flags": _as_flags(settings), "trials": model.trials}
+    return model_result(out, model) | {"settings": settings, "flags": as_flags(settings), "trials": model.trials}
 
 
 class _Search:
@@ -141,7 +139,7 @@ class _Search:
         }
         self._records.append(perform(self._staging.staged, f"trial-{number}", lambda: record).result)
         if score is not None:
-            flags = _as_flags(self._values[number]) or "the defaults"
+            flags = as_flags(self._values[number]) or "the defaults"
             log.info(
                 "Trial %d, %s at epoch %d: best validation score %.4f, with %s",
                 number,
@@ -166,21 +164,6 @@ def _deciding(model: ModelManifest) -> dict[str, Any]:
     return {name: model.settings[name] for name in [*given, *tried] if model.settings[name] is not None}
 
 
-def _as_flags(settings: dict[str, Any]) -> str:
-    words = []
-    for name, value in settings.items():
-        text = (
-            ",".join(map(str, value))
-            if isinstance(value, list | tuple)
-            else json.dumps(value)
-            if isinstance(value, dict)
-            else str(value)
-        )
-        words += [flag(name), text] if not isinstance(value, bool) else [flag(name)] * value
-        words += ["--no-degree-features"] * (name == "degree_features" and not value)
-    return shlex.join(words)
-
-
 def _write_findings(out: Folder, model: ModelManifest) -> None:
     import yaml
 
@@ -188,7 +171,7 @@ def _write_findings(out: Folder, model: ModelManifest) -> None:
     writer = csv.writer(text := io.StringIO())
     writer.writerow(["trial", f"val_{model.metric}", "status", "epochs", "seconds", "flags"])
     for each in model.trials:
-        flags = _as_flags(each["settings"])
+        flags = as_flags(each["settings"])
         writer.writerow(
             [each["trial"], each["val"].get(model.metric), each["status"], each["epochs"], each["seconds"], flags]
         )

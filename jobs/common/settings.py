@@ -1,7 +1,6 @@
 """The settings that several jobs have: how much they log, where they run, and how they treat their output."""
 
 import re
-from typing import ClassVar
 
 from partitioning.io import InputError, Location, Settings, setting
 
@@ -11,11 +10,8 @@ MAX_WORKERS, MAX_THREADS = 4096, 1024
 class JobSettings(Settings):
     """The settings that every command has."""
 
-    given: ClassVar[frozenset[str]] = (
-        frozenset()
-    )  # on a request: the settings that the user named, even at their defaults
     config: Location | None = setting(
-        "A YAML file of settings, by the flags' names. Flags win.", default=None, metavar="FILE"
+        "A YAML file of settings, by the flags' names, flat or in sections. Flags win.", default=None, metavar="FILE"
     )
     verbose: bool = setting("Show every worker's log, Ray's own output, and tracebacks.", default=False)
     quiet: bool = setting("Show only warnings and errors.", default=False)

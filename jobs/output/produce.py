@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from jobs.common import OutputSettings
 from jobs.output.lease import LOCK, Lease
@@ -38,8 +38,9 @@ def produce(
     kind = manifest_class.kind
     deciding = {name: value for name, value in made_from.items() if name not in only_validates}
     job = fingerprint([kind, FORMAT_VERSIONS[kind], deciding])  # work in an older format is not taken over
-    reusable = functools.partial(_reusable, out, manifest_class, made_from, settings.overwrite, only_validates)
-    if manifest := reusable():
+    reusable = functools.partial(_reusable, out, manifest_class, made_from, settings, only_validates)
+    manifest = reusable()
+    if manifest:
         _tidy_if_free(out, job, settings)
         return manifest
     try:
@@ -56,6 +57,29 @@ def produce(
     except BusyError:
         _tidy_if_free(out, job, settings)  # this run may have gone on writing checkpoints
         raise
+
+
+def output_state(
+    out: Folder,
+    manifest_class: type[Manifest],
+    made_from: dict[str, Any] | None,
+    settings: OutputSettings,
+    only_validates: Collection[str] = (),
+) -> Literal["new", "resumed", "finished", "replaced"]:
+    """Returns what `produce` would find at `out`, and refuses what it would refuse. It writes nothing.
+
+    It takes the arguments of `produce`. With None for `made_from`, which may not be known yet, any result of the right
+    kind is taken for this job's. Digests are not checked.
+    """
+    before = _made_from(out, manifest_class.kind)
+    if before is None:
+        return "new"
+    if settings.overwrite:
+        return "replaced"
+    finished = is_finished(out)
+    if made_from is not None:
+        refuse_if_different(out, before, made_from, ignoring=() if finished else only_validates)
+    return "finished" if finished else "resumed"
 
 
 def shared_files(staging: StagingArea, *inputs: Folder) -> list[str]:
@@ -86,8 +110,11 @@ def _make(lease: Lease, claim: Claim, staging: StagingArea, make: Callable[[Stag
 
 def _finish_publishing(lease: Lease, kind: str) -> None:
     """Publishes the result of a run that died while publishing, since that run has withdrawn the old result."""
-    for staging in () if is_finished(lease.out) else earlier_staging(lease):
-        if (manifest := staging.sealed()) and manifest.kind == kind:
+    if is_finished(lease.out):
+        return
+    for staging in earlier_staging(lease):
+        manifest = staging.sealed()
+        if manifest and manifest.kind == kind:
             staging.publish(lease, manifest)
             return
 
@@ -112,19 +139,18 @@ def _visible_names(out: Folder) -> list[str]:
 
 
 def _reusable(
-    out: Folder, manifest_class: type[M], made_from: dict[str, Any], overwrite: bool, only_validates: Collection[str]
+    out: Folder,
+    manifest_class: type[M],
+    made_from: dict[str, Any],
+    settings: OutputSettings,
+    only_validates: Collection[str],
 ) -> M | None:
     """Returns the manifest of `out` if that is this very job's finished result.
 
     Refuses a folder that may not be written.
     """
-    before = _made_from(out, manifest_class.kind)
-    if before is None or overwrite:
+    if output_state(out, manifest_class, made_from, settings, only_validates) != "finished":
         return None
-    if not is_finished(out):
-        refuse_if_different(out, before, made_from, ignoring=only_validates)
-        return None
-    refuse_if_different(out, before, made_from)
     manifest = manifest_class.read(out)
     try:
         for problem in manifest.inventory(out).check(digests=True):
@@ -147,7 +173,8 @@ def _made_from(out: Folder, kind: str) -> dict[str, Any] | None:
         names = [name for name in names if (out / name).files()]  # some stores go on listing an emptied folder
     if not names or (names == [CLAIM] and not out.has_json(CLAIM)):
         return None
-    if claim := Claim.read(out):
+    claim = Claim.read(out)
+    if claim:
         if claim.kind != kind:
             raise InputError(f"{out} holds {claim.kind} files. Give the {kind} a folder of its own.")
         return claim.made_from
@@ -176,6 +203,5 @@ def refuse_if_different(
 def _change(name: str, before: Any, now: Any) -> str:
     if not name.startswith("--"):
         return f"another {name}"
-    return (
-        f"{name} was {'the default' if before is None else before}, and is now {'the default' if now is None else now}"
-    )
+    before, now = ("the default" if value is None else value for value in (before, now))
+    return f"{name} was {before}, and is now {now}"

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import importlib.util
 import logging
 import os
 import sys
@@ -77,6 +78,13 @@ class _TensorBoard(Tracker):
         for name, value in metrics.items():
             self._writer.add_scalar(name, value, epoch)
         self._writer.flush()
+
+
+def check_tracking(kind: str | None, folder: Location | None) -> None:
+    """Refuses a --track or --track-dir that cannot work. It imports and writes nothing."""
+    local_track_dir(folder)
+    if kind and not importlib.util.find_spec(_MODULES[kind]):
+        raise InputError(f"--track {kind} needs its library: pip install 'sagepipe[{kind}]'.")
 
 
 def local_track_dir(folder: Location | None) -> str | None:

@@ -1,6 +1,6 @@
 """What every package builds on: storage at any URL, retries, resumable tasks, errors, settings and progress."""
 
-from partitioning.io.errors import BusyError, DamagedError, HeldBackError, InputError, SagepipeError, listed
+from partitioning.io.errors import BusyError, DamagedError, Flag, HeldBackError, InputError, SagepipeError, listed
 from partitioning.io.progress import Stopwatch, log, track
 from partitioning.io.redaction import redacted
 from partitioning.io.settings import Location, PartitionSettings, Settings, TableSettings, TargetSettings, setting

@@ -1,15 +1,64 @@
 """The failures that a user can act on. Each prints as one message and has its own exit status."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
 from partitioning.io.redaction import redacted
 
 
+def flag(name: str) -> str:
+    """Returns the command-line flag of a setting. A Python keyword such as `from_` loses its underscore."""
+    return "--" + name.rstrip("_").replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Flag:
+    """A setting that an error mentions. It prints as its flag, unless the user gave it under another name."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return flag(self.name)
+
+
 class SagepipeError(Exception):
-    """A failure with a message for the user. Trying the job again unchanged would not help."""
+    """A failure with a message for the user. Trying the job again unchanged would not help.
+
+    It keeps the parts of its message, so a caller that knows more can say so without searching the text.
+
+    Args:
+        parts: What is wrong. They are joined with nothing between them.
+        advice: What to do about it, if a caller may want to leave that out.
+    """
 
     exit_status = 1
 
-    def __init__(self, message: str = "") -> None:
-        super().__init__(redacted(message))
+    def __init__(self, *parts: str | Flag, advice: str = "") -> None:
+        self.parts = tuple(part if isinstance(part, Flag) else redacted(part) for part in parts)
+        self.advice = redacted(advice)
+        problem = "".join(map(str, self.parts))
+        super().__init__(f"{problem} {self.advice}" if advice else problem)
+
+    @property
+    def problem(self) -> str:
+        """The message without its advice."""
+        return "".join(map(str, self.parts))
+
+    def within(self, where: str, spellings: Mapping[str, str] | None = None) -> Self:
+        """Returns the same error, as one of some place.
+
+        Args:
+            where: Starts the message, such as a schema's file and entry.
+            spellings: What some settings are called in that place, by their names.
+        """
+        spellings = spellings or {}
+        parts = [spellings.get(part.name, part) if isinstance(part, Flag) else part for part in self.parts]
+        return type(self)(f"{where}: ", *parts, advice=self.advice)
+
+    def with_advice(self, advice: str) -> Self:
+        """Returns the same error, with one more sentence on what to do."""
+        return type(self)(*self.parts, advice=f"{self.advice} {advice}".strip())
 
 
 class InputError(SagepipeError, ValueError):
@@ -24,7 +73,7 @@ class DamagedError(InputError):
     @property
     def problem(self) -> str:
         """The message without its advice on how to mend the file."""
-        return str(self).partition(" Restore it")[0]
+        return super().problem.partition(" Restore it")[0]
 
 
 class HeldBackError(SagepipeError):
@@ -46,4 +95,5 @@ def error_for(exit_status: int | None) -> type[SagepipeError]:
 
 def listed(names: list[str], most: int = 20) -> str:
     """Joins up to `most` names for a message, and says how many more there are."""
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+    shown = ", ".join(names[:most])
+    return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown

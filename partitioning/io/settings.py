@@ -12,9 +12,9 @@ import reprlib
 import types
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeVar, Union, dataclass_transform, get_args, get_origin
+from typing import Any, ClassVar, Literal, Protocol, TypeVar, Union, dataclass_transform, get_args, get_origin
 
-from partitioning.io.errors import InputError
+from partitioning.io.errors import Flag, InputError, flag
 
 MAX_PARTS = 4096
 _LARGEST = {int: 2**63 - 1, float: 1e290}  # of a setting that has no bound of its own
@@ -42,7 +42,17 @@ def setting(
     choices: Iterable[str] = (),
     kw_only: bool = True,
 ) -> Any:
-    """Declares a field of a `Settings` class, with its help, and its inclusive bounds or its allowed words."""
+    """Declares a field of a `Settings` class. A boolean `x` has the flags --x and --no-x.
+
+    Args:
+        help: What `--help` says of it.
+        default: Its value if it is not given. Without one, it is required.
+        low: The least number that it may be.
+        high: The largest.
+        metavar: What stands for its value in `--help`.
+        choices: The words that it may be, if its type is no `Literal`.
+        kw_only: False makes it a positional argument.
+    """
     metadata = {"help": help, "low": low, "high": high, "metavar": metavar, "choices": tuple(choices)}
     return dataclasses.field(default=default, kw_only=kw_only, metadata=metadata)
 
@@ -53,9 +63,20 @@ def choices(field: dataclasses.Field[Any]) -> tuple[str, ...]:
     return get_args(kind) if get_origin(kind) is Literal else field.metadata["choices"]
 
 
-def flag(name: str) -> str:
-    """Returns the command-line flag of a setting. A Python keyword such as `from_` loses its underscore."""
-    return "--" + name.rstrip("_").replace("_", "-")
+def is_boolean(field: dataclasses.Field[Any]) -> bool:
+    return alternatives(field.type)[0] is bool
+
+
+def negation(name: str) -> str:
+    """Returns the name under which a boolean setting is switched off: `no_report` is the flag --no-report."""
+    return f"no_{name}"
+
+
+def to_boolean(name: str, value: Any) -> bool:
+    """Reads the value of a boolean setting, which from a YAML file is text such as `yes`."""
+    if str(value).lower() not in _TRUTHS:
+        raise InputError(Flag(name), f" must be true or false, not {reprlib.repr(value)}.")
+    return _TRUTHS[str(value).lower()]
 
 
 def shown(field: dataclasses.Field[Any]) -> str:
@@ -82,6 +103,10 @@ class Settings:
     Building one checks each field, and converts text from a flag or from YAML to its type.
     """
 
+    # A command sets these two on its request. Any other instance, be it a copy of one, has them empty.
+    given: ClassVar[frozenset[str]] = frozenset()  # the settings that the user named, even at their defaults
+    from_config: ClassVar[frozenset[str]] = frozenset()  # those of them that came from the --config file
+
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True)(cls)
 
@@ -89,22 +114,22 @@ class Settings:
         for field in dataclasses.fields(self):
             object.__setattr__(self, field.name, _checked(field, getattr(self, field.name)))
 
-    def values(self, of: type["Settings"]) -> dict[str, Any]:
-        """Returns the settings that the class `of` declares, as JSON values."""
-        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(of)}
+    def values(self, group: type["Settings"]) -> dict[str, Any]:
+        """Returns the settings that the class `group` declares, as JSON values."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(group)}
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
-    def changed(self, of: type["Settings"]) -> dict[str, Any]:
-        """Returns, by flag, those settings of the class `of` that are not at their defaults.
+    def changed(self, group: type["Settings"]) -> dict[str, Any]:
+        """Returns, by flag, those settings of the class `group` that are not at their defaults.
 
         A run is identified by these, so adding a new setting leaves old runs resumable.
         """
-        defaults = of().values(of)
-        return {flag(name): value for name, value in self.values(of).items() if value != defaults[name]}
+        defaults = group().values(group)
+        return {flag(name): value for name, value in self.values(group).items() if value != defaults[name]}
 
-    def subset(self, of: type[S]) -> S:
-        """Returns just the settings that the class `of` declares, as an instance of it."""
-        return of(**self.values(of))
+    def subset(self, group: type[S]) -> S:
+        """Returns just the settings that the class `group` declares, as an instance of it."""
+        return group(**self.values(group))
 
 
 def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
@@ -132,15 +157,23 @@ def _mapping(field: dataclasses.Field[Any], value: Any) -> dict[str, Any] | None
             return json.loads(json.dumps(mapping, allow_nan=False)) or None
     except (yaml.YAMLError, TypeError, ValueError, RecursionError):
         pass
-    raise InputError(
-        f"{shown(field)} must map names to plain values, as '{{name: value}}' does, not {reprlib.repr(value)}."
-    )
+    raise _refusal(field, "map names to plain values, as '{name: value}' does", reprlib.repr(value))
+
+
+def _refusal(field: dataclasses.Field[Any], wanted: str, found: str) -> InputError:
+    name = Flag(field.name) if field.kw_only else shown(field)
+    return InputError(name, f" must {wanted}, not {found}.")
 
 
 def _one_of(field: dataclasses.Field[Any], kinds: tuple[Any, ...], value: Any) -> Any:
-    if int in kinds and not (str in kinds and isinstance(value, str | os.PathLike)):
-        return _scalar(field, int, value)
-    return _scalar(field, str if str in kinds else kinds[0], value)
+    """Converts a single value to one of the types that its setting allows."""
+    if choices(field):
+        return _word(field, value)
+    if kinds[0] is bool:
+        return to_boolean(field.name, value)
+    if str in kinds and (int not in kinds or isinstance(value, str | os.PathLike)):
+        return _text(field, value)
+    return _number(field, int if int in kinds else float, value)
 
 
 def _items(field: dataclasses.Field[Any], value: Any) -> list[Any]:
@@ -153,44 +186,44 @@ def _items(field: dataclasses.Field[Any], value: Any) -> list[Any]:
     return [value]
 
 
-def _scalar(field: dataclasses.Field[Any], kind: Any, value: Any) -> Any:
-    def refuse(wanted: str) -> InputError:
-        return InputError(f"{shown(field)} must be {wanted}, not {reprlib.repr(value)}.")
+def _word(field: dataclasses.Field[Any], value: Any) -> Any:
+    allowed = choices(field)
+    if isinstance(value, bool) and "on" in allowed:
+        return "on" if value else "off"
+    if value not in allowed:
+        raise _refusal(field, f"be one of {', '.join(allowed)}", reprlib.repr(value))
+    return value
 
-    if allowed := choices(field):
-        value = {True: "on", False: "off"}[value] if isinstance(value, bool) and "on" in allowed else value
-        if value not in allowed:
-            raise refuse("one of " + ", ".join(allowed))
-        return value
-    if kind is bool:
-        if str(value).lower() not in _TRUTHS:
-            raise refuse("true or false")
-        return _TRUTHS[str(value).lower()]
-    if kind is str:
-        if isinstance(value, numbers.Integral) and not isinstance(value, bool):  # a column's position
-            return str(value)
-        if field.metadata["metavar"] == "TIME":  # a number, a date or a datetime, of Python, NumPy or pandas
-            return str(value)
-        if not isinstance(value, str | os.PathLike):
-            raise InputError(f"{shown(field)} must be a name or a path, not a {type(value).__name__}.")
-        return os.fspath(value)
-    if field.metadata["low"] is None and isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+
+def _text(field: dataclasses.Field[Any], value: Any) -> str:
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):  # a column's position
+        return str(value)
+    if field.metadata["metavar"] == "TIME":  # a number, a date or a datetime, of Python, NumPy or pandas
+        return str(value)
+    if not isinstance(value, str | os.PathLike):
+        raise _refusal(field, "be a name or a path", f"a {type(value).__name__}")
+    return str(os.fspath(value))
+
+
+def _number(field: dataclasses.Field[Any], kind: Any, value: Any) -> Any:
+    """Converts a value to `kind`, which is int or float. A setting without a lower bound is an id."""
+    low = field.metadata["low"]
+    if low is None and isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return kind(value)  # an id that pandas has made a float
-    wanted = "a whole number" if kind is int else "a number"
-    if isinstance(value, bool) or not isinstance(value, str | (numbers.Integral if kind is int else numbers.Real)):
-        raise refuse(wanted)
+    wanted = "be a whole number" if kind is int else "be a number"
+    accepted = numbers.Integral if kind is int else numbers.Real
+    if isinstance(value, bool) or not isinstance(value, str | accepted):
+        raise _refusal(field, wanted, reprlib.repr(value))
     try:
         number = kind(value)
     except (ValueError, OverflowError):
-        raise refuse(wanted) from None
-    low, high = field.metadata["low"], field.metadata["high"]
-    if low is None:  # an id
+        raise _refusal(field, wanted, reprlib.repr(value)) from None
+    high = field.metadata["high"] or _LARGEST[kind]
+    if low is None or low <= number <= high:
         return number
-    if not low <= number <= (high or _LARGEST[kind]):
-        raise refuse(
-            f"{wanted} from {low} " + ("up" if high is None and not number > low else f"to {high or _LARGEST[kind]}")
-        )
-    return number
+    if field.metadata["high"] is None and not number > low:
+        raise _refusal(field, f"{wanted} from {low} up", reprlib.repr(value))
+    raise _refusal(field, f"{wanted} from {low} to {high}", reprlib.repr(value))
 
 
 class TableSettings(Settings):
@@ -269,13 +302,18 @@ class TableSettings(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.first_row_number and not self.row_number_ids:
-            raise InputError("--first-row-number needs --row-number-ids.")
+            raise InputError(Flag("first_row_number"), " needs ", Flag("row_number_ids"), ".")
         if self.directed and self.both_directions:
-            raise InputError("--directed follows edges one way, and --both-directions both. Give one of them.")
+            raise InputError(
+                Flag("directed"), " follows edges one way, and ", Flag("both_directions"), " both. Give one of them."
+            )
         if self.separator is not None:
-            object.__setattr__(self, "separator", separator := self.separator.replace("\\t", "\t"))
+            separator = self.separator.replace("\\t", "\t")
+            object.__setattr__(self, "separator", separator)
             if not separator or not separator.isascii() or set(separator) & set('"\r\n\0\\'):
-                raise InputError(f"--separator must be ASCII, with no quote, backslash or line break: {separator!r}.")
+                raise InputError(
+                    Flag("separator"), f" must be ASCII, with no quote, backslash or line break: {separator!r}."
+                )
 
 
 class TargetSettings(Settings):

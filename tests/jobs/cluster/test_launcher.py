@@ -10,7 +10,7 @@ import sagepipe
 from jobs.cluster.launcher import Launcher
 from jobs.cluster.worker_group import WorkerGroup, plan_worker_group
 from jobs.commands.train import TrainJobSettings
-from jobs.common.decorator import read_config
+from jobs.common.flags import parse
 from jobs.common.settings import LaunchSettings
 from partitioning.formats.graph import Graph
 from partitioning.io.storage import Folder
@@ -40,7 +40,7 @@ def test_the_plan_for_a_cluster(machines, wanted, device, group):
 
 def test_a_range_of_workers_in_yaml_is_no_number_in_base_60(tmp_path):
     (tmp_path / "c.yaml").write_text("workers: 2:4")
-    assert LaunchSettings(**read_config(tmp_path / "c.yaml")).worker_range() == (2, 4)
+    assert parse(["demo", "--config", str(tmp_path / "c.yaml")]).worker_range() == (2, 4)
     for wrong in ("4:2", "0:2", "two", "2:"):
         with pytest.raises(sagepipe.InputError, match="--workers must be"):
             LaunchSettings(workers=wrong)
