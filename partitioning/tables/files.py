@@ -69,6 +69,10 @@ class TableFile:
         """The sorted numbers of the file's rows that a Delta or Iceberg table has deleted."""
         return self.snapshot_entry.deleted if self.snapshot_entry else np.empty(0, np.int64)
 
+    def deleted_between(self, start: int, stop: int) -> np.ndarray:
+        first, last = np.searchsorted(self.deleted, [start, stop])
+        return self.deleted[first:last]
+
     @property
     def identity(self) -> list[Any]:
         """A JSON value that changes when the file's rows do."""

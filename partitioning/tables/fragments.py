@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from partitioning.io import InputError, redacted
 from partitioning.tables.cells import convert
 from partitioning.tables.files import TableFile
+from partitioning.tables.types import is_text, plain
 
 _MOST_JOINED_BYTES = 8 << 20
 
@@ -23,10 +24,10 @@ class ReadOptions:
     """What a reader is told of the columns beforehand, so that it can find a header and leave ids as they are spelt."""
 
     id_columns: tuple[str, ...]  # the id, or an edge's two ends
-    verbatim: tuple[str, ...] = ()  # others that are never numbers
-    others: tuple[str, ...] = ()
+    verbatim: tuple[str, ...] = ()  # other columns that are never numbers
+    others: tuple[str, ...] = ()  # any more names that a header may have
     label: str = ""
-    header: str = "auto"
+    header: str = "auto"  # this and the next two are the flags of those names
     separator: str | None = None
     quoting: str = "auto"
     first_id: int | None = None  # if the ids are the rows' numbers
@@ -74,6 +75,10 @@ class Batch:
     origins: list[Origin]
     columns: dict[str, pa.Array]
 
+    @property
+    def rows(self) -> int:
+        return sum(origin.rows for origin in self.origins)
+
     def locate(self, row: int) -> tuple[str, int]:
         """Returns the file of one of the batch's rows, and the row's number there, from 0."""
         for origin in self.origins:
@@ -88,9 +93,17 @@ class Batch:
         return InputError(f"{url}, row {row + 1}: {problem}")
 
 
+class RowCounter(NamedTuple):
+    """A column that is not stored, and counts a file's rows."""
+
+    name: str
+    start: int
+    step: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Fragment:
-    """A range of one file's rows. `ParquetFragment` and `TextFragment` know how to read theirs."""
+    """A range of one file's rows. Each format has a subclass, which reads them in `stored`."""
 
     file: TableFile
     schema: pa.Schema  # the file's columns, and then those that its folders' names give
@@ -100,7 +113,7 @@ class Fragment:
     named: bool = True  # or else its columns have only their positions
     aliases: dict[str, str] = field(default_factory=dict)
     pinned: dict[str, str] = field(default_factory=dict)  # the names that positions stand for, in all files
-    counted: tuple[str, int, int] | None = None  # a column that counts the file's rows: its name, start and step
+    counter: RowCounter | None = None
     unsaved: frozenset[str] = frozenset()  # the unused columns of a data frame, which have a type and no values
     blanks: dict[str, list[str]] = field(default_factory=dict)  # for some columns of text, the words that mean null
 
@@ -113,14 +126,27 @@ class Fragment:
 
     def find(self, name: str) -> str | None:
         """Returns this file's name for a column that is asked for in any letter case, or by its position from 1."""
-        name = self.pinned.get(name, name) if self.named else name
+        name = self.unpinned(name)
         spellings = self._spellings.get(name.strip().casefold(), [])
-        spellings = [name] if spellings.count(name) == 1 else spellings
+        if spellings.count(name) == 1:
+            return name
         if len(spellings) > 1:
             raise InputError(f"{self.file.url} has more than one column '{name}': {spellings}. Rename all but one.")
         if not spellings and name.isdecimal() and 1 <= int(name) <= len(self.schema):
             return str(self.schema[int(name) - 1].name)
         return spellings[0] if spellings else self.aliases.get(name)
+
+    def unpinned(self, name: str) -> str:
+        """Returns the name that a position stands for in all files of the table, or else `name` itself."""
+        return self.pinned.get(name, name) if self.named else name
+
+    def type_of(self, name: str) -> pa.DataType:
+        """Returns the `plain` type of a column that the file has."""
+        return plain(self.schema.field(self.find(name)).type)
+
+    def holds_text(self, name: str) -> bool:
+        """Returns whether the file has a column, and it is of strings."""
+        return self.find(name) is not None and is_text(self.type_of(name))
 
     @property
     def readable_names(self) -> list[str]:
@@ -139,32 +165,44 @@ class Fragment:
         """Yields each batch's length, with those of the named columns that the file itself stores, in plain types."""
         raise NotImplementedError
 
+    def check_unchanged(self) -> None:
+        self.file.check_unchanged()
+
     def batches(self, names: Sequence[str], rows: int) -> Iterator[Batch]:
         """Yields the named columns, `rows` at a time, including any that come from folder names or row numbers."""
-        own = {name: self.find(name) or name for name in names}
-        first_row, hive = self.first_row, dict(self.file.hive)
-        for name in self.unsaved.intersection(own.values()):
+        own_names = {name: self.find(name) or name for name in names}
+        wanted = list(dict.fromkeys(own_names.values()))
+        for name in self.unsaved.intersection(wanted):
             raise InputError(f"Column '{name}' of the data frame was not saved. Give the table as a file.")
-        self.file.check_unchanged()
+        first_row = self.first_row
+        self.check_unchanged()
         try:
-            for count, stored in self.stored(list(dict.fromkeys(own.values())), rows):
-                if self.counted:
-                    name, start, step = self.counted
-                    stored[name] = pa.array(start + step * np.arange(first_row, first_row + count))
-                for name in set(own.values()) - set(stored):
-                    same = pa.repeat(pa.scalar(hive[name], pa.string()), count) if name in hive else pa.nulls(count)
-                    kind = self.schema.field(name).type
-                    stored[name] = convert(same, kind) if name in hive else pa.nulls(count, kind)
-                for name in self.blanks.keys() & stored.keys():
-                    is_blank = pc.is_in(stored[name], pa.array(self.blanks[name], stored[name].type))
-                    stored[name] = pc.if_else(is_blank, None, stored[name])
-                origin = Origin(redacted(self.file.url), first_row, count)
-                yield Batch([origin], {name: stored[there] for name, there in own.items()})
+            for count, stored in self.stored(wanted, rows):
+                columns = {name: self._column(own, stored, first_row, count) for name, own in own_names.items()}
+                yield Batch([Origin(redacted(self.file.url), first_row, count)], columns)
                 first_row += count
         except InputError:
-            self.file.check_unchanged()  # a rewrite is the likelier cause
+            self.check_unchanged()  # a rewrite is the likelier cause
             raise
-        self.file.check_unchanged()
+        self.check_unchanged()
+
+    def _column(self, name: str, stored: dict[str, pa.Array], first_row: int, count: int) -> pa.Array:
+        """Returns one column of a batch of `count` rows, be it `stored` or not."""
+        if self.counter and name == self.counter.name:
+            return pa.array(self.counter.start + self.counter.step * np.arange(first_row, first_row + count))
+        column = stored[name] if name in stored else self._constant_column(name, count)
+        if name not in self.blanks:
+            return column
+        is_blank = pc.is_in(column, pa.array(self.blanks[name], column.type))
+        return pc.if_else(is_blank, None, column)
+
+    def _constant_column(self, name: str, count: int) -> pa.Array:
+        """Returns a column that the file does not store: the value that a folder's name gives it, or else nulls."""
+        kind = self.schema.field(name).type
+        folder_values = dict(self.file.hive)
+        if name not in folder_values:
+            return pa.nulls(count, kind)
+        return convert(pa.repeat(pa.scalar(folder_values[name], pa.string()), count), kind)
 
 
 def read_batches(fragments: list[Fragment], names: Sequence[str], rows: int) -> Iterator[Batch]:
@@ -174,17 +212,23 @@ def read_batches(fragments: list[Fragment], names: Sequence[str], rows: int) -> 
     would take far longer than reading it.
     """
     held: list[Batch] = []
-    filled = size = 0
+    held_rows = held_bytes = 0
     for batch in (batch for fragment in fragments if fragment.rows for batch in fragment.batches(names, rows)):
-        count, more = batch.origins[0].rows, sum(column.get_total_buffer_size() for column in batch.columns.values())
-        alike = all(column.type == held[0].columns[name].type for name, column in batch.columns.items() if held)
-        if held and (filled + count > rows or size + more > _MOST_JOINED_BYTES or not alike):
+        batch_bytes = sum(column.get_total_buffer_size() for column in batch.columns.values())
+        fits = held_rows + batch.rows <= rows and held_bytes + batch_bytes <= _MOST_JOINED_BYTES
+        if held and not (fits and _same_types(batch, held[0])):
             yield _joined(held)
-            held, filled, size = [], 0, 0
+            held = []
+            held_rows = held_bytes = 0
         held.append(batch)
-        filled, size = filled + count, size + more
+        held_rows += batch.rows
+        held_bytes += batch_bytes
     if held:
         yield _joined(held)
+
+
+def _same_types(one: Batch, other: Batch) -> bool:
+    return all(column.type == other.columns[name].type for name, column in one.columns.items())
 
 
 def _joined(batches: list[Batch]) -> Batch:

@@ -15,11 +15,11 @@ from partitioning.io.storage import is_local
 from partitioning.tables.cells import CellStats
 from partitioning.tables.dialect import Dialect
 from partitioning.tables.files import TableFile
-from partitioning.tables.fragments import Fragment, ReadOptions, named_positions
+from partitioning.tables.fragments import Fragment, ReadOptions, RowCounter, named_positions
 from partitioning.tables.label_words import with_label_blanks
-from partitioning.tables.parquet import parquet_fragments, with_integer_ids
+from partitioning.tables.parquet import parquet_fragments
 from partitioning.tables.text import TextFragment, read_dialect, text_fragment
-from partitioning.tables.types import is_text, plain
+from partitioning.tables.typed import memory_fragment, with_integer_ids
 
 _SAMPLED_ROWS = 1 << 16
 _SMALL_FILE_BYTES = 1 << 20
@@ -51,17 +51,39 @@ class Table:
                     "count in. Give it an id column."
                 )
             files = sorted(files, key=lambda file: natural_order(file.url))
-        if not (fragments := _fragments(files, options)):
+        fragments = _fragments(files, options)
+        if not fragments:
             raise InputError(f"{url} is empty: it has neither a header nor a row.")
-        by_file = {fragment.file: fragment for fragment in fragments}
-        if empty := [file.url for file in files if file not in by_file]:
+        with_content = {fragment.file for fragment in fragments}
+        empty = [file.url for file in files if file not in with_content]
+        if empty:
             log.warning("%d of the %d files of %s are empty, such as %s.", len(empty), len(files), url, empty[0])
-        skipped = sum((Counter(fragment.skipped) for fragment in by_file.values()), Counter[str]())
+        return cls._from_fragments(url, fragments, options, pinned)
+
+    @classmethod
+    def in_memory(
+        cls, name: str, rows: pa.Table, options: ReadOptions, pinned: dict[str, str] | None = None
+    ) -> "Table":
+        """Does as `open`, for an Arrow table. Messages call it `name`, and no file is touched."""
+        return cls._from_fragments(name, [memory_fragment(name, rows, options)], options, pinned)
+
+    @classmethod
+    def _from_fragments(
+        cls, url: str, fragments: list[Fragment], options: ReadOptions, pinned: dict[str, str] | None
+    ) -> "Table":
+        skipped: Counter[str] = Counter()
+        for fragment in _one_for_each_file(fragments):
+            skipped.update(fragment.skipped)
         fragments = [fragment for fragment in fragments if fragment.rows] or fragments[:1]
-        stats, pinned = _cell_stats(fragments), _names_of_positions(fragments[0], options) | (pinned or {})
-        typed = {fragment.file: _typed(replace(fragment, pinned=pinned), stats, options) for fragment in fragments}
-        fragments = [replace(fragment, schema=typed[fragment.file], pinned=pinned) for fragment in fragments]
-        fragments = _numbered(with_integer_ids(fragments, options), options)
+        pinned = _names_of_positions(fragments[0], options) | (pinned or {})
+        fragments = [replace(fragment, pinned=pinned) for fragment in fragments]
+
+        stats = _cell_stats(fragments)
+        schemas = {fragment.file: _typed(fragment, stats, options) for fragment in _one_for_each_file(fragments)}
+        fragments = [replace(fragment, schema=schemas[fragment.file]) for fragment in fragments]
+        fragments = with_integer_ids(fragments, options)
+        if options.first_id is not None:
+            fragments = _numbered(fragments, options.id_columns[0], options.first_id)
         fragments, label_counts = with_label_blanks(fragments, options.label)
         return cls(url, fragments, stats, dict(skipped), label_counts)
 
@@ -71,19 +93,18 @@ class Table:
 
     def stats_of(self, name: str) -> CellStats:
         """Returns the statistics of a column of text. For Parquet they are of its first rows."""
-        there = self.fragments[0].find(name) or ""
-        if (
-            there.casefold() in self.stats
-            or not there
-            or not is_text(plain(self.fragments[0].schema.field(there).type))
-        ):
-            return self.stats.get(there.casefold(), CellStats())
+        own_name = (self.fragments[0].find(name) or "").casefold()
+        if own_name in self.stats or not self.fragments[0].holds_text(name):
+            return self.stats.get(own_name, CellStats())
         return CellStats().of(self.head([name], _SAMPLED_ROWS)[name].cast(pa.string()))
 
     def head(self, names: list[str], rows: int) -> dict[str, pa.Array]:
         """Reads up to `rows` of the first file's first rows."""
-        batches = (batch.columns for batch in self.fragments[0].batches(names, rows))
-        return next((columns for columns in batches if len(columns[names[0]])), {name: pa.nulls(0) for name in names})
+        if names:
+            for batch in self.fragments[0].batches(names, rows):
+                if batch.rows:
+                    return batch.columns
+        return {name: pa.nulls(0) for name in names}
 
     def split(self, rows: int) -> list[list[Fragment]]:
         """Groups the fragments into lists of about `rows` rows, one for each task."""
@@ -93,12 +114,18 @@ class Table:
             if not groups or filled + fragment.rows > rows:
                 groups.append([fragment])
                 filled = 0
-            elif both := groups[-1][-1].joined(fragment):
-                groups[-1][-1] = both
             else:
-                groups[-1].append(fragment)
+                both = groups[-1][-1].joined(fragment)
+                if both:
+                    groups[-1][-1] = both
+                else:
+                    groups[-1].append(fragment)
             filled += fragment.rows
         return groups
+
+
+def _one_for_each_file(fragments: list[Fragment]) -> list[Fragment]:
+    return list({fragment.file: fragment for fragment in fragments}.values())
 
 
 def _is_parquet(file: TableFile) -> bool:
@@ -163,47 +190,55 @@ def _names_of_positions(fragment: Fragment, options: ReadOptions) -> dict[str, s
     return {position: name for position, name in sorted(found.items()) if name and not name.isdecimal()}
 
 
-def _numbered(fragments: list[Fragment], options: ReadOptions) -> list[Fragment]:
-    """Adds a column of row numbers as the ids, under --row-number-ids."""
-    if (first := options.first_id) is None:
-        return fragments
-    numbered, name = [], options.id_columns[0]
+def _numbered(fragments: list[Fragment], name: str, first_id: int) -> list[Fragment]:
+    """Adds a column `name` of row numbers, for --row-number-ids."""
+    numbered = []
     for fragment in fragments:
         if name.casefold() in (column.casefold() for column in fragment.schema.names):
             raise InputError(f"{fragment.file.url} has a column '{name}'. Leave out --row-number-ids, or rename it.")
-        kept = [field for field in fragment.schema if not fragment.counted or field.name != fragment.counted[0]]
+        kept = [field for field in fragment.schema if not fragment.counter or field.name != fragment.counter.name]
         schema = pa.schema([*kept, pa.field(name, pa.int64())])
-        numbered.append(replace(fragment, schema=schema, counted=(name, first - fragment.first_row, 1)))
-        first += fragment.rows
+        counter = RowCounter(name, start=first_id - fragment.first_row, step=1)
+        numbered.append(replace(fragment, schema=schema, counter=counter))
+        first_id += fragment.rows
     return numbered
 
 
 def _cell_stats(fragments: list[Fragment]) -> dict[str, CellStats]:
-    stats: dict[str, CellStats] = {}
+    """Adds up the statistics of the columns that come as text: from text files, or from the names of folders."""
+    totals: dict[str, CellStats] = {}
     for fragment in fragments:
-        of_folders = {name: CellStats().of(pa.array([value], pa.string())) for name, value in _hive(fragment).items()}
-        for name, more in (of_folders | (fragment.stats if isinstance(fragment, TextFragment) else {})).items():
-            stats[name.casefold()] = stats.get(name.casefold(), CellStats()) + more
-    return stats
+        stats = {name: CellStats().of(pa.array([value], pa.string())) for name, value in _hive(fragment).items()}
+        if isinstance(fragment, TextFragment):
+            stats |= fragment.stats
+        for name, column_stats in stats.items():
+            totals[name.casefold()] = totals.get(name.casefold(), CellStats()) + column_stats
+    return totals
 
 
 def _hive(fragment: Fragment) -> dict[str, str | None]:
     """Returns the columns that come from folder names such as split=train, and that the file does not store itself."""
-    stored = {name.casefold() for name in fragment.schema.names} if fragment.file.hive else set()
+    if not fragment.file.hive:
+        return {}
+    stored = {name.casefold() for name in fragment.schema.names}
     return {name: value for name, value in fragment.file.hive if name.casefold() not in stored}
 
 
 def _typed(fragment: Fragment, stats: dict[str, CellStats], options: ReadOptions) -> pa.Schema:
     """Returns a fragment's schema, with the types that the whole table's statistics give to its columns of text."""
-    verbatim = {
-        fragment.find(name) or name for name in (*options.id_columns * (options.first_id is None), *options.verbatim)
-    }
+    if isinstance(fragment, TextFragment):
+        fields = []
+        untyped = [*fragment.schema.names, *_hive(fragment)]
+    else:
+        fields = list(fragment.schema)
+        untyped = list(_hive(fragment))
+    id_columns = options.id_columns if options.first_id is None else ()
+    verbatim = {fragment.find(name) or name for name in (*id_columns, *options.verbatim)}
     label = fragment.find(options.label) or options.label
-    as_text = [*(fragment.schema.names if isinstance(fragment, TextFragment) else []), *_hive(fragment)]
-    fields = [] if isinstance(fragment, TextFragment) else list(fragment.schema)
-    categories = [fragment.pinned.get(name, name) if fragment.named else name for name in options.categories]
-    positions = named_positions([*(field.name for field in fields), *as_text], categories)
-    for name in as_text:
-        is_category = name not in verbatim and name != label and len(fields) + 1 in positions
-        fields.append(pa.field(name, stats[name.casefold()].type(name in verbatim, name == label, is_category)))
+    names = [field.name for field in fields] + untyped
+    category_positions = named_positions(names, map(fragment.unpinned, options.categories))
+    for position, name in enumerate(untyped, len(fields) + 1):
+        is_category = name not in verbatim and name != label and position in category_positions
+        kind = stats[name.casefold()].type(verbatim=name in verbatim, label=name == label, category=is_category)
+        fields.append(pa.field(name, kind))
     return pa.schema(fields)

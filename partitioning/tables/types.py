@@ -41,6 +41,10 @@ def is_text(kind: pa.DataType) -> bool:
     return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
 
 
+def is_binary(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_fixed_size_binary(kind))
+
+
 def is_number(kind: pa.DataType) -> bool:
     checks = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
     return any(check(kind) for check in checks)
@@ -64,9 +68,9 @@ def is_spark_vector(kind: pa.DataType) -> bool:
 
 
 def is_vector(kind: pa.DataType) -> bool:
-    return is_spark_vector(kind) or (
-        is_list(kind) and (is_number(kind.value_type) or pa.types.is_null(kind.value_type))
-    )
+    if is_list(kind):
+        return is_number(kind.value_type) or pa.types.is_null(kind.value_type)
+    return is_spark_vector(kind)
 
 
 def is_words(kind: pa.DataType) -> bool:
