@@ -14,12 +14,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from partitioning.formats.manifest import Encoding, Epoch, from_json
+from partitioning.formats.encoding import Encoding
+from partitioning.formats.from_json import from_json
+from partitioning.formats.layout import CHECKPOINTS as CHECKPOINTS
+from partitioning.formats.manifest import Epoch
 from partitioning.formats.types import NODE_TYPE, NodeType
 from partitioning.io import Folder, InputError, log
 from partitioning.io.storage import DRAFT_NAMES
 
-CHECKPOINTS = "_checkpoints"  # their folder, in a model's
 # Version 1 had no encoder, no buffers, and no `workers` in its position. Version 2 had one node type.
 FORMAT_VERSION = 3
 _KEPT = 2
@@ -59,10 +61,11 @@ class CheckpointHeader:
     @classmethod
     def parse(cls, data: bytes, url: str) -> "CheckpointHeader":
         """Reads the header of the checkpoint at `url`, and refuses one from a later release."""
-        if (stored := json.loads(data))["format_version"] > FORMAT_VERSION:
+        stored = json.loads(data)
+        if stored["format_version"] > FORMAT_VERSION:
             raise InputError(f"{url} was written by a newer sagepipe. Upgrade sagepipe.")
-        if encoding := stored.get("encoding"):
-            stored["encodings"] = {NODE_TYPE: encoding}
+        if stored.get("encoding"):
+            stored["encodings"] = {NODE_TYPE: stored["encoding"]}
         header: CheckpointHeader = from_json(cls, stored)
         return header
 
@@ -87,13 +90,15 @@ class CheckpointFiles:
 
     def write_ids(self, steps: int, shard: str, data: bytes) -> str:
         """Writes one shard's id vectors for the checkpoint of a step, and returns the file's name."""
-        self.folder.write(name := f"ids-{steps:012}-{self.run[:8]}/{shard}-{_digest(data)}.safetensors", data)
+        name = f"ids-{steps:012}-{self.run[:8]}/{shard}-{_digest(data)}.safetensors"
+        self.folder.write(name, data)
         return name
 
     def read(self, name: str) -> bytes | None:
         """Returns a file's bytes, or None if it is missing or damaged."""
         with contextlib.suppress(FileNotFoundError):
-            if name.endswith(f"-{_digest(data := self.folder.read(name))}.safetensors"):
+            data = self.folder.read(name)
+            if name.endswith(f"-{_digest(data)}.safetensors"):
                 return data
         log.warning("The checkpoint %s/%s is damaged, and is passed over.", self.folder, name)
         return None
@@ -101,7 +106,8 @@ class CheckpointFiles:
     def newest_first(self) -> Iterator[tuple[str, bytes]]:
         """Yields the URL and bytes of each undamaged checkpoint. Only its header tells for sure whose it is."""
         for name in reversed(self._names()):
-            if data := self.read(name):
+            data = self.read(name)
+            if data:
                 yield self.folder.url_of(name), data
             else:
                 self.folder.remove(name)

@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from partitioning.formats.inventory import ROTATION, Inventory, type_folder
+from partitioning.formats.inventory import Inventory
+from partitioning.formats.layout import Layout
 from partitioning.formats.manifest import EmbeddingsManifest
 from partitioning.formats.types import NODE_TYPE, NodeType, choose_type
 from partitioning.io import Folder
@@ -19,15 +20,7 @@ _VALUES_AT_ONCE = 1 << 22
 
 def part_file(shard: int, node_type: NodeType | None = None) -> str:
     """Returns the name of the file that holds the embeddings of one shard. Give `node_type` for a typed graph."""
-    return _of_type(node_type, f"part-{shard:05}.parquet")
-
-
-def rotation_file(node_type: NodeType | None) -> str:
-    return _of_type(node_type, ROTATION)
-
-
-def _of_type(node_type: NodeType | None, name: str) -> str:
-    return f"{type_folder(node_type)}/{name}" if node_type else name
+    return Layout(typed=bool(node_type)).embeddings_file(node_type or NODE_TYPE, shard)
 
 
 def write_part(folder: Folder, name: str, table: pa.Table) -> None:
@@ -47,8 +40,10 @@ def write_part(folder: Folder, name: str, table: pa.Table) -> None:
 
 
 def write_rotation(folder: Folder, node_type: NodeType | None, rotation: np.ndarray) -> None:
-    np.save(buffer := io.BytesIO(), rotation)
-    folder.write(rotation_file(node_type), buffer.getvalue())
+    """Writes the matrix by which one type's vectors were multiplied. `node_type` is None if there are no types."""
+    buffer = io.BytesIO()
+    np.save(buffer, rotation)
+    folder.write(Layout(typed=bool(node_type)).rotation_file(node_type or NODE_TYPE), buffer.getvalue())
 
 
 def as_lists(rows: np.ndarray) -> pa.Array:
@@ -85,7 +80,13 @@ class Embeddings:
 
     @property
     def files(self) -> list[str]:
-        return [name for name in self.manifest.files if name.startswith(_of_type(self.node_type, ""))]
+        """The Parquet files of the chosen type, or of all if none is chosen."""
+        prefix = self.manifest.layout.embeddings_prefix(self.node_type) if self.node_type else ""
+        return [name for name in self.manifest.files if name.startswith(prefix)]
+
+    def file(self, shard: int) -> str:
+        """Returns the path of the chosen type's embeddings of one shard."""
+        return self.manifest.layout.embeddings_file(self.node_type or NODE_TYPE, shard)
 
     @property
     def num_nodes(self) -> int:
@@ -99,14 +100,14 @@ class Embeddings:
         """Returns the matrix by which the model's own vectors were multiplied on the right, if there is one."""
         if not self.manifest.rotated:
             return None
-        rotation: np.ndarray = np.load(
-            io.BytesIO(self.inventory.read(rotation_file(self.node_type))), allow_pickle=False
-        )
+        data = self.inventory.read(self.manifest.layout.rotation_file(self.node_type or NODE_TYPE))
+        rotation: np.ndarray = np.load(io.BytesIO(data), allow_pickle=False)
         return rotation
 
     def rotations(self) -> dict[NodeType, np.ndarray]:
         """Returns that matrix for each type that has one."""
-        return {name: matrix for name in self.types if (matrix := self.of_type(name).rotation()) is not None}
+        matrices = {name: self.of_type(name).rotation() for name in self.types}
+        return {name: matrix for name, matrix in matrices.items() if matrix is not None}
 
     def read(self, name: str, columns: list[str] | None = None) -> pa.Table:
         """Reads some columns, or all, of one file."""

@@ -8,8 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-GOLDEN, MIX_1, MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
-_INT64_MAX, _INT64_MIN = str(2**63 - 1), str(-(2**63))
+# The constants of SplitMix64
+GOLDEN = 0x9E3779B97F4A7C15
+MIX_1 = 0xBF58476D1CE4E5B9
+MIX_2 = 0x94D049BB133111EB
+_INT64_MAX = str(2**63 - 1)
+_INT64_MIN = str(-(2**63))
 
 
 def mix(values: np.ndarray) -> np.ndarray:
@@ -61,15 +65,18 @@ def _hash_text(text: pa.Array) -> np.ndarray:
     data = np.zeros(offsets[-1] - offsets[0] + 8, np.uint8)
     data[:-8] = np.frombuffer(data_buffer or b"", np.uint8)[offsets[0] : offsets[-1]]
     word_at: np.ndarray = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
-    left = np.diff(offsets)
-    hashes = mix(mix(left.astype(np.uint64)))
-    rows = np.flatnonzero(left)
-    at, left = offsets[rows] - offsets[0], left[rows]
+    lengths = np.diff(offsets)
+    hashes = mix(mix(lengths.astype(np.uint64)))
+    rows = np.flatnonzero(lengths)
+    positions = offsets[rows] - offsets[0]
+    bytes_left = lengths[rows]
     while len(rows):
-        past_end = (8 * np.maximum(8 - left, 0)).astype(np.uint64)
-        hashes[rows] = mix(hashes[rows] ^ (word_at[at] << past_end))
-        more = left > 8
-        rows, at, left = rows[more], at[more] + 8, left[more] - 8
+        bits_past_end = (8 * np.maximum(8 - bytes_left, 0)).astype(np.uint64)
+        hashes[rows] = mix(hashes[rows] ^ (word_at[positions] << bits_past_end))
+        unfinished = bytes_left > 8
+        rows = rows[unfinished]
+        positions = positions[unfinished] + 8
+        bytes_left = bytes_left[unfinished] - 8
     return hashes
 
 

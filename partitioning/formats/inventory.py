@@ -7,33 +7,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from partitioning.formats.types import NODE_TYPE, NodeType
+from partitioning.formats.layout import PARTS, REPORT, REPORT_METRICS, ROTATION, type_folder
+from partitioning.formats.layout import WEIGHTS as WEIGHTS
+from partitioning.formats.layout import edge_profile_tensor as edge_profile_tensor
+from partitioning.formats.layout import input_tensor as input_tensor
 from partitioning.io import DamagedError, Digest, Folder, InputError, for_each
 from partitioning.io.storage import digest_of, reading_parquet
 
 if TYPE_CHECKING:  # the command imports this module before it has tuned NumPy
     import pyarrow.parquet as pq
 
-WEIGHTS, ROTATION = "model.safetensors", "_rotation.npy"
 ID_VECTORS = "ids"  # the folder of a model's learned id vectors
-PARTS = "part-?????.parquet"
-_REPORTS = ("report.html", "metrics.jsonl")
+_REPORTS = (REPORT, REPORT_METRICS)
 _NOT_AS_WRITTEN = "is damaged, or is not the file that the manifest describes"
-
-
-def edge_profile_tensor(relation: str) -> str:
-    """Returns the name under which a model keeps the profile of a relation's features."""
-    return f"edges.{relation}.profile"
-
-
-def input_tensor(node_type: NodeType, name: str) -> str:
-    """Returns the name, among a model's weights, of the "mean", "scale" or "profile" of one type's features."""
-    return f"input.{name}" if node_type == NODE_TYPE else f"input.{node_type}.{name}"
-
-
-def type_folder(node_type: str) -> str:
-    """Returns the name of the folder that has the embeddings of one type of a typed graph."""
-    return f"type={node_type}"
 
 
 @dataclass(frozen=True)
@@ -47,7 +33,7 @@ class Inventory:
     def error(self, name: str, problem: str) -> DamagedError:
         """Returns the error for a damaged file, with the advice on how to mend it."""
         fix = "Restore it, or run the job again with --overwrite." if name.endswith(_REPORTS) else self.fix
-        return DamagedError(f"{self.folder.url_of(name)} {problem}. {fix}")
+        return DamagedError(f"{self.folder.url_of(name)} {problem}.", advice=fix)
 
     def read(self, name: str) -> bytes:
         """Reads a whole file, and checks its digest."""
@@ -75,27 +61,32 @@ class Inventory:
         Returns what is wrong with the reports, which is not fatal, since no job reads them.
         """
 
-        def problem(name: str) -> str | None:
+        def error_of(name: str) -> InputError | None:
             try:
-                self._verify(name) if digests else self._check_size(name)
+                if digests:
+                    self._verify(name)
+                else:
+                    self._check_size(name)
             except InputError as error:
-                return str(error)
+                return error
             return None
 
-        found = dict(zip(self.files, for_each(problem, self.files), strict=True))
-        serious = [text for name, text in found.items() if text and not name.endswith(_REPORTS)]
+        errors = dict(zip(self.files, for_each(error_of, self.files), strict=True))
+        fatal = [error for name, error in errors.items() if error and not name.endswith(_REPORTS)]
+        for name in self._strays():
+            fatal.append(DamagedError(f"{self.folder}/{name} is not in the manifest, but would be read. Remove it."))
+        if fatal:
+            first = DamagedError(*fatal[0].parts, advice=fatal[0].advice)
+            raise first.with_advice(f"{len(fatal)} files are at fault in all.") if len(fatal) > 1 else first
+        return [str(error) for error in errors.values() if error]
+
+    def _strays(self) -> list[str]:
+        """Lists the Parquet parts that a user's reader of the folder would find, and that the manifest lacks."""
         names = self.folder.names()
-        inner = [
-            f"{each}/{name}"
-            for each in fnmatch.filter(names, type_folder("*"))
-            for name in (self.folder / each).names()
-        ]
-        parts = fnmatch.filter(names, PARTS) + fnmatch.filter(inner, f"*/{PARTS}")
-        strays = [name for name in parts if name not in self.files]
-        serious += [f"{self.folder}/{name} is not in the manifest, but would be read. Remove it." for name in strays]
-        if serious:
-            raise DamagedError(serious[0] + f" {len(serious)} files are at fault in all." * (len(serious) > 1))
-        return [text for text in found.values() if text]
+        parts = fnmatch.filter(names, PARTS)
+        for folder in fnmatch.filter(names, type_folder("*")):
+            parts += [f"{folder}/{name}" for name in fnmatch.filter((self.folder / folder).names(), PARTS)]
+        return [name for name in parts if name not in self.files]
 
     def digest(self, name: str) -> Digest:
         """Returns a file's digest, which for format version 1 means reading the file."""
@@ -115,7 +106,8 @@ class Inventory:
     def _check_size(self, name: str) -> None:
         with self._present(name):
             size = self.folder.size(name)
-        if size != (written := self.files[name].get("bytes", size)):
+        written = self.files[name].get("bytes", size)
+        if size != written:
             raise self.error(name, f"is cut off or damaged: it has {size:,} bytes, and was written with {written:,}")
 
     def _compare(self, name: str, found: Digest) -> None:

@@ -7,14 +7,17 @@ from dataclasses import dataclass
 from typing import Self
 
 from partitioning.formats.embeddings import Embeddings
-from partitioning.formats.manifest import CLAIM, MANIFEST, Claim, EmbeddingsManifest, NightManifest, is_finished
+from partitioning.formats.layout import CHANGES as CHANGES
+from partitioning.formats.layout import CLAIM, HELD, LATEST, MANIFEST, NIGHT_PREFIX
+from partitioning.formats.layout import EDGE_SAMPLE as EDGE_SAMPLE
+from partitioning.formats.layout import METRICS as METRICS
+from partitioning.formats.layout import NODE_SAMPLE as NODE_SAMPLE
+from partitioning.formats.layout import RECOMMENDATIONS as RECOMMENDATIONS
+from partitioning.formats.layout import STATE as STATE
+from partitioning.formats.manifest import Claim, EmbeddingsManifest, NightManifest, is_finished
 from partitioning.formats.types import NODE_TYPE, NodeType
 from partitioning.io import DamagedError, Folder, InputError, is_local
 
-LATEST, METRICS, HELD = "_latest.json", "_metrics.jsonl", "_held"  # in a root
-CHANGES, STATE = "_changes", "_state"  # in a night: its change feed, and each vector as the feed last reported it
-RECOMMENDATIONS, EDGE_SAMPLE = "_recommendations", "_edge_sample"  # in a night
-NODE_SAMPLE = "_node_sample"  # in a night
 NIGHT_CLAIM = Claim("night", {})
 _DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")  # a user's copy, such as date=2026-01-31.bak, is no night
 _UNREADABLE = FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError
@@ -39,12 +42,16 @@ class Night(Embeddings):
 def open_embeddings(folder: Folder) -> Embeddings:
     """Opens a folder of embeddings, or if it is a root, its latest night."""
     root = Root(folder)
-    if date := root.latest_date():
+    date = root.latest_date()
+    if date:
         return root.open(date)
     if root.held_dates():
         raise InputError(f"{folder} has no published night. Those that were held back are in {folder / HELD}.")
-    if (manifest := EmbeddingsManifest.read(folder)).of_targets:
-        raise InputError(f"{folder} has rows of a targets table, and not each node once. Use `embed --at` for that.")
+    manifest = EmbeddingsManifest.read(folder)
+    if manifest.of_targets:
+        raise InputError(
+            f"{folder} has the rows of a targets table, and one row for each node is needed. Use `embed --at` for that."
+        )
     return Embeddings(folder, manifest)
 
 
@@ -56,7 +63,7 @@ class Root:
 
     def folder_of(self, date: str) -> Folder:
         """Returns where the night of `date` is, or would be."""
-        return self.folder / f"date={date}"
+        return self.folder / f"{NIGHT_PREFIX}{date}"
 
     def latest_date(self) -> str | None:
         """Returns the date in `_latest.json`, or None if there is no such file."""
@@ -66,13 +73,13 @@ class Root:
             return None
         except (ValueError, KeyError, TypeError):
             raise DamagedError(
-                f"{self.folder}/{LATEST} is cut off or damaged. Restore it, or run `sagepipe nightly` for the latest "
-                "date again, which writes it anew."
+                f"{self.folder}/{LATEST} is cut off or damaged.",
+                advice="Restore it, or run `sagepipe nightly` for the latest date again, which writes it anew.",
             ) from None
 
     def claimed_dates(self) -> list[str]:
         """Lists the dates of all folders that `nightly` wrote, be they finished or not."""
-        dates = [name.removeprefix("date=") for name in self.folder.names() if name.startswith("date=")]
+        dates = [name.removeprefix(NIGHT_PREFIX) for name in self.folder.names() if name.startswith(NIGHT_PREFIX)]
         return [date for date in dates if _DATE.fullmatch(date) and is_night(self.folder_of(date))]
 
     def held_dates(self) -> list[str]:

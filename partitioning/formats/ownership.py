@@ -8,10 +8,20 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
-from partitioning.formats.manifest import CLAIM, MANIFEST, Claim, Manifest, read_stored_manifest
+from partitioning.formats.layout import (
+    CHANGES,
+    CLAIM,
+    MANIFEST,
+    NIGHT_REPORT,
+    REPORT,
+    REPORT_METRICS,
+    TRIALS,
+    TUNED_SETTINGS,
+)
+from partitioning.formats.manifest import Claim, Manifest, read_stored_manifest
 from partitioning.io import Folder, InputError
 
-_EDITABLE = {"settings.yaml", "trials.csv"}  # once the user has changed one of these, it is theirs
+_EDITABLE = {TUNED_SETTINGS, TRIALS}  # once the user has changed one of these, it is theirs
 
 
 def claim_with_files(claim: Claim, files: Iterable[str]) -> dict[str, Any]:
@@ -45,7 +55,8 @@ def _listed_in_claim(folder: Folder) -> set[str]:
 def _unlisted_in_version_1(stored: dict[str, Any]) -> set[str]:
     """Returns the files that format version 1 wrote without naming them in the manifest."""
     if stored["kind"] == "model":
-        return {"report.html", "metrics.jsonl"}
+        return {REPORT, REPORT_METRICS}
     if "date" in stored:  # a night
-        return {"_report/report.html", "_report/metrics.jsonl", *(f"_changes/{name}" for name in stored["files"])}
+        reports = {f"{NIGHT_REPORT}/{name}" for name in (REPORT, REPORT_METRICS)}
+        return reports | {f"{CHANGES}/{name}" for name in stored["files"]}
     return set()

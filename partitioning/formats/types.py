@@ -7,7 +7,8 @@ from partitioning.io import InputError, TableSettings, listed
 NodeType = str
 EdgeType = tuple[NodeType, str, NodeType]
 """DGL's canonical edge type: the type that messages come from, a relation or its reverse, and the type they go to."""
-NODE_TYPE, RELATION = "node", "edge"  # of a graph made without types
+NODE_TYPE = "node"  # this and the next are those of a graph made without types
+RELATION = "edge"
 EDGE_TYPE: EdgeType = (NODE_TYPE, RELATION, NODE_TYPE)
 REVERSE = "rev_"  # before a relation's name, as in PyG
 
@@ -42,7 +43,7 @@ class NodeSchema:
 
 @dataclass(frozen=True, kw_only=True)
 class NodeTypeStats(NodeSchema):
-    """The same, with what was found in them."""
+    """A node type's schema, with the counts and types that partitioning found."""
 
     nodes: int
     id_type: str
@@ -96,12 +97,14 @@ class RelationSchema:
     def edge_types(self, name: str) -> list[EdgeType]:
         """Returns the edge type of the relation `name`, and then that of its reverse if that has its own weights."""
         src, dst = self.ends
-        return [(src, name, dst), (dst, REVERSE + name, src)][: 2 if src != dst or self.tables.both_directions else 1]
+        if src != dst or self.tables.both_directions:
+            return [(src, name, dst), (dst, REVERSE + name, src)]
+        return [(src, name, dst)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class RelationStats(RelationSchema):
-    """The same, with what was found in it."""
+    """A relation's schema, with the counts that partitioning found."""
 
     edges: int  # in its own direction, in which an undirected edge counts twice
     split: dict[str, int]  # of those

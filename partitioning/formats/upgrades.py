@@ -3,10 +3,28 @@
 import fnmatch
 from typing import Any
 
-from partitioning.formats.inventory import PARTS, ROTATION, WEIGHTS
+from partitioning.formats.layout import CHANGES, PARTS, ROTATION, STATE, WEIGHTS, part_file, shard_file
 from partitioning.formats.time_units import DAY
 from partitioning.formats.types import NODE_TYPE, RELATION
 from partitioning.io import Folder
+
+
+def upgraded(folder: Folder, stored: dict[str, Any]) -> dict[str, Any]:
+    """Returns the JSON of the manifest of `folder` as today's release would have written it."""
+    stored = dict(stored)
+    version = stored["format_version"]
+    if version == 1:
+        stored["contents"] = contents_of_version_1(folder, stored)
+    if stored["kind"] not in ("graph", "model"):
+        return stored
+    if version < 3:
+        stored |= types_before_version_3(stored)
+    if version < 4:
+        stored |= delays_before_version_4(stored)
+    if stored["kind"] == "model":
+        stored.setdefault("threshold_target", threshold_target(stored))
+        stored.setdefault("head", head_name(stored))
+    return stored
 
 
 def contents_of_version_1(folder: Folder, stored: dict[str, Any]) -> dict[str, Any]:
@@ -15,21 +33,25 @@ def contents_of_version_1(folder: Folder, stored: dict[str, Any]) -> dict[str, A
         return {WEIGHTS: {"sha256": stored["fingerprint"]}}
     if stored["kind"] == "graph":
         return {
-            f"{table}/shard-{number:05}.parquet": {"sha256": shard[f"{table}_digest"]}
+            shard_file(table, number): {"sha256": shard[f"{table}_digest"]}
             for number, shard in enumerate(stored["shards"])
             for table in ("nodes", "edges")
         }
     if stored["kind"] == "tables":
         return {name: {} for name in fnmatch.filter(folder.files(), f"*/{PARTS}")}
-    names = stored["files"] + [ROTATION] * stored["rotated"]
+    names = list(stored["files"])
+    if stored["rotated"]:
+        names.append(ROTATION)
     if stored.get("backfill") is False:  # a night with a feed
-        names += [f"_state/{name}" for name in stored["files"]] + ["_changes/part-00000.parquet"]
+        names += [f"{STATE}/{name}" for name in stored["files"]]
+        names.append(f"{CHANGES}/{part_file(0)}")
     return {name: {} for name in names}
 
 
 def types_before_version_3(stored: dict[str, Any]) -> dict[str, Any]:
     """Describes the nodes and edges of an older graph or model as one node type and one relation."""
-    names, tables = stored.get("column_names") or {"nodes": [], "edges": {}}, stored["tables"]
+    names = stored.get("column_names") or {"nodes": [], "edges": {}}
+    tables = stored["tables"]
     nodes = {"tables": tables, "feature_widths": stored["feature_widths"], "column_names": names["nodes"]}
     edges = {"tables": tables, "column_names": names["edges"]}
     added = {"typed": False, "node_types": {NODE_TYPE: nodes}, "relations": {RELATION: edges}}

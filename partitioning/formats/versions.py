@@ -10,7 +10,8 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from partitioning.formats.graph import TIME, NodeSet, version_table
+from partitioning.formats.graph import TIME, NodeSet
+from partitioning.formats.layout import version_table
 from partitioning.formats.times import visible_before
 
 
