@@ -32,9 +32,9 @@ from partitioning.tables.types import is_text
 from pipeline.config.clock import on_models_clock
 from pipeline.config.embed_spec import check_fit
 from pipeline.config.settings import CacheSettings
-from pipeline.inference.id_files import read_id_vectors
+from pipeline.inference.id_files import SavedIdVectors
+from pipeline.inference.local import LocalSource
 from pipeline.inference.scratch import Scratch
-from pipeline.inference.subgraph import Subgraph
 from pipeline.inference.writing import head_outputs, prediction_columns
 from pipeline.nn.model import Model
 from pipeline.stores import HOST
@@ -54,7 +54,7 @@ class ServedModel:
 
     @functools.cached_property
     def id_vectors(self) -> Any:
-        return functools.partial(read_id_vectors, self.folder, self.manifest, files={})
+        return SavedIdVectors(self.folder, self.manifest)
 
 
 @torch.no_grad()
@@ -79,9 +79,8 @@ def embed_frames(
         check_fit(graph, served.folder, manifest)
         node_set = graph.node_sets[name]
         every = np.arange(node_set.num_nodes)
-        z = Subgraph.around({name: every}, graph, model, served.id_vectors, served.scratch, time).embed(
-            name, every, HOST
-        )
+        source = LocalSource.of_stored(graph, served.id_vectors, served.scratch)
+        z = source.subgraph(model, {name: every}, time).embed(name, every, HOST)
         stored = pa.concat_tables(node_set.read(shard, ["id", ID_HASH]) for shard in node_set.shards)
     except InputError as error:
         found = str(error).replace(f"{folder}/tables/", "").replace(".parquet", "").replace(f" {folder}/graph", "")

@@ -1,11 +1,15 @@
 """`sagepipe explain`: why a model predicts what it does for one node."""
 
 import functools
+from typing import TYPE_CHECKING, Any
 
 from jobs.common import JobSettings, Result, job
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder, InputError, Location, setting
 from pipeline.config.settings import CacheSettings, LayerSettings, ThresholdSettings
+
+if TYPE_CHECKING:
+    from pipeline.config.embed_spec import EmbedSpec
 
 
 class ExplainRequest(JobSettings, CacheSettings, ThresholdSettings, LayerSettings):
@@ -28,7 +32,6 @@ def explain(request: ExplainRequest) -> Result:
     """
     from jobs.cluster.launcher import run_here
     from jobs.commands.embed import EmbedSettings, embed_spec
-    from partitioning.io.machine import machine_memory
     from partitioning.tables.ids import as_json, hash_named
 
     settings = EmbedSettings(layer=request.layer, at=request.at, **request.values(ThresholdSettings))
@@ -36,22 +39,25 @@ def explain(request: ExplainRequest) -> Result:
     spec = embed_spec(Folder(request.graph), folder, ModelManifest.read(folder), folder, settings)
     if not spec.model.predicts:
         raise InputError(f"{spec.model_folder} learnt from no labels, so it has no prediction to explain.")
-    node_set = spec.graph.node_sets[name := spec.model.target_type]
-    if (nodes := node_set.find(hash_named([str(request.id)])))[0] < 0:
-        raise InputError(f"{spec.graph.folder} has no {name} with the id {request.id!r}. Check its spelling.")
-    import torch
+    node_set = spec.graph.node_sets[spec.model.target_type]
+    nodes = node_set.find(hash_named([str(request.id)]))
+    if nodes[0] < 0:
+        raise InputError(f"{spec.graph.folder} has no {node_set.type} with the id {request.id!r}. Check its spelling.")
+    explanation = run_here(functools.partial(_explain_node, request, spec, int(nodes[0])), None)
+    return {"path": spec.model_folder.url, "id": as_json(node_set.take(nodes, "id")[0]), **explanation}
 
-    from pipeline.explanations import explain as analysis
-    from pipeline.inference.id_files import read_id_vectors
+
+def _explain_node(request: ExplainRequest, spec: "EmbedSpec", node: int) -> dict[str, Any]:
+    """Imports torch, which takes seconds, so it is called only once the request is known to be right."""
+    from partitioning.io.machine import machine_memory
+    from pipeline.explanations.explain import explain_node
+    from pipeline.inference.id_files import SavedIdVectors
+    from pipeline.inference.local import LocalSource
     from pipeline.inference.saved_model import load_saved_model
     from pipeline.inference.scratch import Scratch
-    from pipeline.inference.subgraph import Subgraph
+    from pipeline.stores import HOST
 
-    model, id_vectors = (
-        load_saved_model(spec.model_folder, spec.model),
-        functools.partial(read_id_vectors, spec.model_folder, spec.model),
-    )
-    scratch = Scratch(request.cache_folder, machine_memory() // 2, torch.device("cpu"))
-    near = Subgraph.around({name: nodes}, spec.graph, model, id_vectors, scratch, spec.at)
-    found = run_here(lambda: analysis.explain(near, spec.model, int(nodes[0]), request.top), None)
-    return {"path": spec.model_folder.url, "id": as_json(node_set.take(nodes, "id")[0]), **found}
+    model = load_saved_model(spec.model_folder, spec.model)
+    scratch = Scratch(request.cache_folder, machine_memory() // 2, HOST)
+    source = LocalSource.of_stored(spec.graph, SavedIdVectors(spec.model_folder, spec.model), scratch)
+    return explain_node(model, spec.model, source, spec.graph, node, spec.at, request.top)

@@ -64,12 +64,11 @@ class TrainedModel:
 
         `module(graph, features)` scales the features and returns what `embed` writes. It takes a list of blocks too.
         """
-        from pipeline.inference.id_files import vectors_of_ids
+        from pipeline.inference.id_files import SavedIdVectors
         from pipeline.nn.export import DglModel
 
-        return DglModel(
-            self._model, self._manifest, functools.partial(vectors_of_ids, Folder(self.path), self._manifest)
-        ).eval()
+        id_vectors = SavedIdVectors(Folder(self.path), self._manifest)
+        return DglModel(self._model, self._manifest, id_vectors.of_ids).eval()
 
 
 def load_model(path: Location, *, layer: str | None = None) -> TrainedModel:

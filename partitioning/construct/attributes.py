@@ -70,9 +70,15 @@ def _hashed(batch: Batch, name: str, columns: EdgeColumns) -> np.ndarray:
     return np.sort(hashes, axis=1)
 
 
-def stored_columns(data: np.ndarray) -> dict[str, pa.Array]:
-    """Returns some records as the columns of a shard."""
+def stored_arrays(data: np.ndarray) -> dict[str, np.ndarray]:
+    """Returns some records as an array for each attribute, of the type that a shard has."""
     columns = {name: np.ascontiguousarray(data[name]) for name in data.dtype.names or ()}
     if WEIGHT in columns:
         columns[WEIGHT] = columns[WEIGHT].clip(max=np.finfo(np.float32).max).astype(np.float32)
-    return {name: pack_rows(rows, rows.dtype) if rows.ndim > 1 else pa.array(rows) for name, rows in columns.items()}
+    return columns
+
+
+def stored_columns(data: np.ndarray) -> dict[str, pa.Array]:
+    """Returns some records as the columns of a shard."""
+    arrays = stored_arrays(data)
+    return {name: pack_rows(rows, rows.dtype) if rows.ndim > 1 else pa.array(rows) for name, rows in arrays.items()}

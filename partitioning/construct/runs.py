@@ -61,7 +61,7 @@ def _are_events(dtype: np.dtype) -> bool:
     return TIE in (dtype.names or ())
 
 
-def _distinct(edges: np.ndarray, data: np.ndarray | None) -> Packed:
+def sort_and_merge(edges: np.ndarray, data: np.ndarray | None) -> Packed:
     """Sorts edges, and merges repeats."""
     edges, data = _sorted(edges, data)
     new = np.concatenate([[True], edges[1:] != edges[:-1]])
@@ -108,7 +108,7 @@ class RunWriter:
         return self._runs
 
     def _flush(self) -> None:
-        edges, data = _distinct(self._edges[: self._filled], np.concatenate(self._data) if self._data else None)
+        edges, data = sort_and_merge(self._edges[: self._filled], np.concatenate(self._data) if self._data else None)
         self._write(edges, data)
         if self._mirrored:
             ends = edges.view(np.int32)
@@ -169,7 +169,7 @@ def _merged(scratch: Folder, of_shard: list[RunRange], dtype: np.dtype) -> Itera
         cuts = {name: int(np.searchsorted(edges, safe, "right")) for name, (edges, _) in held.items()}
         taken = _joined([_sliced(held[name], slice(cut)) for name, cut in cuts.items()])
         held = {name: _sliced(held[name], slice(cut, None)) for name, cut in cuts.items() if cut < len(held[name][0])}
-        yield _distinct(*taken)
+        yield sort_and_merge(*taken)
 
 
 def _in_row_groups(rounds: Iterator[Packed], size: int) -> Iterator[Packed]:

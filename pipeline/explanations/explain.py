@@ -9,11 +9,14 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from partitioning.formats.graph import Graph
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import InputError, log
 from partitioning.tables.ids import as_json
 from pipeline import kernels
 from pipeline.explanations.attribution import SEED, Attribution, integrate
+from pipeline.inference.local import LocalSource
+from pipeline.inference.predictor import Predictor
 from pipeline.inference.subgraph import Subgraph
 from pipeline.inference.writing import head_outputs, prediction_columns
 from pipeline.nn.footprint import Footprint
@@ -21,6 +24,7 @@ from pipeline.nn.model import Model
 from pipeline.runtime.process_group import ALONE
 from pipeline.sampling.batches import LocalBatch
 from pipeline.sampling.loader import MiniBatch, NeighborLoader
+from pipeline.sampling.query import Query
 from pipeline.sampling.samplers import KeyedSampler
 from pipeline.stores import HOST, Seeds
 from pipeline.stores.features import FeatureTable
@@ -32,11 +36,24 @@ _MOST_BYTES = 1 << 29  # of the node's tree
 
 
 @torch.no_grad()
-def explain(near: Subgraph, manifest: ModelManifest, node: int, top: int) -> dict[str, Any]:
-    """Returns the command's result, for a node of the model's target type that `near` was read around."""
-    model, name = near.model, manifest.target_type
+def explain_node(
+    model: Model, manifest: ModelManifest, source: LocalSource, graph: Graph, node: int, time: float | None, top: int
+) -> dict[str, Any]:
+    """Returns the result of `sagepipe explain`.
+
+    Args:
+        model: One that has learnt from labels.
+        manifest: The model's.
+        source: Where the node's neighbourhood is read.
+        graph: The stored graph of that source, for the names of its columns.
+        node: Of the model's target type, in the source's numbers.
+        time: As of when it is explained, if anything depends on time.
+        top: How many of each list to keep.
+    """
+    name = manifest.target_type
     assert model.head
-    embedding = near.embed(name, np.array([node]), HOST)
+    embedding = Predictor(model, source).predict(Query((Seeds(name, torch.tensor([node])),), time=time)).embeddings()
+    near = source.subgraph(model, {name: np.array([node])}, time)
     outputs = head_outputs(manifest, model.head, embedding)
     (predicted,) = pa.table(prediction_columns(manifest, outputs.numpy())).to_pylist()
     rows = torch.from_numpy(np.searchsorted(near.nodes[name], [node]))
@@ -44,7 +61,7 @@ def explain(near: Subgraph, manifest: ModelManifest, node: int, top: int) -> dic
     loader, classes = _loader(near, manifest.timed), Classes.from_manifest(manifest)
     batch = _load_tree(model, loader, seeds)
     for steps in _STEPS:  # until the contributions add up
-        found = integrate(near.graph, model, batch, manifest.label_scale or classes, manifest.references, steps)
+        found = integrate(graph, model, batch, manifest.label_scale or classes, manifest.references, steps)
         change, total = (
             float(found.output - found.baseline),
             sum(float(each.sum()) for _, each, _ in found.contributions()),
@@ -137,9 +154,9 @@ def _by_neighbour(found: Attribution, loader: NeighborLoader) -> Iterable[tuple[
 
 def _neighbour(near: Subgraph, code: int) -> dict[str, Any]:
     row, number = divmod(code, len(near.nodes))
-    name = list(near.graph.node_sets)[number]
-    node_id = as_json(near.graph.node_sets[name].take(near.nodes[name][row : row + 1], "id")[0])
-    return {"id": node_id} | ({"type": name} if near.graph.typed else {})
+    name = list(near.node_sets)[number]
+    node_id = as_json(near.node_sets[name].read_column("id")[row])
+    return {"id": node_id} | ({"type": name} if near.graph.schema.typed else {})
 
 
 def _largest(contributions: Iterable[tuple[Any, float]], top: int) -> list[tuple[Any, float]]:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from partitioning.formats.graph import ID_HASH, TRAIN, Graph
+from partitioning.formats.graph import ID_HASH, TRAIN, NodeSet
 from partitioning.formats.types import EdgeType
 from pipeline.inference.grid import Grid
 from pipeline.inference.scratch import Scratch
@@ -15,19 +15,23 @@ from pipeline.nn.label_inputs import LabelInputs
 from pipeline.runtime.hashing import below, mix, random_key
 from pipeline.runtime.process_group import ALONE, ProcessGroup
 from pipeline.stores import HOST, View, Worker
-from pipeline.tasks.examples import node_examples
+from pipeline.tasks.examples import Examples
 from pipeline.tasks.labels import NUMBERS, Classes, read_labels
 
 _FARTHEST = 10  # of a scaled number, so that one outlier does not swamp its neighbours
 
 
-def known_labels(inputs: LabelInputs, graph: Graph, shards: range, group: ProcessGroup = ALONE) -> Tensor:
-    """Returns what `LabelInputs.summarize` takes, for the nodes of some shards. Only training labels count."""
-    nodes = graph.node_sets[inputs.node_type]
+def known_labels(inputs: LabelInputs, nodes: NodeSet, shards: range, where: str, group: ProcessGroup = ALONE) -> Tensor:
+    """Returns what `LabelInputs.summarize` takes, for the nodes of some shards. Only training labels count.
+
+    `where` names the table that the labels are from, for errors.
+    """
     if not nodes.label_type:
         return torch.zeros(len(nodes.span(shards)), inputs.width + 1)
     classes = Classes(inputs.classes, bool(inputs.multilabel), None) if inputs.classes else NUMBERS
-    labels = read_labels(node_examples(graph, nodes, shards), group, classes)
+    column = nodes.read_column("label", shards).combine_chunks()
+    split = nodes.read_column("split", shards).to_numpy()
+    labels = read_labels(Examples(nodes.type, column, split, where), group, classes)
     values, known = labels.values, labels.split == TRAIN
     if scale := inputs.label_scale:
         values = ((values - scale.center) / scale.scale).clamp(-_FARTHEST, _FARTHEST)[:, None]
@@ -54,7 +58,8 @@ def neighbour_labels(inputs: LabelInputs, worker: Worker, view: View, folds: int
         return grid(edge_type).aggregate(table, None, "sum")
 
     nodes = graph.node_sets[inputs.node_type]
-    known = known_labels(inputs, graph, worker.own_shards(nodes), worker.group)
+    where = graph.manifest.node_types[nodes.type].inputs
+    known = known_labels(inputs, nodes, worker.own_shards(nodes), where, worker.group)
     summary = inputs.summarize(known, total)
     if folds:
         fold_of_node = below(mix(worker.read_column(nodes, ID_HASH) ^ random_key("folds")), folds)

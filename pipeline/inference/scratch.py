@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from partitioning.io import log
+from partitioning.io.machine import machine_memory
 from partitioning.io.private import make_private_folder
 from partitioning.io.storage import disk_errors_named
 from pipeline.config.sizing import FRACTION_FOR_LAYERS
-from pipeline.stores import Worker
+from pipeline.stores import HOST, Worker
 from pipeline.stores.cache import releasable
 
 _LINE = 64  # bytes in a cache line
@@ -24,9 +25,11 @@ _LINE = 64  # bytes in a cache line
 class Scratch:
     """Allocates tables, and counts the host memory that the living ones take."""
 
-    def __init__(self, folder: Path, memory: int, device: torch.device) -> None:
-        """Tables live on `device`. If that is the CPU, they take at most `memory` bytes of it at once."""
-        self.memory, self.device, self._folder = memory, device, folder
+    def __init__(self, folder: Path | None, memory: int, device: torch.device) -> None:
+        """Tables live on `device`. On the CPU, those beyond `memory` bytes go to files in `folder`, if there is one."""
+        self.memory = memory
+        self.device = device
+        self._folder = folder
         self._used = 0
         self._spilled = False
 
@@ -35,12 +38,17 @@ class Scratch:
         """Returns a worker's scratch space, which spills to its cache folder."""
         return cls(worker.cache.folder, int(FRACTION_FOR_LAYERS * worker.memory), device)
 
+    @classmethod
+    def in_memory(cls) -> "Scratch":
+        """Returns scratch space on the CPU that never writes to disk."""
+        return cls(None, int(FRACTION_FOR_LAYERS * machine_memory()), HOST)
+
     def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Returns a table of zeros. Its memory is given back when the last reference to it goes."""
         size = dtype.itemsize * math.prod(shape)
         if self.device.type != "cpu" or not size:
             return torch.zeros(shape, dtype=dtype, device=self.device)
-        if self._used + size <= self.memory:
+        if self._used + size <= self.memory or self._folder is None:
             # NumPy asks for huge pages, and we start on a cache line. Both speed up reading rows at random.
             array = np.zeros(size + _LINE, np.uint8)
             self._used += size
@@ -54,7 +62,7 @@ class Scratch:
     def mapped_zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
         """Returns a table of zeros that on a CPU is in a file, so that `release` can free parts of it."""
         size = dtype.itemsize * math.prod(shape)
-        if self.device.type != "cpu" or not size:
+        if self.device.type != "cpu" or not size or self._folder is None:
             return torch.zeros(shape, dtype=dtype, device=self.device)
         make_private_folder(self._folder)  # the cache may have been deleted
         # The file has no name, so no crash can leave it behind.
