@@ -16,10 +16,11 @@ from jobs.common import LaunchSettings
 from partitioning.io import InputError, SagepipeError, handover, log
 from partitioning.io.machine import cores, machine_memory
 from partitioning.io.tasks import RunTasks, in_threads
-from pipeline.config.settings import TrainSettings, WorkerSettings
+from pipeline.config.settings import WorkerSettings
 
 if TYPE_CHECKING:
     from jobs.cluster.remote import RayWorkers
+    from pipeline.config.resources import Hardware
 
 _MAX_TASK_THREADS = 16  # each holds a few hundred megabytes
 _THREADS_PER_CORE = 4
@@ -37,31 +38,48 @@ class Launcher(contextlib.ExitStack):
         super().__init__()
         self._settings = settings
         self._address = settings.address or os.environ.get("RAY_ADDRESS")
-        self._on_cluster = bool(self._address) or already_connected()
+        self.on_cluster = bool(self._address) or already_connected()
         self._environment: dict[str, str] | None = None
         self._wanted = settings.worker_range()
         self._workers: RayWorkers | None = None
         self._said_spare: set[str] = set()
         self._importing: threading.Thread | None = None
         self.restarts = 0
-        if not self._on_cluster and (settings.threads or 0) > (most := max(_THREADS_PER_CORE * cores(), 64)):
-            raise InputError(f"--threads must be at most {most} on this machine, which has {cores()} cores.")
+        most_threads = max(_THREADS_PER_CORE * cores(), 64)
+        if not self.on_cluster and (settings.threads or 0) > most_threads:
+            raise InputError(f"--threads must be at most {most_threads} on this machine, which has {cores()} cores.")
 
-    def check(self, device: str, settings: TrainSettings) -> None:
-        """Refuses at once a device or a --layer that a later stage on this machine would refuse."""
-        if self._on_cluster:
-            return
-        if device == "cuda":
+    def runs_here(self, device: str) -> bool:
+        """Returns whether the flags alone show that the work will run in this process, without Ray."""
+        if self.on_cluster:
+            return False
+        return self._wanted[1] == 1 if self._wanted else device == "cpu"
+
+    def check_device(self, device: str) -> None:
+        """Refuses at once flags that need more GPUs than this machine has. Only those make it import torch."""
+        several = self._wanted is not None and self._wanted[0] > 1
+        if not self.on_cluster and (device == "cuda" or several):
             self._local_workers(device)
-        if settings.layer:
-            from pipeline.nn.model import try_layer
-            from pipeline.runtime.device import choose_device
 
-            try_layer(settings, choose_device(device))
+    def hardware(self, machine: WorkerSettings) -> "Hardware":
+        """Says where a job would run. It asks torch about this machine, but does not connect to a cluster."""
+        from pipeline.config.resources import Hardware
+
+        if not self.on_cluster:
+            workers = self._local_workers(machine.device)
+            return replace(this_process(machine), workers=workers, workers_named=bool(self._wanted))
+        exact = self._wanted[0] if self._wanted and self._wanted[0] == self._wanted[1] else None
+        return Hardware(
+            on_cluster=True,
+            device=None if machine.device == "auto" else machine.device,
+            workers=exact,
+            workers_named=bool(self._wanted),
+            memory=None if machine.memory_gb is None else machine.memory_gb * 1e9,
+        )
 
     def import_ahead(self, *modules: str) -> None:
         """Starts to import a worker's modules, and with them torch, if this process is likely to be that worker."""
-        if self._on_cluster or (self._wanted and self._wanted[0] > 1):
+        if self.on_cluster or (self._wanted and self._wanted[0] > 1):
             return
 
         def load() -> None:
@@ -73,10 +91,16 @@ class Launcher(contextlib.ExitStack):
         self._importing.start()
         self.callback(self._importing.join)
 
+    def wait_for_imports(self) -> None:
+        """Waits for `import_ahead`, since two threads must not import torch at once."""
+        if self._importing:
+            self._importing.join()
+
     def task_runner(self, urls: list[str]) -> RunTasks:
         """Returns a runner of independent tasks, in threads or on Ray. `urls` are files that every machine must see."""
-        settings, workers = self._settings, self._wanted[1] if self._wanted else 1
-        if not self._on_cluster:  # threads do on one machine what Ray's processes would, and start at once
+        settings = self._settings
+        workers = self._wanted[1] if self._wanted else 1
+        if not self.on_cluster:  # threads do on one machine what Ray's processes would, and start at once
             return in_threads(workers * settings.threads if settings.threads else min(cores(), _MAX_TASK_THREADS))
         environment = self._connect(workers)
         from jobs.cluster import remote
@@ -98,11 +122,13 @@ class Launcher(contextlib.ExitStack):
         If workers are lost, it runs again. `name` is for Ray's dashboard. `useful_gpus` limits the default number of
         workers.
         """
-        settings, wanted, threads = self._settings, self._wanted, self._settings.threads
-        useful_gpus = None if wanted else useful_gpus
-        if self._importing:
-            self._importing.join()
-        if not self._on_cluster:
+        settings = self._settings
+        threads = settings.threads
+        wanted = self._wanted
+        if wanted:
+            useful_gpus = None
+        self.wait_for_imports()
+        if not self.on_cluster:
             workers = self._local_workers(device)
             device = "cuda" if _local_gpus(device) else "cpu"
             if device == "cuda":
@@ -114,7 +140,7 @@ class Launcher(contextlib.ExitStack):
         environment = self._connect(wanted[1] if wanted else 1)
         from jobs.cluster import remote
 
-        if self._on_cluster:
+        if self.on_cluster:
             remote.check_machines(_WORKERS_NEED, urls, environment)
             device = remote.check_gpus(device, environment)
 
@@ -132,7 +158,8 @@ class Launcher(contextlib.ExitStack):
         before = self.restarts
 
         def on_loss(cause: str) -> None:
-            if (restarts := self.restarts - before + 1) > settings.max_restarts:
+            restarts = self.restarts - before + 1
+            if restarts > settings.max_restarts:
                 raise SagepipeError(
                     f"The workers failed {restarts} times, which is more than --max-restarts allows. The same "
                     f"command resumes. The last failure: {cause}"
@@ -143,7 +170,7 @@ class Launcher(contextlib.ExitStack):
         if not self._workers:
             self._workers = remote.RayWorkers(settings, environment)
             self.callback(self._workers.close)
-        return self._workers.run(function, plan, name if self._on_cluster else None, on_loss)
+        return self._workers.run(function, plan, name if self.on_cluster else None, on_loss)
 
     def release_workers(self) -> None:
         """Ends any idle workers, which otherwise keep their GPUs for the command's next stage."""
@@ -159,18 +186,21 @@ class Launcher(contextlib.ExitStack):
         environment = self._connect(self._wanted[1] if self._wanted else 1)
         from jobs.cluster import remote
 
-        if self._on_cluster:
+        if self.on_cluster:
             remote.check_machines(_WORKERS_NEED, urls, environment)
             device = remote.check_gpus(device, environment)
         machines = remote.machines()
         on_gpus = device == "cuda" or (device == "auto" and total(machines, "GPU"))
-        wanted = self._wanted or (None if on_gpus else (1, max(total(machines, "CPU") // (settings.threads or 2), 2)))
+        wanted = self._wanted
+        if not wanted and not on_gpus:
+            wanted = 1, max(total(machines, "CPU") // (settings.threads or 2), 2)
         group = plan_worker_group(machines, wanted, settings.threads, device)
         return TrialPool(group.workers, group.threads, group.gpu, environment, settings.max_restarts, settings.verbose)
 
     def _worth_taking(self, name: str, gpus: int, useful_gpus: UsefulGpus | None, memory: float) -> int:
         """Returns how many of `gpus` make the job faster, and says once if that leaves some idle."""
-        useful = min(gpus, (useful_gpus and useful_gpus(memory)) or gpus)
+        limit = useful_gpus(memory) if useful_gpus else None
+        useful = min(gpus, limit or gpus)
         if useful < gpus and name not in self._said_spare:
             self._said_spare.add(name)
             flag = "--batch-size-per-worker 512" if name == "train" else f"--workers {gpus}"
@@ -200,6 +230,19 @@ class Launcher(contextlib.ExitStack):
                 gpus = _local_gpus(self._settings.device) if isinstance(self._settings, WorkerSettings) else 0
                 self._environment = self.enter_context(private_cluster(cpus, verbose, gpus))
         return self._environment
+
+
+def this_process(machine: WorkerSettings) -> "Hardware":
+    """Returns the hardware of a job that runs as one worker, here. It imports torch."""
+    from pipeline.config.resources import Hardware
+
+    return Hardware(
+        on_cluster=False,
+        device="cuda" if _local_gpus(machine.device) else "cpu",
+        workers=1,
+        workers_named=False,
+        memory=machine_memory() if machine.memory_gb is None else machine.memory_gb * 1e9,
+    )
 
 
 def _local_gpus(device: str) -> int:

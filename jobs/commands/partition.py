@@ -5,14 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 from jobs.cluster.launcher import Launcher
 from jobs.common import LaunchSettings, OutputSettings, Result, job
-from jobs.output.produce import produce, shared_files
+from jobs.output.produce import output_state, produce, shared_files
 from jobs.output.staging import StagingArea
 from partitioning.formats.manifest import GraphManifest, is_finished
 from partitioning.io import Folder, InputError, Location, PartitionSettings, Settings, TableSettings, setting
 from partitioning.io.settings import Frame
 
 if TYPE_CHECKING:
+    from partitioning.construct.plan import BuildPlan
     from partitioning.tables.schema import Schema
+
+_ONLY_VALIDATES = ["--max-dangling"]
 
 
 class TableInputs(Settings):
@@ -43,9 +46,8 @@ class TableInputs(Settings):
 
         if self.schema is not None:
             return Schema.from_file(str(self.schema), flags)
-        return Schema.from_flags(
-            list(map(str, self.nodes)) if isinstance(self.nodes, tuple) else [], str(self.edges), flags
-        )
+        node_tables = [str(url) for url in self.nodes] if isinstance(self.nodes, tuple) else []
+        return Schema.from_flags(node_tables, str(self.edges), flags)
 
 
 class PartitionRequest(LaunchSettings, OutputSettings, PartitionSettings, TableInputs):
@@ -65,36 +67,56 @@ def partition(request: PartitionRequest) -> Result:
       sagepipe partition --schema schema.yaml --out graph
     """
     with Launcher(request) as launcher:
-        return make_graph(request, Folder(request.out), request.subset(PartitionSettings), request, launcher)
+        partitioning = Partitioning(request, Folder(request.out), request.subset(PartitionSettings), request)
+        return make_graph(partitioning, launcher)
 
 
-def make_graph(
-    tables: TableInputs, out: Folder, settings: PartitionSettings, output: OutputSettings, launcher: Launcher
-) -> Result:
+class Partitioning:
+    """A job that makes a graph in `out`. Its tables are listed at once, and opened when first needed."""
+
+    def __init__(self, tables: TableInputs, out: Folder, settings: PartitionSettings, output: OutputSettings) -> None:
+        from partitioning.construct.plan import InputTables
+
+        self.out = out
+        self.settings = settings
+        self.output = output
+        self.inputs = InputTables.find(tables.read_schema(settings.subset(TableSettings)))
+        self.inputs.refuse_overlap(out)
+        self.made_from = self.inputs.versions() | settings.changed(PartitionSettings)
+
+    @functools.cached_property
+    def build_plan(self) -> "BuildPlan":
+        from partitioning.construct.plan import BuildPlan
+
+        return BuildPlan.of(self.inputs, self.settings)
+
+    def output_state(self) -> str:
+        """Says what would become of the output, or refuses it."""
+        return output_state(self.out, GraphManifest, self.made_from, self.output, _ONLY_VALIDATES)
+
+
+def make_graph(partitioning: Partitioning, launcher: Launcher) -> Result:
     """Produces the graph's folder, and returns the command's result."""
     from partitioning.construct.partition import build_graph
-    from partitioning.construct.plan import BuildPlan, InputTables
     from partitioning.construct.profile import log_profile
     from partitioning.formats.graph import Graph
 
-    inputs = InputTables.find(tables.read_schema(settings.subset(TableSettings)))
-    inputs.refuse_overlap(out)
-    plan = functools.cache(lambda: BuildPlan.of(inputs, settings))
+    out = partitioning.out
+    output = partitioning.output
     if output.overwrite or not is_finished(out):
-        plan()  # so that a mistake in the flags leaves the output as it was
-    made_from = inputs.versions() | settings.changed(PartitionSettings)
+        _ = partitioning.build_plan  # so that a mistake in the flags leaves the output as it was
 
     def make(staging: StagingArea) -> GraphManifest:
-        urls = [*shared_files(staging), *(files[0].url for files in inputs.files.values())]
-        return build_graph(plan(), staging.staged, launcher.task_runner(urls))
+        urls = [*shared_files(staging), *(files[0].url for files in partitioning.inputs.files.values())]
+        return build_graph(partitioning.build_plan, staging.staged, launcher.task_runner(urls))
 
-    manifest = produce(out, GraphManifest, made_from, output, make, only_validates=["--max-dangling"])
+    manifest = produce(out, GraphManifest, partitioning.made_from, output, make, _ONLY_VALIDATES)
     log_profile(Graph(out, manifest))
-    features = manifest.features + sum(
-        len(each.tables.categorical_columns) + len(each.timestamp_columns) for each in manifest.node_types.values()
-    )
+    features = manifest.features
+    for nodes in manifest.node_types.values():
+        features += len(nodes.tables.categorical_columns) + len(nodes.timestamp_columns)
     counts = {"path": out.url, "nodes": manifest.nodes, "edges": manifest.edges, "features": features}
     if manifest.typed:
-        counts["types"] = {name: each.nodes for name, each in manifest.node_types.items()}
-        counts["relations"] = {name: each.edges for name, each in manifest.relations.items()}
+        counts["types"] = {name: nodes.nodes for name, nodes in manifest.node_types.items()}
+        counts["relations"] = {name: relation.edges for name, relation in manifest.relations.items()}
     return counts | manifest.as_json("dropped", "rows", "snapshots")

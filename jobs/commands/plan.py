@@ -51,16 +51,27 @@ def plan(request: PlanRequest) -> Result:
       sagepipe plan --num-nodes 111000000 --num-edges 3200000000 --num-features 128 \\
           --memory-gb 256 --disk-gb 1000 --gpus 4 --workers 16
     """
-    from pipeline.config.capacity import Plan
+    from pipeline.config.capacity import Capacity
     from pipeline.config.sizing import IDLE_BYTES
 
-    wanted, (workload, scored, shards) = LaunchSettings(workers=request.workers).worker_range(), _workload(request)
+    wanted = LaunchSettings(workers=request.workers).worker_range()
+    workload, scored, shards = _workload(request)
     machine = _machine(request)
 
-    def on(workers: int) -> Plan:
-        each = request.batch_size_per_worker
-        model = request.dim, request.layer_fanouts, each * workers if each else request.batch_size
-        given = Plan(workload, scored, *model, machine, workers, request.store, request.row_cache_gb, shards)
+    def on(workers: int) -> Capacity:
+        per_worker = request.batch_size_per_worker
+        given = Capacity(
+            graph=workload,
+            scored_nodes=scored,
+            dim=request.dim,
+            fanouts=request.layer_fanouts,
+            batch_size=per_worker * workers if per_worker else request.batch_size,
+            machine=machine,
+            workers=workers,
+            wanted_store=request.store,
+            row_cache_gb=request.row_cache_gb,
+            shards=shards,
+        )
         spread = replace(given, wanted_store="partitioned")  # auto goes by memory, but the disk may be short
         return spread if request.store == "auto" and not given.fits and spread.fits else given
 
@@ -77,7 +88,7 @@ def plan(request: PlanRequest) -> Result:
         "embed_traffic_gb": chosen.embed_traffic,
     }
     return {
-        "path": request.graph and Folder(request.graph).url,
+        "path": Folder(request.graph).url if request.graph else None,
         "graph": {"nodes": workload.nodes, "edges": workload.edges, "features": workload.in_feats, "shards": shards},
         "machine": {"memory_gb": machine.memory / 1e9, "disk_gb": machine.disk / 1e9, "gpus": machine.gpus},
         "fewest_workers": fewest,
@@ -101,9 +112,8 @@ def _machine(request: PlanRequest) -> "Machine":
     cache = request.cache_folder.absolute()
     free = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
     memory = machine_memory() if request.memory_gb is None else request.memory_gb * 1e9
-    return Machine(
-        memory, free if request.disk_gb is None else request.disk_gb * 1e9, request.gpus, request.gpu_memory_gb * 1e9
-    )
+    disk = free if request.disk_gb is None else request.disk_gb * 1e9
+    return Machine(memory, disk, request.gpus, request.gpu_memory_gb * 1e9)
 
 
 def _workload(request: PlanRequest) -> tuple["Workload", int, int | None]:
@@ -112,25 +122,18 @@ def _workload(request: PlanRequest) -> tuple["Workload", int, int | None]:
     from partitioning.formats.manifest import Encoding
     from pipeline.config.sizing import Workload, estimate_input_width
 
-    nodes, edges, features, scored = request.num_nodes, request.num_edges, request.num_features, request.num_scored
     if request.graph is not None:
-        if counts := [
-            flag(name) for name in vars(request) if name.startswith("num_") and vars(request)[name] is not None
-        ]:
+        counts = [flag(name) for name, value in vars(request).items() if name.startswith("num_") and value is not None]
+        if counts:
             raise InputError(f"--graph brings its own counts. Leave out {' and '.join(counts)}, or --graph.")
         graph = Graph.open(Folder(request.graph))
-        split = graph.manifest.split
-        return (
-            Workload.of(graph, estimate_input_width(graph, False)),
-            split["val"] + split["test"],
-            max(len(node_set.shards) for node_set in graph.node_sets.values()),
-        )
-    if nodes is None or edges is None or features is None:
+        workload = Workload.of(graph, estimate_input_width(graph, False))
+        shards = max(len(node_set.shards) for node_set in graph.node_sets.values())
+        return workload, graph.manifest.split["val"] + graph.manifest.split["test"], shards
+    if request.num_nodes is None or request.num_edges is None or request.num_features is None:
         raise InputError("Give either --graph, or all of --num-nodes, --num-edges and --num-features.")
-    if scored is not None and scored > nodes:
-        raise InputError(f"--num-scored is {scored:,}, which is more than the {nodes:,} of --num-nodes.")
-    return (
-        Workload(nodes, edges, features or Encoding(degrees=True).width(0)),
-        nodes // 5 if scored is None else scored,
-        None,
-    )
+    scored = request.num_nodes // 5 if request.num_scored is None else request.num_scored
+    if scored > request.num_nodes:
+        raise InputError(f"--num-scored is {scored:,}, which is more than the {request.num_nodes:,} of --num-nodes.")
+    in_feats = request.num_features or Encoding(degrees=True).width(0)
+    return Workload(request.num_nodes, request.num_edges, in_feats), scored, None

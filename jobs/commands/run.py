@@ -1,19 +1,28 @@
 """`sagepipe run`: partition, train and embed in a row, on one cluster."""
 
 import contextlib
+import logging
 import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from jobs.cluster.launcher import Launcher
-from jobs.commands.embed import EmbedSettings, embed_spec, make_embeddings
-from jobs.commands.partition import TableInputs, make_graph
-from jobs.commands.train import TrainJobSettings, make_model
+from jobs.commands.dry_run import DryRunSettings, plan_result
+from jobs.commands.embed import EmbedSettings, make_embeddings
+from jobs.commands.partition import Partitioning, TableInputs, make_graph
+from jobs.commands.preflight import check_layer_and_sampler, check_on_hardware
+from jobs.commands.train import Training, TrainJobSettings, make_model
 from jobs.common import Result, job, timed
-from partitioning.formats.manifest import ModelManifest, is_finished
-from partitioning.io import Folder, InputError, Location, PartitionSettings, SagepipeError, handover, setting
-from pipeline.config.settings import TrainSettings
+from jobs.output.produce import output_state
+from partitioning.formats.manifest import EmbeddingsManifest, ModelManifest, is_finished
+from partitioning.io import Folder, Location, PartitionSettings, SagepipeError, handover, log, setting
+from pipeline.config.registry import label_task
+
+if TYPE_CHECKING:
+    from partitioning.formats.graph import Graph
 
 
-class RunRequest(EmbedSettings, TrainJobSettings, PartitionSettings, TableInputs):
+class RunRequest(DryRunSettings, EmbedSettings, TrainJobSettings, PartitionSettings, TableInputs):
     out: Location = setting("Gets the folders graph, model and embeddings.", metavar="DIR")
 
 
@@ -26,31 +35,124 @@ def run(request: RunRequest) -> Result:
       sagepipe run --nodes lake/nodes --edges lake/edges --out out --workers 2 --predictions
       sagepipe run --edges orders --src-type user --dst-type item --out out
     """
-    if request.predictions and request.objective in ("unsupervised", "link"):
-        raise InputError("--predictions needs a model that learns from labels. Leave it out, or use --objective both.")
-    out = Folder(request.out)
-    graph, model, settings = out / "graph", out / "model", request.subset(PartitionSettings)
-    result: Result = {"path": out.url}
+    with Launcher(request) as launcher:
+        stages = _Stages(request, launcher)
+        return stages.dry_run() if request.dry_run else stages.run()
 
-    def embed(model_folder: Folder, manifest: ModelManifest) -> None:
+
+class _Stages:
+    """The three stages of one `run`. All of them are planned before the first starts, and again once it has ended."""
+
+    def __init__(self, request: RunRequest, launcher: Launcher) -> None:
+        self._request = request
+        self._launcher = launcher
+        self._out = Folder(request.out)
+        self._graph = self._out / "graph"
+        self._model = self._out / "model"
+        self._embeddings = self._out / "embeddings"
+        self._embedded: Result | None = None
+        request.check_for(self._model)
+        launcher.check_device(request.device)
+
+    def run(self) -> Result:
+        from partitioning.construct.outline import GraphOutline
+        from partitioning.formats.graph import Graph
+
+        request = self._request
+        launcher = self._launcher
+        with handover.keeping(request.memory_gb):
+            self._import_ahead()
+            started = time.monotonic()
+            partitioning = self._partitioning()
+            if self._output_states(partitioning)[self._graph.url] != "finished":
+                outline = GraphOutline(self._graph, partitioning.build_plan)
+                with _without_log():  # the final plan says the same
+                    check_layer_and_sampler(self._plan(outline).plan, launcher)
+            partitioned = timed(make_graph(partitioning, launcher), started)
+
+            started = time.monotonic()
+            training = self._plan(Graph.open(self._graph))
+            trained = make_model(training, self._model, launcher, self._embed_beside_baselines)
+            trained = timed(trained, started + (self._embedded["seconds"] if self._embedded else 0))
+
+            embedded = self._embedded or self._embed(self._model, ModelManifest.read(self._model))
+        return {"path": self._out.url, "partition": partitioned, "train": trained, "embed": embedded}
+
+    def dry_run(self) -> Result:
+        from partitioning.construct.outline import GraphOutline
+        from partitioning.formats.graph import Graph
+        from pipeline.config.decisions import known_after_partition, run_decisions
+
+        partitioning = self._partitioning()
+        outputs = self._output_states(partitioning)
+        if outputs[self._graph.url] == "finished":
+            training = self._plan(Graph.open(self._graph))
+            outputs[self._model.url] = training.output_state(self._model)
+        else:
+            training = self._plan(GraphOutline(self._graph, partitioning.build_plan))
+        plan = training.plan
+        return plan_result(
+            out=self._out,
+            outputs=outputs,
+            graph=plan.graph,
+            settings=plan.all_settings(),
+            decisions=run_decisions(plan, self._request, check_on_hardware(plan, self._launcher)),
+            warnings=plan.warnings(self._launcher.runs_here(self._request.device)),
+            after_partition=known_after_partition(plan.graph, plan),
+        )
+
+    def _import_ahead(self) -> None:
+        request = self._request
+        if is_finished(self._model) and not request.overwrite:
+            return
+        modules = ["pipeline.training.train"]
+        if request.nodes is not None and not request.no_report:
+            modules.append("pipeline.reports.baselines")
+        self._launcher.import_ahead(*modules)
+
+    def _partitioning(self) -> Partitioning:
+        request = self._request
+        values = request.values(PartitionSettings)
+        values["task"] = label_task(request.task)  # which says only how the labels are read
+        return Partitioning(request, self._graph, PartitionSettings(**values), request)
+
+    def _output_states(self, partitioning: Partitioning) -> dict[str, str]:
+        """Refuses a folder that may not be written. What the last two are made from is not known yet."""
+        states = {self._graph.url: partitioning.output_state()}
+        for folder, kind in [(self._model, ModelManifest), (self._embeddings, EmbeddingsManifest)]:
+            state = output_state(folder, kind, None, self._request)
+            states[folder.url] = state if state in ("new", "replaced") else "present"
+        return states
+
+    def _plan(self, graph: "Graph") -> Training:
+        """Plans training and embedding, or refuses them."""
+        from pipeline.config.embed_plan import check_before_training
+        from pipeline.config.plan import plan_run
+
+        plan = plan_run(self._request, graph)
+        check_before_training(self._request, plan)
+        return Training(self._request, plan)
+
+    def _embed(self, model_folder: Folder, model: ModelManifest) -> Result:
+        from partitioning.formats.graph import Graph
+        from pipeline.config.embed_plan import plan_embedding
+
         started = time.monotonic()
-        spec = embed_spec(graph, model_folder, manifest, out / "embeddings", request)
-        result["embed"] = timed(make_embeddings(spec, request, launcher), started)
+        spec = plan_embedding(self._request, Graph.open(self._graph), model_folder, model, self._embeddings)
+        return timed(make_embeddings(spec, self._request, self._launcher), started)
 
-    def embed_beside_baselines(staged: Folder, manifest: ModelManifest) -> None:
+    def _embed_beside_baselines(self, staged: Folder, model: ModelManifest) -> None:
         with contextlib.suppress(SagepipeError):  # the model is finished first, and the next try says what is wrong
-            embed(staged, manifest)
+            self._embedded = self._embed(staged, model)
 
-    with Launcher(request) as launcher, handover.keeping(request.memory_gb):
-        launcher.check(request.device, settings=request.subset(TrainSettings))
-        if request.overwrite or not is_finished(model):
-            baselines = ["pipeline.reports.baselines"] if request.nodes is not None and not request.no_report else []
-            launcher.import_ahead("pipeline.training.train", *baselines)
-        started = time.monotonic()
-        result["partition"] = timed(make_graph(request, graph, settings, request, launcher), started)
-        started = time.monotonic()
-        trained = make_model(graph, model, request, launcher, embed_beside_baselines)
-        result["train"] = timed(trained, started + result.get("embed", {}).get("seconds", 0))
-        if "embed" not in result:
-            embed(model, ModelManifest.read(model))
-    return {name: result[name] for name in ("path", "partition", "train", "embed")}
+
+@contextlib.contextmanager
+def _without_log() -> Iterator[None]:
+    def drop(_record: logging.LogRecord) -> bool:
+        return False
+
+    log.addFilter(drop)
+    try:
+        yield
+    finally:
+        log.removeFilter(drop)

@@ -9,69 +9,66 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from jobs.cluster.launcher import Launcher
+from jobs.commands.dry_run import DryRunSettings, log_warnings, plan_result
+from jobs.commands.preflight import check_layer_and_sampler, check_on_hardware, check_outputs
 from jobs.common import LaunchSettings, OutputSettings, Result, job
-from jobs.output.produce import produce, shared_files
+from jobs.output.produce import output_state, produce, shared_files
 from jobs.output.staging import StagingArea
 from partitioning.formats.checkpoint import CHECKPOINTS
 from partitioning.formats.manifest import ModelManifest
-from partitioning.io import Folder, InputError, Location, fingerprint, listed, log, setting
-from partitioning.io.settings import Frame, Names, flag
-from pipeline.config.settings import LOWER_IS_BETTER, ThresholdSettings, TrainSettings, WorkerSettings
+from partitioning.io import Folder, InputError, Location, listed, log, setting
+from partitioning.io.settings import flag
+from pipeline.config.registry import LOWER_IS_BETTER
+from pipeline.config.run_settings import RunSettings
+from pipeline.config.settings import ThresholdSettings, TrainSettings
 
 if TYPE_CHECKING:
     from partitioning.formats.graph import Graph
-    from partitioning.tables.targets import Targets
+    from pipeline.config.plan import RunPlan
     from pipeline.config.train_spec import TrainSpec
     from pipeline.reports.baselines import BaselineRows
+
+_THRESHOLD_FLAGS = [flag(field.name) for field in dataclasses.fields(ThresholdSettings)]  # they need no new training
 
 NextStage = Callable[[Folder, ModelManifest], None]
 """What the same workers do after training, given the folder of the weights and their manifest so far."""
 
 
-class TrainJobSettings(LaunchSettings, OutputSettings, WorkerSettings, ThresholdSettings, TrainSettings):
+class TrainJobSettings(LaunchSettings, OutputSettings, RunSettings):
     """The settings of a training job, which `run` has too."""
 
-    checkpoint_seconds: float = setting(
-        "Within an epoch, checkpoint this often. Each epoch ends with one.", default=300, low=0
-    )
     minutes: float | None = setting(
         "End training after this long, and keep the best epoch so far. 0 finishes a run that was cut off.",
         default=None,
         low=0,
         high=10**6,
     )
-    init_from: Location | None = setting(
-        "Go on from this model's weights, with its shape, classes and threshold.", default=None, metavar="MODEL"
-    )
-    targets: Location | Frame | None = setting(
-        "A table of id, time, label and perhaps split. Each row sees only the edges before its time.",
-        default=None,
-        metavar="TABLE",
-    )
-    horizon: str | None = setting(
-        "How far the targets' labels look ahead, such as '30 days', or 0. The splits get gaps that wide.",
-        default=None,
-        metavar="TIME",
-    )
-    static: Names = setting(
-        "With --targets, the node types and relations without times that never change, or all.",
-        default=(),
-        metavar="A,B",
-    )
-    no_degree_features: bool = setting("Leave out the --degree-features of a preset.", default=False)
     track: Literal["mlflow", "tensorboard"] | None = setting(
         "Send the settings, epochs and scores there. Needs the extra of that name.", default=None
     )
     track_dir: Location | None = setting(
         "Where that keeps them. [default: $MLFLOW_TRACKING_URI or ./mlruns; ./runs]", default=None, metavar="DIR"
     )
-    no_report: bool = setting("Write no report.html, and fit no baselines for it.", default=False)
-    no_cuda_graph: bool = setting("On a GPU, launch a step's kernels one by one.", default=False)
+
+    def check_for(self, out: Folder) -> None:
+        """Refuses what is wrong with training into `out`, whatever the graph."""
+        from jobs.report.tracking import check_tracking
+        from pipeline.config.refusals import check_flags
+
+        check_flags(self)
+        check_tracking(self.track, self.track_dir)
+        check_outputs(out, self.init_from, self.minutes)
 
 
-class TrainRequest(TrainJobSettings):
+class TrainInputs(TrainJobSettings):
+    """The settings that `train` and `tune` share."""
+
     graph: Location = setting("What `partition` wrote.", metavar="GRAPH")
     out: Location = setting("The model's folder.", metavar="MODEL")
+
+
+class TrainRequest(DryRunSettings, TrainInputs):
+    pass
 
 
 @job(TrainRequest)
@@ -86,129 +83,92 @@ def train(request: TrainRequest) -> Result:
       sagepipe train --graph graph --out model --targets churned.parquet
       sagepipe train --graph graph --out model --layer dgl.nn:GATConv --layer-options '{num_heads: 4}'
     """
+    out = Folder(request.out)
     with Launcher(request) as launcher:
-        return make_model(Folder(request.graph), Folder(request.out), request, launcher)
+        training = Training.open(Folder(request.graph), out, request)
+        if request.dry_run:
+            return training.dry_run(out, launcher)
+        return make_model(training, out, launcher)
 
 
 @dataclass(frozen=True)
 class Training:
-    """A training job whose inputs are opened and whose settings are resolved, but which has no output yet."""
+    """A training job that is planned, but has no output yet."""
 
     request: TrainJobSettings
-    graph: "Graph"
-    settings: TrainSettings
-    start: tuple[Folder, ModelManifest] | None
-    targets: "Targets | None"
-    inherited: dict[str, Any]  # the settings of `start` that no flag names
+    plan: "RunPlan"
     minutes: float | None = None  # for training; those of `tune` are for its search
 
     @classmethod
     def open(cls, graph_folder: Folder, out: Folder, request: TrainJobSettings) -> Self:
+        """Opens the job's inputs and plans it, or refuses it."""
         from partitioning.formats.graph import Graph
-        from partitioning.tables.targets import Targets
-        from pipeline.config.embed_spec import check_fit
-        from pipeline.config.inheritance import inherited_settings
-        from pipeline.config.train_spec import for_targets
+        from pipeline.config.plan import plan_run
 
-        graph, settings, start, targets = Graph.open(graph_folder), request.subset(TrainSettings), None, None
-        inherited = {}
-        if request.init_from is not None:
-            start = Folder(request.init_from), ModelManifest.read(Folder(request.init_from))
-            if start[0].url == out.url:
-                raise InputError(f"--init-from and --out are both {out}. Give the new model a folder of its own.")
-            check_fit(graph, *start)
-            inherited = inherited_settings(settings, request.given, graph, request.targets is not None, start[1])
-            settings = dataclasses.replace(settings, **inherited)
-        if request.targets is not None:
-            settings, node_type = (
-                for_targets(settings, request.given),
-                settings.target_type or graph.manifest.target_type,
-            )
-            targets = Targets.open(
-                str(request.targets), graph, node_type, labelled=True, task=settings.task, horizon=request.horizon
-            )
-            if request.horizon is None and start and start[1].target_split:
-                targets = dataclasses.replace(targets, horizon=start[1].target_split.horizon)
-        elif request.horizon is not None or request.static:
-            raise InputError("--horizon and --static are for --targets. Give that too, or leave them out.")
-        training = cls(request, graph, settings, start, targets, inherited).trying({})
-        training._log_inherited()
-        return training
+        request.check_for(out)
+        return cls(request, plan_run(request, Graph.open(graph_folder)))
 
-    def _log_inherited(self) -> None:
-        kept = TrainSettings(**self.inherited).changed(TrainSettings)
-        if not self.request.changed(ThresholdSettings):
-            kept |= self.threshold.changed(ThresholdSettings)
-        if kept:
-            log.info("Kept from --init-from: %s.", ", ".join(f"{name} {value}" for name, value in kept.items()))
+    def with_overrides(self, values: dict[str, Any]) -> Self:
+        """Returns it as if `values` had been given as flags too, with the defaults that follow for the rest."""
+        return dataclasses.replace(self, plan=self.plan.with_overrides(values))
 
     def trying(self, values: dict[str, Any]) -> Self:
-        """Returns it as if `values` had been given as flags too, with the defaults that follow for the rest."""
-        from pipeline.config.inheritance import inherit_shape
-        from pipeline.config.static import check_static
-        from pipeline.config.train_spec import check_label_inputs, check_relations, for_targets, with_defaults
-
-        values = self.inherited | values
-        request, named = self.request, self.request.given | values.keys()
-        settings = dataclasses.replace(request.subset(TrainSettings), **values)
-        if request.no_degree_features:
-            settings, named = dataclasses.replace(settings, degree_features=False), named | {"degree_features"}
-        settings = with_defaults(for_targets(settings, named) if self.targets else settings, named, self.graph)
-        settings = inherit_shape(settings, named, *self.start) if self.start else settings
-        check_relations(settings, self.graph)
-        check_label_inputs(settings, self.graph, self.targets)
-        if self.targets:
-            check_static(self.graph, self.targets.node_type, len(settings.fanouts), request.static)
-        return dataclasses.replace(self, settings=settings)
+        return self.with_overrides(values)
 
     @property
-    def threshold(self) -> ThresholdSettings:
-        """What the flags ask of the threshold, or else what was asked of the model of --init-from."""
-        from pipeline.config.inheritance import inherited_threshold
+    def graph(self) -> "Graph":
+        return self.plan.graph
 
-        if self.start and not self.request.changed(ThresholdSettings):
-            return inherited_threshold(self.settings, self.start[1])
-        return self.request.subset(ThresholdSettings)
+    @property
+    def settings(self) -> TrainSettings:
+        return self.plan.settings
+
+    @property
+    def start(self) -> tuple[Folder, ModelManifest] | None:
+        return self.plan.init_from
 
     @property
     def made_from(self) -> dict[str, Any]:
-        """All that decides the weights."""
-        inputs: dict[str, Any] = {
-            "graph": self.graph.manifest.fingerprint,
-            "--init-from": self.start and self.start[1].fingerprint,
-        }
-        inputs |= self.settings.changed(TrainSettings)
-        if self.targets:
-            inputs["targets table"] = self.targets.version
-        if self.targets and self.targets.horizon:
-            inputs["--horizon"] = self.targets.horizon
-        return inputs
+        return self.plan.made_from
+
+    def log_plan(self, launcher: Launcher) -> None:
+        """Logs the flags that have no effect, and what is kept from the model of --init-from."""
+        log_warnings(self.plan.warnings(launcher.runs_here(self.request.device)))
+        kept = TrainSettings(**self.plan.inherited).changed(TrainSettings)
+        if not self.request.changed(ThresholdSettings):
+            kept |= self.plan.threshold.changed(ThresholdSettings)
+        if kept:
+            log.info("Kept from --init-from: %s.", ", ".join(f"{name} {value}" for name, value in kept.items()))
+
+    def output_state(self, out: Folder) -> str:
+        """Says what would become of the model's folder, or refuses it."""
+        made_from = self.plan.made_from | self.request.changed(ThresholdSettings)
+        return output_state(out, ModelManifest, made_from, self.request, _THRESHOLD_FLAGS)
+
+    def dry_run(self, out: Folder, launcher: Launcher) -> Result:
+        """Returns the plan as a command's result, or refuses what the job would."""
+        from pipeline.config.decisions import training_decisions
+
+        plan = self.plan
+        return plan_result(
+            out=out,
+            outputs={out.url: self.output_state(out)},
+            graph=plan.graph,
+            settings=plan.all_settings(),
+            decisions=training_decisions(plan, check_on_hardware(plan, launcher)),
+            warnings=plan.warnings(launcher.runs_here(self.request.device)),
+            after_partition=[],
+        )
 
     def spec(self, out: Folder, staging: StagingArea) -> "TrainSpec":
-        from pipeline.config.train_spec import TrainSpec
-
-        inherited = set(self.inherited)
-        if not self.request.changed(ThresholdSettings):
-            inherited.add("threshold")
-        return TrainSpec(
-            graph=self.graph,
-            settings=self.settings,
-            out=staging.staged,
-            checkpoints=out / CHECKPOINTS,
-            run=fingerprint(self.made_from),
-            checkpoint_seconds=self.request.checkpoint_seconds,
-            init_from=self.start,
-            inherited=frozenset(inherited),
-            report=not self.request.no_report,
-            minutes=self.minutes,
-            threshold=self.threshold,
-            cuda_graph=not self.request.no_cuda_graph,
-            targets=self.targets,
-        )
+        return self.plan.spec(staging.staged, out / CHECKPOINTS, self.minutes)
 
     def urls(self, staging: StagingArea) -> list[str]:
         """Returns files that every machine must see."""
-        return shared_files(staging, self.graph.folder) + (self.targets.urls if self.targets else [])
+        urls = shared_files(staging, self.plan.graph.folder)
+        if self.plan.targets:
+            urls += self.plan.targets.urls
+        return urls
 
     def make(
         self, out: Folder, launcher: Launcher, staging: StagingArea, next_stage: NextStage | None = None
@@ -220,13 +180,15 @@ class Training:
         from jobs.report.tracking import tracking
         from jobs.report.training import write_metrics, write_report
 
-        request, spec, restarts_before = self.request, self.spec(out, staging), launcher.restarts
+        request = self.request
+        check_layer_and_sampler(self.plan, launcher)
+        spec = self.spec(out, staging)
+        restarts_before = launcher.restarts
         function = functools.partial(_on_worker, spec, request.on_workers())
-        useful_gpus = functools.partial(spec.useful_gpus, request)
         model: ModelManifest
-        with tracking(request.track, request.track_dir, out.url, self.settings.values(TrainSettings)) as tracker:
+        with tracking(request.track, request.track_dir, out.url, spec.settings.values(TrainSettings)) as tracker:
             model, projection, baseline_rows = launcher.run_on_workers(
-                function, request.device, self.urls(staging), "train", useful_gpus
+                function, request.device, self.urls(staging), "train", self.plan.useful_gpus
             )
             model = dataclasses.replace(model, restarts=launcher.restarts - restarts_before)
             model = _with_threshold(model, spec.threshold)
@@ -267,19 +229,14 @@ def _with_baselines(model: ModelManifest, rows: "BaselineRows") -> ModelManifest
     return dataclasses.replace(model, baselines=scores, report_rows=model.report_rows | sizes, stage_seconds=seconds)
 
 
-def make_model(
-    graph_folder: Folder,
-    out: Folder,
-    request: TrainJobSettings,
-    launcher: Launcher,
-    next_stage: NextStage | None = None,
-) -> Result:
+def make_model(training: Training, out: Folder, launcher: Launcher, next_stage: NextStage | None = None) -> Result:
     """Produces the model's folder, and returns the command's result. On GPUs, `next_stage` may run meanwhile."""
-    training = dataclasses.replace(Training.open(graph_folder, out, request), minutes=request.minutes)
-    made_from = training.made_from | request.changed(ThresholdSettings)
+    request = training.request
+    training = dataclasses.replace(training, minutes=request.minutes)
+    training.log_plan(launcher)
+    made_from = training.plan.made_from | request.changed(ThresholdSettings)
     make = functools.partial(training.make, out, launcher, next_stage=next_stage)
-    threshold_flags = [flag(name) for name in request.values(ThresholdSettings)]
-    model = produce(out, ModelManifest, made_from, request, make, only_validates=threshold_flags)
+    model = produce(out, ModelManifest, made_from, request, make, _THRESHOLD_FLAGS)
     stopped_at = model.stopped_at_minutes
     if stopped_at is not None and (request.minutes is None or request.minutes > stopped_at):
         raise InputError(
@@ -319,7 +276,8 @@ def model_result(out: Folder, model: ModelManifest) -> Result:
     }
     if "test" in model.curves:
         result["precision_at_k"] = precision_at_top(model.curves["test"])
-    if (threshold := model.threshold) is not None:
+    threshold = model.threshold
+    if threshold is not None:
         result["threshold"] = threshold
         result["at_threshold"] = {name: at_threshold(curve, threshold) for name, curve in model.curves.items()}
     return result
@@ -327,18 +285,31 @@ def model_result(out: Folder, model: ModelManifest) -> Result:
 
 def _warn_if_beaten(model: ModelManifest) -> None:
     """Warns of each baseline that does better than the model, on the same split."""
-    scores, link = model.test or model.val or {}, model.objective == "link"
-    ids = "--id-embeddings on, " * (not all(each.id_dim for each in model.encodings.values()))
-    advice = f"{ids}another --temperature or more --epochs" if link else "`sagepipe tune`"
-    advice = advice if link or model.settings.get("preset") == "strong" else f"--preset strong or {advice}"
+    scores = model.test or model.val or {}
     for name, baseline in model.baselines.items():
-        metric = model.metric if model.metric in baseline else "recall_at_20"
-        ours, theirs, sign = scores.get(metric), baseline.get(metric), -1 if metric in LOWER_IS_BETTER else 1
-        if (link or name == "trees") and ours is not None and theirs is not None and sign * ours < sign * theirs:
+        if model.objective != "link" and name != "trees":
+            continue
+        # A baseline may lack the metric that picked the best epoch.
+        candidates = [model.metric, "recall_at_20", *baseline]
+        metric = next((metric for metric in candidates if metric in baseline and metric in scores), model.metric)
+        ours = scores.get(metric)
+        theirs = baseline.get(metric)
+        if ours is None or theirs is None:
+            continue
+        is_beaten = ours > theirs if metric in LOWER_IS_BETTER else ours < theirs
+        if is_beaten:
             log.warning(
                 f"The model loses to the {name} baseline: its {metric} is {ours:.4f}, against {theirs:.4f}. Try "
-                f"{advice}, or use that baseline."
+                f"{_how_to_improve(model)}, or use that baseline."
             )
+
+
+def _how_to_improve(model: ModelManifest) -> str:
+    if model.objective != "link":
+        return "`sagepipe tune`" if model.settings.get("preset") == "strong" else "--preset strong or `sagepipe tune`"
+    if all(encoding.id_dim for encoding in model.encodings.values()):
+        return "another --temperature or more --epochs"
+    return "--id-embeddings on, another --temperature or more --epochs"
 
 
 def _on_worker(*arguments: Any) -> Any:

@@ -9,61 +9,30 @@ from jobs.cluster.launcher import Launcher
 from jobs.commands.embed import write_embeddings
 from jobs.commands.recommend import write_recommendations
 from jobs.nightly.inputs import InputInspector
-from jobs.nightly.settings import NightlyRequest
+from jobs.nightly.plan import NightPlan
 from jobs.nightly.tables import open_tables
 from jobs.output.produce import shared_files
 from jobs.output.staging import StagingArea
 from partitioning.construct.partition import build_graph
-from partitioning.construct.plan import InputTables
 from partitioning.construct.profile import log_profile
 from partitioning.formats.embeddings import Embeddings, as_rows, part_file, write_part
 from partitioning.formats.findings import Alignment, ColumnChanges, NewRows, TypeFindings
 from partitioning.formats.graph import Graph, NodeSet
-from partitioning.formats.manifest import FORMAT_VERSIONS, EmbeddingsManifest, ModelManifest, NightManifest
+from partitioning.formats.manifest import EmbeddingsManifest, NightManifest
 from partitioning.formats.nights import CHANGES, RECOMMENDATIONS, Night
 from partitioning.formats.types import NodeType
 from partitioning.formats.versions import as_of
-from partitioning.io import Folder, InputError, Stopwatch, fingerprint, for_each, handover, log
+from partitioning.io import Folder, InputError, Stopwatch, for_each, handover, log
 from partitioning.io.storage import SCRATCH
 from partitioning.io.tasks import StageRunner
-from pipeline.config.clock import absent_on_a_night
-from pipeline.config.embed_spec import EmbedSpec, check_fit
+from pipeline.config.clock import absent_on_a_night, embedding_time, log_absent
+from pipeline.config.embed_plan import precision_for
+from pipeline.config.embed_spec import EmbedSpec
+from pipeline.config.model_fit import check_fit
 from pipeline.nights.compare import CHANGE_KINDS, Comparison, align, compare, mean_alignment, merged
 from pipeline.nights.feature_shift import feature_shift
 from pipeline.reports.projection import PROJECTED_NODES, Projection, project
 from pipeline.search.spec import SearchSpec
-
-
-@dataclass(frozen=True)
-class EarlierNights:
-    """The published nights that tonight depends on."""
-
-    previous: Night | None  # the last before it, for the checks
-    latest: Night | None  # whose space it is to be in
-    same_model: Night | None  # whose rotation is in force
-    backfill: bool
-
-    @property
-    def follows(self) -> Night | None:
-        """The night whose feed tonight's goes on from."""
-        return self.latest if self.latest and not self.backfill and not self.latest.manifest.backfill else None
-
-
-@dataclass(frozen=True)
-class NightPlan:
-    """All that a night is made from."""
-
-    request: NightlyRequest
-    model: ModelManifest
-    inputs: InputTables
-    past: EarlierNights
-    date: str
-    made_from: dict[str, Any]
-
-    @property
-    def night_id(self) -> str:
-        earlier = [night and night.manifest.id for night in (self.past.previous, self.past.latest)]
-        return fingerprint([self.date, self.made_from, earlier, FORMAT_VERSIONS["embeddings"]])
 
 
 @dataclass(frozen=True)
@@ -76,9 +45,8 @@ class NightBuilder(NightPlan):
 
     def build(self) -> tuple[NightManifest, Projection | None]:
         """Stages the night's files. Returns its manifest, as yet unchecked, and a plot unless nothing has changed."""
-        last = self.past.follows
-        if last and last.manifest.date != self.date and last.manifest.made_from == self.made_from:
-            return self._repeat(last), None
+        if self.repeats:
+            return self._repeat(self.repeats), None
         return self._compute()
 
     def _identity(self) -> dict[str, Any]:
@@ -90,8 +58,8 @@ class NightBuilder(NightPlan):
             "made_from": self.made_from,
             "backfill": self.past.backfill,
             "snapshots": self.inputs.snapshots(),
-            "follows": last and last.manifest.date,
-            "follows_id": last and last.manifest.id,
+            "follows": last.manifest.date if last else None,
+            "follows_id": last.manifest.id if last else None,
         }
 
     def _repeat(self, last: Night) -> NightManifest:
@@ -113,8 +81,8 @@ class NightBuilder(NightPlan):
             "trained_nodes": None,
         }
         findings = {
-            name: replace(each, measured=replace(each.measured, **unmoved), alignment=None)
-            for name, each in last.manifest.findings.items()
+            name: replace(found, measured=replace(found.measured, **unmoved), alignment=None)
+            for name, found in last.manifest.findings.items()
         }
         self.clock.lap("reuse")
         edges = {}
@@ -132,10 +100,10 @@ class NightBuilder(NightPlan):
         measured = [found.measured for found in findings.values()]
         return {
             "by_type": findings if self.model.typed else {},
-            "shards": sum(each.shards for each in findings.values()),
-            "alignment": mean_alignment([each.alignment for each in findings.values() if each.alignment]),
+            "shards": sum(found.shards for found in findings.values()),
+            "alignment": mean_alignment([found.alignment for found in findings.values() if found.alignment]),
             "measured": merged(measured) if self.model.typed else measured[0],
-            "feature_shift": max((each.feature_shift for each in findings.values()), key=lambda shift: shift.value),
+            "feature_shift": max((found.feature_shift for found in findings.values()), key=lambda shift: shift.value),
         }
 
     def _compute(self) -> tuple[NightManifest, Projection]:
@@ -144,11 +112,13 @@ class NightBuilder(NightPlan):
             self.launcher.import_ahead("pipeline.inference.embed", "pipeline.kernels.cpu")
             graph = self._partition()
             self.clock.lap("partition")
-            at = replace(self.request, at=self.made_from.get("--at")).time_in(graph, self.model)
+            at = embedding_time(self.made_from.get("--at"), graph, self.model)
             absent = absent_on_a_night(graph, at)
+            log_absent(graph, at, absent)
             embedded, alignments = self._embed(graph, at, absent)
         self.clock.lap("embed")
-        tonight, stages = Embeddings(self.staging.staged, embedded), self._stages()
+        tonight = Embeddings(self.staging.staged, embedded)
+        stages = self._stages()
         findings = {
             name: TypeFindings(
                 shards=len(nodes.shards),
@@ -158,7 +128,8 @@ class NightBuilder(NightPlan):
             )
             for name, nodes in graph.node_sets.items()
         }
-        if self.past.follows and (gone := set(self.past.follows.types) - findings.keys()):
+        gone = set(self.past.follows.types) - findings.keys() if self.past.follows else set()
+        if gone:
             log.warning("The model has no type %s, whose feed therefore ends.", " and ".join(sorted(gone)))
         inspector = InputInspector(
             graph,
@@ -180,7 +151,9 @@ class NightBuilder(NightPlan):
             | self._identity()
             | self._summed_up(findings),
             edges=graph.manifest.edges,
-            edges_by_relation={name: each.edges for name, each in graph.manifest.relations.items() if graph.typed},
+            edges_by_relation={
+                name: relation.edges for name, relation in graph.manifest.relations.items() if graph.typed
+            },
             edge_findings=edges,
             rows=graph.manifest.rows,
         )
@@ -190,7 +163,8 @@ class NightBuilder(NightPlan):
         return self._recommend(graph, tonight, night), projection
 
     def _comparison(self, nodes: NodeSet, tonight: Embeddings, absent: np.ndarray | None) -> Comparison:
-        previous, follows = (night and night.if_it_has(nodes.type) for night in (self.past.previous, self.past.follows))
+        previous = self.past.previous.if_it_has(nodes.type) if self.past.previous else None
+        follows = self.past.follows.if_it_has(nodes.type) if self.past.follows else None
         comparable = previous if previous and previous.manifest.space == tonight.manifest.space else None
         threshold = None if self.past.backfill else self.request.move_threshold
         predicting = self.model if self.request.predictions and nodes.type == self.model.target_type else None
@@ -198,7 +172,8 @@ class NightBuilder(NightPlan):
 
     def _recommend(self, graph: Graph, tonight: Embeddings, night: NightManifest) -> NightManifest:
         """Stages what --recommend asks for, and returns the manifest with that."""
-        if not (request := self.request).recommend:
+        request = self.request
+        if not request.recommend:
             return night
         out = self.staging.staged / RECOMMENDATIONS
         spec = SearchSpec.along(
@@ -224,7 +199,8 @@ class NightBuilder(NightPlan):
             graph = Graph.open(out)
             graph.manifest.inventory(out).check(digests=True)
         except InputError:
-            manifest = build_graph(open_tables(self.inputs, self.model), out, self.launcher.task_runner(self._urls))
+            tables = open_tables(self.inputs, Folder(self.request.model), self.model)
+            manifest = build_graph(tables, out, self.launcher.task_runner(self._urls))
             manifest.write(out)
             out.remove(SCRATCH)
             graph = Graph(out, manifest)
@@ -238,8 +214,10 @@ class NightBuilder(NightPlan):
 
         A model that is new to the root is first aligned with the last night.
         """
-        model_folder, known, latest = Folder(self.request.model), self.past.same_model, self.past.latest
-        check_fit(graph, model_folder, self.model)
+        model_folder = Folder(self.request.model)
+        known = self.past.same_model
+        latest = self.past.latest
+        check_fit(graph, model_folder, self.model)  # only now are the units of its times known
         staged = self.staging.staged
         spec = EmbedSpec(
             graph,
@@ -248,7 +226,7 @@ class NightBuilder(NightPlan):
             staged,
             list(graph.node_sets),
             self.request.predictions,
-            self.request.precision_for(self.model),
+            precision_for(self.request, self.model),
             splits=False,
             finite_only=False,
             at=at,
@@ -259,23 +237,24 @@ class NightBuilder(NightPlan):
         if known or not latest or latest.manifest.dim != self.model.settings["dim"]:
             return write_embeddings(spec, self.request, self.launcher, self._urls), {}
         spec = replace(spec, out=self.staging.folder / "unrotated")
-        unrotated, stages = write_embeddings(spec, self.request, self.launcher, self._urls), self._stages()
-        shared, alignments = sorted(set(self.model.shared_space)), dict[NodeType, Alignment]()
+        unrotated = write_embeddings(spec, self.request, self.launcher, self._urls)
+        stages = self._stages()
+        shared = sorted(set(self.model.shared_space))  # these types are rotated together
+        alignments: dict[NodeType, Alignment] = {}
         with staged.recording() as files:
             for types in [shared, *([name] for name in graph.node_sets if name not in shared)]:
                 alignments |= align(
                     Embeddings(spec.out, unrotated), [graph.node_sets[name] for name in types], latest, staged, stages
                 )
         for name, alignment in alignments.items():
+            nodes = f"nodes of {name}" if graph.typed else "nodes"
             log.info(
                 f"The model is new. Its rotation raises the mean cosine with {latest.manifest.date}'s vectors from "
-                f"{alignment.cosine_before:.3f} to {alignment.cosine_after:.3f}, over {alignment.common_nodes:,} nodes"
-                + f" of {name}" * graph.typed
-                + "."
+                f"{alignment.cosine_before:.3f} to {alignment.cosine_after:.3f}, over {alignment.common_nodes:,} "
+                f"{nodes}."
             )
-        return replace(
-            unrotated, rotated=True, space=latest.manifest.space, contents=files | stages.written
-        ), alignments
+        rotated = replace(unrotated, rotated=True, space=latest.manifest.space, contents=files | stages.written)
+        return rotated, alignments
 
 
 def _projection(node_set: NodeSet, embeddings: Embeddings, absent: np.ndarray | None) -> Projection:

@@ -1,5 +1,7 @@
 """`sagepipe nightly`: from tonight's tables and a model to a published night."""
 
+from jobs.cluster.launcher import Launcher
+from jobs.commands.dry_run import log_warnings
 from jobs.common import Result, job
 from jobs.nightly.settings import NightlyRequest
 
@@ -15,8 +17,17 @@ def nightly(request: NightlyRequest) -> Result:
       sagepipe nightly --nodes old/nodes --edges old/edges --model out/model --root nights --date 2026-01-31
       sagepipe nightly --schema schema.yaml --model out/model --root nights --recommend 20
     """
+    from jobs.nightly.dry_run import describe_night
     from jobs.nightly.night import run_night
+    from jobs.nightly.plan import plan_night
+    from pipeline.config.embed_plan import embedding_warnings
 
-    folder, manifest = run_night(request)
-    shown = manifest.as_json(*_SHOWN, *(name for name in ("types", "recommendations") if getattr(manifest, name)))
-    return {"path": folder.url, **shown, "changes": manifest.measured.changes}
+    plan = plan_night(request)
+    with Launcher(request) as launcher:
+        launcher.check_device(request.device)
+        if request.dry_run:
+            return describe_night(plan, launcher)
+        log_warnings(embedding_warnings(request, plan.model, launcher.runs_here(request.device)))
+    folder, manifest = run_night(plan)
+    optional = [name for name in ("types", "recommendations") if getattr(manifest, name)]
+    return {"path": folder.url, **manifest.as_json(*_SHOWN, *optional), "changes": manifest.measured.changes}

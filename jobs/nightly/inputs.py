@@ -68,7 +68,7 @@ class InputInspector:
         return nodes if absent is None else np.setdiff1d(nodes, absent)
 
     def _column_changes(self, nodes: NodeSet, sample: np.ndarray, rows: NodeRows) -> ColumnChanges | None:
-        before = self.previous and NodeSample.read(self.previous, nodes.type)
+        before = NodeSample.read(self.previous, nodes.type) if self.previous else None
         if not self.previous or not before:
             return self._changes_since_training(nodes, sample, rows)
         last = self.previous.manifest
@@ -139,7 +139,7 @@ class InputInspector:
         trained_to = min(self.model.timeline.end if self.model.timeline else math.inf, newest_of_all)
         if replace(period, visible_before=trained_to, dated=False).day_of(newest) > _ENDED_DAYS:
             return NewRows(newest)  # the relation had ended long before the others when the model was trained
-        last = self.previous and self.previous.manifest.edge_findings.get(edge_set.relation)
+        last = self.previous.manifest.edge_findings.get(edge_set.relation) if self.previous else None
         relation = self.graph.manifest.relations[edge_set.relation]
         return check_new_rows(edge_set, relation, period, last.new_rows if last else None)
 
@@ -151,9 +151,8 @@ class InputInspector:
         last = self.previous.manifest if self.previous else None
         days = days_between(last.date, self.date) if last else 0
         day: float = DAY
-        if (
-            not timeline.unit
-        ):  # a day of plain numbers is as long as the clock has advanced in each since the last night
+        if not timeline.unit:
+            # A day of plain numbers is as long as the clock has advanced in each since the last night.
             if not last or last.at is None or self.at <= last.at:
                 return None
             day = (self.at - last.at) / days

@@ -47,18 +47,6 @@ class Publisher(Root):
                 self.refuse_foreign(night.date)
                 self.publish(staging, night)
 
-    def is_intact(self, date: str) -> bool:
-        """Returns whether the night of `date` is published, with every file as it was written."""
-        if date not in self.dates():
-            return False
-        try:
-            for problem in self.open(date).inventory.check(digests=True):
-                log.warning("%s", problem)
-        except DamagedError as error:
-            log.warning("%s So that night is not used.", error.problem)
-            return False
-        return True
-
     def repair(self, except_date: str | None = None) -> None:
         """Points at the newest night, and warns of any but that of `except_date` that has no manifest."""
         dates = self.dates()
@@ -71,7 +59,8 @@ class Publisher(Root):
 
     def refuse_foreign(self, date: str) -> None:
         """Refuses a date whose folder holds a file that `nightly` did not write."""
-        if foreign := self._foreign(date):
+        foreign = self._foreign(date)
+        if foreign:
             raise InputError(
                 f"{self.folder_of(date)} holds {foreign}, which no night's manifest lists, so `nightly` did not write "
                 "it as far as it can tell. Move it away."
@@ -79,7 +68,8 @@ class Publisher(Root):
 
     def publish(self, staging: StagingArea, night: NightManifest) -> None:
         """Moves a sealed night into the root. If it replaces one, the pointer leaves that one first."""
-        date, dates = night.date, self.dates()
+        date = night.date
+        dates = self.dates()
         self.refuse_foreign(date)
         if date in dates:
             self.lease.require_deleting()
@@ -105,7 +95,8 @@ class Publisher(Root):
         for date in self.claimed_dates():  # with any whose removal was cut off
             if date >= oldest_kept or date == except_date:
                 continue
-            if foreign := self._foreign(date):
+            foreign = self._foreign(date)
+            if foreign:
                 log.warning("%s is kept, because no manifest lists its %s.", self.folder_of(date), foreign)
             else:
                 remove_result(self.lease, f"date={date}")
@@ -117,14 +108,15 @@ class Publisher(Root):
         """Appends the night's line to the root's metrics, unless it is there."""
         from jobs.nightly.report import metrics_of
 
-        before = self.folder.read(METRICS) if self.folder.exists(METRICS) else b""
-        if (line := json.dumps(metrics_of(night)).encode() + b"\n") not in before:
+        before = self._metrics()
+        line = json.dumps(metrics_of(night)).encode() + b"\n"
+        if line not in before:
             self.lease.write(METRICS, before + line)
 
     def history(self, before: str) -> list[dict[str, Any]]:
         """Returns the metrics of the nights that were published before a date, in order, those since removed too."""
         by_date = {}
-        for line in (self.folder.read(METRICS) if self.folder.exists(METRICS) else b"").splitlines():
+        for line in self._metrics().splitlines():
             try:
                 night = json.loads(line)
                 if (
@@ -137,6 +129,9 @@ class Publisher(Root):
             except (ValueError, KeyError, TypeError):
                 log.warning("A line of %s/%s is damaged, so the checks learn nothing from it.", self.folder, METRICS)
         return [by_date[date] for date in sorted(by_date)]
+
+    def _metrics(self) -> bytes:
+        return self.folder.read(METRICS) if self.folder.exists(METRICS) else b""
 
     def _foreign(self, date: str) -> str | None:
         """Returns one of the files in a date's folder that `nightly` did not write, if it has any."""

@@ -34,12 +34,17 @@ def write_report(out: Folder, night: NightManifest, model: ModelManifest, projec
         lead += f" {measured.flagged:,} nodes are flagged."
     if night.recommendations:
         lead += " Recommendations: {rows:,} for {sources:,} sources.".format(**night.recommendations)
-    if alignment := night.alignment:
+    alignment = night.alignment
+    if alignment:
         lead += " The model is new: its rotation takes the mean cosine with the night before"
         lead += f" from {alignment.cosine_before:.3f} to {alignment.cosine_after:.3f}."
-    rows = [[name, c["value"], c["limit"], "passed" if c["passed"] else "FAILED"] for name, c in night.checks.items()]
+    rows = [
+        [name, check["value"], check["limit"], "passed" if check["passed"] else "FAILED"]
+        for name, check in night.checks.items()
+    ]
     problems = " ".join(f"{name}: {check['problem']}." for name, check in night.checks.items() if not check["passed"])
-    problems += f" {advice(night.checks)}" * bool(problems)
+    if problems:
+        problems += f" {advice(night.checks)}"
     sections = [section("Checks", table(["", "value", "limit", ""], rows), problems)]
     if measured.histogram:
         sections.append(figures.drift(measured.histogram, DRIFT_BINS, night.made_from["--move-threshold"]))
@@ -48,8 +53,9 @@ def write_report(out: Folder, night: NightManifest, model: ModelManifest, projec
     else:
         lead += f" Nothing has changed since {night.follows}, whose files these are."
     for name, found in night.findings.items():
-        if farthest := [[str(node), distance] for node, distance in found.measured.farthest if distance > 0]:
-            title = f"Nodes{f' of {name}' * model.typed} that moved most"
+        farthest = [[str(node), distance] for node, distance in found.measured.farthest if distance > 0]
+        if farthest:
+            title = f"Nodes of {name} that moved most" if model.typed else "Nodes that moved most"
             sections.append(section(title, table(["id", "cosine distance"], farthest)))
     if night.types:
         counts = [[name, count, night.by_type[name].measured.changes] for name, count in night.types.items()]

@@ -2,6 +2,7 @@
 
 import datetime
 
+from jobs.commands.dry_run import DryRunSettings
 from jobs.commands.embed import EmbedSettings
 from jobs.commands.partition import TableInputs
 from jobs.commands.recommend import MAX_K, SearchSettings
@@ -16,7 +17,7 @@ def today() -> str:
     return datetime.datetime.now(datetime.UTC).date().isoformat()
 
 
-class NightlyRequest(EmbedSettings, SearchSettings, RelationSettings, CheckSettings, TableInputs):
+class NightlyRequest(DryRunSettings, EmbedSettings, SearchSettings, RelationSettings, CheckSettings, TableInputs):
     model: Location = setting("What `train` wrote. It says how to read the tables.", metavar="MODEL")
     root: Location = setting("Gets a folder date=... each night, and _latest.json.", metavar="DIR")
     date: str | None = setting(
@@ -30,7 +31,6 @@ class NightlyRequest(EmbedSettings, SearchSettings, RelationSettings, CheckSetti
     max_dangling: float | None = setting(
         "Share of edge rows that may name unknown nodes. [default: the model's]", default=None, low=0, high=1
     )
-
     recommend: int | None = setting(
         "Publish so many recommendations for each source too, in _recommendations.",
         default=None,
@@ -58,7 +58,8 @@ class NightlyRequest(EmbedSettings, SearchSettings, RelationSettings, CheckSetti
 
     def time_for(self, model: ModelManifest) -> str | None:
         """Returns what a night takes for --at: the flag, or else the start of its date."""
-        if not (timeline := model.timeline):
+        timeline = model.timeline
+        if not timeline:
             if self.at is not None:
                 raise InputError(f"--at needs times, and {self.model} was trained without. Leave it out.")
             return None

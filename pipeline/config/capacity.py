@@ -12,20 +12,21 @@ _COPIES_OF_A_BATCH = 6  # of a layer's input and output: activations, their grad
 
 @dataclass(frozen=True)
 class Machine:
-    """A kind of machine. It runs a worker for each GPU, or else one."""
+    """A kind of machine. It runs a worker for each GPU, or else `cpu_workers`."""
 
     memory: float
     disk: float
     gpus: int = 0
     gpu_memory: float = 0
+    cpu_workers: int = 1
 
     @property
     def workers(self) -> int:
-        return max(self.gpus, 1)
+        return self.gpus or self.cpu_workers
 
 
 @dataclass(frozen=True)
-class Plan:
+class Capacity:
     """A job with the mean aggregator on so many workers. Every figure is the bytes of the fullest worker."""
 
     graph: Workload
@@ -69,7 +70,9 @@ class Plan:
     @property
     def on_gpu(self) -> list[str]:
         """What --placement auto puts on a GPU in training."""
-        free, parts, placed = self.machine.gpu_memory, self._owners if self.store == "partitioned" else 1, []
+        free = self.machine.gpu_memory
+        parts = self._owners if self.store == "partitioned" else 1
+        placed = []
         sizes = {"edges": self.graph.edge_bytes, "features": self.graph.graph_bytes - self.graph.edge_bytes}
         for name, size in sizes.items():
             if not self.machine.gpus or size / parts > FRACTION_FOR_GRAPH * free:
@@ -119,10 +122,14 @@ class Plan:
     @property
     def disk(self) -> float:
         """Its cache after `train` and `embed`, the edges of its grid row, and the tables that spill."""
-        graph, own_edges = self.graph, self.store == "replicated" and self.workers > 1
-        of_embed = (4 * graph.in_feats * graph.nodes + own_edges * graph.edge_bytes) / self._owners
-        of_embed += graph.edge_bytes * self.columns * (self.columns > 1) / self._owners
-        return graph.graph_bytes / self._holders + of_embed + self.spills * self._tables(graph.nodes)
+        graph = self.graph
+        for_embed: float = 4 * graph.in_feats * graph.nodes
+        if self.store == "replicated" and self.workers > 1:  # then the edges of its own nodes are another entry
+            for_embed += graph.edge_bytes
+        if self.columns > 1:
+            for_embed += graph.edge_bytes * self.columns
+        spilled = self._tables(graph.nodes) if self.spills else 0
+        return graph.graph_bytes / self._holders + for_embed / self._owners + spilled
 
     @property
     def short_of(self) -> list[str]:
@@ -144,15 +151,18 @@ class Plan:
     @property
     def step_traffic(self) -> float:
         """What it receives in a step: gradients, samples and features. The row cache would save some of the last."""
-        workers, row = self.workers, 2 * self.graph.in_feats + 4
+        workers = self.workers
+        row = 2 * self.graph.in_feats + 4
         weights = 2 * self.dim * (self.graph.in_feats + self.dim * (len(self.fanouts) - 1))
         total = 2 * 4 * weights * (workers - 1) / workers
         if self.store != "partitioned" or workers == 1:
             return total
-        nodes, cut = self._batch_nodes(), self.graph.relative_cut * (workers - 1) / workers
+        nodes = self._batch_nodes()
+        cut = self.graph.relative_cut * (workers - 1) / workers
         total += cut * sum(count * 4 * (fanout + 2) for count, fanout in zip(nodes[:-1], self.fanouts, strict=False))
         # Of a node's sampled sources, each other worker owns some. It sends their rows or their sum.
-        draws, chance = round(min(self.fanouts[0], self.graph.edges / self.graph.nodes, 1000)), cut / (workers - 1)
+        draws = round(min(self.fanouts[0], self.graph.edges / self.graph.nodes, 1000))
+        chance = cut / (workers - 1)
         pair = sum(
             math.comb(draws, owned)
             * chance**owned

@@ -33,6 +33,28 @@ def model_timeline(graph: GraphManifest, target_split: TargetSplit | None) -> Ti
     return timeline
 
 
+def embedding_time(at: str | float | None, graph: Graph, model: ModelManifest) -> float | None:
+    """Returns --at as the graph stores times, or else its end. None if nothing in it depends on time."""
+    timeline = graph.manifest.timeline
+    if at is None:
+        return default_time(graph.manifest, model) if timeline else None
+    time = parse_at(at, graph, model)
+    assert timeline
+    if graph.manifest.timed and time <= timeline.earliest:
+        log.warning("No timed edge is before --at %s: the first is at %s.", at, timeline.show(timeline.earliest))
+    return on_models_clock(time, model, timeline)
+
+
+def parse_at(at: str | float, graph: Graph, model: ModelManifest | None = None) -> float:
+    """Reads --at, in the time zone of any `model`. Refuses it for a graph without times."""
+    timeline = graph.manifest.timeline
+    if not timeline:
+        raise InputError(f"--at needs times, and {graph.folder} has none. Partition with --time-column.")
+    if model:
+        timeline = in_models_zone(timeline, model)
+    return timeline.parse(str(at), "--at", "the graph")
+
+
 def default_time(graph: GraphManifest, model: ModelManifest) -> float:
     """Returns the time at which a graph is embedded without --at: its end.
 
@@ -81,8 +103,8 @@ def in_models_zone(timeline: Timeline, model: ModelManifest) -> Timeline:
 
 def absent_in_embeddings(graph: Graph, time: float | None, node_types: list[NodeType]) -> dict[NodeType, np.ndarray]:
     """Returns the nodes that first appear after `time`. Those that a node table lists without a time always exist."""
-    facts = graph.manifest.node_types
-    without_table = [name for name in node_types if facts[name].versioned or not facts[name].column_names]
+    stats = graph.manifest.node_types
+    without_table = [name for name in node_types if stats[name].versioned or not stats[name].column_names]
     return _not_yet_there(graph, time, without_table)
 
 
@@ -92,6 +114,13 @@ def absent_on_a_night(graph: Graph, time: float | None) -> dict[NodeType, np.nda
     if timeline and time is not None and timeline.unit and timeline.end <= timeline.shifted(time, 2 * DAY):
         return absent_in_embeddings(graph, time, list(graph.node_sets))
     return _not_yet_there(graph, time, list(graph.node_sets))
+
+
+def log_absent(graph: Graph, time: float | None, absent: dict[NodeType, np.ndarray]) -> None:
+    for name, nodes in absent.items():
+        assert graph.manifest.timeline and time is not None
+        shown = graph.manifest.timeline.show(time)
+        log.info(f"{len(nodes):,} of the type {name} first appear after {shown}, and are left out.")
 
 
 def _not_yet_there(graph: Graph, time: float | None, node_types: list[NodeType]) -> dict[NodeType, np.ndarray]:
@@ -127,8 +156,6 @@ def _not_yet_there(graph: Graph, time: float | None, node_types: list[NodeType])
                 f"The tables have no {name} from before {timeline.show(time)}: their times run from "
                 f"{timeline.show(timeline.earliest)} to {timeline.show(timeline.latest)}. Check --at or --date."
             )
-        if len(nodes):
-            log.info(f"{len(nodes):,} of the type {name} first appear after {timeline.show(time)}, and are left out.")
     return {name: nodes for name, nodes in absent.items() if len(nodes)}
 
 

@@ -1,17 +1,17 @@
 """What a run takes over from the model of --init-from beside its weights, so that a score keeps its meaning."""
 
 from collections.abc import Collection
-from dataclasses import replace
 from typing import Any
 
 from partitioning.formats.graph import Graph
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder, InputError
 from partitioning.io.settings import flag
-from pipeline.config.embed_spec import check_layer_named
+from pipeline.config.defaults import choose_objective
+from pipeline.config.model_fit import check_layer_named
 from pipeline.config.positive_class import find_class
+from pipeline.config.registry import TASKS
 from pipeline.config.settings import ThresholdSettings, TrainSettings
-from pipeline.config.train_spec import choose_objective
 
 # These decide the tensors and their inputs, so no flag can change them. The fanouts may change, but not their number.
 _SHAPE: tuple[str, ...] = (
@@ -32,13 +32,13 @@ _SHAPE: tuple[str, ...] = (
 _OF_ANY_MODEL = ("relation_fanouts", "precision")
 _OF_THE_OBJECTIVE = ("relation", "walk_loss", "walk_length", "temperature", "negatives", "id_dropout")
 _OF_THE_PRESET = ("dropout", "input_dropout", "weight_decay")
-_FROM_LABELS = ("supervised", "both")
 
 
 def inherited_settings(
-    settings: TrainSettings, named: Collection[str], graph: Graph, has_targets: bool, model: ModelManifest
+    settings: TrainSettings, graph: Graph, has_targets: bool, model: ModelManifest
 ) -> dict[str, Any]:
-    """Returns, by name, the model's settings that the user has not `named` and that still apply to this run."""
+    """Returns, by name, the model's settings that still apply to this run, and that are not `given` in `settings`."""
+    named = settings.given
     before = TrainSettings(**model.settings).values(TrainSettings)
     objective = "supervised" if has_targets else _objective(settings, graph, model)
     names = list(_OF_ANY_MODEL)
@@ -52,9 +52,9 @@ def inherited_settings(
             names += _OF_THE_PRESET
         if not model.predicts:
             names.append("metric")
-    if objective in _FROM_LABELS and _has_same_labels(settings, model):
+    if TASKS[objective].from_labels and _has_same_labels(settings, model):
         names += ["metric", "class_weight"]
-        values["task"] = "regression" if model.label_scale else before["task"]
+        values["task"] = before["task"] if _task_of(model) == "classification" else _task_of(model)
         values["target_type"] = model.target_type if model.typed else None
         values["positive_class"] = None if model.positive_class is None else str(model.positive_class)
     values |= {name: before[name] for name in names}
@@ -73,9 +73,15 @@ def _objective(settings: TrainSettings, graph: Graph, model: ModelManifest) -> s
     return model.objective
 
 
+def _task_of(model: ModelManifest) -> str:
+    """Returns the --task that a model was given, or else the one that its labels suggested."""
+    return model.settings.get("task") or ("regression" if model.label_scale else "classification")
+
+
 def _has_same_labels(settings: TrainSettings, model: ModelManifest) -> bool:
-    task = "regression" if model.label_scale else "classification"
-    return model.predicts and settings.task in (None, task) and settings.target_type in (None, model.target_type)
+    same_task = settings.task in (None, _task_of(model))
+    same_type = settings.target_type in (None, model.target_type)
+    return model.predicts and same_task and same_type
 
 
 def inherited_threshold(settings: TrainSettings, model: ModelManifest) -> ThresholdSettings:
@@ -89,10 +95,10 @@ def inherited_threshold(settings: TrainSettings, model: ModelManifest) -> Thresh
     return ThresholdSettings(**model.threshold_target)
 
 
-def inherit_shape(
+def inherited_shape(
     settings: TrainSettings, named: Collection[str], folder: Folder, model: ModelManifest
-) -> TrainSettings:
-    """Returns `settings` with the model's architecture. Refuses one that the user `named` otherwise."""
+) -> dict[str, Any]:
+    """Returns, by name, the settings of the model's architecture. Refuses one that the user `named` otherwise."""
     before = TrainSettings(**model.settings)
     inherited = {}
     shape = _SHAPE
@@ -104,8 +110,9 @@ def inherit_shape(
     for name in shape:
         given = getattr(settings, name)
         needed = getattr(before, name)
+        fits = len(given) == len(needed) if name == "fanouts" else given == needed
         if name not in named:
             inherited[name] = needed
-        elif len(given) != len(needed) if name == "fanouts" else given != needed:
+        elif not fits:
             raise InputError(f"--init-from {folder} has {flag(name)} {needed}, not {given}. Leave that flag out.")
-    return replace(settings, **inherited)
+    return inherited

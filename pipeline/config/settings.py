@@ -8,12 +8,9 @@ from typing import Any, Literal
 
 from partitioning.formats.types import REVERSE
 from partitioning.io import InputError, Location, Settings, TargetSettings, is_local, setting
-from pipeline.config.registry import AGGREGATORS, STORES, TASKS
+from pipeline.config.registry import AGGREGATORS, LABEL_HEADS, METRICS, STORES, TASKS
+from pipeline.config.registry import LOWER_IS_BETTER as LOWER_IS_BETTER
 
-Metric = Literal[
-    "micro_f1", "macro_f1", "roc_auc", "average_precision", "mrr", "recall_at_20", "ndcg_at_20", "mae", "rmse", "r2"
-]
-LOWER_IS_BETTER = ("mae", "rmse")
 MAX_FANOUT = 100_000
 MAX_LAYERS = 100
 # docs/better-models.md says what these do, and how they were chosen.
@@ -101,6 +98,12 @@ class RelationSettings(Settings):
 class TrainSettings(BatchSettings, RelationSettings, TargetSettings, PrecisionSettings, LayerSettings):
     """Everything that decides the weights. A model keeps these, and a resumed run must have the same."""
 
+    # `partition` knows only how labels are read. Training takes any head that learns from them.
+    task: str | None = setting(  # type: ignore[assignment]
+        "Whether labels are classes or numbers to predict. [default: regression if they have fractions]",
+        default=None,
+        choices=LABEL_HEADS,
+    )
     preset: str = setting(
         "A set of flags, over which those given beside it win. strong scores better, and takes longer.",
         default="paper",
@@ -180,10 +183,11 @@ class TrainSettings(BatchSettings, RelationSettings, TargetSettings, PrecisionSe
     dropout: float = setting("Share of hidden values dropped in training.", default=0.0, low=0, high=0.95)
     input_dropout: float = setting("Share of a node's inputs dropped in training.", default=0.0, low=0, high=0.95)
     weight_decay: float = setting("Decoupled weight decay, as in AdamW.", default=0.0, low=0, high=1e30)
-    metric: Metric | None = setting(
+    metric: str | None = setting(
         "What picks the best epoch. [default: micro_f1; average_precision for two classes; mrr if unsupervised; "
         "recall_at_20 for link, and average_precision with times; mae for regression]",
         default=None,
+        choices=METRICS,
     )
     class_weight: Literal["balanced", "none"] | None = setting(
         "Weigh each class by the inverse of its share of the training labels. Scores stay probabilities.", default=None
@@ -242,7 +246,7 @@ class ThresholdSettings(Settings):
         if isinstance(self.threshold, float):
             object.__setattr__(self, "threshold", str(self.threshold))
         super().__post_init__()
-        if sum(each is not None for each in (self.threshold, self.target_precision, self.target_recall)) > 1:
+        if sum(value is not None for value in (self.threshold, self.target_precision, self.target_recall)) > 1:
             raise InputError("Give one of --threshold, --target-precision and --target-recall.")
         try:
             fits = 0 <= (self.fixed_threshold or 0) <= 1
@@ -306,6 +310,7 @@ class WorkerSettings(StoreSettings):
 
     def on_workers(self) -> "WorkerSettings":
         """Returns just these settings, with a cache folder that means the same in a worker's own working directory."""
-        cache_dir = self.cache_dir and os.path.join(os.getcwd(), self.cache_dir)
-        at_home = str(self.cache_dir).startswith("~")
-        return replace(self.subset(WorkerSettings), cache_dir=self.cache_dir if at_home else cache_dir)
+        settings = self.subset(WorkerSettings)
+        if not self.cache_dir or str(self.cache_dir).startswith("~"):
+            return settings
+        return replace(settings, cache_dir=os.path.join(os.getcwd(), self.cache_dir))

@@ -12,14 +12,23 @@ from partitioning.io import InputError, listed
 _WITHOUT_TYPES = {NODE_TYPE: "nodes", RELATION: "edges"}  # what --static calls the two tables of such a graph
 
 
-def check_static(graph: Graph, target_type: NodeType, layers: int, declared: Collection[str]) -> None:
-    """`declared` has the names of --static. Only tables within `layers` hops of the targets count."""
+def check_static(graph: Graph, target_types: Collection[NodeType], layers: int, declared: Collection[str]) -> None:
+    """Refuses the undeclared tables without times that lie within `layers` hops of the targets.
+
+    Args:
+        graph: Whose manifest says which tables have times.
+        target_types: The type of the targets. If it may be one of several, only what all of them would read counts.
+        layers: Of the model.
+        declared: The names that --static gives.
+    """
     manifest = graph.manifest
     names = {name: name for name in [*manifest.node_types, *manifest.relations]} if graph.typed else _WITHOUT_TYPES
     for name in declared:
         if name not in names:
             known_name(name, [*names.values(), "all"], "--static", graph.folder)
-    node_types, relations = _within_reach(graph, target_type, layers)
+    reached = [_within_reach(graph, target_type, layers) for target_type in target_types]
+    node_types = sorted(set.intersection(*(types for types, _ in reached)))
+    relations = sorted(set.intersection(*(relations for _, relations in reached)))
     problems = []
     for name in node_types:
         nodes = manifest.node_types[name]
@@ -43,7 +52,7 @@ def check_static(graph: Graph, target_type: NodeType, layers: int, declared: Col
     )
 
 
-def _within_reach(graph: Graph, target_type: NodeType, layers: int) -> tuple[list[NodeType], list[str]]:
+def _within_reach(graph: Graph, target_type: NodeType, layers: int) -> tuple[set[NodeType], set[str]]:
     """Returns the node types and the relations that a seed's tree has."""
     node_types = {target_type}
     relations = set()
@@ -51,4 +60,4 @@ def _within_reach(graph: Graph, target_type: NodeType, layers: int) -> tuple[lis
         edge_sets = [edge_set for name in node_types for edge_set in graph.edges_into(name) if edge_set.num_edges]
         relations |= {edge_set.relation for edge_set in edge_sets}
         node_types |= {edge_set.src.type for edge_set in edge_sets}
-    return sorted(node_types), sorted(relations)
+    return node_types, relations

@@ -4,16 +4,17 @@ from dataclasses import replace
 
 import torch
 
-from partitioning.formats.graph import WEIGHT
+from partitioning.formats.graph import Graph
 from partitioning.io.errors import InputError
 from partitioning.io.progress import log
+from pipeline.config.refusals import has_edge_weights, samples_in_time
 from pipeline.config.registry import AGGREGATORS, resolve
 from pipeline.config.settings import TrainSettings
 from pipeline.config.sizing import IDLE_BYTES, allowed_memory, describe_allowed, room
 from pipeline.config.train_spec import TrainSpec
 from pipeline.nn.dgl_layer import count_layer_weights
 from pipeline.nn.footprint import Footprint, fanout_flags
-from pipeline.nn.layer import InFeats
+from pipeline.nn.layer import InFeats, Layer
 from pipeline.nn.model import Model, new_layer, try_layer
 from pipeline.sampling.batches import Batches
 from pipeline.stores import Seeds, Store
@@ -25,37 +26,48 @@ from pipeline.tasks.timed_link import TimedLinkPrediction
 _COPIES_ON_HOST = {"cpu": 13, "cuda": 12}
 _COPIES_IN_A_STEP = 6  # the first five of those, and the gradient's parts before they are joined
 _COPIES_OF_IDS = {"cpu": 2, "cuda": 1}  # the best so far are always on the host
-_TRIED_SEEDS, _MOST_TRIED_BATCHES = 256, 8  # small batches differ more from each other, so several are tried
+_TRIED_SEEDS = 256  # small batches differ more from each other, so several are tried
+_MOST_TRIED_BATCHES = 8
+_SMALL_SHARE = 128  # of a batch, in seeds for each worker
 
 
 def check_settings(worker: Worker, spec: TrainSpec) -> None:
-    """Refuses a layer that cannot run here, or that would ignore the graph's edge weights."""
-    graph = worker.graph
+    """Refuses a layer that cannot run on this worker. The driver may not have had its code."""
     settings = spec.settings
+    check_layer(spec.graph, settings, spec.targets is not None, worker.device, worker.settings.memory_gb)
     workers = worker.group.size
-    timed = graph.manifest.timed or (spec.targets and graph.manifest.timeline)
-    weighted = any(WEIGHT in edge_set.attributes for edge_set in graph.edge_sets.values())
-    _check_weights(worker, settings, _count_weights(worker, settings, 1))  # before even one layer is built
-    if (layer := try_layer(settings, worker.device)).depends_on_order and timed:
+    if not settings.batch_size_per_worker and workers > 2 and settings.batch_size < _SMALL_SHARE * workers:
+        log.info("A worker's share of a batch is small. --batch-size-per-worker 512 would use them better.")
+
+
+def check_layer(
+    graph: Graph, settings: TrainSettings, has_targets: bool, device: torch.device, memory_gb: float | None
+) -> None:
+    """Builds a small layer, and refuses one that is faulty, too large for this machine, or unfit for the graph."""
+    check_model_size(graph, settings, 1, device, memory_gb)  # before even one layer is built
+    check_layer_fits(try_layer(settings, device), graph, settings, has_targets)
+
+
+def check_layer_fits(layer: Layer | type[Layer], graph: Graph, settings: TrainSettings, has_targets: bool) -> None:
+    """Refuses a layer that would ignore the graph's edge weights, or whose order does not go with its times."""
+    if layer.depends_on_order and samples_in_time(graph, has_targets):
         raise InputError(
             f"--aggregator {settings.aggregator} reads neighbours in a random order, which does not go with the times "
             f"of {graph.folder}. Use another, such as mean."
         )
-    if not layer.takes_edge_weights and weighted:
+    if not layer.takes_edge_weights and has_edge_weights(graph):
         able = ", ".join(name for name in AGGREGATORS if resolve(AGGREGATORS, name).takes_edge_weights)
         chosen = f"--layer {settings.layer}" if settings.layer else f"--aggregator {settings.aggregator}"
         raise InputError(
             f"{chosen} cannot honour the edge weights of {graph.folder}. Use one of the aggregators {able}, or a layer "
             "whose `forward` takes `edge_weight`, or partition without --weight-column."
         )
-    if not settings.batch_size_per_worker and settings.batch_size < 128 * workers > 256:
-        log.info("A worker's share of a batch is small. --batch-size-per-worker 512 would use them better.")
 
 
 def check_memory(worker: Worker, spec: TrainSpec, in_feats: int) -> None:
     """Refuses a model that could not be trained here, before the kernel would end the process for it."""
     narrowest_ids = min(spec.id_dim(name) for name in spec.graph.node_sets)
-    _check_weights(worker, spec.settings, _count_weights(worker, spec.settings, max(in_feats, narrowest_ids)))
+    check_model_size(spec.graph, spec.settings, max(in_feats, narrowest_ids), worker.device, worker.settings.memory_gb)
     values = sum(spec.id_dim(name) * max(map(len, book.spans)) for name, book in worker.books.items())
     needed = 4 * values * _COPIES_OF_IDS[worker.device.type]
     if needed > room(allowed_memory(worker.settings.memory_gb)):
@@ -66,23 +78,25 @@ def check_memory(worker: Worker, spec: TrainSpec, in_feats: int) -> None:
         )
 
 
-def _count_weights(worker: Worker, settings: TrainSettings, in_feats: int) -> int:
-    """Counts the weights of all layers, without allocating them."""
+def check_model_size(
+    graph: Graph, settings: TrainSettings, in_feats: int, device: torch.device, memory_gb: float | None
+) -> None:
+    """Refuses layers whose weights could not be trained on this machine. It counts them without allocating them."""
 
-    def of_layer(width: int) -> int:
+    def layer_weights(width: int) -> int:
         if settings.layer:
             return count_layer_weights(InFeats(width, width), settings)
         with torch.device("meta"):
             return sum(weight.numel() for weight in new_layer(InFeats(width, width), settings).parameters())
 
-    of_edge_type = of_layer(max(in_feats, 1)) + (len(settings.fanouts) - 1) * of_layer(settings.dim)
-    return len(worker.graph.edge_sets) * of_edge_type
+    per_edge_type = layer_weights(max(in_feats, 1)) + (len(settings.fanouts) - 1) * layer_weights(settings.dim)
+    _check_weights(settings, len(graph.edge_sets) * per_edge_type, device, memory_gb)
 
 
-def _check_weights(worker: Worker, settings: TrainSettings, weights: int) -> None:
-    needed = 4 * weights * _COPIES_ON_HOST[worker.device.type]
-    if needed > room(allowed_memory(worker.settings.memory_gb)):
-        allowed = describe_allowed(worker.settings.memory_gb)
+def _check_weights(settings: TrainSettings, weights: int, device: torch.device, memory_gb: float | None) -> None:
+    needed = 4 * weights * _COPIES_ON_HOST[device.type]
+    if needed > room(allowed_memory(memory_gb)):
+        allowed = describe_allowed(memory_gb)
         raise InputError(
             f"The model has {weights:,} weights or more. With Adam's moments and a checkpoint, training needs "
             f"{_gb(IDLE_BYTES + needed)}, and {allowed}. Lower {' or '.join(_width_flags(settings))}, or use "
@@ -100,7 +114,7 @@ def check_batches(
     """
     settings = model.layers.settings
     weights = sum(weight.numel() for weight in model.parameters())
-    _check_weights(worker, settings, weights)
+    _check_weights(settings, weights, worker.device, worker.settings.memory_gb)
     batch_size = min(batch_size, worker.group.total(len(seeds)))
     if worker.device.type != "cpu" or not batch_size:
         return
@@ -119,16 +133,16 @@ def check_batches(
         footprint = Footprint(model, loader, "training" if task else "inference", limit)
         if footprint.measure(batches[step], worker.group) is None:
             places = worker.group.total(footprint.places)
-            what = (
+            problem = (
                 f"With {fanout_flags(model)}, a {'training' if task else 'validation'} batch of {batch_size:,} seeds "
                 f"samples about {places:,} neighbours or more. That"
             )
             needed = taken + loss_bytes + max(worker.group.all_gather_int(footprint.bytes))
-            raise _too_large(worker, settings, task, what, needed, "--fanouts")
+            raise _too_large(worker, settings, task, problem, needed, "--fanouts")
 
 
 def _too_large(
-    worker: Worker, settings: TrainSettings, task: Task | None, what: str, needed: float, *flags: str
+    worker: Worker, settings: TrainSettings, task: Task | None, problem: str, needed: float, *flags: str
 ) -> InputError:
     """Returns the refusal of a batch. `flags` are those to lower, beside the ones that size every batch."""
     to_lower = [*flags]
@@ -143,7 +157,7 @@ def _too_large(
     if 2 * worker.memory <= allowed_memory(worker.settings.memory_gb):
         allowed += " for all workers on a machine"
     return InputError(
-        f"{what} needs at least {_gb(IDLE_BYTES + needed)} on a worker, and {allowed}. "
+        f"{problem} needs at least {_gb(IDLE_BYTES + needed)} on a worker, and {allowed}. "
         f"Lower {', '.join(to_lower[:-1])} or {to_lower[-1]}."
     )
 

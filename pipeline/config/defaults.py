@@ -1,0 +1,94 @@
+"""The defaults that depend on what is learnt, and on the graph."""
+
+from typing import Any
+
+from partitioning.formats.graph import Graph
+from partitioning.formats.manifest import ModelManifest
+from partitioning.formats.types import NodeType
+from pipeline.config.origins import LayeredSettings, Origin
+from pipeline.config.registry import TASKS
+from pipeline.config.settings import PRESETS, TrainSettings
+
+# A smaller model holds up better as times change.
+TARGETS_DEFAULTS: dict[str, Any] = {"dim": 64, "dropout": 0.3}
+# With fewer than two training nodes for each feature, residual blocks learn those by heart. A preset then has these.
+FEW_EXAMPLES: dict[str, Any] = {
+    "architecture": "paper",
+    "schedule": "constant",
+    "learning_rate": 0.002,
+    "degree_features": False,
+    "dim": 256,
+    "dropout": 0.5,
+    "input_dropout": 0.5,
+}
+# docs/recommendations.md says how these were found.
+LINK_DEFAULTS: dict[str, Any] = {"fanouts": (25,), "dim": 128, "temperature": 0.08, "id_dropout": 0.3, "patience": 2}
+TIMED_LINK_DEFAULTS: dict[str, Any] = {"negatives": 4}
+# Link prediction takes the largest of these batches that leaves an epoch so many steps.
+_LINK_BATCH_SIZES = (1024, 512, 256, 128)
+_FEWEST_LINK_STEPS = 32
+
+
+def choose_objective(settings: TrainSettings, graph: Graph) -> str:
+    """Returns --objective, or else what the graph and the other flags suggest."""
+    if settings.objective:
+        return settings.objective
+    if graph.typed and settings.relation:
+        return "link"
+    if settings.task or graph.labelled(settings.target_type):
+        return "supervised"
+    if graph.typed or graph.manifest.timed:
+        return "link"
+    return "unsupervised"
+
+
+def with_defaults(layered: LayeredSettings, graph: Graph, has_targets: bool) -> LayeredSettings:
+    """Applies the defaults of targets, the preset, few examples and link prediction. A later one wins."""
+    if has_targets:
+        layered = layered.with_fixed({"objective": "supervised"}, Origin.TARGETS)
+        layered = layered.with_defaults(TARGETS_DEFAULTS, Origin.TARGETS)
+    settings = layered.settings
+    objective = choose_objective(settings, graph)
+    preset = PRESETS[settings.preset]
+    layered = layered.with_defaults(preset, Origin.PRESET)
+    if preset and TASKS[objective].from_labels and _has_few_examples(settings, graph):
+        layered = layered.with_defaults(FEW_EXAMPLES, Origin.FEW_EXAMPLES)
+    if objective == "link":
+        layered = layered.with_defaults(_link_defaults(settings, graph), Origin.LINK)
+    return layered
+
+
+def _has_few_examples(settings: TrainSettings, graph: Graph) -> bool:
+    labelled = graph.labelled(settings.target_type)
+    if not labelled or not labelled.label_type:
+        return False
+    return graph.manifest.node_types[labelled.type].split["train"] < 2 * labelled.num_features
+
+
+def _link_defaults(settings: TrainSettings, graph: Graph) -> dict[str, Any]:
+    edge_set = graph.predicted(settings.relation)
+    defaults = dict(LINK_DEFAULTS)
+    if edge_set.timed:
+        defaults |= TIMED_LINK_DEFAULTS
+    if not settings.batch_size_per_worker:
+        fitting = [size for size in _LINK_BATCH_SIZES if edge_set.num_edges >= _FEWEST_LINK_STEPS * size]
+        defaults["batch_size"] = max(fitting, default=min(_LINK_BATCH_SIZES))
+    return defaults
+
+
+def id_dims(
+    settings: TrainSettings, graph: Graph, has_targets: bool, init_from: ModelManifest | None
+) -> dict[NodeType, int]:
+    """Returns, for each node type, the width of its learned id vectors, or 0 if it has none."""
+    if init_from:
+        return {name: init_from.encodings[name].id_dim for name in graph.node_sets}
+    widths = {}
+    for name, nodes in graph.node_sets.items():
+        has_features = nodes.num_features or nodes.categorical_columns or nodes.timestamp_columns
+        if settings.id_embeddings == "auto":
+            # A vector that is trained on all rows of a targets table would show the earlier rows their future.
+            learned = graph.typed and not has_features and not has_targets
+        else:
+            learned = settings.id_embeddings == "on"
+        widths[name] = (settings.id_dim or settings.dim) if learned else 0
+    return widths
