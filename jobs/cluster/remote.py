@@ -13,7 +13,8 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from jobs.cluster import bootstrap
-from jobs.cluster.monitor import WorkerMonitor, WorkerState
+from jobs.cluster.messages import Started
+from jobs.cluster.monitor import WorkerMonitor
 from jobs.cluster.worker_group import Machine, WorkerGroup, total
 from jobs.common import LaunchSettings
 from partitioning.io import InputError, SagepipeError, log
@@ -44,26 +45,39 @@ def pickled(function: Callable[[], Any], environment: dict[str, str]) -> bootstr
     return bootstrap.PickledCall(pickle.dumps(function), str(Path(__file__).parents[2]), environment)
 
 
+def this_machine() -> NodeAffinitySchedulingStrategy:
+    """Returns the scheduling strategy for an actor that must last as long as the driver."""
+    return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+
+
+def start_actor(make_object: Callable[[], Any], environment: dict[str, str], **options: Any) -> Any:
+    """Starts a `bootstrap.Holder` of the object that a function makes. `options` are Ray's."""
+    return ray.remote(**options)(bootstrap.Holder).remote(pickled(make_object, environment))
+
+
 def _ask_each(
     nodes: list[dict[str, Any]], function: Any, *arguments: Any, seconds: float = _CHECK_SECONDS
 ) -> dict[str, Any]:
     """Runs a remote function on each machine, and returns the results by address. One that has just died gives none."""
-    asked = {
-        function.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote(
-            *arguments
-        ): node["NodeManagerAddress"]
-        for node in nodes
-    }
+    if not nodes:
+        return {}
+    addresses = {}  # by Ray's future of each answer
+    for node in nodes:
+        there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+        addresses[function.options(scheduling_strategy=there).remote(*arguments)] = node["NodeManagerAddress"]
+    answered, _ = ray.wait(list(addresses), num_returns=len(addresses), timeout=seconds)
     answers: dict[str, Any] = {}
-    for done in ray.wait(list(asked), num_returns=len(asked), timeout=seconds)[0] if asked else ():
+    for future in answered:
+        address = addresses[future]
         with contextlib.suppress(ray.exceptions.RayError):
-            answers[asked[done]] = ray.get(done) or answers.get(asked[done])
+            answers[address] = ray.get(future) or answers.get(address)  # several of Ray's nodes may share a machine
     return answers
 
 
 def check_machines(modules: list[str], urls: list[str], environment: dict[str, str]) -> None:
     """Refuses a cluster on which a machine lacks a dependency or cannot see the storage."""
-    check, call = ray.remote(num_cpus=0)(bootstrap.check), pickled(functools.partial(first_missing, urls), environment)
+    check = ray.remote(num_cpus=0)(bootstrap.check)
+    call = pickled(functools.partial(first_missing, urls), environment)
     for address, problem in _ask_each(_nodes(), check, modules, call).items():
         if problem:
             raise InputError(f"The cluster's machine {address} {problem}")
@@ -105,10 +119,11 @@ def run_tasks(
     seen_cpus = time.monotonic()
     try:
         while waiting or started:
-            if cpus := total(machines(), "CPU"):
+            cpus = total(machines(), "CPU")
+            if cpus:
                 seen_cpus = time.monotonic()
             elif time.monotonic() - seen_cpus > settings.wait_seconds:
-                raise _not_provided("a CPU", settings.wait_seconds)
+                raise not_provided("a CPU", settings.wait_seconds)
             while waiting and len(running) < max(cpus, workers):
                 started.append(remote.remote(pickled(waiting.popleft(), environment)))
                 running.append(started[-1])
@@ -136,7 +151,8 @@ class RayWorkers:
     """
 
     def __init__(self, settings: LaunchSettings, environment: dict[str, str]) -> None:
-        self._settings, self._environment = settings, environment
+        self._settings = settings
+        self._environment = environment
         self._group: WorkerGroup | None = None  # while there is a trainer
         self._trainer: Any = None
         self._fit: Any = None
@@ -156,19 +172,24 @@ class RayWorkers:
         `on_loss` gets the cause of each loss, and raises to give up. With a `name`, a new group and its epochs are
         reported to Ray Train's dashboard.
         """
-        call, started, seen_workers = pickled(function, self._environment), None, time.monotonic()
+        call = pickled(function, self._environment)
+        started = None
+        seen_workers_at = time.monotonic()
         while True:
-            group, finished = plan(machines(), started), False
+            group = plan(machines(), started)
+            finished = False
             try:
                 self._assign(call, group, name)
                 while self._monitor.workers or plan(machines(), started) == group:
-                    if finished := self._poll(on_loss):
+                    finished = self._poll(on_loss)
+                    if finished:
                         ray.get(self._trainer.assign.remote(None))
                         return self._monitor.result
                     if self._monitor.workers:
-                        started, seen_workers = group, time.monotonic()
-                    elif time.monotonic() - seen_workers > self._settings.wait_seconds:
-                        raise _not_provided(str(group), self._settings.wait_seconds)
+                        started = group
+                        seen_workers_at = time.monotonic()
+                    elif time.monotonic() - seen_workers_at > self._settings.wait_seconds:
+                        raise not_provided(str(group), self._settings.wait_seconds)
             except _TrainerLost as lost:
                 on_loss(str(lost))
             except ray.exceptions.RayError as error:
@@ -194,9 +215,10 @@ class RayWorkers:
             return
         self.close()
         log.info("Starting %s.", group)
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        actor = ray.remote(num_cpus=0, max_concurrency=4, scheduling_strategy=here)(bootstrap.TrainerActor)
-        self._trainer, self._group, self._named = actor.remote(), group, bool(name)
+        actor = ray.remote(num_cpus=0, max_concurrency=4, scheduling_strategy=this_machine())(bootstrap.TrainerActor)
+        self._trainer = actor.remote()
+        self._group = group
+        self._named = bool(name)
         self._monitor = self._new_monitor()
         size = (group.workers, group.most) if group.most else group.workers
         launch = bootstrap.LaunchSpec(call, size, group.threads, group.gpu, self._monitor.beat_seconds, name)
@@ -207,14 +229,16 @@ class RayWorkers:
 
     def _poll(self, on_loss: Callable[[str], None]) -> bool:
         """Waits a moment, and returns whether all workers have finished."""
-        monitor, ended = self._monitor, bool(ray.wait([self._fit], timeout=_POLL_SECONDS)[0])
+        monitor = self._monitor
+        ended, _ = ray.wait([self._fit], timeout=_POLL_SECONDS)
         for cause in monitor.take(map(pickle.loads, ray.get(self._trainer.collect.remote()))):
             on_loss(cause)
         if monitor.finished:
             return True
         if ended:
             raise _TrainerLost(monitor.why_lost(ray.get(self._fit) or "They ended too soon.", {}))
-        if stall := monitor.stall():
+        stall = monitor.stall()
+        if stall:
             raise _TrainerLost(stall)
         return False
 
@@ -228,17 +252,19 @@ class RayWorkers:
                 ray.util.remove_placement_group(self._monitor.placement_group)
 
 
-def _last_errors(worker: WorkerState) -> str:
+def _last_errors(worker: Started) -> str:
     """Returns what a dead worker wrote to standard error, if its machine still lives."""
     nodes = [node for node in _nodes() if node["NodeID"] == worker.node]
     read = ray.remote(num_cpus=0)(bootstrap.error_lines)
-    return "".join(filter(None, _ask_each(nodes, read, worker.error_file, seconds=_LOG_SECONDS).values()))
+    return "".join(filter(None, _ask_each(nodes, read, worker.log_files, seconds=_LOG_SECONDS).values()))
 
 
-def _not_provided(what: str, seconds: float) -> SagepipeError:
-    found, free = machines(), ray.available_resources()
+def not_provided(wanted: str, seconds: float) -> SagepipeError:
+    """Returns the error for a cluster that has kept a job waiting too long."""
+    found = machines()
+    free = ray.available_resources()
     return SagepipeError(
-        f"The cluster did not provide {what} within {seconds:g} s (--wait-seconds). Its {len(found)} machines have "
+        f"The cluster did not provide {wanted} within {seconds:g} s (--wait-seconds). Its {len(found)} machines have "
         f"{total(found, 'CPU')} CPUs and {total(found, 'GPU')} GPUs, of which {free.get('CPU', 0):g} and "
         f"{free.get('GPU', 0):g} are free. Add machines, check the autoscaler's limits, or ask for fewer --workers."
     )

@@ -1,64 +1,111 @@
-"""Runs trials side by side on Ray Tune, whose ASHA scheduler stops the poor ones early."""
+"""Runs the trials of a search side by side on Ray, and stops the poor ones early."""
 
-import contextlib
-import io
-import pickle
-import sys
-import tempfile
+import functools
+import itertools
+import logging
+import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal
 
 from jobs.cluster.connect import import_ray
-from partitioning.io.errors import SagepipeError
-from partitioning.io.machine import environment
+from jobs.cluster.rungs import Rungs
+from partitioning.io import SagepipeError, log
+from partitioning.io.events import listening
+from pipeline.training.events import EpochEnded
 
-_GRACE_STEPS, _KEPT_OF = 60, 3  # after so many steps, and each time they have tripled, one trial in so many goes on
+_NO_MERIT = -1e300  # in place of an undefined score; a record of JSON cannot hold minus infinity
 
-Progress = list[dict[str, float]]
-"""The "steps" and the "merit" of a trial at the end of each of its epochs."""
+Trial = tuple[int, Callable[[], Any]]
+"""A trial's number, and the function that trains it."""
 
 
 @dataclass
 class Outcome:
     """How one trial went."""
 
-    status: str = "stopped"  # early; or finished, or failed
-    epochs: list[dict[str, float]] = field(default_factory=list)  # what it logged of each
+    status: Literal["finished", "stopped", "failed"]
+    epochs: list[EpochEnded] = field(default_factory=list)
     error: BaseException | None = None
 
     @property
-    def progress(self) -> Progress:
-        return [{"steps": epoch["steps"], "merit": epoch["merit"]} for epoch in self.epochs]
+    def best(self) -> EpochEnded | None:
+        """The first of the epochs with the best validation score, if any has one."""
+        scored = [ended for ended in self.epochs if ended.merit is not None]
+        return max(scored, key=_merit, default=None)
 
-    def add(self, result: dict[str, Any]) -> None:
-        """Takes in what `bootstrap.run_trial` has reported."""
-        if "end" in result:
-            self.error = pickle.loads(bytes.fromhex(result["end"]))
-            self.status = "failed" if self.error else "finished"
-        else:  # a trial that is restarted reports its earlier epochs again
-            self.epochs[int(result["metrics"]["epoch"]) - 1 :] = [result["metrics"]]
+    @property
+    def progress(self) -> list[dict[str, Any]]:
+        """At the end of each epoch, the "steps" and the best "merit" so far: all that `Rungs` was told."""
+        points = []
+        merit = _NO_MERIT
+        for ended in self.epochs:
+            merit = max(merit, _merit(ended))
+            points.append({"steps": ended.steps, "merit": merit})
+        return points
 
 
-@dataclass
-class _State:
-    """What the driver knows of a search."""
+def _merit(ended: EpochEnded) -> float:
+    return _NO_MERIT if ended.merit is None else ended.merit
 
-    calls: Iterator[tuple[int, Any]]
-    on_end: Callable[[int, Outcome], None]
+
+class _Stopped(BaseException):
+    """Unwinds a trial that may not go on. As it is no error, no `except Exception` in the training code catches it."""
+
+
+def run_trial(train: Callable[[], Any], may_go_on: Callable[[int, float], bool]) -> Outcome:
+    """Trains in this process, until the end or until the trial is stopped.
+
+    Args:
+        train: Emits `EpochEnded` for every epoch, also for those that it finds in a checkpoint.
+        may_go_on: Is asked after each epoch, with the steps and the best merit so far.
+    """
+    outcome = Outcome("finished")
+
+    def on_epoch(ended: EpochEnded) -> None:
+        outcome.epochs.append(ended)
+        if not may_go_on(ended.steps, _merit(outcome.best or ended)):
+            raise _Stopped
+
+    try:
+        with listening(EpochEnded, on_epoch):
+            train()
+    except _Stopped:
+        outcome.status = "stopped"
+    except Exception as error:
+        return Outcome("failed", error=error)
+    return outcome
+
+
+@dataclass(frozen=True)
+class _Referee:
+    """Decides for all workers which trials go on. It lives in an actor on the driver's machine."""
+
+    rungs: Rungs
     deadline: float
-    outcomes: dict[int, Outcome] = field(default_factory=dict)
 
-    def next_config(self) -> dict[str, Any] | None:
-        if (self.outcomes and time.monotonic() > self.deadline) or not (following := next(self.calls, None)):
-            return None
-        self.outcomes[following[0]] = Outcome()
-        return {"number": following[0], "call": following[1]}
+    def may_go_on(self, trial: int, steps: int, merit: float) -> bool:
+        return self.rungs.may_go_on(trial, steps, merit) and time.time() < self.deadline
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, ()  # Ray Tune pickles its settings for a restore of its own, which is never asked for
+
+@dataclass(frozen=True)
+class _TrialWorker:
+    """Runs one trial after another. It lives in an actor, since a new process would take seconds to import torch."""
+
+    threads: int
+    verbose: bool
+
+    def run(self, trial: Trial, referee: Any) -> Outcome:
+        import ray
+        import torch
+
+        torch.set_num_threads(self.threads)
+        log.handlers = [logging.StreamHandler() if self.verbose else logging.NullHandler()]
+        log.setLevel(logging.INFO)
+        log.propagate = False
+        number, train = trial
+        return run_trial(train, lambda steps, merit: ray.get(referee.call.remote("may_go_on", number, steps, merit)))
 
 
 @dataclass(frozen=True)
@@ -71,93 +118,84 @@ class TrialPool:
     environment: dict[str, str]
     max_restarts: int
     verbose: bool
+    wait_seconds: float = 600
 
     def run(
-        self,
-        trials: Iterator[tuple[int, Callable[[], Any]]],
-        seconds: float | None,
-        on_end: Callable[[int, Outcome], None],
-        earlier: Sequence[Progress] = (),
+        self, trials: Iterator[Trial], seconds: float | None, on_end: Callable[[int, Outcome], None], rungs: Rungs
     ) -> None:
-        """Runs numbered functions, each of which logs its epochs with a "merit" that is better when higher.
+        """Runs each trial on the first worker that is free. Ray runs it again if its process or machine is lost.
 
-        After `seconds` it starts no more, and stops the others at the end of their epoch. They compete with the
-        `earlier` trials too, which ended before the search was cut off.
+        Args:
+            trials: They are taken one by one, so which come next may depend on the outcomes so far.
+            seconds: After so long no more trials start, and the others stop at the end of their epoch.
+            on_end: Gets each trial's number and outcome.
+            rungs: Those of the trials that had ended before the search was cut off.
         """
         ray = import_ray()
-        from ray import tune
-        from ray.tune.search import Searcher
+        from jobs.cluster import remote
 
-        from jobs.cluster import bootstrap, remote
+        deadline = time.time() + (seconds or math.inf)
+        in_time = itertools.takewhile(lambda _: time.time() < deadline, trials)
+        trials = itertools.chain(list(itertools.islice(trials, 1)), in_time)  # a search needs at least one
+        make_referee = functools.partial(_Referee, rungs, deadline)
+        referee = remote.start_actor(
+            make_referee, self.environment, num_cpus=0, scheduling_strategy=remote.this_machine()
+        )
+        make_worker = functools.partial(_TrialWorker, self.threads, self.verbose)
+        options = {"num_cpus": self.threads, "num_gpus": int(self.gpu)}
+        options |= {"max_restarts": -1, "max_task_retries": self.max_restarts}
+        workers = [remote.start_actor(make_worker, self.environment, **options) for _ in range(self.size)]
+        try:
+            self._hand_out(trials, workers, referee, on_end)
+        finally:
+            for actor in (*workers, referee):
+                ray.kill(actor)
 
-        calls = ((number, remote.pickled(function, self.environment)) for number, function in trials)
-        state = _State(calls, on_end, time.monotonic() + (seconds or float("inf")))
+    def _hand_out(
+        self, trials: Iterator[Trial], workers: list[Any], referee: Any, on_end: Callable[[int, Outcome], None]
+    ) -> None:
+        """Gives out the trials. A worker gets one only once it has started, since the cluster may never have room."""
+        import ray
 
-        class Ours(Searcher):
-            def suggest(self, _trial: str) -> Any:
-                return state.next_config() or Searcher.FINISHED
+        from jobs.cluster import remote
 
-            def on_trial_complete(self, *_arguments: Any, **_options: Any) -> None:
-                """The `Listener` hears of that, and the job keeps its own record of the trials."""
-
-            save = on_trial_complete
-
-        class Listener(tune.Callback):
-            def on_trial_result(self, *, trial: Any, result: Any, **_info: Any) -> None:
-                state.outcomes[trial.config["number"]].add(result)
-
-            def on_trial_complete(self, *, trial: Any, **_info: Any) -> None:
-                state.on_end(trial.config["number"], state.outcomes[trial.config["number"]])
-
-            def on_trial_error(self, *, trial: Any, **_info: Any) -> None:
-                lost = SagepipeError("Its process or machine was lost more often than --max-restarts allows.")
-                state.on_end(trial.config["number"], Outcome("failed", error=lost))
-
-        trainable = tune.with_resources(bootstrap.run_trial, {"cpu": self.threads, "gpu": int(self.gpu)})
-        with (
-            tempfile.TemporaryDirectory(prefix="tune-", dir=ray.get_runtime_context().get_temp_dir()) as notes,
-            _quiet(self.verbose),
-        ):
-            tune.Tuner(
-                trainable,
-                tune_config=tune.TuneConfig(
-                    search_alg=Ours(),
-                    scheduler=_scheduler(earlier),
-                    num_samples=-1,
-                    max_concurrent_trials=self.size,
-                    reuse_actors=True,
-                    trial_name_creator=lambda trial: f"trial-{trial.config['number']}",
-                    trial_dirname_creator=lambda trial: f"trial-{trial.config['number']}",
-                ),
-                run_config=tune.RunConfig(
-                    storage_path=notes,
-                    verbose=0,
-                    callbacks=[Listener()],
-                    stop=lambda _trial, _result: time.monotonic() > state.deadline,
-                    failure_config=tune.FailureConfig(max_failures=self.max_restarts),
-                ),
-            ).fit()
+        awaited = {worker.ready.remote(): worker for worker in workers}  # by Ray's future of what each is doing
+        running: dict[Any, int] = {}  # the numbers of the trials among those
+        has_more = True
+        while has_more or running:
+            done, _ = ray.wait(list(awaited), timeout=None if running else self.wait_seconds)
+            if not done:
+                raise remote.not_provided("a worker for the trials", self.wait_seconds)
+            worker = awaited.pop(done[0])
+            if done[0] in running:
+                on_end(running.pop(done[0]), _outcome(done[0]))
+            else:
+                _require_started(done[0])
+            trial = next(trials, None)
+            has_more = trial is not None
+            if trial is None:
+                ray.kill(worker)  # a worker that has lost its machine may be waiting for room
+                continue
+            future = worker.call.remote("run", trial, referee)
+            awaited[future] = worker
+            running[future] = trial[0]
 
 
-def _scheduler(earlier: Sequence[Progress]) -> Any:
-    """Returns an ASHA scheduler whose rungs hold what the `earlier` trials had reported."""
-    from ray.tune.schedulers import ASHAScheduler
+def _require_started(future: Any) -> None:
+    import ray
 
-    scheduler: Any = ASHAScheduler("steps", "merit", "max", 2**62, _GRACE_STEPS, _KEPT_OF)
-    for number, progress in enumerate(earlier):
-        trial = SimpleNamespace(trial_id=f"earlier-{number}")
-        scheduler.on_trial_add(None, trial)
-        for result in progress:
-            scheduler.on_trial_result(None, trial, result)
-    return scheduler
+    try:
+        ray.get(future)
+    except ray.exceptions.RayError as error:
+        raise SagepipeError(f"A worker for the trials could not start. Ray said: {error}") from None
 
 
-@contextlib.contextmanager
-def _quiet(verbose: bool) -> Iterator[None]:
-    """Keeps Ray Tune from writing logs of its own, from printing to standard output, and from catching Ctrl-C."""
-    switches = ("DISABLE_AUTO_CALLBACK_LOGGERS", "DISABLE_SIGINT_HANDLER", "DISABLE_STRICT_METRIC_CHECKING")
-    with (
-        environment(**{f"TUNE_{name}": "1" for name in switches}, TUNE_GLOBAL_CHECKPOINT_S="1000000"),
-        contextlib.redirect_stdout(sys.stderr if verbose else io.StringIO()),
-    ):
-        yield
+def _outcome(future: Any) -> Outcome:
+    import ray
+
+    try:
+        outcome: Outcome = ray.get(future)
+    except ray.exceptions.RayError as error:
+        lost = f"Its process or machine was lost more often than --max-restarts allows. Ray said: {error}"
+        return Outcome("failed", error=SagepipeError(lost))
+    return outcome

@@ -1,16 +1,18 @@
-"""Messages and progress travel as log records, so that the working code knows nothing of terminals or Ray."""
+"""How working code says what it is doing: sentences go to the log, and counts are `Progress` events."""
 
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import TypeVar
 
+from partitioning.io.events import Event, emit
 from partitioning.io.redaction import redacted
 
 T = TypeVar("T")
 
 log = logging.getLogger("sagepipe")
-_SECONDS_BETWEEN_RECORDS = 0.25
+_SECONDS_BETWEEN_EVENTS = 0.25
 
 
 def _redact(record: logging.LogRecord) -> bool:
@@ -23,19 +25,37 @@ def _redact(record: logging.LogRecord) -> bool:
 log.addFilter(_redact)
 
 
-def track(items: Iterable[T], stage: str, total: int, done: int = 0, note: Callable[[], str] = str) -> Iterator[T]:
-    """Yields `items`, and a few times a second logs a record whose `progress` attribute is (stage, done, total).
+@dataclass(frozen=True)
+class Progress(Event):
+    """A stage has done so many of its items. It is over when `done` is `total`."""
 
-    `note` gives the end of that record's message.
+    stage: str
+    done: int
+    total: int
+    note: str = ""  # the end of its line, such as the time that is left
+
+    def __str__(self) -> str:
+        return f"{self.stage}: {self.done}/{self.total}{self.note}"
+
+
+def track(items: Iterable[T], stage: str, total: int, done: int = 0, note: Callable[[], str] = str) -> Iterator[T]:
+    """Yields `items`, and emits their `Progress` a few times a second.
+
+    Args:
+        items: The work.
+        stage: What the user is shown as its name.
+        total: How many items the stage has in all.
+        done: How many of those came before `items`, in a run that was cut off.
+        note: Returns an event's note.
     """
-    last = 0.0
+    emitted_at = 0.0
     for item in items:
-        if time.monotonic() - last > _SECONDS_BETWEEN_RECORDS:
-            last = time.monotonic()
-            log.info("%s: %d/%d%s", stage, done, total, note(), extra={"progress": (stage, done, total)})
+        if time.monotonic() - emitted_at > _SECONDS_BETWEEN_EVENTS:
+            emitted_at = time.monotonic()
+            emit(Progress(stage, done, total, note()))
         yield item
         done += 1
-    log.info("%s: done", stage, extra={"progress": (stage, total, total)})
+    emit(Progress(stage, total, total))
 
 
 class Stopwatch:
@@ -47,4 +67,6 @@ class Stopwatch:
 
     def lap(self, stage: str) -> None:
         """Ends a stage, which began when the one before it ended."""
-        self.laps[stage], self._since = round(time.monotonic() - self._since, 3), time.monotonic()
+        now = time.monotonic()
+        self.laps[stage] = round(now - self._since, 3)
+        self._since = now

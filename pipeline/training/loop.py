@@ -7,6 +7,7 @@ from collections.abc import Callable
 from partitioning.formats.checkpoint import LoopPosition
 from partitioning.formats.manifest import Epoch, Scores
 from partitioning.io import SagepipeError, log, track
+from partitioning.io.events import emit
 from pipeline.config.settings import LOWER_IS_BETTER
 from pipeline.config.train_spec import TrainSpec
 from pipeline.runtime import resize
@@ -14,18 +15,26 @@ from pipeline.sampling.batches import Batches
 from pipeline.stores.worker import HOST
 from pipeline.training.checkpoints import Checkpoint, Checkpoints, IdState
 from pipeline.training.clock import Deadline, in_words
+from pipeline.training.events import EpochEnded
 from pipeline.training.optimizer import steps_per_epoch
 from pipeline.training.step import TrainStep
 
 MAX_EPOCHS = 500
 PATIENCE_STEPS = 100  # an epoch of a small graph is a few steps, too few to tell that learning has ended
 EPOCHS_WITHOUT_VALIDATION = 10
-_WORST = 1e300
 _STEPS_BETWEEN_CHECKS = 100  # reading the loss makes the host wait for a GPU
 
 
 class TrainingLoop:
-    """Runs on every worker. All see the same losses and scores, so all decide alike when to stop."""
+    """Runs on every worker. All see the same losses and scores, so all decide alike when to stop.
+
+    Args:
+        step: Trains on one batch: forward, backward and the optimizer's update.
+        spec: The run's settings.
+        validate: Scores the model on the validation split, if there is one.
+        checkpoints: Where the loop saves itself, after each epoch and every so many seconds.
+        position: The epochs and steps that are done. The loop updates it in place.
+    """
 
     def __init__(
         self,
@@ -35,13 +44,23 @@ class TrainingLoop:
         checkpoints: Checkpoints,
         position: LoopPosition,
     ) -> None:
-        self._step, self._settings, self._validate, self._metric = step, spec.settings, validate, step.task.metric
-        self._checkpoints, self._checkpoint_seconds = checkpoints, spec.checkpoint_seconds
-        self._optimizer, self._group = step.optimizer, step.optimizer.group
-        self._best, self._batch_size = self._optimizer.snapshot(), step.optimizer.schedule.batch_size
+        self._step = step
+        self._settings = spec.settings
+        self._validate = validate
+        self._metric = step.task.metric
+        self._optimizer = step.optimizer
+        self._group = step.optimizer.group
+        self._batch_size = step.optimizer.schedule.batch_size
+
+        self._checkpoints = checkpoints
+        self._checkpoint_seconds = spec.checkpoint_seconds
+        self._saved_at = time.monotonic()
+
         self._id_tables = self._optimizer.model.id_tables
+        self._best_weights = self._optimizer.snapshot()
         self._best_ids = {name: table.vectors.to(HOST, copy=True) for name, table in self._id_tables.items()}
-        self._saved_at, num_seeds = time.monotonic(), self._group.total(len(step.task.seeds))
+
+        num_seeds = self._group.total(len(step.task.seeds))
         self.steps_per_epoch = steps_per_epoch(self._settings, num_seeds, self._batch_size)
         self.position = position
         self._deadline = Deadline(spec.ends_at, self._group)
@@ -61,16 +80,19 @@ class TrainingLoop:
         if self.position.step:  # --minutes cut an epoch short, and its weights may yet be the best
             self._check_finite()
             self._end_epoch()
-        self._optimizer.load_snapshot(self._best)
+        self._optimizer.load_snapshot(self._best_weights)
         for name, table in self._id_tables.items():
             table.vectors.copy_(self._best_ids[name])
 
     def _train_epoch(self) -> None:
-        position, epoch, step = self.position, len(self.position.epochs), self._step
-        started, key = time.perf_counter() - position.seconds, (self._settings.seed, "step", epoch)
-        batches = Batches(step.loader.store, step.task.seeds, self._batch_size, key, shuffle=True)
-        taken = step.over(batches, range(position.step, self.steps_per_epoch))
-        for _ in track(taken, f"epoch {epoch + 1}", self.steps_per_epoch, position.step, self._time_left):
+        """Takes the remaining steps of the current epoch, or as many as --minutes allow."""
+        position = self.position
+        epoch = len(position.epochs)
+        started = time.perf_counter() - position.seconds
+        random_key = (self._settings.seed, "step", epoch)
+        batches = Batches(self._step.loader.store, self._step.task.seeds, self._batch_size, random_key, shuffle=True)
+        steps = self._step.over(batches, range(position.step, self.steps_per_epoch))  # iterating it trains
+        for _ in track(steps, f"epoch {epoch + 1}", self.steps_per_epoch, position.step, self._time_left):
             position.step += 1
             if position.step % _STEPS_BETWEEN_CHECKS == 0 or position.step == self.steps_per_epoch:
                 self._check_finite()
@@ -81,11 +103,14 @@ class TrainingLoop:
                 self.out_of_time = True
                 self._save()
                 return
-            due = resize.wanted.is_set() or time.monotonic() - self._saved_at > self._checkpoint_seconds
-            if self._id_tables:  # every worker saves its own, so all must agree
-                due = bool(self._group.total(due))
-            if due:
+            if self._checkpoint_is_due():
                 self._save()
+
+    def _checkpoint_is_due(self) -> bool:
+        is_due = resize.wanted.is_set() or time.monotonic() - self._saved_at > self._checkpoint_seconds
+        if self._id_tables:  # every worker saves its own, so all must agree
+            return bool(self._group.total(is_due))
+        return is_due
 
     def _end_epoch(self) -> None:
         """Validates, keeps the weights if they are the best so far, and logs the epoch."""
@@ -96,30 +121,48 @@ class TrainingLoop:
         scores = self._validate() if self._validate else None
         self._deadline.reserved_seconds = time.perf_counter() - started
         position.epochs.append(Epoch(loss, position.seconds, scores))
-        position.step, position.seconds = 0, 0.0
+        position.step = 0
+        position.seconds = 0.0
         self._optimizer.loss_sum.zero_()
-        if not position.best_epoch or not scores or self._sort_key(-1) > self._sort_key(position.best_epoch - 1):
-            position.best_epoch = len(position.epochs)
-            self._best = self._optimizer.snapshot()
+        number = len(position.epochs)
+        if not position.best_epoch or not scores or self._sort_key(number) > self._sort_key(position.best_epoch):
+            position.best_epoch = number
+            self._best_weights = self._optimizer.snapshot()
             for name, table in self._id_tables.items():
                 self._best_ids[name].copy_(table.vectors)
-        self.log_epoch(len(position.epochs))
+        self.log_epoch(number)
 
     def log_epoch(self, number: int) -> None:
-        """Logs a finished epoch, with its metrics for any dashboard. Its "merit", for `tune`, is the best so far."""
+        """Logs a finished epoch, counted from 1, and emits it as an event."""
         epoch = self.position.epochs[number - 1]
-        score = epoch.val and epoch.val[self._metric]
-        shown = "" if score is None else f", val {self._metric} {score:.4f}"
-        merit = max(-_WORST, *(self._sort_key(each)[0] for each in range(number))) if epoch.val else 0
-        metrics = epoch.as_metrics(number) | {"steps": number * self.steps_per_epoch, "merit": merit}
-        message = f"Epoch {number}: loss {epoch.loss:.4f}{shown} ({epoch.seconds:.1f} s{self._time_left()})"
-        log.info("%s", message, extra={"metrics": metrics})
+        results = f"loss {epoch.loss:.4f}"
+        if self._score(number) is not None:
+            results += f", val {self._metric} {self._score(number):.4f}"
+        log.info("Epoch %d: %s (%.1f s%s)", number, results, epoch.seconds, self._time_left())
+        emit(EpochEnded(number, number * self.steps_per_epoch, epoch, self._metric, self._merit(number)))
 
-    def _sort_key(self, epoch: int) -> tuple[float, float]:
+    def _score(self, number: int, metric: str | None = None) -> float | None:
+        """Returns an epoch's validation score, by default the one that picks the best, or None if it is undefined."""
+        scores = self.position.epochs[number - 1].val or {}
+        return scores.get(metric or self._metric)
+
+    def _merit(self, number: int) -> float | None:
+        """Returns an epoch's score, with the sign that makes higher better."""
+        score = self._score(number)
+        if score is not None and self._metric in LOWER_IS_BETTER:
+            return -score
+        return score
+
+    def _sort_key(self, number: int) -> tuple[float, float]:
         """Returns what epochs are compared by: the metric, and where that ties or is undefined, the validation loss."""
-        scores = self.position.epochs[epoch].val or {}
-        score, sign = scores[self._metric], -1 if self._metric in LOWER_IS_BETTER else 1
-        return -math.inf if score is None else sign * score, -(scores.get("loss") or 0.0)
+        merit = self._merit(number)
+        loss = self._score(number, "loss") or 0.0
+        return -math.inf if merit is None else merit, -loss
+
+    def _watched(self, number: int) -> float | None:
+        """Returns what early stopping watches: the metric, or the validation loss if the metric is undefined."""
+        score = self._score(number)
+        return self._score(number, "loss") if score is None else score
 
     def _finished(self) -> bool:
         return len(self.position.epochs) >= self._last_epoch()
@@ -128,15 +171,17 @@ class TrainingLoop:
         """Returns --epochs, or without that flag, the epoch after which training stops unless the score improves."""
         if self._settings.epochs:
             return self._settings.epochs
-        if decay_steps := self._optimizer.schedule.decay_steps:  # the best epochs of such a schedule are its last
+        decay_steps = self._optimizer.schedule.decay_steps
+        if decay_steps:  # the best epochs of such a schedule are its last
             return math.ceil(decay_steps / self.steps_per_epoch)
         enough_steps = math.ceil(PATIENCE_STEPS / self.steps_per_epoch)
         if not self._validate:
             return max(EPOCHS_WITHOUT_VALIDATION, enough_steps)
         # A better loss at the same score makes a better epoch, but is no reason to go on.
-        done, best = len(self.position.epochs), self.position.best_epoch
-        reached = next((epoch + 1 for epoch in range(done) if self._progress(epoch) == self._progress(best - 1)), 1)
-        return min(reached + max(self._settings.patience, enough_steps), MAX_EPOCHS)
+        best = self.position.best_epoch
+        as_good = (number for number in range(1, best + 1) if self._watched(number) == self._watched(best))
+        first_as_good = next(as_good, 1)
+        return min(first_as_good + max(self._settings.patience, enough_steps), MAX_EPOCHS)
 
     def _time_left(self) -> str:
         """Estimates the rest of training, as the end of a sentence. It is empty if there is little to say."""
@@ -147,15 +192,12 @@ class TrainingLoop:
             step_seconds = position.seconds / max(position.step, 1)
         epoch_seconds = step_seconds * self.steps_per_epoch + self._deadline.reserved_seconds
         seconds = (self._last_epoch() - len(position.epochs)) * epoch_seconds - position.step * step_seconds
-        stops_early = self._validate and not self._settings.epochs and not self._optimizer.schedule.decay_steps
-        how = "at least" if stops_early and seconds < self._deadline.seconds_left() else "about"
+        has_fixed_length = self._settings.epochs or self._optimizer.schedule.decay_steps or not self._validate
+        may_take_longer = not has_fixed_length and seconds < self._deadline.seconds_left()
         seconds = min(seconds, self._deadline.seconds_left())
-        return f", {how} {in_words(seconds)} left" if seconds >= 1 and not self.out_of_time else ""
-
-    def _progress(self, epoch: int) -> float:
-        """Returns what early stopping watches: the metric, or minus the validation loss if the metric is undefined."""
-        score = (self.position.epochs[epoch].val or {})[self._metric]
-        return self._sort_key(epoch)[1] if score is None else score
+        if seconds < 1 or self.out_of_time:
+            return ""
+        return f", {'at least' if may_take_longer else 'about'} {in_words(seconds)} left"
 
     def _check_finite(self) -> None:
         """Stops a run that has diverged. The loss is summed over the workers, so all of them stop together."""
@@ -174,7 +216,7 @@ class TrainingLoop:
 
     def _save(self) -> None:
         steps = len(self.position.epochs) * self.steps_per_epoch + self.position.step
-        tensors = self._optimizer.state_dict() | {"best": self._best}
+        tensors = self._optimizer.state_dict() | {"best": self._best_weights}
         self._checkpoints.save(self._optimizer.model.encoders, steps, tensors, self._id_state(), self.position)
         if self._group.rank == 0 and resize.wanted.is_set():
             resize.stop_here()  # the other workers wait for it in their next collective
@@ -182,6 +224,6 @@ class TrainingLoop:
 
     def _resume(self, checkpoint: Checkpoint) -> None:
         self._optimizer.load_state_dict(checkpoint.tensors)
-        self._best.copy_(checkpoint.tensors["best"])
+        self._best_weights.copy_(checkpoint.tensors["best"])
         self._checkpoints.load_ids(checkpoint, self._id_state())
         log.info("Resuming at epoch %d, step %d.", len(self.position.epochs) + 1, self.position.step + 1)

@@ -1,3 +1,4 @@
+import functools
 import itertools
 import os
 import pickle
@@ -8,14 +9,18 @@ import torch
 
 import sagepipe
 from jobs.cluster.launcher import Launcher
+from jobs.cluster.messages import Returned, Started
 from jobs.cluster.worker_group import WorkerGroup, plan_worker_group
 from jobs.commands.train import TrainJobSettings
 from jobs.common.flags import parse
 from jobs.common.settings import LaunchSettings
 from partitioning.formats.graph import Graph
+from partitioning.io.events import listening
+from partitioning.io.progress import Progress
 from partitioning.io.storage import Folder
 from pipeline.config.train_spec import TrainSpec
 from tests.jobs import on_workers
+from tests.jobs.cluster import failures
 from tests.multi_host.hosts import wait_for
 from tests.pipeline.helpers import Sample
 
@@ -74,14 +79,16 @@ def launches(monkeypatch):
     made, polls = [], itertools.count()
     trainer = mock.Mock()
     trainer.fit.remote.side_effect = lambda launch: made.append((launch.workers, launch.threads, launch.gpu))
-    trainer.collect.remote.side_effect = lambda: (
-        [
-            pickle.dumps((kind, rank, (("host", "", ""), made[-1][0], None)))
-            for kind in ("started", "result")
-            for rank in range(made[-1][0])
+
+    def collect():
+        if next(polls) <= 5:
+            return []
+        size = made[-1][0]
+        return [
+            pickle.dumps(message) for message in [*(Started(rank, size, "host") for rank in range(size)), Returned(0)]
         ]
-        * (next(polls) > 5)
-    )
+
+    trainer.collect.remote.side_effect = collect
     ray = mock.Mock(get=lambda value: value, wait=lambda *_, **__: ([], []))
     ray.remote.return_value.return_value.remote.return_value = trainer
     monkeypatch.setattr(remote, "ray", ray)
@@ -141,9 +148,12 @@ def test_gpus_that_ray_counts_and_torch_cannot_use(cluster, monkeypatch, said):
 )
 def test_a_failure_names_its_worker_and_its_cause(cluster, said, function, warning, cause):
     settings = LaunchSettings(workers=2, threads=1, max_restarts=0, stall_seconds=4 if "progress" in cause else 600)
-    with Launcher(settings) as launcher, pytest.raises(sagepipe.SagepipeError, match=f"(?s)--max-restarts.*{cause}"):
-        launcher.run_on_workers(function, "cpu", [], "test")
+    events = []
+    refusal = pytest.raises(sagepipe.SagepipeError, match=f"(?s)--max-restarts.*{cause}")
+    with Launcher(settings) as launcher, listening(Progress, events.append), refusal:
+        launcher.run_on_workers(functools.partial(failures.after_an_event, function), "cpu", [], "test")
     assert warning in said.text
+    assert events == [Progress("connect", 0, 2)]  # the first worker speaks for all
     import ray
 
     wait_for(lambda: ray.available_resources().get("CPU") == 4, "freeing the CPUs for a restart", 30)

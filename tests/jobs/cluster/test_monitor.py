@@ -9,6 +9,9 @@ import pytest
 import sagepipe
 from jobs.cluster import monitor as watching
 from jobs.cluster.bootstrap import error_lines
+from jobs.cluster.messages import GroupFailed, GroupStopped, Heartbeat, Logged, Raised, Returned, Started
+from partitioning.io.events import listening
+from partitioning.io.progress import Progress
 
 
 @pytest.fixture
@@ -20,20 +23,32 @@ def clock(monkeypatch):
 
 def started(verbose=False, last_errors=str):
     watch = watching.WorkerMonitor(100, verbose, last_errors)
-    watch.take([("started", rank, ((f"host{rank}", "", ""), 3, None)) for rank in range(3)])
+    watch.take([Started(rank, 3, f"host{rank}") for rank in range(3)])
     return watch
 
 
 def error(rank, value):
-    return "error", rank, (f"{type(value).__name__}: {value}", pickle.dumps(value))
+    return Raised(rank, f"{type(value).__name__}: {value}", pickle.dumps(value))
 
 
 @pytest.mark.parametrize("verbose", [False, True])
 def test_the_first_worker_speaks_for_all_but_every_warning_is_shown(said, verbose):
     lines = [(0, logging.INFO, "a"), (1, logging.INFO, "a"), (2, logging.WARNING, "b"), (0, logging.WARNING, "b")]
-    started(verbose).take([("log", rank, (level, text, {})) for rank, level, text in lines])
+    started(verbose).take([Logged(*line) for line in lines])
     quiet = ["a", "b (worker 2 on host2)"]
     assert said.messages == (["a", "a (worker 1 on host1)", quiet[1], "b"] if verbose else quiet)
+
+
+def test_a_workers_event_is_emitted_on_the_driver():
+    heard = []
+    with listening(Progress, heard.append):
+        started().take([Progress("epoch 1", 3, 10)])
+    assert heard == [Progress("epoch 1", 3, 10)]
+
+
+def test_a_machine_without_our_code_is_named_even_before_its_worker_has_started():
+    with pytest.raises(sagepipe.InputError, match=r"Worker 1 cannot import its code \(No module named 'jobs'"):
+        watching.WorkerMonitor(100, False, str).take([error(1, ModuleNotFoundError("No module named 'jobs'"))])
 
 
 @pytest.mark.parametrize("lasting", [sagepipe.InputError("bad"), OSError(errno.ENOSPC, "full"), PermissionError()])
@@ -54,13 +69,14 @@ def test_the_cause_is_a_death_or_else_the_first_error(tmp_path):
 
 
 def test_a_failure_counts_once_and_a_resize_not_at_all(said):
-    watch, late = started(), [error(0, RuntimeError("closed by peer")), ("beat", 2, (0, [])), ("result", 1, None)]
-    (cause,) = watch.take([("failed", 0, {1: ""}), ("failed", 0, {0: "", 1: ""}), ("stopped", 0, None), *late])
+    watch = started()
+    late = [error(0, RuntimeError("closed by peer")), Heartbeat(2, 0, []), Returned(1)]
+    (cause,) = watch.take([GroupFailed({1: ""}), GroupFailed({0: "", 1: ""}), GroupStopped(), *late])
     assert "worker 1 on host1 died" in cause
-    assert not watch.take([("started", 0, (("host0", "", ""), 1, None)), ("stopped", 0, None)])
-    watch.take([("started", rank, (("host0", "", ""), 2, None)) for rank in range(2)] + [("result", 1, None)])
+    assert not watch.take([Started(0, 1, "host0"), GroupStopped()])
+    watch.take([Started(0, 2, "host0"), Started(1, 2, "host0"), Returned(1)])
     assert not watch.finished
-    watch.take([("result", 0, 7), ("stopped", 0, None)])
+    watch.take([Returned(0, 7), GroupStopped()])
     assert (watch.finished, watch.result) == (True, 7)
     assert said.messages[-1] == "The number of workers changes from 1 to 2."
 
@@ -71,7 +87,7 @@ def test_one_slow_worker_may_take_hours_and_a_stuck_one_is_named_first(clock):
     def beat(work):
         clock[0] += 10
         watch.take(
-            [("beat", 0, (0, ["all_reduce"])), ("beat", 1, (work, ["read", "load"])), ("beat", 2, (0, ["all_reduce"]))]
+            [Heartbeat(0, 0, ["all_reduce"]), Heartbeat(1, work, ["read", "load"]), Heartbeat(2, 0, ["all_reduce"])]
         )
         return watch.stall()
 
