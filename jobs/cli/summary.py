@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Callable
 from typing import Any
 
+from jobs.cli.plan_summary import format_plan
 from jobs.cli.tables import text_table
 from jobs.common import Result, in_words
 from partitioning.io.settings import flag
@@ -19,6 +20,8 @@ _PARTS_OF_AN_EXPLANATION = {
 
 def summary(command: str, result: Result) -> str:
     """Returns the text that a command prints. One without a format of its own gets an outline of its result."""
+    if result.get("dry_run"):
+        return format_plan(result)
     return _FORMATS.get(command, _outline)(result)
 
 

@@ -13,12 +13,11 @@ from typing import Any
 from jobs.cluster.launcher import Launcher
 from jobs.cluster.rungs import Rungs
 from jobs.cluster.trials import Outcome, Trial
-from jobs.commands.train import Training, TrainRequest, model_result
+from jobs.commands.train import Training, TrainInputs, model_result
 from jobs.common import Result, job
 from jobs.common.flags import as_flags
 from jobs.output.produce import produce
 from jobs.output.staging import StagingArea
-from jobs.report.tracking import check_tracking
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder, SagepipeError, log, setting
 from partitioning.io.tasks import finished, perform
@@ -32,7 +31,7 @@ _NO_SCORE = "No trial reached a validation score. Check that the validation labe
 _FAILURES_AT_FIRST = 3  # if so many trials fail before any has scored, the input is at fault
 
 
-class TuneRequest(TrainRequest):
+class TuneRequest(TrainInputs):
     trials: int | None = setting(
         "Try so many settings. [default: 20, or no limit with --minutes]", default=None, low=1, high=_MOST_TRIALS
     )
@@ -49,26 +48,25 @@ def tune(request: TuneRequest) -> Result:
       sagepipe tune --graph graph --out model --trials 20
       sagepipe tune --graph graph --out model --minutes 30 --workers 8 --dim 128
     """
-    check_tracking(request.track, request.track_dir)  # it is refused now, and not after the search
     out = Folder(request.out)
     training = Training.open(Folder(request.graph), out, request)
-    made_from = training.made_from | request.changed(ThresholdSettings)
+    made_from = training.plan.made_from | request.changed(ThresholdSettings)
     count = request.trials
     if not count and not request.minutes:
         count = _TRIALS
     made_from |= {"--trials": count, "--minutes": request.minutes}
-    fixed = request.given | ({"degree_features"} if "no_degree_features" in request.given else set())
-    made_from["set of fixed flags"] = sorted(fixed & training.settings.values(TrainSettings).keys())
+    made_from["set of fixed flags"] = sorted(request.given & request.values(TrainSettings).keys())
 
     def make(staging: StagingArea) -> ModelManifest:
         trials = _Search(training, out, staging).run(launcher, count, request.minutes)
-        best = training.trying(trials[0]["settings"])
+        best = training.with_overrides(trials[0]["settings"])
         log.info("Trial %d is the best. The model goes on from its checkpoint.", trials[0]["trial"])
         model = dataclasses.replace(best.make(out, launcher, staging), trials=trials, made_from=made_from)
         _write_findings(staging.staged, model)
         return model
 
     with Launcher(request) as launcher:
+        training.log_plan(launcher)
         model = produce(out, ModelManifest, made_from, request, make)
     settings = _deciding(model)
     return model_result(out, model) | {"settings": settings, "flags": as_flags(settings), "trials": model.trials}
@@ -117,17 +115,15 @@ class _Search:
 
     def _distinct(self) -> Iterator[dict[str, Any]]:
         """Yields the flags of each trial, without those that come to the same as an earlier one's."""
-        from pipeline.config.train_spec import choose_objective
-
-        training = self._training
-        fixed = set(training.request.given)
-        if training.start:  # the model of --init-from decides the shape
+        plan = self._training.plan
+        fixed = set(self._training.request.given)
+        if plan.init_from:  # that model decides the shape
             fixed |= {"preset", "dim", "fanouts"}
-        if training.settings.relation_fanouts:
+        if plan.settings.relation_fanouts:
             fixed.add("fanouts")
         seen = set()
-        for values in candidates(choose_objective(training.settings, training.graph), fixed, training.settings.seed):
-            key = repr(training.trying(values).settings)
+        for values in candidates(plan.objective, fixed, plan.settings.seed):
+            key = repr(plan.with_overrides(values).settings)
             if key not in seen:
                 seen.add(key)
                 yield values
@@ -136,7 +132,7 @@ class _Search:
         for number in numbers:
             if len(self._errors) >= _FAILURES_AT_FIRST and not self._records:
                 return
-            spec = self._training.trying(self._planned[number]).spec(self._out, self._staging)
+            spec = self._training.with_overrides(self._planned[number]).spec(self._out, self._staging)
             yield number, functools.partial(_on_worker, spec, self._training.request.on_workers())
 
     def _record(self, number: int, outcome: Outcome) -> None:

@@ -37,7 +37,7 @@ class Tracker:
         """Sends the final scores, and any epochs that ran before a restart."""
         for number, epoch in enumerate(model.epochs, 1):
             self._send_epoch(number, epoch)
-        final = {}
+        final: dict[str, float] = {}
         for name, scores in {"final_val": model.val, "test": model.test, **model.baselines}.items():
             final |= {f"{name}_{metric}": value for metric, value in (scores or {}).items() if value is not None}
         self._send(final, model.best_epoch)

@@ -54,7 +54,7 @@ def digest_of(blocks: Iterable[bytes]) -> Digest:
     return {"bytes": size, "sha256": sha256.hexdigest()}
 
 
-def _checksum_of(blocks: Iterable[bytes]) -> Any:
+def checksum_of(blocks: Iterable[bytes | memoryview]) -> Any:
     """Stands in for the digest of a scratch file. It finds what a crash or a bad disk does, ten times as fast."""
     import numpy as np
 
@@ -68,7 +68,7 @@ def _checksum_of(blocks: Iterable[bytes]) -> Any:
 
 def _digest(fs: Any, path: str, name: str) -> Digest:
     """Reads the file at `path`, which a manifest or a receipt calls `name`."""
-    summarize = _checksum_of if name.startswith(f"{SCRATCH}/") else digest_of
+    summarize = checksum_of if name.startswith(f"{SCRATCH}/") else digest_of
     with fs.open(path, "rb") as file:
         return summarize(iter(functools.partial(file.read, _BLOCK_BYTES), b""))
 

@@ -74,7 +74,7 @@ def in_threads(threads: int) -> RunTasks:
     return run
 
 
-def read_ahead(function: Callable[[int], T], numbers: range, threads: int) -> Iterator[T]:
+def read_ahead(function: Callable[[int], T], numbers: range, threads: int = 2) -> Iterator[T]:
     """Yields `function` of each number in order, while threads work on no more than the next few."""
     with ThreadPoolExecutor(threads) as pool:
         pending = collections.deque(pool.submit(function, number) for number in numbers[:threads])

@@ -8,7 +8,7 @@ from partitioning.formats.checkpoint import LoopPosition
 from partitioning.formats.manifest import Epoch, Scores
 from partitioning.io import SagepipeError, log, track
 from partitioning.io.events import emit
-from pipeline.config.settings import LOWER_IS_BETTER
+from pipeline.config.registry import LOWER_IS_BETTER
 from pipeline.config.train_spec import TrainSpec
 from pipeline.runtime import resize
 from pipeline.sampling.batches import Batches

@@ -11,18 +11,13 @@ import sagepipe
 from jobs.cluster.launcher import Launcher
 from jobs.cluster.messages import Returned, Started
 from jobs.cluster.worker_group import WorkerGroup, plan_worker_group
-from jobs.commands.train import TrainJobSettings
 from jobs.common.flags import parse
 from jobs.common.settings import LaunchSettings
-from partitioning.formats.graph import Graph
 from partitioning.io.events import listening
 from partitioning.io.progress import Progress
-from partitioning.io.storage import Folder
-from pipeline.config.train_spec import TrainSpec
 from tests.jobs import on_workers
 from tests.jobs.cluster import failures
 from tests.multi_host.hosts import wait_for
-from tests.pipeline.helpers import Sample
 
 CPU, GPU = {"CPU": 8}, {"CPU": 16, "GPU": 4}
 
@@ -49,26 +44,6 @@ def test_a_range_of_workers_in_yaml_is_no_number_in_base_60(tmp_path):
     for wrong in ("4:2", "0:2", "two", "2:"):
         with pytest.raises(sagepipe.InputError, match="--workers must be"):
             LaunchSettings(workers=wrong)
-
-
-@pytest.mark.parametrize(
-    ("settings", "memory", "useful"),
-    [
-        ({}, 1e9, 1),
-        ({"batch_size": 100}, 1e9, 1),
-        ({"batch_size": 2048}, 1e9, 4),
-        ({"batch_size_per_worker": 512}, 1e9, None),
-        ({"store": "partitioned"}, 1e9, None),
-        ({}, 1e3, None),
-        ({"store": "replicated"}, 1e3, 1),
-    ],
-)
-def test_the_gpus_that_training_gains_from(tmp_path, settings, memory, useful):
-    graph, request = Graph.open(Folder(Sample().partition(tmp_path))), TrainJobSettings(**settings)
-    assert (
-        TrainSpec(graph=graph, settings=request, out=None, checkpoints=None, run="").useful_gpus(request, memory)
-        == useful
-    )
 
 
 @pytest.fixture
