@@ -1,19 +1,29 @@
 """Infers the type of a column of text from all of its cells, and converts the cells to it."""
 
 import bisect
-from dataclasses import dataclass
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 MISSING = ("na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n")  # among numbers, and in lower case
 TOTALS = r"(?i)(grand |sub)?(totals?|totale|totaal|total g.n.ral|sum|summe|gesamt(ergebnis|summe)?):?"
+NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _MISSING = pa.array([*MISSING, ""])
-_WHOLE, _AS_FLOAT = r"^-?[0-9]+$", r"^-?[0-9]+(\.0+|(\.[0-9]+)?[eE]\+[0-9]+)$"
-_CODE = r"(^|[\[{,\s])(0[0-9]+|[0-9]+[eE][0-9]+)($|[\]},\s])"  # as a name, it is not that number
-_LIKE_A_NUMBER = r"^[-+(]?[$€£]?\s?[0-9][0-9.,'\s]*([eE][-+]?[0-9]+)?\s?[%€)]?$"
-_LIST, _WORDS = pa.list_(pa.float64()), pa.list_(pa.string())
-_TYPES = (pa.int64(), pa.float64(), pa.bool_(), _LIST, _WORDS)  # the first that fits every cell is the column's
+_PLAIN_NUMBER = r"^[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?$"
+# Some locales put a no-break space or an apostrophe between thousands, or before the unit.
+_LIKE_A_NUMBER = r"^[-+(]?[$€£]?[\s\pZ]?[0-9][0-9.,'\x{2019}\s\pZ]*([eE][-+]?[0-9]+)?[\s\pZ]?[%€)]?$"
+_SPELLINGS = {  # that `CellStats` keeps an example of
+    "whole": r"^-?[0-9]+$",
+    "as_float": r"^-?[0-9]+(\.0+|(\.[0-9]+)?[eE]\+[0-9]+)$",
+    "code": r"(^|[\[{,\s])(0[0-9]+|[0-9]+[eE][0-9]+)($|[\]},\s])",
+}
+_NUMBERS = pa.list_(pa.float64())
+_WORDS = pa.list_(pa.string())
+_TYPES = (pa.int64(), pa.float64(), pa.bool_(), _NUMBERS, _WORDS)  # the first that fits every cell is the column's
 _TRIED_FIRST = 8  # cells, since Arrow goes on after a cast has failed and words an error for each
 
 
@@ -22,12 +32,23 @@ def convert(cells: pa.Array, kind: pa.DataType) -> pa.Array:
     if kind == pa.string():
         return cells
     try:
-        return _lists(cells, kind) if pa.types.is_list(kind) else cells.cast(kind)
+        return _cast(cells, kind)
     except pa.ArrowInvalid:
         cells = pc.if_else(is_missing_word(cells), None, cells)
-        if pa.types.is_integer(kind):
-            cells = without_point_zero(cells)
-        return _lists(cells, kind) if pa.types.is_list(kind) else cells.cast(kind)
+        return _cast(without_point_zero(cells) if pa.types.is_integer(kind) else cells, kind)
+
+
+def converted_if_possible(cells: pa.Array, kind: pa.DataType) -> pa.Array | None:
+    """Returns what `convert` does, or None if a cell is not of that type."""
+    try:
+        convert(cells[:_TRIED_FIRST], kind)
+        return convert(cells, kind)
+    except pa.ArrowInvalid:
+        return None
+
+
+def _fits(cells: pa.Array, kind: pa.DataType) -> bool:
+    return converted_if_possible(cells, kind) is not None
 
 
 def is_missing_word(cells: pa.Array) -> pa.Array:
@@ -47,19 +68,31 @@ def like_numbers(cells: pa.Array) -> pa.Array:
     return pc.match_substring_regex(cells, _LIKE_A_NUMBER)
 
 
-def first_unfit(cells: pa.Array, kind: pa.DataType) -> int:
-    """Returns the position of the first cell that `convert` refuses. Arrow does not say which it is."""
-    return bisect.bisect_left(range(len(cells)), True, key=lambda last: not _fits(cells[: last + 1], kind))
+def first_unfit(cells: pa.Array, converter: Callable[[pa.Array], object]) -> int:
+    """Returns the position of the first cell for which `converter` raises ArrowInvalid, which does not say."""
+
+    def fails_by(position: int) -> bool:
+        try:
+            converter(cells[: position + 1])
+        except pa.ArrowInvalid:
+            return True
+        return False
+
+    return bisect.bisect_left(range(len(cells)), True, key=fails_by)
 
 
-def _lists(cells: pa.Array, kind: pa.DataType) -> pa.Array:
-    if not pc.all(pc.match_substring_regex(cells, r"(?s)^[\[{].*[\]}]$"), min_count=0).as_py():
+def _cast(cells: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Casts as Arrow does, and also reads lists as pandas, NumPy, DuckDB and Postgres print them."""
+    if not pa.types.is_list(kind):
+        return cells.cast(kind)
+    if pc.match_substring_regex(cells, r"(?s)^[\[{].*[\]}]$").false_count:
         raise pa.ArrowInvalid("not a list")
     inner = pc.utf8_trim(cells, "[]{} ")
-    empty = pc.equal(inner, "")
-    between = r"[,\s]+" if kind == _LIST else r"""['"]?\s*,\s*['"]?|['"]\s+['"]"""
-    items = pc.split_pattern_regex(inner if kind == _LIST else pc.utf8_trim(inner, "'\""), between)
-    return pc.if_else(empty, pa.scalar([], _WORDS), items).cast(kind)
+    if kind == _NUMBERS:
+        items = pc.split_pattern_regex(inner, r"[,\s]+")
+    else:
+        items = pc.split_pattern_regex(pc.utf8_trim(inner, "'\""), r"""['"]?\s*,\s*['"]?|['"]\s+['"]""")
+    return pc.if_else(pc.equal(inner, ""), pa.scalar([], _WORDS), items).cast(kind)
 
 
 @dataclass(frozen=True)
@@ -69,56 +102,63 @@ class CellStats:
     types: tuple[pa.DataType, ...] = _TYPES  # that every cell fits
     cells: int = 0
     numbers: int = 0  # cells that a person would take for one
-    odd: str | None = None  # a cell that we cannot read as one
-    whole: str | None = None  # a cell of digits alone
-    as_float: str | None = None  # a whole number that is spelt as 7.0 or 1e+05 is
-    code: str | None = None  # a cell with a number that is spelt as 007 or 1E3 is
-    integral: bool = True  # every cell is spelt as 7 or 7.0 is, or is a word such as NA
+    odd: str | None = None  # a cell that we cannot read as a number
+    whole: str | None = None  # a cell of digits alone, such as '7'
+    as_float: str | None = None  # a whole number such as '7.0' or '1e+05'
+    code: str | None = None  # a cell such as '007' or '1E3', which as a name is not that number
+    integral: bool = True  # every cell is like '7' or '7.0', or is a word such as NA
 
-    def of(self, cells: pa.Array, spellings: bool = True) -> "CellStats":
+    @classmethod
+    def of(cls, cells: pa.Array) -> "CellStats":
+        return cls().counting(cells.cast(pa.string()))
+
+    def counting(self, cells: pa.Array, spellings: bool = True) -> "CellStats":
         """Returns these statistics with more cells counted.
 
-        Odd `spellings` are slow to find, and matter only for ids and labels.
+        Odd `spellings` are slow to find, and matter only for ids, labels and categories.
         """
         cells = cells.drop_null()
-        if pa.int64() in self.types and _plain_integers(cells):
-            few = pa.bool_() in self.types and _fits(cells, pa.bool_())
-            return self + CellStats(
-                _TYPES[: 2 + few] if len(cells) else _TYPES,
-                len(cells),
-                len(cells),
-                whole=cells[0].as_py() if len(cells) else None,
-            )
-        spelt = [_first_match(cells, pattern) if spellings else None for pattern in (_WHOLE, _AS_FLOAT, _CODE)]
-        types = tuple(kind for kind in self.types if kind != pa.int64() and _fits(cells, kind))
-        whole, as_float, code = spelt
-        if types:
-            numbers = len(cells) if pa.float64() in types else 0
-            integral = spellings and pa.float64() in types and _are_integral(cells)
-            return self + CellStats(types, len(cells), numbers, None, whole, as_float, code, integral)
-        numbers = like_numbers(cells).true_count
-        words = cells.filter(pc.invert(pc.match_substring_regex(cells, r"^[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?$")))
-        words = words.filter(pc.invert(is_missing_word(words)))
-        odd = words[0].as_py() if len(words) else None
-        return self + CellStats((), len(cells), numbers, odd, whole, as_float, code, integral=False)
+        if not len(cells):
+            return self
+        if pa.int64() in self.types and _are_plain_integers(cells):
+            types = [pa.int64(), pa.float64()]
+            if pa.bool_() in self.types and _fits(cells, pa.bool_()):
+                types.append(pa.bool_())
+            return self + CellStats(tuple(types), cells=len(cells), numbers=len(cells), whole=cells[0].as_py())
+
+        types = [kind for kind in self.types if kind != pa.int64() and _fits(cells, kind)]
+        more = CellStats(tuple(types), cells=len(cells), integral=False)
+        if spellings:
+            examples = {name: _first(cells, pc.match_substring_regex(cells, form)) for name, form in _SPELLINGS.items()}
+            more = replace(more, **examples)
+        if pa.float64() in types:
+            more = replace(more, numbers=len(cells), integral=spellings and _are_integral(cells))
+        elif not types:
+            more = replace(more, numbers=like_numbers(cells).true_count, odd=self.odd or _first_odd(cells))
+        return self + more
 
     def __add__(self, other: "CellStats") -> "CellStats":
-        types = tuple(kind for kind in self.types if kind in other.types)
-        examples = {name: getattr(self, name) or getattr(other, name) for name in ("odd", "whole", "as_float", "code")}
-        integral = self.integral and other.integral
-        return CellStats(types, self.cells + other.cells, self.numbers + other.numbers, integral=integral, **examples)
+        return CellStats(
+            types=tuple(kind for kind in self.types if kind in other.types),
+            cells=self.cells + other.cells,
+            numbers=self.numbers + other.numbers,
+            integral=self.integral and other.integral,
+            **{name: getattr(self, name) or getattr(other, name) for name in ("odd", *_SPELLINGS)},
+        )
 
     def type(self, verbatim: bool = False, label: bool = False, category: bool = False) -> pa.DataType:
-        """Returns the first type that fits every cell.
+        """Returns the first type that fits every cell, or else text.
 
-        A `verbatim` column is of integers if all its cells are spelt as 7 or 7.0 is, and otherwise stays text. A
-        `category` is of plain integers, of lists, or else text. In a `label`, 01 is not the class 1.
+        Args:
+            verbatim: The column holds ids. They are integers only if all are like '7' or '7.0'.
+            label: The column holds labels, of which '01' is not the class 1.
+            category: The column holds categories. They are plain integers, lists of words, or else text.
         """
         if not verbatim and not category:
-            types = [kind for kind in self.types if not (label and self.code and kind in (pa.float64(), _LIST))]
-            return next(iter(types), pa.string())
-        are_integers = self.integral and (verbatim if self.as_float else self.whole)
-        if pa.int64() in self.types or are_integers:
+            ruled_out = (pa.float64(), _NUMBERS) if label and self.code else ()
+            return next((kind for kind in self.types if kind not in ruled_out), pa.string())
+        has_integers = verbatim if self.as_float else bool(self.whole)
+        if pa.int64() in self.types or (self.integral and has_integers):
             return pa.int64()
         return _WORDS if category and _WORDS in self.types else pa.string()
 
@@ -128,31 +168,27 @@ class CellStats:
         return self.odd is not None and self.numbers > self.cells / 2
 
 
-def _first_match(cells: pa.Array, pattern: str) -> str | None:
-    found = cells.filter(pc.match_substring_regex(cells, pattern))
-    return str(found[0]) if len(found) else None
+def _first(cells: pa.Array, mask: pa.Array) -> Any:
+    """Returns the first cell where `mask` is true, or None."""
+    return cells[pc.index(mask, True).as_py()].as_py() if mask.true_count else None
+
+
+def _first_odd(cells: pa.Array) -> str | None:
+    """Returns the first cell that is neither a number nor a word such as NA. In most text it is among the first few."""
+    for part in cells[:_TRIED_FIRST], cells:
+        is_readable = pc.or_(pc.match_substring_regex(part, _PLAIN_NUMBER), is_missing_word(part))
+        if is_readable.false_count:
+            return str(_first(part, pc.invert(is_readable)))
+    return None
 
 
 def _are_integral(cells: pa.Array) -> bool:
-    return _plain_integers(without_point_zero(cells.filter(pc.invert(is_missing_word(cells)))))
+    return _are_plain_integers(without_point_zero(cells.filter(pc.invert(is_missing_word(cells)))))
 
 
-def _plain_integers(cells: pa.Array) -> bool:
+def _are_plain_integers(cells: pa.Array) -> bool:
     try:
         cells[:_TRIED_FIRST].cast(pa.int64())
         return bool(cells.cast(pa.int64()).cast(pa.string()).equals(cells))
     except pa.ArrowInvalid:
         return False
-
-
-def converted_if_possible(cells: pa.Array, kind: pa.DataType) -> pa.Array | None:
-    """Returns what `convert` does, or None if a cell is not of that type."""
-    try:
-        convert(cells[:_TRIED_FIRST], kind)
-        return convert(cells, kind)
-    except pa.ArrowInvalid:
-        return None
-
-
-def _fits(cells: pa.Array, kind: pa.DataType) -> bool:
-    return converted_if_possible(cells, kind) is not None

@@ -203,7 +203,7 @@ def _refuse_false_categories(table: Table, name: str, sample: pa.Array, flag: st
             f"them as 2026-01-31 or 2026-01-31 14:05:00, {or_names}"
         )
     refuse_unreadable_numbers(table, name, f"; or name it in {flag}")
-    cells = CellStats().of(texts)
+    cells = CellStats.of(texts)
     if cells.cells and (cells.mostly_numbers or {pa.float64(), pa.list_(pa.float64())} & set(cells.types)):
         raise InputError(f"{table.url}: column '{name}' is text that looks like numbers. Convert it, {or_names}")
     if len(vectors := texts.filter(pc.match_substring_regex(texts, "(?s)" + _NUMBERS_IN_A_ROW))) > len(texts) / 2:

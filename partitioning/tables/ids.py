@@ -41,7 +41,7 @@ def named_ids(given: Sequence[str], id_column: str) -> list[str]:
                 for batch in fragment.batches([name], 1 << 16):
                     ids += read_ids(batch, name).cast(pa.string()).to_pylist()
     cells = pa.array(ids, pa.string())
-    if CellStats().of(cells).integral:
+    if CellStats.of(cells).integral:
         ids = without_point_zero(cells).to_pylist()
     return sorted(set(ids))
 
@@ -55,7 +55,7 @@ def ids_in_frame(frame: pa.Table, name: str, argument: str) -> pa.Array:
     """Returns a frame's column of ids as a graph reads it, in which 17850.0 is an integer. It may have nulls."""
     ids = frame[name].combine_chunks()
     if is_text(ids.type):
-        stats = CellStats().of(ids.cast(pa.string()))
+        stats = CellStats.of(ids)
         ids = convert(ids, pa.int64()) if stats.as_float and stats.integral else ids
     elif not may_be_id(ids.type) and not pa.types.is_null(ids.type):
         raise InputError(f"{argument}: column '{name}' is {ids.type}, and must hold integers or strings. Convert it.")

@@ -7,8 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from partitioning.io import InputError, log
-from partitioning.tables.cells import MISSING, converted_if_possible, like_numbers
-from partitioning.tables.dialect import NUMBER
+from partitioning.tables.cells import MISSING, NUMBER, converted_if_possible, like_numbers
 from partitioning.tables.finding import type_clash, types_of
 from partitioning.tables.fragments import read_batches
 from partitioning.tables.label_words import are_yes_and_no

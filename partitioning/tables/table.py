@@ -1,6 +1,5 @@
 """One of the user's tables, as the fragments of all its files, with one type for each column."""
 
-import functools
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -10,15 +9,14 @@ from typing import TypeVar
 
 import pyarrow as pa
 
-from partitioning.io import Folder, InputError, log
+from partitioning.io import Flag, Folder, InputError, log
 from partitioning.io.storage import is_local
 from partitioning.tables.cells import CellStats
-from partitioning.tables.dialect import Dialect
 from partitioning.tables.files import TableFile
 from partitioning.tables.fragments import Fragment, ReadOptions, RowCounter, named_positions
 from partitioning.tables.label_words import with_label_blanks
 from partitioning.tables.parquet import parquet_fragments
-from partitioning.tables.text import TextFragment, read_dialect, text_fragment
+from partitioning.tables.text import TextFragment, read_dialect, share_header, text_fragment
 from partitioning.tables.typed import memory_fragment, with_integer_ids
 
 _SAMPLED_ROWS = 1 << 16
@@ -47,8 +45,9 @@ class Table:
         if options.first_id is not None:
             if files[0].snapshot_entry or len({file.hive for file in files}) > 1:
                 raise InputError(
-                    f"{url} is a Delta, Iceberg or partitioned table, whose rows have no order for --row-number-ids to "
-                    "count in. Give it an id column."
+                    f"{url} is a Delta, Iceberg or partitioned table, whose rows have no order for ",
+                    Flag("row_number_ids"),
+                    " to count in. Give it an id column.",
                 )
             files = sorted(files, key=lambda file: natural_order(file.url))
         fragments = _fragments(files, options)
@@ -96,7 +95,7 @@ class Table:
         own_name = (self.fragments[0].find(name) or "").casefold()
         if own_name in self.stats or not self.fragments[0].holds_text(name):
             return self.stats.get(own_name, CellStats())
-        return CellStats().of(self.head([name], _SAMPLED_ROWS)[name].cast(pa.string()))
+        return CellStats.of(self.head([name], _SAMPLED_ROWS)[name])
 
     def head(self, names: list[str], rows: int) -> dict[str, pa.Array]:
         """Reads up to `rows` of the first file's first rows."""
@@ -138,50 +137,37 @@ def natural_order(name: str) -> str:
 
 
 def _fragments(files: list[TableFile], options: ReadOptions) -> list[Fragment]:
-    def each(function: Callable[[TableFile], T], threads: int = 16) -> list[T]:
-        if is_local(files[0].url) and max(file.size for file in files) < _SMALL_FILE_BYTES:
-            threads = 1  # more would only contend for the GIL
-        with ThreadPoolExecutor(threads) as pool:
-            return list(pool.map(functools.partial(_unless_changed, function), files))
-
-    kinds = {
-        is_parquet: file for is_parquet, file in zip(each(_is_parquet), files, strict=True) if file.size or is_parquet
-    }
-    if len(kinds) > 1:
-        raise InputError(f"{kinds[False].url} is not Parquet, as {kinds[True].url} is. Move it, or give a glob.")
-    if True in kinds:
-        found = each(lambda file: parquet_fragments(file, options) if file.size or _is_parquet(file) else [])
-        return [fragment for of_file in found for fragment in of_file]
-    dialects = _sharing_a_header(dict(zip(files, each(lambda file: read_dialect(file, options)), strict=True)))
-    fragments = each(
-        lambda file: text_fragment(file, dialect, options) if (dialect := dialects[file]) else None, threads=4
-    )
-    return [fragment for fragment in fragments if fragment]
+    """Returns the fragments of all files that are not empty, which must all be Parquet or all be text."""
+    is_parquet = _for_each_file(_is_parquet, files)
+    parquet_files = [file for file in files if is_parquet[file]]
+    text_files = [file for file in files if not is_parquet[file]]
+    if parquet_files:
+        for file in text_files:
+            if file.size:
+                raise InputError(f"{file.url} is not Parquet, as {parquet_files[0].url} is. Move it, or give a glob.")
+        by_file = _for_each_file(lambda file: parquet_fragments(file, options), parquet_files)
+        return [fragment for fragments in by_file.values() for fragment in fragments]
+    found = _for_each_file(lambda file: read_dialect(file, options), text_files)
+    dialects = share_header({file: dialect for file, dialect in found.items() if dialect})
+    # Each thread holds a block of text, so there are fewer.
+    by_text_file = _for_each_file(lambda file: text_fragment(file, dialects[file], options), list(dialects), threads=4)
+    return list(by_text_file.values())
 
 
-def _unless_changed(function: Callable[[TableFile], T], file: TableFile) -> T:
-    """Calls `function`. If that refuses a file which has been rewritten meanwhile, the rewrite is reported instead."""
-    try:
-        return function(file)
-    except InputError:
-        file.check_unchanged()
-        raise
+def _for_each_file(function: Callable[[TableFile], T], files: list[TableFile], threads: int = 16) -> dict[TableFile, T]:
+    """Calls `function` on several files at a time. If it refuses one that has been rewritten, that is reported."""
 
+    def call(file: TableFile) -> T:
+        try:
+            return function(file)
+        except InputError:
+            file.check_unchanged()
+            raise
 
-def _sharing_a_header(dialects: dict[TableFile, Dialect | None]) -> dict[TableFile, Dialect | None]:
-    """Gives files without a header that of their table, since one that was cut into files may have it only once."""
-    headers = {dialect.header: file for file, dialect in dialects.items() if dialect and dialect.header}
-    completed = dict(dialects)
-    for file, dialect in dialects.items() if headers else ():
-        if dialect and not dialect.header:
-            header, *others = headers
-            if others or len(header) != dialect.width:
-                raise InputError(
-                    f"{file.url} has no header, and cannot take that of {headers[header].url}. Give all files of the "
-                    "table a header, or the same columns."
-                )
-            completed[file] = replace(dialect, header=header, doubt=None)
-    return completed
+    if files and is_local(files[0].url) and max(file.size for file in files) < _SMALL_FILE_BYTES:
+        threads = 1  # more would only contend for the GIL
+    with ThreadPoolExecutor(threads) as pool:
+        return dict(zip(files, pool.map(call, files), strict=True))
 
 
 def _names_of_positions(fragment: Fragment, options: ReadOptions) -> dict[str, str]:
@@ -195,7 +181,9 @@ def _numbered(fragments: list[Fragment], name: str, first_id: int) -> list[Fragm
     numbered = []
     for fragment in fragments:
         if name.casefold() in (column.casefold() for column in fragment.schema.names):
-            raise InputError(f"{fragment.file.url} has a column '{name}'. Leave out --row-number-ids, or rename it.")
+            raise InputError(
+                f"{fragment.file.url} has a column '{name}'. Leave out ", Flag("row_number_ids"), ", or rename it."
+            )
         kept = [field for field in fragment.schema if not fragment.counter or field.name != fragment.counter.name]
         schema = pa.schema([*kept, pa.field(name, pa.int64())])
         counter = RowCounter(name, start=first_id - fragment.first_row, step=1)
@@ -208,7 +196,7 @@ def _cell_stats(fragments: list[Fragment]) -> dict[str, CellStats]:
     """Adds up the statistics of the columns that come as text: from text files, or from the names of folders."""
     totals: dict[str, CellStats] = {}
     for fragment in fragments:
-        stats = {name: CellStats().of(pa.array([value], pa.string())) for name, value in _hive(fragment).items()}
+        stats = {name: CellStats.of(pa.array([value], pa.string())) for name, value in _hive(fragment).items()}
         if isinstance(fragment, TextFragment):
             stats |= fragment.stats
         for name, column_stats in stats.items():

@@ -33,7 +33,7 @@ class TypedFragment(Fragment):
         try:
             return convert(column, kind)
         except pa.ArrowInvalid:
-            odd_id = column[first_unfit(column, kind)].as_py()
+            odd_id = column[first_unfit(column, lambda cells: convert(cells, kind))].as_py()
             raise InputError(
                 f"{self.file.url}: column '{name}' has the id {odd_id!r}, but its first ids are integers written with "
                 "'.0'. Write those without the '.0'."
@@ -111,7 +111,7 @@ def with_integer_ids(fragments: list[Fragment], options: ReadOptions) -> list[Fr
         if first.find(wanted) not in first.sources or not first.holds_text(wanted):
             continue
         cells = next(first.batches([wanted], _SAMPLED_ROWS)).columns[wanted]
-        stats = CellStats().of(cells.cast(pa.string()))
+        stats = CellStats.of(cells)
         if stats.as_float and stats.integral:
             fragments = [_as_integers(fragment, wanted) for fragment in fragments]
     return fragments

@@ -158,7 +158,7 @@ def _parsed_numbers(batch: Batch, name: str, kind: pa.DataType) -> pa.Array:
     try:
         return convert(cells, kind)
     except pa.ArrowInvalid:
-        row = first_unfit(cells, kind)
+        row = first_unfit(cells, lambda first_cells: convert(first_cells, kind))
         raise batch.refuse(
             row,
             f"column '{name}' holds numbers, but {cells[row].as_py()!r} is not one that can be read. Write numbers as "
