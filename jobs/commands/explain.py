@@ -4,8 +4,8 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from jobs.common import JobSettings, Result, job
-from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder, InputError, Location, setting
+from pipeline.config.run_settings import InferenceSettings
 from pipeline.config.settings import CacheSettings, LayerSettings, ThresholdSettings
 
 if TYPE_CHECKING:
@@ -31,12 +31,13 @@ def explain(request: ExplainRequest) -> Result:
       sagepipe explain --graph graph --model model --at 2026-01-31 --top 3 --json 42
     """
     from jobs.cluster.launcher import run_here
-    from jobs.commands.embed import EmbedSettings, embed_spec
+    from partitioning.formats.graph import Graph
     from partitioning.tables.ids import as_json, hash_named
+    from pipeline.config.embed_plan import open_model, plan_embedding
 
-    settings = EmbedSettings(layer=request.layer, at=request.at, **request.values(ThresholdSettings))
+    settings = InferenceSettings(layer=request.layer, at=request.at, **request.values(ThresholdSettings))
     folder = Folder(request.model)
-    spec = embed_spec(Folder(request.graph), folder, ModelManifest.read(folder), folder, settings)
+    spec = plan_embedding(settings, Graph.open(Folder(request.graph)), folder, open_model(settings, folder), folder)
     if not spec.model.predicts:
         raise InputError(f"{spec.model_folder} learnt from no labels, so it has no prediction to explain.")
     node_set = spec.graph.node_sets[spec.model.target_type]

@@ -56,24 +56,24 @@ class TrainedModel:
     @functools.cached_property
     def _served(self) -> "ServedModel":
         from jobs.commands.embed_frames import ServedModel
+        from pipeline.inference.id_files import SavedIdVectors
 
-        return ServedModel(Folder(self.path), self._manifest, self._model)
+        folder = Folder(self.path)
+        return ServedModel(folder, self._manifest, self._model, SavedIdVectors(folder, self._manifest))
 
     def to_dgl(self) -> "DglModel":
         """Returns a torch module of real `dgl.nn.SAGEConv` layers, or of the model's --layer, on the CPU in eval mode.
 
         `module(graph, features)` scales the features and returns what `embed` writes. It takes a list of blocks too.
         """
-        from pipeline.inference.id_files import SavedIdVectors
         from pipeline.nn.export import DglModel
 
-        id_vectors = SavedIdVectors(Folder(self.path), self._manifest)
-        return DglModel(self._model, self._manifest, id_vectors.of_ids).eval()
+        return DglModel(self._model, self._manifest, self._served.id_vectors.of_ids).eval()
 
 
 def load_model(path: Location, *, layer: str | None = None) -> TrainedModel:
     """Opens what `train` wrote. A model made with --layer opens only if `layer` names that class again."""
-    from pipeline.config.embed_spec import check_layer_named
+    from pipeline.config.model_fit import check_layer_named
     from pipeline.inference.saved_model import load_saved_model
 
     folder = Folder(path)

@@ -86,17 +86,8 @@ def _loads(shards: ShardCounts, parts: int) -> np.ndarray:
 
 def _node_facts(nodes: NodePlan, shards: ShardCounts, delay: float) -> NodeTypeStats:
     columns = nodes.columns
-    found: dict[str, Any] = {
-        "feature_columns": [*columns.features, *columns.timestamps],
-        "categorical_columns": columns.categories,
-        "split_column": columns.split.words or nodes.source.settings.split_column,
-    }
     return NodeTypeStats(
-        tables=replace(nodes.source.settings, label_column=columns.label, **found),
-        feature_widths=list(columns.features.values()),
-        timestamp_columns=list(columns.timestamps),
-        plain_codes=columns.plain_codes,
-        column_names=[table.fragments[0].pinned for table in nodes.tables],
+        **vars(replace(nodes.schema, delay=delay)),
         nodes=sum(shard["nodes"] for shard in shards),
         id_type=str(columns.id_type),
         label_type=str(columns.label_type) if columns.label else None,
@@ -104,8 +95,6 @@ def _node_facts(nodes: NodePlan, shards: ShardCounts, delay: float) -> NodeTypeS
         isolated=sum(shard["isolated"] for shard in shards),
         shards=len(shards),
         inputs=redacted(nodes.where),
-        static=nodes.source.static,
-        delay=delay,
     )
 
 

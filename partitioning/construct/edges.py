@@ -87,10 +87,10 @@ class NodeIndex:
 
 def write_id_hashes(_name: str, node_index: NodeIndex, out: Folder, table: str, group: int) -> None:
     """The task that writes one group's file of the `NodeIndex`, from the node shards in `table`."""
+    first_shard = group * node_index.shards_per_group
+    end_shard = min(first_shard + node_index.shards_per_group, len(node_index.offsets) - 1)
     hashes = []
-    for shard in range(len(node_index.offsets) - 1)[group * node_index.shards_per_group :][
-        : node_index.shards_per_group
-    ]:
+    for shard in range(first_shard, end_shard):
         with reading_parquet(out.url_of(shard_file(table, shard)), "Run the same command again.") as file:
             hashes.append(file.read([ID_HASH])[ID_HASH].to_numpy())
     node_index.scratch.write(f"keys-{group}", *hashes)
@@ -111,8 +111,9 @@ class Numbering:
         return self.src.groups * self.dst.groups
 
 
-def _read(fragments: list[Fragment], numbering: Numbering) -> Iterator[HashedEdges]:
-    columns, dtype = numbering.columns, attribute_dtype(numbering.relation)
+def read_edges(fragments: list[Fragment], relation: RelationSchema, columns: EdgeColumns) -> Iterator[HashedEdges]:
+    """Streams part of an edge table."""
+    dtype = attribute_dtype(relation)
     for batch in read_batches(fragments, columns.names, fewer_if_wide(_BATCH_ROWS, dtype)):
         src = hash_ends(batch, columns.src)
         dst = hash_ends(batch, columns.dst)
@@ -121,14 +122,14 @@ def _read(fragments: list[Fragment], numbering: Numbering) -> Iterator[HashedEdg
 
 def number_fragments(name: str, numbering: Numbering, fragments: list[Fragment]) -> dict[str, Any]:
     """The task that numbers edges straight from the user's files, where each end's type is one group."""
-    return _number(name, numbering, _read(fragments, numbering), (0, 0))
+    return _number(name, numbering, read_edges(fragments, numbering.relation, numbering.columns), (0, 0))
 
 
 def scatter_edges(name: str, numbering: Numbering, fragments: list[Fragment]) -> list[ShuffleFile]:
     """The task that shuffles edges into a bucket for each pair of groups."""
 
     def tables() -> Iterator[pa.Table]:
-        for src, dst, data in _read(fragments, numbering):
+        for src, dst, data in read_edges(fragments, numbering.relation, numbering.columns):
             bucket = numbering.src.group_of(src) * numbering.dst.groups + numbering.dst.group_of(dst)
             packed = {} if data is None else {"data": _as_bytes(data)}
             yield pa.table({"src": src, "dst": dst, BUCKET: bucket} | packed)
@@ -163,23 +164,32 @@ def number_bucket(
 
 def _number(name: str, numbering: Numbering, batches: Iterable[HashedEdges], groups: tuple[int, int]) -> dict[str, Any]:
     """Writes sorted runs of the edges that are kept, for each direction, and counts those that are dropped."""
-    relation, scratch = numbering.relation, numbering.scratch
+    relation = numbering.relation
+    src_group, dst_group = groups
     one_type = relation.ends[0] == relation.ends[1]
-    src_index, number_src = HashIndex(numbering.src.id_hashes(groups[0])), numbering.src.numbering(groups[0])
-    dst_index, number_dst = src_index, number_src
-    if not one_type or groups[0] != groups[1]:
-        dst_index, number_dst = HashIndex(numbering.dst.id_hashes(groups[1])), numbering.dst.numbering(groups[1])
-    writers = [RunWriter(scratch, name, numbering.dst.final_offsets, mirrored=relation.undirected)]
+    src_index = dst_index = HashIndex(numbering.src.id_hashes(src_group))
+    number_src = number_dst = numbering.src.numbering(src_group)
+    if not one_type or src_group != dst_group:
+        dst_index = HashIndex(numbering.dst.id_hashes(dst_group))
+        number_dst = numbering.dst.numbering(dst_group)
+    forward = RunWriter(numbering.scratch, name, numbering.dst.final_offsets, mirrored=relation.undirected)
+    reverse = None
     if len(relation.edge_types(name)) > 1:
-        writers.append(RunWriter(scratch, f"{name}-reverse", numbering.src.final_offsets))
+        reverse = RunWriter(numbering.scratch, f"{name}-reverse", numbering.src.final_offsets)
     dropped = DroppedEdges()
     for edges in batches:
-        src, dst, data = src_index.find(edges.src), dst_index.find(edges.dst), edges.data
+        src = src_index.find(edges.src)
+        dst = dst_index.find(edges.dst)
+        data = edges.data
         keep = dropped.count((edges.src, edges.dst), (src, dst), data, one_type)
         if not keep.all():
-            src, dst, data = src[keep], dst[keep], None if data is None else data[keep]
-        src, dst = number_src(src), number_dst(dst)
-        for writer, ends in zip(writers, [(dst, src), (src, dst)], strict=False):
-            writer.add(*ends, data)
-    runs = [writer.finish() for writer in writers]
+            src = src[keep]
+            dst = dst[keep]
+            data = None if data is None else data[keep]
+        src = number_src(src)
+        dst = number_dst(dst)
+        forward.add(dst, src, data)
+        if reverse:
+            reverse.add(src, dst, data)
+    runs = [writer.finish() for writer in (forward, reverse) if writer]
     return {"runs": runs, **asdict(dropped)}

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from partitioning.construct.edges import NodeIndex, Renumbering
-from partitioning.construct.nodes import node_schema
+from partitioning.construct.node_rows import node_schema
 from partitioning.construct.shuffle import BUCKET, ShuffleFile, scatter
 from partitioning.formats.graph import FEATURES, ID_HASH, REMAINDERS, TIME, NodeSet, pack_remainders
 from partitioning.formats.id_hashes import shard_of

@@ -1,6 +1,6 @@
 """The node tasks: shuffle each table's rows to their shards by id hash, then sort, join and write each shard."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from partitioning.construct.clock import sketch
+from partitioning.construct.clock import Sketch, sketch
+from partitioning.construct.node_rows import distinct_nodes, node_schema, read_ends, read_nodes
 from partitioning.construct.shuffle import BUCKET, ShuffleBlock, ShuffleFile, collect, scatter
 from partitioning.construct.versions import in_time_order, with_blank_rows
 from partitioning.formats.graph import (
@@ -24,108 +25,32 @@ from partitioning.formats.graph import (
     pack_rows,
     unpack_remainders,
     unpack_rows,
-    version_table,
 )
-from partitioning.formats.id_hashes import hash_ids, shard_of
-from partitioning.io import Folder, InputError, handover
+from partitioning.formats.id_hashes import shard_of
+from partitioning.formats.layout import version_table
+from partitioning.io import Folder, handover
 from partitioning.tables import values
 from partitioning.tables.columns import NodeColumns
-from partitioning.tables.fragments import Batch, Fragment, Origin, read_batches
-from partitioning.tables.times import read_times, read_timestamps
-
-_BATCH_VALUES = 1 << 21
-_LARGE = 1 << 16  # above this, float32 has steps of a hundredth or more
-
-
-def node_schema(columns: NodeColumns) -> pa.Schema:
-    """Returns the Arrow schema of a node shard."""
-    fields = [(ID_HASH, pa.uint64()), ("id", columns.id_type), ("split", pa.int8())]
-    if columns.width:
-        fields += [(FEATURES, pa.binary(4 * columns.width)), (REMAINDERS, pack_remainders(np.empty((0, 0))).type)]
-    fields += [
-        (category_column(name), pa.list_(pa.string()) if name in columns.lists else pa.string())
-        for name in columns.categories
-    ]
-    if columns.timestamps:
-        fields.append((TIMESTAMPS, pa.binary(8 * len(columns.timestamps))))
-    if columns.label:
-        fields.append(("label", columns.label_type))
-    if columns.time:
-        fields.append((TIME, pa.float64()))
-    return pa.schema(fields)
-
-
-def _addressed(arrays: list[Any], columns: NodeColumns, origins: list[Origin], shards: int) -> pa.Table:
-    """Returns nodes as a table, with the file that they came from and the shard that each goes to."""
-    numbers = np.repeat(np.arange(len(origins), dtype=np.int32), [origin.rows for origin in origins])
-    files = pa.DictionaryArray.from_arrays(numbers, [origin.url for origin in origins])
-    table = pa.table(arrays, schema=node_schema(columns))
-    return table.append_column("file", files).append_column(BUCKET, [shard_of(arrays[0], shards)])
+from partitioning.tables.fragments import Fragment
 
 
 def scatter_nodes(
     name: str, scratch: Folder, fragments: list[Fragment], columns: NodeColumns, shards: int
 ) -> list[ShuffleFile]:
     """The task that reads part of a node table, and shuffles its rows to their shards."""
-
-    def tables() -> Iterator[pa.Table]:
-        for batch in read_batches(fragments, columns.names, _BATCH_VALUES // (columns.width + 16)):
-            ids = values.read_ids(batch, columns.id).cast(columns.id_type)
-            hashes = hash_ids(ids)
-            arrays = [hashes, ids, _split(batch, columns, hashes)]
-            if columns.width:
-                arrays += _features(batch, columns, ids)
-            arrays += [
-                values.read_category(batch, column, column in columns.lists, columns.plain_codes)
-                for column in columns.categories
-            ]
-            if columns.timestamps:
-                arrays.append(pack_rows(read_timestamps(batch, columns.timestamps), "<f8"))
-            if columns.label:
-                arrays.append(_labels(batch, columns.label, columns))
-            if columns.time and columns.time_kind:
-                arrays.append(read_times(batch, columns.time, columns.time_kind, required=True))
-            yield _addressed(arrays, columns, batch.origins, shards)
-
-    return scatter(scratch, name, tables(), shards)
-
-
-def _features(batch: Batch, columns: NodeColumns, ids: pa.Array) -> list[pa.Array]:
-    """Returns the numeric features in float32, and what that loses of large ones, such as epoch milliseconds."""
-    features, remainders = values.read_features(batch, columns.features, ids), np.empty((len(ids), 0))
-    if features.size and max(np.fmax.reduce(features, None), -np.fmin.reduce(features, None)) > _LARGE:
-        remainders = np.where(
-            np.abs(features) > _LARGE, values.read_features(batch, columns.features, ids, np.float64) - features, 0
-        )
-    return [pack_rows(features), pack_remainders(remainders)]
-
-
-def _split(batch: Batch, columns: NodeColumns, hashes: np.ndarray) -> np.ndarray:
-    return columns.split.read(batch, hashes) if columns.split.names else values.split_by_hash(hashes)
-
-
-def _labels(batch: Batch, name: str, columns: NodeColumns) -> pa.Array:
-    try:
-        return values.read_labels(batch, name, columns.label_type)
-    except InputError:
-        if columns.labels_needed:
-            raise
-        return pa.nulls(len(batch.columns[name]), columns.label_type)
+    return _scatter_by_id(scratch, name, read_nodes(fragments, columns), shards)
 
 
 def scatter_ends(
     name: str, scratch: Folder, fragments: list[Fragment], ends: list[str], columns: NodeColumns, shards: int
 ) -> list[ShuffleFile]:
-    """The task that shuffles some `ends` of edges as nodes, where there is no node table. A node comes many times."""
+    """The task that shuffles some `ends` of edges as nodes, where there is no node table."""
+    return _scatter_by_id(scratch, name, read_ends(fragments, ends, columns), shards)
 
-    def tables() -> Iterator[pa.Table]:
-        for batch in read_batches(fragments, ends, _BATCH_VALUES):
-            both = [values.read_ids(batch, end, required=False).cast(columns.id_type) for end in batch.columns]
-            ids = values.without_missing_ids(pc.unique(pa.chunked_array(both)))
-            arrays = [hashes := hash_ids(ids), ids, values.split_by_hash(hashes)]
-            yield _addressed(arrays, columns, [batch.origins[0]._replace(rows=len(ids))], shards)  # no error names it
 
-    return scatter(scratch, name, tables(), shards)
+def _scatter_by_id(scratch: Folder, name: str, tables: Iterable[pa.Table], shards: int) -> list[ShuffleFile]:
+    addressed = (table.append_column(BUCKET, [shard_of(table[ID_HASH].to_numpy(), shards)]) for table in tables)
+    return scatter(scratch, name, addressed, shards)
 
 
 def sort_nodes(
@@ -137,11 +62,15 @@ def sort_nodes(
     columns: NodeColumns,
     may_repeat: bool,
 ) -> dict[str, Any]:
-    """The task that writes one shard's nodes in the order of their id hashes, and returns their counts."""
+    """The task that writes one shard's nodes in the order of their id hashes, and returns their counts.
+
+    `sources` has, for each of the type's tables, its columns and the blocks of it that belong to this shard.
+    """
     if columns.time:
-        return _sort_versions(scratch, out, file, sources[0][1], columns)
-    tables = [_sorted(scratch, blocks, own, may_repeat) for own, blocks in sources]
-    table = tables[0] if len(tables) == 1 else _joined(tables, [own for own, _ in sources], columns)
+        ((_, blocks),) = sources
+        return _sort_versions(scratch, out, file, blocks, columns)
+    tables = [(own_columns, _sorted(scratch, blocks, own_columns, may_repeat)) for own_columns, blocks in sources]
+    table = tables[0][1] if len(tables) == 1 else _joined(tables, columns)
     table = table.select(node_schema(columns).names)
     _write(out, file, table)
     return _counts(table)
@@ -154,7 +83,7 @@ def _sort_versions(
     schema = node_schema(columns)
     versions = in_time_order(pa.concat_tables(collect(scratch, blocks)), columns) if blocks else schema.empty_table()
     versions = versions.select(schema.names)
-    nodes = _distinct(versions, may_repeat=True)
+    nodes = distinct_nodes(versions, may_repeat=True)
     _write(out, file, nodes)
     _write(out, version_table(file), with_blank_rows(versions, nodes, columns))
     return _counts(nodes) | {"versions": len(nodes) + len(versions), "version_times": sketch(versions[TIME].to_numpy())}
@@ -163,42 +92,25 @@ def _sort_versions(
 def _sorted(scratch: Folder, blocks: list[ShuffleBlock], columns: NodeColumns, may_repeat: bool) -> pa.Table:
     if not blocks:
         return node_schema(columns).empty_table()
-    return _distinct(pa.concat_tables(collect(scratch, blocks)), may_repeat)
+    return distinct_nodes(pa.concat_tables(collect(scratch, blocks)), may_repeat)
 
 
-def _distinct(table: pa.Table, may_repeat: bool) -> pa.Table:
-    """Sorts nodes by id hash. Of a repeated id the last row is kept if it `may_repeat`, and otherwise it is refused."""
-    table = table.take(np.argsort(table[ID_HASH].to_numpy(), kind="stable"))
-    hashes = table[ID_HASH].to_numpy()
-    repeats = np.flatnonzero(hashes[1:] == hashes[:-1])
-    if not len(repeats):
-        return table
-    same = pc.equal(table["id"].take(repeats), table["id"].take(repeats + 1)).to_numpy()
-    if not same.all():
-        first, second = table["id"].slice(repeats[same.argmin()], 2).to_pylist()
-        raise InputError(f"Node ids {first!r} and {second!r} share a 64-bit hash. Rename one.")
-    if not may_repeat:
-        where = " and ".join(sorted(set(table["file"].slice(repeats[0], 2).to_pylist())))
-        raise InputError(
-            f"Node id {table['id'][repeats[0]].as_py()!r} is repeated in {where}. Keep one row for each id. If the "
-            "rows are versions, give --node-time-column. If that column is no id, see --id-column and --row-number-ids."
-        )
-    return table.take(np.delete(np.arange(len(table)), repeats))
-
-
-def _joined(tables: list[pa.Table], owns: list[NodeColumns], columns: NodeColumns) -> pa.Table:
+def _joined(tables: list[tuple[NodeColumns, pa.Table]], columns: NodeColumns) -> pa.Table:
     """Returns the outer join of several node tables on the id. The columns of a table that lacks a node are missing."""
-    ids = _distinct(pa.concat_tables(table.select([ID_HASH, "id"]) for table in tables), may_repeat=True)
-    hashes = ids[ID_HASH].to_numpy()
-    joined = {ID_HASH: hashes, "id": ids["id"], "split": values.split_by_hash(hashes)}
+    ids = distinct_nodes(pa.concat_tables(table.select([ID_HASH, "id"]) for _, table in tables), may_repeat=True)
+    id_hashes = ids[ID_HASH].to_numpy()
+    joined = {ID_HASH: id_hashes, "id": ids["id"], "split": values.split_by_hash(id_hashes)}
     features = np.full((len(ids), columns.width), np.nan, np.float32)
-    remainders, timestamps = np.zeros_like(features), np.full((len(ids), len(columns.timestamps)), np.nan)
+    remainders = np.zeros_like(features)
+    timestamps = np.full((len(ids), len(columns.timestamps)), np.nan)
     starts = dict(zip(columns.features, np.cumsum([0, *columns.features.values()]), strict=False))
-    for table, own in zip(tables, owns, strict=True):
+    for own, table in tables:
         rows = pc.index_in(ids[ID_HASH], table[ID_HASH])
         present = rows.is_valid().to_numpy()
-        for name in [*map(category_column, own.categories), *["label"] * bool(own.label)]:
+        for name in map(category_column, own.categories):
             joined[name] = table[name].take(rows)
+        if own.label:
+            joined["label"] = table["label"].take(rows)
         if own.split.names:
             joined["split"] = table["split"].take(rows).fill_null(UNUSED)
         if own.width:
@@ -208,14 +120,17 @@ def _joined(tables: list[pa.Table], owns: list[NodeColumns], columns: NodeColumn
         if own.timestamps:
             places = np.array([list(columns.timestamps).index(name) for name in own.timestamps])
             timestamps[np.ix_(present, places)] = unpack_rows(table[TIMESTAMPS], "<f8")
-    joined |= {FEATURES: pack_rows(features), REMAINDERS: pack_remainders(remainders)} if columns.width else {}
-    joined |= {TIMESTAMPS: pack_rows(timestamps, "<f8")} if columns.timestamps else {}
+    if columns.width:
+        joined[FEATURES] = pack_rows(features)
+        joined[REMAINDERS] = pack_remainders(remainders)
+    if columns.timestamps:
+        joined[TIMESTAMPS] = pack_rows(timestamps, "<f8")
     return pa.table(joined, schema=node_schema(columns))
 
 
 def _write(out: Folder, file: str, table: pa.Table) -> None:
-    table, has_features = table.combine_chunks(), FEATURES in table.column_names
-    if has_features and not len(pc.list_flatten(table[REMAINDERS])):
+    table = table.combine_chunks()
+    if FEATURES in table.column_names and not len(pc.list_flatten(table[REMAINDERS])):
         table = table.drop_columns(REMAINDERS)
     with out.writing(file) as path:
         pq.write_table(
@@ -227,10 +142,16 @@ def _write(out: Folder, file: str, table: pa.Table) -> None:
 def _counts(table: pa.Table) -> dict[str, Any]:
     split = table["split"].to_numpy()
     has_features = FEATURES in table.column_names
-    dates = unpack_rows(table[TIMESTAMPS], "<f8").T if TIMESTAMPS in table.column_names else np.empty(0)
     return {
         "nodes": len(table),
         "split": {word: int((split == code).sum()) for word, code in SPLITS.items()},
         "missing_values": int(np.isnan(unpack_rows(table[FEATURES])).sum()) if has_features else 0,
-        "node_dates": {str(column): sketch(times) for column, times in enumerate(dates)},
+        "node_dates": date_sketches(table),
     }
+
+
+def date_sketches(nodes: pa.Table) -> dict[str, list[Sketch]]:
+    """Returns a sketch of each date feature of some stored nodes."""
+    if TIMESTAMPS not in nodes.column_names:
+        return {}
+    return {str(column): sketch(times) for column, times in enumerate(unpack_rows(nodes[TIMESTAMPS], "<f8").T)}

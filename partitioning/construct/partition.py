@@ -164,7 +164,7 @@ def _with_edges(
             counts = sum((from_json(DroppedEdges, result) for result in results), DroppedEdges())
             dropped[relation.name] = counts.by_reason()
             if not numbering.src.moved:
-                check_dropped(plan, relation, counts)
+                check_dropped(plan, relation, counts, lambda node_type: plan.nodes[node_type].where)
         for direction, edge_type in enumerate(relation.schema.edge_types(relation.name)):
             runs[edge_type] = relation, [run for result in results for run in result["runs"][direction]]
     offsets = {name: _offsets(shards) for name, shards in nodes.items()}

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import pyarrow as pa
@@ -14,11 +14,12 @@ from partitioning.construct.attributes import MAX_LIST
 from partitioning.formats.graph import MAX_NODES, edge_columns_dtype, fewer_if_wide
 from partitioning.formats.manifest import TableSchema
 from partitioning.formats.times import TimeKind, common_kind
-from partitioning.formats.types import NodeType, RelationSchema, known_name
+from partitioning.formats.types import NodeSchema, NodeType, RelationSchema, known_name
 from partitioning.io import Folder, InputError, PartitionSettings, fingerprint, redacted
 from partitioning.tables import columns as roles
 from partitioning.tables.checks import check_weights, warn_about_edges, warn_about_nodes
 from partitioning.tables.files import TableFile, changed_mid_job
+from partitioning.tables.fragments import ReadOptions
 from partitioning.tables.listing import list_files
 from partitioning.tables.schema import Schema, Source
 from partitioning.tables.table import Table
@@ -39,10 +40,11 @@ _EDGE_ROWS_PER_NODE = 4  # a guess, where there is no node table
 
 @dataclass(frozen=True)
 class InputTables:
-    """The files of a schema's tables, as they were when they were listed."""
+    """The files of a schema's tables, as they were when they were listed. Both dicts are by a table's URL."""
 
     schema: Schema
     files: dict[str, list[TableFile]]
+    frames: dict[str, pa.Table] = field(default_factory=dict)  # tables in memory, whose URL is only a name
 
     @classmethod
     def find(cls, schema: Schema) -> Self:
@@ -52,15 +54,20 @@ class InputTables:
                 files |= {url: list_files(url) for url in source.urls}
         return cls(schema, files)
 
+    def open(self, url: str, options: ReadOptions, pinned: dict[str, str] | None) -> Table:
+        if url in self.frames:
+            return Table.in_memory(url, self.frames[url], options, pinned)
+        return Table.open(url, self.files[url], options, pinned)
+
     def versions(self) -> dict[str, str]:
         """Returns a fingerprint of the node tables and one of the edge tables, which change when any file does."""
-        versions = {
-            name: fingerprint(
-                [file.identity for each in sources.values() for url in each.urls for file in self.files[url]]
-            )
-            for name, sources in {"node table": self.schema.nodes, "edge table": self.schema.edges}.items()
-        }
-        return versions | ({"schema": fingerprint(keys)} if (keys := self.schema.keys) else {})
+        versions = {}
+        for name, sources in {"node table": self.schema.nodes, "edge table": self.schema.edges}.items():
+            urls = [url for source in sources.values() for url in source.urls]
+            versions[name] = fingerprint([file.identity for url in urls for file in self.files[url]])
+        if self.schema.keys:
+            versions["schema"] = fingerprint(self.schema.keys)
+        return versions
 
     def snapshots(self) -> dict[str, dict[str, Any]]:
         """Returns which snapshot is read of each Delta or Iceberg table."""
@@ -79,8 +86,10 @@ class InputTables:
     def check_unchanged(self) -> None:
         """Refuses tables that have gained, lost or changed a file since they were listed."""
         for url, files in self.files.items():
-            # A snapshot of Delta or Iceberg stays as it is, whatever is committed after it.
-            if not files[0].snapshot_entry and (changed := set(files) ^ set(list_files(url))):
+            if files[0].snapshot_entry:  # of Delta or Iceberg: it stays as it is, whatever is committed after it
+                continue
+            changed = set(files) ^ set(list_files(url))
+            if changed:
                 raise changed_mid_job(min(file.url for file in changed))
 
 
@@ -101,7 +110,7 @@ class RelationPlan:
         trained = trained_edge_features(earlier, name) if earlier else None
         with source.explaining():
             options = replace(roles.edge_read_options(source.settings, trained), local_times=has_local_times(earlier))
-            table = Table.open(url, inputs.files[url], options, pinned)
+            table = inputs.open(url, options, pinned)
             columns = roles.edge_columns(table, source.settings, trained)
             check_weights(table, columns)
         if not earlier:  # the flags are the model's by then
@@ -150,7 +159,8 @@ class NodePlan:
         earlier: TableSchema | None,
         task: str | None,
     ) -> Self:
-        source, relations = inputs.schema.nodes[name], [each for each in relations if each.ends_of(name)]
+        source = inputs.schema.nodes[name]
+        relations = [relation for relation in relations if relation.ends_of(name)]
         pinned = itertools.chain(earlier.node_types[name].column_names if earlier else [], itertools.repeat(None))
         settings = source.settings
         trained = trained_node_features(earlier, name) if earlier else None
@@ -161,11 +171,12 @@ class NodePlan:
             options = replace(roles.node_read_options(settings, trained), local_times=has_local_times(earlier))
             if input_labels == pa.string():
                 options = replace(options, verbatim=(*options.verbatim, options.label))
-            tables = [Table.open(url, inputs.files[url], options, next(pinned)) for url in source.urls]
-            ends = [end for relation in relations for end in relation.ends_of(name)]
-            columns = (
-                roles.node_columns(tables, settings, task, trained) if tables else roles.columns_of_ends(ends, settings)
-            )
+            tables = [inputs.open(url, options, next(pinned)) for url in source.urls]
+            if tables:
+                columns = roles.node_columns(tables, settings, task, trained)
+            else:
+                ends = [end for relation in relations for end in relation.ends_of(name)]
+                columns = roles.columns_of_ends(ends, settings)
         if not earlier:
             warn_about_nodes(tables, columns, settings)
         elif not input_labels:
@@ -173,6 +184,25 @@ class NodePlan:
         elif tables and settings.label_column and can_be_read_as(columns.label_type, input_labels):
             columns = replace(columns, label=settings.label_column, label_type=input_labels)
         return cls(name, source, tables, columns, relations)
+
+    @property
+    def schema(self) -> NodeSchema:
+        columns = self.columns
+        tables = replace(
+            self.source.settings,
+            label_column=columns.label,
+            feature_columns=[*columns.features, *columns.timestamps],
+            categorical_columns=columns.categories,
+            split_column=columns.split.words or self.source.settings.split_column,
+        )
+        return NodeSchema(
+            tables=tables,
+            feature_widths=list(columns.features.values()),
+            timestamp_columns=list(columns.timestamps),
+            plain_codes=columns.plain_codes,
+            column_names=[table.fragments[0].pinned for table in self.tables],
+            static=self.source.static,
+        )
 
     @property
     def where(self) -> str:
@@ -189,8 +219,8 @@ class NodePlan:
         edge_rows = sum(relation.table.rows for relation in self.relations)
         nodes = max((table.rows for table in self.tables), default=edge_rows / _EDGE_ROWS_PER_NODE)
         for_edges = sum(
-            each.table.rows / fewer_if_wide(EDGE_ROWS_PER_SHARD, edge_columns_dtype(each.schema))
-            for each in self.relations
+            relation.table.rows / fewer_if_wide(EDGE_ROWS_PER_SHARD, edge_columns_dtype(relation.schema))
+            for relation in self.relations
         )
         return parts * math.ceil(max(nodes * self.row_bytes / SHARD_BYTES, for_edges) / parts)
 
@@ -216,23 +246,19 @@ class BuildPlan:
         relations = [RelationPlan.of(name, inputs, earlier) for name in inputs.schema.edges]
         nodes = {name: NodePlan.of(name, inputs, relations, earlier, settings.task) for name in inputs.schema.nodes}
         plan = cls(inputs, settings, nodes, relations, earlier)
-        plan.check_size({name: max((table.rows for table in each.tables), default=0) for name, each in nodes.items()})
+        plan.check_size({name: max((table.rows for table in nodes[name].tables), default=0) for name in nodes})
         plan.time_kind()
         return plan
 
     def time_kind(self) -> TimeKind | None:
         """Returns the kind of the edges' times and the timestamp features, or refuses a mix that cannot be compared."""
         kinds = {f"column '{name}' of {table.url}": kind for table, name, kind in self._time_columns()}
-        kinds |= {
-            f"column '{name}' of {each.table.url}": kind
-            for each in self.relations
-            for name, kind in each.columns.timestamps.items()
-        }
-        kinds |= {
-            f"column '{name}' of {each.where}": kind
-            for each in self.nodes.values()
-            for name, kind in each.columns.timestamps.items()
-        }
+        for relation in self.relations:
+            for name, kind in relation.columns.timestamps.items():
+                kinds[f"column '{name}' of {relation.table.url}"] = kind
+        for nodes in self.nodes.values():
+            for name, kind in nodes.columns.timestamps.items():
+                kinds[f"column '{name}' of {nodes.where}"] = kind
         return common_kind(kinds) if kinds else None
 
     def time_zone(self) -> str | None:
@@ -263,13 +289,14 @@ class BuildPlan:
     @property
     def rows(self) -> dict[str, Any]:
         """The number of rows that are read, and of those that are skipped, by reason."""
-        of_nodes = [table for each in self.nodes.values() for table in each.tables]
+        node_tables = [table for nodes in self.nodes.values() for table in nodes.tables]
+        edge_tables = [relation.table for relation in self.relations]
         return {
             name: {
                 "read": sum(table.rows for table in tables),
                 "skipped": dict(sum((Counter(table.skipped) for table in tables), Counter[str]())),
             }
-            for name, tables in {"nodes": of_nodes, "edges": [each.table for each in self.relations]}.items()
+            for name, tables in {"nodes": node_tables, "edges": edge_tables}.items()
         }
 
     def check_size(self, nodes: dict[NodeType, int]) -> None:

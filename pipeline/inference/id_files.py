@@ -15,7 +15,7 @@ from torch import Tensor
 
 from partitioning.formats.graph import ID_HASH
 from partitioning.formats.id_hashes import hash_ids
-from partitioning.formats.inventory import ID_VECTORS
+from partitioning.formats.layout import id_vectors_file
 from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import NodeType
 from partitioning.io import Digest, Folder, InputError, log
@@ -42,7 +42,7 @@ def save_id_vectors(folder: Folder, model: Model, worker: Worker) -> tuple[IdFil
                 is_learnt = vectors.any(1)
                 if not is_learnt.any():
                     continue
-                name = f"{ID_VECTORS}/{node_type}/shard-{shard:05}.safetensors"
+                name = id_vectors_file(node_type, shard)
                 learnt_hashes = id_hashes[rows][is_learnt]
                 folder.write(name, safetensors.torch.save({"id_hashes": learnt_hashes, "vectors": vectors[is_learnt]}))
                 unsigned = learnt_hashes.numpy().view(np.uint64)

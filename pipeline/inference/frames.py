@@ -1,0 +1,61 @@
+"""Makes a graph of a user's data frames, alone or laid over a stored graph, and refuses those that misfit the model."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from partitioning.construct.frames import read_frames
+from partitioning.construct.overlay import GraphRows, Overlay
+from partitioning.formats.lookup import GraphLookup
+from partitioning.formats.manifest import ModelManifest
+from partitioning.formats.types import NodeType
+from partitioning.io import Folder, InputError
+from pipeline.config.model_fit import check_label_type, schema_differences
+
+
+class FrameGraph(NamedTuple):
+    """A graph for a `LocalSource`, which lives as long as one call needs it."""
+
+    graph: Overlay
+    nodes: dict[NodeType, np.ndarray]  # the node of each row of a node frame; without one, the ends of the edges
+
+
+def graph_of_frames(
+    folder: Folder,
+    model: ModelManifest,
+    nodes: Mapping[NodeType, pa.Table],
+    edges: Mapping[str, pa.Table],
+    stored: GraphLookup | None = None,
+) -> FrameGraph:
+    """Reads frames for a model. Nothing is written anywhere.
+
+    Args:
+        folder: The model's, for messages.
+        model: Its manifest.
+        nodes: Frames by node type, as `as_table` gives them. A type may have none.
+        edges: Likewise by relation.
+        stored: A graph that fits the model, over which the rows are laid. Without it, they are the whole graph.
+    """
+    try:
+        rows, id_hashes = read_frames(model, nodes, edges, stored)
+        _check_fit(rows, folder, model)
+    except InputError as error:
+        if "--" in str(error):
+            raise error.with_advice("(Those flags are the model's own: mend the frames.)") from None
+        raise
+    graph = Overlay(stored, rows)
+    return FrameGraph(graph, {node_type: graph.find(node_type, hashes) for node_type, hashes in id_hashes.items()})
+
+
+def _check_fit(rows: GraphRows, folder: Folder, model: ModelManifest) -> None:
+    differences = schema_differences(rows.schema, model)
+    if differences:
+        raise InputError(f"The model {folder} does not fit the frames: {'; '.join(differences)}.")
+    if model.settings.get("label_inputs") and model.target_type in rows.nodes:
+        labelled = rows.nodes[model.target_type]
+        found = str(labelled["label"].type) if "label" in labelled.column_names else None
+        check_label_type(found, "`nodes`", folder, model)
+    if rows.schema.timeline and model.timeline:
+        rows.schema.timeline.check_comparable("the frames", model.timeline, f"the graph that {folder} was trained on")
