@@ -1,11 +1,9 @@
 """Formats the result of --dry-run for a person to read."""
 
-import json
-import shlex
 from typing import Any
 
 from jobs.common import Result, in_words
-from partitioning.io.settings import flag
+from jobs.common.flags import as_flags
 
 _WIDTH = 120
 _LABEL_WIDTH = 16
@@ -64,16 +62,9 @@ def _flags_by_origin(settings: dict[str, Any]) -> dict[str, list[str]]:
 
 
 def _as_flag(name: str, value: Any) -> str:
-    if isinstance(value, bool):
-        return flag(name if value else f"no_{name}")
-    if isinstance(value, list):
-        more = ",..." if len(value) > _MOST_LISTED else ""
-        text = ",".join(map(str, value[:_MOST_LISTED])) + more
-    elif isinstance(value, dict):
-        text = json.dumps(value)
-    else:
-        text = str(value)
-    return f"{flag(name)} {shlex.quote(text)}"
+    if isinstance(value, list) and len(value) > _MOST_LISTED:
+        value = [*value[:_MOST_LISTED], "..."]
+    return as_flags({name: value})
 
 
 def _wrapped(label: str, words: list[str]) -> list[str]:

@@ -119,11 +119,16 @@ class Launcher(contextlib.ExitStack):
     ) -> Any:
         """Runs `function` on all workers at once, and returns the first one's result.
 
-        If workers are lost, it runs again. `name` is for Ray's dashboard. `useful_gpus` limits the default number of
-        workers.
+        If workers are lost, it runs again.
+
+        Args:
+            function: A worker's whole part in the job.
+            device: As --device has it.
+            urls: Files that every machine must see.
+            name: The job's, for messages and Ray's dashboard.
+            useful_gpus: Limits the default number of workers.
         """
         settings = self._settings
-        threads = settings.threads
         wanted = self._wanted
         if wanted:
             useful_gpus = None
@@ -134,7 +139,7 @@ class Launcher(contextlib.ExitStack):
             if device == "cuda":
                 workers = self._worth_taking(name, workers, useful_gpus, machine_memory())
             if workers == 1:
-                return run_here(function, threads)
+                return run_here(function, settings.threads)
             wanted = workers, workers
         handover.clear()  # other processes cannot use it
         environment = self._connect(wanted[1] if wanted else 1)
@@ -144,33 +149,12 @@ class Launcher(contextlib.ExitStack):
             remote.check_machines(_WORKERS_NEED, urls, environment)
             device = remote.check_gpus(device, environment)
 
-        def plan(machines: list[Machine], started: WorkerGroup | None) -> WorkerGroup:
-            # A restart keeps the threads and the device, since others would round differently.
-            how = (started.threads, "cuda" if started.gpu else "cpu") if started else (threads, device)
-            group = plan_worker_group(machines, wanted, *how)
-            if wanted and wanted[0] < wanted[1]:
-                return replace(group, workers=wanted[0], most=wanted[1])
-            if wanted or not group.gpu or group.workers == 1:
-                return group
-            memory = min(machine.get("memory", 0) for machine in machines if machine.get("GPU"))
-            return plan_worker_group(machines, (1, self._worth_taking(name, group.workers, useful_gpus, memory)), *how)
-
-        before = self.restarts
-
-        def on_loss(cause: str) -> None:
-            restarts = self.restarts - before + 1
-            if restarts > settings.max_restarts:
-                raise SagepipeError(
-                    f"The workers failed {restarts} times, which is more than --max-restarts allows. The same "
-                    f"command resumes. The last failure: {cause}"
-                )
-            log.warning("%s Going on from what was saved (restart %d of %d).", cause, restarts, settings.max_restarts)
-            self.restarts += 1
-
+        plan_group = functools.partial(self._plan_group, wanted, device, name, useful_gpus)
+        on_loss = functools.partial(self._count_restart, self.restarts)
         if not self._workers:
             self._workers = remote.RayWorkers(settings, environment)
             self.callback(self._workers.close)
-        return self._workers.run(function, plan, name if self.on_cluster else None, on_loss)
+        return self._workers.run(function, plan_group, name if self.on_cluster else None, on_loss)
 
     def release_workers(self) -> None:
         """Ends any idle workers, which otherwise keep their GPUs for the command's next stage."""
@@ -195,7 +179,50 @@ class Launcher(contextlib.ExitStack):
         if not wanted and not on_gpus:
             wanted = 1, max(total(machines, "CPU") // (settings.threads or 2), 2)
         group = plan_worker_group(machines, wanted, settings.threads, device)
-        return TrialPool(group.workers, group.threads, group.gpu, environment, settings.max_restarts, settings.verbose)
+        return TrialPool(
+            group.workers,
+            group.threads,
+            group.gpu,
+            environment,
+            settings.max_restarts,
+            settings.verbose,
+            settings.wait_seconds,
+        )
+
+    def _plan_group(
+        self,
+        wanted: tuple[int, int] | None,
+        device: str,
+        name: str,
+        useful_gpus: UsefulGpus | None,
+        machines: list[Machine],
+        started: WorkerGroup | None,
+    ) -> WorkerGroup:
+        """Returns the workers to start on the `machines` that are there now, perhaps in place of those `started`."""
+        threads = self._settings.threads
+        if started:  # other threads, or another device, would round differently
+            threads = started.threads
+            device = "cuda" if started.gpu else "cpu"
+        group = plan_worker_group(machines, wanted, threads, device)
+        if wanted and wanted[0] < wanted[1]:
+            return replace(group, workers=wanted[0], most=wanted[1])
+        if wanted or not group.gpu or group.workers == 1:
+            return group
+        memory = min(machine.get("memory", 0) for machine in machines if machine.get("GPU"))
+        most = self._worth_taking(name, group.workers, useful_gpus, memory)
+        return plan_worker_group(machines, (1, most), threads, device)
+
+    def _count_restart(self, before_this_job: int, cause: str) -> None:
+        """Notes that workers were lost, or ends the job if that has happened too often."""
+        restarts = self.restarts - before_this_job + 1
+        allowed = self._settings.max_restarts
+        if restarts > allowed:
+            raise SagepipeError(
+                f"The workers failed {restarts} times, which is more than --max-restarts allows. The same "
+                f"command resumes. The last failure: {cause}"
+            )
+        log.warning("%s Going on from what was saved (restart %d of %d).", cause, restarts, allowed)
+        self.restarts += 1
 
     def _worth_taking(self, name: str, gpus: int, useful_gpus: UsefulGpus | None, memory: float) -> int:
         """Returns how many of `gpus` make the job faster, and says once if that leaves some idle."""

@@ -4,6 +4,7 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from jobs.cluster.launcher import Launcher
+from jobs.commands.dry_run import log_warnings
 from jobs.common import LaunchSettings, OutputSettings, Result, job
 from jobs.output.produce import output_state, produce, shared_files
 from jobs.output.staging import StagingArea
@@ -77,6 +78,7 @@ class Partitioning:
     def __init__(self, tables: TableInputs, out: Folder, settings: PartitionSettings, output: OutputSettings) -> None:
         from partitioning.construct.plan import InputTables
 
+        self._named = tables.given
         self.out = out
         self.settings = settings
         self.output = output
@@ -89,6 +91,12 @@ class Partitioning:
         from partitioning.construct.plan import BuildPlan
 
         return BuildPlan.of(self.inputs, self.settings)
+
+    def warnings(self) -> list[str]:
+        """Names the flags that have no effect on these tables."""
+        from pipeline.config.unused_flags import unused_table_flags
+
+        return unused_table_flags(self.build_plan, self._named)
 
     def output_state(self) -> str:
         """Says what would become of the output, or refuses it."""
@@ -104,7 +112,7 @@ def make_graph(partitioning: Partitioning, launcher: Launcher) -> Result:
     out = partitioning.out
     output = partitioning.output
     if output.overwrite or not is_finished(out):
-        _ = partitioning.build_plan  # so that a mistake in the flags leaves the output as it was
+        log_warnings(partitioning.warnings())  # this opens the tables, so a mistake leaves the output as it was
 
     def make(staging: StagingArea) -> GraphManifest:
         urls = [*shared_files(staging), *(files[0].url for files in partitioning.inputs.files.values())]

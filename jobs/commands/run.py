@@ -85,19 +85,22 @@ class _Stages:
 
         partitioning = self._partitioning()
         outputs = self._output_states(partitioning)
+        warnings = []
         if outputs[self._graph.url] == "finished":
             training = self._plan(Graph.open(self._graph))
             outputs[self._model.url] = training.output_state(self._model)
         else:
             training = self._plan(GraphOutline(self._graph, partitioning.build_plan))
+            warnings += partitioning.warnings()
         plan = training.plan
+        warnings += plan.warnings(self._launcher.runs_here(self._request.device))
         return plan_result(
             out=self._out,
             outputs=outputs,
             graph=plan.graph,
             settings=plan.all_settings(),
             decisions=run_decisions(plan, self._request, check_on_hardware(plan, self._launcher)),
-            warnings=plan.warnings(self._launcher.runs_here(self._request.device)),
+            warnings=warnings,
             after_partition=known_after_partition(plan.graph, plan),
         )
 

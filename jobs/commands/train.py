@@ -23,7 +23,6 @@ from pipeline.config.run_settings import RunSettings
 from pipeline.config.settings import ThresholdSettings, TrainSettings
 
 if TYPE_CHECKING:
-    from partitioning.formats.graph import Graph
     from pipeline.config.plan import RunPlan
     from pipeline.config.train_spec import TrainSpec
     from pipeline.reports.baselines import BaselineRows
@@ -68,7 +67,7 @@ class TrainInputs(TrainJobSettings):
 
 
 class TrainRequest(DryRunSettings, TrainInputs):
-    pass
+    """The settings of `train`."""
 
 
 @job(TrainRequest)
@@ -112,28 +111,9 @@ class Training:
         """Returns it as if `values` had been given as flags too, with the defaults that follow for the rest."""
         return dataclasses.replace(self, plan=self.plan.with_overrides(values))
 
-    def trying(self, values: dict[str, Any]) -> Self:
-        return self.with_overrides(values)
-
-    @property
-    def graph(self) -> "Graph":
-        return self.plan.graph
-
-    @property
-    def settings(self) -> TrainSettings:
-        return self.plan.settings
-
-    @property
-    def start(self) -> tuple[Folder, ModelManifest] | None:
-        return self.plan.init_from
-
-    @property
-    def made_from(self) -> dict[str, Any]:
-        return self.plan.made_from
-
-    def log_plan(self, launcher: Launcher) -> None:
+    def log_plan(self, in_this_process: bool) -> None:
         """Logs the flags that have no effect, and what is kept from the model of --init-from."""
-        log_warnings(self.plan.warnings(launcher.runs_here(self.request.device)))
+        log_warnings(self.plan.warnings(in_this_process))
         kept = TrainSettings(**self.plan.inherited).changed(TrainSettings)
         if not self.request.changed(ThresholdSettings):
             kept |= self.plan.threshold.changed(ThresholdSettings)
@@ -233,7 +213,7 @@ def make_model(training: Training, out: Folder, launcher: Launcher, next_stage: 
     """Produces the model's folder, and returns the command's result. On GPUs, `next_stage` may run meanwhile."""
     request = training.request
     training = dataclasses.replace(training, minutes=request.minutes)
-    training.log_plan(launcher)
+    training.log_plan(launcher.runs_here(request.device))
     made_from = training.plan.made_from | request.changed(ThresholdSettings)
     make = functools.partial(training.make, out, launcher, next_stage=next_stage)
     model = produce(out, ModelManifest, made_from, request, make, _THRESHOLD_FLAGS)

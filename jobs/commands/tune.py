@@ -66,7 +66,7 @@ def tune(request: TuneRequest) -> Result:
         return model
 
     with Launcher(request) as launcher:
-        training.log_plan(launcher)
+        training.log_plan(in_this_process=False)
         model = produce(out, ModelManifest, made_from, request, make)
     settings = _deciding(model)
     return model_result(out, model) | {"settings": settings, "flags": as_flags(settings), "trials": model.trials}

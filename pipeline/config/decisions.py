@@ -23,15 +23,18 @@ def training_decisions(plan: RunPlan, hardware: Hardware) -> dict[str, Decision]
     store = resources.decide_store(request.store, capacity.graph, workers.value, hardware.memory)
     ruled_out = refusals.dgl_ruled_out(plan.graph, plan.targets, store.value)
     refusals.check_sampler(settings.sampler, ruled_out)
+    # Each worker holds its own nodes' vectors, and the best epoch's.
+    id_bytes = 2 * resources.id_vector_bytes(plan.graph, plan.id_dims) / capacity.workers
     return {
         "objective": _objective(plan),
+        "metric": _metric(plan),
         "id_vectors": _id_vectors(plan),
         "clock": _clock(plan),
         "device": resources.decide_device(request.device, hardware),
         "workers": workers,
         "store": store,
         "sampler": resources.decide_sampler(settings.sampler, ruled_out, hardware),
-        "train_memory_gb": resources.decide_memory(capacity.train_memory, capacity),
+        "train_memory_gb": resources.decide_memory(capacity.train_memory + id_bytes, capacity),
     }
 
 
@@ -131,6 +134,15 @@ def _objective(plan: RunPlan) -> Decision:
     if plan.head:
         reason += f"; the task is {plan.head}"
     return Decision(plan.objective, reason)
+
+
+def _metric(plan: RunPlan) -> Decision:
+    if plan.settings.metric:
+        return Decision(plan.settings.metric, "it picks the best epoch")
+    if plan.head == "classification":
+        return Decision(None, "average_precision if the labels have two classes, and otherwise micro_f1")
+    possible = refusals.possible_metrics(plan.settings, plan.objective, plan.head, plan.graph)
+    return Decision(possible[0] if possible else None, "the objective's default picks the best epoch")
 
 
 def _id_vectors(plan: RunPlan) -> Decision:

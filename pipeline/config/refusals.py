@@ -18,7 +18,8 @@ from pipeline.config.thresholds import check_two_classes
 _NUMBERS = "double"  # the types of labels, in Arrow's words
 _WHOLE_NUMBERS = "int64"
 _LISTS = "list"
-_RANKING_METRICS = ("recall_at_20", "ndcg_at_20", "mrr")  # all that link prediction has without times
+_RANKING_METRICS = ("recall_at_20", "ndcg_at_20", "mrr")
+_NEXT_EDGE_METRICS = ("average_precision", "roc_auc")  # which link prediction has only with times
 _METRIC_NEEDS = {
     "micro_f1": "labels",
     "macro_f1": "labels",
@@ -163,17 +164,22 @@ def check_edges(settings: TrainSettings, objective: str, graph: Graph) -> None:
         )
 
 
+def possible_metrics(settings: TrainSettings, objective: str, head: str | None, graph: Graph) -> list[str]:
+    """Returns what --metric may be, the default first. It is empty if only the task's own code knows."""
+    if objective == "link":
+        timed = graph.predicted(settings.relation).timed
+        return [*_NEXT_EDGE_METRICS, *_RANKING_METRICS] if timed else list(_RANKING_METRICS)
+    if head and not TASKS[objective].metrics:
+        return list(HEADS[head].metrics)
+    return list(TASKS[objective].metrics)
+
+
 def check_metric(settings: TrainSettings, objective: str, head: str | None, graph: Graph) -> None:
-    """Refuses a --metric that this objective or head never has. The workers know whether there are two classes."""
-    possible = list(TASKS[objective].metrics)
-    case = f"--objective {objective}"
-    if objective == "link" and not graph.predicted(settings.relation).timed:
-        possible = list(_RANKING_METRICS)
-    elif head and not possible:
-        possible = list(HEADS[head].metrics)
-        case = head
+    """Refuses a --metric that this objective or head never has. Only the workers know whether there are two classes."""
+    possible = possible_metrics(settings, objective, head, graph)
     if settings.metric and possible and settings.metric not in possible:
         needs = _METRIC_NEEDS.get(settings.metric, "another --task or --objective")
+        case = head or f"--objective {objective}"
         raise InputError(f"--metric {settings.metric} needs {needs}. With {case}, use {' or '.join(possible)}.")
 
 

@@ -45,6 +45,10 @@ def input_width(graph: Graph, settings: TrainSettings) -> int:
     return estimate_input_width(graph, settings.degree_features, settings.quantile_codes)
 
 
+def id_vector_bytes(graph: Graph, id_dims: dict[str, int]) -> int:
+    return sum(4 * id_dims[name] * nodes.num_nodes for name, nodes in graph.node_sets.items())
+
+
 def useful_training_gpus(
     graph: Graph, settings: TrainSettings, machine: WorkerSettings, id_dims: dict[str, int], memory: float
 ) -> int | None:
@@ -55,7 +59,7 @@ def useful_training_gpus(
         return None
     if machine.store == "auto" and not Workload.of(graph, input_width(graph, settings)).fits_one_machine(memory):
         return None
-    id_bytes = sum(4 * id_dims[name] * nodes.num_nodes for name, nodes in graph.node_sets.items())
+    id_bytes = id_vector_bytes(graph, id_dims)
     if id_bytes:  # on several GPUs their rows are exchanged in every step, and the step cannot be captured
         return math.ceil(id_bytes / _ID_BYTES_PER_GPU)
     return max(settings.batch_size // SEEDS_PER_GPU, 1)

@@ -9,7 +9,6 @@ from typing import Any, Literal
 from partitioning.formats.types import REVERSE
 from partitioning.io import InputError, Location, Settings, TargetSettings, is_local, setting
 from pipeline.config.registry import AGGREGATORS, LABEL_HEADS, METRICS, STORES, TASKS
-from pipeline.config.registry import LOWER_IS_BETTER as LOWER_IS_BETTER
 
 MAX_FANOUT = 100_000
 MAX_LAYERS = 100

@@ -4,11 +4,14 @@ A flag that contradicts another, or that asks for something impossible, is refus
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
+from partitioning.construct.outline import outline_manifest
+from partitioning.construct.plan import BuildPlan
 from partitioning.formats.manifest import ModelManifest, TableSchema
-from partitioning.io.settings import flag
+from partitioning.io.settings import PartitionSettings, flag
+from partitioning.tables.parquet import ParquetFragment
 from pipeline.config.settings import TrainSettings
 from pipeline.config.sizing import MAX_CODED_COLUMNS
 
@@ -21,6 +24,7 @@ class Job:
         request: The command's settings. A rule is asked only if the user named one of its flags, so it may read any
             setting that is declared beside those.
         schema: The types, relations and columns of the graph.
+        tables: The opened tables, if the job partitions them.
         settings: Those of the model, with all defaults.
         objective: What the model learns, or has learnt.
         has_id_vectors: Whether any type has learned id vectors.
@@ -30,11 +34,20 @@ class Job:
 
     request: Any
     schema: TableSchema
-    settings: TrainSettings
-    objective: str
-    has_id_vectors: bool
+    tables: BuildPlan | None = None
+    settings: TrainSettings = field(default_factory=TrainSettings)
+    objective: str | None = None
+    has_id_vectors: bool = False
     model: ModelManifest | None = None
     in_this_process: bool = False
+
+    @property
+    def reads_only_parquet(self) -> bool:
+        if not self.tables:
+            return False
+        tables = [table for nodes in self.tables.nodes.values() for table in nodes.tables]
+        tables += [relation.table for relation in self.tables.relations]
+        return all(isinstance(fragment, ParquetFragment) for table in tables for fragment in table.fragments)
 
     @property
     def walk_loss(self) -> str | None:
@@ -64,6 +77,18 @@ class Rule(NamedTuple):
 
 
 RULES = (
+    # The tables
+    Rule("header separator quoting", lambda job: job.reads_only_parquet, "no table is text"),
+    Rule(
+        "split_column",
+        lambda job: job.tables is not None and not any(nodes.tables for nodes in job.tables.nodes.values()),
+        "there is no node table",
+    ),
+    Rule(
+        "both_directions",
+        lambda job: job.tables is not None and all(src != dst for src, dst in job.schema.relation_ends.values()),
+        "edges between two types are always followed both ways",
+    ),
     # The model
     Rule("lstm_dim", lambda job: job.settings.aggregator != "lstm", "the aggregator is not lstm"),
     Rule(
@@ -163,6 +188,12 @@ def unused_flags(job: Job, named: Collection[str]) -> list[str]:
             verb = "has" if len(flags) == 1 else "have"
             warnings.append(f"{' and '.join(flags)} {verb} no effect, because {rule.reason}.")
     return warnings
+
+
+def unused_table_flags(tables: BuildPlan, named: Collection[str]) -> list[str]:
+    """Does the same for partitioning, which in `run` comes before there is a plan to train."""
+    job = Job(request=tables.settings, schema=outline_manifest(tables), tables=tables)
+    return unused_flags(job, {field.name for field in fields(PartitionSettings)}.intersection(named))
 
 
 def _as_typed(name: str, job: Job) -> str:
