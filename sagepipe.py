@@ -13,9 +13,8 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 sys.path.insert(0, _HERE)
 try:
     for _name in ("partitioning", "pipeline", "jobs"):
-        if not os.path.samefile(
-            os.path.dirname(next(iter(getattr(importlib.import_module(_name), "__path__", ["/"])))), _HERE
-        ):
+        _folders = getattr(importlib.import_module(_name), "__path__", ["/"])  # a plain module has none
+        if not os.path.samefile(os.path.dirname(next(iter(_folders))), _HERE):
             raise ImportError(
                 f"sagepipe needs the module name '{_name}', which is taken. Rename yours, or use the command."
             )

@@ -23,7 +23,8 @@ class RayJob:
     """One job on a cluster, by its submission id. It need not exist yet."""
 
     def __init__(self, client: Any, job_id: str) -> None:
-        self._client, self.id = client, job_id
+        self._client = client
+        self.id = job_id
 
     def info(self) -> Any:
         """Returns Ray's details of the job, or None if the cluster has no such job."""
@@ -35,15 +36,17 @@ class RayJob:
         One of this id that is running or has succeeded is left alone, and one that has failed runs again. The job ends
         itself after `seconds`, which count from its first try unless that deadline has passed.
         """
-        deadline = seconds and time.time() + seconds
-        if found := self.info():
+        deadline = time.time() + seconds if seconds else None
+        found = self.info()
+        if found:
             if (found.metadata or {}).get("sagepipe") != submission.fingerprint:
                 raise InputError(f"The cluster's job {self.id} is another command. Give this one its own --job-id.")
             if found.status not in ("FAILED", "STOPPED"):
                 log.info("Attaching to job %s.", self.id)
                 return
-            if deadline and (earlier := float(found.metadata.get("deadline") or 0)) > time.time():
-                deadline = min(deadline, earlier)
+            first_deadline = float(found.metadata.get("deadline") or 0)
+            if deadline and first_deadline > time.time():
+                deadline = min(deadline, first_deadline)
             self._client.delete_job(self.id)
         with submission.packed(f"This is try {uuid.uuid4().hex[:10]}.", deadline) as arguments:
             self._client.submit_job(submission_id=self.id, **arguments)
@@ -53,7 +56,9 @@ class RayJob:
         """Logs the output of the job's current try until it ends, and returns its lines."""
         chunks: queue.SimpleQueue[str] = queue.SimpleQueue()
         threading.Thread(target=lambda: asyncio.run(self._stream(chunks)), daemon=True).start()
-        first_line, unread, shown = self._first_line(), "", 0
+        first_line = self._first_line()  # None once the stream has reached it; earlier lines are of other tries
+        unread = ""  # the start of a line whose end has not come yet
+        shown = 0
         while not self._client.get_job_status(self.id).is_terminal():
             time.sleep(_POLL_SECONDS)
             *lines, unread = (unread + "".join(chunks.get() for _ in range(chunks.qsize()))).split("\n")
@@ -75,7 +80,8 @@ class RayJob:
 
     def logs(self) -> str:
         """Returns the output of the current try. Ray appends each try's to that of the last with the same id."""
-        text, first_line = str(self._client.get_job_logs(self.id)), self._first_line()
+        text = str(self._client.get_job_logs(self.id))
+        first_line = self._first_line()
         return text.partition(f"{first_line}\n")[2] if first_line else text
 
     def _first_line(self) -> str | None:

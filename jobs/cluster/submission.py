@@ -85,9 +85,8 @@ class Submission:
                 copy_package(root / package, Path(folder, package))
             shutil.copy(root / "sagepipe.py", folder)
             if self.own_code:
-                (copy_package if self.own_code.is_dir() else shutil.copy)(
-                    self.own_code, Path(folder, self.own_code.name)
-                )
+                copy = copy_package if self.own_code.is_dir() else shutil.copy
+                copy(self.own_code, Path(folder, self.own_code.name))
             for flag, data in self.files.items():
                 Path(folder, _CARRIED[flag]).write_bytes(data)
             Path(folder, COMMAND_FILE).write_text(json.dumps(self.words))
@@ -149,17 +148,20 @@ def _local_paths(request: Any) -> Iterator[str]:
         value = getattr(request, field.name)
         if field.name in _NEED_NOT_BE_SHARED or os.PathLike[str] not in alternatives(field.type):
             continue
-        for url in filter(is_local, map(str, value) if isinstance(value, tuple) else [value] if value else []):
+        if not value:
+            continue
+        urls = map(str, value) if isinstance(value, tuple) else [value]
+        for url in filter(is_local, urls):
             if field.name == "only" and not os.path.exists(url):
                 continue  # ids, and no path
             yield _shared_path(url, shown(field))
 
 
-def _shared_path(url: str, what: str) -> str:
+def _shared_path(url: str, named_by: str) -> str:
     """Returns as much of a local path as exists here, and refuses one that is relative."""
     if not url.startswith(("/", "file://")):
         raise InputError(
-            f"{what} {url} is a path on this machine, which the cluster cannot see. Give a URL such as "
+            f"{named_by} {url} is a path on this machine, which the cluster cannot see. Give a URL such as "
             "s3://bucket/folder, or an absolute path that all machines share."
         )
     path = Path(absolute(url))

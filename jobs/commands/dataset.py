@@ -31,8 +31,9 @@ def dataset(request: DatasetRequest) -> Result:
     """
     from partitioning.datasets.convert import convert
 
-    out, source = Folder(request.out), None if request.from_ is None else absolute(str(request.from_))
-    made_from = {"data set": request.name, "--from": source and redacted(source)}
+    out = Folder(request.out)
+    source = None if request.from_ is None else absolute(str(request.from_))
+    made_from = {"data set": request.name, "--from": redacted(source) if source else None}
     if source and is_local(source):
         made_from["copy of the data set"] = _version(source, out)
     manifest = produce(

@@ -6,7 +6,9 @@ from partitioning.io import Folder, InputError, Location, log, setting
 from partitioning.io.storage import reading_parquet
 from pipeline.config.settings import WorkerSettings
 
-_NODES, _EDGES, _FEATURES = 4000, 24_000, 32
+_NODES = 4000
+_EDGES = 24_000
+_FEATURES = 32
 _TOPICS = ["art", "food", "music", "science", "sport"]
 
 

@@ -59,7 +59,8 @@ def _devices(request: DoctorRequest, fixes: list[str]) -> Result:
     if obstacle and (gpus or request.device == "cuda" or shutil.which("nvidia-smi")):
         fixes.append(f"this torch {obstacle}")
     device = torch.device("cpu" if obstacle or request.device == "cpu" else "cuda")
-    sampler, cache = choose_sampler("auto", device), Cache(request).folder
+    sampler = choose_sampler("auto", device)
+    cache = Cache(request).folder
     return {
         "memory_gb": round(machine_memory() / 1e9, 1),
         "gpus": [f"{gpu.name}, {gpu.total_memory / 1e9:.0f} GB" for gpu in gpus],

@@ -3,11 +3,13 @@
 from typing import Any
 
 from jobs.common import JobSettings, Result, job
+from partitioning.formats.layout import HELD, LATEST, NIGHT_PREFIX
 from partitioning.formats.manifest import Manifest, ModelManifest, is_finished, read_stored_manifest
 from partitioning.io import DamagedError, Folder, Location, log, redacted, setting
 from partitioning.io.errors import InputError
 from pipeline.config.settings import TrainSettings
 
+_STAGES = ("graph", "model", "embeddings")  # the folders that `run` writes
 _TOO_LONG_TO_SHOW = ("shards", "files", "epochs", "contents", "trials")
 _WITH_URLS = ("inputs", "lacking", "snapshots", "source", "made_from")
 _OF_TYPES = ("node_types", "relations", "encodings", "by_type", "edges_by_relation")  # without types, they only repeat
@@ -38,28 +40,40 @@ def info(request: InfoRequest) -> Result:
     if len(folders) != 1:
         return _compare(folders, request.verify)
     (folder,) = folders
-    if folder.exists("_latest.json") or folder.exists("_held"):
-        from partitioning.formats.nights import Root
+    if folder.exists(LATEST) or folder.exists(HELD):
+        return _describe_root(folder, request.verify)
+    if not is_finished(folder) and any(is_finished(folder / name) for name in _STAGES):
+        return _describe_run(folder, request.verify)
+    return _describe(folder, request.verify)
 
-        root = Root(folder)
-        nights = root.dates()
-        if (pointed := root.latest_date()) and root.folder_of(pointed).files():
-            root.open(pointed)
-        for name in folder.names():
-            if name.startswith("date=") and not is_finished(folder / name) and (folder / name).files():
-                log.warning("%s has no manifest, so it is no published night.", folder / name)
-        for date in nights[:-1] if request.verify else ():
+
+def _describe_root(folder: Folder, verify: bool) -> Result:
+    """Lists the nights of a root, and describes the latest."""
+    from partitioning.formats.nights import Root
+
+    root = Root(folder)
+    nights = root.dates()
+    pointed_at = root.latest_date()
+    if pointed_at and root.folder_of(pointed_at).files():
+        root.open(pointed_at)  # this refuses a night that has lost its manifest
+    for name in folder.names():
+        if name.startswith(NIGHT_PREFIX) and not is_finished(folder / name) and (folder / name).files():
+            log.warning("%s has no manifest, so it is no published night.", folder / name)
+    if verify:
+        for date in nights[:-1]:
             _describe(root.folder_of(date), verify=True)
-        latest = _describe(root.folder_of(nights[-1]), request.verify) if nights else None
-        forced = [date for date in nights if root.open(date).manifest.status == "forced"]
-        return {"path": folder.url, "nights": nights, "forced": forced, "held": root.held_dates(), "latest": latest}
-    stages = {name: folder / name for name in ("graph", "model", "embeddings")}
-    if is_finished(folder) or not any(map(is_finished, stages.values())):
-        return _describe(folder, request.verify)
+    latest = _describe(root.folder_of(nights[-1]), verify) if nights else None
+    forced = [date for date in nights if root.open(date).manifest.status == "forced"]
+    return {"path": folder.url, "nights": nights, "forced": forced, "held": root.held_dates(), "latest": latest}
+
+
+def _describe_run(folder: Folder, verify: bool) -> Result:
+    """Describes each stage that `run` has written, and warns if they do not belong together."""
+    stages = {name: folder / name for name in _STAGES}
     found = {
-        name: _describe(stage, request.verify)
+        name: _describe(stage, verify)
         for name, stage in stages.items()
-        if is_finished(stage) or (request.verify and stage.files())
+        if is_finished(stage) or (verify and stage.files())
     }
     for stage, source in (("model", "graph"), ("embeddings", "graph"), ("embeddings", "model")):
         if stage in found and source in found and found[stage].get(source) != found[source].get("fingerprint"):
@@ -71,7 +85,7 @@ def _compare(folders: list[Folder], verify: bool) -> Result:
     """Returns each model's scores, and those of its settings in which the models differ."""
     if not folders:
         raise InputError("PATH is required.")
-    folders = [each / "model" if not is_finished(each) and is_finished(each / "model") else each for each in folders]
+    folders = [_model_in(folder) for folder in folders]
     models = [ModelManifest.read(folder) for folder in folders]
     for folder in folders:
         _describe(folder, verify)
@@ -80,16 +94,21 @@ def _compare(folders: list[Folder], verify: bool) -> Result:
     settings = [TrainSettings(**model.settings).values(TrainSettings) for model in models]
     for own, model in zip(settings, models, strict=True):  # where the flag was left to the run
         own |= {name: vars(model)[name] or own[name] for name in ("learning_rate", "objective", "metric")}
-    differing = [name for name, value in settings[0].items() if any(each[name] != value for each in settings)]
-    rows = [
-        {"path": redacted(folder.url), **model.as_json("metric", "val", "test", "best_epoch")}
-        | {
-            "train_seconds": round(sum(model.stage_seconds.values()), 1),
-            "settings": {name: own[name] for name in differing},
-        }
-        for folder, model, own in zip(folders, models, settings, strict=True)
-    ]
+    differing = [name for name, value in settings[0].items() if any(other[name] != value for other in settings)]
+    rows = []
+    for folder, model, own in zip(folders, models, settings, strict=True):
+        row = {"path": redacted(folder.url), **model.as_json("metric", "val", "test", "best_epoch")}
+        row["train_seconds"] = round(sum(model.stage_seconds.values()), 1)
+        row["settings"] = {name: own[name] for name in differing}
+        rows.append(row)
     return {"models": rows}
+
+
+def _model_in(folder: Folder) -> Folder:
+    """Returns the model's folder, which in the output of `run` is one level down."""
+    if not is_finished(folder) and is_finished(folder / "model"):
+        return folder / "model"
+    return folder
 
 
 def _describe(folder: Folder, verify: bool) -> Result:
@@ -108,14 +127,10 @@ def _describe(folder: Folder, verify: bool) -> Result:
         manifest["id_files"] = {name: len(files) for name, files in manifest["id_files"].items()}
     if not manifest.get("typed", manifest.get("types")):
         manifest = {key: value for key, value in manifest.items() if key not in _OF_TYPES}
-    return {
-        "path": redacted(folder.url),
-        **{
-            key: len(value) if key in _TOO_LONG_TO_SHOW and isinstance(value, list | dict) else value
-            for key, value in manifest.items()
-        },
-        "verified": verify,
-    }
+    for key in _TOO_LONG_TO_SHOW:
+        if isinstance(manifest.get(key), list | dict):
+            manifest[key] = len(manifest[key])
+    return {"path": redacted(folder.url), **manifest, "verified": verify}
 
 
 def _without_secrets(value: Any) -> Any:

@@ -13,6 +13,7 @@ from partitioning.io import Folder, Location, fingerprint, setting
 from pipeline.config.settings import RelationSettings, WorkerSettings
 
 if TYPE_CHECKING:
+    from partitioning.formats.graph import Graph
     from pipeline.search.spec import SearchSpec
 
 MAX_K = 10_000
@@ -44,35 +45,48 @@ def recommend(request: RecommendRequest) -> Result:
       sagepipe recommend --graph out/graph --embeddings out/embeddings --out few --k 5 --only 17,42
       sagepipe recommend --graph out/graph --embeddings out/embeddings --out top --approximate --workers 4
     """
-    import numpy as np
-
     from partitioning.formats.graph import Graph
-    from partitioning.formats.id_hashes import hash_ids
     from partitioning.formats.nights import open_embeddings
-    from partitioning.tables.ids import hash_named, named_ids, refuse_absent
     from pipeline.search.spec import SearchSpec
 
-    graph, embeddings = Graph.open(Folder(request.graph)), open_embeddings(Folder(request.embeddings))
+    graph = Graph.open(Folder(request.graph))
+    embeddings = open_embeddings(Folder(request.embeddings))
     spec = SearchSpec.along(
         graph, embeddings, request.relation, k=request.k, out=Folder(request.out), approximate=request.approximate
     )
     if isinstance(request.only, tuple):
-        ids = named_ids(list(map(str, request.only)), graph.manifest.relations[str(spec.relation)].tables.src_column)
-        only, sources = hash_named(ids), spec.sources
-        found = [np.isin(only, hash_ids(sources.read(name, ["id"])[0].combine_chunks())) for name in sources.files]
-        refuse_absent(
-            ids, np.any(found, axis=0), f"the type {sources.node_type} of " * graph.typed + str(embeddings.folder)
-        )
-        spec = replace(spec, only=only)
-    return make_recommendations(replace(spec, linked_in=None) if request.include_linked else spec, request)
+        spec = _with_only(spec, graph, [str(name) for name in request.only])
+    if request.include_linked:
+        spec = replace(spec, linked_in=None)
+    return make_recommendations(spec, request)
+
+
+def _with_only(spec: "SearchSpec", graph: "Graph", only: list[str]) -> "SearchSpec":
+    """Returns the search for just the sources that --only names. Refuses one that has no embedding."""
+    import numpy as np
+
+    from partitioning.formats.id_hashes import hash_ids
+    from partitioning.tables.ids import hash_named, named_ids, refuse_absent
+
+    ids = named_ids(only, graph.manifest.relations[str(spec.relation)].tables.src_column)
+    hashes = hash_named(ids)
+    sources = spec.sources
+    is_found = np.zeros(len(hashes), bool)
+    for name in sources.files:
+        stored_ids = sources.read(name, ["id"])[0].combine_chunks()
+        is_found |= np.isin(hashes, hash_ids(stored_ids))
+    where = f"the type {sources.node_type} of {sources.folder}" if graph.typed else str(sources.folder)
+    refuse_absent(ids, is_found, where)
+    return replace(spec, only=hashes)
 
 
 def make_recommendations(spec: "SearchSpec", request: SearchSettings) -> Result:
     """Produces the folder of a search, and returns the command's result."""
-    embeddings, graph = spec.sources, spec.linked_in
+    embeddings = spec.sources
+    graph = spec.linked_in
     made_from: dict[str, Any] = {
         "set of embeddings": fingerprint([embeddings.manifest.made_from, embeddings.manifest.contents]),
-        "graph": graph and graph.manifest.fingerprint,
+        "graph": graph.manifest.fingerprint if graph else None,
         "set of --only ids": None if spec.only is None else fingerprint(spec.only.tolist()),
         "--type": embeddings.node_type,
         "--relation": spec.relation,
@@ -82,7 +96,8 @@ def make_recommendations(spec: "SearchSpec", request: SearchSettings) -> Result:
     }
 
     def make(staging: StagingArea) -> RecommendationsManifest:
-        urls = shared_files(staging, embeddings.folder, *([graph.folder] if graph else []))
+        inputs = [embeddings.folder, graph.folder] if graph else [embeddings.folder]
+        urls = shared_files(staging, *inputs)
         with Launcher(request) as launcher:
             return write_recommendations(replace(spec, out=staging.staged), request, launcher, urls)
 

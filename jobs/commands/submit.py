@@ -41,7 +41,8 @@ def submit(request: SubmitRequest) -> Result:
     from jobs.cluster.submission import Submission
 
     asking = request.status or request.logs or request.stop
-    if (asking and request.command) or not (request.job_id or (request.command and not asking)):
+    is_complete = not asking if request.command else bool(request.job_id)
+    if not is_complete:
         raise InputError("Give a command after --, or --job-id alone or with --status, --logs or --stop.")
     submission = Submission.of(request.command) if request.command else None
     address = request.address or os.environ.get("RAY_API_SERVER_ADDRESS") or os.environ.get("RAY_ADDRESS", "")

@@ -18,13 +18,14 @@ from jobs.common import Result, job
 from jobs.common.flags import as_flags
 from jobs.output.produce import produce
 from jobs.output.staging import StagingArea
+from partitioning.formats.layout import TRIALS, TUNED_SETTINGS
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder, SagepipeError, log, setting
 from partitioning.io.tasks import finished, perform
 from pipeline.config.search_space import candidates
 from pipeline.config.settings import ThresholdSettings, TrainSettings
 
-_TRIALS = 20
+_DEFAULT_TRIALS = 20
 _MOST_TRIALS = 10_000
 _FOR_RESUMING = ("at", "merit", "progress")  # in a trial's record, but not in the result
 _NO_SCORE = "No trial reached a validation score. Check that the validation labels are not all alike."
@@ -53,7 +54,7 @@ def tune(request: TuneRequest) -> Result:
     made_from = training.plan.made_from | request.changed(ThresholdSettings)
     count = request.trials
     if not count and not request.minutes:
-        count = _TRIALS
+        count = _DEFAULT_TRIALS
     made_from |= {"--trials": count, "--minutes": request.minutes}
     made_from["set of fixed flags"] = sorted(request.given & request.values(TrainSettings).keys())
 
@@ -179,7 +180,7 @@ def _deciding(model: ModelManifest) -> dict[str, Any]:
 def _write_findings(out: Folder, model: ModelManifest) -> None:
     import yaml
 
-    out.write("settings.yaml", yaml.safe_dump(_deciding(model), default_flow_style=None).encode())
+    out.write(TUNED_SETTINGS, yaml.safe_dump(_deciding(model), default_flow_style=None).encode())
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(["trial", f"val_{model.metric}", "status", "epochs", "seconds", "flags"])
@@ -187,7 +188,7 @@ def _write_findings(out: Folder, model: ModelManifest) -> None:
         score = trial["val"].get(model.metric)
         flags = as_flags(trial["settings"])
         writer.writerow([trial["trial"], score, trial["status"], trial["epochs"], trial["seconds"], flags])
-    out.write("trials.csv", text.getvalue().encode())
+    out.write(TRIALS, text.getvalue().encode())
 
 
 def _on_worker(*arguments: Any) -> None:

@@ -4,7 +4,8 @@ import re
 
 from partitioning.io import InputError, Location, Settings, setting
 
-MAX_WORKERS, MAX_THREADS = 4096, 1024
+MAX_WORKERS = 4096
+MAX_THREADS = 1024
 
 
 class JobSettings(Settings):
@@ -48,11 +49,12 @@ class LaunchSettings(JobSettings):
         if self.workers is None:
             return None
         found = re.fullmatch(r"([0-9]+)(?::([0-9]+))?", str(self.workers))
-        if not found or not 1 <= int(found[1]) <= int(found[2] or found[1]) <= MAX_WORKERS:
-            raise InputError(
-                f"--workers must be a whole number from 1 to {MAX_WORKERS}, or MIN:MAX, not {self.workers!r}."
-            )
-        return int(found[1]), int(found[2] or found[1])
+        if found:
+            least = int(found[1])
+            most = int(found[2] or least)
+            if 1 <= least <= most <= MAX_WORKERS:
+                return least, most
+        raise InputError(f"--workers must be a whole number from 1 to {MAX_WORKERS}, or MIN:MAX, not {self.workers!r}.")
 
 
 class OutputSettings(Settings):

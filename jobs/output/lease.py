@@ -22,15 +22,14 @@ from typing import Any
 
 import psutil
 
+from partitioning.formats.layout import LOCK
 from partitioning.io import BusyError, Folder, InputError, filesystem, for_each, is_local
 from partitioning.io.storage import DRAFT, TOMBSTONE
 
-LOCK = "_lock"
 _TOMBSTONE_FILE = "tombstone"
 _CLAIM_NAMES = re.compile(r"[0-9]+\.claim")
-_TOKEN_NAMES = re.compile(
-    rf"({re.escape(DRAFT)})?[0-9a-f]{{32}}(\.renewal|\.probe)?"
-)  # all else that a run keeps there
+# All else that a run keeps beside the claims.
+_TOKEN_NAMES = re.compile(rf"({re.escape(DRAFT)})?[0-9a-f]{{32}}(\.renewal|\.probe)?")
 
 
 def _machine() -> str:
@@ -58,8 +57,10 @@ class Lease:
     """
 
     def __init__(self, out: Folder, seconds: float) -> None:
-        self.out, self.token = out, uuid.uuid4().hex
-        self._folder, self._seconds = out / LOCK, seconds
+        self.out = out
+        self.token = uuid.uuid4().hex
+        self._folder = out / LOCK
+        self._seconds = seconds
         self._fence = Folder(self._folder.url_of(self.token), staged=True)
         self._tombstone = TOMBSTONE + f'"{self.token}"}}'.encode()
         self._may_delete = False
@@ -68,9 +69,11 @@ class Lease:
 
     def __enter__(self) -> "Lease":
         before = self._claims()
+        number = 1
         if before:
             self._refuse_if_held(before[-1])
-        self._name = f"{int(before[-1].split('.')[0]) + 1 if before else 1:09}.claim"
+            number = int(before[-1].removesuffix(".claim")) + 1
+        self._name = f"{number:09}.claim"
         claim = {"token": self.token, "host": socket.gethostname(), "machine": _machine(), "pid": os.getpid()}
         claim |= {"expires": time.time() + self._seconds}
         try:
@@ -105,7 +108,8 @@ class Lease:
 
     def write(self, name: str, data: bytes) -> None:
         """Writes a file of the output, unless the lease is lost."""
-        self._fence.write(draft := uuid.uuid4().hex, data)
+        draft = uuid.uuid4().hex
+        self._fence.write(draft, data)
         self._through_fence(draft, name)
 
     def write_json(self, name: str, value: Any) -> None:
@@ -135,20 +139,25 @@ class Lease:
     def require_deleting(self) -> None:
         """Refuses a role that may write here but not delete, before it has withdrawn anything."""
         if not self._may_delete:
-            self._folder.write(probe := f"{self.token}.probe", b"probe")
+            probe = f"{self.token}.probe"
+            self._folder.write(probe, b"probe")
             self._delete(probe)
             self._may_delete = True
 
     def remove(self, *names: str) -> None:
         """Removes files or folders of the output, and the folders that this empties, unless the lease is lost."""
         if not is_local(self.out.url):
-            if files := [f"{name}/{file}".rstrip("/") for name in names for file in (self.out / name).files()]:
+            files = [f"{name}/{file}".rstrip("/") for name in names for file in (self.out / name).files()]
+            if files:
                 self.require_deleting()
                 for_each(self._remove_remote, files)
             return
-        for name in filter(lambda name: os.path.lexists(self.out.url_of(name)), names):
+        for name in names:
+            if not os.path.lexists(self.out.url_of(name)):
+                continue
             self.check()
-            os.rename(self.out.url_of(name), self._fence.url_of(away := uuid.uuid4().hex))
+            away = uuid.uuid4().hex
+            os.rename(self.out.url_of(name), self._fence.url_of(away))
             self._fence.remove(away)
             for parent in PurePosixPath(name).parents[:-1]:
                 (self.out / str(parent)).remove_if_empty()
@@ -182,7 +191,8 @@ class Lease:
         """Moves a draft from the fence to the output, which fails if a later holder has removed the fence."""
         self.check()  # after the draft was written, which may have made a removed fence anew
         if is_local(self.out.url):
-            os.makedirs(os.path.dirname(target := self.out.url_of(name)), exist_ok=True)
+            target = self.out.url_of(name)
+            os.makedirs(os.path.dirname(target), exist_ok=True)
             os.replace(self._fence.url_of(draft), target)
         else:
             self._fence.copy(draft, self.out, name)

@@ -7,11 +7,12 @@ from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
 from jobs.common import OutputSettings
-from jobs.output.lease import LOCK, Lease
+from jobs.output.lease import Lease
 from jobs.output.removal import refuse_in_the_way
-from jobs.output.staging import WORK, StagingArea, earlier_staging, staging_area, tidy
-from partitioning.formats.checkpoint import CHECKPOINTS, is_checkpoint_file
-from partitioning.formats.manifest import CLAIM, FORMAT_VERSIONS, MANIFEST, Claim, Manifest, is_finished
+from jobs.output.staging import StagingArea, earlier_staging, staging_area, tidy
+from partitioning.formats.checkpoint import is_checkpoint_file
+from partitioning.formats.layout import CHECKPOINTS, CLAIM, LOCK, MANIFEST, WORK
+from partitioning.formats.manifest import FORMAT_VERSIONS, Claim, Manifest, is_finished
 from partitioning.formats.ownership import claim_with_files, split_files
 from partitioning.io import BusyError, DamagedError, Folder, InputError, fingerprint, is_local, log
 from partitioning.io.storage import DRAFT_NAMES
@@ -29,11 +30,15 @@ def produce(
 ) -> M:
     """Returns the manifest of `out`. Unless that is finished and whole, `make` first stages a result to replace it.
 
-    `made_from` is all that decides the result, under the names that a user knows it by. The entries in `only_validates`
-    decide just whether the input is refused, so work that was done under other values of them is resumed.
-
-    `make` returns the manifest. Files that it writes in other threads or processes must be in that manifest's
-    `contents`.
+    Args:
+        out: The output.
+        manifest_class: The kind of result.
+        made_from: All that decides the result, under the names that a user knows it by.
+        settings: Whether to overwrite, and the length of the lease.
+        make: Writes the result to the staging area, and returns its manifest. Files that it writes in other threads or
+            processes must be in that manifest's `contents`.
+        only_validates: The entries of `made_from` that decide just whether the input is refused. Work that was done
+            under other values of them is resumed.
     """
     kind = manifest_class.kind
     deciding = {name: value for name, value in made_from.items() if name not in only_validates}

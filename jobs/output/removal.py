@@ -6,8 +6,8 @@ from collections.abc import Collection
 from pathlib import PurePosixPath
 
 from jobs.output.lease import Lease
-from partitioning.formats.inventory import PARTS, type_folder
-from partitioning.formats.manifest import CLAIM, MANIFEST, Claim
+from partitioning.formats.layout import CLAIM, MANIFEST, PARTS, type_folder
+from partitioning.formats.manifest import Claim
 from partitioning.formats.ownership import claim_with_files, split_files
 from partitioning.io import Folder, InputError, is_local
 

@@ -11,13 +11,13 @@ from typing import TypeVar
 
 from jobs.output.lease import Lease
 from jobs.output.removal import refuse_in_the_way, withdraw
-from partitioning.formats.manifest import CLAIM, MANIFEST, STAGING_NAMES, Claim, Manifest
+from partitioning.formats.layout import CLAIM, MANIFEST, WORK
+from partitioning.formats.manifest import STAGING_NAMES, Claim, Manifest
 from partitioning.formats.ownership import claim_with_files, split_files
 from partitioning.io import BusyError, Folder, InputError, for_each, log
 from partitioning.io.storage import DRAFT, SCRATCH
 
 M = TypeVar("M", bound=Manifest)
-WORK = "_work"
 _STAGED = "out"
 _NOT_TAKEN_OVER = {CLAIM, f"{_STAGED}/{MANIFEST}"}
 
@@ -112,11 +112,13 @@ def staging_area(lease: Lease, job: str) -> Iterator[StagingArea]:
 
     It is kept, for the next to take over.
     """
-    earlier, staging = earlier_staging(lease), StagingArea(Folder(lease.out.url_of(WORK), staged=True) / lease.token)
+    earlier = earlier_staging(lease)
+    staging = StagingArea(Folder(lease.out.url_of(WORK), staged=True) / lease.token)
     if earlier:
         lease.require_deleting()
     try:
-        if source := next((other.folder for other in earlier if other.job() == job), None):
+        source = next((other.folder for other in earlier if other.job() == job), None)
+        if source:
             names = [name for name in source.files() if DRAFT not in name]
             for_each(lambda name: _copy_if_there(source, name, staging.folder), set(names) - _NOT_TAKEN_OVER)
         staging.folder.write_json(CLAIM, {"job": job})

@@ -14,7 +14,9 @@ from partitioning.formats.manifest import Curve, ModelManifest
 from pipeline.config.thresholds import at_threshold, precision_and_recall, precision_at_top
 from pipeline.reports.projection import Projection
 
-_BLUE, _GREY = "#2f6fb3", "#c4c8cf"
+_BLUE = "#2f6fb3"
+_GREY = "#c4c8cf"
+_INK = "#1c2430"
 _CALIBRATION_SHARES = np.array([0.01, 0.03, *np.arange(1, 11) / 10])  # of the examples, from the top score down
 _PALETTE = [colors.to_hex(colormaps["tab10"](number)) for number in (0, 1, 2, 3, 4, 5, 6, 8, 9)]
 
@@ -24,30 +26,30 @@ def _figure(height: float, columns: int = 1, **margins: float) -> tuple[Figure, 
     figure = Figure(figsize=(6, height))
     spaces = {"left": 0.11, "right": 0.98, "top": 0.97, "bottom": 0.5 / height, "wspace": 0.38} | margins
     axes = figure.subplots(1, columns, gridspec_kw=spaces)
-    for each in figure.axes:
-        each.spines[["top", "right"]].set_visible(False)
+    for panel in figure.axes:
+        panel.spines[["top", "right"]].set_visible(False)
     return figure, axes
 
 
 def _svg(figure: Figure) -> str:
+    file = io.StringIO()
     with rc_context({"svg.fonttype": "none"}):
-        figure.savefig(
-            text := io.StringIO(), format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
-        )
-    return text.getvalue()[text.getvalue().index("<svg") :]
+        figure.savefig(file, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+    document = file.getvalue()
+    return document[document.index("<svg") :]
 
 
 def curves(model: ModelManifest) -> str:
     """Returns the section with each epoch's training loss and validation score."""
-    epochs, metric = model.epochs, model.metric
+    epochs = model.epochs
     series: dict[str, list[Any]] = {"training loss": [epoch.loss for epoch in epochs]}
-    series[f"validation {metric}"] = [epoch.val and epoch.val[metric] for epoch in epochs]
+    series[f"validation {model.metric}"] = [epoch.val[model.metric] if epoch.val else None for epoch in epochs]
     figure, axes = _figure(2.6, 2)
-    for each, (name, values) in zip(axes, series.items(), strict=True):
-        each.plot(range(1, len(epochs) + 1), np.array(values, float), ".-", color=_BLUE)
-        each.axvline(model.best_epoch, color=_GREY, linestyle="--", zorder=0)
-        each.set(xlabel="epoch", ylabel=name)
-        each.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True, min_n_ticks=1))
+    for panel, (name, values) in zip(axes, series.items(), strict=True):
+        panel.plot(range(1, len(epochs) + 1), np.array(values, float), ".-", color=_BLUE)
+        panel.axvline(model.best_epoch, color=_GREY, linestyle="--", zorder=0)
+        panel.set(xlabel="epoch", ylabel=name)
+        panel.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True, min_n_ticks=1))
     return section("Training", _svg(figure), f"The dashed line is the epoch that was kept, {model.best_epoch}.")
 
 
@@ -62,23 +64,28 @@ def embedding_map(projection: Projection) -> str:
             *projection.points[painted == colour].T, ".", color=colour, alpha=0.6, markeredgewidth=0, markersize=7
         )
     axes.axis("off")
-    keys = [*colour_of.items(), *([("other or none", _GREY)] if _GREY in painted else [])]
-    note = f"{len(painted):,} sampled nodes along their two principal components{', coloured by label' * bool(common)}."
-    return section("Embeddings", _svg(figure) + legend(keys if common else []), note)
+    note = f"{len(painted):,} sampled nodes along their two principal components"
+    if not common:
+        return section("Embeddings", _svg(figure), f"{note}.")
+    keys = list(colour_of.items())
+    if _GREY in painted:
+        keys.append(("other or none", _GREY))
+    return section("Embeddings", _svg(figure) + legend(keys), f"{note}, coloured by label.")
 
 
 def precision_recall(curve: Curve, split: str, threshold: float) -> str:
     """Returns the section with the precision-recall curve of one split, and its calibration."""
-    (precision, recall), marked = precision_and_recall(curve), at_threshold(curve, threshold)
+    precision, recall = precision_and_recall(curve)
+    marked = at_threshold(curve, threshold)
     figure, (left, right) = _figure(2.9, 2)
     left.plot(recall[recall > 0], precision[recall > 0], color=_BLUE)
-    left.plot(marked["recall"], marked["precision"], "o", color="#1c2430")
+    left.plot(marked["recall"], marked["precision"], "o", color=_INK)
     left.axhline(precision[-1], color=_GREY, linestyle="--", zorder=0)
     left.set(xlabel="recall", ylabel="precision", xlim=(0, 1.02), ylim=(0, 1.02))
     ends = np.unique(np.searchsorted(curve.flagged, np.ceil(_CALIBRATION_SHARES * curve.flagged[-1])))
-    counts, positives, sums = (
-        np.diff(np.array(each)[ends], prepend=0) for each in (curve.flagged, curve.positives, curve.score_sums)
-    )
+    counts = _in_each_bin(curve.flagged, ends)
+    positives = _in_each_bin(curve.positives, ends)
+    sums = _in_each_bin(curve.score_sums, ends)
     right.plot([0, 1], [0, 1], color=_GREY, linestyle="--")
     right.plot(sums / counts, positives / counts, ".-", color=_BLUE)
     right.set(xlabel="mean score", ylabel="share that is positive")
@@ -89,11 +96,15 @@ def precision_recall(curve: Curve, split: str, threshold: float) -> str:
     return section("Precision, recall and calibration", _svg(figure) + at_top, note)
 
 
+def _in_each_bin(running_totals: list[int] | list[float], ends: np.ndarray) -> np.ndarray:
+    return np.diff(np.array(running_totals)[ends], prepend=0)
+
+
 def drift(counts: list[int], bins: np.ndarray, threshold: float) -> str:
     """Returns the section with a histogram of how far nodes have moved since the night before."""
     figure, axes = _figure(2.6)
     axes.stairs(counts, np.log10(bins), fill=True, color=_BLUE)
-    axes.axvline(np.log10(max(threshold, bins[0])), color="#1c2430", linestyle="--")
+    axes.axvline(np.log10(max(threshold, bins[0])), color=_INK, linestyle="--")
     axes.set(xlabel="cosine distance from the night before", ylabel="nodes")
     axes.set_xticks(range(-6, 1), ["≤ 1e-6", "1e-5", "1e-4", "0.001", "0.01", "0.1", "1"])
     return section("Drift", _svg(figure), "The dashed line is the change feed's threshold.")

@@ -41,9 +41,8 @@ def section(title: str, content: str, note: str = "") -> str:
 def page(title: str, lead: str, sections: Iterable[str]) -> bytes:
     head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{escape(title)}</title>'
     body = f"<h1>{escape(title)}</h1><p>{escape(lead)}</p><main>{''.join(sections)}</main>"
-    return (
-        f'<!doctype html><html lang="en"><head>{head}<style>{_STYLE}</style></head><body>{body}</body></html>'.encode()
-    )
+    html = f'<!doctype html><html lang="en"><head>{head}<style>{_STYLE}</style></head><body>{body}</body></html>'
+    return html.encode()
 
 
 def json_lines(records: Iterable[dict[str, Any]]) -> bytes:

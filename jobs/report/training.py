@@ -3,6 +3,7 @@
 from dataclasses import asdict
 
 from jobs.report.page import json_lines, page, section, table
+from partitioning.formats.layout import REPORT, REPORT_METRICS
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder
 from pipeline.reports.projection import Projection
@@ -11,7 +12,7 @@ from pipeline.reports.projection import Projection
 def write_metrics(out: Folder, model: ModelManifest) -> None:
     epochs = [{"epoch": number, **asdict(epoch)} for number, epoch in enumerate(model.epochs, 1)]
     final = model.as_json("best_epoch", "val", "test", "baselines", "report_rows", "stage_seconds")
-    out.write("metrics.jsonl", json_lines([*epochs, final]))
+    out.write(REPORT_METRICS, json_lines([*epochs, final]))
 
 
 def write_report(out: Folder, model: ModelManifest, projection: Projection) -> None:
@@ -33,13 +34,14 @@ def write_report(out: Folder, model: ModelManifest, projection: Projection) -> N
     ]
     if any(model.importance.values()):
         sections.insert(2, _importance(model))
-    for split in list(model.curves)[-1:]:
+    if model.curves:
+        split = list(model.curves)[-1]  # the test, if there is one
         threshold = 0.5 if model.threshold is None else model.threshold
         sections.insert(2, figures.precision_recall(model.curves[split], split, threshold))
     if model.typed:
         lead += f" The plot is of the type {model.target_type}."
         sections.insert(2, _types(model))
-    out.write("report.html", page(f"Model {model.fingerprint[:8]}", lead, sections))
+    out.write(REPORT, page(f"Model {model.fingerprint[:8]}", lead, sections))
 
 
 def _importance(model: ModelManifest) -> str:
@@ -69,6 +71,25 @@ def _types(model: ModelManifest) -> str:
     return section("Node types", table(["", "inputs, with any of degrees", "id vector", "messages from"], rows))
 
 
+def _how_scored(model: ModelManifest) -> list[str]:
+    """Returns some sentences on what the scores and the baselines are."""
+    if model.objective == "unsupervised":
+        return ["On edges that training did not see."]
+    sentences = []
+    if model.objective == "link":
+        sentences.append(
+            f"On edges of {model.relation} that training did not see, ranked among all their possible destinations."
+        )
+        if model.trained_until is not None:
+            sentences.append("Ranks are as of the split's start. The other scores set each edge against a random one.")
+        return sentences
+    if "trees" in model.baselines:
+        sentences.append("The trees are boosted ones, on a node's features and its neighbours' means.")
+    if "raw_features" in model.baselines:
+        sentences.append("Raw features go into a linear model, which sagepipe evaluate fits on more rows.")
+    return sentences
+
+
 def _rows_of_baselines(model: ModelManifest) -> list[str]:
     """Returns a sentence for each baseline on how many rows it had, which its budget may have limited."""
     sentences = []
@@ -85,18 +106,9 @@ def scores(model: ModelManifest) -> str:
     rows = {name: scores for name, scores in (("model, val", model.val), ("model, test", model.test)) if scores}
     split = "test" if model.test or model.objective != "link" else "val"
     rows |= {f"{name.replace('_', ' ')}, {split}": scores for name, scores in model.baselines.items()}
-    note = "The trees are boosted ones, on a node's features and its neighbours' means. " * ("trees" in model.baselines)
-    if "raw_features" in model.baselines:
-        note += "Raw features go into a linear model, which sagepipe evaluate fits on more rows."
-    if model.objective == "link":
-        note = f"On edges of {model.relation} that training did not see, ranked among all their possible destinations."
-        if model.trained_until is not None:
-            note += " Ranks are as of the split's start. The other scores set each edge against a random one."
-    if model.objective == "unsupervised":
-        note = "On edges that training did not see."
-        if test := model.test:
-            rows["degree alone, test"] = {name: test[f"degree_{name}"] for name in ("roc_auc", "mrr")}
-    note = " ".join([note.strip(), *_rows_of_baselines(model)])
+    if model.objective == "unsupervised" and model.test:
+        rows["degree alone, test"] = {name: model.test[f"degree_{name}"] for name in ("roc_auc", "mrr")}
+    note = " ".join([*_how_scored(model), *_rows_of_baselines(model)])
     metrics = [name for name in next(iter(rows.values()), {}) if name != "loss" and not name.startswith("degree_")]
     cells = [[name, *(row.get(metric) for metric in metrics)] for name, row in rows.items()]
     return section("Scores", table(["", *metrics], cells), note if rows else "There was nothing to score on.")

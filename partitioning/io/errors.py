@@ -37,8 +37,7 @@ class SagepipeError(Exception):
     def __init__(self, *parts: str | Flag, advice: str = "") -> None:
         self.parts = tuple(part if isinstance(part, Flag) else redacted(part) for part in parts)
         self.advice = redacted(advice)
-        problem = "".join(map(str, self.parts))
-        super().__init__(f"{problem} {self.advice}" if advice else problem)
+        super().__init__(f"{self.problem} {self.advice}" if advice else self.problem)
 
     @property
     def problem(self) -> str:
@@ -69,11 +68,6 @@ class InputError(SagepipeError, ValueError):
 
 class DamagedError(InputError):
     """A file of a finished folder is missing, or is not as it was written."""
-
-    @property
-    def problem(self) -> str:
-        """The message without its advice on how to mend the file."""
-        return super().problem.partition(" Restore it")[0]
 
 
 class HeldBackError(SagepipeError):

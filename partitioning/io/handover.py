@@ -39,7 +39,8 @@ def offer(key: str, value: Any, size: int) -> None:
     """Keeps a value of `size` bytes, if they fit."""
     with _lock:
         if has_room(size):
-            _values[key], _sizes[key] = value, size
+            _values[key] = value
+            _sizes[key] = size
 
 
 def get(key: str) -> Any:

@@ -25,26 +25,28 @@ def return_freed_memory() -> None:
     import pyarrow as pa
 
     pa.default_memory_pool().release_unused()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if trim:
         trim(0)
 
 
 def cores() -> int:
     """Returns the number of cores that this process may run on, or its container's CPU quota if that is lower."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quotas = [value.split() for value in _cgroup_values("", "cpu.max")]
-    quotas += map(
-        list, zip(*(_cgroup_values("cpu", f"cpu.cfs_{name}_us") for name in ("quota", "period")), strict=True)
-    )
-    return min([allowed, *(max(round(int(quota) / int(period)), 1) for quota, period in quotas if quota.isdigit())])
+    # Each limit is the microseconds of CPU that may be used, and in what period: in version 2 of cgroups, and in 1.
+    limits = [tuple(value.split()) for value in _cgroup_values("", "cpu.max")]
+    limits += zip(_cgroup_values("cpu", "cpu.cfs_quota_us"), _cgroup_values("cpu", "cpu.cfs_period_us"), strict=True)
+    for quota, period in limits:
+        if quota.isdigit():
+            allowed = min(allowed, max(round(int(quota) / int(period)), 1))
+    return allowed
 
 
 def cpu_name() -> str:
     """Returns the CPU's model. Virtual machines give vague names, so its family and model numbers are added."""
     info = Path("/proc/cpuinfo")
-    found = (
-        dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)", info.read_text(), re.M)) if info.exists() else {}
-    )
+    text = info.read_text() if info.exists() else ""
+    found = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)", text, re.M))
     if len(found) < 3:
         return platform.processor() or platform.machine()
     return "{model name} (family {cpu family}, model {model})".format_map(found)

@@ -16,6 +16,8 @@ from partitioning.io.redaction import redacted, redacted_error
 
 _ANSWERS = FileExistsError, IsADirectoryError, NotADirectoryError
 _BLOCK_BYTES = 8 << 20
+_FIRST_PAUSE_SECONDS = 0.5
+_LONGEST_PAUSE_SECONDS = 8
 
 
 class RetryingFileSystem:
@@ -23,17 +25,22 @@ class RetryingFileSystem:
 
     def __init__(self, fs: Any, url: str = "", path: str = "") -> None:
         """`path` is `url` as the file system spells it. From the two, errors can name whole URLs."""
-        self._fs, self._url, self._path = fs, url, path
+        self._fs = fs
+        self._url = url
+        self._path = path
         self.is_s3 = hasattr(fs, "call_s3")
 
     def __getattr__(self, name: str) -> Any:
-        return lambda *args, **kwargs: self._call(
-            functools.partial(getattr(self._fs, name), *args, **kwargs), args[name == "put_file"]
-        )
+        def method(*args: Any, **kwargs: Any) -> Any:
+            remote_path = args[1] if name == "put_file" else args[0]
+            return self._call(functools.partial(getattr(self._fs, name), *args, **kwargs), remote_path)
+
+        return method
 
     def unstrip_protocol(self, path: str) -> str:
         """Returns the URL of another path in this store. fsspec's own method loses the host or the account."""
-        url, own = self._url.rstrip("/").split("/"), self._path.rstrip("/").split("/")
+        url = self._url.rstrip("/").split("/")
+        own = self._path.rstrip("/").split("/")
         while own and url and own[-1] == url[-1]:
             del own[-1], url[-1]
         return "/".join([*url, *path.split("/")[len(own) :]])
@@ -70,7 +77,8 @@ class RetryingFileSystem:
 
     def _call(self, function: Callable[[], Any], path: str) -> Any:
         seconds = float(os.environ.get("SAGEPIPE_STORAGE_SECONDS", 120))
-        deadline, pause = time.monotonic() + seconds, 0.5
+        deadline = time.monotonic() + seconds
+        pause = _FIRST_PAUSE_SECONDS
         while True:
             try:
                 return function()
@@ -80,10 +88,10 @@ class RetryingFileSystem:
                 if time.monotonic() > deadline:
                     reason = redacted(f"no answer for {seconds:g} s ({error})")
                     raise OSError(errno.EIO, reason, url) from redacted_error(error)
-                if pause == 0.5:
+                if pause == _FIRST_PAUSE_SECONDS:
                     log.warning("%s does not answer (%s). Trying again for %g s.", url, error, seconds)
             time.sleep(pause)
-            pause = min(2 * pause, 8)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
 
 def _raise_if_final(error: Exception, url: str) -> None:

@@ -15,11 +15,12 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from partitioning.io.digests import Digest, checksum_of, digest_of
 from partitioning.io.errors import InputError
 from partitioning.io.private import FILE_MODE
 from partitioning.io.retry import RetryingFileSystem
@@ -37,33 +38,6 @@ _CALLS_AT_ONCE = 16
 _LOCAL = LocalFileSystem()
 
 T = TypeVar("T")
-
-
-class Digest(TypedDict):
-    """The size and SHA-256 of a file, as a manifest records them."""
-
-    bytes: int
-    sha256: str
-
-
-def digest_of(blocks: Iterable[bytes]) -> Digest:
-    sha256, size = hashlib.sha256(), 0
-    for block in blocks:
-        sha256.update(block)
-        size += len(block)
-    return {"bytes": size, "sha256": sha256.hexdigest()}
-
-
-def checksum_of(blocks: Iterable[bytes | memoryview]) -> Any:
-    """Stands in for the digest of a scratch file. It finds what a crash or a bad disk does, ten times as fast."""
-    import numpy as np
-
-    total = size = 0
-    for block in blocks:
-        words = np.frombuffer(block, np.uint64, len(block) // 8)
-        total += int(words.sum()) + sum(block[words.nbytes :])
-        size += len(block)
-    return {"bytes": size, "sum": total % 2**64}
 
 
 def _digest(fs: Any, path: str, name: str) -> Digest:
@@ -101,7 +75,9 @@ def filesystem(url: str) -> tuple[Any, str]:
         fs, path = fsspec.core.url_to_fs(url, use_listings_cache=False)
     except (ImportError, ValueError) as error:
         raise InputError(f"Cannot open {url}: {error}.") from None
-    return fs if is_local(url) else RetryingFileSystem(fs, url, path), path
+    if not is_local(url):
+        fs = RetryingFileSystem(fs, url, path)
+    return fs, path
 
 
 def is_store_fault(error: Exception) -> bool:
@@ -130,7 +106,8 @@ class Folder:
 
     def __init__(self, url: str | os.PathLike[str], staged: bool = False) -> None:
         """A `staged` folder stores Parquet under another extension, so that a search for `**/*.parquet` misses it."""
-        self.url, self.staged = absolute(os.fspath(url)), staged
+        self.url = absolute(os.fspath(url))
+        self.staged = staged
 
     def __str__(self) -> str:
         return self.url
@@ -140,7 +117,11 @@ class Folder:
 
     def url_of(self, name: str) -> str:
         """Returns the URL at which a file of this folder is stored."""
-        return f"{self.url}/{name}{_STAGED * (self.staged and name.endswith('.parquet'))}" if name else self.url
+        if not name:
+            return self.url
+        if self.staged and name.endswith(".parquet"):
+            name += _STAGED
+        return f"{self.url}/{name}"
 
     def _at(self, name: str = "") -> tuple[Any, str]:
         return filesystem(self.url_of(name))
@@ -166,7 +147,9 @@ class Folder:
         """Lists the files at any depth, by their paths from this folder."""
         fs, path = self._at()
         names = [name[len(path) :].lstrip("/") for name in fs.find(path)]
-        return sorted(name.removesuffix(_STAGED * self.staged) for name in names)
+        if self.staged:
+            names = [name.removesuffix(_STAGED) for name in names]
+        return sorted(names)
 
     def size(self, name: str) -> int:
         fs, path = self._at(name)
@@ -203,7 +186,8 @@ class Folder:
 
     def read_json(self, name: str) -> Any:
         """Reads a JSON file. A tombstone, which an interrupted delete leaves, counts as no file."""
-        if (data := self.read(name)).startswith(TOMBSTONE):
+        data = self.read(name)
+        if data.startswith(TOMBSTONE):
             raise FileNotFoundError(self.url_of(name))
         return json.loads(data)
 
@@ -235,7 +219,8 @@ class Folder:
         with self._drafting(name) as draft:
             yield draft
             root, files = _recording.get((None, {}))
-            if root and (url := f"{self}/{name}").startswith(f"{root}/"):
+            url = f"{self}/{name}"
+            if root and url.startswith(f"{root}/"):
                 from_root = url.removeprefix(f"{root}/")
                 files[from_root] = _digest(_LOCAL, str(draft), from_root)
 
@@ -291,7 +276,8 @@ class Folder:
                     fs.rm(path, recursive=True)
             elif os.path.isdir(path) and not os.path.islink(path):
                 # Renamed first, so that it is gone in one step even for a process that still writes into it.
-                os.rename(path, away := os.path.join(os.path.dirname(path), f"{DRAFT}{uuid.uuid4().hex}"))
+                away = os.path.join(os.path.dirname(path), f"{DRAFT}{uuid.uuid4().hex}")
+                os.rename(path, away)
                 shutil.rmtree(away)
             else:
                 os.remove(path)
@@ -323,7 +309,13 @@ def reading_parquet(url: str, fix: str, data: bytes | None = None) -> Iterator["
 
     fs, path = filesystem(url)
     try:
-        with pa.BufferReader(data) if data else pa.OSFile(path) if is_local(url) else fs.open(path, "rb") as raw:
+        if data:
+            raw = pa.BufferReader(data)
+        elif is_local(url):
+            raw = pa.OSFile(path)
+        else:
+            raw = fs.open(path, "rb")
+        with raw:
             yield pq.ParquetFile(
                 raw,
                 buffer_size=1 << 20,

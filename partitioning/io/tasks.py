@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
+from partitioning.io.digests import Digest
 from partitioning.io.progress import track
-from partitioning.io.storage import SCRATCH, Digest, Folder, fingerprint
+from partitioning.io.storage import SCRATCH, Folder, fingerprint
 
 T = TypeVar("T")
 
@@ -97,14 +98,16 @@ class StageRunner:
         return self.folder / SCRATCH
 
     def run(self, stage: str, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """Returns `function(task_name, *each)` for each of `arguments`. The results must be JSON values."""
+        """Returns `function(task_name, *own_arguments)` for each of `arguments`. The results must be JSON values."""
         names = [f"{stage.replace(' ', '-')}-{number:06}" for number in range(len(arguments))]
         tasks = [
-            functools.partial(once, self.folder, name, functools.partial(function, name, *each))
-            for name, each in zip(names, arguments, strict=True)
+            functools.partial(once, self.folder, name, functools.partial(function, name, *own_arguments))
+            for name, own_arguments in zip(names, arguments, strict=True)
         ]
         results = []
         for receipt in track(self.run_tasks(tasks), stage, len(tasks)):
-            self.written.update({name: d for name, d in receipt.files.items() if not name.startswith(f"{SCRATCH}/")})
+            for name, digest in receipt.files.items():
+                if not name.startswith(f"{SCRATCH}/"):
+                    self.written[name] = digest
             results.append(receipt.result)
         return results

@@ -53,7 +53,8 @@ class _TextLoader(_BoundedLoader):
         """Refuses a key that is there twice, of which YAML would keep the last in silence."""
         node = super().compose_mapping_node(anchor)
         keys = collections.Counter(key.value for key, _ in node.value if isinstance(key.value, str))
-        if twice := [key for key, count in keys.items() if count > 1]:
+        twice = [key for key, count in keys.items() if count > 1]
+        if twice:
             raise yaml.YAMLError(f"the key '{twice[0]}' is there twice, from line {node.start_mark.line + 1} on.")
         return node
 

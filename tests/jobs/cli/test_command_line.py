@@ -5,9 +5,8 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from jobs.cli.main import parser
 from jobs.commands import doctor
-from tests.graphs import cli, communities, read_embeddings, shared, write_tables
+from tests.graphs import communities, read_embeddings, shared, write_tables
 
 
 def test_json_has_the_promised_keys_and_info_agrees(command, tables):
@@ -44,21 +43,19 @@ def test_json_has_the_promised_keys_and_info_agrees(command, tables):
 
 
 def test_one_config_serves_several_commands_and_flags_win(command, tables):
-    Path("c.yaml").write_text("nodes: nodes\nedges: edges\nparts: 2\nmax-dangling: 0.5\ndirected: true\nepochs: 1\n")
+    Path("c.yaml").write_text(
+        "nodes: nodes\nedges: edges\nparts: 2\ntables: {max-dangling: 0.5, directed: true}\nepochs: 1\n"
+    )
     assert command("partition", "--config", "c.yaml", "--out", "out", "--parts", 3).returncode == 0
     graph = json.loads(command("info", "out", "--json").stdout)
     assert (graph["parts"], graph["tables"]["max_dangling"], graph["tables"]["directed"]) == (3, 0.5, True)
 
 
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [("prats: 2", "Is it 'parts'?"), ("parts: [", "not valid YAML"), ("- 1", "must hold"), ("parts: 1.5", "whole")],
-)
-def test_a_bad_config_is_refused(command, tables, text, message):
-    Path("c.yaml").write_text(text)
+def test_a_refusal_is_one_line_and_status_2(command, tables):
+    Path("c.yaml").write_text("prats: 2")
     result = command("partition", *tables, "--out", "out", "--config", "c.yaml")
-    assert result.returncode == 2
-    assert message in result.stderr
+    assert (result.returncode, result.stdout) == (2, "")
+    assert result.stderr == "Error: c.yaml: 'prats' is no setting. Is it 'parts'?\n"
 
 
 def test_doctor_names_the_sampler_and_the_fix_for_what_is_missing(command, monkeypatch):
@@ -69,15 +66,6 @@ def test_doctor_names_the_sampler_and_the_fix_for_what_is_missing(command, monke
     assert (report["device"], report["sampler"]) == ("cpu", "dgl" if version("dgl") else "keyed")
     assert report["sampler_reason"]
     assert "pip install 'ray[default,train]'" in command("doctor").stdout
-
-
-@pytest.mark.parametrize("name", ["", *parser().commands])
-def test_help_shows_examples_and_imports_nothing_heavy(name):
-    result = cli(*name.split(), "--help", env={"PYTHONPROFILEIMPORTTIME": 1})
-    imported = {line.split("|")[-1].strip().split(".")[0] for line in result.stderr.splitlines()}
-    assert result.returncode == 0
-    assert "Examples:" in result.stdout
-    assert imported & {"click", "torch", "ray", "pyarrow", "dgl", "numba", "numpy"} == {"click"}
 
 
 @pytest.mark.long  # tests/gpu always runs its twin

@@ -55,9 +55,20 @@ def test_an_installed_copy_runs_beside_the_users_own_modules(tmp_path_factory, t
         Path(name).write_text("raise RuntimeError('the module of the user was imported')")
     assert call(scripts / "python", "-c", "import sagepipe; print(sagepipe.__file__)").startswith(str(packages))
     assert "def train(" in (packages / "sagepipe-stubs" / "__init__.pyi").read_text()
-    flags = ["--out", "out", "--epochs", 1, "--device", "cpu", "--no-report", "--json"]
-    call(scripts / "sagepipe", "partition", *tables, "--out", "graph")
-    trained = call(scripts / "sagepipe", "train", "--graph", "graph", *flags, "--workers", workers)
-    assert json.loads(trained)["workers"] == workers
-    call(scripts / "sagepipe", "embed", "--graph", "graph", "--model", "out", "--out", "embeddings", "--workers", 1)
-    assert read_embeddings("embeddings")[0] == list(range(600))
+    flags = [
+        "--out",
+        "out",
+        "--epochs",
+        1,
+        "--dim",
+        8,
+        "--sampler",
+        "keyed",
+        "--device",
+        "cpu",
+        "--no-report",
+        "--json",
+    ]
+    result = call(scripts / "sagepipe", "run", *tables, *flags, "--workers", workers)
+    assert json.loads(result)["train"]["workers"] == workers
+    assert read_embeddings("out/embeddings")[0] == list(range(600))

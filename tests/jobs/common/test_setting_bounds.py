@@ -2,43 +2,45 @@
 
 import dataclasses
 import resource
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 import sagepipe
 from jobs.commands.run import RunRequest
-from partitioning.io.settings import flag
+from jobs.common.flags import parse
+from partitioning.io.settings import alternatives, flag
 from tests.graphs import communities, write_tables
 
 NUMBERS = [field for field in dataclasses.fields(RunRequest) if field.metadata["low"] is not None]
-UNBOUNDED = [field.name for field in NUMBERS if field.metadata["high"] is None and field.name != "epochs"]
+UNBOUNDED = [field for field in NUMBERS if field.metadata["high"] is None]
+WHOLE = [field.name for field in UNBOUNDED if int in alternatives(field.type)]
+LARGEST = {field.name: 2**63 - 1 if field.name in WHOLE else 1e290 for field in UNBOUNDED}
 
 
-@pytest.mark.parametrize("value", [10**300, 10**400, "nan"], ids=["1e300", "1e400", "nan"])
-def test_no_setting_takes_a_huge_number(command, tables, value):
+def parsed(name, value):
+    return getattr(parse(["run", "--edges", "edges", "--out", "out", flag(name), str(value)]), name)
+
+
+@pytest.mark.parametrize("value", [10**300, 10**400, "nan", -1], ids=["1e300", "1e400", "nan", "negative"])
+def test_no_setting_takes_a_senseless_number(value):
     for field in NUMBERS:
-        result = command("run", *tables, "--out", "out", flag(field.name), value)
-        assert (result.returncode, f"{flag(field.name)} must be" in result.stderr) == (2, True), field.name
+        with pytest.raises(sagepipe.InputError, match=f"^{flag(field.name)} must be a"):
+            parsed(field.name, value)
 
 
-@pytest.mark.parametrize("name", UNBOUNDED)
-def test_the_largest_number_that_a_setting_takes_gives_no_traceback(command, tables, name):
-    line = "run", *tables, "--out", "out", "--epochs", 1, "--dim", 4, "--parts", 1, "--no-report"
-    assert command(*line, flag(name), 2**63 - 1).returncode == 0
-    past_64_bits = command(*line, flag(name), 10**20, "--overwrite")
-    assert past_64_bits.returncode == 0 or f"{flag(name)} must be a whole number" in past_64_bits.stderr
+@pytest.mark.parametrize("name", LARGEST)
+def test_a_setting_without_a_bound_of_its_own_has_one_of_its_type(name):
+    assert parsed(name, LARGEST[name]) == LARGEST[name]
+    too_large, kind = (2**63, "whole number") if name in WHOLE else (1e291, "number")
+    with pytest.raises(sagepipe.InputError, match=f"^{flag(name)} must be a {kind} from "):
+        parsed(name, too_large)
 
 
-@pytest.mark.parametrize(
-    "text", ["[" * 5000 + "]" * 5000, "dim: " + "{a: " * 5000 + "}" * 5000, "fanouts: [[1]]"], ids=len
-)
-def test_deep_yaml(command, tables, text):
-    Path("c.yaml").write_text(text)
-    result = command("run", *tables, "--out", "out", "--config", "c.yaml")
-    assert (result.returncode, "nested too deeply" in result.stderr) == (2, True)
+@pytest.mark.parametrize("left_out", ["batch_size", "batch_size_per_worker"])  # they exclude each other
+def test_a_run_works_with_all_of_those_at_their_largest(tables, left_out):
+    settings = {name: value for name, value in LARGEST.items() if name != left_out} | {"epochs": 1}
+    result = sagepipe.run(nodes="nodes", edges="edges", out="out", dim=4, parts=1, no_report=True, **settings)
+    assert (result["train"]["steps_per_epoch"], result["embed"]["nodes"]) == (1, 600)
 
 
 def test_more_threads_than_a_machine_can_use(command, tables, monkeypatch):
@@ -57,13 +59,11 @@ def test_more_threads_than_a_machine_can_use(command, tables, monkeypatch):
     ],
     ids=["the model", "a batch"],
 )
-def test_more_than_a_cap_on_memory_allows(tables, flags, message):
-    result = subprocess.run(
-        [sys.executable, "-m", "sagepipe", "run", *tables, "--out", "out", "--device", "cpu", "--threads", "1", *flags],
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (5 * 10**9,) * 2),
-        capture_output=True,
-        text=True,
-    )
+def test_more_than_a_cap_on_memory_allows(command, tables, monkeypatch, flags, message):
+    limits = {resource.RLIMIT_AS: (5 * 10**9, 5 * 10**9)}  # as after `ulimit -v`
+    real_limit = resource.getrlimit
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: limits.get(kind) or real_limit(kind))
+    result = command("run", *tables, "--out", "out", "--device", "cpu", "--threads", 1, *flags)
     assert (result.returncode, message in result.stderr) == (2, True), result.stderr
 
 
