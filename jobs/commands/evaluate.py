@@ -2,7 +2,7 @@
 
 from jobs.common import JobSettings, Result, job
 from partitioning.io import Folder, InputError, Location, TargetSettings, setting
-from pipeline.config.settings import CacheSettings
+from pipeline.config.settings import CacheSettings, TrainSettings
 
 
 class EvaluateRequest(JobSettings, CacheSettings, TargetSettings):
@@ -23,8 +23,10 @@ def evaluate(request: EvaluateRequest) -> Result:
     """
     from partitioning.formats.graph import Graph
     from partitioning.formats.nights import open_embeddings
+    from pipeline.config.refusals import LabelColumn, choose_head
 
-    graph, embeddings = Graph.open(Folder(request.graph)), open_embeddings(Folder(request.embeddings))
+    graph = Graph.open(Folder(request.graph))
+    embeddings = open_embeddings(Folder(request.embeddings))
     node_set = graph.labelled(request.target_type)
     if not node_set or not node_set.label_type:
         raise InputError(
@@ -32,10 +34,15 @@ def evaluate(request: EvaluateRequest) -> Result:
             "prediction come from `train`, and `sagepipe info` shows a model's again."
         )
     embeddings = embeddings.of_type(node_set.type if embeddings.manifest.types else None, "--embeddings")
+    task = request.task
+    if task is None and embeddings.manifest.regression:
+        task = "regression"
+    labels = LabelColumn(node_set.label_type, graph.manifest.node_types[node_set.type].inputs)
+    head = choose_head(TrainSettings(task=task), labels)
     from pipeline.reports import evaluate as evaluation
     from pipeline.stores import Cache
 
     scores = evaluation.evaluate(
-        graph, node_set, embeddings, request.max_nodes, request.deepwalk, request.seed, Cache(request), request.task
+        graph, node_set, embeddings, request.max_nodes, request.deepwalk, request.seed, Cache(request), head
     )
     return {"path": embeddings.folder.url, "scores": scores}

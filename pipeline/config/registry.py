@@ -38,6 +38,7 @@ class TaskEntry(NamedTuple):
     path: str
     from_labels: bool  # it is given labelled examples, and its model makes predictions
     metrics: tuple[str, ...] = ()  # those of its head's that it can give, if not all
+    learning_rate: float = 0.01  # unless --learning-rate is given
 
     def load(self) -> Any:
         return pkgutil.resolve_name(self.path)
@@ -57,10 +58,10 @@ HEADS = {
     "similarity": HeadEntry("pipeline.heads.similarity:SimilarityHead", None, PAIR_METRICS),
 }
 TASKS = {
-    "supervised": TaskEntry("pipeline.tasks.label_task:LabelTask", True),
-    "unsupervised": TaskEntry("pipeline.tasks.unsupervised:RandomWalkTask", False, ("mrr", "roc_auc")),
-    "both": TaskEntry("pipeline.tasks.joint:JointTask", True),
-    "link": TaskEntry("pipeline.tasks.link:LinkPrediction", False, tuple(PAIR_METRICS)),
+    "supervised": TaskEntry("pipeline.tasks.supervised:supervised_task", True),
+    "unsupervised": TaskEntry("pipeline.tasks.unsupervised:unsupervised_task", False, ("mrr", "roc_auc"), 0.001),
+    "both": TaskEntry("pipeline.tasks.joint:joint_task", True),
+    "link": TaskEntry("pipeline.tasks.link:link_task", False, tuple(PAIR_METRICS), 0.001),
 }
 STORES = {
     "replicated": "pipeline.stores.replicated:ReplicatedStore",

@@ -22,10 +22,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from partitioning.formats.manifest import ModelManifest, Scores
+from partitioning.io import InputError
 from pipeline.config.registry import HEADS, head_name
 from pipeline.config.settings import TrainSettings
 from pipeline.heads.labels import LabelKind
 from pipeline.heads.metrics import mean_over_workers
+from pipeline.nn.model import Model
 from pipeline.runtime.process_group import ALONE, ProcessGroup
 
 
@@ -164,3 +166,20 @@ class LabelHead(Head):
         linear.weight.copy_(self.weight)
         linear.bias.copy_(self.bias)
         return linear
+
+
+def load_head(manifest: ModelManifest) -> Head:
+    """Builds the head that a saved model names, without its tensors."""
+    if manifest.head not in HEADS:
+        raise InputError(
+            f"The model was trained with --task {manifest.head}, which this sagepipe does not have. Use the one that "
+            "trained it."
+        )
+    head: Head = HEADS[manifest.head].load().from_manifest(manifest)
+    return head
+
+
+def head_of(model: Model) -> Head:
+    """Returns a model's head, which the floor of `Model` knows only as a module."""
+    assert isinstance(model.head, Head)
+    return model.head

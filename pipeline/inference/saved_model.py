@@ -7,8 +7,8 @@ import torch
 from partitioning.formats.inventory import WEIGHTS, edge_profile_tensor, input_tensor
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder, InputError
-from pipeline.config.registry import TASKS
 from pipeline.config.settings import TrainSettings
+from pipeline.heads.head import load_head
 from pipeline.nn.encoder import FeatureEncoder
 from pipeline.nn.layer_edits import check_unedited
 from pipeline.nn.model import Model, new_model
@@ -37,8 +37,7 @@ def load_saved_model(folder: Folder, manifest: ModelManifest, allow_edits: bool 
     for relation in manifest.relations:
         tensors.pop(edge_profile_tensor(relation), None)
     with torch.random.fork_rng([]):
-        new_head = TASKS[manifest.objective].load().new_head
-        model = new_model(encoders, settings, manifest, new_head, manifest.target_type, vars(manifest))
+        model = new_model(encoders, settings, manifest, load_head(manifest), manifest.target_type, vars(manifest))
     try:
         model.load_state_dict(tensors)
     except RuntimeError as error:

@@ -12,18 +12,23 @@ import torch
 
 from partitioning.formats.graph import TEST, TRAIN
 from partitioning.formats.manifest import Encoding, Scores
+from pipeline.heads.labels import Classes
 from pipeline.nn.model import Model
 from pipeline.reports.budget import Budget
-from pipeline.reports.evaluate import probe_of, raw_features
-from pipeline.reports.probe import Probe
-from pipeline.reports.trees import MAX_TREE_CLASSES, TreeBaseline
+from pipeline.reports.evaluate import raw_features
+from pipeline.reports.probe import Probe, probe_of
+from pipeline.reports.trees import TreeBaseline
 from pipeline.stores import Seeds, Store, Worker
 from pipeline.tasks.labels import Labels
 
 _MOST_LINEAR_CLASSES = 200
-_FEWEST_LINEAR_ROWS, _MOST_LINEAR_ROWS, _MOST_LINEAR_VALUES = 500, 5000, 1 << 22  # of a split
+_MOST_TREE_CLASSES = 300
+_FEWEST_LINEAR_ROWS = 500  # this and the next three are of a split
+_MOST_LINEAR_ROWS = 5000
+_MOST_LINEAR_VALUES = 1 << 22
 _MOST_TESTED_ROWS = 100_000
-_SECONDS_PER_VALUE, _SECONDS_PER_WEIGHT = 1.5e-7, 5e-9  # of a linear model, for each training row
+_SECONDS_PER_VALUE = 1.5e-7  # this and the next are of a linear model, for each training row
+_SECONDS_PER_WEIGHT = 5e-9
 
 
 @dataclass(frozen=True)
@@ -40,8 +45,8 @@ class BaselineRows:
     ) -> "BaselineRows":
         """Reads some of each split's labelled seeds, from the store that goes with it. A collective."""
         trees = None
-        if len(labels.classes.names) <= MAX_TREE_CLASSES:
-            trees = TreeBaseline.gather(worker, model, labels.classes, splits, budget)
+        if _num_classes(labels) <= _MOST_TREE_CLASSES:
+            trees = TreeBaseline.gather(worker, model, labels.kind, splits, budget)
         encoding = replace(model.encoders[labels.node_type].encoding, degrees=False, quantiles=[])
         return cls(trees, *_linear_rows(worker, labels, encoding, budget))
 
@@ -54,20 +59,25 @@ class BaselineRows:
             if self.features is not None:
                 scores["raw_features"] = self.probe.score_vectors(self.features)
             split = self.probe.split
-            sizes = {
-                name: {"train": int((split == TRAIN).sum()), "test": int((split == TEST).sum())} for name in scores
-            }
-        if self.trees and (of_trees := self.trees.scores()):
-            scores["trees"] = of_trees
+            for name in scores:
+                sizes[name] = {"train": int((split == TRAIN).sum()), "test": int((split == TEST).sum())}
+        tree_scores = self.trees.scores() if self.trees else None
+        if self.trees and tree_scores:
+            scores["trees"] = tree_scores
             sizes["trees"] = {"train": len(self.trees.truth[TRAIN]), "test": len(self.trees.truth[TEST])}
         return scores, sizes
+
+
+def _num_classes(labels: Labels) -> int:
+    return len(labels.kind.names) if isinstance(labels.kind, Classes) else 0
 
 
 def _linear_rows(
     worker: Worker, labels: Labels, encoding: Encoding, budget: Budget
 ) -> tuple[Probe | None, np.ndarray | None]:
     """Each worker reads the raw features of its own nodes in a sample. A collective."""
-    node_set, num_classes = worker.graph.node_sets[labels.node_type], len(labels.classes.names)
+    node_set = worker.graph.node_sets[labels.node_type]
+    num_classes = _num_classes(labels)
     width = encoding.width(node_set.num_features)
     seconds_per_row = max(width, 1) * (_SECONDS_PER_VALUE + _SECONDS_PER_WEIGHT * num_classes)
     affordable = min(int(budget.linear_model / seconds_per_row), _MOST_LINEAR_VALUES // max(width, 1))
@@ -76,7 +86,8 @@ def _linear_rows(
     nodes, probe = probe_of(labels, most, max(most, scorable))
     if not probe.possible:
         return None, None
-    if not width or num_classes > _MOST_LINEAR_CLASSES or labels.classes.multilabel:
+    multilabel = isinstance(labels.kind, Classes) and labels.kind.multilabel
+    if not width or num_classes > _MOST_LINEAR_CLASSES or multilabel:
         return probe, None
     own = torch.from_numpy(raw_features(worker.graph, node_set, nodes, encoding))
     return probe, worker.group.all_gather(own.double()).numpy()

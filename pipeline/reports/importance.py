@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from partitioning.formats.manifest import LabelScale
 from partitioning.io import log
 from pipeline.config.sizing import room
 from pipeline.explanations.attribution import integrate
@@ -17,8 +16,7 @@ from pipeline.nn.model import Model
 from pipeline.reports.budget import ANALYSIS_RATE, Budget, layer_weights
 from pipeline.sampling.loader import NeighborLoader
 from pipeline.stores import Seeds, Store, Worker
-from pipeline.tasks.labels import Classes
-from pipeline.tasks.task import take_evenly
+from pipeline.tasks.subsets import take_evenly
 
 _SEEDS, _STEPS, _KEPT = 128, 6, 20
 _FEWEST_SEEDS = 4
@@ -26,17 +24,11 @@ _SECONDS_PER_VALUE = 6e-9  # of an input, in one step
 
 
 def feature_importance(
-    worker: Worker,
-    model: Model,
-    store: Store,
-    seeds: Seeds,
-    labels: Classes | LabelScale,
-    references: References,
-    budget: Budget,
+    worker: Worker, model: Model, store: Store, seeds: Seeds, references: References, budget: Budget
 ) -> tuple[dict[str, dict[str, float]], int]:
     """Returns the top "features" and "neighbour_features", and how many of the `seeds` it took. A collective."""
     try:
-        return _rank(worker, model, replace(model.layers.loader(store), trees=True), seeds, labels, references, budget)
+        return _rank(worker, model, replace(model.layers.loader(store), trees=True), seeds, references, budget)
     except SeedTooLargeError:
         log.info("The report has no feature importance, because one node's tree of neighbours does not fit in memory.")
         return {}, 0
@@ -65,13 +57,7 @@ def _affordable_seeds(worker: Worker, model: Model, loader: NeighborLoader, seed
 
 
 def _rank(
-    worker: Worker,
-    model: Model,
-    loader: NeighborLoader,
-    seeds: Seeds,
-    labels: Classes | LabelScale,
-    references: References,
-    budget: Budget,
+    worker: Worker, model: Model, loader: NeighborLoader, seeds: Seeds, references: References, budget: Budget
 ) -> tuple[dict[str, dict[str, float]], int]:
     wanted = _affordable_seeds(worker, model, loader, seeds, budget)
     chosen = seeds[take_evenly(torch.arange(len(seeds)), wanted, worker.group)]
@@ -81,7 +67,7 @@ def _rank(
             batch = model.eval().with_all_inputs(loader.fetch_features(sampled))
         if not len(batch.seeds):
             continue
-        found = integrate(worker.graph, model, batch, labels, references, _STEPS).by_column()
+        found = integrate(worker.graph, model, batch, references, _STEPS).by_column()
         for total, columns in zip(sums.values(), found, strict=True):
             for name, column in columns.items():
                 total[name] += float(np.abs(np.nan_to_num(column)).sum())

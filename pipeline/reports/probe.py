@@ -1,5 +1,6 @@
 """A linear probe: logistic or ridge regression on fixed vectors, tuned on validation and scored on test."""
 
+import abc
 import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,13 +13,17 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import log_loss
 from threadpoolctl import threadpool_limits
+from torch import Tensor
 
 from partitioning.formats.graph import TEST, TRAIN, VAL
 from partitioning.formats.manifest import Encoding, Scores
 from partitioning.io.machine import cores
+from pipeline.heads.labels import Classes
+from pipeline.heads.metrics import classification_scores, regression_scores
 from pipeline.nn.encoder import FeatureEncoder, Moments
-from pipeline.tasks.labels import Classes
-from pipeline.tasks.metrics import classification_scores, regression_scores
+from pipeline.reports.thinning import thin, unthinned
+from pipeline.tasks.labels import Labels
+from pipeline.tasks.subsets import take_evenly
 
 _STRENGTHS = (0.01, 0.1, 1.0)  # scikit-learn's C
 _UNTUNED = 0.1
@@ -27,93 +32,140 @@ _ROWS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
-class Probe:
+class Probe(abc.ABC):
     """The labels and splits of some nodes. The vectors that it scores must come in the same order."""
 
-    classes: Classes
     truth: np.ndarray
     split: np.ndarray
-    class_factors: np.ndarray | None = None  # if the training nodes were thinned by class, which these undo
 
     @property
     def possible(self) -> bool:
-        """Whether there are test nodes, and training nodes of at least two classes."""
-        return bool((self.split == TEST).any()) and len(np.unique(self.truth[self.split == TRAIN], axis=0)) > 1
+        """Whether there are test nodes, and training nodes with at least two different labels."""
+        return bool((self.split == TEST).any()) and len(np.unique(self._truth_of(TRAIN), axis=0)) > 1
 
+    @abc.abstractmethod
     def score_vectors(self, vectors: np.ndarray) -> Scores:
         """Fits the regression to a vector for each node, and returns its test scores."""
-        train, val, test = self._scaled(vectors)
-        known, checked = self.truth[self.split == TRAIN], self.truth[self.split == VAL]
-        count = len(self.classes.names)
-        if not self.classes.multilabel:
-            fits = _in_parallel(lambda strength: _fit(train, known, strength), _STRENGTHS if len(val) else [_UNTUNED])
-            best = (
-                max(fits, key=lambda fit: self._validation_score(checked, fit.predict_proba(val)))
-                if len(val)
-                else fits[0]
-            )
-            probabilities = np.zeros((len(test), count))
-            probabilities[:, best.classes_] = best.predict_proba(test)
-            return self.score_probabilities(probabilities)
-        common = np.argsort(known[:, :count].sum(0), kind="stable")[-_LABELS_TUNED_ON:]
 
-        def loss(strength: float) -> float:
-            return sum(
-                log_loss(checked[:, c], _binary_probabilities(train, known[:, c], strength, val), labels=[0, 1])
-                for c in common
-            )
-
-        strength = _STRENGTHS[np.argmin(_in_parallel(loss, _STRENGTHS))] if len(val) else _UNTUNED
-        columns = _in_parallel(lambda c: _binary_probabilities(train, known[:, c], strength, test), range(count))
-        return self.score_probabilities(np.stack(columns, 1))
-
-    def score_probabilities(self, probabilities: np.ndarray) -> Scores:
-        """Returns the test scores of a row of class probabilities for each test node."""
-        classes, truth = self.classes, self.truth[self.split == TEST]
-        if self.class_factors is not None:
-            probabilities = probabilities * self.class_factors
-            probabilities /= probabilities.sum(1, keepdims=True)
-        confidence = probabilities[:, classes.positive or 0]
-        return classification_scores(truth, classes.decide(probabilities), classes.positive, confidence)
-
+    @abc.abstractmethod
     def score_guesses(self, seed: int) -> dict[str, Scores]:
-        """Returns the test scores of giving each node the label of a random training node."""
-        random, truth = np.random.default_rng(seed), self.truth[self.split == TEST]
-        known = self.truth[self.split == TRAIN]
-        chances = None if self.class_factors is None else self.class_factors[known] / self.class_factors[known].sum()
-        guesses = random.choice(known, len(truth), p=chances)
-        return {"random": classification_scores(truth, guesses, self.classes.positive, random.random(len(truth)))}
+        """Returns, under its name, the test scores of a baseline that knows nothing of a node."""
+
+    def _truth_of(self, split: int) -> np.ndarray:
+        truth: np.ndarray = self.truth[self.split == split]
+        return truth
+
+    @property
+    def _strengths(self) -> list[float]:
+        return list(_STRENGTHS) if (self.split == VAL).any() else [_UNTUNED]
 
     def _scaled(self, vectors: np.ndarray) -> list[np.ndarray]:
+        """Returns the vectors of train, val and test, standardised by those of train."""
         parts = [torch.from_numpy(vectors[self.split == split]) for split in (TRAIN, VAL, TEST)]
         moments = sum(map(Moments.of, parts[0].split(_ROWS_AT_ONCE)), Moments.of(parts[0][:0]))
         encoder = FeatureEncoder.from_moments(Encoding(), moments)
         return [encoder.standardize(part).numpy() for part in parts]
 
-    def _validation_score(self, truth: np.ndarray, probabilities: np.ndarray) -> float:
-        positive = self.classes.positive
-        scores = classification_scores(truth, probabilities.argmax(1), positive, probabilities[:, positive or 0])
-        return scores.get("average_precision") or scores["micro_f1"] or 0.0
-
 
 class NumberProbe(Probe):
-    """The same for labels that are numbers."""
+    """Ridge regression, tuned for the mean absolute error."""
 
     def score_vectors(self, vectors: np.ndarray) -> Scores:
-        (train, val, test), (known, checked, truth) = (
-            self._scaled(vectors),
-            (self.truth[self.split == each] for each in (TRAIN, VAL, TEST)),
-        )
-        fits = _in_parallel(
-            lambda strength: Ridge(1 / strength).fit(train, known), _STRENGTHS if len(val) else [_UNTUNED]
-        )
-        best = min(fits, key=lambda fit: np.abs(fit.predict(val) - checked).mean()) if len(val) else fits[0]
-        return regression_scores(truth, best.predict(test))
+        x_train, x_val, x_test = self._scaled(vectors)
+        y_train = self._truth_of(TRAIN)
+        y_val = self._truth_of(VAL)
+        fits = _in_parallel(lambda strength: Ridge(1 / strength).fit(x_train, y_train), self._strengths)
+        best = fits[0]
+        if len(fits) > 1:
+            best = min(fits, key=lambda fit: np.abs(fit.predict(x_val) - y_val).mean())
+        return regression_scores(self._truth_of(TEST), best.predict(x_test))
 
     def score_guesses(self, seed: int) -> dict[str, Scores]:
-        """Returns the test scores of always predicting the training labels' mean."""
-        truth = self.truth[self.split == TEST]
-        return {"mean": regression_scores(truth, np.full_like(truth, self.truth[self.split == TRAIN].mean()))}
+        """It always predicts the training labels' mean."""
+        truth = self._truth_of(TEST)
+        return {"mean": regression_scores(truth, np.full_like(truth, self._truth_of(TRAIN).mean()))}
+
+
+@dataclass(frozen=True)
+class ClassProbe(Probe):
+    """Logistic regression: one over all classes, or for multi-label one for each."""
+
+    classes: Classes
+    class_factors: np.ndarray | None = None  # if the training nodes were thinned by class, which these undo
+
+    def score_vectors(self, vectors: np.ndarray) -> Scores:
+        fit_and_predict = self._each_label if self.classes.multilabel else self._one_class
+        probabilities = fit_and_predict(*self._scaled(vectors))
+        return self.classes.scores(unthinned(probabilities, self.class_factors), self._truth_of(TEST))
+
+    def score_guesses(self, seed: int) -> dict[str, Scores]:
+        """It gives each node the label of a random training node."""
+        random = np.random.default_rng(seed)
+        truth = self._truth_of(TEST)
+        y_train = self._truth_of(TRAIN)
+        chances = None
+        if self.class_factors is not None:
+            chances = self.class_factors[y_train] / self.class_factors[y_train].sum()
+        guesses = random.choice(y_train, len(truth), p=chances)
+        return {"random": classification_scores(truth, guesses, self.classes.positive, random.random(len(truth)))}
+
+    def _one_class(self, x_train: np.ndarray, x_val: np.ndarray, x_test: np.ndarray) -> np.ndarray:
+        """Returns the test nodes' probabilities, from the fit that does best on validation."""
+        y_train = self._truth_of(TRAIN)
+        fits = _in_parallel(lambda strength: _fit(x_train, y_train, strength), self._strengths)
+        best = fits[0]
+        if len(fits) > 1:
+            best = max(fits, key=lambda fit: self._validation_score(fit.predict_proba(x_val)))
+        probabilities = np.zeros((len(x_test), len(self.classes.names)))
+        probabilities[:, best.classes_] = best.predict_proba(x_test)
+        return probabilities
+
+    def _validation_score(self, probabilities: np.ndarray) -> float:
+        positive = self.classes.positive
+        confidence = probabilities[:, positive or 0]
+        scores = classification_scores(self._truth_of(VAL), probabilities.argmax(1), positive, confidence)
+        return scores.get("average_precision") or scores["micro_f1"] or 0.0
+
+    def _each_label(self, x_train: np.ndarray, x_val: np.ndarray, x_test: np.ndarray) -> np.ndarray:
+        """Returns the test nodes' probabilities, at the strength that does best on the most common labels."""
+        y_train = self._truth_of(TRAIN)
+        y_val = self._truth_of(VAL)
+        num_classes = len(self.classes.names)
+        most_common = np.argsort(y_train[:, :num_classes].sum(0), kind="stable")[-_LABELS_TUNED_ON:]
+
+        def validation_loss(strength: float) -> float:
+            total = 0.0
+            for label in most_common:
+                probabilities = _binary_probabilities(x_train, y_train[:, label], strength, x_val)
+                total += log_loss(y_val[:, label], probabilities, labels=[0, 1])
+            return total
+
+        best = _STRENGTHS[np.argmin(_in_parallel(validation_loss, _STRENGTHS))] if len(x_val) else _UNTUNED
+        columns = _in_parallel(
+            lambda label: _binary_probabilities(x_train, y_train[:, label], best, x_test), range(num_classes)
+        )
+        return np.stack(columns, 1)
+
+
+def probe_of(labels: Labels, most: int, most_tested: int | None = None) -> tuple[Tensor, Probe]:
+    """Takes up to `most` labelled nodes of each split. Returns the worker's own, sorted, and a probe of all of them.
+
+    The test nodes keep their classes' shares, so for a rare class they may need a higher limit, `most_tested`.
+    """
+    group = labels.group
+    picks = [take_evenly(labels.of_split(TEST), most_tested or most, group)]
+    class_factors = {}
+    for split in (TRAIN, VAL):
+        numbers = labels.of_split(split)
+        places, class_factors[split] = thin(labels.values_of(numbers), labels.kind, most, group)
+        picks.append(numbers[places])
+    chosen = torch.cat(picks).sort().values
+    nodes = labels.seeds(chosen).nodes
+    truth = group.all_gather(labels.values_of(chosen)).numpy()
+    splits = group.all_gather(labels.split[chosen - labels.first]).numpy()
+    if isinstance(labels.kind, Classes):
+        return nodes, ClassProbe(truth, splits, labels.kind, class_factors[TRAIN])
+    return nodes, NumberProbe(truth, splits)
 
 
 def _in_parallel(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:

@@ -1,7 +1,7 @@
 """The nodes that mini-batches start from."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -19,7 +19,6 @@ class Seeds:
 
     node_type: NodeType
     nodes: Tensor  # int64
-    data: dict[str, Tensor] = field(default_factory=dict)
     _: KW_ONLY
     times: Tensor | None = None  # float64; a seed sees only what came before its time
     # With times, these take the place of the nodes' numbers in random draws, since a number depends on which nodes the
@@ -43,12 +42,12 @@ class Seeds:
 
     def columns(self) -> dict[str, Tensor]:
         """Returns all its tensors by name, `nodes` first."""
-        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)} | self.data
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     def with_columns(self, columns: Mapping[str, Tensor]) -> Self:
         """Returns a copy in which some columns are replaced."""
-        fields: dict[str, Any] = {name: column for name, column in columns.items() if name not in self.data}
-        return replace(self, data={name: columns.get(name, old) for name, old in self.data.items()}, **fields)
+        fields: Mapping[str, Any] = columns
+        return replace(self, **fields)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Self:
         """Applies `function` to every column."""

@@ -16,6 +16,7 @@ from partitioning.formats.types import NodeType
 from partitioning.io import InputError, log
 from partitioning.tables.targets import Targets
 from partitioning.tables.times import extremes
+from pipeline.config.settings import TrainSettings
 from pipeline.stores import Seeds, Worker
 from pipeline.tasks.target_split import TargetSplitter
 
@@ -36,13 +37,22 @@ class Examples:
     target_split: TargetSplit | None = None
 
 
+def labelled_nodes(worker: Worker, settings: TrainSettings) -> Examples:
+    """Returns the worker's nodes of the labelled type."""
+    graph = worker.graph
+    nodes = graph.labelled(settings.target_type)
+    assert nodes and nodes.label_type  # the plan has refused any other graph
+    return node_examples(graph, nodes, worker.own_shards(nodes))
+
+
 def node_examples(graph: Graph, node_set: NodeSet, shards: range) -> Examples:
-    labels, split = (
-        node_set.read_column("label", shards).combine_chunks(),
-        node_set.read_column("split", shards).to_numpy(),
-    )
+    """Returns the nodes of some shards, with their labels and splits."""
     return Examples(
-        node_set.type, labels, split, graph.manifest.node_types[node_set.type].inputs, node_set.span(shards).start
+        node_type=node_set.type,
+        labels=node_set.read_column("label", shards).combine_chunks(),
+        split=node_set.read_column("split", shards).to_numpy(),
+        where=graph.manifest.node_types[node_set.type].inputs,
+        first=node_set.span(shards).start,
     )
 
 
@@ -56,12 +66,16 @@ class OwnRows(NamedTuple):
 
 def own_rows(worker: Worker, targets: Targets) -> OwnRows:
     """Streams the table, and keeps this worker's rows. Refuses unknown ids and unfit times. A collective."""
-    graph, node_set = worker.graph, worker.graph.node_sets[targets.node_type]
+    graph = worker.graph
+    node_set = graph.node_sets[targets.node_type]
     hashes = worker.read_column(node_set, ID_HASH).numpy().view(np.uint64)
-    index, tables, ends = HashIndex(hashes), [], []
+    index = HashIndex(hashes)
+    tables = []
+    extreme_times = []
     for batch, ids, columns in targets.batches():
         found = index.find(hash_ids(ids))
-        if not (known := worker.group.all_reduce(torch.from_numpy(found >= 0).int())).all():
+        known = worker.group.all_reduce(torch.from_numpy(found >= 0).int())
+        if not known.all():
             row = int(known.argmin())
             raise batch.refuse(
                 row,
@@ -69,10 +83,11 @@ def own_rows(worker: Worker, targets: Targets) -> OwnRows:
                 "the row, or list every node in a node table, since one without edges is otherwise unknown.",
             )
         tables.append(columns.filter(found >= 0).append_column("row", [found[found >= 0]]))
-        ends += extremes(columns["seconds"].to_numpy())
+        extreme_times += extremes(columns["seconds"].to_numpy())
     own = pa.concat_tables(tables).sort_by([("row", "ascending"), ("seconds", "ascending")])
-    rows, times = (torch.tensor(own[name].to_numpy()) for name in ("row", "seconds"))
-    _check_times(worker, targets, Timeline(targets.time_kind, min(ends), max(ends)), times.numpy())
+    rows = torch.tensor(own["row"].to_numpy())
+    times = torch.tensor(own["seconds"].to_numpy())
+    _check_times(worker, targets, Timeline(targets.time_kind, min(extreme_times), max(extreme_times)), times.numpy())
     seeds = Seeds(node_set.type, rows + worker.books[node_set.type].own_span.start)
     if graph.manifest.timeline:
         seeds = replace(seeds, times=times, tree_keys=tree_keys(hashes[rows.numpy()], times))

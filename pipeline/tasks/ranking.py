@@ -8,38 +8,44 @@ Shapes: Q scored sources, B some of them, N the destinations that this worker ow
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from partitioning.formats.graph import SPLITS, UNUSED, EdgeSet
 from partitioning.formats.manifest import Scores
 from partitioning.formats.types import EdgeType, NodeType
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.runtime.top_k import top_k
-from pipeline.stores import Seeds
-from pipeline.stores.book import PartitionBook
+from pipeline.stores import PartitionBook, Seeds, View, Worker
 from pipeline.stores.edge_splits import edge_splits
-from pipeline.stores.view import View
-from pipeline.stores.worker import Worker
+from pipeline.tasks.evaluator import Computed, Evaluator
 from pipeline.tasks.repeated_relations import refuse_repeated_relations
-from pipeline.tasks.task import own_seeds
+from pipeline.tasks.subsets import own_seeds
 
 K = 20
+RANKING_METRICS = ("recall_at_20", "ndcg_at_20", "mrr")
 # All sources are scored, unless their number times that of the edges, which is the work of the item-cosine baseline,
-# is above this. Then a sample of them is, within these bounds.
-_MOST_WORK, _FEWEST_SOURCES, _MOST_SOURCES = 1e11, 2048, 100_000
+# is above this. Then a sample of them is, within the next two bounds.
+_MOST_WORK = 1e11
+_FEWEST_SOURCES = 2048
+_MOST_SOURCES = 100_000
+_MOST_SOURCES_EACH_EPOCH = 16_384
 _EDGES_PER_DESTINATION = 16  # that ranking one costs about as much as
 _SCORES_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 27}
 
 
 @dataclass(frozen=True)
-class RankingEvaluator:
+class RankingEvaluator(Evaluator):
     """recall@20, NDCG@20 and the reciprocal rank of a source's best held-out destination, each a mean over sources.
 
     The destinations that an earlier split links a source to are not ranked.
     """
+
+    # Each worker ranks the destinations that it owns, and inference embeds all of them sooner than sampling would.
+    needs_exact_inference = True
 
     edge_type: EdgeType
     split: int
@@ -49,93 +55,129 @@ class RankingEvaluator:
     device: torch.device
     view: View  # the edges that the ranking, and so any baseline, may know
 
-    @property
-    def seeds(self) -> list[Seeds]:
+    def seed_lists(self) -> list[Seeds]:
         src, _, dst = self.edge_type
         span = self.books[dst].own_span
         return [own_seeds(src, self.sources, self.books[src].own_span), Seeds(dst, torch.arange(span.start, span.stop))]
 
-    def of_at_most(self, count: int) -> "RankingEvaluator":
-        sources = self.sources[:: -(-len(self.sources) // count)].contiguous()
+    def of_at_most(self, count: int) -> Self:
+        """Returns it for at most `count` evenly spaced sources."""
+        sources = self.sources[:: math.ceil(len(self.sources) / count)].contiguous()
         return replace(self, sources=sources, edges=self.edges[torch.isin(self.edges[:, 0], sources)])
 
-    def outputs(self, head: nn.Module | None, z: Tensor, seeds: Seeds) -> Tensor:
-        return z.float()
+    def for_each_epoch(self) -> Self:
+        return self.of_at_most(_MOST_SOURCES_EACH_EPOCH)
 
-    def score(self, done: list[Seeds], group: ProcessGroup) -> Scores:
-        """The seeds must have been computed by their owners, as exact inference does."""
-        of_src, of_dst = (
-            group.all_gather(done[0].data["outputs"]).to(self.device),
-            done[1].data["outputs"].to(self.device),
-        )
-        return self.rank(lambda rows: of_src[rows] @ of_dst.T, group)
+    def score(self, computed: list[Computed], group: ProcessGroup) -> Scores:
+        z_src = group.all_gather(computed[0].outputs).to(self.device)
+        z_dst = computed[1].outputs.to(self.device)
+        return self.rank(lambda rows: z_src[rows] @ z_dst.T, group)
 
     def edges_of(self, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the edges of some of the sources, as their rows and columns in [B, N], and their splits."""
         sources = self.sources[rows]
         start, stop = np.searchsorted(self.edges[:, 0].numpy(), [int(sources[0]), int(sources[-1]) + 1])
         src, dst, split = self.edges[start:stop].T.contiguous()
-        return torch.searchsorted(sources, src), dst - self.books[self.edge_type[2]].own_span.start, split
+        return torch.searchsorted(sources, src), dst - self._dst_book.own_span.start, split
 
     def rank(self, scores_of: Callable[[slice], Tensor], group: ProcessGroup) -> Scores:
         """Returns the metrics of a function from some of the sources to their scores [B, N]. A collective."""
-        widest = max(len(span) for node_type in self.edge_type[::2] for span in self.books[node_type].spans)
-        step, totals = max(_SCORES_AT_ONCE[self.device.type] // widest, 16), torch.zeros(3, dtype=torch.float64)
+        src, _, dst = self.edge_type
+        widest = max(len(span) for span in [*self.books[src].spans, *self.books[dst].spans])
+        step = max(_SCORES_AT_ONCE[self.device.type] // widest, 16)
+        totals = torch.zeros(len(RANKING_METRICS), dtype=torch.float64)
         for start in range(0, len(self.sources), step):
-            totals += self._sums(scores_of(rows := slice(start, start + step)), rows, group)
-        return dict(zip(["recall_at_20", "ndcg_at_20", "mrr"], (totals / len(self.sources)).tolist(), strict=True))
+            rows = slice(start, start + step)
+            totals += self._sums(scores_of(rows), rows, group)
+        return dict(zip(RANKING_METRICS, (totals / len(self.sources)).tolist(), strict=True))
+
+    @property
+    def _dst_book(self) -> PartitionBook:
+        return self.books[self.edge_type[2]]
 
     def _sums(self, scores: Tensor, rows: slice, group: ProcessGroup) -> Tensor:
-        """Returns the sum of each metric over some of the sources. It overwrites their `scores`."""
-        book, count = self.books[self.edge_type[2]], len(scores)
-        row, column, split = (each.to(scores.device) for each in self.edges_of(rows))
-        scores[row[split < self.split], column[split < self.split]] = -math.inf
+        """Returns the sum of each metric over some of the sources. It overwrites their `scores` [B, N]."""
+        row, column, split = (part.to(scores.device) for part in self.edges_of(rows))
+        is_known = split < self.split
+        scores[row[is_known], column[is_known]] = -math.inf
         if self.edge_type[0] == self.edge_type[2]:  # no node is recommended to itself
-            own = self.sources[rows].to(scores.device) - book.own_span.start
-            here = ((own >= 0) & (own < scores.shape[1])).nonzero().flatten()
-            scores[here, own[here]] = -math.inf
-        row, column = row[split == self.split], column[split == self.split]
-        best = scores.new_full((count,), -math.inf).scatter_reduce_(0, row, scores[row, column], "amax")
-        values, columns = top_k(scores, K)
-        hits = torch.isin(torch.arange(count, device=row.device)[:, None] << 32 | columns, row << 32 | column)
-        values, hits, best = (group.all_gather(each.T.cpu()).T for each in (values, hits.float(), best[:, None]))
-        # Each destination ahead of the best counts 1, each behind it -1, and a tie 0, which makes it half ahead.
-        lead = scores.sub_(best.amax(1, keepdim=True).to(scores.device)).sign_().sum(1).cpu().double()
-        lead, relevant = group.all_reduce(torch.stack([lead, row.cpu().bincount(minlength=count).double()]))
-        hits = hits.gather(1, values.argsort(dim=1, descending=True, stable=True)[:, :K]).double()
+            own_columns = self.sources[rows].to(scores.device) - self._dst_book.own_span.start
+            owned = ((own_columns >= 0) & (own_columns < scores.shape[1])).nonzero().flatten()
+            scores[owned, own_columns[owned]] = -math.inf
+        row = row[split == self.split]
+        column = column[split == self.split]
+
+        hits = _hits_at_top(scores, row, column, group)
+        own_lead = _lead_over_best(scores, row, column, group)
+        own_relevant = row.cpu().bincount(minlength=len(scores)).double()
+        lead, num_relevant = group.all_reduce(torch.stack([own_lead, own_relevant]))
+        recall = hits.sum(1) / num_relevant
         gains = 1 / torch.arange(2, K + 2).double().log2()
-        ndcg = hits @ gains[: hits.shape[1]] / gains.cumsum(0)[relevant.long().clamp(max=K) - 1]
-        return torch.stack([hits.sum(1) / relevant, ndcg, 2 / (lead + book.num_nodes + 1)]).sum(1)
+        best_gains = gains.cumsum(0)[num_relevant.long().clamp(max=K) - 1]
+        ndcg = hits @ gains[: hits.shape[1]] / best_gains
+        reciprocal_rank = 2 / (lead + self._dst_book.num_nodes + 1)
+        return torch.stack([recall, ndcg, reciprocal_rank]).sum(1)
+
+
+def _side_by_side(columns: Tensor, group: ProcessGroup) -> Tensor:
+    """Returns all workers' columns for the same B sources, on the host. A collective."""
+    return group.all_gather(columns.T.cpu()).T
+
+
+def _hits_at_top(scores: Tensor, row: Tensor, column: Tensor, group: ProcessGroup) -> Tensor:
+    """Returns [B, K]: whether each source's best destinations of all workers are among the held-out (row, column)."""
+    top_scores, top_columns = top_k(scores, K)
+    top_pairs = torch.arange(len(scores), device=scores.device)[:, None] << 32 | top_columns
+    hits = torch.isin(top_pairs, row << 32 | column).float()
+    order = _side_by_side(top_scores, group).argsort(dim=1, descending=True, stable=True)[:, :K]
+    return _side_by_side(hits, group).gather(1, order).double()
+
+
+def _lead_over_best(scores: Tensor, row: Tensor, column: Tensor, group: ProcessGroup) -> Tensor:
+    """Returns [B]: how many more own destinations are ahead of a source's best held-out one than behind it.
+
+    A tie counts as neither, which makes it half ahead. This overwrites `scores`.
+    """
+    own_best = scores.new_full((len(scores),), -math.inf).scatter_reduce_(0, row, scores[row, column], "amax")
+    best = _side_by_side(own_best[:, None], group).amax(1, keepdim=True)
+    return scores.sub_(best.to(scores.device)).sign_().sum(1).cpu().double()
 
 
 def ranking_evaluators(worker: Worker, edge_set: EdgeSet, view: View) -> dict[str, RankingEvaluator]:
     """Returns an evaluator for the validation edges and one for the test edges, where there are any. A collective."""
     refuse_repeated_relations(worker.graph, edge_set)
-    work = max(edge_set.num_edges, _EDGES_PER_DESTINATION * edge_set.dst.num_nodes)
-    most, marked = min(max(_MOST_WORK / work, _FEWEST_SOURCES), _MOST_SOURCES), edge_set.split or {}
-    held_out = max(
-        marked.get("val", 0), marked.get("test", 0), 0 if marked.get("val") else view.fraction * edge_set.num_edges, 1
-    )
-    limit, found = most / min(edge_set.src.num_nodes, held_out) * 2**32, [np.empty((0, 3), np.int64)]
-    for edges, split, _, src_hashes in edge_splits(view, edge_set, worker.books):
-        found.append(np.stack([edges.src, edges.dst, split], 1)[src_hashes < limit])
-    own = torch.from_numpy(np.concatenate(found))
-    if edge_set.repeats:  # a pair counts in its earliest split
-        pairs, which = (own[:, 0] << 32 | own[:, 1]).unique(return_inverse=True)
-        own = torch.stack(
-            [
-                pairs >> 32,
-                pairs & 2**32 - 1,
-                torch.full_like(pairs, UNUSED).scatter_reduce_(0, which, own[:, 2], "amin"),
-            ],
-            1,
-        )
-    own, evaluators = own[own[:, 0].argsort(stable=True)], {}
-    for name in ("val", "test"):
-        sources = worker.group.all_gather(own[own[:, 2] == SPLITS[name], 0].unique()).unique()
+    hash_limit = _share_of_sources(edge_set, view) * 2**32
+    found = [np.empty((0, 3), np.int64)]
+    for edges, splits, _, src_hashes in edge_splits(view, edge_set, worker.books):
+        found.append(np.stack([edges.src, edges.dst, splits], 1)[src_hashes < hash_limit])
+    own_edges = torch.from_numpy(np.concatenate(found))
+    if edge_set.repeats:
+        own_edges = _in_earliest_split(own_edges)
+    own_edges = own_edges[own_edges[:, 0].argsort(stable=True)]
+    evaluators = {}
+    for split in ("val", "test"):
+        own_sources = own_edges[own_edges[:, 2] == SPLITS[split], 0].unique()
+        sources = worker.group.all_gather(own_sources).unique()
         if len(sources):
-            theirs = own[torch.isin(own[:, 0], sources)]
-            evaluators[name] = RankingEvaluator(
-                edge_set.type, SPLITS[name], sources, theirs, worker.books, worker.device, view
+            their_edges = own_edges[torch.isin(own_edges[:, 0], sources)]
+            evaluators[split] = RankingEvaluator(
+                edge_set.type, SPLITS[split], sources, their_edges, worker.books, worker.device, view
             )
     return evaluators
+
+
+def _share_of_sources(edge_set: EdgeSet, view: View) -> float:
+    """Returns the share of the sources that is scored. Above 1 it means all."""
+    work_per_source = max(edge_set.num_edges, _EDGES_PER_DESTINATION * edge_set.dst.num_nodes)
+    affordable = min(max(_MOST_WORK / work_per_source, _FEWEST_SOURCES), _MOST_SOURCES)
+    marked = edge_set.split or {}
+    num_val = marked.get("val") or view.fraction * edge_set.num_edges
+    num_held_out = max(num_val, marked.get("test", 0), 1)
+    return affordable / min(edge_set.src.num_nodes, num_held_out)
+
+
+def _in_earliest_split(edges: Tensor) -> Tensor:
+    """Keeps one of the rows [src, dst, split] of each pair, with the earliest of their splits."""
+    pairs, places = (edges[:, 0] << 32 | edges[:, 1]).unique(return_inverse=True)
+    splits = torch.full_like(pairs, UNUSED).scatter_reduce_(0, places, edges[:, 2], "amin")
+    return torch.stack([pairs >> 32, pairs & (2**32 - 1), splits], 1)

@@ -43,7 +43,7 @@ def can_capture(model: Model, task: Task, store: Store, num_seeds: int) -> bool:
     rows = num_seeds * _growth(loader, range(1, len(model.layers)))
     needs = {
         "id vectors that are all on one GPU": all(table.capturable for table in model.id_tables.values()),
-        "a relation that is followed both ways": task.capturable,
+        "a relation that is followed both ways": task.objective.capturable,
         "--aggregator mean or gcn": loader.averages_outer_hop,
         "edges without categories": not any(
             len(each.words) for each in (model.edges.of_type.values() if model.edges else ())

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from pipeline.runtime.hashing import random_key
 from pipeline.sampling.batches import Batches, LocalBatch
@@ -15,21 +16,40 @@ from pipeline.training.optimizer import DataParallelOptimizer
 from pipeline.training.runners import make_runner
 
 
+def train_on(optimizer: DataParallelOptimizer, task: Task, batch: MiniBatch) -> None:
+    """Runs the forward pass, the backward pass and the update on a loaded mini-batch. A collective."""
+    model = optimizer.model
+    if not model.layers.training:
+        model.train()
+
+    def loss() -> Tensor:
+        z = model(batch)
+        return task.objective.loss(model.head, z, batch.seeds, batch.loss_weights)
+
+    optimizer.step(loss)
+
+
 class TrainStep:
     """Trains on one global batch. Every worker takes every step, even one that gets none of the batch's seeds.
 
-    1. The `NeighborLoader` takes this worker's seeds, asks the task which other nodes the loss needs, samples their
-       neighbourhood, and fetches its features.
-    2. The model embeds those nodes, and the task turns the embeddings into a loss.
+    1. The `NeighborLoader` takes this worker's seeds, asks the task's objective which other nodes the loss needs,
+       samples their neighbourhood, and fetches its features.
+    2. The model embeds those nodes, and the objective turns the embeddings into a loss, with the head.
     3. The optimizer all-reduces the gradients and updates the weights.
 
     That is `train_on(optimizer, task, loader.load(batch))`, which a runner may overlap or capture.
+
+    Args:
+        optimizer: It has the model.
+        task: What is being learnt.
+        store: The graph as training sees it.
+        capture: Whether the step is recorded as a CUDA graph. `can_capture` says whether it can be.
     """
 
     def __init__(self, optimizer: DataParallelOptimizer, task: Task, store: Store, capture: bool = False) -> None:
-        """With `capture`, the step is recorded as a CUDA graph. `can_capture` says whether it can be."""
-        self.optimizer, self.task = optimizer, task
-        self.loader = replace(optimizer.model.layers.loader(store), nodes_to_embed=task.nodes_to_embed)
+        self.optimizer = optimizer
+        self.task = task
+        self.loader = replace(optimizer.model.layers.loader(store), nodes_to_embed=task.objective.nodes_to_embed)
         state = list(optimizer.state_dict().values())
         for table in optimizer.model.id_tables.values():
             state += [table.vectors, table.squares]
@@ -43,17 +63,10 @@ class TrainStep:
 
     def over(self, batches: Batches | Sequence[LocalBatch], steps: range) -> Iterator[int]:
         """Takes the steps that have some numbers, and yields each number once that step is taken."""
-        taken, seeds_torch = self._run(batches, steps), self.optimizer.model.layers.kind.uses_torch_rng
+        results = self._run(batches, steps)
+        uses_torch_rng = self.optimizer.model.layers.kind.uses_torch_rng
         for step in steps:
-            if seeds_torch:
+            if uses_torch_rng:
                 torch.manual_seed(random_key(batches[step].key, self.optimizer.group.rank))
-            next(taken)
+            next(results)
             yield step
-
-
-def train_on(optimizer: DataParallelOptimizer, task: Task, batch: MiniBatch) -> None:
-    """Runs the forward pass, the backward pass and the update on a loaded mini-batch. A collective."""
-    model = optimizer.model
-    if not model.layers.training:
-        model.train()
-    optimizer.step(lambda: task.loss(model.head, model(batch), batch.seeds, batch.loss_weights))

@@ -4,8 +4,7 @@ import pytest
 
 from jobs.cli.summary import summary
 from pipeline.reports import budget
-from pipeline.reports.trees import TreeSize
-from pipeline.training import train as training
+from pipeline.reports.boosting import TreeSize
 from tests.pipeline.helpers import Sample, manifest, train
 from tests.typed import Shop
 
@@ -64,7 +63,7 @@ def test_asking_for_the_report_of_a_model_that_has_none_says_so(graph, tmp_path,
 
 
 def test_no_report_ranks_no_link_baseline_and_embeds_no_plot(tmp_path, monkeypatch):
-    for name in ("link_baselines", "EmbeddingSample"):
-        monkeypatch.setattr(training, name, lambda *_: pytest.fail("work was done for a report"))
+    for name in ("report.link_baselines", "exact_scores.project"):
+        monkeypatch.setattr(f"pipeline.workflows.{name}", lambda *_: pytest.fail("work was done for a report"))
     result = train(Shop().partition(tmp_path), tmp_path / "model", objective="link", epochs=1, no_report=True)
     assert result["baselines"] == {} and result["test"]["recall_at_20"] > 0

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from partitioning.formats.graph import TEST, TRAIN
-from pipeline.reports.evaluate import probe_of
-from pipeline.tasks.labels import Classes, Labels
+from pipeline.heads.labels import Classes
+from pipeline.reports.probe import probe_of
+from pipeline.tasks.labels import Labels
 
 
 def test_a_rare_class_keeps_its_rows_and_the_probabilities_their_level():

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
+from pipeline.heads.metrics import classification_scores
 from pipeline.runtime.process_group import ProcessGroup
-from pipeline.tasks.metrics import classification_scores
 from tests.pipeline.helpers import Sample, embed, train
 from tests.worker_group import on_worker_group
 

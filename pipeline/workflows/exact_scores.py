@@ -1,0 +1,107 @@
+"""Scores a model as `embed` would use it: by exact inference, of only the nodes that the scores depend on."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from partitioning.formats.manifest import Curve, Scores
+from pipeline.inference.predictor import Predictor
+from pipeline.inference.shards import Shards
+from pipeline.inference.spread import Spread
+from pipeline.nn.model import Model
+from pipeline.reports.curves import threshold_curves
+from pipeline.reports.projection import PROJECTED_NODES, Projection, project
+from pipeline.sampling.query import Query
+from pipeline.stores import Seeds, View
+from pipeline.tasks.evaluator import Computed
+from pipeline.tasks.subsets import own_seeds
+from pipeline.tasks.task import Evaluation
+from pipeline.training.run import TrainingRun
+
+
+@dataclass(frozen=True)
+class FinalScores:
+    """What exact inference says of a finished model."""
+
+    by_split: dict[str, Scores]
+    curves: dict[str, Curve]  # for two classes, what each threshold would flag
+    spread: float  # of the embeddings of the seeds' type
+    projection: Projection | None  # for the report's plot, on the first worker
+
+    def manifest_fields(self) -> dict[str, Any]:
+        scores = {split: self.by_split.get(split) for split in ("val", "test")}
+        return scores | {"curves": self.curves, "spread": self.spread}
+
+
+class _Request(NamedTuple):
+    """Some lists of a worker's own seeds, and what is kept of their embeddings."""
+
+    seed_lists: list[Seeds]
+    outputs: Callable[[Tensor, Seeds], Tensor]
+
+    @classmethod
+    def of(cls, evaluation: Evaluation) -> "_Request":
+        return cls(evaluation.evaluator.seed_lists(), evaluation.evaluator.outputs)
+
+
+def score_exactly(run: TrainingRun, model: Model, evaluation: Evaluation) -> Scores:
+    """Returns one evaluation's scores. A collective."""
+    (computed,) = _compute(run, model, evaluation.view, [_Request.of(evaluation)])
+    return evaluation.evaluator.score(computed, run.worker.group)
+
+
+def final_scores(run: TrainingRun, model: Model) -> FinalScores:
+    """Scores all of the task's held-out examples. A collective.
+
+    Those of the evaluation view share one pass over the graph, with the report's plot and the check for collapse.
+    """
+    worker = run.worker
+    split = run.task.split
+    node_set = worker.graph.node_sets[run.task.seeds.node_type]
+    shared = [evaluation for evaluation in split.final if evaluation.view == split.evaluation_view]
+    requests = [_Request.of(evaluation) for evaluation in shared]
+    plotted = node_set.sample(PROJECTED_NODES) if run.spec.report else None
+    if plotted is not None:
+        own_plotted = own_seeds(node_set.type, torch.from_numpy(plotted), worker.books[node_set.type].own_span)
+        requests.append(_Request([own_plotted], lambda z, _seeds: z))
+    spread = Spread(run.spec.settings.dim, worker.device)
+    results = _compute(run, model, split.evaluation_view, requests, spread)
+
+    projection = None
+    if plotted is not None:
+        embeddings = worker.group.all_gather(results.pop()[0].outputs)
+        if worker.group.rank == 0:
+            projection = project(node_set, plotted, embeddings.numpy())
+    by_split: dict[str, Scores] = {}
+    for evaluation, computed in zip(shared, results, strict=True):
+        by_split.setdefault(evaluation.split, {}).update(evaluation.evaluator.score(computed, worker.group))
+    for evaluation in split.final:
+        if evaluation.view != split.evaluation_view:
+            by_split.setdefault(evaluation.split, {}).update(score_exactly(run, model, evaluation))
+    curves = threshold_curves(zip(shared, results, strict=True), run.spec.threshold.fixed_threshold, worker.group)
+    total_spread = spread.total(worker.group, run.task.objective.min_spread, node_set.type)
+    run.clock.lap("exact scores")
+    return FinalScores(by_split, curves, total_spread, projection)
+
+
+@torch.no_grad()
+def _compute(
+    run: TrainingRun, model: Model, view: View, requests: Sequence[_Request], spread: Spread | None = None
+) -> list[list[Computed]]:
+    """Answers all requests in one pass, and adds the embeddings of the task's node type to `spread`. A collective."""
+    ends = [(request, seeds) for request in requests for seeds in request.seed_lists]
+    if not ends:
+        return []
+    predictor = Predictor(model, Shards(run.worker, view, run.spec.settings.precision))
+    outputs: list[list[Tensor]] = [[] for _ in ends]
+    for piece in predictor.predict(*(Query((seeds,)) for _, seeds in ends)).pieces():
+        request, seeds = ends[piece.end]
+        z = piece.embeddings
+        outputs[piece.end].append(request.outputs(z, piece.seeds.to(z.device)).cpu())
+        if spread and seeds.node_type == run.task.seeds.node_type:
+            spread.add(z)
+    computed = (Computed(seeds, torch.cat(parts)) for (_, seeds), parts in zip(ends, outputs, strict=True))
+    return [[next(computed) for _ in request.seed_lists] for request in requests]
