@@ -10,6 +10,7 @@ from torch import Tensor
 from benchmarks.reddit_shape import CLASSES, RedditShape
 from partitioning.formats.graph import TEST
 from partitioning.formats.types import EDGE_TYPE, NODE_TYPE
+from pipeline.heads.labels import Classes
 from pipeline.inference.layerwise import LayerwiseInference
 from pipeline.inference.neighbourhood import needed_hops
 from pipeline.inference.scratch import Scratch
@@ -18,7 +19,7 @@ from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sampling.samplers import KeyedSampler
 from pipeline.stores import Adjacency, FeatureTable, PartitionBook, Sampler
 from pipeline.stores.replicated import ReplicatedStore
-from pipeline.tasks.labels import Classes, Labels
+from pipeline.tasks.labels import Labels
 
 
 @dataclass(frozen=True)

@@ -30,16 +30,18 @@ from partitioning.formats.types import NODE_TYPE
 from partitioning.io.machine import cores
 from pipeline import kernels
 from pipeline.config.settings import TrainSettings
+from pipeline.encoders.columns import ColumnSchema
+from pipeline.encoders.node_encoder import NodeEncoder
 from pipeline.kernels import plain
 from pipeline.kernels.plain import AdamState, EdgeCursor
-from pipeline.nn.encoder import FeatureEncoder
-from pipeline.nn.model import GraphSAGE, Model
+from pipeline.nn.graphsage import GraphSAGE
+from pipeline.nn.model import Model
 from pipeline.runtime.device import choose_device, has_bfloat16, to_host_later
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sampling.batches import Batches, LocalBatch
 from pipeline.sampling.samplers import DglSampler, KeyedSampler, dgl_obstacle
 from pipeline.stores import HOST, Sampler
-from pipeline.tasks.classification import NodeClassification
+from pipeline.tasks.supervised import label_task
 from pipeline.training.optimizer import DataParallelOptimizer, Schedule
 from pipeline.training.step import TrainStep
 
@@ -98,17 +100,17 @@ def new_step(
     graph: Generated, capture: bool, narrow: bool = False, on_host: bool = False, sampler: Sampler | None = None
 ) -> TrainStep:
     torch.manual_seed(0)
-    encoder, device = FeatureEncoder(Encoding(), torch.zeros(FEATURES), torch.ones(FEATURES)), graph.device
-    model = Model(
-        {NODE_TYPE: encoder},
-        GraphSAGE({NODE_TYPE: FEATURES}, SETTINGS),
-        NodeClassification.new_head(SETTINGS.dim, CLASSES),
-    ).to(device)
+    device = graph.device
+    task = label_task(graph.labels, SETTINGS)
+    encoder = NodeEncoder(ColumnSchema(numbers=["x"] * FEATURES), Encoding())
+    layers = GraphSAGE({NODE_TYPE: FEATURES}, SETTINGS)
+    task.head.reset_parameters()
+    model = Model({NODE_TYPE: encoder}, layers, task.head).to(device)
     store = graph.store(torch.float16 if narrow else torch.float32, on_host, sampler)
     optimizer = DataParallelOptimizer(
         model, Schedule(SETTINGS.batch_size, 0.01), 0, ProcessGroup(), narrow and has_bfloat16(device)
     )
-    return TrainStep(optimizer, NodeClassification(graph.labels, False, device), store, capture)
+    return TrainStep(optimizer, task, store, capture)
 
 
 def timed(action: Callable[[], object]) -> float:

@@ -25,7 +25,7 @@ def main(tables: Path) -> int:
     nodes = nodes[nodes["id"].isin([*new, *edges["src"], *edges["dst"]])]
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "out")
-        sagepipe.run(nodes=tables / "nodes", edges=tables / "edges", out=out, epochs=1, no_report=True, quiet=True)
+        sagepipe.run(nodes=tables / "nodes", edges=tables / "edges", out=out, epochs=1, report=False, quiet=True)
         model, ours, stored = sagepipe.load_model(out / "model"), [], []
         for turn in range(ROUNDS):
             started = time.perf_counter()

@@ -63,7 +63,7 @@ class Study:
         """Settings that were trained before are not trained again."""
         settings = {"aggregator": "mean", "objective": "supervised", "fanouts": "25,10"} | settings
         name = "-".join(map(str, settings.values()))
-        return sagepipe.train(graph=self.graph, out=self.work / name, no_report=True, **settings, **self.common)
+        return sagepipe.train(graph=self.graph, out=self.work / name, report=False, **settings, **self.common)
 
     def embed(self, graph: Path, model: dict[str, Any], predictions: bool = False) -> dict[str, Any]:
         out = tempfile.mkdtemp(dir=self.work)

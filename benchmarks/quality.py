@@ -57,7 +57,7 @@ def train_seeds(
             "graph": work / "graph",
             "cache_dir": work / "cache",
             "quiet": True,
-            "no_report": True,
+            "report": False,
         } | settings
         return [sagepipe.train(out=work / f"model-{seed}", seed=seed, **common) for seed in seeds]
 

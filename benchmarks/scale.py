@@ -75,7 +75,7 @@ def load(work: Path, tables: Path) -> str:
     nodes, features = (_partition(tables, graph := work / "graph")[name] for name in ("nodes", "features"))
     settings = _settings(work, row_cache_gb=0, memory_gb=1000)  # so that no table spills
     on_graph: dict[str, Any] = settings | {"graph": graph, "quiet": True, "overwrite": True}
-    sagepipe.train(out=work / "model", **on_graph, **_BRIEFLY, no_report=True)
+    sagepipe.train(out=work / "model", **on_graph, **_BRIEFLY, report=False)
     sagepipe.embed(model=work / "model", out=work / "one", **on_graph)
     measured, planned, rest = [], [], []
     for count in (2, 4, 8):

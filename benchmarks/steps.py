@@ -16,13 +16,16 @@ from partitioning.formats.manifest import Encoding
 from partitioning.formats.types import NODE_TYPE
 from partitioning.io import Folder
 from pipeline.config.settings import TrainSettings, WorkerSettings
-from pipeline.nn.encoder import FeatureEncoder
-from pipeline.nn.model import GraphSAGE, Model
+from pipeline.encoders.columns import ColumnSchema
+from pipeline.encoders.node_encoder import NodeEncoder
+from pipeline.nn.graphsage import GraphSAGE
+from pipeline.nn.model import Model
 from pipeline.sampling.batches import Batches, LocalBatch
 from pipeline.sampling.samplers import SamplerChoice
 from pipeline.stores import View, Worker, open_store
 from pipeline.stores.partitioned import PartitionedStore
-from pipeline.tasks.classification import NodeClassification
+from pipeline.tasks.examples import labelled_nodes
+from pipeline.tasks.supervised import supervised_task
 from pipeline.training.optimizer import DataParallelOptimizer, Schedule
 from pipeline.training.step import TrainStep
 
@@ -34,14 +37,15 @@ _COLLECTIVES = "all_reduce", "broadcast", "all_to_all_single", "all_gather_objec
 def new_step(graph_folder: Path, settings: WorkerSettings) -> TrainStep:
     """Returns the default training step, without the scaler, whose fitting would only take time."""
     worker = Worker(graph := Graph.open(Folder(graph_folder)), settings)
-    task, width = NodeClassification.from_graph(worker, SETTINGS), graph.nodes.num_features
-    encoders = {NODE_TYPE: FeatureEncoder(Encoding(), torch.zeros(width), torch.ones(width))}
+    task = supervised_task(worker, SETTINGS, labelled_nodes(worker, SETTINGS))
+    width = graph.nodes.num_features
+    encoders = {NODE_TYPE: NodeEncoder(ColumnSchema(numbers=["x"] * width), Encoding())}
     sampler = SamplerChoice("keyed" if worker.partitioned else "dgl", "")
     store = open_store(worker, View(), encoders, sampler.new_sampler, torch.float16)
     torch.manual_seed(0)
-    model = Model(
-        encoders, GraphSAGE({NODE_TYPE: width}, SETTINGS), task.new_head(SETTINGS.dim, len(task.labels.classes.names))
-    )
+    layers = GraphSAGE({NODE_TYPE: width}, SETTINGS)
+    task.head.reset_parameters()
+    model = Model(encoders, layers, task.head)
     return TrainStep(DataParallelOptimizer(model, Schedule(SETTINGS.batch_size, 0.01), 0, worker.group), task, store)
 
 

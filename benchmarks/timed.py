@@ -121,7 +121,7 @@ def scores(data: Path, work: Path, seeds: list[int]) -> int:
     for number, (name, (flags, metric, target)) in enumerate(tasks.items()):
         runs = [
             sagepipe.run(
-                **flags, seed=seed, out=work / f"{number}-{seed}", cache_dir=work / "cache", quiet=True, no_report=True
+                **flags, seed=seed, out=work / f"{number}-{seed}", cache_dir=work / "cache", quiet=True, report=False
             )["train"]
             for seed in seeds
         ]

@@ -66,9 +66,11 @@ class TrainedModel:
 
         `module(graph, features)` scales the features and returns what `embed` writes. It takes a list of blocks too.
         """
+        from pipeline.heads.head import head_of
         from pipeline.nn.export import DglModel
 
-        return DglModel(self._model, self._manifest, self._served.id_vectors.of_ids).eval()
+        head = head_of(self._model).exported()
+        return DglModel(self._model, self._manifest, head, self._served.id_vectors.of_ids).eval()
 
 
 def load_model(path: Location, *, layer: str | None = None) -> TrainedModel:

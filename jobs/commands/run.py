@@ -108,8 +108,8 @@ class _Stages:
         request = self._request
         if is_finished(self._model) and not request.overwrite:
             return
-        modules = ["pipeline.training.train"]
-        if request.nodes is not None and not request.no_report:
+        modules = ["pipeline.workflows.train"]
+        if request.nodes is not None and request.report:
             modules.append("pipeline.reports.baselines")
         self._launcher.import_ahead(*modules)
 

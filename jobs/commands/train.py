@@ -223,7 +223,7 @@ def make_model(training: Training, out: Folder, launcher: Launcher, next_stage: 
             f"{out} is finished, but --minutes {stopped_at} ended its training early. Give the same minutes to keep "
             "it, or --overwrite to train anew. Or go on from it with --init-from and another --out."
         )
-    if not request.no_report and "report.html" not in model.contents:
+    if request.report and "report.html" not in model.contents:
         log.warning("%s was trained with --no-report. To get a report and baselines, give --overwrite.", out)
     return model_result(out, model)
 
@@ -294,6 +294,6 @@ def _how_to_improve(model: ModelManifest) -> str:
 
 def _on_worker(*arguments: Any) -> Any:
     """Imports torch and trains. Only workers call this, so a driver that just launches them never loads torch."""
-    from pipeline.training.train import train
+    from pipeline.workflows.train import train
 
     return train(*arguments)

@@ -192,6 +192,6 @@ def _write_findings(out: Folder, model: ModelManifest) -> None:
 
 
 def _on_worker(*arguments: Any) -> None:
-    from pipeline.training.train import try_settings
+    from pipeline.workflows.train import try_settings
 
     try_settings(*arguments)

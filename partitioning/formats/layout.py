@@ -98,6 +98,18 @@ def input_tensor(node_type: NodeType, name: str) -> str:
     return f"input.{name}" if node_type == NODE_TYPE else f"input.{node_type}.{name}"
 
 
+def stored_tensor_name(name: str) -> str:
+    """Returns what a model's and a checkpoint's files call the tensor that torch has under `name`."""
+    if name.startswith("edges.encoders.") and name.endswith(".categories.words"):
+        return name.removesuffix("categories.words") + "words"
+    return name
+
+
+def edge_encoder_prefix(edge_type: EdgeType) -> str:
+    """Returns what the names of one edge type's encoder's tensors start with."""
+    return f"edges.encoders.{':'.join(edge_type)}."
+
+
 def edge_profile_tensor(relation: str) -> str:
     """Returns the name under which a model keeps the profile of a relation's features."""
     return f"edges.{relation}.profile"

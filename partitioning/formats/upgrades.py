@@ -24,6 +24,7 @@ def upgraded(folder: Folder, stored: dict[str, Any]) -> dict[str, Any]:
     if stored["kind"] == "model":
         stored.setdefault("threshold_target", threshold_target(stored))
         stored.setdefault("head", head_name(stored))
+        stored.setdefault("edge_encodings", edge_encodings(stored))
     return stored
 
 
@@ -70,6 +71,16 @@ def threshold_target(stored: dict[str, Any]) -> dict[str, Any]:
     flags = stored.get("made_from", {})
     names = {"--threshold": "threshold", "--target-precision": "target_precision", "--target-recall": "target_recall"}
     return {name: flags[flag] for flag, name in names.items() if flag in flags}
+
+
+def edge_encodings(stored: dict[str, Any]) -> dict[str, Any]:
+    """Returns the encodings of the relations of a model whose manifest has none. Its settings tell them."""
+    encodings = {}
+    for name, relation in stored["relations"].items():
+        has_columns = any(relation.get(key) for key in ("feature_columns", "categorical_columns", "timestamp_columns"))
+        if has_columns or relation["tables"].get("time_column"):
+            encodings[name] = {"log": stored["settings"].get("feature_transform") == "log"}
+    return encodings
 
 
 def head_name(stored: dict[str, Any]) -> str:

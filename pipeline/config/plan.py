@@ -134,7 +134,7 @@ class RunPlan(RunInputs):
             checkpoint_seconds=self.request.checkpoint_seconds,
             init_from=self.init_from,
             inherited=frozenset(inherited),
-            report=not self.request.no_report,
+            report=self.request.report,
             minutes=minutes,
             threshold=self.threshold,
             cuda_graph=self.request.cuda_graph,

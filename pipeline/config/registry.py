@@ -52,6 +52,15 @@ AGGREGATORS = {
     "lstm": "pipeline.nn.lstm:LstmLayer",
     "attention": "pipeline.nn.attention:AttentionLayer",
 }
+# The kinds of column. Their order is that of a saved model's inputs, so those that are here must keep it.
+ENCODERS = {
+    "numbers": "pipeline.encoders.numbers:NumberEncoder",
+    "categories": "pipeline.encoders.categories:CategoryEncoder",
+    "degrees": "pipeline.encoders.degrees:DegreeEncoder",
+    "quantiles": "pipeline.encoders.quantiles:QuantileEncoder",
+    "ages": "pipeline.encoders.ages:AgeEncoder",
+    "ids": "pipeline.encoders.id_vectors:IdEncoder",
+}
 HEADS = {
     "classification": HeadEntry("pipeline.heads.classes:ClassHead", "classes", CLASS_METRICS),
     "regression": HeadEntry("pipeline.heads.numbers:RegressionHead", "numbers", NUMBER_METRICS),
@@ -74,7 +83,7 @@ LOWER_IS_BETTER = tuple(name for name, best in METRICS.items() if best == "min")
 
 
 def resolve(table: dict[str, str], name: str) -> Any:
-    """Imports the class that `AGGREGATORS` or `STORES` has under `name`."""
+    """Imports the class that `AGGREGATORS`, `ENCODERS` or `STORES` has under `name`."""
     return pkgutil.resolve_name(table[name])
 
 

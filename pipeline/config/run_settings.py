@@ -32,7 +32,7 @@ class RunSettings(WorkerSettings, ThresholdSettings, TrainSettings):
         default=(),
         metavar="A,B",
     )
-    no_report: bool = setting("Write no report.html, and fit no baselines for it.", default=False)
+    report: bool = setting("Write report.html, and fit baselines for it.", default=True)
     cuda_graph: bool = setting("On a GPU, replay each step as one CUDA graph.", default=True)
 
 

@@ -10,7 +10,7 @@ Shapes: S seeds, R the rows of one input, W its width.
 """
 
 import collections
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,13 +19,11 @@ import torch
 from torch import Tensor
 
 from partitioning.formats.graph import Graph
-from partitioning.formats.manifest import AGE_CODES, LabelScale
 from partitioning.formats.types import EdgeType, NodeType
 from pipeline.explanations.references import OUTPUT, Key, References, ScaledRun
-from pipeline.nn.encoder import input_columns
+from pipeline.heads.head import head_of
 from pipeline.nn.model import Model
 from pipeline.sampling.loader import MiniBatch
-from pipeline.tasks.labels import Classes
 
 SEED = -1  # in place of a neighbour, for a row that is the seed's own
 
@@ -74,28 +72,21 @@ class Attribution:
         if key[0] in ("edges", "words", "count"):
             return self._edge_names(key[0], key[1])
         node_type = key[1] if key[0] == "features" else key[1][0]
-        names = input_columns(self.model.encoders[node_type].encoding, self.graph.node_sets[node_type])
+        names = self.model.encoders[node_type].names()
         return [f"{node_type}.{name}" for name in names] if self.graph.typed and not own else names
 
     def _edge_names(self, kind: str, edge_type: EdgeType) -> list[str]:
         relation_name = self.graph.edge_sets[edge_type].relation
-        relation = self.graph.manifest.relations[relation_name]
-        if kind == "count":
-            names = ["(count)"]
-        elif kind == "words":
-            names = list(relation.categorical_columns)
-        else:
-            ages = [*filter(None, [relation.tables.time_column]), *relation.timestamp_columns]
-            names = relation.column_of_each_value + [f"{name} (age)" for name in ages for _ in range(AGE_CODES)]
+        assert self.model.edges is not None
+        encoder = self.model.edges.of_type[edge_type]
+        names = {"edges": encoder.input_names, "words": encoder.category_names, "count": ["(count)"]}[kind]
         prefix = relation_name if len(self.graph.manifest.relations) > 1 else "edge"
         if edge_type[0] == edge_type[2] and edge_type[1] != relation_name:
             prefix += " (outgoing)"
         return [f"{prefix}.{name}" for name in names]
 
 
-def integrate(
-    graph: Graph, model: Model, batch: MiniBatch, labels: Classes | LabelScale, references: References, steps: int
-) -> Attribution:
+def integrate(graph: Graph, model: Model, batch: MiniBatch, references: References, steps: int) -> Attribution:
     """Attributes each seed's prediction, by Gauss-Legendre quadrature. The batch must have all the model's inputs."""
     model.eval()
     whole_way = ScaledRun(model, references, 1.0)
@@ -103,7 +94,7 @@ def integrate(
         outputs = whole_way(batch)
         at_references = ScaledRun(model, references, 0.0)(batch)
     whole_way.inputs.clear()
-    explained = _explained(outputs, labels)
+    explained = head_of(model).explained(outputs)
     gradients = {key: torch.zeros_like(rows) for key, rows in whole_way.changes.items()}
     for point, weight in zip(*np.polynomial.legendre.leggauss(steps), strict=True) if gradients else ():
         fraction = (float(point) + 1) / 2
@@ -126,7 +117,7 @@ def _shares(run: ScaledRun, key: Key, gradients: Tensor) -> Tensor:
     if key[0] != "words":
         return run.changes[key].flatten(0, -2) * gradients
     assert run.model.edges
-    columns = range(len(run.model.edges.of_type[key[1]].words))
+    columns = range(len(run.model.edges.of_type[key[1]].category_names))
     return torch.stack([(run.word_changes(key, column) * gradients).sum(1) for column in columns], 1)
 
 
@@ -137,23 +128,6 @@ def _typical_outputs(at_references: Tensor, references: References) -> Tensor:
     typical = at_references.new_tensor(references[OUTPUT]).expand_as(at_references)
     is_typical = torch.isclose(at_references, typical, rtol=1e-4, atol=1e-4).all(1, keepdim=True)
     return torch.where(is_typical, at_references, typical)
-
-
-def _explained(outputs: Tensor, labels: Classes | LabelScale) -> Callable[[Tensor], Tensor]:
-    """Returns the function of the head's outputs that is explained.
-
-    That is the number, or else the log-odds of the positive class, or of the one that `outputs` predict.
-    """
-    if isinstance(labels, LabelScale):
-        return lambda rows: labels.center + labels.scale * rows[:, 0].double()
-    chosen = (
-        labels.tilted(outputs).argmax(1, True)
-        if labels.positive is None
-        else torch.full_like(outputs[:, :1], labels.positive).long()
-    )
-    if labels.multilabel or len(labels.names) == 1:
-        return lambda rows: rows.gather(1, chosen)[:, 0]
-    return lambda rows: rows.gather(1, chosen)[:, 0] - rows.scatter(1, chosen, -torch.inf).logsumexp(1)
 
 
 def _trace(batch: MiniBatch, types: list[NodeType]) -> dict[Key, Origins]:

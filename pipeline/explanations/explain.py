@@ -15,10 +15,10 @@ from partitioning.io import InputError, log
 from partitioning.tables.ids import as_json
 from pipeline import kernels
 from pipeline.explanations.attribution import SEED, Attribution, integrate
+from pipeline.heads.head import head_of
 from pipeline.inference.local import LocalSource
 from pipeline.inference.predictor import Predictor
 from pipeline.inference.subgraph import Subgraph
-from pipeline.inference.writing import head_outputs, prediction_columns
 from pipeline.nn.footprint import Footprint
 from pipeline.nn.model import Model
 from pipeline.runtime.process_group import ALONE
@@ -29,7 +29,6 @@ from pipeline.sampling.samplers import KeyedSampler
 from pipeline.stores import HOST, Seeds
 from pipeline.stores.features import FeatureTable
 from pipeline.stores.replicated import ReplicatedStore
-from pipeline.tasks.labels import Classes
 
 _STEPS, _TOLERANCE = (32, 128, 512), 0.02
 _MOST_BYTES = 1 << 29  # of the node's tree
@@ -51,17 +50,17 @@ def explain_node(
         top: How many of each list to keep.
     """
     name = manifest.target_type
-    assert model.head
+    head = head_of(model)
     embedding = Predictor(model, source).predict(Query((Seeds(name, torch.tensor([node])),), time=time)).embeddings()
     near = source.subgraph(model, {name: np.array([node])}, time)
-    outputs = head_outputs(manifest, model.head, embedding)
-    (predicted,) = pa.table(prediction_columns(manifest, outputs.numpy())).to_pylist()
+    outputs = head(embedding)
+    (predicted,) = pa.table(head.columns(head.predict(outputs).numpy())).to_pylist()
     rows = torch.from_numpy(np.searchsorted(near.nodes[name], [node]))
     seeds = Seeds(name, rows, neighbour_labels=near.neighbour_labels(model.labels)[rows] if model.labels else None)
-    loader, classes = _loader(near, manifest.timed), Classes.from_manifest(manifest)
+    loader = _loader(near, manifest.timed)
     batch = _load_tree(model, loader, seeds)
     for steps in _STEPS:  # until the contributions add up
-        found = integrate(graph, model, batch, manifest.label_scale or classes, manifest.references, steps)
+        found = integrate(graph, model, batch, manifest.references, steps)
         change, total = (
             float(found.output - found.baseline),
             sum(float(each.sum()) for _, each, _ in found.contributions()),
@@ -71,13 +70,9 @@ def explain_node(
     own, others = (
         _largest(((name, float(each[0])) for name, each in columns.items()), top) for columns in found.by_column()
     )
-    if manifest.threshold is not None:
-        predicted["threshold"] = manifest.threshold
-    if manifest.classes:
-        first = int(classes.tilted(model.head(embedding)).argmax())
-        predicted["class"] = classes.names[first if classes.positive is None else classes.positive]
+    predicted |= head.describe(outputs)
     return predicted | {
-        "unit": "log-odds" if manifest.classes else "label",
+        "unit": head.unit,
         "baseline": float(found.baseline),
         "output": float(found.output),
         "features": [{"name": name, "contribution": value} for name, value in own],

@@ -15,7 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from partitioning.formats.types import EdgeType
-from pipeline.config.sizing import room
+from pipeline.config.sizing import MAX_VOCABULARY, room
+from pipeline.encoders.edge_encoder import EncodedEdges
 from pipeline.kernels import dense
 from pipeline.nn.footprint import SeedTooLargeError, sample_in_pieces
 from pipeline.nn.model import Model
@@ -23,7 +24,7 @@ from pipeline.runtime.block import Block
 from pipeline.runtime.times import VISIBLE
 from pipeline.sampling.loader import MiniBatch
 from pipeline.stores import Seeds, Store, Worker
-from pipeline.tasks.task import take_evenly
+from pipeline.tasks.subsets import take_evenly
 
 Key = tuple[Any, ...]
 """Names an input: ("labels",), ("features", node type), ("means", edge type), or with an edge type and a depth
@@ -72,7 +73,7 @@ class ScaledRun:
             for edge_type, encoder in model.edges.of_type.items() if model.edges else ():
                 hooks.enter_context(encoder.register_forward_hook(self._edge_hook(edge_type, batch)))
             assert model.head
-            outputs: Tensor = model.head(model.embed(batch)).float()
+            outputs: Tensor = model.head(model.layers(batch)).float()
         return outputs
 
     def reference(self, key: Key, like: Tensor) -> Tensor:
@@ -108,18 +109,18 @@ class ScaledRun:
         """Returns a hook for an `EdgeEncoder`, which is called once at each depth that has its edge type."""
         depths = (depth for depth, blocks in enumerate(batch.blocks) if edge_type in blocks)
 
-        def hook(encoder: Any, _arguments: Any, encoded: tuple[Tensor | None, Tensor | None]) -> Any:
+        def hook(encoder: Any, _arguments: Any, encoded: EncodedEdges) -> EncodedEdges:
             depth = next(depths)
             numbers, codes = encoded
             if numbers is not None:
                 numbers = self._scale(("edges", edge_type, depth), numbers)
             if codes is None:
-                return numbers, None
+                return EncodedEdges(numbers, None)
             key = ("words", edge_type, depth)
             self.codes[key] = codes
             vectors = word_vectors(self.model, edge_type, depth, codes)
-            of_columns = [self.reference((*key, column), vectors) for column in range(len(encoder.words))]
-            return numbers, self._scale(key, vectors, sum(of_columns[1:], of_columns[0]))
+            of_columns = [self.reference((*key, column), vectors) for column in range(len(encoder.category_names))]
+            return EncodedEdges(numbers, self._scale(key, vectors, sum(of_columns[1:], of_columns[0])))
 
         return hook
 
@@ -131,8 +132,7 @@ def word_vectors(model: Model, edge_type: EdgeType, depth: int, codes: Tensor, c
     assert table is not None
     codes = codes.flatten(0, -2)
     if column is not None:
-        words_per_column = model.edges.of_type[edge_type].words.shape[1]
-        codes = codes * ((codes - 1) // words_per_column == column)
+        codes = codes * ((codes - 1) // MAX_VOCABULARY == column)
     return F.embedding_bag(codes, table.detach().float(), mode="sum", padding_idx=0)
 
 
@@ -190,7 +190,7 @@ def _add_edges(means: _Means, model: Model, edge_type: EdgeType, depth: int, blo
     numbers, codes = encoder({name: values[mask] for name, values in block.edata.items()})
     if numbers is not None:
         means.add(name_of(("edges", edge_type, depth)), numbers)
-    for column in range(len(encoder.words)):
+    for column in range(len(encoder.category_names)):
         means.add(name_of(("words", edge_type, depth, column)), word_vectors(model, edge_type, depth, codes, column))
     if VISIBLE in block.edata:
         means.add(name_of(("count", edge_type, depth)), block.edata[VISIBLE][block.counts > 0, :1].log1p())

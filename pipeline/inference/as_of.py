@@ -18,7 +18,8 @@ from partitioning.formats.times import visible_before
 from partitioning.formats.types import EdgeType
 from pipeline.config.sizing import room
 from pipeline.nn.footprint import sample_in_pieces
-from pipeline.nn.model import GraphSAGE, Model
+from pipeline.nn.graphsage import GraphSAGE
+from pipeline.nn.model import Model
 from pipeline.runtime.times import When
 from pipeline.sampling.samplers import KeyedSampler, SamplerChoice
 from pipeline.stores import Adjacency, Seeds, View, Worker, open_store

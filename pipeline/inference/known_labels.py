@@ -9,6 +9,7 @@ from torch import Tensor
 
 from partitioning.formats.graph import ID_HASH, TRAIN, NodeSet
 from partitioning.formats.types import EdgeType
+from pipeline.heads.labels import Classes, Numbers
 from pipeline.inference.grid import Grid
 from pipeline.inference.scratch import Scratch
 from pipeline.nn.label_inputs import LabelInputs
@@ -16,7 +17,7 @@ from pipeline.runtime.hashing import below, mix, random_key
 from pipeline.runtime.process_group import ALONE, ProcessGroup
 from pipeline.stores import HOST, View, Worker
 from pipeline.tasks.examples import Examples
-from pipeline.tasks.labels import NUMBERS, Classes, read_labels
+from pipeline.tasks.labels import read_labels
 
 _FARTHEST = 10  # of a scaled number, so that one outlier does not swamp its neighbours
 
@@ -28,14 +29,14 @@ def known_labels(inputs: LabelInputs, nodes: NodeSet, shards: range, where: str,
     """
     if not nodes.label_type:
         return torch.zeros(len(nodes.span(shards)), inputs.width + 1)
-    classes = Classes(inputs.classes, bool(inputs.multilabel), None) if inputs.classes else NUMBERS
+    kind = Classes(inputs.classes, inputs.multilabel) if inputs.classes else Numbers()
     column = nodes.read_column("label", shards).combine_chunks()
     split = nodes.read_column("split", shards).to_numpy()
-    labels = read_labels(Examples(nodes.type, column, split, where), group, classes)
+    labels = read_labels(Examples(nodes.type, column, split, where), kind, group)
     values, known = labels.values, labels.split == TRAIN
     if scale := inputs.label_scale:
         values = ((values - scale.center) / scale.scale).clamp(-_FARTHEST, _FARTHEST)[:, None]
-    elif not classes.multilabel:
+    elif not inputs.multilabel:
         values, known = values[:, None] == torch.arange(inputs.width), known & (values < inputs.width)
     return F.pad(values[:, : inputs.width].float(), (0, 1), value=1).where(known[:, None], 0)
 

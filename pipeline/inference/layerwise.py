@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from partitioning.formats.graph import ID_HASH
-from partitioning.formats.manifest import AGE_CODES
 from partitioning.formats.types import EdgeType, NodeType
 from partitioning.formats.versions import as_of
 from partitioning.io import fingerprint, handover, track
@@ -23,17 +22,14 @@ from pipeline.inference.layer_files import LayerFiles
 from pipeline.inference.neighbourhood import Hop, compact_edges, needed_hops
 from pipeline.inference.scratch import Scratch
 from pipeline.kernels import dense
-from pipeline.nn.edge_inputs import EdgeInputs
-from pipeline.nn.label_inputs import LabelInputs
+from pipeline.nn.graphsage import GraphSAGE
 from pipeline.nn.layer import AdditiveLayer, LazyRows
 from pipeline.nn.linear import sum_of_linears
-from pipeline.nn.model import GraphSAGE, Model
+from pipeline.nn.model import Model
 from pipeline.runtime.sparse import Rows, SparseRows, SparseTable
-from pipeline.runtime.times import ages_at
 from pipeline.stores import HOST, View, Worker, release
 from pipeline.stores.node_tables import load_features, load_timestamps
 
-_AGES_AT_ONCE = 1 << 16
 _ROUNDED_EDGES, _ROUNDED_DEGREE = 1 << 22, 16  # on a smaller or sparser graph, 16-bit rows would save little
 
 
@@ -48,9 +44,8 @@ class LayerwiseInference:
     scratch: Scratch  # edges and tables live where it does
     device: torch.device  # on which the layers compute
     rounds_rows: bool = False
-    edges: EdgeInputs | None = None
     at: float | None = None  # the time at which ages are taken
-    labels: tuple[LabelInputs, Tensor] | None = None  # with their summary for each of the worker's own nodes
+    neighbour_labels: Tensor | None = None  # the summary of --label-inputs for each of the worker's own nodes
     handover_key: str | None = None  # names the last hidden layer, if that is of all nodes and saved weights
 
     def __post_init__(self) -> None:
@@ -79,24 +74,30 @@ class LayerwiseInference:
         scratch = host if home == HOST else Scratch.of(worker, home)
 
         def inputs(name: NodeType) -> list[Rows]:
-            nodes, encoder, tables = as_of(graph.node_sets[name], at), model.encoders[name], list[Rows]()
-            if len(encoder.mean):
-                features = load_features(worker, nodes, worker.own_shards(nodes), encoder, view, torch.float32)
-                tables.append(features.all_rows() if isinstance(features, SparseTable) else features)
-            if encoder.encoding.ages:
-                tables.append(
-                    age_codes(model, name, load_timestamps(worker, nodes, worker.own_shards(nodes)), at, host)
-                )
-            return tables + ([model.id_tables[name].vectors] if encoder.encoding.id_dim else [])
+            nodes = as_of(graph.node_sets[name], at)
+            shards = worker.own_shards(nodes)
+            encoder = model.encoders[name]
+
+            def stored() -> Rows:
+                features = load_features(worker, nodes, shards, encoder, view, torch.float32)
+                return features.all_rows() if isinstance(features, SparseTable) else features
+
+            return encoder.input_tables(
+                stored,
+                lambda: load_timestamps(worker, nodes, shards),
+                lambda: model.id_tables[name].vectors,
+                at,
+                host.zeros,
+            )
 
         def id_hashes(name: NodeType) -> Tensor:
             return worker.read_column(graph.node_sets[name], ID_HASH)
 
         dense = graph.manifest.edges >= max(_ROUNDED_EDGES, _ROUNDED_DEGREE * graph.manifest.nodes)
         rounds_rows = precision == "auto" and dense and not graph.manifest.timed  # or later edges would decide that
-        inference = cls(layers, hops, inputs, id_hashes, scratch, worker.device, rounds_rows, model.edges, at)
+        inference = cls(layers, hops, inputs, id_hashes, scratch, worker.device, rounds_rows, at)
         if model.labels and model.labels.node_type in wanted:
-            inference.labels = model.labels, neighbour_labels(model.labels, worker, view)
+            inference.neighbour_labels = neighbour_labels(model.labels, worker, view)
         if model.fingerprint and worker.group.size == 1 and _computes_all(hops[:-1], worker):
             views = [view.cache_key(edge_set) for edge_set in graph.edge_sets.values()]
             inference.handover_key = fingerprint([model.fingerprint, graph.manifest.fingerprint, views, at, precision])
@@ -154,23 +155,22 @@ class LayerwiseInference:
             terms = self._summed_terms(depth, edge_types, h, h_dst)
         else:
             terms = [term for edge_type in edge_types for term in self._terms(depth, edge_type, h, h_dst)]
-        if self.labels and self.labels[0].node_type == node_type and depth == len(layers) - 1:
-            of_labels, summary = self.labels
-            terms.append(lambda rows: of_labels(summary[dst_rows[rows]].to(self.device)))
-        own = self._block_into(node_type, depth).read(h_dst) if layers.blocks else lambda _rows: None
-        return lambda rows: layers.activate(depth, node_type, [term(rows) for term in terms], own(rows))
+        read_own = self._block_into(node_type, depth).read(h_dst)
+
+        def update(rows: slice) -> Tensor:
+            outputs = [term(rows) for term in terms]
+            own_rows = read_own(rows) if layers.blocks else None
+            labels = None
+            if self.neighbour_labels is not None and layers.reads_labels(depth, node_type):
+                labels = self.neighbour_labels[dst_rows[rows]].to(self.device)
+            return layers.update(depth, node_type, outputs, own_rows, labels)
+
+        return update
 
     def _terms(self, depth: int, edge_type: EdgeType, h: dict[NodeType, Tensor], h_dst: Tensor) -> list[LazyRows]:
         """Returns what one edge type gives to all destinations."""
         block = self._blocks[depth][edge_type]
-        layer = self.layers.stack[depth][edge_type]
-        term = layer.infer(h[edge_type[0]], h_dst, block, self.layers.fanouts[edge_type][depth])
-        return [term, *self._edge_terms(depth, edge_type, block)]
-
-    def _edge_terms(self, depth: int, edge_type: EdgeType, block: FullBlock) -> list[LazyRows]:
-        if not self.edges or edge_type not in self.edges.of_type:
-            return []
-        return [self.edges.infer(depth, edge_type, block.adjacency, self.at, self.device)]
+        return self.layers.aggregate_all(depth, edge_type, h[edge_type[0]], h_dst, block, self.at)
 
     def _summed_terms(
         self, depth: int, edge_types: list[EdgeType], h: dict[NodeType, Tensor], h_dst: Tensor
@@ -184,7 +184,7 @@ class LayerwiseInference:
             layer = self.layers.stack[depth][edge_type]
             if isinstance(layer, AdditiveLayer):
                 self_maps.append(layer.fc_self)
-                dst_rows, terms = self._neighbour_terms(depth, edge_type, layer, h[edge_type[0]], h_dst)
+                dst_rows, terms = self._neighbour_terms(depth, edge_type, h[edge_type[0]], h_dst)
             else:
                 dst_rows = torch.arange(len(total), device=total.device)
                 terms = self._terms(depth, edge_type, h, h_dst)
@@ -202,7 +202,7 @@ class LayerwiseInference:
         return [whole.read(total), self_term] if self_maps else [whole.read(total)]
 
     def _neighbour_terms(
-        self, depth: int, edge_type: EdgeType, layer: AdditiveLayer, h_src: Tensor, h_dst: Tensor
+        self, depth: int, edge_type: EdgeType, h_src: Tensor, h_dst: Tensor
     ) -> tuple[Tensor, list[LazyRows]]:
         """Returns some destinations, among them all that have edges of one type, and what those edges give them."""
         hop = self.hops[depth]
@@ -224,8 +224,8 @@ class LayerwiseInference:
 
             adjacency = compact.edges.to(self.scratch.device)
             block = replace(block, adjacency=adjacency, book=compact.book, id_hashes=id_hashes)
-        term = layer.infer_neighbours(h_src, h_dst, block, self.layers.fanouts[edge_type][depth])
-        return dst_rows.to(self.scratch.device), [term, *self._edge_terms(depth, edge_type, block)]
+        terms = self.layers.aggregate_all(depth, edge_type, h_src, h_dst, block, self.at, without_self=True)
+        return dst_rows.to(self.scratch.device), terms
 
     def _select(self, tables: Sequence[Rows], rows: Tensor) -> Tensor:
         """Returns a table of some sorted rows of others side by side, where tables live."""
@@ -266,14 +266,6 @@ class LayerwiseInference:
         return FullBlock(
             at_home, hop.books[src], self.scratch, self.device, widths, id_hashes, self.rounds_rows, src == dst
         )
-
-
-def age_codes(model: Model, node_type: NodeType, timestamps: Tensor, at: float | None, scratch: Scratch) -> Tensor:
-    """Returns a table of the inputs that some nodes' timestamp features give at one time."""
-    encoder, table = model.age_encoders[node_type], scratch.zeros(len(timestamps), AGE_CODES * timestamps.shape[1])
-    for rows, place in zip(timestamps.split(_AGES_AT_ONCE), table.split(_AGES_AT_ONCE), strict=True):
-        place.copy_(encoder(ages_at(at or 0.0, rows.to(encoder.knots.device))))
-    return table
 
 
 def _computes_all(hops: list[Hop], worker: Worker) -> bool:

@@ -8,17 +8,16 @@ from partitioning.formats.inventory import WEIGHTS, edge_profile_tensor, input_t
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder, InputError
 from pipeline.config.settings import TrainSettings
+from pipeline.encoders.columns import ColumnSchema
+from pipeline.encoders.node_encoder import NodeEncoder
 from pipeline.heads.head import load_head
-from pipeline.nn.encoder import FeatureEncoder
 from pipeline.nn.layer_edits import check_unedited
 from pipeline.nn.model import Model, new_model
 
 
 def save_model(folder: Folder, model: Model, profiles: dict[str, np.ndarray]) -> None:
     """Writes the model's tensors, with the `profiles` of its training features that `nightly` checks against."""
-    tensors = dict(model.state_dict()) | {name: torch.from_numpy(each) for name, each in profiles.items()}
-    for node_type, encoder in model.encoders.items():
-        tensors |= encoder.tensors(node_type)
+    tensors = model.stored_tensors() | {name: torch.from_numpy(profile) for name, profile in profiles.items()}
     copies = {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
     folder.write(WEIGHTS, safetensors.torch.save(copies))
 
@@ -30,16 +29,26 @@ def load_saved_model(folder: Folder, manifest: ModelManifest, allow_edits: bool 
     """
     tensors = safetensors.torch.load(manifest.inventory(folder).read(WEIGHTS))
     tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("profile.")}
-    settings, encoders = TrainSettings(**manifest.settings), {}
+    settings = TrainSettings(**manifest.settings)
+    encoders = {}
     for node_type, encoding in manifest.encodings.items():
-        encoders[node_type] = FeatureEncoder.from_tensors(encoding, node_type, tensors)
+        schema = ColumnSchema.of_nodes(manifest.node_types[node_type], manifest.future_dates)
+        encoders[node_type] = NodeEncoder.from_tensors(schema, encoding, node_type, tensors)
         del tensors[input_tensor(node_type, "profile")]
     for relation in manifest.relations:
         tensors.pop(edge_profile_tensor(relation), None)
     with torch.random.fork_rng([]):
-        model = new_model(encoders, settings, manifest, load_head(manifest), manifest.target_type, vars(manifest))
+        model = new_model(
+            encoders,
+            manifest.edge_encodings,
+            settings,
+            manifest,
+            load_head(manifest),
+            manifest.target_type,
+            vars(manifest),
+        )
     try:
-        model.load_state_dict(tensors)
+        model.load_stored_tensors(tensors)
     except RuntimeError as error:
         raise InputError(f"The tensors of {folder} no longer fit its --layer. Restore its code. {error}") from None
     if not allow_edits:

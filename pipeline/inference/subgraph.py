@@ -1,6 +1,6 @@
 """The full k-hop neighbourhood of a few nodes, in memory, from which those are embedded exactly or explained."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -10,16 +10,17 @@ from torch import Tensor
 from partitioning.construct.overlay import Overlay
 from partitioning.formats.graph import ID_HASH, MAX_NODES, TIE, Edges, NodeSet
 from partitioning.formats.types import EdgeType, NodeType
+from pipeline.encoders.columns import Columns
 from pipeline.inference.as_of import edges_by_layer
 from pipeline.inference.id_files import SavedIdVectors
 from pipeline.inference.known_labels import known_labels
-from pipeline.inference.layerwise import LayerwiseInference, age_codes
+from pipeline.inference.layerwise import LayerwiseInference
 from pipeline.inference.neighbourhood import needed_hops
 from pipeline.inference.scratch import Scratch
-from pipeline.nn.encoder import unscaled_reader
 from pipeline.nn.label_inputs import LabelInputs
 from pipeline.nn.model import Model
 from pipeline.runtime.process_group import ALONE
+from pipeline.runtime.times import ages_at
 from pipeline.stores import Adjacency, PartitionBook, as_tensor
 
 _LABEL_HOPS = 2  # as far as --label-inputs looks
@@ -86,9 +87,8 @@ class Subgraph:
             self.id_hashes,
             self.scratch,
             device,
-            edges=model.edges,
             at=self.at,
-            labels=(model.labels, self.neighbour_labels(model.labels)) if model.labels else None,
+            neighbour_labels=self.neighbour_labels(model.labels) if model.labels else None,
         )
         embeddings = inference.run()[node_type]
         chosen = is_wanted[inference.nodes[node_type]]
@@ -101,23 +101,20 @@ class Subgraph:
         """Reads the first layer's whole input, for the nodes of one type."""
         encoder = self.model.encoders[node_type]
         node_set = self.node_sets[node_type]
-        table = self.scratch.zeros(node_set.num_nodes, encoder.out_feats)
         if not node_set.num_nodes:  # such a set has no columns
-            return table
-        width = len(encoder.mean)
-        if width:
-            degrees = None
-            if encoder.encoding.degrees:
-                degrees = torch.from_numpy(self.graph.in_degrees(node_type, self.nodes[node_type]))
-            table[:, :width] = encoder.standardize(unscaled_reader(encoder.encoding, node_set, 0, degrees)(slice(None)))
-        if encoder.encoding.ages:
+            return torch.zeros(0, encoder.out_feats)
+        degrees = None
+        if encoder.encoding.degrees:
+            degrees = torch.from_numpy(self.graph.in_degrees(node_type, self.nodes[node_type]))
+        columns = Columns.of_shard(node_set, 0, degrees)
+        if encoder.schema.ages:
             timestamps = torch.tensor(node_set.read_timestamps(node_set.shards))
-            codes = age_codes(self.model, node_type, timestamps, self.at, self.scratch)
-            table[:, width : width + codes.shape[1]] = codes
+            columns = replace(columns, ages=ages_at(self.at or 0.0, timestamps))
         if encoder.encoding.id_dim:
-            id_hashes = self.id_hashes(node_type).numpy().view(np.uint64)
-            self.id_vectors.fill(node_type, id_hashes, table[:, -encoder.encoding.id_dim :])
-        return table
+            vectors = torch.zeros(node_set.num_nodes, encoder.encoding.id_dim)
+            self.id_vectors.fill(node_type, self.id_hashes(node_type).numpy().view(np.uint64), vectors)
+            columns = replace(columns, id_vectors=vectors)
+        return encoder.all_inputs(columns)
 
     def neighbour_labels(self, inputs: LabelInputs) -> Tensor:
         """Returns the summary of --label-inputs for each node of the labelled type."""

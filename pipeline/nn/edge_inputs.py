@@ -11,134 +11,140 @@ the sum over the fanout, and by the logarithm of the number of visible edges.
 Shapes: N destination nodes, K the fanout, H the width of a message.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from partitioning.formats.graph import CATEGORIES, FEATURES, WEIGHT
-from partitioning.formats.manifest import AGE_CODES, Encoding
+from partitioning.formats.encoding import Encoding
+from partitioning.formats.graph import WEIGHT
 from partitioning.formats.types import EdgeType, RelationSchema
 from pipeline import kernels
 from pipeline.config.settings import TrainSettings
 from pipeline.config.sizing import MAX_VOCABULARY
+from pipeline.encoders.columns import ColumnSchema
+from pipeline.encoders.edge_encoder import EdgeEncoder, EncodedEdges
 from pipeline.kernels.plain import TINY, sum_segments
-from pipeline.nn.ages import AgeEncoder
-from pipeline.nn.encoder import FeatureEncoder, Moments, signed_log
-from pipeline.nn.layer import LazyRows
+from pipeline.nn.layer import FullGraph, LazyRows
 from pipeline.nn.linear import Linear
-from pipeline.runtime.block import Block
-from pipeline.runtime.process_group import ProcessGroup
-from pipeline.runtime.times import AGES, VISIBLE, with_ages
-from pipeline.stores import Adjacency
+from pipeline.nn.relations import Neighbours, Terms
+from pipeline.runtime.sparse import Rows
+from pipeline.runtime.times import VISIBLE, with_ages
 
 MESSAGE_WIDTH = 32
-_FARTHEST = 1e4  # standard deviations, so that no edge, padding included, can make a sum infinite
 _TYPICAL_LOG_COUNT = 4.0
-_NO_WORD = 2**63 - 1
 _VALUES_AT_ONCE = 1 << 24
 
 
-class EdgeEncoder(nn.Module):
-    """Encodes the attributes of one edge type, as nodes' columns are. It is fitted to edges that training samples."""
-
-    mean: Tensor
-    scale: Tensor
-    words: Tensor  # [categorical columns, MAX_VOCABULARY] sorted hashes of their known values
-
-    def __init__(self, relation: RelationSchema, log: bool) -> None:
-        super().__init__()
-        numbers, ages = (
-            sum(relation.feature_columns.values()),
-            bool(relation.tables.time_column) + len(relation.timestamp_columns),
-        )
-        self.timed, self.width = bool(relation.tables.time_column), numbers + AGE_CODES * ages
-        self._log, self._slots, self.ages = log, list(relation.categorical_columns.values()), AgeEncoder(ages)
-        self.register_buffer("mean", torch.zeros(numbers, dtype=torch.float64))
-        self.register_buffer("scale", torch.ones(numbers, dtype=torch.float64))
-        self.register_buffer("words", torch.full((len(self._slots), MAX_VOCABULARY), _NO_WORD))
-
-    def fit(self, edata: dict[str, Tensor], group: ProcessGroup) -> None:
-        """Takes the attributes of a sample of edges on every worker. A collective."""
-        if FEATURES in edata:
-            first, *others = group.all_gather_object(Moments.of(self._numbers(edata).cpu()))
-            scaler = FeatureEncoder.from_moments(Encoding(), sum(others, first))
-            self.mean.copy_(scaler.mean)
-            self.scale.copy_(scaler.scale)
-        if AGES in edata:
-            self.ages.fit(edata[AGES], group)
-        if CATEGORIES in edata:
-            for words, hashes in zip(self.words, edata[CATEGORIES].cpu().split(self._slots, 1), strict=True):
-                values, counts = group.all_gather(hashes[hashes != 0]).unique(return_counts=True)
-                common = values[
-                    counts.argsort(descending=True, stable=True)[: min(int((counts > 1).sum()), len(words))]
-                ]
-                words[: len(common)] = common.sort().values
-
-    def _numbers(self, edata: dict[str, Tensor]) -> Tensor:
-        return signed_log(edata[FEATURES]) if self._log else edata[FEATURES]
-
-    def forward(self, edata: dict[str, Tensor]) -> tuple[Tensor | None, Tensor | None]:
-        """Returns [..., width] inputs, and the numbers of the edges' words from 1, with 0 for an unknown one."""
-        parts, codes = [], []
-        if FEATURES in edata:
-            parts.append(
-                (self._numbers(edata) - self.mean)
-                .div_(self.scale)
-                .float()
-                .clamp_(-_FARTHEST, _FARTHEST)
-                .nan_to_num_(0.0)
-            )
-        if AGES in edata:
-            parts.append(self.ages(edata[AGES]))
-        for column, hashes in enumerate(edata[CATEGORIES].split(self._slots, -1) if self._slots else ()):
-            places = torch.searchsorted(words := self.words[column], hashes.contiguous()).clamp_(max=len(words) - 1)
-            codes.append((1 + column * len(words) + places) * (words[places] == hashes))
-        inputs = torch.cat(parts, -1) if parts[1:] else next(iter(parts), None)
-        return inputs, torch.cat(codes, -1) if codes else None
-
-
 class EdgeLayer(nn.Module):
-    """The weights of one edge type at one depth. A word's vector is the column that its one-hot code would pick."""
+    """The weights of one edge type at one depth. A category's vector is the column that its one-hot code would pick."""
 
-    def __init__(self, encoder: EdgeEncoder, dim: int) -> None:
+    def __init__(self, encoder: EdgeEncoder, dim: int, timed: bool) -> None:
         super().__init__()
+        self.timed = timed
         self.fc_message = nn.Linear(encoder.width, MESSAGE_WIDTH) if encoder.width else None
-        self.words = (
-            nn.Parameter(0.1 * torch.randn(1 + encoder.words.numel(), MESSAGE_WIDTH)) if len(encoder.words) else None
-        )
-        self.fc_edges = Linear(2 * MESSAGE_WIDTH + 1 if encoder.timed else MESSAGE_WIDTH, dim, bias=False)
+        num_words = len(encoder.category_names) * MAX_VOCABULARY
+        self.words = nn.Parameter(0.1 * torch.randn(1 + num_words, MESSAGE_WIDTH)) if num_words else None
+        self.fc_edges = Linear(2 * MESSAGE_WIDTH + 1 if timed else MESSAGE_WIDTH, dim, bias=False)
 
-    def messages(self, inputs: Tensor | None, codes: Tensor | None) -> Tensor:
-        """Returns [edges, H] for what `EdgeEncoder` gave. `codes` in floats are the words' summed vectors already."""
-        terms = [self.fc_message(inputs.flatten(0, -2))] if self.fc_message and inputs is not None else []
+    def messages(self, edges: EncodedEdges) -> Tensor:
+        """Returns [edges, H]. An explanation passes the categories' summed vectors, as floats, for their codes."""
+        inputs, codes = edges
+        terms = []
+        if self.fc_message is not None and inputs is not None:
+            terms.append(self.fc_message(inputs.flatten(0, -2)))
         if codes is not None and codes.is_floating_point():
             terms.append(codes.flatten(0, -2))
-        elif self.words is not None and codes is not None:
+        elif codes is not None and self.words is not None:
             terms.append(F.embedding_bag(codes.flatten(0, -2), self.words.float(), mode="sum", padding_idx=0))
-        out: Tensor = sum(terms[1:], terms[0]).relu()
-        return out
+        messages: Tensor = sum(terms[1:], terms[0]).relu()
+        return messages
 
-    def mean(self, inputs: Tensor | None, codes: Tensor | None, coefficients: Tensor) -> Tensor:
-        """Returns [N, H] for the edges of a block, each of which has its part in `coefficients` [N, K]."""
-        if codes is not None or inputs is None or inputs.requires_grad or not self.fc_message:
-            return (
-                self.messages(inputs, codes).view(*coefficients.shape, MESSAGE_WIDTH) * coefficients[:, :, None]
-            ).sum(1)
-        out: Tensor = kernels.on(coefficients.device).sum_messages(
-            inputs, self.fc_message.weight, self.fc_message.bias, coefficients
-        )
-        return out
+    def padded_mean(self, edges: EncodedEdges, coefficients: Tensor) -> Tensor:
+        """Returns the mean messages [N, H] of a block, in which each edge has its share in `coefficients` [N, K]."""
+        if self.fc_message is not None and _can_fuse(edges):
+            sum_messages = kernels.on(coefficients.device).sum_messages
+            mean: Tensor = sum_messages(edges.inputs, self.fc_message.weight, self.fc_message.bias, coefficients)
+            return mean
+        messages = self.messages(edges).view(*coefficients.shape, MESSAGE_WIDTH)
+        return (messages * coefficients[:, :, None]).sum(1)
 
-    def listed_mean(self, inputs: Tensor | None, codes: Tensor | None, coefficients: Tensor, counts: Tensor) -> Tensor:
+    def listed_mean(self, edges: EncodedEdges, coefficients: Tensor, counts: Tensor) -> Tensor:
         """Does the same for edges without padding: node after node, with `counts` [N] for each."""
-        if codes is not None or inputs is None or inputs.requires_grad or not self.fc_message:
-            return sum_segments(self.messages(inputs, codes) * coefficients[:, None], counts)
-        out: Tensor = kernels.on(counts.device).sum_listed_messages(
-            inputs, self.fc_message.weight, self.fc_message.bias, coefficients, counts
-        )
-        return out
+        if self.fc_message is not None and _can_fuse(edges):
+            sum_messages = kernels.on(counts.device).sum_listed_messages
+            weight = self.fc_message.weight
+            mean: Tensor = sum_messages(edges.inputs, weight, self.fc_message.bias, coefficients, counts)
+            return mean
+        return sum_segments(self.messages(edges) * coefficients[:, None], counts)
+
+
+def _can_fuse(edges: EncodedEdges) -> bool:
+    """Returns whether one kernel can make and sum the messages, so that they are never in memory."""
+    return edges.word_codes is None and edges.inputs is not None and not edges.inputs.requires_grad
+
+
+@dataclass(frozen=True)
+class EdgeTerm:
+    """The term of one edge type at one depth. It is used as a `Layer` is."""
+
+    encoder: EdgeEncoder
+    layer: EdgeLayer
+    fanout: int
+
+    def add_to(self, terms: Terms, h_dst: Rows, neighbours: Neighbours) -> None:
+        """The encoder gets all places of a block, but of a compact one only its `edge_places`."""
+        block = neighbours.block
+        coefficients = kernels.mean_coefficients(block)
+        if block.dst_rows is None:
+            mean = self.layer.padded_mean(self.encoder(block.edata), coefficients)
+        else:
+            places = block.edge_places()
+            edata = {name: _at_places(values, places) for name, values in block.edata.items()}
+            mean = self.layer.listed_mean(self.encoder(edata), _at_places(coefficients, places), block.counts)
+        visible = block.edata[VISIBLE][:, :1] if VISIBLE in block.edata else None
+        terms.add_linear(self.layer.fc_edges, self._summary(mean.float(), visible), block.dst_rows)
+
+    def infer(self, graph: FullGraph, at: float | None) -> LazyRows:
+        """Computes the same over all of a graph's edges, with their ages `at` one time."""
+
+        def term(rows: slice) -> Tensor:
+            num_rows = rows.stop - rows.start
+            # The last column adds up the weights.
+            sums = torch.zeros(num_rows, MESSAGE_WIDTH + 1, dtype=torch.float64, device=graph.device)
+            visible = torch.zeros(num_rows, 1, device=graph.device) if self.layer.timed else None
+            for dst, edata in self._pieces(graph, rows):
+                messages = self.layer.messages(self.encoder(with_ages(edata, at or 0.0)))
+                messages = F.pad(messages, (0, 1), value=1).double()
+                if WEIGHT in edata:
+                    messages = messages * edata[WEIGHT][:, None]
+                sums.index_add_(0, dst, messages)
+                if visible is not None:
+                    visible[dst] = edata[VISIBLE][:, None]
+            mean = sums[:, :-1] / sums[:, -1:].clamp(min=TINY)
+            out: Tensor = self.layer.fc_edges(self._summary(mean.float(), visible))
+            return out
+
+        return term
+
+    def _pieces(self, graph: FullGraph, rows: slice) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
+        """Yields the edges into some rows a few at a time: their destinations among those, and their attributes."""
+        step = max(_VALUES_AT_ONCE // (self.encoder.width + MESSAGE_WIDTH), 1)
+        edges = graph.adjacency
+        for chunk, destinations in edges.edge_chunks(rows):
+            pieces = (destinations - rows.start).to(graph.device).split(step)
+            for start, dst in zip(range(chunk.start, chunk.stop, step), pieces, strict=True):
+                piece = slice(start, start + len(dst))
+                yield dst, {name: values[piece].to(graph.device) for name, values in edges.edata.items()}
+
+    def _summary(self, mean: Tensor, visible: Tensor | None) -> Tensor:
+        """Returns the input of `fc_edges`, from the mean message [N, H] and for timed edges how many were `visible`."""
+        if visible is None:
+            return mean
+        sum_over_fanout = mean * (visible / self.fanout).clamp(max=1)
+        return torch.cat([mean, sum_over_fanout, visible.log1p() / _TYPICAL_LOG_COUNT], 1)
 
 
 def _at_places(values: Tensor, places: Tensor) -> Tensor:
@@ -148,74 +154,43 @@ def _at_places(values: Tensor, places: Tensor) -> Tensor:
     return values.flatten(0, 1).index_select(0, places)
 
 
-def _summary(mean: Tensor, visible: Tensor | None, fanout: int) -> Tensor:
-    """Returns the input of `fc_edges`, from the mean message [N, H] and for timed edges how many were `visible`."""
-    if visible is None:
-        return mean
-    return torch.cat([mean, mean * (visible / fanout).clamp(max=1), visible.log1p() / _TYPICAL_LOG_COUNT], 1)
-
-
 class EdgeInputs(nn.Module):
-    """The `encoders` and `layers` of all edge types that have times or features. Most graphs have none."""
+    """The encoders and weights of all edge types that have times or features. Most graphs have none.
 
-    def __init__(self, relations: Mapping[str, RelationSchema], settings: TrainSettings) -> None:
+    Args:
+        relations: All of the graph's.
+        encodings: Of those relations that have inputs.
+        future_dates: As in `ColumnSchema`.
+    """
+
+    def __init__(
+        self,
+        relations: Mapping[str, RelationSchema],
+        encodings: Mapping[str, Encoding],
+        settings: TrainSettings,
+        future_dates: bool = False,
+    ) -> None:
         super().__init__()
-        self.of_type = {
-            edge_type: EdgeEncoder(relation, settings.feature_transform == "log")
-            for name, relation in relations.items()
-            for edge_type in relation.edge_types(name)
-            if relation.has_inputs
-        }
-        self.stack = [
-            {each: EdgeLayer(encoder, settings.dim) for each, encoder in self.of_type.items()} for _ in settings.fanouts
-        ]
-        self.encoders, self.layers = _by_name(self.of_type), nn.ModuleList(map(_by_name, self.stack))
-        self._fanouts = {edge_type: settings.fanouts_of(edge_type[1]) for edge_type in self.of_type}
+        self.encodings = dict(encodings)
+        self.of_type: dict[EdgeType, EdgeEncoder] = {}
+        is_timed = {}
+        for name, relation in relations.items():
+            if not relation.has_inputs:
+                continue
+            for edge_type in relation.edge_types(name):
+                self.of_type[edge_type] = EdgeEncoder(ColumnSchema.of_edges(relation, future_dates), encodings[name])
+                is_timed[edge_type] = bool(relation.tables.time_column)
 
-    def forward(self, depth: int, edge_type: EdgeType, block: Block) -> tuple[nn.Linear, Tensor]:
-        """Returns the term of a sampled block, as a linear map and the rows to apply it to.
-
-        The encoder gets all places of a block, but of a compact one only its `edge_places`.
-        """
-        layer = self.stack[depth][edge_type]
-        encoder = self.of_type[edge_type]
-        coefficients = kernels.mean_coefficients(block)
-        if block.dst_rows is None:
-            inputs, codes = encoder(block.edata)
-            mean = layer.mean(inputs, codes, coefficients)
-        else:
-            places = block.edge_places()
-            edata = {name: _at_places(values, places) for name, values in block.edata.items()}
-            inputs, codes = encoder(edata)
-            mean = layer.listed_mean(inputs, codes, _at_places(coefficients, places), block.counts)
-        visible = block.edata[VISIBLE][:, :1] if VISIBLE in block.edata else None
-        return layer.fc_edges, _summary(mean.float(), visible, self._fanouts[edge_type][depth])
-
-    def infer(
-        self, depth: int, edge_type: EdgeType, edges: Adjacency, at: float | None, device: torch.device
-    ) -> LazyRows:
-        """Computes the same over all of some `edges`, a piece at a time."""
-        layer, encoder = self.stack[depth][edge_type], self.of_type[edge_type]
-        step = max(_VALUES_AT_ONCE // (encoder.width + MESSAGE_WIDTH), 1)
-
-        def term(rows: slice) -> Tensor:
-            sums = torch.zeros(rows.stop - rows.start, MESSAGE_WIDTH + 1, dtype=torch.float64, device=device)
-            visible = torch.zeros(len(sums), 1, device=device) if encoder.timed else None
-            for chunk, all_dst in edges.edge_chunks(rows):
-                for start, dst in zip(
-                    range(chunk.start, chunk.stop, step), (all_dst - rows.start).to(device).split(step), strict=True
-                ):
-                    edata = {name: values[start : start + len(dst)].to(device) for name, values in edges.edata.items()}
-                    messages = F.pad(layer.messages(*encoder(with_ages(edata, at or 0.0))), (0, 1), value=1).double()
-                    sums.index_add_(0, dst, messages * edata[WEIGHT][:, None] if WEIGHT in edata else messages)
-                    if visible is not None:
-                        visible[dst] = edata[VISIBLE][:, None]
-            mean = sums[:, :-1] / sums[:, -1:].clamp(min=TINY)
-            out: Tensor = layer.fc_edges(_summary(mean.float(), visible, self._fanouts[edge_type][depth]))
-            return out
-
-        return term
+        self.stack: list[dict[EdgeType, EdgeLayer]] = []
+        for _ in settings.fanouts:
+            layers = {}
+            for edge_type, encoder in self.of_type.items():
+                layers[edge_type] = EdgeLayer(encoder, settings.dim, is_timed[edge_type])
+            self.stack.append(layers)
+        self.encoders = by_edge_type(self.of_type)
+        self.layers = nn.ModuleList(by_edge_type(layers) for layers in self.stack)
 
 
-def _by_name(modules: Mapping[EdgeType, nn.Module]) -> nn.Module:
+def by_edge_type(modules: Mapping[EdgeType, nn.Module]) -> nn.Module:
+    """Returns a module that holds others under the names that their tensors are saved with."""
     return nn.ModuleDict({":".join(edge_type): module for edge_type, module in modules.items()})

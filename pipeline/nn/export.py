@@ -14,11 +14,11 @@ from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import EDGE_TYPE, NODE_TYPE, NodeType
 from partitioning.io import InputError
 from pipeline.config.settings import TrainSettings
+from pipeline.encoders.column_encoder import Stage
+from pipeline.encoders.columns import Columns
 from pipeline.nn.dgl_layer import call_layer, one_head, weight_argument
-from pipeline.nn.encoder import degree_features, one_hot, signed_log
 from pipeline.nn.layer import Layer
 from pipeline.nn.model import Model
-from pipeline.nn.quantile_codes import quantile_codes
 from pipeline.sampling.dgl_import import import_dgl
 
 
@@ -28,28 +28,36 @@ class DglModel(nn.Module):
     With several edge types, each of the `layers` is a `HeteroGraphConv`, whose modules go by canonical edge type.
     """
 
-    def __init__(self, model: Model, manifest: ModelManifest, id_vectors: Callable[[NodeType, Any], Tensor]) -> None:
-        """`id_vectors` returns those of some ids of one type."""
+    def __init__(
+        self,
+        model: Model,
+        manifest: ModelManifest,
+        head: nn.Module | None,
+        id_vectors: Callable[[NodeType, Any], Tensor],
+    ) -> None:
+        """`head` is what the model's own exports, and `id_vectors` returns those of some ids of one type."""
         super().__init__()
-        if model.edges or model.age_encoders or model.labels:
+        if model.edges or model.has_timed_inputs or model.labels:
             raise InputError(
                 "DGL's layers have nothing like this model's times, edge features or label inputs. Use `embed`."
             )
-        settings, self._plain = TrainSettings(**manifest.settings), manifest.edge_types == [EDGE_TYPE]
-        stack = [{each: _dgl_layer(layer, settings) for each, layer in layers.items()} for layers in model.layers.stack]
-        self.layers = nn.ModuleList(
-            layers[EDGE_TYPE] if self._plain else import_dgl().nn.HeteroGraphConv(layers, "sum") for layers in stack
-        )
-        self.blocks = copy.deepcopy(model.blocks)  # of --architecture residual
-        self.head, self.id_vectors = copy.deepcopy(model.head), id_vectors
-        if manifest.label_scale and isinstance(self.head, nn.Linear):
-            self.head.weight.detach().mul_(manifest.label_scale.scale)
-            self.head.bias.detach().mul_(manifest.label_scale.scale).add_(manifest.label_scale.center)
-        self._encodings, self._typed = manifest.encodings, manifest.typed
-        for node_type, encoder in model.encoders.items():
-            self.register_buffer(_buffer("mean", node_type), encoder.mean.clone())
-            self.register_buffer(_buffer("scale", node_type), encoder.scale.clone())
+        self._one_edge_type = manifest.edge_types == [EDGE_TYPE]
+        self._typed = manifest.typed
         self._weighted = any(relation.tables.weight_column for relation in manifest.relations.values())
+        self._encoders = model.encoders
+        self.layers = nn.ModuleList()
+        for layers in model.layers.stack:
+            copies = {edge_type: _dgl_layer(layer, model.layers.settings) for edge_type, layer in layers.items()}
+            if self._one_edge_type:
+                self.layers.append(copies[EDGE_TYPE])
+            else:
+                self.layers.append(import_dgl().nn.HeteroGraphConv(copies, "sum"))
+        self.blocks = copy.deepcopy(model.blocks)  # of --architecture residual
+        self.head = head
+        self.id_vectors = id_vectors
+        for node_type, encoder in model.encoders.items():
+            self.register_buffer(_buffer("mean", node_type), encoder.scaler.mean.clone())
+            self.register_buffer(_buffer("scale", node_type), encoder.scaler.scale.clone())
 
     def forward(
         self,
@@ -71,79 +79,97 @@ class DglModel(nn.Module):
         For a typed graph each of these, and the result, is a dict by node type, and `edge_weight` one by edge type.
         The reverse of the relation (user, bought, item) is the edge type (item, rev_bought, user).
         """
-        whole = not isinstance(graph, list | tuple)
-        blocks = [graph] * len(self.layers) if whole else graph
+        is_whole = not isinstance(graph, list | tuple)
+        blocks = [graph] * len(self.layers) if is_whole else graph
         if len(blocks) != len(self.layers):
             raise InputError(f"The model has {len(self.layers)} layers, and was given {len(blocks)} blocks.")
         if self._weighted != (edge_weight is not None):
             raise InputError(f"The model was trained {'with' if self._weighted else 'without'} `edge_weight`.")
         edge_weights = edge_weight if isinstance(edge_weight, Sequence) else [edge_weight] * len(blocks)
+
         h = {}
-        for name, encoding in self._encodings.items():
-            x, words, counts, own_ids = (
-                (each or {}).get(name) if self._typed else each for each in (features, categories, degrees, ids)
+        for node_type, encoder in self._encoders.items():
+            its_degrees = self._of_type(degrees, node_type)
+            if is_whole and its_degrees is None and encoder.encoding.degrees:
+                its_degrees = self._degrees(graph, node_type, edge_weight)
+            h[node_type] = self._input(
+                node_type,
+                self._of_type(features, node_type),
+                self._of_type(categories, node_type) or {},
+                its_degrees,
+                self._of_type(ids, node_type),
             )
-            if whole and counts is None and encoding.degrees:
-                counts = sum(
-                    _in_degrees(graph, edge_type, edge_weight)
-                    for edge_type in graph.canonical_etypes
-                    if self._plain or edge_type[2] == name
-                )
-            h[name] = self._input(name, x, words or {}, counts, own_ids)
-        for depth, (layer, block, weight) in enumerate(zip(self.layers, blocks, edge_weights, strict=True), 1):
+        for depth, (layer, block, weight) in enumerate(zip(self.layers, blocks, edge_weights, strict=True)):
             outputs = self._call(layer, block, h, weight)
-            h = {name: self._activate(depth, name, rows, h[name][: len(rows)]) for name, rows in outputs.items()}
+            h = {name: self._update(depth, name, rows, h[name][: len(rows)]) for name, rows in outputs.items()}
         return h if self._typed else h[NODE_TYPE]
 
-    def _activate(self, depth: int, node_type: NodeType, rows: Tensor, h_dst: Tensor) -> Tensor:
+    def _of_type(self, argument: Any, node_type: NodeType) -> Any:
+        if self._typed and argument is not None:
+            return argument.get(node_type)
+        return argument
+
+    def _degrees(self, graph: Any, node_type: NodeType, edge_weight: Any) -> Any:
+        edge_types = [name for name in graph.canonical_etypes if self._one_edge_type or name[2] == node_type]
+        return sum(_in_degrees(graph, edge_type, edge_weight) for edge_type in edge_types)
+
+    def _update(self, depth: int, node_type: NodeType, rows: Tensor, h_dst: Tensor) -> Tensor:
+        is_last = depth == len(self.layers) - 1
         if not self.blocks:
-            return F.normalize(rows if depth == len(self.layers) else rows.relu())
-        rows = self.blocks[depth - 1].get_submodule(type_folder(node_type))(h_dst, rows)
-        return F.normalize(rows) if depth == len(self.layers) else rows
+            return F.normalize(rows if is_last else rows.relu())
+        rows = self.blocks[depth].get_submodule(type_folder(node_type))(h_dst, rows)
+        return F.normalize(rows) if is_last else rows
 
     def _call(self, layer: nn.Module, block: Any, h: dict[NodeType, Tensor], weight: Any) -> dict[NodeType, Tensor]:
-        if self._plain:
-            rows = h[NODE_TYPE]
-            return {
-                NODE_TYPE: call_layer(
-                    layer, block, rows, rows[: block.num_dst_nodes()], None if weight is None else weight.float()
-                )
-            }
-        weights = {block.to_canonical_etype(each): values.float() for each, values in (weight or {}).items()}
-        arguments = {each[1]: weight_argument(block[each], values) for each, values in weights.items()}
+        if self._one_edge_type:
+            h_src = h[NODE_TYPE]
+            weight = None if weight is None else weight.float()
+            return {NODE_TYPE: call_layer(layer, block, h_src, h_src[: block.num_dst_nodes()], weight)}
+        arguments = {}
+        for name, values in (weight or {}).items():
+            edge_type = block.to_canonical_etype(name)
+            arguments[edge_type[1]] = weight_argument(block[edge_type], values.float())
         h_dst = {name: rows[: block.num_dst_nodes(name)] for name, rows in h.items()}
         return {name: one_head(rows) for name, rows in layer(block, (h, h_dst), mod_kwargs=arguments).items()}
 
     def _input(
         self,
-        name: NodeType,
+        node_type: NodeType,
         features: Tensor | None,
         categories: Mapping[str, Sequence[Any]],
         degrees: Tensor | None,
         ids: Any,
     ) -> Tensor:
         """Returns the first layer's input for the nodes of one type."""
-        encoding, parts, of_type = self._encodings[name], [], f" for {name}" * self._typed
-        mean, scale = (self.get_buffer(_buffer(each, name)) for each in ("mean", "scale"))
-        if features is not None:
-            parts.append(signed_log(features.to(mean.dtype)) if encoding.log else features.to(mean.dtype))
-        for column, words in encoding.vocabularies.items():
+        encoder = self._encoders[node_type]
+        whose = f" for {node_type}" if self._typed else ""
+        for column in encoder.encoding.vocabularies:
             if column not in categories:
-                raise InputError(f"The model needs `categories` with the column {column!r}{of_type}.")
-            parts.append(one_hot(_as_words(categories[column]), pa.array(words, pa.string())))
-        if encoding.degrees:
-            if degrees is None:
-                raise InputError("The model has degree features, so on blocks it needs the input nodes' `degrees`.")
-            parts.append(degree_features(degrees.cpu().long()))
-        if (given := 0 if features is None else features.shape[1]) != (needed := len(mean) - encoding.width(0)):
-            raise InputError(f"The model needs {needed} features{of_type}, and was given {given}.")
-        parts += [] if features is None else quantile_codes(features, encoding.quantiles)
-        if parts:
-            parts = [((torch.cat([part.to(mean.device) for part in parts], 1) - mean) / scale).float().nan_to_num(0.0)]
-        if encoding.id_dim:
-            if ids is None:
-                raise InputError(f"The model has learned id vectors, so it needs the input nodes' `ids`{of_type}.")
-            parts.append(self.id_vectors(name, ids).to(mean.device))
+                raise InputError(f"The model needs `categories` with the column {column!r}{whose}.")
+        if encoder.encoding.degrees and degrees is None:
+            raise InputError("The model has degree features, so on blocks it needs the input nodes' `degrees`.")
+        num_given = 0 if features is None else features.shape[1]
+        if num_given != len(encoder.schema.numbers):
+            raise InputError(
+                f"The model needs {len(encoder.schema.numbers)} features{whose}, and was given {num_given}."
+            )
+        if encoder.encoding.id_dim and ids is None:
+            raise InputError(f"The model has learned id vectors, so it needs the input nodes' `ids`{whose}.")
+
+        # The scaler is this module's own, so that it follows it to another device and into its state dict.
+        mean = self.get_buffer(_buffer("mean", node_type))
+        scale = self.get_buffer(_buffer("scale", node_type))
+        parts = []
+        if len(mean):
+            columns = Columns(
+                numbers=None if features is None else features.to(mean.dtype),
+                categories={name.casefold(): _as_words(values) for name, values in categories.items()},
+                degrees=None if degrees is None else degrees.cpu().long(),
+            )
+            unscaled = encoder.encode(Stage.STORED, columns).to(mean.device)
+            parts.append(((unscaled - mean) / scale).float().nan_to_num(0.0))
+        if encoder.encoding.id_dim:
+            parts.append(self.id_vectors(node_type, ids).to(mean.device))
         return torch.cat(parts, 1)
 
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Literal
 
-from partitioning.formats.manifest import AGE_CODES
 from partitioning.formats.types import EdgeType, NodeType
 from partitioning.io import InputError
+from pipeline.encoders.column_encoder import Stage
 from pipeline.nn.edge_inputs import MESSAGE_WIDTH
 from pipeline.nn.layer import AdditiveLayer
 from pipeline.nn.model import Model
@@ -24,15 +24,20 @@ from pipeline.stores.features import SparseFeatureTable
 Purpose = Literal["inference", "training", "attribution"]
 
 PIECE_BYTES = 1 << 27  # of the batches that we size ourselves
-_FIRST_PIECE, _FASTEST_CHANGE = 256, 8  # seeds, and the factor by which the next piece may differ
+_FIRST_PIECE = 256  # seeds
+_FASTEST_CHANGE = 8  # the factor by which the next piece may differ
 
 # Bytes, beside those that follow from the widths of rows.
 _PER_NODE = 48
-_PER_PLACE, _PER_TIMED_PLACE = 28, 30  # of a block, be there an edge or padding
+_PER_PLACE = 28  # of a block, be there an edge or padding
+_PER_TIMED_PLACE = 30
+_PER_DATE = 20  # of a place whose source has date columns
 _PER_ID_READ = 48  # sorted by row, for the update of the id vectors
 # How many float32 copies of a row exist at once.
 _OUTPUT_COPIES = {"inference": 2.0, "training": 3.8, "attribution": 3.8}
-_DROPOUT_COPIES, _INPUT_DROPOUT_COPIES, _RESIDUAL_COPIES = 4.0, 2.0, 3.0
+_DROPOUT_COPIES = 4.0
+_INPUT_DROPOUT_COPIES = 2.0
+_RESIDUAL_COPIES = 3.0
 _INPUT_COPIES = {"inference": 1.5, "training": 1.5, "attribution": 6.0}
 
 
@@ -80,9 +85,9 @@ class Footprint:
         places = block.index.numel()
         per_place = self._place_bytes(edge_type)
         if depth == 0 and self._loader.averages_outer_hop:
-            encoding = self._model.encoders[src].encoding
-            per_place += encoding.ages * (20 + 8 * AGE_CODES)
-            if encoding.id_dim and self._purpose == "training":
+            encoder = self._model.encoders[src]
+            per_place += _PER_DATE * len(encoder.schema.ages) + 8 * encoder.width(Stage.TIMED)
+            if encoder.width(Stage.LEARNED) and self._purpose == "training":
                 per_place += _PER_ID_READ
         values = block.num_dst_nodes * self._input_values(depth, src)
         values += edges * layer.edge_width
@@ -138,7 +143,7 @@ class Footprint:
         stays_sparse = (
             isinstance(self._loader.store.features.get(node_type), SparseFeatureTable)
             and model.layers.kind.takes_sparse_rows
-            and not (encoder.encoding.ages or encoder.encoding.id_dim)
+            and not encoder.width(Stage.TIMED, Stage.LEARNED)
             and not (self._purpose == "training" and model.layers.input_dropout)
             and self._purpose != "attribution"
         )
@@ -150,7 +155,7 @@ class Footprint:
             return 0
         encoder = edge_inputs.of_type[edge_type]
         per_edge = encoder.width * _INPUT_COPIES[self._purpose]
-        if len(encoder.words) or self._purpose == "attribution":  # then each message is in memory
+        if encoder.category_names or self._purpose == "attribution":  # then each message is in memory
             per_edge += MESSAGE_WIDTH * _OUTPUT_COPIES[self._purpose]
         encoded = block.index.numel() if block.dst_rows is None else edges
         return encoded * per_edge + block.num_dst_nodes * MESSAGE_WIDTH * 2 * _OUTPUT_COPIES[self._purpose]

@@ -30,35 +30,63 @@ class LabelInputs(nn.Module):
     def __init__(self, schema: TableSchema, node_type: NodeType, dim: int, learnt: dict[str, Any]) -> None:
         """`learnt` has those fields of `ModelManifest` that say what the labels are."""
         super().__init__()
-        self.node_type, self.classes, self.multilabel = node_type, learnt.get("classes"), learnt.get("multilabel")
+        self.node_type = node_type
+        self.classes: list[Any] | None = learnt.get("classes")
+        self.multilabel = bool(learnt.get("multilabel"))
         self.label_scale: LabelScale | None = learnt.get("label_scale")
-        self.width, self.paths = len(self.classes or [None]), list[tuple[EdgeType, ...]]()
+        self.width = len(self.classes) if self.classes else 1
         if self.width > MAX_LABEL_CLASSES:
             raise InputError(
                 f"--label-inputs takes up to {MAX_LABEL_CLASSES} classes, not {self.width:,}. Leave it out."
             )
-        for name, relation in schema.relations.items():
-            for there, back in zip(relation.edge_types(name), relation.edge_types(name)[::-1], strict=True):
-                self.paths += [(back,)] * (back[0] == back[2] == node_type)
-                self.paths += [(there, back)] * (back[2] == node_type and (relation.undirected or there != back))
-        self.fc_hidden, self.fc_out = nn.Linear(len(self.paths) * (self.width + 2), _HIDDEN), nn.Linear(_HIDDEN, dim)
+        self.paths = _paths(schema, node_type)
+        self.fc_hidden = nn.Linear(len(self.paths) * (self.width + 2), _HIDDEN)
+        self.fc_out = nn.Linear(_HIDDEN, dim)
+
+    def reads_the_same(self, other: "LabelInputs") -> bool:
+        """Returns whether another's weights would mean the same here."""
+        return self.classes == other.classes and self.paths == other.paths
 
     def summarize(self, known: Tensor, total: SumOverEdges) -> Tensor:
         """Returns, for each path, the mean label at its ends, whether there is any, and the logarithm of their number.
 
         `known` is [N, C + 1]: a node's training label and then 1, or all zeros.
         """
-        parts, table = [], torch.cat([known, torch.ones_like(known[:, :1])], 1)
-        first_hops = {edge_type: total(edge_type, table) for edge_type in dict.fromkeys(path[0] for path in self.paths)}
+        table = _with_ones(known)
+        first_edge_types = dict.fromkeys(path[0] for path in self.paths)
+        first_hops = {edge_type: total(edge_type, table) for edge_type in first_edge_types}
+        parts = []
         for path in self.paths:
-            sums = first_hops[path[0]]
-            if len(path) == 2:  # each neighbour leads back to the node once
-                sums = total(path[1], torch.cat([sums[:, :-1], torch.ones_like(sums[:, :1])], 1))
-                sums = sums - sums[:, -1:] * table
+            sums = first_hops[path[0]]  # the labels, how many there are, and how many neighbours
+            if len(path) == 2:
+                sums = total(path[1], _with_ones(sums[:, :-1]))
+                sums = sums - sums[:, -1:] * table  # each neighbour leads back to the node once
             count = sums[:, -2:-1]
-            parts += [sums[:, :-2] / count.clamp(min=1) * (count > 0.5), (count > 0.5).float(), count.log1p() / 4]
+            has_any = count > 0.5
+            mean_label = sums[:, :-2] / count.clamp(min=1) * has_any
+            parts += [mean_label, has_any.float(), count.log1p() / 4]
         return torch.cat(parts, 1)
 
     def forward(self, summary: Tensor) -> Tensor:
         out: Tensor = self.fc_out(self.fc_hidden(4 * summary).relu())  # shares of labels vary less than features do
         return out
+
+
+def _paths(schema: TableSchema, node_type: NodeType) -> list[tuple[EdgeType, ...]]:
+    """Returns the ways from a node to others of its type: along one edge, or along a relation and back."""
+    paths: list[tuple[EdgeType, ...]] = []
+    for name, relation in schema.relations.items():
+        directions = relation.edge_types(name)
+        for there, back in zip(directions, reversed(directions), strict=True):
+            src, _, dst = back
+            if dst != node_type:
+                continue
+            if src == node_type:
+                paths.append((back,))
+            if relation.undirected or there != back:
+                paths.append((there, back))
+    return paths
+
+
+def _with_ones(table: Tensor) -> Tensor:
+    return torch.cat([table, torch.ones_like(table[:, :1])], 1)

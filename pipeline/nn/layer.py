@@ -7,19 +7,24 @@ Shapes: N destination nodes, S source nodes, I and O the widths of an input and 
 
 import abc
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 
+from partitioning.formats.types import EdgeType
 from pipeline import kernels
 from pipeline.config.settings import TrainSettings
+from pipeline.kernels import dense
+from pipeline.nn.relations import Neighbours, Terms, own_rows_and_means, with_own_sources
 from pipeline.runtime.block import Block
 from pipeline.runtime.sparse import Rows
 from pipeline.stores import Adjacency
 
 LazyRows = Callable[[slice], Tensor]
 """Computes a slice of a table's rows on demand, on the device, so that the whole table need never exist."""
+Gathered = tuple[Rows | None, dict[EdgeType, Neighbours]]
 
 
 class InFeats(NamedTuple):
@@ -36,7 +41,9 @@ class FullGraph(Protocol):
     for the device, so it is touched only through these methods. Those that pass messages are collectives.
     """
 
+    adjacency: Adjacency
     degrees: Tensor
+    device: torch.device  # on which the layers compute
 
     def read(self, table: Tensor) -> LazyRows:
         """Returns a lazy reader of `table`."""
@@ -77,7 +84,8 @@ class Layer(nn.Module, abc.ABC):
 
     def __init__(self, in_feats: InFeats, settings: TrainSettings) -> None:
         super().__init__()
-        self.in_feats, self.out_feats = in_feats, settings.dim
+        self.in_feats = in_feats
+        self.out_feats = settings.dim
         self.scratch_width = 2 * self.out_feats  # the total width of `infer`'s temporary tables, to plan memory
         self.edge_width = 0  # likewise, the values that `forward` and its gradient hold for each sampled edge
 
@@ -98,6 +106,27 @@ class Layer(nn.Module, abc.ABC):
     @abc.abstractmethod
     def infer(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:
         """Computes the same from two tables, for all of a worker's nodes and over all their edges."""
+
+    # The model calls a layer through the next two methods, behind which a subclass may take a faster route.
+
+    @classmethod
+    def gather(cls, h_src: Tensor, h_own: Rows | None, blocks: Mapping[EdgeType, Block]) -> Gathered:
+        """Prepares what the layers of some edge types read of one type's rows.
+
+        Args:
+            h_src: The rows of all of that type's nodes.
+            h_own: The first of those rows, which are destinations too. None if the type has no destinations.
+            blocks: Those whose sources are of that type.
+
+        Returns:
+            The rows to use for `h_own`, and the `Neighbours` of each block.
+        """
+        return h_own, {edge_type: Neighbours(h_src, block) for edge_type, block in blocks.items()}
+
+    def add_to(self, terms: Terms, h_dst: Rows, neighbours: Neighbours) -> None:
+        """Adds its output to the `terms` of all destinations, from what `gather` gave."""
+        block = neighbours.block.with_all_rows(len(h_dst))
+        terms.add(self(dense(neighbours.rows), dense(h_dst), block))
 
 
 class AdditiveLayer(Layer):
@@ -127,6 +156,15 @@ class AdditiveLayer(Layer):
         neighbours = self.infer_neighbours(h_src, h_dst, graph, fanout)
         return lambda rows: self.fc_self(own(rows)) + neighbours(rows)
 
+    @classmethod
+    def gather(cls, h_src: Tensor, h_own: Rows | None, blocks: Mapping[EdgeType, Block]) -> Gathered:
+        return h_own, with_own_sources(h_src, blocks)
+
+    def add_to(self, terms: Terms, h_dst: Rows, neighbours: Neighbours) -> None:
+        aggregate = self.aggregate(dense(neighbours.rows), dense(h_dst), neighbours.block)
+        terms.add_linear(self.fc_self, h_dst)
+        terms.add_linear(self.fc_neigh, aggregate, neighbours.block.dst_rows)
+
 
 class AveragingLayer(Layer):
     """A layer that sees its neighbours only through their mean, which a store can take without copying their rows."""
@@ -136,7 +174,7 @@ class AveragingLayer(Layer):
 
     def readable(self, rows: Rows) -> Rows:
         """Returns `rows` as `combine` takes them."""
-        return rows if self.takes_sparse_rows else kernels.dense(rows)
+        return rows if self.takes_sparse_rows else dense(rows)
 
     @abc.abstractmethod
     def combine(self, h_dst: Rows, mean: Rows, counts: Tensor) -> Tensor:
@@ -144,3 +182,17 @@ class AveragingLayer(Layer):
 
     def forward(self, h_src: Tensor, h_dst: Tensor, block: Block) -> Tensor:
         return self.combine(h_dst, block.sum(h_src, kernels.mean_coefficients(block)), block.counts)
+
+    @classmethod
+    def gather(cls, h_src: Tensor, h_own: Rows | None, blocks: Mapping[EdgeType, Block]) -> Gathered:
+        num_own = 0 if h_own is None else len(h_own)
+        own_rows, means = own_rows_and_means(h_src, blocks, num_own)
+        neighbours = {edge_type: Neighbours(means[edge_type], block) for edge_type, block in blocks.items()}
+        return (own_rows if num_own else h_own), neighbours
+
+    def add_to(self, terms: Terms, h_dst: Rows, neighbours: Neighbours) -> None:
+        mean, block = neighbours
+        if block.dst_rows is not None:
+            mean = block.spread(dense(mean), len(h_dst))
+        counts = block.spread(block.counts, len(h_dst))
+        terms.add(self.combine(self.readable(h_dst), self.readable(mean), counts))

@@ -6,11 +6,12 @@ from pipeline import kernels
 from pipeline.config.settings import TrainSettings
 from pipeline.nn.layer import AdditiveLayer, AveragingLayer, FullGraph, InFeats, LazyRows
 from pipeline.nn.linear import Linear, sum_of_linears
+from pipeline.nn.relations import Neighbours, Terms
 from pipeline.runtime.block import Block
 from pipeline.runtime.sparse import Rows
 
 
-class MeanLayer(AdditiveLayer, AveragingLayer):
+class MeanLayer(AveragingLayer, AdditiveLayer):
     """h'(v) = W_self h(v) + b + W_neigh mean(h(u) for the neighbours u of v)"""
 
     takes_sparse_rows = True
@@ -22,6 +23,10 @@ class MeanLayer(AdditiveLayer, AveragingLayer):
 
     def combine(self, h_dst: Rows, mean: Rows, counts: Tensor) -> Tensor:
         return sum_of_linears([(self.fc_self, h_dst), (self.fc_neigh, mean)])
+
+    def add_to(self, terms: Terms, h_dst: Rows, neighbours: Neighbours) -> None:
+        terms.add_linear(self.fc_self, h_dst)
+        terms.add_linear(self.fc_neigh, neighbours.rows, neighbours.block.dst_rows)
 
     def aggregate(self, h_src: Tensor, h_dst: Tensor, block: Block) -> Tensor:
         return block.sum(h_src, kernels.mean_coefficients(block))

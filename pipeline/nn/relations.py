@@ -6,7 +6,8 @@ most of those have no edge in it.
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,27 +22,42 @@ from pipeline.runtime.sparse import Rows
 LinearTerm = tuple[nn.Linear, Rows]
 
 
-@dataclass
+class Neighbours(NamedTuple):
+    """What one edge type's layer reads in a mini-batch."""
+
+    rows: Rows  # of the sources that the block points at; for an `AveragingLayer`, each destination's mean of those
+    block: Block
+
+
 class Terms:
-    """What the edge types of one layer give to the nodes of one type."""
+    """Collects what the edge types of one depth give to the nodes of one type, and adds that up."""
 
-    outputs: list[Tensor] = field(default_factory=list)  # with a row for each node
-    linears: list[LinearTerm] = field(default_factory=list)  # likewise, and all taken in one product
-    of_compact_blocks: list[tuple[Tensor, list[LinearTerm]]] = field(default_factory=list)  # for only some nodes
+    def __init__(self) -> None:
+        self._outputs: list[Tensor] = []
+        self._linears: list[LinearTerm] = []  # all taken in one matrix multiplication
+        self._partial: list[tuple[Tensor, list[LinearTerm]]] = []  # likewise, for each compact block's nodes
 
-    def add_linears(self, block: Block, linears: list[LinearTerm]) -> None:
-        """Adds terms that have a row for each row of `block`."""
-        if block.dst_rows is None:
-            self.linears += linears
-        elif linears:
-            self.of_compact_blocks.append((block.dst_rows, linears))
+    def add(self, output: Tensor) -> None:
+        """Adds a term that has a row for each node."""
+        self._outputs.append(output)
+
+    def add_linear(self, linear: nn.Linear, inputs: Rows, dst_rows: Tensor | None = None) -> None:
+        """Adds `linear(inputs)`, to all nodes or to the `dst_rows` of a compact block."""
+        if dst_rows is None:
+            self._linears.append((linear, inputs))
+        elif self._partial and self._partial[-1][0] is dst_rows:
+            self._partial[-1][1].append((linear, inputs))
+        else:
+            self._partial.append((dst_rows, [(linear, inputs)]))
 
     def total(self) -> Tensor:
-        outputs = [*self.outputs, sum_of_linears(self.linears)] if self.linears else self.outputs
+        outputs = list(self._outputs)
+        if self._linears:
+            outputs.append(sum_of_linears(self._linears))
         total = functools.reduce(torch.add, outputs)
-        if self.of_compact_blocks:
+        if self._partial:
             total = total.to(torch.float32, copy=True)
-        for dst_rows, linears in self.of_compact_blocks:
+        for dst_rows, linears in self._partial:
             total = kernels.on(total.device).add_rows(total, dst_rows, sum_of_linears(linears).float())
         return total
 
@@ -71,10 +87,10 @@ def _stacked(tables: list[Tensor]) -> Tensor:
     return torch.cat([F.pad(table, (0, width - table.shape[1])) for table in tables])
 
 
-def with_own_sources(h_src: Tensor, blocks: Mapping[EdgeType, Block]) -> dict[EdgeType, tuple[Tensor, Block]]:
+def with_own_sources(h_src: Tensor, blocks: Mapping[EdgeType, Block]) -> dict[EdgeType, Neighbours]:
     """Gives each of some blocks just the rows of `h_src` that it reads, since a layer may transform all it gets."""
     if len(blocks) <= 2 or any(block.unrolled is not None for block in blocks.values()):
-        return {edge_type: (h_src, block) for edge_type, block in blocks.items()}
+        return {edge_type: Neighbours(h_src, block) for edge_type, block in blocks.items()}
     sources = []
     renumbered = []
     for block in blocks.values():
@@ -82,4 +98,4 @@ def with_own_sources(h_src: Tensor, blocks: Mapping[EdgeType, Block]) -> dict[Ed
         sources.append(rows)
         renumbered.append(replace(block, index=index))
     pieces = h_src.index_select(0, torch.cat(sources)).split(list(map(len, sources)))
-    return dict(zip(blocks, zip(pieces, renumbered, strict=True), strict=True))
+    return dict(zip(blocks, map(Neighbours, pieces, renumbered), strict=True))

@@ -5,13 +5,15 @@ that no GPU waits for scikit-learn.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from partitioning.formats.graph import TEST, TRAIN
-from partitioning.formats.manifest import Encoding, Scores
+from partitioning.formats.manifest import Scores
+from pipeline.encoders.column_encoder import Stage
+from pipeline.encoders.node_encoder import NodeEncoder
 from pipeline.heads.labels import Classes
 from pipeline.nn.model import Model
 from pipeline.reports.budget import Budget
@@ -47,8 +49,8 @@ class BaselineRows:
         trees = None
         if _num_classes(labels) <= _MOST_TREE_CLASSES:
             trees = TreeBaseline.gather(worker, model, labels.kind, splits, budget)
-        encoding = replace(model.encoders[labels.node_type].encoding, degrees=False, quantiles=[])
-        return cls(trees, *_linear_rows(worker, labels, encoding, budget))
+        encoder = model.encoders[labels.node_type].without_derived()
+        return cls(trees, *_linear_rows(worker, labels, encoder, budget))
 
     def fit(self) -> tuple[dict[str, Scores], dict[str, dict[str, int]]]:
         """Returns each baseline's test scores, and how many rows each had."""
@@ -73,12 +75,12 @@ def _num_classes(labels: Labels) -> int:
 
 
 def _linear_rows(
-    worker: Worker, labels: Labels, encoding: Encoding, budget: Budget
+    worker: Worker, labels: Labels, encoder: NodeEncoder, budget: Budget
 ) -> tuple[Probe | None, np.ndarray | None]:
     """Each worker reads the raw features of its own nodes in a sample. A collective."""
     node_set = worker.graph.node_sets[labels.node_type]
     num_classes = _num_classes(labels)
-    width = encoding.width(node_set.num_features)
+    width = encoder.width(Stage.STORED)
     seconds_per_row = max(width, 1) * (_SECONDS_PER_VALUE + _SECONDS_PER_WEIGHT * num_classes)
     affordable = min(int(budget.linear_model / seconds_per_row), _MOST_LINEAR_VALUES // max(width, 1))
     most = min(max(affordable, _FEWEST_LINEAR_ROWS), _MOST_LINEAR_ROWS)
@@ -89,5 +91,5 @@ def _linear_rows(
     multilabel = isinstance(labels.kind, Classes) and labels.kind.multilabel
     if not width or num_classes > _MOST_LINEAR_CLASSES or multilabel:
         return probe, None
-    own = torch.from_numpy(raw_features(worker.graph, node_set, nodes, encoding))
+    own = torch.from_numpy(raw_features(worker.graph, node_set, nodes, encoder))
     return probe, worker.group.all_gather(own.double()).numpy()

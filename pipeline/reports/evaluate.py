@@ -1,5 +1,7 @@
 """Scores embeddings and the baselines on one graph's test labels, in this process."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,15 +9,17 @@ from torch import Tensor
 from partitioning.formats.embeddings import Embeddings, as_rows
 from partitioning.formats.graph import ID_HASH, TEST, Graph, NodeSet
 from partitioning.formats.id_hashes import HashIndex, hash_ids
-from partitioning.formats.manifest import Encoding, Scores
+from partitioning.formats.manifest import Scores
 from partitioning.io import InputError, log, track
 from partitioning.io.tasks import read_ahead
+from pipeline.config.settings import TrainSettings
+from pipeline.encoders.column_encoder import Stage, TrainingTable
+from pipeline.encoders.columns import Columns, ColumnSchema
+from pipeline.encoders.node_encoder import NodeEncoder, choose_node_encoding
 from pipeline.heads.labels import Classes, Numbers
-from pipeline.nn.encoder import fit_encoding, unscaled_reader
 from pipeline.reports.deepwalk import DeepWalk, homogeneous
 from pipeline.reports.probe import probe_of
-from pipeline.runtime.process_group import ALONE
-from pipeline.stores import Cache, View
+from pipeline.stores import Cache
 from pipeline.tasks.examples import Examples, node_examples
 from pipeline.tasks.labels import fit_label_kind, read_labels
 
@@ -57,8 +61,7 @@ def evaluate(
         raise InputError(
             f"{graph.folder} needs labelled test nodes, and training nodes of two classes. Check its split."
         )
-    encoding = fit_encoding(node_set, node_set.shards, lambda shard: ~View().hidden(node_set, shard), ALONE, Encoding())
-    features = raw_features(graph, node_set, nodes, encoding)
+    features = raw_features(graph, node_set, nodes, _default_encoder(graph, node_set))
     vectors = {"embeddings": _rows_of(embeddings, "embedding", node_set, nodes), "raw_features": features}
     if walker:
         adjacency, firsts = homogeneous(graph, cache)
@@ -70,16 +73,30 @@ def evaluate(
     return own_scores | scores | probe.score_guesses(seed)
 
 
-def raw_features(graph: Graph, node_set: NodeSet, nodes: Tensor, encoding: Encoding) -> np.ndarray:
+def _default_encoder(graph: Graph, node_set: NodeSet) -> NodeEncoder:
+    """Returns the unscaled encoder that default settings would give the nodes."""
+    schema = ColumnSchema.of_nodes(graph.manifest.node_types[node_set.type])
+    schema = replace(schema, ages=[])  # a probe has no time to take them at
+    table = TrainingTable(
+        schema,
+        TrainSettings(),
+        node_set=node_set,
+        shards=node_set.shards,
+        fit_mask=lambda shard: np.ones(node_set.shard_sizes[shard], bool),
+    )
+    return NodeEncoder(schema, choose_node_encoding(table, node_set.type))
+
+
+def raw_features(graph: Graph, node_set: NodeSet, nodes: Tensor, encoder: NodeEncoder) -> np.ndarray:
     """Returns the encoded but unscaled features of sorted `nodes`."""
     shards = list(node_set.by_shard(nodes.numpy()))
 
     def read(number: int) -> np.ndarray:
         shard, rows = shards[number]
-        degrees = torch.from_numpy(graph.in_degrees(node_set.type, shard)) if encoding.degrees else None
-        return unscaled_reader(encoding, node_set, shard, degrees)(rows).numpy()
+        degrees = torch.from_numpy(graph.in_degrees(node_set.type, shard)) if encoder.encoding.degrees else None
+        return encoder.encode(Stage.STORED, Columns.of_shard(node_set, shard, degrees)[rows]).numpy()
 
-    no_rows = np.empty((0, encoding.width(node_set.num_features)), np.float32)
+    no_rows = np.empty((0, encoder.width(Stage.STORED)), np.float32)
     return np.concatenate([no_rows, *read_ahead(read, range(len(shards)), _READERS)])
 
 

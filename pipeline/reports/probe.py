@@ -16,11 +16,11 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from partitioning.formats.graph import TEST, TRAIN, VAL
-from partitioning.formats.manifest import Encoding, Scores
+from partitioning.formats.manifest import Scores
 from partitioning.io.machine import cores
+from pipeline.encoders.scaler import Moments, Scaler
 from pipeline.heads.labels import Classes
 from pipeline.heads.metrics import classification_scores, regression_scores
-from pipeline.nn.encoder import FeatureEncoder, Moments
 from pipeline.reports.thinning import thin, unthinned
 from pipeline.tasks.labels import Labels
 from pipeline.tasks.subsets import take_evenly
@@ -63,8 +63,8 @@ class Probe(abc.ABC):
         """Returns the vectors of train, val and test, standardised by those of train."""
         parts = [torch.from_numpy(vectors[self.split == split]) for split in (TRAIN, VAL, TEST)]
         moments = sum(map(Moments.of, parts[0].split(_ROWS_AT_ONCE)), Moments.of(parts[0][:0]))
-        encoder = FeatureEncoder.from_moments(Encoding(), moments)
-        return [encoder.standardize(part).numpy() for part in parts]
+        scaler = Scaler.from_moments(moments)
+        return [scaler.standardize(part).numpy() for part in parts]
 
 
 class NumberProbe(Probe):

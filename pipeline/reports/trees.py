@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from partitioning.formats.graph import TEST, TRAIN, VAL
-from partitioning.formats.manifest import Encoding, Scores
-from partitioning.formats.types import NodeType
+from partitioning.formats.manifest import Scores
 from pipeline import kernels
 from pipeline.heads.labels import LabelKind, Numbers
 from pipeline.nn.model import Model
@@ -52,7 +51,7 @@ class TreeBaseline:
         """Reads some of each split's labelled seeds, from the store that goes with it. A collective."""
         group = worker.group
         num_edge_types = len(worker.graph.edge_sets)
-        in_feats = max(_plain_width(worker, model, name) for name in model.encoders) or 1
+        in_feats = max(len(encoder.baseline_columns()) for encoder in model.encoders.values()) or 1
         totals = {split: group.total(len(seeds)) for split, (_, seeds) in splits.items()}
         counts = _affordable_rows(kind, totals, in_feats * (1 + num_edge_types), budget)
         seconds_per_edge = _SECONDS_PER_EDGE + _SECONDS_PER_READ_VALUE * in_feats
@@ -115,34 +114,27 @@ def _read_rows(worker: Worker, model: Model, store: Store, seeds: Seeds, fanout:
     }
     loader = replace(loader, fanouts=fanouts, averages_outer_hop=True, shuffles_neighbours=False, compacts=False)
     batches = Batches(store, seeds, 512, ("trees",), shuffle=False)
-    found = [_columns(worker, model, loader.load(batches[step])) for step in range(len(batches))]
+    found = [_columns(model, loader.load(batches[step])) for step in range(len(batches))]
     assert isinstance(batches.seeds, NumberedSeeds)
     return batches.seeds.gather_in_order(torch.cat(found), worker.group).numpy()
 
 
-def _plain_width(worker: Worker, model: Model, node_type: NodeType) -> int:
-    """Returns how many of a type's inputs the trees get: none for degrees and codes, unless those are all it has."""
-    encoder, num_features = model.encoders[node_type], worker.graph.node_sets[node_type].num_features
-    return Encoding(vocabularies=encoder.encoding.vocabularies).width(num_features) or len(encoder.mean)
-
-
-def _columns(worker: Worker, model: Model, batch: MiniBatch) -> Tensor:
+def _columns(model: Model, batch: MiniBatch) -> Tensor:
     """Returns a row for each seed of a batch of one averaged hop."""
-
-    def plain(node_type: NodeType, rows: Tensor) -> Tensor:
-        return rows[:, : _plain_width(worker, model, node_type)]
-
     seeds = batch.seeds
-    parts = [
-        batch.loss_weights[:, None][:, :0],
-        *(plain(name, kernels.dense(rows)) for name, rows in batch.features.items()),
-    ]
-    parts += [plain(edge_type[0], kernels.dense(rows)) for edge_type, rows in (batch.neighbour_means or {}).items()]
-    parts += [model.age_encoders[name].known(ages) for name, ages in batch.ages.items() if name == seeds.node_type]
-    parts += [] if seeds.neighbour_labels is None else [seeds.neighbour_labels]
+    parts = [batch.loss_weights.new_empty(len(batch.loss_weights), 0)]
+    for node_type, rows in batch.features.items():
+        parts.append(kernels.dense(rows)[:, model.encoders[node_type].baseline_columns()])
+    for (src, _, _), rows in (batch.neighbour_means or {}).items():
+        parts.append(kernels.dense(rows)[:, model.encoders[src].baseline_columns()])
+    if seeds.node_type in batch.ages:
+        parts.append(model.encoders[seeds.node_type].known_ages(batch.ages[seeds.node_type]))
+    if seeds.neighbour_labels is not None:
+        parts.append(seeds.neighbour_labels)
     for edge_type, block in batch.blocks[0].items():
         if model.edges and edge_type in model.edges.of_type:
-            inputs, _ = model.edges.of_type[edge_type](block.edata)
-            parts += [] if inputs is None else [(inputs * kernels.mean_coefficients(block)[:, :, None]).sum(1)]
+            inputs = model.edges.of_type[edge_type](block.edata).inputs
+            if inputs is not None:
+                parts.append((inputs * kernels.mean_coefficients(block)[:, :, None]).sum(1))
         parts.append(block.edata[VISIBLE][:, :1] if VISIBLE in block.edata else block.counts[:, None])
     return torch.cat([part.float() for part in parts], 1).cpu()

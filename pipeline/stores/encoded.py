@@ -26,7 +26,7 @@ _READERS = 2
 
 
 class Encoder(Protocol):
-    """Turns the stored columns of nodes into a model's input rows. `pipeline.nn.encoder` implements it."""
+    """Turns the stored columns of nodes into a model's input rows. `NodeEncoder` implements it."""
 
     @property
     def encoding(self) -> Encoding: ...

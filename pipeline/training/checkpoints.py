@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from partitioning.formats.checkpoint import CheckpointFiles, CheckpointHeader, LoopPosition
+from partitioning.formats.encoding import Encoding
 from partitioning.formats.types import NodeType
-from pipeline.nn.encoder import FeatureEncoder
+from pipeline.encoders.node_encoder import NodeEncoder
 from pipeline.stores import Worker
 
 IdState = dict[NodeType, dict[str, Tensor]]
@@ -21,7 +22,7 @@ class Checkpoint(NamedTuple):
 
     tensors: dict[str, Tensor]
     position: LoopPosition
-    encoders: dict[NodeType, FeatureEncoder]  # kept because another number of workers would fit slightly different ones
+    encodings: dict[NodeType, Encoding]  # kept, with the scalers, since other workers would fit slightly other ones
     id_files: dict[NodeType, list[str]]
 
 
@@ -33,7 +34,7 @@ class Checkpoints:
 
     def save(
         self,
-        encoders: dict[NodeType, FeatureEncoder],
+        encoders: dict[NodeType, NodeEncoder],
         steps: int,
         tensors: dict[str, Tensor],
         ids: IdState,
@@ -73,10 +74,7 @@ class Checkpoints:
             tensors = safetensors.torch.load(data)
             header = CheckpointHeader.parse(tensors.pop("header").numpy().tobytes(), url)
             if header.run == self._files.run:
-                encoders = {
-                    name: FeatureEncoder.from_tensors(each, name, tensors) for name, each in header.encodings.items()
-                }
-                yield Checkpoint(tensors, header.position, encoders, header.id_files)
+                yield Checkpoint(tensors, header.position, header.encodings, header.id_files)
 
     def load_ids(self, checkpoint: Checkpoint, ids: IdState) -> None:
         """Overwrites the worker's tensors with those of a checkpoint, which any number of workers may have written."""

@@ -78,7 +78,7 @@ class DataParallelOptimizer:
 
     def state_dict(self) -> dict[str, Tensor]:
         """Returns the tensors that a step changes, themselves and not copies."""
-        buffers = {f"buffer.{name}": tensor for name, tensor in self.model.named_buffers()}
+        buffers = {f"buffer.{name}": tensor for name, tensor in self.model.stored_buffers().items()}
         return {"weights": self.weights, "loss_sum": self.loss_sum, "step": self._steps, **self._moments, **buffers}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:

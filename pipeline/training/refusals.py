@@ -14,13 +14,14 @@ from pipeline.config.sizing import IDLE_BYTES, allowed_memory, describe_allowed,
 from pipeline.config.train_spec import TrainSpec
 from pipeline.nn.dgl_layer import count_layer_weights
 from pipeline.nn.footprint import Footprint, fanout_flags
+from pipeline.nn.graphsage import new_layer, try_layer
 from pipeline.nn.layer import InFeats, Layer
-from pipeline.nn.model import Model, new_layer, try_layer
+from pipeline.nn.model import Model
 from pipeline.sampling.batches import Batches
 from pipeline.stores import Seeds, Store
 from pipeline.stores.worker import Worker
-from pipeline.tasks.task import Task, take_evenly
-from pipeline.tasks.timed_link import TimedLinkPrediction
+from pipeline.tasks.subsets import take_evenly
+from pipeline.tasks.task import Task
 
 # Of the weights: themselves, the gradient, two moments and the best so far, and four of those twice more while saving.
 _COPIES_ON_HOST = {"cpu": 13, "cuda": 12}
@@ -121,11 +122,11 @@ def check_batches(
     id_bytes = sum(table.vectors.nbytes for table in model.id_tables.values())
     taken = 4 * weights * _COPIES_IN_A_STEP + id_bytes * _COPIES_OF_IDS["cpu"]
     own_seeds = -(-batch_size // worker.group.size)
-    loss_bytes = task.loss_bytes(own_seeds, batch_size, settings.dim) if task else 0
+    loss_bytes = task.objective.loss_bytes(own_seeds, batch_size, settings.dim) if task else 0
     limit = min(worker.group.all_gather_int(int(room(worker.memory, taken)))) - loss_bytes
     if limit < 0:
         raise _too_large(worker, settings, task, f"The loss of a batch of {batch_size:,} seeds", taken + loss_bytes)
-    loader = replace(model.layers.loader(store), nodes_to_embed=task.nodes_to_embed if task else None)
+    loader = replace(model.layers.loader(store), nodes_to_embed=task.objective.nodes_to_embed if task else None)
     num_batches = min(max(_TRIED_SEEDS // batch_size, 1), _MOST_TRIED_BATCHES)
     chosen = take_evenly(torch.arange(len(seeds)), num_batches * batch_size, worker.group)
     batches = Batches(store, seeds[chosen], batch_size, ("footprint",), shuffle=False)
@@ -150,7 +151,7 @@ def _too_large(
         to_lower.append(f"--batch-size-per-worker ({settings.batch_size_per_worker})")
     else:
         to_lower.append(f"--batch-size ({settings.batch_size})")
-    if isinstance(task, TimedLinkPrediction) or (task and task.relation and settings.walk_loss == "paper"):
+    if task and task.objective.draws_negatives:
         to_lower.append(f"--negatives ({settings.negatives})")
     to_lower += _width_flags(settings)
     allowed = describe_allowed(worker.settings.memory_gb)

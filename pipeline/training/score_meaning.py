@@ -10,7 +10,7 @@ from pipeline.tasks.task import Task
 
 def check_classes(spec: TrainSpec, task: Task) -> None:
     """Refuses a --positive-class or a threshold that the labels do not fit, and logs what `score` will mean."""
-    learnt = task.manifest_fields()
+    learnt = task.head.manifest_fields()
     classes = learnt.get("classes") or []
     positive = learnt.get("positive_class")
     wanted = spec.settings.positive_class
@@ -29,7 +29,7 @@ def check_classes(spec: TrainSpec, task: Task) -> None:
     reason = ", the rarer class. --positive-class keeps it so when their shares change" if by_rarity else ""
     log.info("`score` is the chance of %r%s.", positive, reason)
     flags = list(spec.threshold.changed(ThresholdSettings))
-    if flags and spec.threshold.fixed_threshold is None and not task.epoch_evaluator:
+    if flags and spec.threshold.fixed_threshold is None and not task.split.validation:
         raise InputError(
             f"{flags[0]} needs validation labels of both classes, and there are none. Check the split, or give "
             "--threshold a number."

@@ -12,7 +12,7 @@ from pipeline.config.clock import model_timeline
 from pipeline.config.settings import TrainSettings
 from pipeline.inference.id_files import IdFiles, save_id_vectors
 from pipeline.inference.saved_model import load_saved_model, save_model
-from pipeline.nights.feature_shift import edge_profile, feature_profile
+from pipeline.nights.feature_shift import edge_profile, node_profile
 from pipeline.nights.training_profile import training_profile
 from pipeline.nn.layer_edits import layer_outputs
 from pipeline.nn.model import Model
@@ -54,12 +54,12 @@ def _profiles(run: TrainingRun, model: Model) -> dict[str, np.ndarray]:
     hidden_type = run.task.split.training_view.inductive
     profiles = {}
     for name, nodes in graph.node_sets.items():
-        vocabularies = model.encoders[name].encoding.vocabularies
-        profiles[input_tensor(name, "profile")] = feature_profile(nodes, vocabularies, name == hidden_type)
+        profiles[input_tensor(name, "profile")] = node_profile(nodes, model.encoders[name], name == hidden_type).figures
     for name, relation in graph.manifest.relations.items():
         if relation.has_features:
-            buffers = {key: buffer.cpu().numpy() for key, buffer in model.named_buffers()}
-            profiles[edge_profile_tensor(name)] = edge_profile(graph.predicted(name), relation, buffers)
+            assert model.edges is not None
+            encoders = [model.edges.of_type[edge_type] for edge_type in relation.edge_types(name)]
+            profiles[edge_profile_tensor(name)] = edge_profile(graph.predicted(name), encoders).figures
     return profiles | training_profile(graph, hidden_type)
 
 
@@ -80,6 +80,7 @@ def describe(run: TrainingRun, model: Model, saved: SavedFiles, **results: Any) 
         layer_source=run.layer_source,
         layer_imports=run.layer_imports,
         encodings={name: encoder.encoding for name, encoder in model.encoders.items()},
+        edge_encodings=model.edge_encodings,
         encoding=model.encoders[task.seeds.node_type].encoding,
         target_type=task.seeds.node_type,
         relation=task.relation,

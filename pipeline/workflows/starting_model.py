@@ -8,8 +8,8 @@ from pipeline.heads.head import head_of
 from pipeline.inference.saved_model import load_saved_model
 from pipeline.nn.layer_edits import edited_modules
 from pipeline.nn.model import Model, new_model
-from pipeline.training.inputs import fit_encoders, new_id_tables
 from pipeline.training.run import TrainingRun
+from pipeline.workflows.inputs import edge_encodings, new_id_tables, node_encoders
 
 
 def starting_model(run: TrainingRun) -> Model:
@@ -17,18 +17,22 @@ def starting_model(run: TrainingRun) -> Model:
     spec = run.spec
     task = run.task
     earlier = _load_earlier(*spec.init_from) if spec.init_from else None
-    encoders = run.checkpoint.encoders if run.checkpoint else fit_encoders(spec, run.worker, task)
-    learnt = task.head.manifest_fields() | {"future_dates": not run.has_own_times}
+    encoders = node_encoders(run)
+    learnt = task.head.manifest_fields()
     with torch.random.fork_rng([]):
         torch.manual_seed(spec.settings.seed)
-        model = new_model(encoders, spec.settings, spec.graph.manifest, task.head, task.seeds.node_type, learnt)
+        model = new_model(
+            encoders, edge_encodings(spec), spec.settings, spec.graph.manifest, task.head, task.seeds.node_type, learnt
+        )
     task.objective.init_layers(model)
     task.head.init_weights(head_of(earlier) if earlier else None)
     if earlier:
-        _copy_weights(earlier, model)
+        try:
+            model.start_from(earlier)
+        except RuntimeError as error:
+            raise InputError(f"The tensors of --init-from do not fit --layer. {error}") from None
     model.to(run.worker.device)
     model.id_tables = new_id_tables(spec, run.worker, task.split.training_view)
-    model.id_dropout = spec.settings.id_dropout
     return model
 
 
@@ -38,19 +42,3 @@ def _load_earlier(folder: Folder, manifest: ModelManifest) -> Model:
     if edited:
         log.warning("The code of %s has changed since --init-from was trained. The new code trains.", listed(edited))
     return model
-
-
-def _copy_weights(earlier: Model, model: Model) -> None:
-    """Copies all that both models have, but the head."""
-    try:
-        model.layers.load_state_dict(earlier.layers.state_dict())
-    except RuntimeError as error:
-        raise InputError(f"The tensors of --init-from do not fit --layer. {error}") from None
-    model.ages.load_state_dict(earlier.ages.state_dict())
-    model.blocks.load_state_dict(earlier.blocks.state_dict())
-    if model.edges and earlier.edges:
-        model.edges.load_state_dict(earlier.edges.state_dict())
-    if not model.labels or not earlier.labels:
-        return
-    if model.labels.classes == earlier.labels.classes and model.labels.paths == earlier.labels.paths:
-        model.labels.load_state_dict(earlier.labels.state_dict())

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from partitioning.io.errors import SagepipeError
-from pipeline.nn.model import GraphSAGE
+from pipeline.nn.graphsage import GraphSAGE
 from pipeline.runtime.device import to_host_later
 from tests.gpu.steps import new_step, take_steps
 

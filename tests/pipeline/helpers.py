@@ -13,8 +13,12 @@ from safetensors.torch import load_file
 import sagepipe
 from partitioning.formats.manifest import Encoding
 from partitioning.formats.types import EDGE_TYPE, NODE_TYPE
-from pipeline.nn.encoder import FeatureEncoder
-from pipeline.nn.model import GraphSAGE, Model
+from pipeline.encoders.columns import ColumnSchema
+from pipeline.encoders.node_encoder import NodeEncoder
+from pipeline.heads.classes import ClassHead
+from pipeline.heads.labels import Classes
+from pipeline.nn.graphsage import GraphSAGE
+from pipeline.nn.model import Model
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sampling.batches import LocalBatch
 from pipeline.sampling.dgl_import import import_dgl
@@ -23,9 +27,8 @@ from pipeline.stores.adjacency import Adjacency
 from pipeline.stores.book import PartitionBook
 from pipeline.stores.features import FeatureTable
 from pipeline.stores.replicated import ReplicatedStore
-from pipeline.tasks.classification import NodeClassification
-from pipeline.training import train as training
 from pipeline.training.checkpoints import Checkpoints
+from pipeline.workflows import train as training
 from tests.graphs import write_tables
 from tests.worker_group import on_worker_group
 
@@ -157,15 +160,14 @@ def batch_of(nodes, key=0):
 
 def unscaled(width):
     """An encoder that changes nothing."""
-    return FeatureEncoder(Encoding(), torch.zeros(width), torch.ones(width))
+    return NodeEncoder(ColumnSchema(numbers=["x"] * width), Encoding())
 
 
 def new_model(settings, width, classes):
-    return Model(
-        {NODE_TYPE: unscaled(width)},
-        GraphSAGE({NODE_TYPE: width}, settings),
-        NodeClassification.new_head(settings.dim, classes),
-    )
+    layers = GraphSAGE({NODE_TYPE: width}, settings)
+    head = ClassHead(settings.dim, Classes(list(range(classes))))
+    head.reset_parameters()
+    return Model({NODE_TYPE: unscaled(width)}, layers, head)
 
 
 def ragged(nodes=200):

@@ -67,6 +67,7 @@ class ModelManifest(TableSchema, reads="model"):
     layer_imports: dict[str, str] = field(default_factory=dict)  # and of each module of the user's that it imports
     layer_outputs: list[list[float]] = field(default_factory=list)  # the signatures of its trained layers
     encodings: dict[NodeType, Encoding]
+    edge_encodings: dict[str, Encoding]  # of each relation whose edges have times or features
     encoding: Encoding  # that of the target type, again
     target_type: NodeType = NODE_TYPE  # whose nodes were the seeds, and which the head is for
     relation: str | None = None  # whose edges were predicted or walked along
@@ -85,7 +86,7 @@ class ModelManifest(TableSchema, reads="model"):
     target_split: TargetSplit | None = None  # if it learnt from a targets table
     future_dates: bool = False  # a date feature after the time asked about is an input, and does not count as missing
     objective: str
-    head: str = "similarity"  # a name in `pipeline.config.registry.HEADS`
+    head: str  # a name in `pipeline.config.registry.HEADS`
     metric: str
     device: str
     workers: int

@@ -20,7 +20,7 @@ from pipeline.inference.saved_model import load_saved_model
 from pipeline.inference.scratch import Scratch
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.stores import HOST, PartitionBook, View, Worker
-from pipeline.training import train as training
+from pipeline.workflows import train as training
 from tests.pipeline.helpers import Sample, adjacency_of, embed, on, train, weights
 from tests.worker_group import on_worker_group
 

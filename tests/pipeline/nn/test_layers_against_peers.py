@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from partitioning.formats.types import EDGE_TYPE, NODE_TYPE
 from pipeline.config.settings import TrainSettings
-from pipeline.nn.model import GraphSAGE
+from pipeline.nn.graphsage import GraphSAGE
 from pipeline.sampling.dgl_import import import_dgl
 from pipeline.sampling.loader import NeighborLoader
 from pipeline.sampling.samplers import KeyedSampler

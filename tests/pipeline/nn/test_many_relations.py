@@ -5,8 +5,9 @@ import pytest
 import torch
 
 import sagepipe
-from pipeline.nn.edge_inputs import EdgeEncoder, EdgeInputs
-from pipeline.nn.model import GraphSAGE
+from pipeline.encoders.edge_encoder import EdgeEncoder
+from pipeline.nn.edge_inputs import EdgeTerm
+from pipeline.nn.graphsage import GraphSAGE
 from tests.pipeline.helpers import manifest, train, weights
 from tests.pipeline.nn.test_typed_model import formula
 from tests.timed import SMALL, Bank
@@ -88,15 +89,15 @@ def test_a_timed_model_encodes_few_places_without_an_edge_and_learns_and_explain
     encoded = []
     edges = []
     forward = EdgeEncoder.forward
-    term = EdgeInputs.forward
+    term = EdgeTerm.add_to
 
     def counting(encoder, edata):
         encoded.append(edata["visible"].numel())
         return forward(encoder, edata)
 
-    def counting_edges(inputs, depth, edge_type, block):
-        edges.append(int(block.counts.sum()))
-        return term(inputs, depth, edge_type, block)
+    def counting_edges(edge_term, terms, h_dst, neighbours):
+        edges.append(int(neighbours.block.counts.sum()))
+        return term(edge_term, terms, h_dst, neighbours)
 
     def run(name):
         encoded.clear()
@@ -108,7 +109,7 @@ def test_a_timed_model_encodes_few_places_without_an_edge_and_learns_and_explain
         return result["losses"], reasons, places_per_edge
 
     monkeypatch.setattr(EdgeEncoder, "forward", counting)
-    monkeypatch.setattr(EdgeInputs, "forward", counting_edges)
+    monkeypatch.setattr(EdgeTerm, "add_to", counting_edges)
     losses, reasons, places = run("compact")
     pad_everything(monkeypatch)
     padded_losses, padded_reasons, padded_places = run("padded")

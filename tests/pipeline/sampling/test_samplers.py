@@ -9,7 +9,7 @@ from scipy.stats import chisquare
 from partitioning.formats.types import EDGE_TYPE, NODE_TYPE
 from pipeline import kernels
 from pipeline.config.settings import TrainSettings
-from pipeline.nn.model import GraphSAGE
+from pipeline.nn.graphsage import GraphSAGE
 from pipeline.runtime.block import relabel, unroll
 from pipeline.sampling.loader import RandomKeys
 from pipeline.sampling.samplers import DglSampler, KeyedSampler

@@ -15,7 +15,8 @@ from pipeline.sampling.samplers import SamplerChoice
 from pipeline.stores.store import open_store
 from pipeline.stores.view import View
 from pipeline.stores.worker import Worker
-from pipeline.tasks.classification import NodeClassification
+from pipeline.tasks.examples import labelled_nodes
+from pipeline.tasks.supervised import supervised_task
 from pipeline.training.optimizer import DataParallelOptimizer, Schedule
 from pipeline.training.step import TrainStep
 from tests.pipeline.helpers import Sample, embed, manifest, new_model, train, unscaled
@@ -123,7 +124,9 @@ def test_the_cache_has_the_remote_nodes_that_most_others_aggregate_from(tmp_path
 def collectives_of_steps(graph):
     """For each step, the threads that its calls of torch.distributed came from."""
     worker, store = open_partitioned(graph, None)
-    task, calls, steps = NodeClassification.from_graph(worker, settings := TrainSettings(dim=8)), [], []
+    settings = TrainSettings(dim=8)
+    task = supervised_task(worker, settings, labelled_nodes(worker, settings))
+    calls, steps = [], []
     step = TrainStep(
         DataParallelOptimizer(new_model(settings, 9, 3), Schedule(128, 0.01), 0, worker.group), task, store
     )

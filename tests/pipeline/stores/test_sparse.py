@@ -45,7 +45,7 @@ def test_training_and_embedding_give_the_dense_numbers(graph, tmp_path, monkeypa
 
 def test_the_default_model_never_writes_sparse_rows_out_and_is_dgls_formula(graph, tmp_path, monkeypatch):
     monkeypatch.setattr(cpu, "densify", lambda rows: pytest.fail("sparse rows were written out"))
-    monkeypatch.setattr("pipeline.training.train.measure_references", lambda *_: {})  # explanations need dense rows
+    monkeypatch.setattr("pipeline.workflows.report.measure_references", lambda *_: {})  # explanations need dense rows
     train(graph, tmp_path / "model")
     written = embed(graph, tmp_path / "model", tmp_path / "out")["embedding"]
     np.testing.assert_allclose(written, bag_of_words().formula(tmp_path / "model"), atol=1e-5)

@@ -12,7 +12,8 @@ from partitioning.formats.graph import Graph
 from partitioning.formats.manifest import Encoding
 from partitioning.io.storage import Folder
 from pipeline.config.settings import TrainSettings, WorkerSettings
-from pipeline.nn.encoder import FeatureEncoder
+from pipeline.encoders.columns import ColumnSchema
+from pipeline.encoders.node_encoder import NodeEncoder
 from pipeline.sampling.batches import Batches
 from pipeline.sampling.loader import NeighborLoader
 from pipeline.sampling.samplers import SamplerChoice
@@ -92,7 +93,7 @@ def first_batch(graph, **settings):
     )
     task = LinkPrediction.from_graph(worker, settings)
     encoders = {
-        name: FeatureEncoder(Encoding(), torch.zeros(each.num_features), torch.ones(each.num_features))
+        name: NodeEncoder(ColumnSchema(numbers=["x"] * each.num_features), Encoding())
         for name, each in worker.graph.node_sets.items()
     }
     store = open_store(worker, task.training_view, encoders, SamplerChoice("keyed", "").new_sampler, torch.float32)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import sagepipe
-from pipeline.nn.encoder import FeatureEncoder
+from pipeline.encoders.node_encoder import NodeEncoder
 from pipeline.training.checkpoints import Checkpoints
 from tests.graphs import communities, write_tables
 from tests.pipeline.helpers import (
@@ -119,7 +119,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(graph, tmp_path, said, sampler, s
 def test_a_resumed_run_scales_its_input_as_it_did(graph, tmp_path, monkeypatch):
     train(graph, tmp_path / "unbroken")
     train_until_its_first_checkpoint(graph, tmp_path / "resumed")
-    monkeypatch.delattr(FeatureEncoder, "fit")
+    monkeypatch.delattr(NodeEncoder, "fit_scaler")
     train(graph, tmp_path / "resumed")
     assert_same_weights(tmp_path / "resumed", tmp_path / "unbroken")
 
