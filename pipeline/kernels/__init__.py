@@ -1,4 +1,7 @@
-"""The few loops that decide our speed. `plain` defines them in torch, and `cpu` and `gpu` compute the same, faster."""
+"""The few inner loops that decide our speed. Call them as `kernels.on(device).sum_rows(...)`.
+
+`plain` defines and documents each kernel in plain torch. `cpu` (numba) and `gpu` (Triton) compute the same, faster.
+"""
 
 import functools
 import importlib
@@ -20,30 +23,35 @@ def on(device: torch.device) -> Any:
     """Returns the fastest kernels for tensors on `device`, as a module with the functions of `plain`."""
     if device.type == "cuda":
         return _for_gpu(device)
-    compiled = device.type == "cpu" and importlib.util.find_spec("numba")
-    return importlib.import_module("pipeline.kernels.cpu") if compiled else plain
+    if device.type == "cpu" and importlib.util.find_spec("numba"):
+        return importlib.import_module("pipeline.kernels.cpu")
+    return plain
 
 
 def _for_gpu(device: torch.device) -> Any:
-    """Returns the Triton kernels if one of them runs on a known input. Any later error is ours, and is raised."""
+    """Returns the Triton kernels if one of them runs on a known input. Any later error is our bug, and is raised."""
     try:
         gpu = importlib.import_module("pipeline.kernels.gpu")
         gpu.mix(torch.zeros(1, dtype=torch.int64, device=device))
     except torch.cuda.OutOfMemoryError:
         raise
-    except Exception as error:  # its compiler, its launcher and the C compiler each have their own kinds
-        log.warning("Triton cannot run here, so slower kernels in plain torch do. It said: %s", error)
+    except Exception as error:  # Triton's compiler, its launcher and the C compiler each raise their own types
+        log.warning("Triton cannot run here, so slower kernels in plain torch are used. It said: %s", error)
         return plain
     return gpu
 
 
 def dense(rows: Rows) -> Tensor:
-    """Returns rows as a tensor, be they sparse or not."""
-    out: Tensor = on(rows.device).densify(rows) if isinstance(rows, SparseRows) else rows
-    return out
+    """Returns a dense tensor, whether `rows` are sparse or dense."""
+    if not isinstance(rows, SparseRows):
+        return rows
+    densified: Tensor = on(rows.device).densify(rows)
+    return densified
 
 
 def mean_coefficients(block: Block) -> Tensor:
-    """Returns [N, K]: each sampled edge's part in its node's mean, by edge weight if the block has that attribute."""
-    out: Tensor = on(block.counts.device).coefficients(block.counts, block.index.shape[1], block.edata.get(WEIGHT))
-    return out
+    """Returns [N, K]: each sampled edge's share of its destination's mean, by edge weight if the block has those."""
+    fanout = block.index.shape[1]
+    edge_weights = block.edata.get(WEIGHT)
+    coefficients: Tensor = on(block.counts.device).coefficients(block.counts, fanout, edge_weights)
+    return coefficients

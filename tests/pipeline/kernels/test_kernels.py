@@ -160,7 +160,7 @@ def test_accumulate(kernels, fold, width, block):
 
 @pytest.mark.parametrize("width", [3, 70, 256])
 def test_a_rounded_sum_is_within_half_a_step_of_each_row_whatever_the_other_rows_hold(width, monkeypatch):
-    monkeypatch.setattr(cpu, "_BLOCK_BYTES", 100 * width)
+    monkeypatch.setattr("pipeline.kernels.cpu.full_graph._BYTES_PER_RANGE", 100 * width)
     torch.manual_seed(0)
     graph, table = adjacency_of([[0], [1], [2, 3], [], [4], *[range(5, 200)] * 5]), torch.randn(200, width)
     table[0, 1], table[2], table[4, 0] = 1e9, 0, torch.nan
@@ -198,7 +198,7 @@ def test_normalize_and_its_gradient_are_torchs(relu):
 
 
 def test_several_threads_give_the_bits_of_one(monkeypatch):
-    monkeypatch.setattr("pipeline.kernels.threads._VALUES_PER_RANGE", 100)
+    monkeypatch.setattr("pipeline.kernels.cpu.threads._MIN_WORK_PER_RANGE", 100)
     arguments = torch.randn(50, 70), torch.randint(50, (101, 5)), torch.rand(101, 5)
     assert torch.equal(*(run_here(lambda: cpu.sum_rows(*arguments), threads) for threads in (1, 3)))
 
