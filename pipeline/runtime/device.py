@@ -17,13 +17,15 @@ def gpu_obstacle() -> str | None:
         if torch.version.cuda:
             return "finds no GPU: check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
         return "is a CPU build and finds no GPU: install a CUDA build, as https://pytorch.org/get-started shows"
-    built = torch.cuda.get_arch_list()
-    for number in range(0 if torch.version.hip else torch.cuda.device_count()):
-        major, minor = torch.cuda.get_device_capability(number)
-        if not any(_runs_on(architecture, 10 * major + minor) for architecture in built):
+    if torch.version.hip:  # AMD's architectures have other names
+        return None
+    architectures = torch.cuda.get_arch_list()
+    for gpu in range(torch.cuda.device_count()):
+        major, minor = torch.cuda.get_device_capability(gpu)
+        if not any(_runs_on(architecture, 10 * major + minor) for architecture in architectures):
             return (
-                f"has no kernels for the {torch.cuda.get_device_name(number)} (sm_{major}{minor}), only for "
-                f"{', '.join(built)}: install a build that has, such as one for an older CUDA if the GPU is old"
+                f"has no kernels for the {torch.cuda.get_device_name(gpu)} (sm_{major}{minor}), only for "
+                f"{', '.join(architectures)}: install a build that has, such as one for an older CUDA if the GPU is old"
             )
     return None
 
@@ -34,13 +36,15 @@ def _runs_on(architecture: str, capability: int) -> bool:
     sm_80 serves its own generation, and compute_80 all later ones.
     """
     kind, _, version = architecture.partition("_")
-    number = int(version.rstrip("af"))
-    return number <= capability and (kind == "compute" or number // 10 == capability // 10)
+    built_for = int(version.rstrip("af"))
+    same_generation = built_for // 10 == capability // 10
+    return built_for <= capability and (kind == "compute" or same_generation)
 
 
 def require_gpu() -> None:
     """Refuses a machine whose GPUs this torch cannot use."""
-    if obstacle := gpu_obstacle():
+    obstacle = gpu_obstacle()
+    if obstacle:
         raise InputError(f"torch {torch.__version__} on {socket.gethostname()} {obstacle}. Or use --device cpu.")
 
 
@@ -48,9 +52,11 @@ def choose_device(wanted: str) -> torch.device:
     """Resolves --device. auto takes this process's GPU if it has a usable one."""
     if wanted == "cuda":
         require_gpu()
-    elif wanted == "cpu" or not torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    if wanted == "cpu" or not torch.cuda.is_available():
         return torch.device("cpu")
-    elif obstacle := gpu_obstacle():
+    obstacle = gpu_obstacle()
+    if obstacle:
         log.warning("This runs on the CPU, because torch %s.", obstacle)
         return torch.device("cpu")
     return torch.device("cuda", torch.cuda.current_device())
@@ -65,12 +71,16 @@ def autocast(device: torch.device, enabled: bool) -> contextlib.AbstractContextM
 
     Its cache of cast weights is off: it would go stale in a CUDA graph.
     """
-    return torch.autocast(device.type, torch.bfloat16, cache_enabled=False) if enabled else contextlib.nullcontext()
+    if not enabled:
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
 
 
 def to_device(rows: Tensor, device: torch.device) -> Tensor:
     """Queues a copy to a GPU on the current stream, through pinned memory, and does not wait for it."""
-    return rows.pin_memory().to(device, non_blocking=True) if rows.is_cpu and device.type == "cuda" else rows
+    if rows.is_cpu and device.type == "cuda":
+        return rows.pin_memory().to(device, non_blocking=True)
+    return rows
 
 
 def to_host_later(rows: Tensor) -> Callable[[], Tensor]:
@@ -81,7 +91,8 @@ def to_host_later(rows: Tensor) -> Callable[[], Tensor]:
 
     def copy() -> Tensor:
         torch.cuda.set_device(rows.device)  # a new thread starts on GPU 0, which may be another worker's
-        with torch.cuda.stream(stream := torch.cuda.Stream(rows.device)):
+        stream = torch.cuda.Stream(rows.device)
+        with torch.cuda.stream(stream):
             stream.wait_event(computed)
             return torch.empty(rows.shape, dtype=rows.dtype, pin_memory=True).copy_(rows)
 

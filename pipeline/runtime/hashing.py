@@ -15,6 +15,7 @@ _FEISTEL_ROUNDS = 6
 
 
 def _signed(value: int) -> int:
+    """Returns the int64 that has the bits of an unsigned value."""
     return value - 2**64 if value >= 2**63 else value
 
 
@@ -32,31 +33,40 @@ def mix(x: Tensor) -> Tensor:
 
 
 def below(hashes: Tensor, bounds: Tensor | int) -> Tensor:
-    """Turns hashes into uniform integers from 0 up to, but without, `bounds`, which must be less than 2^31."""
+    """Turns hashes into uniform integers in [0, bounds). The bounds must be less than 2^31."""
     return (top_bits(hashes, 32) * bounds) >> 32
 
 
 def permute(numbers: Tensor, count: int, key: int) -> Tensor:
-    """Returns where some of the numbers below `count` land in a random permutation, without making all of it.
+    """Applies a random permutation of `range(count)` to some numbers, without building the whole permutation.
 
-    A Feistel network permutes the numbers below a power of four. It is applied again to those that land too high.
+    A Feistel network permutes the numbers below a power of four. It is applied again to any that land at `count` or
+    above, which is known as cycle walking.
+
+    Args:
+        numbers: Any numbers below `count`, in host memory.
+        count: The size of the permutation.
+        key: The random key that selects the permutation.
     """
-    bits = max(((count - 1).bit_length() + 1) // 2, 1)
-    round_keys = torch.tensor([random_key(key, turn) for turn in range(_FEISTEL_ROUNDS)])
-    round_tables = top_bits(mix(torch.arange(2**bits) ^ round_keys[:, None]), bits).numpy()  # a half has few values
-    landed = numbers.numpy().copy()
-    pending = np.arange(len(landed))
+    half_bits = max(((count - 1).bit_length() + 1) // 2, 1)
+    round_keys = torch.tensor([random_key(key, number) for number in range(_FEISTEL_ROUNDS)])
+    # Half a number has few possible values, so each round's function is a lookup table.
+    round_tables = top_bits(mix(torch.arange(2**half_bits) ^ round_keys[:, None]), half_bits).numpy()
+    result = numbers.numpy().copy()
+    pending = np.arange(len(result))
     while len(pending):
-        left, right = landed[pending] >> bits, landed[pending] & (2**bits - 1)
+        left = result[pending] >> half_bits
+        right = result[pending] & (2**half_bits - 1)
         for table in round_tables:
             left ^= table.take(right)
             left, right = right, left
-        joined = left << bits | right
-        landed[pending] = joined
-        pending = pending[joined >= count]
-    return torch.from_numpy(landed)
+        permuted = left << half_bits | right
+        result[pending] = permuted
+        pending = pending[permuted >= count]
+    return torch.from_numpy(result)
 
 
 def random_key(*parts: int | str) -> int:
     """Returns a non-negative 63-bit random key for a tuple such as (seed, "step", 17)."""
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little") >> 1
+    digest = hashlib.sha256(repr(parts).encode()).digest()
+    return int.from_bytes(digest[:8], "little") >> 1

@@ -13,40 +13,44 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_SMALLEST = 1 << 18  # bytes; malloc reuses smaller blocks by itself
-_SLACK = 1.125  # so that a block also fits the slightly larger batches that follow
-_LINE = 64  # bytes in a cache line
-_free_blocks: contextvars.ContextVar[list[np.ndarray] | None] = contextvars.ContextVar("free blocks", default=None)
+_MIN_BYTES = 1 << 18  # malloc reuses smaller buffers by itself
+_HEADROOM = 1.125  # so that a buffer also fits the slightly larger batches that follow
+_ALIGNMENT = 64  # bytes in a cache line
+_free_buffers: contextvars.ContextVar[list[np.ndarray] | None] = contextvars.ContextVar("free buffers", default=None)
 
 
 @contextlib.contextmanager
 def reusing_memory() -> Iterator[None]:
-    """Makes `empty` reuse memory in this thread. That memory is given back when the block ends."""
-    token = _free_blocks.set([])
+    """Makes `empty` reuse memory in this thread. That memory is given back when the `with` statement ends."""
+    token = _free_buffers.set([])
     try:
         yield
     finally:
-        _free_blocks.reset(token)
+        _free_buffers.reset(token)
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32, device: torch.device | None = None) -> Tensor:
     """Returns an uninitialised tensor. Its memory is reused only once no tensor or view refers to it."""
-    free, size = _free_blocks.get(), dtype.itemsize * math.prod(shape)
-    if free is None or size < _SMALLEST or (device and device.type != "cpu"):
+    free_buffers = _free_buffers.get()
+    num_bytes = dtype.itemsize * math.prod(shape)
+    is_on_host = device is None or device.type == "cpu"
+    if free_buffers is None or num_bytes < _MIN_BYTES or not is_on_host:
         return torch.empty(shape, dtype=dtype, device=device)
-    block = _take(free, size + _LINE)
-    array = np.ndarray(shape, f"i{dtype.itemsize}", block, offset=-block.ctypes.data % _LINE)
-    weakref.finalize(array, free.append, block)
+    buffer = _take_buffer(free_buffers, num_bytes + _ALIGNMENT)
+    aligned_start = -buffer.ctypes.data % _ALIGNMENT
+    array = np.ndarray(shape, f"i{dtype.itemsize}", buffer, offset=aligned_start)  # integers: NumPy has no bfloat16
+    weakref.finalize(array, free_buffers.append, buffer)
     return torch.from_numpy(array).view(dtype)
 
 
-def _take(free: list[np.ndarray], size: int) -> np.ndarray:
-    """Takes the most recently freed block that fits well, since that is likeliest to be in the CPU's cache."""
-    for place in reversed(range(len(free))):
-        if size <= len(free[place]) <= 2 * size:
-            return free.pop(place)
-    for place in range(len(free)):
-        if size / 2 < len(free[place]) < size:  # outgrown
-            del free[place]
+def _take_buffer(free_buffers: list[np.ndarray], num_bytes: int) -> np.ndarray:
+    """Takes the most recently freed buffer that fits well, since that is likeliest to be in the CPU's cache."""
+    for position in reversed(range(len(free_buffers))):
+        if num_bytes <= len(free_buffers[position]) <= 2 * num_bytes:
+            return free_buffers.pop(position)
+    # The new buffer probably replaces one that has become slightly too small, so that one is given back.
+    for position in range(len(free_buffers)):
+        if num_bytes / 2 < len(free_buffers[position]) < num_bytes:
+            del free_buffers[position]
             break
-    return np.empty(int(size * _SLACK), np.uint8)
+    return np.empty(int(num_bytes * _HEADROOM), np.uint8)

@@ -18,15 +18,17 @@ TIMEOUT = timedelta(hours=24)
 
 @functools.cache
 def _torch_groups(_world: object, purpose: str) -> tuple[Any, Any]:
-    """Returns the groups for tensors on a GPU and in host memory, since NCCL cannot carry the latter.
+    """Returns one group for tensors on a GPU, and one for those in host memory, which NCCL cannot carry.
 
-    Every purpose has the one NCCL communicator of the default group. A GPU runs the operations of several in any order,
-    and two GPUs that choose differently would wait for each other for ever. Only one thread ever uses it.
+    None is torch's default group. All purposes share its NCCL communicator, and only one thread ever uses that. With
+    several communicators, two GPUs could run their operations in different orders and wait for each other for ever.
     """
-    if purpose == "compute" and dist.get_backend() == "gloo":
+    uses_nccl = dist.get_backend() != "gloo"
+    if purpose == "compute" and not uses_nccl:
         return None, None
-    of_host = dist.new_group(backend="gloo", timeout=TIMEOUT)
-    return of_host if dist.get_backend() == "gloo" else None, of_host
+    host_group = dist.new_group(backend="gloo", timeout=TIMEOUT)
+    device_group = None if uses_nccl else host_group
+    return device_group, host_group
 
 
 class ProcessGroup:
@@ -36,7 +38,7 @@ class ProcessGroup:
     GPU.
     """
 
-    # While a CUDA graph is recorded, this is handed each all-reduce on the device, which must stay outside it.
+    # While a CUDA graph is captured, each all-reduce on the device is handed to this, since it must run outside.
     defer: ClassVar[Callable[[Callable[[], object]], None] | None] = None
 
     def __init__(self, purpose: Literal["compute", "graph", "features", "alone"] = "compute") -> None:
@@ -44,20 +46,25 @@ class ProcessGroup:
 
         A group that is "alone" has only this process, even within a job.
         """
-        joined = purpose != "alone" and dist.is_available() and dist.is_initialized()
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
+        self.rank = 0
+        self.size = 1
+        if purpose != "alone" and dist.is_available() and dist.is_initialized():
+            self.rank = dist.get_rank()
+            self.size = dist.get_world_size()
         self.bytes_sent = 0  # by `all_to_all`, to other workers
         if self.size > 1:
-            self._device, self._host = _torch_groups(dist.group.WORLD, purpose)
+            self._device_group, self._host_group = _torch_groups(dist.group.WORLD, purpose)
 
     def _group_for(self, tensor: Tensor) -> Any:
-        return self._device if tensor.is_cuda else self._host
+        return self._device_group if tensor.is_cuda else self._host_group
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sums a tensor over all workers, in place, and returns it."""
-        if self.size > 1 and ProcessGroup.defer and tensor.is_cuda:
-            ProcessGroup.defer(lambda: dist.all_reduce(tensor, group=self._device))
-        elif self.size > 1:
+        if self.size == 1:
+            return tensor
+        if ProcessGroup.defer and tensor.is_cuda:
+            ProcessGroup.defer(lambda: dist.all_reduce(tensor, group=self._device_group))
+        else:
             dist.all_reduce(tensor, group=self._group_for(tensor))
         return tensor
 
@@ -71,7 +78,7 @@ class ProcessGroup:
         """Returns every worker's small Python value, by rank."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self._host)
+            dist.all_gather_object(values, value, group=self._host_group)
         return values
 
     def all_gather_int(self, value: int) -> list[int]:
@@ -89,30 +96,33 @@ class ProcessGroup:
         counts = self.all_gather_int(count)
         return sum(counts[: self.rank]), sum(counts)
 
-    def pad_to_longest(self, items: Iterable[T], nothing: T) -> Iterator[T]:
-        """Yields `items`, and then `nothing` while another worker has more, so that the loop may hold collectives."""
+    def pad_to_longest(self, items: Iterable[T], padding: T) -> Iterator[T]:
+        """Yields `items`, and then `padding` while another worker has more, so that the loop may hold collectives."""
         for item in items:
             self.total(1)
             yield item
         while self.total(0):
-            yield nothing
+            yield padding
 
     def all_gather(self, rows: Tensor) -> Tensor:
-        """Returns the rows of all workers, concatenated by rank. Each may have another number of them."""
+        """Returns the rows of all workers, concatenated by rank. Their numbers may differ."""
         if self.size == 1:
             return rows
         sizes = self.all_gather_int(len(rows))
         joined = rows.new_empty(sum(sizes), *rows.shape[1:])
-        for rank, place in enumerate(joined.split(sizes)):
-            self.broadcast(place.copy_(rows) if rank == self.rank else place, rank)
+        for rank, part in enumerate(joined.split(sizes)):
+            if rank == self.rank:
+                part.copy_(rows)
+            self.broadcast(part, rank)
         return joined
 
     def all_gather_in_step(self, rows: Tensor) -> tuple[Tensor, slice]:
-        """Does what `all_gather` does by one all-reduce, which a CUDA graph allows. It also says where `rows` went."""
+        """Like `all_gather`, but by one all-reduce, which a CUDA graph allows. It also returns where `rows` went."""
         first, total = self.position(len(rows))
         joined = rows.new_zeros(total, *rows.shape[1:])
-        joined[own := slice(first, first + len(rows))] = rows
-        return self.all_reduce(joined), own
+        own_rows = slice(first, first + len(rows))
+        joined[own_rows] = rows
+        return self.all_reduce(joined), own_rows
 
     def all_to_all(self, rows: Tensor, send: list[int], receive: list[int]) -> Tensor:
         """Sends `send[r]` consecutive rows to each worker r, and returns the `receive[r]` rows from each."""
@@ -120,13 +130,16 @@ class ProcessGroup:
             return rows
         received = rows.new_empty(sum(receive), *rows.shape[1:])
         dist.all_to_all_single(received, rows.contiguous(), receive, send, group=self._group_for(rows))
-        self.bytes_sent += (len(rows) - send[self.rank]) * rows.shape[1:].numel() * rows.element_size()
+        bytes_per_row = rows.shape[1:].numel() * rows.element_size()
+        self.bytes_sent += (len(rows) - send[self.rank]) * bytes_per_row
         return received
 
     def swap(self, rows: Tensor, to: int, source: int, shape: tuple[int, ...]) -> Tensor:
         """Sends `rows` to the worker `to`, and returns the tensor of `shape` that the worker `source` sends here."""
-        send, receive = [0] * self.size, [0] * self.size
-        send[to], receive[source] = rows.numel(), torch.Size(shape).numel()
+        send = [0] * self.size
+        send[to] = rows.numel()
+        receive = [0] * self.size
+        receive[source] = torch.Size(shape).numel()
         return self.all_to_all(rows.flatten(), send, receive).view(shape)
 
 

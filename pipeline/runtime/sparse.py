@@ -27,7 +27,8 @@ class SparseTable:
     def of_lengths(cls, lengths: Tensor, columns: Tensor, values: Tensor, background: Tensor) -> "SparseTable":
         """Builds a table from each row's number of values."""
         longest = int(lengths.max()) if len(lengths) else 0
-        return cls(F.pad(lengths.cumsum(0), (1, 0)), columns, values, background, longest)
+        indptr = F.pad(lengths.cumsum(0), (1, 0))
+        return cls(indptr, columns, values, background, longest)
 
     def __len__(self) -> int:
         return len(self.indptr) - 1
@@ -41,8 +42,13 @@ class SparseTable:
         return self.indptr.nbytes + self.columns.nbytes + self.values.nbytes
 
     def to(self, device: torch.device) -> "SparseTable":
-        indptr, columns, values = self.indptr.to(device), self.columns.to(device), self.values.to(device)
-        return SparseTable(indptr, columns, values, self.background.to(device), self.longest)
+        return SparseTable(
+            indptr=self.indptr.to(device),
+            columns=self.columns.to(device),
+            values=self.values.to(device),
+            background=self.background.to(device),
+            longest=self.longest,
+        )
 
     def all_rows(self) -> "SparseRows":
         index = torch.arange(len(self), device=self.device)[:, None]
@@ -51,7 +57,7 @@ class SparseTable:
 
 @dataclass(frozen=True)
 class SparseRows:
-    """A matrix [N, W] that is not written out. Row i is the sum over j of `coefficients[i, j] * table[index[i, j]]`."""
+    """A lazy matrix [N, W]. Row i is the sum over j of `coefficients[i, j] * table[index[i, j]]`."""
 
     table: SparseTable
     index: Tensor  # [N, K]

@@ -13,11 +13,22 @@ VISIBLE = "visible"  # an attribute of a sampled, timed edge: how many edges its
 
 
 class When(NamedTuple):
-    """As of when the neighbours of some nodes are sampled, and which."""
+    """How the neighbours of N nodes are sampled, if nodes or edges have times.
 
-    times: Tensor  # float64, for each node. Only edges strictly before it are visible.
-    keys: Tensor | None  # each node's tree key. Without, evenly spaced edges take the place of random ones.
-    recent: bool  # of timed edges, the latest are taken
+    Attributes:
+        times: [N] float64. Only the edges strictly before a node's time are visible to it.
+        keys: [N] what stands for each node in random draws. With None, evenly spaced edges are taken, not random ones.
+        recent: Of edges that have times, the latest are taken, and not a uniform sample.
+    """
+
+    times: Tensor
+    keys: Tensor | None
+    recent: bool
+
+    def select(self, rows: Tensor) -> "When":
+        """Returns it for some of its nodes."""
+        keys = None if self.keys is None else self.keys[rows]
+        return When(self.times[rows], keys, self.recent)
 
 
 def ages_at(times: Tensor | float, timestamps: Tensor) -> Tensor:
@@ -39,5 +50,6 @@ def with_ages(edata: dict[str, Tensor], times: Tensor | float) -> dict[str, Tens
         ages.append(ages_at(times, edata[TIMESTAMPS]))
     if not ages:
         return edata
-    others = {name: values for name, values in edata.items() if name not in (TIME, TIMESTAMPS)}
-    return others | {AGES: torch.cat(ages, -1) if len(ages) > 1 else ages[0]}
+    attributes = {name: values for name, values in edata.items() if name not in (TIME, TIMESTAMPS)}
+    attributes[AGES] = torch.cat(ages, -1) if len(ages) > 1 else ages[0]  # `cat` would copy even a single tensor
+    return attributes
