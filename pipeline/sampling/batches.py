@@ -1,9 +1,10 @@
 """Cuts seeds into global batches, of which each worker knows only its own part.
 
-The seeds are numbered in the order of their nodes, and a seed's batch follows from its number alone. So the batches are
-the same on any number of workers, though none of them holds all seeds or the whole permutation.
+The seeds of all workers are numbered in the order of their nodes, and a seed's batch follows from its number alone. So
+the batches are the same on any number of workers, although no worker holds all seeds or the whole permutation.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -17,32 +18,50 @@ class LocalBatch(NamedTuple):
     """One worker's part of a global batch."""
 
     seeds: Seeds
-    global_size: int
+    global_size: int  # the number of seeds on all workers together
     key: int  # the step's random key
 
 
 class Batches:
-    """One pass over the seeds of all workers."""
+    """One pass over the seeds of all workers. `batches[step]` is this worker's part of that step's batch."""
 
     def __init__(self, store: Store, own: Seeds, batch_size: int, key: tuple[int | str, ...], shuffle: bool) -> None:
-        """A collective. `own` has the seeds that this worker owns, on the host. `key` makes all the random keys."""
+        """Sends each seed to the worker that will train on it. A collective.
+
+        Args:
+            store: Decides which worker trains on which seed.
+            own: The seeds whose nodes this worker owns, in host memory.
+            batch_size: The number of seeds in a global batch. The last batch may have fewer.
+            key: What the order and each step's random key are derived from, such as (random seed, "train", epoch).
+            shuffle: Whether the seeds come in a random order, or in that of their nodes.
+        """
         book = store.books[own.node_type]
-        (first, self._total), self._batch_size, self._key = book.group.position(len(own)), batch_size, key
-        numbers = torch.arange(first, first + len(own))
-        numbers = permute(numbers, self._total, random_key(*key, "order")) if shuffle else numbers
-        places = numbers % batch_size
-        ranks = store.assign(own, places, (self._total - numbers + places).clamp_(max=batch_size))
+        first_own, self._num_seeds = book.group.position(len(own))
+        self._batch_size = batch_size
+        self._key = key
+
+        # Where each of this worker's seeds comes in the whole pass, and in its batch.
+        positions = torch.arange(first_own, first_own + len(own))
+        if shuffle:
+            positions = permute(positions, self._num_seeds, random_key(*key, "order"))
+        positions_in_batch = positions % batch_size
+        batch_sizes = (self._num_seeds - positions + positions_in_batch).clamp_(max=batch_size)
+
+        ranks = store.assign(own, positions_in_batch, batch_sizes)
         columns = own.columns()
-        numbers, *received = book.exchange.send(Addressed(ranks, [numbers, *columns.values()]))
-        numbers, order = numbers.to(store.device).sort()
-        self.seeds = own.with_columns(dict(zip(columns, received, strict=True))).to(store.device)[order]
-        firsts = torch.arange(len(self) + 1, device=store.device) * batch_size
-        self._starts = torch.searchsorted(numbers, firsts).tolist()  # which also waits until a GPU has the seeds
+        positions, *received = book.exchange.send(Addressed(ranks, [positions, *columns.values()]))
+        assigned = own.with_columns(dict(zip(columns, received, strict=True)))
+
+        positions, order = positions.to(store.device).sort()
+        self.seeds = assigned.to(store.device)[order]
+        batch_starts = torch.arange(len(self) + 1, device=store.device) * batch_size
+        # `tolist` also waits until a GPU has the seeds, so that another stream may read them.
+        self._offsets = torch.searchsorted(positions, batch_starts).tolist()
 
     def __len__(self) -> int:
-        return -(-self._total // self._batch_size)
+        return math.ceil(self._num_seeds / self._batch_size)
 
     def __getitem__(self, step: int) -> LocalBatch:
-        seeds = self.seeds[self._starts[step] : self._starts[step + 1]]
-        size = min(self._batch_size, self._total - step * self._batch_size)
-        return LocalBatch(seeds, size, random_key(*self._key, step))
+        seeds = self.seeds[self._offsets[step] : self._offsets[step + 1]]
+        global_size = min(self._batch_size, self._num_seeds - step * self._batch_size)
+        return LocalBatch(seeds, global_size, random_key(*self._key, step))

@@ -1,4 +1,4 @@
-"""The two neighbour samplers, DGL's and our own, and the choice between them."""
+"""The two neighbour samplers, our own and DGL's, and the choice between them. Both implement `Sampler`."""
 
 import functools
 from dataclasses import replace
@@ -16,78 +16,101 @@ from pipeline.runtime.times import VISIBLE, When
 from pipeline.sampling.dgl_import import import_dgl, number_threads_in_order
 from pipeline.stores import HOST, Adjacency, Sampler, Worker
 
-MAX_DGL_EDGES = 2**31 - 1  # DGL wants offsets as narrow as the indices, and wider indices would be a copy
+MAX_DGL_EDGES = 2**31 - 1  # DGL wants offsets of the same type as the indices, and int64 indices would be a copy
 
 
 class KeyedSampler:
-    """Our sampler.
-
-    A node's sample depends only on the random key and the node, whatever the device, store or worker.
-    """
+    """Our sampler. A node's sample depends only on the random key and the node, not on the device, store or worker."""
 
     draws_afresh = False
 
     def __init__(self, adjacency: Adjacency) -> None:
-        self.adjacency, self.capturable = adjacency, adjacency.indices.is_cuda
+        self.adjacency = adjacency
+        self.capturable = adjacency.indices.is_cuda
 
     def for_walks(self) -> Sampler:
         return self
 
     def __call__(self, nodes: Tensor, fanout: int, key: Tensor, when: When | None = None) -> Block:
-        graph, device = self.adjacency, self.adjacency.indices.device
-        if not len(graph.indices):
-            index = torch.zeros(len(nodes), fanout, dtype=torch.int64, device=device)
-            visible = {VISIBLE: index.float()} if when and TIME in graph.edata else {}
-            return Block(index, index.new_zeros(len(nodes)), graph.edata_at(index) | visible)
+        adjacency = self.adjacency
+        if not len(adjacency.indices):
+            return self._empty_block(len(nodes), fanout, when)
+        device = adjacency.indices.device
+        nodes = nodes.to(device)
+        key = key.to(device)
         if when:
-            return self._as_of(nodes.to(device), fanout, key.to(device), when)
-        index, counts, positions = kernels.on(device).sample(
-            nodes.to(device), fanout, key.to(device), graph.first, graph.indptr, graph.indices, bool(graph.edata)
+            return self._sample_temporal(nodes, fanout, key, when)
+        has_attributes = bool(adjacency.edata)
+        neighbours, counts, positions = kernels.on(device).sample(
+            nodes, fanout, key, adjacency.first, adjacency.indptr, adjacency.indices, has_attributes
         )
-        return Block(index, counts, graph.edata_at(positions))
+        return Block(neighbours, counts, adjacency.edata_at(positions))
 
-    def _as_of(self, nodes: Tensor, fanout: int, key: Tensor, when: When) -> Block:
-        """Samples from the prefix of each list that is visible. Beyond one bisection, a node's degree costs nothing."""
-        graph, device, timed = self.adjacency, nodes.device, TIME in self.adjacency.edata
-        starts, draws = graph.indptr[rows := nodes - graph.first], torch.arange(fanout, device=device)
-        visible = graph.indptr[rows + 1] - starts
-        if timed:
-            visible = kernels.on(device).count_before(starts, visible, graph.edata[TIME], when.times.to(device))
-        if timed and when.recent:
-            picks = (visible - fanout).clamp_(min=0)[:, None] + draws
-        elif when.keys is None:
-            picks = (2 * draws + 1) * visible.clamp(min=fanout)[:, None] // (2 * fanout)
+    def _empty_block(self, num_nodes: int, fanout: int, when: When | None) -> Block:
+        """Returns a block of nothing but padding, with the attributes that any other would have."""
+        index = torch.zeros(num_nodes, fanout, dtype=torch.int64, device=self.adjacency.indices.device)
+        edata = self.adjacency.edata_at(index)
+        if when and TIME in self.adjacency.edata:
+            edata[VISIBLE] = index.float()
+        return Block(index, index.new_zeros(num_nodes), edata)
+
+    def _sample_temporal(self, nodes: Tensor, fanout: int, key: Tensor, when: When) -> Block:
+        """Samples among the edges before each node's time. They are a prefix of its list, found by one bisection."""
+        adjacency = self.adjacency
+        device = nodes.device
+        has_times = TIME in adjacency.edata
+        rows = nodes - adjacency.first
+        starts = adjacency.indptr[rows]
+        slots = torch.arange(fanout, device=device)
+        num_visible = adjacency.indptr[rows + 1] - starts
+        if has_times:
+            cutoffs = when.times.to(device)
+            num_visible = kernels.on(device).count_before(starts, num_visible, adjacency.edata[TIME], cutoffs)
+
+        if has_times and when.recent:
+            offsets = (num_visible - fanout).clamp_(min=0)[:, None] + slots
+        elif when.keys is None:  # the midpoints of `fanout` equal intervals
+            offsets = (2 * slots + 1) * num_visible.clamp(min=fanout)[:, None] // (2 * fanout)
         else:
-            picks = kernels.on(device).pick(when.keys.to(device), visible, fanout, key)
-        positions = picks.add_(starts[:, None]).clamp_(max=len(graph.indices) - 1)
-        edata = graph.edata_at(positions)
-        if timed:
-            edata[VISIBLE] = visible.float()[:, None].expand_as(positions).contiguous()
-        index = graph.indices.index_select(0, positions.flatten()).view_as(positions)
-        return Block(index.long(), visible.clamp(max=fanout), edata)
+            offsets = kernels.on(device).pick(when.keys.to(device), num_visible, fanout, key)
+        positions = offsets.add_(starts[:, None]).clamp_(max=len(adjacency.indices) - 1)
+
+        edata = adjacency.edata_at(positions)
+        if has_times:
+            edata[VISIBLE] = num_visible.float()[:, None].expand_as(positions).contiguous()
+        neighbours = adjacency.indices.index_select(0, positions.flatten()).view_as(positions)
+        return Block(neighbours.long(), num_visible.clamp(max=fanout), edata)
 
 
 class DglSampler:
-    """DGL's `sample_neighbors` over our arrays.
-
-    The blocks of its `NeighborSampler` are not reproducible when multithreaded.
-    """
+    """DGL's `sample_neighbors` over our arrays. Its `NeighborSampler` would not be reproducible on several threads."""
 
     capturable = False  # DGL sizes its output on the host
     draws_afresh = True
 
     def __init__(self, adjacency: Adjacency, rank: int = 0, device: torch.device | None = None) -> None:
-        """Samples on `device`. A GPU reads an `adjacency` that is in host memory through a pinned copy (UVA)."""
-        self._dgl, self.adjacency, self._rank = import_dgl(), adjacency, rank
-        number_threads_in_order(self._dgl)
+        """Wraps the edges in a DGL graph.
+
+        Args:
+            adjacency: The in-edges of all nodes of the destination type.
+            rank: This worker's rank, so that each worker draws other random numbers.
+            device: Where to sample, if not where the edges are. A GPU reads edges in host memory through a pinned
+                copy, which DGL calls UVA.
+        """
+        self.adjacency = adjacency
+        self._rank = rank
         self._device = device or adjacency.indices.device
-        pinned = self._device.type == "cuda" and adjacency.indices.is_cpu
-        indices = adjacency.indices.clone() if pinned else adjacency.indices  # a mapped file cannot be pinned
-        csc = "csc", (adjacency.indptr.int(), indices, indices.new_empty(0))
+        self._dgl = import_dgl()
+        number_threads_in_order(self._dgl)
+
+        uses_uva = self._device.type == "cuda" and adjacency.indices.is_cpu
+        indices = adjacency.indices.clone() if uses_uva else adjacency.indices  # a mapped file cannot be pinned
+        no_edge_ids = indices.new_empty(0)
+        edges = {("src", "edge", "dst"): ("csc", (adjacency.indptr.int(), indices, no_edge_ids))}
         # Only the destinations are ever looked up, so DGL need not know how many sources there really are.
-        sizes = {"src": MAX_NODES, "dst": adjacency.num_nodes}
-        self._graph = self._dgl.heterograph({("src", "edge", "dst"): csc}, sizes, idtype=torch.int32).formats("csc")
-        if pinned:
+        num_nodes = {"src": MAX_NODES, "dst": adjacency.num_nodes}
+        self._graph = self._dgl.heterograph(edges, num_nodes, idtype=torch.int32).formats("csc")
+        if uses_uva:
             self._graph.pin_memory_()
         self._degrees = adjacency.degrees().to(self._device)
 
@@ -97,24 +120,26 @@ class DglSampler:
 
     def __call__(self, nodes: Tensor, fanout: int, key: Tensor, when: When | None = None) -> Block:
         assert not when, "`choose_sampler` takes ours for a graph with times"
-        nodes, has_edata = nodes.to(self._device), bool(self.adjacency.edata)
+        nodes = nodes.to(self._device)
         degrees = self._degrees[nodes]
-        if nodes.is_cpu and not (degrees > fanout).any():  # nothing is drawn, and a call of DGL takes a millisecond
+        if nodes.is_cpu and not (degrees > fanout).any():
+            # Every node gets all its edges, so the result is the same. A call of DGL would take a millisecond.
             return KeyedSampler(self.adjacency)(nodes, fanout, key)
+
+        has_attributes = bool(self.adjacency.edata)
         block = Block(nodes.new_zeros(len(nodes), fanout), degrees.clamp(max=fanout))
         positions = torch.zeros_like(block.index)
         if len(nodes) and len(self.adjacency.indices):
             self._dgl.seed(random_key(int(key), self._rank) % 2**31)
+            nodes_by_type = {"src": nodes[:0].int(), "dst": nodes.int()}
             sampled = self._dgl.sampling.sample_neighbors(
-                self._graph,
-                {"src": nodes[:0].int(), "dst": nodes.int()},
-                fanout,
-                copy_ndata=False,
-                copy_edata=has_edata,
+                self._graph, nodes_by_type, fanout, copy_ndata=False, copy_edata=has_attributes
             )
             # The edges come node by node, in the order asked, and an edge's id is its position in our arrays.
-            block.index.masked_scatter_(mask := block.mask(), sampled.edges(order="eid")[0].long())
-            if has_edata:
+            mask = block.mask()
+            sources, _ = sampled.edges(order="eid")
+            block.index.masked_scatter_(mask, sources.long())
+            if has_attributes:
                 positions.masked_scatter_(mask, sampled.edata[self._dgl.EID].long())
         return replace(block, edata=self.adjacency.edata_at(positions))
 
@@ -125,34 +150,49 @@ class SamplerChoice(NamedTuple):
     name: str
     reason: str
 
-    def new_sampler(self, adjacency: Adjacency, worker: Worker, home: torch.device) -> Sampler:
-        """Builds the sampler, with the edges on `home` if it can use them there."""
+    def new_sampler(self, adjacency: Adjacency, worker: Worker, edge_device: torch.device) -> Sampler:
+        """Builds the sampler for one edge type. It keeps the edges on `edge_device` if it can use them there."""
         if self.name == "keyed":
-            return KeyedSampler(adjacency.to(home))
+            return KeyedSampler(adjacency.to(edge_device))
         if dgl_obstacle(worker.device):
             return DglSampler(adjacency, worker.group.rank, HOST)
-        return DglSampler(adjacency.to(home), worker.group.rank, worker.device)
+        return DglSampler(adjacency.to(edge_device), worker.group.rank, worker.device)
 
 
 def choose_sampler(
     wanted: str, device: torch.device, num_edges: int = 0, partitioned: bool = False, timed: bool = False
 ) -> SamplerChoice:
-    """Resolves --sampler. auto takes DGL's wherever it can sample on `device`."""
+    """Resolves --sampler. "auto" takes DGL's sampler wherever that can sample on `device`.
+
+    Args:
+        wanted: "auto", "dgl" or "keyed".
+        device: Where the model trains.
+        num_edges: The number of edges that a sampler must hold.
+        partitioned: Whether each worker holds only a part of the graph.
+        timed: Whether edges or seeds have times.
+    """
     if wanted == "keyed":
         return SamplerChoice("keyed", "--sampler asks for it")
+
+    obstacle: str | None
     if partitioned:
-        obstacle: str | None = "the store is partitioned"
+        obstacle = "the store is partitioned"
     elif timed:
         obstacle = "the graph has times"
     elif num_edges > MAX_DGL_EDGES:
         obstacle = f"the graph has more than {MAX_DGL_EDGES:,} edges"
+    elif wanted == "dgl":
+        obstacle = dgl_obstacle(HOST)  # if DGL is asked for, sampling on the host will do
     else:
-        obstacle = dgl_obstacle(device if wanted == "auto" else HOST)
-    if obstacle is None:
-        return SamplerChoice("dgl", "--sampler asks for it" if wanted == "dgl" else f"DGL can sample on {device.type}")
-    if wanted == "dgl":
+        obstacle = dgl_obstacle(device)
+
+    if wanted == "dgl" and obstacle:
         raise InputError(f"--sampler dgl cannot run: {obstacle}. Use --sampler keyed, or see `sagepipe doctor`.")
-    return SamplerChoice("keyed", obstacle)
+    if wanted == "dgl":
+        return SamplerChoice("dgl", "--sampler asks for it")
+    if obstacle:
+        return SamplerChoice("keyed", obstacle)
+    return SamplerChoice("dgl", f"DGL can sample on {device.type}")
 
 
 @functools.cache
