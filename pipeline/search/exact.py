@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pipeline.runtime.top_k import top_k
-from pipeline.stores.cache import release
+from pipeline.stores import release
 
 _BLOCKS = {"cpu": (256, 1 << 14), "cuda": (2048, 1 << 16)}  # sources and candidates
 

@@ -11,27 +11,36 @@ from pipeline.runtime.exchange import Addressed, Exchange
 from pipeline.runtime.process_group import ProcessGroup
 
 
-def own_shards(node_set: NodeSet, rank: int, workers: int) -> range:
-    """Returns the shards that a worker owns. With more workers than shards, some own none."""
-    return range(len(node_set.shards) * rank // workers, len(node_set.shards) * (rank + 1) // workers)
+def own_shards(node_set: NodeSet, rank: int, num_workers: int) -> range:
+    """Returns the shards that the worker of `rank` owns. With more workers than shards, some own none."""
+    num_shards = len(node_set.shards)
+    return range(num_shards * rank // num_workers, num_shards * (rank + 1) // num_workers)
 
 
 def held_shards(node_set: NodeSet, books: Mapping[NodeType, "PartitionBook"] | None) -> range:
-    """Returns all shards, or with `books` this worker's own."""
+    """Returns all shards, or with `books` only this worker's own."""
     if not books:
         return node_set.shards
-    return own_shards(node_set, books[node_set.type].group.rank, books[node_set.type].group.size)
+    group = books[node_set.type].group
+    return own_shards(node_set, group.rank, group.size)
 
 
 class PartitionBook:
-    """Maps the nodes of one type to the workers that own them, as DistDGL's does.
+    """Maps the nodes of one type to the workers that own them, as DistDGL's class of that name does.
 
-    `spans` has each worker's range of nodes, which may be empty.
+    Attributes:
+        spans: Each worker's range of node numbers, by rank. A range may be empty.
+        own_span: This worker's range.
+        group: The workers.
+        exchange: Carries questions to the owners.
     """
 
     def __init__(self, spans: list[range], group: ProcessGroup) -> None:
-        self.group, self.spans, self.own_span, self.exchange = group, spans, spans[group.rank], Exchange(group)
-        self._ends = torch.tensor([span.stop for span in spans])
+        self.spans = spans
+        self.own_span = spans[group.rank]
+        self.group = group
+        self.exchange = Exchange(group)
+        self._span_ends = torch.tensor([span.stop for span in spans])
 
     @property
     def num_nodes(self) -> int:
@@ -39,20 +48,34 @@ class PartitionBook:
 
     def owners(self, nodes: Tensor) -> Tensor:
         """Returns the rank of the worker that owns each node."""
-        return torch.bucketize(nodes.contiguous(), self._ends.to(nodes.device), right=True)
+        return torch.bucketize(nodes.contiguous(), self._span_ends.to(nodes.device), right=True)
 
     def to_owners(self, nodes: Tensor) -> Addressed:
-        """Returns nodes as a table of one column, with each addressed to its owner."""
-        return Addressed(self.owners(nodes) if self.group.size > 1 else nodes, [nodes.int()])
+        """Returns the nodes as a table of one column, with each row addressed to its node's owner."""
+        if self.group.size == 1:  # a lone worker never reads the ranks, so they are not computed
+            return Addressed(nodes, [nodes.int()])
+        return Addressed(self.owners(nodes), [nodes.int()])
 
     def send(self, nodes: Tensor) -> Tensor:
         """Sends nodes to their owners, and returns those that arrive here, as rows of `own_span`. A collective."""
-        return self.exchange.send(self.to_owners(nodes))[0] - self.own_span.start
+        (received,) = self.exchange.send(self.to_owners(nodes))
+        return received - self.own_span.start
 
     def fetch(self, table: Tensor, nodes: Tensor) -> Tensor:
-        """Returns the rows of any `nodes`, given that each worker's `table` has those of its own. A collective."""
+        """Looks up rows of a table that is spread over the workers. A collective.
 
-        def serve(wanted: list[Tensor]) -> list[list[Tensor]]:
-            return [[table.index_select(0, (wanted[0] - self.own_span.start).to(table.device)).to(nodes.device)]]
+        Args:
+            table: This worker's part, with a row for each node of `own_span`.
+            nodes: Any nodes, whoever owns them.
 
-        return self.exchange.request([self.to_owners(nodes)], serve)[0][0]
+        Returns:
+            A row for each of `nodes`, on their device.
+        """
+
+        def serve(question: list[Tensor]) -> list[list[Tensor]]:
+            (wanted_nodes,) = question
+            rows = (wanted_nodes - self.own_span.start).to(table.device)
+            return [[table.index_select(0, rows).to(nodes.device)]]
+
+        (reply,) = self.exchange.request([self.to_owners(nodes)], serve)
+        return reply[0]

@@ -8,9 +8,10 @@ from torch import Tensor
 from partitioning.formats.graph import EdgeSet, Graph, NodeSet
 from partitioning.formats.types import NodeType
 from pipeline.runtime.process_group import ALONE
-from pipeline.stores.adjacency import Adjacency, load_adjacency, total_degrees
+from pipeline.stores.adjacency import Adjacency, total_degrees
 from pipeline.stores.book import PartitionBook
 from pipeline.stores.cache import Cache
+from pipeline.stores.cached_edges import load_adjacency
 from pipeline.stores.view import View
 
 

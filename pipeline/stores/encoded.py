@@ -17,10 +17,10 @@ from pipeline.runtime.sparse import SparseTable
 from pipeline.stores.adjacency import Adjacency
 from pipeline.stores.cache import Cache, Chunks
 
-# A sparse step costs in proportion to the values of all sampled neighbours, and a dense one to the width.
+# A sparse step costs in proportion to the stored values of all sampled neighbours, and a dense one to the width.
 MOST_SPARSE_DENSITY = 0.025
-_NARROWEST_SPARSE = 256
-_COUNTED_VALUES = 1 << 21
+_MIN_SPARSE_WIDTH = 256
+_DENSITY_SAMPLE_VALUES = 1 << 21
 _FLOAT16_MAX = 65504.0
 _READERS = 2
 
@@ -57,24 +57,28 @@ class EncodedFeatures:
         return self.encoder.encoding.width(self.node_set.num_features)
 
     def count_stored(self, shards: range) -> tuple[int, int]:
-        """Returns how many values a sparse table would store of the first rows of `shards`, and how many they have."""
-        if self.width < _NARROWEST_SPARSE or not shards:
+        """Estimates the density from the first rows: how many values a sparse table would store, out of how many."""
+        if self.width < _MIN_SPARSE_WIDTH or not shards:
             return 0, 0
 
-        def count() -> Chunks:
-            background, stored, values = self._background(), 0, 0
-            pieces = (self.encoder.encode_shard(self.node_set, shard, self.in_edges) for shard in shards)
-            for rows in itertools.chain.from_iterable(pieces):
-                stored += int((rows != background).sum())
-                values += rows.numel()
-                if values >= _COUNTED_VALUES:
+        def build() -> Chunks:
+            background = self._background()
+            num_stored = 0
+            num_values = 0
+            for rows in itertools.chain.from_iterable(map(self._encode_shard, shards)):
+                num_stored += int((rows != background).sum())
+                num_values += rows.numel()
+                if num_values >= _DENSITY_SAMPLE_VALUES:
                     break
-            return [{"counts": np.array([stored, values])}]
+            return [{"counts": np.array([num_stored, num_values])}]
 
-        stored, values = self.cache.get(self._key(shards, "density"), 0, count)["counts"].tolist()
-        return stored, values
+        arrays = self.cache.get(self._cache_key(shards, "density"), 0, build)
+        num_stored, num_values = arrays["counts"].tolist()
+        return num_stored, num_values
 
     def dense(self, shards: range, dtype: torch.dtype) -> Tensor:
+        """Returns [nodes of the shards, width] in float16 or float32."""
+
         def build() -> Chunks:
             for rows in self._encode(shards):
                 if dtype == torch.float16:
@@ -82,37 +86,42 @@ class EncodedFeatures:
                 yield {"rows": rows.to(dtype).numpy()}
 
         size = len(self.node_set.span(shards)) * self.width * dtype.itemsize
-        return self.cache.get(self._key(shards, str(dtype)), size, build)["rows"]
+        return self.cache.get(self._cache_key(shards, str(dtype)), size, build)["rows"]
 
     def sparse(self, shards: range) -> SparseTable:
+        """Returns the same rows in CSR form, as their differences from the background row."""
         background = self._background()
 
         def build() -> Chunks:
             for rows in self._encode(shards):
                 differences = rows.sub_(background).numpy().ravel()
-                places = np.flatnonzero(differences != 0)
-                row_of_value, columns = np.divmod(places, self.width)
-                lengths = np.bincount(row_of_value, minlength=len(rows))
-                yield {"lengths": lengths, "columns": columns.astype(np.int32), "values": differences[places]}
+                nonzeros = np.flatnonzero(differences != 0)
+                row_numbers, columns = np.divmod(nonzeros, self.width)
+                lengths = np.bincount(row_numbers, minlength=len(rows))
+                yield {"lengths": lengths, "columns": columns.astype(np.int32), "values": differences[nonzeros]}
 
         size = int(8 * MOST_SPARSE_DENSITY * len(self.node_set.span(shards)) * self.width)
-        arrays = self.cache.get(self._key(shards, "sparse"), size, build)
+        arrays = self.cache.get(self._cache_key(shards, "sparse"), size, build)
         return SparseTable.of_lengths(arrays["lengths"], arrays["columns"], arrays["values"], background)
 
     def _background(self) -> Tensor:
-        """A column whose zero is far from its mean has none. It is mostly stored anyway, and would lose digits."""
+        """Returns the row that zeros are standardised to, with 0 for any column whose zero is far from its mean.
+
+        Most values of such a column are stored anyway, and subtracting a large background would cost them precision.
+        """
         zeros = self.encoder.standardized_zeros()
         return zeros.where(zeros.abs() <= 1, 0)
 
-    def _encode(self, shards: range) -> Iterator[Tensor]:
-        """Yields the rows a few at a time. The first piece is empty, so that there is always one."""
-        yield torch.empty(0, self.width)
-        opened = read_ahead(
-            lambda shard: self.encoder.encode_shard(self.node_set, shard, self.in_edges), shards, _READERS
-        )
-        for pieces in track(opened, "load features", len(shards)):
-            yield from pieces
+    def _encode_shard(self, shard: int) -> Iterator[Tensor]:
+        return self.encoder.encode_shard(self.node_set, shard, self.in_edges)
 
-    def _key(self, shards: range, kind: str) -> list[object]:
-        nodes, span = self.node_set, self.node_set.span(shards)
-        return [nodes.type, nodes.fingerprint, span.start, span.stop, self.encoder.cache_key, kind, self.view_key]
+    def _encode(self, shards: range) -> Iterator[Tensor]:
+        """Yields the rows a few at a time. The first chunk is empty, so that there is always one."""
+        yield torch.empty(0, self.width)
+        for chunks in track(read_ahead(self._encode_shard, shards, _READERS), "load features", len(shards)):
+            yield from chunks
+
+    def _cache_key(self, shards: range, kind: str) -> list[object]:
+        node_set = self.node_set
+        span = node_set.span(shards)
+        return [node_set.type, node_set.fingerprint, span.start, span.stop, self.encoder.cache_key, kind, self.view_key]

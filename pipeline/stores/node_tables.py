@@ -5,6 +5,7 @@ from torch import Tensor
 
 from partitioning.formats.graph import TIMESTAMPS, NodeSet
 from pipeline.runtime.sparse import SparseTable
+from pipeline.stores.cache import Chunks
 from pipeline.stores.encoded import MOST_SPARSE_DENSITY, EncodedFeatures, Encoder
 from pipeline.stores.view import View
 from pipeline.stores.worker import Worker
@@ -17,21 +18,27 @@ def load_features(
 
     A table that is nearly all zeros is sparse and in float32, and any other is dense and of `dtype`.
     """
-    degrees = encoder.encoding.degrees
-    in_edges = worker.edges.held_into(node_set, view) if degrees else []
-    by_view = degrees and [view.cache_key(edge_set) for edge_set in worker.graph.edges_into(node_set.type)]
-    features = EncodedFeatures(node_set, encoder, in_edges, by_view, worker.cache)
-    stored, values = features.count_stored(worker.own_shards(node_set))
-    if worker.group.total(stored) < MOST_SPARSE_DENSITY * worker.group.total(values):
+    in_edges = []
+    view_key: object = False
+    if encoder.encoding.degrees:  # the only features that depend on the view
+        in_edges = worker.edges.held_into(node_set, view)
+        view_key = [view.cache_key(edge_set) for edge_set in worker.graph.edges_into(node_set.type)]
+    features = EncodedFeatures(node_set, encoder, in_edges, view_key, worker.cache)
+    num_stored, num_values = features.count_stored(worker.own_shards(node_set))
+    if worker.group.total(num_stored) < MOST_SPARSE_DENSITY * worker.group.total(num_values):
         return features.sparse(shards)
     return features.dense(shards, dtype)
 
 
 def load_timestamps(worker: Worker, node_set: NodeSet, shards: range) -> Tensor:
     """Returns the date features of some shards, memory-mapped from the cache."""
+
+    def build() -> Chunks:
+        yield {"rows": node_set.read_timestamps(range(0))}  # so that the array exists even without shards
+        for shard in shards:
+            yield {"rows": node_set.read_timestamps(range(shard, shard + 1))}
+
     span = node_set.span(shards)
     size = 8 * len(node_set.timestamp_columns) * len(span)
-    pieces = [range(0), *(range(shard, shard + 1) for shard in shards)]
     cache_key = [TIMESTAMPS, node_set.type, node_set.fingerprint, span.start, span.stop]
-    arrays = worker.cache.get(cache_key, size, lambda: ({"rows": node_set.read_timestamps(piece)} for piece in pieces))
-    return arrays["rows"]
+    return worker.cache.get(cache_key, size, build)["rows"]

@@ -17,12 +17,14 @@ def explaining_out_of_memory(worker: Worker, advice: str) -> Iterator[None]:
     try:
         yield
     except torch.cuda.OutOfMemoryError as error:
-        size = Workload.of(worker.graph)
-        first = "Use --placement host, or" if worker.settings.placement != "host" else "Please"
+        workload = Workload.of(worker.graph)
+        edges_gb = workload.bytes_per_edge * workload.edges / 1e9
+        features_gb = 4 * workload.nodes * workload.in_feats / 1e9
+        opening = "Please" if worker.settings.placement == "host" else "Use --placement host, or"
+        torch_message = str(error).split(" If reserved")[0]  # without its advice on the allocator
         raise SagepipeError(
-            f"The GPU ran out of memory. The graph's edges take {size.bytes_per_edge * size.edges / 1e9:.2f} "
-            f"GB and its features {4 * size.nodes * size.in_feats / 1e9:.2f} GB in float32. {first} "
-            f"{advice}. torch said: {str(error).split(' If reserved')[0]}"
+            f"The GPU ran out of memory. The graph's edges take {edges_gb:.2f} GB and its features {features_gb:.2f} "
+            f"GB in float32. {opening} {advice}. torch said: {torch_message}"
         ) from None
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not re.search("can't allocate memory|std::bad_alloc", str(error)):

@@ -1,14 +1,14 @@
 """The store for a graph that is too large for one machine.
 
-Each hop after the first takes one request to the owners, and all of a batch's features take one more, or two if
+Each hop after the first takes one request to the owners. All of a batch's features take one more request, or two if
 they are sparse.
 
-Shapes: N destination nodes, K the fanout, P pairs of a destination node and another worker that owns some of its
-sources.
+Shapes: N bags, one for each destination node; K the fanout; R remote edges, whose source another worker owns; P pairs
+of a bag and another worker that owns some of its sources.
 """
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,22 +20,38 @@ from pipeline.runtime.exchange import Addressed, Exchange
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.runtime.sparse import Rows, SparseTable
 from pipeline.runtime.times import When
-from pipeline.stores import Seeds, Store
 from pipeline.stores.book import PartitionBook
 from pipeline.stores.features import Bags, FeatureTable, SparseFeatureTable
+from pipeline.stores.seeds import Seeds
+from pipeline.stores.store import Store
 
 Reply = Literal["auto", "rows", "sums"]
 
 
+class _RemoteSums(NamedTuple):
+    """The pairs for which the owner sends one partial sum, in place of the rows that go into it."""
+
+    bags: Tensor  # [pairs] the bag that each partial sum is added to
+    owners: Tensor  # [pairs] the worker that computes it
+    sizes: Tensor  # [pairs] its number of edges
+    edges: tuple[Tensor, Tensor]  # the bag and the slot of each of those edges, pair after pair
+
+
 @dataclass
 class PartitionedStore(Store):
-    """Each worker holds only the nodes that it owns, and asks the other owners about the rest, as in DistDGL."""
+    """Each worker holds only the nodes that it owns, and asks the other owners about the rest, as in DistDGL.
+
+    Attributes:
+        reply: Whether an owner sends its sources' "rows", or their partial "sums". "auto" takes whichever is fewer
+            bytes, for each pair.
+        feature_exchange: Has connections of its own, so that one thread can fetch features while another samples.
+    """
 
     partitioned = True
-    reply: Reply = "auto"  # how the owners send their part of a bag; auto takes the smaller for each pair
+    reply: Reply = "auto"
     feature_exchange: Exchange = field(default_factory=lambda: Exchange(ProcessGroup("features")))
 
-    def assign(self, seeds: Seeds, places: Tensor, batch_sizes: Tensor) -> Tensor:
+    def assign(self, seeds: Seeds, positions: Tensor, batch_sizes: Tensor) -> Tensor:
         """Leaves each seed with its owner. With a good partition, most of its neighbours are local too."""
         return self.books[seeds.node_type].owners(seeds.nodes)
 
@@ -48,101 +64,175 @@ class PartitionedStore(Store):
         assigned: bool = False,
         when: When | None = None,
     ) -> Block:
-        book, sampler, attributes = self.books[edge_type[2]], self.samplers[edge_type], list[str]()
-        if assigned:
+        sampler = self.samplers[edge_type]
+        if assigned:  # this worker owns its seeds
             return sampler(nodes, fanout, key, when).to(self.device)
 
-        def serve(wanted: list[Tensor]) -> list[list[Tensor]]:
-            asked = when and When(wanted[1], wanted[2] if wanted[2:] else None, when.recent)
-            block = sampler(wanted[0].long(), fanout, key, asked).to(self.device)
-            attributes.extend(block.edata)
+        _, _, dst_type = edge_type
+        book = self.books[dst_type]
+        question = book.to_owners(nodes)
+        if when:
+            question.columns.append(when.times)
+            if when.keys is not None:
+                question.columns.append(when.keys)
+        attribute_names: list[str] = []  # the same on all workers, so each learns them from the block that it serves
+
+        def serve(columns: list[Tensor]) -> list[list[Tensor]]:
+            wanted_when = None
+            if when:
+                keys = None if when.keys is None else columns[2]
+                wanted_when = When(columns[1], keys, when.recent)
+            block = sampler(columns[0].long(), fanout, key, wanted_when).to(self.device)
+            attribute_names.extend(block.edata)
             return [[block.index.int(), block.counts.int(), *block.edata.values()]]
 
-        question = book.to_owners(nodes)
-        question.columns.extend(column for column in (when[:2] if when else ()) if column is not None)
-        ((index, counts, *edata),) = book.exchange.request([question], serve, (edge_type, fanout))
-        return Block(index.long(), counts.long(), dict(zip(attributes, edata, strict=True)))
+        (reply,) = book.exchange.request([question], serve, topic=(edge_type, fanout))
+        index, counts, *attributes = reply
+        return Block(index.long(), counts.long(), dict(zip(attribute_names, attributes, strict=True)))
 
     def read(self, node_type: NodeType, nodes: Tensor, bags: Bags | None) -> tuple[Rows, Rows | None]:
-        """Fetches a remote source's row once for all bags, or has its owner send one partial sum for the bag."""
-        book, table = self.feature_book(node_type), self.features[node_type]
+        table = self.features[node_type]
         if isinstance(table, SparseFeatureTable):
             return self._read_sparse(node_type, table.rows, nodes, bags)
-        index, coefficients = bags or Bags(nodes.new_zeros(0, 1), torch.zeros(0, 1, device=self.device))
-        owners = book.owners(index)
-        remote = (coefficients != 0) & (owners != book.group.rank)
-        # The remote edges, sorted by pair.
-        bag, place = remote.nonzero().unbind(1)
-        keys, order = (bag * book.group.size + owners[bag, place]).sort(stable=True)
-        bag, place = bag[order], place[order]
-        pairs, pair_of, sizes = keys.unique_consecutive(return_inverse=True, return_counts=True)
-        as_sum = self._cheaper_as_sums(table, index[bag, place], pair_of, sizes)  # [P]
-        summed, pairs = (bag[as_sum[pair_of]], place[as_sum[pair_of]]), pairs[as_sum]
-        as_row = remote.index_put(summed, remote.new_zeros(()))
-        wanted, positions = torch.cat([nodes, index[as_row]]).unique(return_inverse=True)
+        if bags is not None:
+            return self._read_dense(node_type, table, nodes, bags)
+        no_bags = Bags(nodes.new_zeros(0, 1), torch.zeros(0, 1, device=self.device))
+        features, _ = self._read_dense(node_type, table, nodes, no_bags)
+        return features, None
 
-        def serve(rows: list[Tensor], counts: list[Tensor], edges: list[Tensor]) -> list[list[Tensor]]:
-            mask = torch.arange(index.shape[1], device=self.device) < counts[0][:, None]
-            asked = Bags(*(column.new_zeros(mask.shape).masked_scatter_(mask, column) for column in edges))
-            own_rows = table.rows.index_select(0, (rows[0] - book.own_span.start).to(table.rows.device))
-            return [[own_rows.to(self.device)], [_local_sum(book, table, asked)], []]
+    def _read_dense(self, node_type: NodeType, table: FeatureTable, nodes: Tensor, bags: Bags) -> tuple[Tensor, Tensor]:
+        """Adds up each bag from three parts: local rows, fetched rows, and partial sums that their owners computed."""
+        book = self.feature_book(node_type)
+        sources, coefficients = bags
+        owners = book.owners(sources)
+        is_remote = (coefficients != 0) & (owners != book.group.rank)
+        remote_sums = self._choose_remote_sums(table, sources, owners, is_remote, book.group.size)
+        is_fetched = is_remote.index_put(remote_sums.edges, is_remote.new_zeros(()))
+        # A row is fetched once, however many nodes and bags need it.
+        wanted_nodes, fetched_row_of = torch.cat([nodes, sources[is_fetched]]).unique(return_inverse=True)
 
+        def serve(
+            row_question: list[Tensor], sum_question: list[Tensor], sum_edges: list[Tensor]
+        ) -> list[list[Tensor]]:
+            own_rows = (row_question[0] - book.own_span.start).to(table.rows.device)
+            rows = table.rows.index_select(0, own_rows).to(self.device)
+            (sizes,) = sum_question
+            edge_sources, edge_coefficients = sum_edges
+            asked_bags = _pad_to_bags(sizes, edge_sources, edge_coefficients, fanout=sources.shape[1])
+            return [[rows], [_sum_own_rows(book, table, asked_bags)], []]
+
+        summed = remote_sums.edges
         questions = [
-            book.to_owners(wanted),
-            Addressed(pairs % book.group.size, [sizes[as_sum].int()]),
-            Addressed(owners[summed], [index[summed].int(), coefficients[summed]]),
+            book.to_owners(wanted_nodes),
+            Addressed(remote_sums.owners, [remote_sums.sizes.int()]),
+            Addressed(owners[summed], [sources[summed].int(), coefficients[summed]]),
         ]
-        (rows,), (partial_sums,), _ = self.feature_exchange.request(questions, serve, node_type)
-        features = rows.index_select(0, positions[: len(nodes)]).float()
-        if not bags:
-            return features, None
-        sums = _local_sum(book, table, Bags(index, coefficients * ~remote))
-        if len(rows):
-            among_fetched = torch.zeros_like(index).masked_scatter_(as_row, positions[len(nodes) :])
-            sums += FeatureTable(rows, self.device).sum(among_fetched, coefficients * as_row)
-        return features, sums.index_add_(0, pairs // book.group.size, partial_sums)
+        (fetched_rows,), (partial_sums,), _ = self.feature_exchange.request(questions, serve, topic=node_type)
+
+        features = fetched_rows.index_select(0, fetched_row_of[: len(nodes)]).float()
+        if not len(sources):
+            return features, features.new_zeros(0, features.shape[1])
+        sums = _sum_own_rows(book, table, Bags(sources, coefficients * ~is_remote))
+        if len(fetched_rows):
+            fetched_index = torch.zeros_like(sources).masked_scatter_(is_fetched, fetched_row_of[len(nodes) :])
+            sums += FeatureTable(fetched_rows, self.device).sum(fetched_index, coefficients * is_fetched)
+        return features, sums.index_add_(0, remote_sums.bags, partial_sums)
+
+    def _choose_remote_sums(
+        self, table: FeatureTable, sources: Tensor, owners: Tensor, is_remote: Tensor, num_workers: int
+    ) -> _RemoteSums:
+        """Groups the remote edges into pairs, and picks the pairs to ask for as sums. All tensors are [N, K]."""
+        bag, slot = is_remote.nonzero().unbind(1)
+        pair_ids, order = (bag * num_workers + owners[bag, slot]).sort(stable=True)
+        bag = bag[order]
+        slot = slot[order]
+        pair_ids, pair_of_edge, pair_sizes = pair_ids.unique_consecutive(return_inverse=True, return_counts=True)
+
+        if self.reply == "auto":
+            pair_is_summed = _is_smaller_as_sum(table, sources[bag, slot], pair_of_edge, pair_sizes)
+        else:
+            pair_is_summed = torch.full_like(pair_sizes, self.reply == "sums", dtype=torch.bool)
+        edge_is_summed = pair_is_summed[pair_of_edge]
+        pair_ids = pair_ids[pair_is_summed]
+        return _RemoteSums(
+            bags=pair_ids // num_workers,
+            owners=pair_ids % num_workers,
+            sizes=pair_sizes[pair_is_summed],
+            edges=(bag[edge_is_summed], slot[edge_is_summed]),
+        )
 
     def _read_sparse(
         self, node_type: NodeType, own: SparseTable, nodes: Tensor, bags: Bags | None
     ) -> tuple[Rows, Rows | None]:
-        """Fetches each needed row once. The first request says where its values lie, and the second asks for them."""
-        book, request = self.feature_book(node_type), self.feature_exchange.request
-        index, coefficients = bags or Bags.of_one(nodes[:0])
-        is_read = coefficients != 0
-        wanted, positions = torch.cat([nodes, index[is_read]]).unique(return_inverse=True)
+        """Fetches each needed row once, into a small sparse table, and reads from that."""
+        sources, coefficients = bags or Bags.of_one(nodes[:0])
+        is_edge = coefficients != 0
+        wanted_nodes, fetched_row_of = torch.cat([nodes, sources[is_edge]]).unique(return_inverse=True)
+        fetched = SparseFeatureTable(self._fetch_sparse_rows(node_type, own, wanted_nodes), self.device)
+        fetched_bags = None
+        if bags is not None:
+            fetched_index = torch.zeros_like(sources).masked_scatter_(is_edge, fetched_row_of[len(nodes) :])
+            fetched_bags = Bags(fetched_index, coefficients)
+        return fetched.read(fetched_row_of[: len(nodes)], fetched_bags)
 
-        def serve_places(asked: list[Tensor]) -> list[list[Tensor]]:
-            rows = (asked[0] - book.own_span.start).to(own.device)
+    def _fetch_sparse_rows(self, node_type: NodeType, own: SparseTable, nodes: Tensor) -> SparseTable:
+        """Returns the rows of `nodes`. One request finds where each row's values are, and a second fetches those."""
+        book = self.feature_book(node_type)
+
+        def serve_extents(question: list[Tensor]) -> list[list[Tensor]]:
+            rows = (question[0] - book.own_span.start).to(own.device)
             starts = own.indptr[rows]
-            return [[starts.to(self.device), (own.indptr[rows + 1] - starts).to(self.device)]]
+            lengths = own.indptr[rows + 1] - starts
+            return [[starts.to(self.device), lengths.to(self.device)]]
 
-        def serve_values(asked: list[Tensor]) -> list[list[Tensor]]:
-            entries = asked[0].to(own.device)
+        def serve_values(question: list[Tensor]) -> list[list[Tensor]]:
+            entries = question[0].to(own.device)
             return [[own.columns[entries].to(self.device), own.values[entries].to(self.device)]]
 
-        ((starts, lengths),) = request([book.to_owners(wanted)], serve_places, (node_type, "places"))
+        (reply,) = self.feature_exchange.request([book.to_owners(nodes)], serve_extents, topic=(node_type, "extents"))
+        remote_starts, lengths = reply
         row_of_entry = torch.repeat_interleave(lengths)
-        shifts = starts - (lengths.cumsum(0) - lengths)
-        entries = shifts[row_of_entry] + torch.arange(len(row_of_entry), device=self.device)
-        question = Addressed(book.owners(wanted)[row_of_entry], [entries])
-        ((columns, values),) = request([question], serve_values, (node_type, "values"))
+        local_starts = lengths.cumsum(0) - lengths
+        local_entries = torch.arange(len(row_of_entry), device=self.device)
+        remote_entries = (remote_starts - local_starts)[row_of_entry] + local_entries
+
+        question = Addressed(book.owners(nodes)[row_of_entry], [remote_entries])
+        (reply,) = self.feature_exchange.request([question], serve_values, topic=(node_type, "values"))
+        columns, values = reply
         lengths = F.pad(lengths, (0, 1))  # an empty row, so that padding has one to point at
-        fetched = SparseTable.of_lengths(lengths, columns, values, own.background.to(self.device))
-        among_fetched = torch.zeros_like(index).masked_scatter_(is_read, positions[len(nodes) :])
-        fetched_bags = Bags(among_fetched, coefficients) if bags else None
-        return SparseFeatureTable(fetched, self.device).read(positions[: len(nodes)], fetched_bags)
-
-    def _cheaper_as_sums(self, table: FeatureTable, sources: Tensor, pair_of: Tensor, sizes: Tensor) -> Tensor:
-        """Returns [P] booleans. A row's bytes are shared among the edges that need it, and a sum is in float32."""
-        if self.reply != "auto":
-            return torch.full_like(sizes, self.reply == "sums", dtype=torch.bool)
-        width, (_, which, uses) = table.rows.shape[1], sources.unique(return_inverse=True, return_counts=True)
-        as_rows = torch.zeros_like(sizes).index_add_(0, pair_of, (table.rows.element_size() * width + 4) // uses[which])
-        return as_rows > 4 * width + 4 + 8 * sizes
+        return SparseTable.of_lengths(lengths, columns, values, own.background.to(self.device))
 
 
-def _local_sum(book: PartitionBook, table: FeatureTable, bags: Bags) -> Tensor:
+def _is_smaller_as_sum(table: FeatureTable, sources: Tensor, pair_of_edge: Tensor, pair_sizes: Tensor) -> Tensor:
+    """Returns [P] booleans: whether a pair takes fewer bytes as one partial sum than as rows.
+
+    Args:
+        table: The features, which may be in float16. A sum is always in float32.
+        sources: [R] the source of each remote edge.
+        pair_of_edge: [R] the pair that it belongs to.
+        pair_sizes: [P] the number of edges in each pair.
+    """
+    width = table.rows.shape[1]
+    bytes_per_row = table.rows.element_size() * width + 4  # with the node's number in the question
+    _, source_of_edge, edges_per_source = sources.unique(return_inverse=True, return_counts=True)
+    bytes_per_edge = bytes_per_row // edges_per_source[source_of_edge]  # the edges that need a row share its cost
+    bytes_as_rows = torch.zeros_like(pair_sizes).index_add_(0, pair_of_edge, bytes_per_edge)
+    bytes_as_sum = 4 * width + 4 + 8 * pair_sizes  # with its size, and each edge's source and coefficient
+    return bytes_as_rows > bytes_as_sum
+
+
+def _pad_to_bags(sizes: Tensor, sources: Tensor, coefficients: Tensor, fanout: int) -> Bags:
+    """Turns a list of edges, of which bag i has the next `sizes[i]`, into padded bags."""
+    is_edge = torch.arange(fanout, device=sizes.device) < sizes[:, None]
+    padded_sources = sources.new_zeros(is_edge.shape).masked_scatter_(is_edge, sources)
+    padded_coefficients = coefficients.new_zeros(is_edge.shape).masked_scatter_(is_edge, coefficients)
+    return Bags(padded_sources, padded_coefficients)
+
+
+def _sum_own_rows(book: PartitionBook, table: FeatureTable, bags: Bags) -> Tensor:
     """Sums this worker's own rows. Where a bag has another worker's node, its coefficient must be zero."""
-    if not (span := book.own_span):
+    span = book.own_span
+    if not span:
         return bags.coefficients.new_zeros(len(bags.nodes), table.rows.shape[1])
-    return table.sum((bags.nodes.long() - span.start).clamp_(0, len(span) - 1), bags.coefficients)
+    rows = (bags.nodes.long() - span.start).clamp_(0, len(span) - 1)
+    return table.sum(rows, bags.coefficients)

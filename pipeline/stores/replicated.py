@@ -8,16 +8,18 @@ from partitioning.formats.types import EdgeType, NodeType
 from pipeline.runtime.block import Block, is_mostly_padding
 from pipeline.runtime.sparse import Rows
 from pipeline.runtime.times import When
-from pipeline.stores import Seeds, Store
 from pipeline.stores.features import Bags
+from pipeline.stores.seeds import Seeds
+from pipeline.stores.store import Store
 
 
 class ReplicatedStore(Store):
     """Every worker holds the whole graph, so that loading a batch needs no communication."""
 
-    def assign(self, seeds: Seeds, places: Tensor, batch_sizes: Tensor) -> Tensor:
+    def assign(self, seeds: Seeds, positions: Tensor, batch_sizes: Tensor) -> Tensor:
         """Gives each worker an equal slice of every batch."""
-        return places * self.books[seeds.node_type].group.size // batch_sizes
+        num_workers = self.books[seeds.node_type].group.size
+        return positions * num_workers // batch_sizes
 
     def sample(
         self,
@@ -33,16 +35,20 @@ class ReplicatedStore(Store):
     def sample_compact(
         self, edge_type: EdgeType, nodes: Tensor, fanout: int, key: Tensor, assigned: bool, when: When | None
     ) -> Block:
-        """Counts the edges first, so that the padding is never made."""
+        """Counts the edges first, so that the padding is never allocated."""
         adjacency = self.samplers[edge_type].adjacency
-        counts = adjacency.count_visible(nodes, when.times if when else None).clamp_(max=fanout)
+        cutoffs = when.times if when else None
+        counts = adjacency.count_visible(nodes, cutoffs).clamp_(max=fanout)
         if not is_mostly_padding(counts, fanout):
             return self.sample(edge_type, nodes, fanout, key, assigned, when)
-        rows = counts.nonzero().flatten()
+
+        rows_with_edges = counts.nonzero().flatten()
         if when:
-            when = When(when.times[rows], None if when.keys is None else when.keys[rows], when.recent)
-        widest = max(int(counts.max()), 1)  # below the fanout, every node gets all its edges either way
-        return replace(self.sample(edge_type, nodes[rows], widest, key, assigned, when), dst_rows=rows)
+            when = when.select(rows_with_edges)
+        # If no node reaches the fanout, a narrower block gives the same sample: every node gets all its edges.
+        needed_fanout = max(int(counts.max()), 1)
+        block = self.sample(edge_type, nodes[rows_with_edges], needed_fanout, key, assigned, when)
+        return replace(block, dst_rows=rows_with_edges)
 
     def read(self, node_type: NodeType, nodes: Tensor, bags: Bags | None) -> tuple[Rows, Rows | None]:
         return self.features[node_type].read(nodes, bags)

@@ -17,44 +17,74 @@ from pipeline.config.sizing import FRACTION_FOR_GRAPH, Workload
 from pipeline.runtime.device import choose_device
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.stores.book import PartitionBook, own_shards
-from pipeline.stores.cache import Cache, as_tensor, release
+from pipeline.stores.cache import Cache
 from pipeline.stores.edge_loader import EdgeLoader
+from pipeline.stores.mapped_arrays import as_tensor, release
 
-_HUGE_PAGES_FROM, _FRACTION_FOR_COPY = 1 << 25, 0.1  # bytes, and of the worker's memory
 HOST = torch.device("cpu")
+_MIN_HUGE_PAGE_BYTES = 1 << 25
+_MAX_HUGE_PAGE_SHARE = 0.1  # of the worker's memory
 
 
 class Worker:
-    """One process of a data-parallel job: its process group, device, cache, memory and shards of the graph."""
+    """One process of a data-parallel job.
+
+    Every worker *owns* a range of each node type's shards. It *holds* only those if the store is partitioned, and
+    otherwise all shards.
+
+    Attributes:
+        graph: The stored graph.
+        settings: The job's settings for its workers.
+        group: All workers of the job.
+        device: Where this worker computes.
+        cache: This machine's cache of decoded arrays.
+        memory: This worker's share of its machine's memory, in bytes.
+        books: For each node type, which worker owns which nodes.
+        store_name: The kind of store, as named in `STORES`.
+        partitioned: Whether that store is partitioned.
+        edges: Loads this worker's adjacency lists.
+    """
 
     def __init__(self, graph: Graph, settings: WorkerSettings, in_feats: int | None = None) -> None:
-        """A collective. The width of the model's input decides whether --store auto replicates."""
-        self.graph, self.settings, self.group, host = graph, settings, ProcessGroup(), socket.gethostname()
-        self.device, self.cache, of_books = choose_device(settings.device), Cache(settings), ProcessGroup("graph")
-        machine = machine_memory() if settings.memory_gb is None else int(settings.memory_gb * 1e9)
-        self.memory = machine // self.group.all_gather_object(host).count(host)  # its part of the machine's, in bytes
+        """A collective. `in_feats`, the width of the model's input, helps decide whether --store auto replicates."""
+        self.graph = graph
+        self.settings = settings
+        self.group = ProcessGroup()
+        self.device = choose_device(settings.device)
+        self.cache = Cache(settings)
+
+        graph_group = ProcessGroup("graph")
         self.books = {
-            name: PartitionBook([nodes.span(self.own_shards(nodes, r)) for r in range(self.group.size)], of_books)
-            for name, nodes in graph.node_sets.items()
+            node_type: PartitionBook(self._spans_by_rank(node_set), graph_group)
+            for node_type, node_set in graph.node_sets.items()
         }
-        self.store_name = self._choose_store(Workload.of(graph, in_feats), min(self.group.all_gather_int(machine)))
+
+        machine_bytes = machine_memory() if settings.memory_gb is None else int(settings.memory_gb * 1e9)
+        host = socket.gethostname()
+        workers_on_host = self.group.all_gather_object(host).count(host)
+        self.memory = machine_bytes // workers_on_host
+
+        smallest_machine_bytes = min(self.group.all_gather_int(machine_bytes))
+        self.store_name = self._choose_store(Workload.of(graph, in_feats), smallest_machine_bytes)
         self.partitioned: bool = resolve(STORES, self.store_name).partitioned
         self.edges = EdgeLoader(graph, self.books, self.cache, self.partitioned)
-        if (
-            self.partitioned
-            and (shards := max(len(each.shards) for each in graph.node_sets.values())) < self.group.size
-        ):
-            log.warning("Only %d of the workers get a shard. Partition with more --parts to use them all.", shards)
+        num_shards = max(len(node_set.shards) for node_set in graph.node_sets.values())
+        if self.partitioned and num_shards < self.group.size:
+            log.warning("Only %d of the workers get a shard. Partition with more --parts to use them all.", num_shards)
 
     def own_shards(self, node_set: NodeSet, rank: int | None = None) -> range:
         """Returns the shards that this worker, or that of `rank`, owns."""
-        return own_shards(node_set, self.group.rank if rank is None else rank, self.group.size)
+        if rank is None:
+            rank = self.group.rank
+        return own_shards(node_set, rank, self.group.size)
 
     def shard_rows(self, node_type: NodeType) -> Iterator[tuple[int, slice]]:
         """Yields each shard that it owns of one type, with that shard's rows among its own nodes."""
-        node_set, first = self.graph.node_sets[node_type], self.books[node_type].own_span.start
+        node_set = self.graph.node_sets[node_type]
+        first_node = self.books[node_type].own_span.start
         for shard in self.own_shards(node_set):
-            yield shard, slice(node_set.span(shard).start - first, node_set.span(shard).stop - first)
+            span = node_set.span(shard)
+            yield shard, slice(span.start - first_node, span.stop - first_node)
 
     def held_shards(self, node_set: NodeSet) -> range:
         """Returns the shards that its store holds."""
@@ -65,7 +95,7 @@ class Worker:
 
         A mapped file has small pages, so nearly every row that is read at random would miss the TLB.
         """
-        if not _HUGE_PAGES_FROM <= rows.nbytes <= _FRACTION_FOR_COPY * self.memory:
+        if not _MIN_HUGE_PAGE_BYTES <= rows.nbytes <= _MAX_HUGE_PAGE_SHARE * self.memory:
             return rows
         copy = torch.from_numpy(rows.numpy().copy())  # NumPy asks Linux for huge pages
         release(rows)
@@ -74,26 +104,37 @@ class Worker:
     def read_column(self, node_set: NodeSet, column: str) -> Tensor:
         """Returns a numeric column for the nodes that this worker owns."""
         values = node_set.read_column(column, self.own_shards(node_set)).to_numpy()
-        return as_tensor(values.view(np.int64) if values.dtype == np.uint64 else values)
+        if values.dtype == np.uint64:  # torch has few operations for it
+            values = values.view(np.int64)
+        return as_tensor(values)
 
-    def place(self, what: str, size: int) -> torch.device:
-        """Returns where `size` more bytes should live: on the device or on the `HOST`. A collective; all agree."""
-        placement, free = self.settings.placement, free_memory(self.device)
-        if placement != "auto":
-            return self.device if placement == "device" else HOST
-        if all(self.group.all_gather_object(size <= FRACTION_FOR_GRAPH * free)):
+    def place(self, description: str, size: int) -> torch.device:
+        """Returns where `size` more bytes should live: on the device or on the `HOST`. A collective; all agree.
+
+        `description` names them in the log, such as "edges".
+        """
+        free = free_memory(self.device)
+        if self.settings.placement == "device":
             return self.device
-        log.info("The %s (%.1f GB) stay in host memory: the GPU has %.1f GB free.", what, size / 1e9, free / 1e9)
+        if self.settings.placement == "host":
+            return HOST
+        fits = size <= FRACTION_FOR_GRAPH * free
+        if all(self.group.all_gather_object(fits)):
+            return self.device
+        log.info("The %s (%.1f GB) stay in host memory: the GPU has %.1f GB free.", description, size / 1e9, free / 1e9)
         return HOST
 
-    def _choose_store(self, workload: Workload, memory: int) -> str:
+    def _spans_by_rank(self, node_set: NodeSet) -> list[range]:
+        return [node_set.span(self.own_shards(node_set, rank)) for rank in range(self.group.size)]
+
+    def _choose_store(self, workload: Workload, machine_bytes: int) -> str:
         if self.settings.store != "auto":
             return self.settings.store
-        if not workload.fits_one_machine(memory):
+        if not workload.fits_one_machine(machine_bytes):
             outcome = "each worker holds only its parts" if self.group.size > 1 else "it works from disk"
-            sizes = f"{workload.graph_bytes / 1e9:.1f} GB and a machine has {memory / 1e9:.1f}"
+            sizes = f"{workload.graph_bytes / 1e9:.1f} GB and a machine has {machine_bytes / 1e9:.1f}"
             log.info("The graph takes %s, so %s. `sagepipe plan` says how many workers it needs.", sizes, outcome)
-        return workload.store(memory, self.group.size)
+        return workload.store(machine_bytes, self.group.size)
 
 
 def free_memory(device: torch.device) -> float:

@@ -6,5 +6,5 @@ from pipeline.stores.replicated import ReplicatedStore
 class InterleavedStore(ReplicatedStore):
     """Deals the seeds out to the workers in turn."""
 
-    def assign(self, seeds, places, batch_sizes):
-        return places % self.books[seeds.node_type].group.size
+    def assign(self, seeds, positions, batch_sizes):
+        return positions % self.books[seeds.node_type].group.size

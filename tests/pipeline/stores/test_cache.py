@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from pipeline.config.settings import CacheSettings, WorkerSettings
-from pipeline.stores import cache as caching
+from pipeline.stores import cache_entry
 from pipeline.stores.cache import Cache
 from tests.worker_group import on_worker_group
 
@@ -49,8 +49,8 @@ def test_what_a_running_job_has_used_is_evicted_by_no_job(tmp_path):
 
 def test_workers_check_an_entry_at_the_same_time(tmp_path, monkeypatch):
     built(Cache(settings := CacheSettings(cache_dir=tmp_path)), "a")
-    both, checksum = threading.Barrier(2, timeout=20), caching._checksum
-    monkeypatch.setattr(caching, "_checksum", lambda array: (both.wait(), checksum(array))[1])
+    both, checksum = threading.Barrier(2, timeout=20), cache_entry._checksum
+    monkeypatch.setattr(cache_entry, "_checksum", lambda array: (both.wait(), checksum(array))[1])
     with ThreadPoolExecutor(2) as threads:
         assert list(threads.map(lambda _: built(Cache(settings), "a"), range(2))) == [False, False]
 

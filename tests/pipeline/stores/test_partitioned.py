@@ -12,7 +12,7 @@ from partitioning.io.storage import Folder
 from pipeline.config.settings import TrainSettings, WorkerSettings
 from pipeline.sampling.batches import Batches
 from pipeline.sampling.samplers import SamplerChoice
-from pipeline.stores.store import open_store
+from pipeline.stores.opening import open_store
 from pipeline.stores.view import View
 from pipeline.stores.worker import Worker
 from pipeline.tasks.examples import labelled_nodes

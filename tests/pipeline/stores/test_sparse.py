@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from pipeline.kernels import cpu
-from pipeline.stores import worker as worker_module
+from pipeline.stores import node_tables
 from tests.pipeline.helpers import Sample, bag_of_words, embed, manifest, on, train, weights
 
 EXACT = {"precision": "float32", "sampler": "keyed", "batch_size": 64}
@@ -34,7 +34,7 @@ def cached_bytes(folder):
 def test_training_and_embedding_give_the_dense_numbers(graph, tmp_path, monkeypatch, case):
     found = train(graph, tmp_path / "sparse", cache_dir=tmp_path / "small", **EXACT | case)
     written = embed(graph, tmp_path / "sparse", tmp_path / "one", cache_dir=tmp_path / "small")
-    monkeypatch.setattr(worker_module, "MOST_SPARSE_DENSITY", 0)
+    monkeypatch.setattr(node_tables, "MOST_SPARSE_DENSITY", 0)
     expected = train(graph, tmp_path / "dense", cache_dir=tmp_path / "large", **EXACT | case)
     again = embed(graph, tmp_path / "sparse", tmp_path / "other", cache_dir=tmp_path / "large")
     assert found["losses"] == pytest.approx(expected["losses"], rel=1e-4)
