@@ -8,15 +8,14 @@ import torch
 from torch import Tensor
 
 from partitioning.formats.graph import MAX_NODES, TIME
-from partitioning.io import InputError
 from pipeline import kernels
+from pipeline.config.refusals import check_sampler
+from pipeline.config.resources import why_not_dgl
 from pipeline.runtime.block import Block
 from pipeline.runtime.hashing import random_key
 from pipeline.runtime.times import VISIBLE, When
 from pipeline.sampling.dgl_import import import_dgl, number_threads_in_order
 from pipeline.stores import HOST, Adjacency, Sampler, Worker
-
-MAX_DGL_EDGES = 2**31 - 1  # DGL wants offsets of the same type as the indices, and int64 indices would be a copy
 
 
 class KeyedSampler:
@@ -174,20 +173,10 @@ def choose_sampler(
     if wanted == "keyed":
         return SamplerChoice("keyed", "--sampler asks for it")
 
-    obstacle: str | None
-    if partitioned:
-        obstacle = "the store is partitioned"
-    elif timed:
-        obstacle = "the graph has times"
-    elif num_edges > MAX_DGL_EDGES:
-        obstacle = f"the graph has more than {MAX_DGL_EDGES:,} edges"
-    elif wanted == "dgl":
-        obstacle = dgl_obstacle(HOST)  # if DGL is asked for, sampling on the host will do
-    else:
-        obstacle = dgl_obstacle(device)
-
-    if wanted == "dgl" and obstacle:
-        raise InputError(f"--sampler dgl cannot run: {obstacle}. Use --sampler keyed, or see `sagepipe doctor`.")
+    obstacle = why_not_dgl(partitioned, timed, num_edges)
+    if obstacle is None:
+        obstacle = dgl_obstacle(HOST if wanted == "dgl" else device)  # if DGL is asked for, the host will do
+    check_sampler(wanted, obstacle)
     if wanted == "dgl":
         return SamplerChoice("dgl", "--sampler asks for it")
     if obstacle:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from partitioning.io import fingerprint
 from partitioning.io.private import private_opener
-from partitioning.io.storage import _checksum_of
+from partitioning.io.storage import checksum_of
 from partitioning.io.tasks import read_ahead
 from pipeline.stores.mapped_arrays import as_tensor, releasable, release
 
@@ -76,8 +76,7 @@ def _checksum(array: np.ndarray) -> int:
         return data[start : start + _CHECKSUM_BLOCK_BYTES]
 
     def sum_block(start: int) -> int:
-        block: Any = block_at(start).data
-        return int(_checksum_of([block])["sum"])
+        return int(checksum_of([block_at(start).data])["sum"])
 
     total = 0
     for start, block_sum in zip(

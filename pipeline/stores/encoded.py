@@ -22,7 +22,6 @@ MOST_SPARSE_DENSITY = 0.025
 _MIN_SPARSE_WIDTH = 256
 _DENSITY_SAMPLE_VALUES = 1 << 21
 _FLOAT16_MAX = 65504.0
-_READERS = 2
 
 
 class Encoder(Protocol):
@@ -118,7 +117,7 @@ class EncodedFeatures:
     def _encode(self, shards: range) -> Iterator[Tensor]:
         """Yields the rows a few at a time. The first chunk is empty, so that there is always one."""
         yield torch.empty(0, self.width)
-        for chunks in track(read_ahead(self._encode_shard, shards, _READERS), "load features", len(shards)):
+        for chunks in track(read_ahead(self._encode_shard, shards), "load features", len(shards)):
             yield from chunks
 
     def _cache_key(self, shards: range, kind: str) -> list[object]:
