@@ -15,11 +15,11 @@ from partitioning.io import Folder, InputError, Location, listed
 from partitioning.tables.frames import as_table
 from pipeline.config.clock import on_models_clock
 from pipeline.config.embed_plan import night_to_align_to
+from pipeline.heads.head import head_of
 from pipeline.inference.frames import graph_of_frames
 from pipeline.inference.id_files import SavedIdVectors
 from pipeline.inference.local import LocalSource
 from pipeline.inference.predictor import Predictor
-from pipeline.inference.writing import head_outputs, prediction_columns
 from pipeline.nn.model import Model
 from pipeline.sampling.query import Query
 from pipeline.stores import Seeds
@@ -67,8 +67,9 @@ def embed_frames(
     distinct, places = np.unique(asked, return_inverse=True)
     ids = graph.take_nodes(node_type, distinct, None).read_column("id").take(places)
     columns = {"id": ids, "embedding": as_lists(vectors)}
-    if manifest.predicts and model.head and node_type == manifest.target_type:
-        columns |= prediction_columns(manifest, head_outputs(manifest, model.head, embeddings).numpy())
+    if manifest.predicts and node_type == manifest.target_type:
+        head = head_of(model)
+        columns |= head.columns(head.predict(head(embeddings)).numpy())
     return pa.table(columns)
 
 

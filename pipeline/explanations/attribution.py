@@ -23,7 +23,7 @@ from partitioning.formats.types import EdgeType, NodeType
 from pipeline.explanations.references import OUTPUT, Key, References, ScaledRun
 from pipeline.heads.head import head_of
 from pipeline.nn.model import Model
-from pipeline.sampling.loader import MiniBatch
+from pipeline.sampling.minibatch import MiniBatch
 
 SEED = -1  # in place of a neighbour, for a row that is the seed's own
 

@@ -23,7 +23,8 @@ from pipeline.nn.footprint import Footprint
 from pipeline.nn.model import Model
 from pipeline.runtime.process_group import ALONE
 from pipeline.sampling.batches import LocalBatch
-from pipeline.sampling.loader import MiniBatch, NeighborLoader
+from pipeline.sampling.loader import NeighborLoader
+from pipeline.sampling.minibatch import MiniBatch
 from pipeline.sampling.query import Query
 from pipeline.sampling.samplers import KeyedSampler
 from pipeline.stores import HOST, Seeds

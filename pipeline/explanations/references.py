@@ -22,7 +22,7 @@ from pipeline.nn.footprint import SeedTooLargeError, sample_in_pieces
 from pipeline.nn.model import Model
 from pipeline.runtime.block import Block
 from pipeline.runtime.times import VISIBLE
-from pipeline.sampling.loader import MiniBatch
+from pipeline.sampling.minibatch import MiniBatch
 from pipeline.stores import Seeds, Store, Worker
 from pipeline.tasks.subsets import take_evenly
 

@@ -17,7 +17,7 @@ from partitioning.io.private import make_private_folder
 from partitioning.io.storage import disk_errors_named
 from pipeline.config.sizing import FRACTION_FOR_LAYERS
 from pipeline.stores import HOST, Worker
-from pipeline.stores.cache import releasable
+from pipeline.stores.mapped_arrays import releasable
 
 _LINE = 64  # bytes in a cache line
 

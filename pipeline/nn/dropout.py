@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pipeline import kernels
 from pipeline.kernels import dense
-from pipeline.sampling.loader import MiniBatch
+from pipeline.sampling.minibatch import MiniBatch
 
 
 def keyed_dropout(h: Tensor, nodes: Tensor, key: Tensor, rate: float) -> Tensor:

@@ -17,7 +17,8 @@ from pipeline.nn.model import Model
 from pipeline.runtime.block import Block
 from pipeline.runtime.process_group import ALONE, ProcessGroup
 from pipeline.sampling.batches import LocalBatch
-from pipeline.sampling.loader import NeighborLoader, SampledBatch
+from pipeline.sampling.loader import NeighborLoader
+from pipeline.sampling.minibatch import SampledBatch
 from pipeline.stores import Seeds
 from pipeline.stores.features import SparseFeatureTable
 

@@ -20,7 +20,8 @@ from pipeline.nn.relations import Neighbours, Terms
 from pipeline.nn.residual import ResidualBlock
 from pipeline.runtime.block import Block
 from pipeline.runtime.sparse import Rows
-from pipeline.sampling.loader import MiniBatch, NeighborLoader
+from pipeline.sampling.loader import NeighborLoader
+from pipeline.sampling.minibatch import MiniBatch
 from pipeline.stores import Store
 
 Dropout = Callable[[Tensor], Tensor]

@@ -23,7 +23,7 @@ from pipeline.nn.id_table import IdTable
 from pipeline.nn.label_inputs import LabelInputs
 from pipeline.runtime.hashing import top_bits
 from pipeline.runtime.sparse import Rows
-from pipeline.sampling.loader import MiniBatch
+from pipeline.sampling.minibatch import MiniBatch
 from pipeline.stores.features import Bags
 
 MoreInputs = dict[NodeType | EdgeType, Tensor]

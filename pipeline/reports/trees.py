@@ -22,7 +22,7 @@ from pipeline.reports.budget import Budget
 from pipeline.reports.thinning import thin, unthinned
 from pipeline.runtime.times import VISIBLE
 from pipeline.sampling.batches import Batches
-from pipeline.sampling.loader import MiniBatch
+from pipeline.sampling.minibatch import MiniBatch
 from pipeline.stores import Seeds, Store, Worker
 from pipeline.tasks.subsets import NumberedSeeds, take_evenly
 

@@ -9,7 +9,7 @@ from pipeline.config.settings import TrainSettings
 from pipeline.heads.head import LabelHead
 from pipeline.heads.similarity import SimilarityHead
 from pipeline.runtime.process_group import ProcessGroup
-from pipeline.sampling.loader import RandomKeys
+from pipeline.sampling.minibatch import RandomKeys
 from pipeline.sampling.query import Query
 from pipeline.stores import Seeds, Store, Worker
 from pipeline.tasks.examples import Examples

@@ -10,7 +10,7 @@ from pipeline.config.settings import TrainSettings
 from pipeline.heads.in_batch_softmax import in_batch_bytes
 from pipeline.heads.similarity import SimilarityHead
 from pipeline.runtime.process_group import ProcessGroup
-from pipeline.sampling.loader import RandomKeys
+from pipeline.sampling.minibatch import RandomKeys
 from pipeline.sampling.query import Query
 from pipeline.stores import Adjacency, Seeds, Store, View, Worker
 from pipeline.tasks.edge_objective import EdgeObjective, link_view, refuse_no_edges

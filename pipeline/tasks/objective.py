@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pipeline.heads.head import Head
 from pipeline.nn.model import Model
-from pipeline.sampling.loader import RandomKeys
+from pipeline.sampling.minibatch import RandomKeys
 from pipeline.sampling.query import Query
 from pipeline.stores import Seeds, Store
 

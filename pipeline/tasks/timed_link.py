@@ -21,7 +21,7 @@ from pipeline.heads.similarity import SimilarityHead
 from pipeline.runtime.hashing import below
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.runtime.quantiles import start_of_latest
-from pipeline.sampling.loader import RandomKeys
+from pipeline.sampling.minibatch import RandomKeys
 from pipeline.sampling.query import Query
 from pipeline.stores import Seeds, Store, View, Worker
 from pipeline.stores.view import WHOLE_GRAPH

@@ -17,7 +17,7 @@ from pipeline.heads.in_batch_softmax import in_batch_bytes
 from pipeline.heads.similarity import SimilarityHead
 from pipeline.runtime.hashing import top_bits
 from pipeline.runtime.process_group import ProcessGroup
-from pipeline.sampling.loader import RandomKeys
+from pipeline.sampling.minibatch import RandomKeys
 from pipeline.sampling.query import Query
 from pipeline.stores import Seeds, Store, View, Worker
 from pipeline.tasks.held_out import link_evaluators

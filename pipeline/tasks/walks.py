@@ -11,7 +11,7 @@ from partitioning.io import InputError
 from pipeline import kernels
 from pipeline.runtime.hashing import below
 from pipeline.runtime.process_group import ProcessGroup
-from pipeline.sampling.loader import RandomKeys
+from pipeline.sampling.minibatch import RandomKeys
 from pipeline.stores import Store, View, Worker
 from pipeline.tasks.negatives import ContrastiveSeeds
 

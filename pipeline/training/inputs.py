@@ -13,7 +13,7 @@ from pipeline.encoders.columns import Columns
 from pipeline.nn.model import Model
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sampling.batches import Batches
-from pipeline.sampling.loader import SampledBatch
+from pipeline.sampling.minibatch import SampledBatch
 from pipeline.stores import Store
 from pipeline.tasks.subsets import take_evenly
 from pipeline.tasks.task import Task

@@ -22,7 +22,8 @@ from partitioning.io import SagepipeError, log
 from pipeline.nn.model import Model
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sampling.batches import Batches, LocalBatch
-from pipeline.sampling.loader import MiniBatch, NeighborLoader, SampledBatch, SeedBatch
+from pipeline.sampling.loader import NeighborLoader
+from pipeline.sampling.minibatch import MiniBatch, SampledBatch, SeedBatch
 from pipeline.stores import Store
 from pipeline.stores.replicated import ReplicatedStore
 from pipeline.tasks.task import Task

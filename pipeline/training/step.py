@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pipeline.runtime.hashing import random_key
 from pipeline.sampling.batches import Batches, LocalBatch
-from pipeline.sampling.loader import MiniBatch
+from pipeline.sampling.minibatch import MiniBatch
 from pipeline.stores import Store
 from pipeline.tasks.task import Task
 from pipeline.training.optimizer import DataParallelOptimizer

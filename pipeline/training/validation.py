@@ -7,7 +7,7 @@ from partitioning.formats.manifest import Scores
 from pipeline.nn.model import Model
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sampling.batches import Batches
-from pipeline.sampling.loader import MiniBatch
+from pipeline.sampling.minibatch import MiniBatch
 from pipeline.stores import HOST, Seeds, Store
 from pipeline.tasks.evaluator import Computed, Evaluator
 from pipeline.training.runners import make_runner

@@ -4,27 +4,28 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from pipeline.kernels import gpu
+from pipeline.kernels.gpu import aggregation, full_graph, normalization, optimizers, sampling
+from pipeline.kernels.gpu.launch import row_constants, tile_constants
 
 FOLD = "*fp32 *i64 *i64 *i64 *fp32 i32 *i32 *fp32"
 SAMPLE = "*i64 *i64 {0} *i64 *i64 i32 *i64 *i32 i64 i32"
 VARIANTS = [
-    (gpu.mix_kernel, "*i64 *i64 i32", {"VALUES": 1024}),
-    (gpu.sample_kernel, SAMPLE.format("None"), gpu.tile_constants(25) | {"POSITIONS": False}),
-    (gpu.sample_kernel, SAMPLE.format("*i64"), gpu.tile_constants(1) | {"POSITIONS": True}),
-    (gpu.count_before_kernel, "*i64 *i64 *i64 *fp64 *fp64 i32", {"NODES": 128}),
-    (gpu.linked_kernel, "*i8 *i64 *i64 *i64 *i32 i32", {"COLUMNS": 256}),
-    (gpu.coefficients_kernel, "*fp32 *i64 None i32", gpu.tile_constants(25) | {"WEIGHTED": False}),
-    (gpu.coefficients_kernel, "*fp32 *i64 *fp32 i32", gpu.tile_constants(1) | {"WEIGHTED": True}),
-    (gpu.normalize_kernel, "*fp32 *bf16 None i32", gpu.tile_constants(256) | {"RELU": True, "BACKWARD": False}),
-    (gpu.normalize_kernel, "*bf16 *bf16 *fp32 i32", gpu.tile_constants(256) | {"RELU": True, "BACKWARD": True}),
-    (gpu.sum_rows_kernel, "*fp32 *fp16 *i64 *fp32", gpu.row_constants(602) | {"STRIDE": 1208, "FANOUT": 25}),
-    (gpu.sum_rows_kernel, "*fp32 *fp32 *i64 *fp32", gpu.row_constants(1) | {"STRIDE": 1, "FANOUT": 1, "ROWS": 1}),
-    (gpu.adamw_kernel, "*fp32 " * 5 + "fp32 fp32 i32", {"SCHEDULED": False, "VALUES": 1024}),
-    (gpu.adamw_kernel, "*fp32 " * 6 + "fp32 i32", {"SCHEDULED": True, "VALUES": 1024}),
-    (gpu.adagrad_kernel, "*fp32 *fp32 *i32 *i64 *fp32 *fp32 fp32 i32", gpu.tile_constants(100)),
+    (sampling.mix_kernel, "*i64 *i64 i32", {"VALUES": 1024}),
+    (sampling.sample_kernel, SAMPLE.format("None"), tile_constants(25) | {"POSITIONS": False}),
+    (sampling.sample_kernel, SAMPLE.format("*i64"), tile_constants(1) | {"POSITIONS": True}),
+    (sampling.count_before_kernel, "*i64 *i64 *i64 *fp64 *fp64 i32", {"NODES": 128}),
+    (sampling.linked_kernel, "*i8 *i64 *i64 *i64 *i32 i32", {"COLUMNS": 256}),
+    (aggregation.coefficients_kernel, "*fp32 *i64 None i32", tile_constants(25) | {"WEIGHTED": False}),
+    (aggregation.coefficients_kernel, "*fp32 *i64 *fp32 i32", tile_constants(1) | {"WEIGHTED": True}),
+    (normalization.normalize_kernel, "*fp32 *bf16 None i32", tile_constants(256) | {"RELU": True, "BACKWARD": False}),
+    (normalization.normalize_kernel, "*bf16 *bf16 *fp32 i32", tile_constants(256) | {"RELU": True, "BACKWARD": True}),
+    (aggregation.sum_rows_kernel, "*fp32 *fp16 *i64 *fp32", row_constants(602) | {"STRIDE": 1208, "FANOUT": 25}),
+    (aggregation.sum_rows_kernel, "*fp32 *fp32 *i64 *fp32", row_constants(1) | {"STRIDE": 1, "FANOUT": 1, "ROWS": 1}),
+    (optimizers.adamw_kernel, "*fp32 " * 5 + "fp32 fp32 i32", {"SCHEDULED": False, "VALUES": 1024}),
+    (optimizers.adamw_kernel, "*fp32 " * 6 + "fp32 i32", {"SCHEDULED": True, "VALUES": 1024}),
+    (optimizers.adagrad_kernel, "*fp32 *fp32 *i32 *i64 *fp32 *fp32 fp32 i32", tile_constants(100)),
     *(
-        (gpu.fold_kernel, FOLD, gpu.row_constants(width) | {"WEIGHTED": weighted, "LARGEST": largest})
+        (full_graph.fold_kernel, FOLD, row_constants(width) | {"WEIGHTED": weighted, "LARGEST": largest})
         for width, weighted, largest in [(256, False, False), (7, True, False), (602, False, True)]
     ),
 ]

@@ -23,9 +23,9 @@ from pipeline.reports.baselines import BaselineRows
 from pipeline.runtime.device import to_host_later
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sampling.samplers import DglSampler, dgl_obstacle
-from pipeline.stores import store as store_module
+from pipeline.stores import opening as store_module
 from pipeline.stores import worker as worker_module
-from pipeline.stores.features import RowCache
+from pipeline.stores.row_cache import RowCache
 from tests.graphs import ROOT, read_embeddings
 from tests.jobs.on_workers import count_gpus
 from tests.pipeline.helpers import (

@@ -86,7 +86,7 @@ def test_plain_torch_takes_over_if_triton_cannot_compile(monkeypatch, said):
         def __getitem__(self, grid):
             raise RuntimeError("ptxas fatal")
 
-    monkeypatch.setattr(gpu, "mix_kernel", Failing())
+    monkeypatch.setattr("pipeline.kernels.gpu.sampling.mix_kernel", Failing())
     assert choose_kernels() is plain
     assert "Triton cannot run here" in said.text and "ptxas fatal" in said.text
 
@@ -99,7 +99,7 @@ def test_a_wrong_shape_is_raised_and_not_taken_for_a_broken_triton(kernels, said
 
 
 def test_a_hub_whose_partial_sums_are_a_hub_themselves(kernels, monkeypatch):
-    monkeypatch.setattr(gpu, "EDGES_PER_SEGMENT", 4)
+    monkeypatch.setattr("pipeline.kernels.gpu.full_graph.EDGES_PER_SEGMENT", 4)
     arguments, expected = hubs()
     kernels.accumulate(*arguments)
     torch.testing.assert_close(arguments[0], expected)

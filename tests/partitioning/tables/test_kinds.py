@@ -20,7 +20,7 @@ from partitioning.tables.fragments import ReadOptions
 from partitioning.tables.listing import list_files
 from partitioning.tables.schema import Schema, Source
 from partitioning.tables.table import Table
-from pipeline.config.embed_spec import check_fit
+from pipeline.config.model_fit import check_fit
 from tests.partitioning.tables.reading import partitioned
 
 pytestmark = pytest.mark.usefixtures("workspace")

@@ -20,7 +20,7 @@ from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sampling.samplers import KeyedSampler, SamplerChoice
 from pipeline.stores.adjacency import EDGES_AT_ONCE
 from pipeline.stores.book import PartitionBook
-from pipeline.stores.store import open_store
+from pipeline.stores.opening import open_store
 from pipeline.stores.view import View
 from pipeline.stores.worker import Worker
 from tests.pipeline.helpers import Sample, adjacency_of, assert_same_weights, batch_of, embed, ragged, train, weights

@@ -11,7 +11,7 @@ from pipeline import kernels
 from pipeline.config.settings import TrainSettings
 from pipeline.nn.graphsage import GraphSAGE
 from pipeline.runtime.block import relabel, unroll
-from pipeline.sampling.loader import RandomKeys
+from pipeline.sampling.minibatch import RandomKeys
 from pipeline.sampling.samplers import DglSampler, KeyedSampler
 from tests.pipeline.helpers import adjacency_of, batch_of, ragged, store_of
 

@@ -17,7 +17,7 @@ from pipeline.encoders.node_encoder import NodeEncoder
 from pipeline.sampling.batches import Batches
 from pipeline.sampling.loader import NeighborLoader
 from pipeline.sampling.samplers import SamplerChoice
-from pipeline.stores.store import open_store
+from pipeline.stores.opening import open_store
 from pipeline.stores.worker import Worker
 from pipeline.tasks.link import LinkPrediction
 from tests.graphs import write_tables

@@ -14,7 +14,8 @@ from partitioning.formats.types import EDGE_TYPE, NODE_TYPE, RELATION
 from partitioning.io.storage import Folder
 from pipeline.config.settings import TrainSettings, WorkerSettings
 from pipeline.runtime.process_group import ALONE, ProcessGroup
-from pipeline.sampling.loader import NeighborLoader, RandomKeys
+from pipeline.sampling.loader import NeighborLoader
+from pipeline.sampling.minibatch import RandomKeys
 from pipeline.sampling.samplers import DglSampler, KeyedSampler
 from pipeline.stores.book import PartitionBook
 from pipeline.stores.edge_splits import edge_splits
