@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from pyarrow import csv
 
 from partitioning.datasets.source import Files, published_files
+from partitioning.formats.layout import part_file
 from partitioning.formats.manifest import TablesManifest
 from partitioning.io import Folder, InputError, log, redacted
 
@@ -58,9 +59,8 @@ def ppi(files: Files) -> Rows:
     """Reads DGL's PPI. Its node numbers restart in each split, so the ids count on through train, valid and test."""
     first = 0
     for name, split in _SPLITS.items():
-        features, flags = (
-            np.load(files.find(f"{name}_{part}.npy"), allow_pickle=False) for part in ("feats", "labels")
-        )
+        features = np.load(files.find(f"{name}_feats.npy"), allow_pickle=False)
+        flags = np.load(files.find(f"{name}_labels.npy"), allow_pickle=False)
         label = pa.array([row.nonzero()[0] for row in flags], pa.list_(pa.int64()))
         yield from _nodes(first + np.arange(len(flags)), features, label, pa.repeat(split, len(flags)))
         links = json.loads(files.find(f"{name}_graph.json").read_bytes())["links"]
@@ -71,7 +71,7 @@ def ppi(files: Files) -> Rows:
 def ogb(scheme: str) -> Callable[[Files], Rows]:
     """Returns the reader of an OGB node property data set whose split is called `scheme`."""
 
-    def layout(files: Files) -> Rows:
+    def read_tables(files: Files) -> Rows:
         label = _text(files.find("raw/node-label.csv"))[0].cast(pa.int64())
         split = np.full(len(label), None)
         for name, word in _SPLITS.items():
@@ -81,7 +81,7 @@ def ogb(scheme: str) -> Callable[[Files], Rows]:
         del features
         yield from _edges(*_text(files.find("raw/edge.csv")).columns)
 
-    return layout
+    return read_tables
 
 
 def cora(files: Files) -> Rows:
@@ -104,13 +104,14 @@ DATASETS: dict[str, tuple[str, Callable[[Files], Rows]]] = {
 
 def convert(name: str, source: str | None, cache: Path, out: Folder) -> TablesManifest:
     """Writes a data set's tables under `out`, from `source` or else its own URL, and returns their manifest."""
-    url, layout = DATASETS[name]
-    rows, shards = {"nodes": 0, "edges": 0}, {"nodes": 0, "edges": 0}
+    url, read_tables = DATASETS[name]
+    rows = {"nodes": 0, "edges": 0}
+    shards = {"nodes": 0, "edges": 0}
     with published_files(source or url, cache) as files:
         log.info("Writing the tables.")
         try:
-            for kind, table in layout(files):
-                with out.writing(f"{kind}/part-{shards[kind]:05}.parquet") as path:
+            for kind, table in read_tables(files):
+                with out.writing(f"{kind}/{part_file(shards[kind])}") as path:
                     pq.write_table(table, path, use_dictionary=["label", "split"])
                 rows[kind] += len(table)
                 shards[kind] += 1

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import http.client
 import io
+import math
 import shutil
 import tarfile
 import tempfile
@@ -65,7 +66,8 @@ def _unpack(archive: Path, folder: str) -> None:
         return
     with tarfile.open(archive) as tar:  # its own safe extraction came with Python 3.11.4
         for member in filter(tarfile.TarInfo.isfile, tar):
-            if not (target := Path(folder, member.name).resolve()).is_relative_to(Path(folder).resolve()):
+            target = Path(folder, member.name).resolve()
+            if not target.is_relative_to(Path(folder).resolve()):
                 raise tarfile.TarError(f"{member.name} lies outside the archive")
             target.parent.mkdir(parents=True, exist_ok=True)
             with target.open("wb") as file:
@@ -105,7 +107,7 @@ def _request(url: str) -> urllib.request.Request:
 def _fetch(url: str, path: Path) -> None:
     try:
         with urllib.request.urlopen(_request(url), timeout=_TIMEOUT_SECONDS) as response, path.open("wb") as file:
-            megabytes = -(-(response.length or 0) // _MEGABYTE)
+            megabytes = math.ceil((response.length or 0) / _MEGABYTE)
             file.writelines(track(iter(lambda: response.read(_MEGABYTE), b""), "download (MB)", megabytes))
             if response.length:
                 raise ConnectionError(f"it ended {response.length:,} bytes early")

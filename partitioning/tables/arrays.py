@@ -4,12 +4,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from partitioning.tables.types import is_list, is_uuid, plain
+from partitioning.tables.types import PER_SECOND, is_list, is_uuid, plain
 
 _HEX_DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
 _HYPHENS = [8, 12, 16, 20]  # the digits of a UUID that a hyphen stands before
 _UUID_LETTERS = 36
-_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
 def plain_values(column: pa.Array) -> pa.Array:
@@ -25,7 +24,7 @@ def plain_values(column: pa.Array) -> pa.Array:
         return plain_values(column.storage)
     if pa.types.is_duration(kind):
         ticks = column.cast(pa.int64()).to_numpy(zero_copy_only=False)
-        return pa.array(ticks / _PER_SECOND[kind.unit], from_pandas=True)
+        return pa.array(ticks / PER_SECOND[kind.unit], from_pandas=True)
     if is_list(plain(kind)):
         lengths = pc.list_value_length(column).fill_null(0).to_numpy()
         offsets = np.concatenate([[0], lengths.cumsum()])

@@ -5,7 +5,7 @@ import re
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from partitioning.io import InputError, TableSettings, listed, log
+from partitioning.io import Flag, InputError, TableSettings, listed, log
 from partitioning.tables.columns import EdgeColumns, NodeColumns
 from partitioning.tables.features import holds_times
 from partitioning.tables.finding import PANDAS_INDEX
@@ -58,7 +58,8 @@ def warn_about_edges(table: Table, columns: EdgeColumns, typed: bool, has_nodes:
 
     Where the columns' names leave no doubt that those are two kinds, and no node table lists both, that is refused.
     """
-    if not (columns.weight or columns.feature_names) and (unused := _unused_numbers(table, columns.names)):
+    unused = [] if columns.weight or columns.feature_names else _unused_numbers(table, columns.names)
+    if unused:
         log.warning(
             "The edges have no weights or features. To use %s, give --weight-column or --edge-feature-columns.",
             listed(unused, 3),
@@ -74,29 +75,42 @@ def warn_about_edges(table: Table, columns: EdgeColumns, typed: bool, has_nodes:
             times[0],
             times[0],
         )
-    src, dst = (table.fragments[0].find(end) or end for end in (columns.src, columns.dst))
-    if not typed and _seem_two_kinds(src, dst):
-        ends = [pc.unique(ids.cast(pa.string())) for ids in table.head([columns.src, columns.dst], _EDGE_ROWS).values()]
-        both = pc.is_in(ends[0].drop_null(), ends[1]).true_count
-        if both and not has_nodes and (_is_person_and_thing(src, dst) or _is_person_and_thing(dst, src)):
-            raise InputError(
-                f"{table.url}: {both:,} ids are in both '{src}' and '{dst}', and each would be one node that is both. "
-                "Name the two kinds with --src-type and --dst-type, or if they are one kind, give both the same name."
-            )
-        if both:
-            log.warning(
-                f"%s{both:,} ids are in both '%s' and '%s', and each of them is one node. If those are two kinds of "
-                "thing, they merge: name the kinds with --src-type and --dst-type.",
-                "At least " * (table.rows > min(_EDGE_ROWS, table.fragments[0].rows)),
-                src,
-                dst,
-            )
+    if not typed:
+        _check_one_kind_of_node(table, columns, has_nodes)
+
+
+def _check_one_kind_of_node(table: Table, columns: EdgeColumns, has_nodes: bool) -> None:
+    src = table.fragments[0].find(columns.src) or columns.src
+    dst = table.fragments[0].find(columns.dst) or columns.dst
+    if not _seem_two_kinds(src, dst):
+        return
+    first_rows = table.head([columns.src, columns.dst], _EDGE_ROWS)
+    src_ids, dst_ids = (pc.unique(ids.cast(pa.string())) for ids in first_rows.values())
+    shared = pc.is_in(src_ids.drop_null(), dst_ids).true_count
+    if not shared:
+        return
+    found = f"{shared:,} ids are in both '{src}' and '{dst}'"
+    if not has_nodes and (_is_person_and_thing(src, dst) or _is_person_and_thing(dst, src)):
+        raise InputError(
+            f"{table.url}: {found}, so two different things would become one node.",
+            *(" Name the two kinds with ", Flag("src_type"), " and ", Flag("dst_type")),
+            ", or if they are one kind, give both the same name.",
+        )
+    saw_all_rows = table.rows <= min(_EDGE_ROWS, table.fragments[0].rows)
+    log.warning(
+        "%s, and each of them is one node. If the columns hold two kinds of thing, name the kinds with --src-type and "
+        "--dst-type to keep them apart.",
+        found if saw_all_rows else f"At least {found}",
+    )
 
 
 def _is_person_and_thing(first: str, second: str) -> bool:
     """Returns whether two column names are like user_id and item_id, and unlike user_id and merchant_user_id."""
-    words = _words_of(first), _words_of(second)
-    return bool(words[0] & _PEOPLE and words[1] & _GOODS and not words[0] & _GOODS and not words[1] & _PEOPLE)
+    first_words = _words_of(first)
+    second_words = _words_of(second)
+    is_person = first_words & _PEOPLE and not first_words & _GOODS
+    is_thing = second_words & _GOODS and not second_words & _PEOPLE
+    return bool(is_person and is_thing)
 
 
 def _seem_two_kinds(src: str, dst: str) -> bool:
@@ -119,8 +133,8 @@ def _unused_types(table: Table, names: list[str]) -> dict[str, pa.DataType]:
 def _unused_times(table: Table, names: list[str]) -> list[str]:
     """Lists the columns that seem to hold times, by their type, their text or their name, and are not among `names`."""
     types = _unused_types(table, names)
-    of_text = [name for name in table.fragments[0].readable_names if name in types and is_text(types[name])]
-    first_rows = table.head(of_text, SAMPLED_ROWS) if of_text else {}
+    text_columns = [name for name in table.fragments[0].readable_names if name in types and is_text(types[name])]
+    first_rows = table.head(text_columns, SAMPLED_ROWS)
     found = [name for name, kind in types.items() if is_moment(kind)]
     found += [name for name, cells in first_rows.items() if holds_times(cells)]
     return found + [name for name in types if name not in found and _words_of(name) & _TIME_WORDS]

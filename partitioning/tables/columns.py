@@ -1,15 +1,18 @@
 """Decides which columns of the tables play which role, and with what type, once for all their files."""
 
-import re
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 import pyarrow as pa
 
 from partitioning.formats.times import TimeKind
-from partitioning.io import InputError, TableSettings, listed, log
-from partitioning.tables.cells import TOTALS
-from partitioning.tables.features import FeatureColumns, feature_columns, refuse_unreadable_numbers
+from partitioning.io import Flag, InputError, TableSettings, listed
+from partitioning.tables.features import (
+    EDGE_FEATURES,
+    NODE_FEATURES,
+    FeatureColumns,
+    feature_columns,
+    refuse_unreadable_numbers,
+)
 from partitioning.tables.finding import (
     OR_ROW_NUMBERS,
     expand_names,
@@ -17,24 +20,14 @@ from partitioning.tables.finding import (
     optional_column,
     table_with,
     time_kind,
-    type_clash,
     types_of,
 )
 from partitioning.tables.fragments import ReadOptions
+from partitioning.tables.id_types import IdColumn, common_id_type
 from partitioning.tables.labels import label_type
 from partitioning.tables.splits import MASKS, SplitColumns, find_split
 from partitioning.tables.table import Table
-from partitioning.tables.types import PERIOD, has_mark, is_id, is_number, is_text, may_be_id
-
-MAX_FEATURES, MAX_EDGE_FEATURES = 100_000, 4096
-
-
-class IdColumn(NamedTuple):
-    """A column of ids, and the flag that names it."""
-
-    table: Table
-    name: str
-    flag: str
+from partitioning.tables.types import PERIOD, has_mark, is_number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,168 +115,146 @@ def node_columns(
 ) -> NodeColumns:
     """Finds the id, features, label and split in the node tables, and refuses a missing or mistyped one.
 
-    `trained` has the kinds that the features had for the model that is to read them.
+    Args:
+        tables: One node type's tables, which are joined on the id.
+        settings: The flags, or a schema's keys, that name the columns.
+        task: That of --task, which decides whether whole numbers are classes.
+        trained: The kinds that the features had for the model that is to read them.
     """
     for table in tables:
         if not table.rows:
             raise InputError(f"{table.url} has no rows. A graph needs at least one node.")
     if settings.row_number_ids and len({table.rows for table in tables}) > 1:
         counts = " and ".join(f"{table.url} {table.rows:,}" for table in tables)
-        raise InputError(f"With --row-number-ids, node tables need the same number of rows. They have: {counts}.")
-    id_type = common_id_type([IdColumn(table, settings.id_column, "--id-column") for table in tables])
+        raise InputError(
+            *("With ", Flag("row_number_ids"), f", node tables need the same number of rows. They have: {counts}.")
+        )
+    id_type = common_id_type([IdColumn(table, settings.id_column, Flag("id_column")) for table in tables])
     label = optional_column(tables, settings.label_column, "label")
-    kind = label_type(table_with(tables, label), label, "--label-column", task) if label else None
+    kind_of_label = label_type(table_with(tables, label), label, Flag("label_column"), task) if label else None
     given = settings.feature_columns
     if given is None:
         given = ["features"] if optional_column(tables, None, "features") else []
+
     roles = [settings.id_column, label or "label", *filter(None, [settings.node_time_column])]
     named_split = optional_column(tables, settings.split_column, "split") or settings.split_column
-    split = find_split(tables, named_split, "--split-column", [*roles, *given, *settings.categorical_columns])
+    split = find_split(tables, named_split, Flag("split_column"), [*roles, *given, *settings.categorical_columns])
     roles += split.names or ["split", *MASKS]
-    forced = _feature_names(tables, list(settings.categorical_columns), roles, trained)
-    names = list(dict.fromkeys([*_feature_names(tables, list(given), roles, trained), *forced]))
+    categorical = _feature_names(tables, list(settings.categorical_columns), roles, trained)
+    names = list(dict.fromkeys([*_feature_names(tables, list(given), roles, trained), *categorical]))
     for name in names:
-        first = table_with(tables, name).fragments[0]
-        if label and first.find(name) == (first.find(label) or ""):
-            raise InputError(f"Column '{label}' is both the label and a feature. Take it out of --feature-columns.")
-        if not first.named and first.find(name) == first.find(settings.id_column) == "1":
-            raise InputError(f"{table_with(tables, name).url}: column 1 is both the id and a feature. {OR_ROW_NUMBERS}")
-    flags = "--feature-columns", "--categorical-columns"
-    features = feature_columns(tables, names, forced, flags, MAX_FEATURES, trained)
+        _refuse_second_role(table_with(tables, name), name, label, settings.id_column)
     return NodeColumns(
-        **vars(features),
+        **vars(feature_columns(tables, names, categorical, NODE_FEATURES, trained)),
         id=settings.id_column,
         id_type=id_type,
-        label=label if kind else None,
-        label_type=kind,
+        label=label if kind_of_label else None,
+        label_type=kind_of_label,
         split=split,
         time=settings.node_time_column or None,
         time_kind=_version_kind(tables, settings),
     )
 
 
+def _refuse_second_role(table: Table, feature: str, label: str | None, id_column: str) -> None:
+    """Refuses a feature that is the label, or that is the id only because a table without a header has none."""
+    first = table.fragments[0]
+    own_name = first.find(feature)
+    if label and own_name and own_name == first.find(label):
+        raise InputError(
+            f"Column '{label}' is both the label and a feature. Take it out of ", Flag("feature_columns"), "."
+        )
+    if not first.named and own_name == first.find(id_column) == "1":
+        raise InputError(f"{table.url}: column 1 is both the id and a feature.", *OR_ROW_NUMBERS)
+
+
 def _version_kind(tables: list[Table], settings: TableSettings) -> TimeKind | None:
     """Returns the kind of the times of a node table's versions, if it holds any."""
     if not settings.node_time_column:
         return None
+    flag = Flag("node_time_column")
     if len(tables) > 1:
         urls = listed([table.url for table in tables])
         raise InputError(
-            f"With --node-time-column a type has one node table, and these are {urls}. "
-            "Join them into one, with a row for each id and time."
+            *("With ", flag, f" a type has one node table, and these are {urls}."),
+            advice="Join them into one, with a row for each id and time.",
         )
     if settings.row_number_ids:
-        raise InputError("With --node-time-column an id has many rows, so ids cannot be row numbers. Give --id-column.")
-    return _row_time_kind(tables[0], settings.node_time_column, "--node-time-column")
+        raise InputError(
+            "With ", flag, " an id has many rows, so ids cannot be row numbers. Give ", Flag("id_column"), "."
+        )
+    return _row_time_kind(tables[0], settings.node_time_column, flag)
 
 
-def _row_time_kind(table: Table, name: str, flag: str) -> TimeKind:
+def _row_time_kind(table: Table, name: str, flag: Flag) -> TimeKind:
     """Refuses periods, since a month's row would be visible from the month's start."""
     kind = time_kind(table, name, flag)
     fragment = table.fragments[0]
     if has_mark(fragment.schema.field(fragment.find(name)), PERIOD):
         raise InputError(
-            f"Column '{name}' holds periods, and {flag} needs the time from which each row was known. For a row that "
-            "sums up its period, convert the column with `.dt.end_time`."
+            *(f"Column '{name}' holds periods, and ", flag, " needs the time from which each row was known."),
+            advice="For a row that sums up its period, convert the column with `.dt.end_time`.",
         )
     return kind
 
 
 def columns_of_ends(ends: list[IdColumn], settings: TableSettings) -> NodeColumns:
     """Returns the node columns of a type with no node table, whose nodes are the ids in some `ends` of edges."""
-    if named := [
-        *(settings.feature_columns or []),
-        *settings.categorical_columns,
-        *filter(None, [settings.label_column, settings.node_time_column]),
-    ]:
-        raise InputError(f"Column '{named[0]}' is needed, and there is no node table. Give one with --nodes.")
+    roles = filter(None, [settings.label_column, settings.node_time_column])
+    named = [*(settings.feature_columns or []), *settings.categorical_columns, *roles]
+    no_table = "there is no node table. Give one with ", Flag("nodes"), "."
+    if named:
+        raise InputError(f"Column '{named[0]}' is needed, and ", *no_table)
     if settings.row_number_ids:
-        raise InputError("--row-number-ids numbers the rows of a node table, and there is none. Give --nodes.")
-    if not (filled := [end for end in ends if end.table.rows]):
+        raise InputError(Flag("row_number_ids"), " numbers the rows of a node table, and ", *no_table)
+    filled = [end for end in ends if end.table.rows]
+    if not filled:
         raise InputError(
             f"{ends[0].table.url} has no rows, and there is no node table. A graph needs at least one node."
         )
-    id_type = common_id_type(
-        filled, check_spelling=len({end.table.url for end in filled}) > 1
-    )  # else `edge_columns` has
-    return NodeColumns(id=settings.id_column, id_type=id_type)
+    spans_tables = len({end.table.url for end in filled}) > 1  # `edge_columns` has checked each table by itself
+    return NodeColumns(id=settings.id_column, id_type=common_id_type(filled, check_spelling=spans_tables))
 
 
 def end_columns(table: Table, settings: TableSettings) -> tuple[IdColumn, IdColumn]:
     """Returns the columns of an edge table's sources and destinations."""
-    return IdColumn(table, settings.src_column, "--src-column"), IdColumn(table, settings.dst_column, "--dst-column")
+    src = IdColumn(table, settings.src_column, Flag("src_column"))
+    dst = IdColumn(table, settings.dst_column, Flag("dst_column"))
+    return src, dst
 
 
 def edge_columns(table: Table, settings: TableSettings, trained: FeatureColumns | None = None) -> EdgeColumns:
     """Finds the ends, weight, split, time and features in the edge table, and refuses a missing or mistyped one."""
     if settings.src_column.casefold() == settings.dst_column.casefold():
-        raise InputError(f"--src-column and --dst-column are both '{settings.src_column}'. Name two columns.")
+        raise InputError(
+            Flag("src_column"), " and ", Flag("dst_column"), f" are both '{settings.src_column}'. Name two columns."
+        )
     if table.rows:
         src, dst = end_columns(table, settings)
-        for alike in [[src, dst]] if settings.src_type == settings.dst_type else [[src], [dst]]:
-            common_id_type(alike)
+        if settings.src_type == settings.dst_type:
+            common_id_type([src, dst])
+        else:
+            common_id_type([src])
+            common_id_type([dst])
         if settings.weight_column:
-            refuse_unreadable_numbers(table, settings.weight_column, "")
-            types_of(table, settings.weight_column, "--weight-column", is_number, "numbers")
+            refuse_unreadable_numbers(table, settings.weight_column)
+            types_of(table, settings.weight_column, Flag("weight_column"), is_number, "numbers")
     time = settings.time_column or None
     roles = list(filter(None, [settings.src_column, settings.dst_column, time]))
     split = SplitColumns(words=settings.edge_split_column or None)
     if table.rows and (settings.edge_split_column or trained is None):  # a model's later tables are seen whole
         named = [*roles, *settings.edge_feature_columns, *settings.edge_categorical_columns]
-        split = find_split([table], settings.edge_split_column, "--edge-split-column", named)
+        split = find_split([table], settings.edge_split_column, Flag("edge_split_column"), named)
     roles += split.names
     given = _feature_names([table], list(settings.edge_feature_columns), roles, trained)
-    forced = _feature_names([table], list(settings.edge_categorical_columns), roles, trained)
-    names = list(dict.fromkeys([*given, *forced]))
-    flags = "--edge-feature-columns", "--edge-categorical-columns"
+    categorical = _feature_names([table], list(settings.edge_categorical_columns), roles, trained)
+    names = list(dict.fromkeys([*given, *categorical]))
     return EdgeColumns(
-        **vars(feature_columns([table], names, forced, flags, MAX_EDGE_FEATURES, trained)),
+        **vars(feature_columns([table], names, categorical, EDGE_FEATURES, trained)),
         src=settings.src_column,
         dst=settings.dst_column,
         weight=settings.weight_column or None,
         split=split,
         time=time,
-        time_kind=_row_time_kind(table, time, "--time-column") if time and table.rows else None,
+        time_kind=_row_time_kind(table, time, Flag("time_column")) if time and table.rows else None,
     )
-
-
-def common_id_type(columns: list[IdColumn], check_spelling: bool = True) -> pa.DataType:
-    """Returns a type that holds the ids of all the columns."""
-    types: set[pa.DataType] = set()
-    for table, name, flag in columns:
-        found = types_of(table, name, flag, may_be_id, "integers or strings")
-        if len(set(map(is_text, found))) > 1:
-            raise type_clash(name, found)
-        types |= {kind if is_id(kind) else pa.int64() for kind in found}
-    if check_spelling:
-        _check_text_ids([(table, name) for table, name, _ in columns], any(map(pa.types.is_integer, types)))
-    if len(types) <= 1:
-        return next(iter(types), pa.int64())
-    if any(map(is_text, types)):
-        return pa.large_string()
-    if all(map(pa.types.is_unsigned_integer, types)):
-        return max(types, key=lambda kind: kind.bit_width)
-    if all(map(pa.types.is_integer, types)) and pa.uint64() not in types:
-        return pa.int64()
-    return pa.decimal128(38, 0)
-
-
-def _check_text_ids(columns: list[tuple[Table, str]], some_are_integers: bool) -> None:
-    """Refuses, or warns of, ids in text whose spelling would make one node into two."""
-    found = [(table.url, name, table.stats_of(name)) for table, name in columns]
-    for url, name, cells in found:
-        if cells.type(verbatim=True) == pa.int64():
-            if cells.as_float:
-                log.info("%s: column '%s' has ids such as %r, which are read as integers.", url, name, cells.as_float)
-            continue
-        if cells.odd and cells.mostly_numbers and re.fullmatch(TOTALS, cells.odd):
-            raise InputError(f"{url} has a row of totals, {cells.odd!r} in column '{name}'. Remove it.")
-        if cells.as_float and (some_are_integers or any(other.whole for _, _, other in found)):
-            raise InputError(
-                f"{url}: column '{name}' has the id {cells.as_float!r}, where others are plain integers. Among ids "
-                "that are text, one node would become two. Write all ids as integers, without a .0 or an exponent."
-            )
-        if cells.odd and cells.numbers > 0.8 * cells.cells:
-            log.warning("%s: the ids in '%s' are read as text, because one is %r.", url, name, cells.odd)
-        elif cells.cells and cells.type(verbatim=False) == pa.float64():
-            log.warning("%s: the ids in '%s' are read as text, because one is spelt as 007 or 7.5 is.", url, name)

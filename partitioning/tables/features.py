@@ -2,28 +2,18 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from partitioning.formats.times import TimeKind
-from partitioning.io import InputError
+from partitioning.io import Flag, InputError
 from partitioning.tables.cells import CellStats
 from partitioning.tables.finding import first_values, has_column, table_with, time_kind, type_clash, types_of
 from partitioning.tables.table import Table
 from partitioning.tables.times import kind_of_text
-from partitioning.tables.types import (
-    CATEGORY,
-    has_mark,
-    is_list,
-    is_moment,
-    is_number,
-    is_text,
-    is_vector,
-    is_words,
-    plain,
-)
+from partitioning.tables.types import CATEGORY, has_mark, is_list, is_moment, is_number, is_text, is_vector, is_words
 from partitioning.tables.values import vector_lengths
 
 _NUMBERS_IN_A_ROW = r"^([\w.]*[\[({])?[\[({\s]*N([\s,;|\[\]]+(N|\.\.\.))+([\])}].*)?$".replace(
@@ -40,6 +30,18 @@ _DATE_FORMS = [
 ]
 _OTHER_DATE = rf"(?i)^\s*([a-z]{{3,9}},? )?({'|'.join(_DATE_FORMS)})($|[ T:,])"
 _SAMPLED_CELLS = 1000
+
+
+class FeatureRules(NamedTuple):
+    """What differs between the features of nodes and those of edges."""
+
+    flag: Flag  # that names them
+    categorical_flag: Flag
+    most_numbers: int  # in a row
+
+
+NODE_FEATURES = FeatureRules(Flag("feature_columns"), Flag("categorical_columns"), 100_000)
+EDGE_FEATURES = FeatureRules(Flag("edge_feature_columns"), Flag("edge_categorical_columns"), 4096)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,11 +64,9 @@ class FeatureColumns:
 
     def only(self, name: str) -> "FeatureColumns":
         """Returns what it knows of one column, in any letter case, under that `name`."""
-        own = (
-            name
-            if name in self.features
-            else next((own for own in self.feature_names if own.casefold() == name.casefold()), "")
-        )
+        own = name
+        if name not in self.features:
+            own = next((known for known in self.feature_names if known.casefold() == name.casefold()), "")
         return FeatureColumns(
             features={name: self.features[own]} if own in self.features else {},
             categories=[name] if own in self.categories else [],
@@ -87,64 +87,76 @@ def feature_columns(
     tables: list[Table],
     names: list[str],
     categorical: Collection[str],
-    flags: tuple[str, str],
-    most: int,
+    rules: FeatureRules,
     trained: FeatureColumns | None = None,
 ) -> FeatureColumns:
-    """Sorts the columns `names` by kind. `flags` name features and `categorical` ones; `most` limits the numbers.
+    """Sorts columns by their kind.
 
-    A column keeps the kind that it was `trained` with, whatever today's few cells look like.
+    Args:
+        tables: One table, or several that are joined on the id.
+        names: All feature columns.
+        categorical: Those of them that the user has declared to be categories.
+        rules: Those of nodes, or of edges.
+        trained: The kinds that a model was trained with. A column keeps its own, whatever today's few cells look like.
     """
     found = FeatureColumns(plain_codes=trained is None or trained.plain_codes)
     for name in names:
         table = table_with(tables, name)
         known = trained.only(name) if trained else FeatureColumns()
         if name in categorical or known.categories or (not known.feature_names and _is_declared_category(table, name)):
-            types = _feature_types(table, name, flags[1], categorical=True)
-            found.categories.append(name)
-            if known.lists or any(map(is_list, types)):
-                found.lists.append(name)
-            continue
-        types = _feature_types(table, name, flags[0], categorical=False)
-        has_text = any(map(is_text, types))
-        cells = (
-            first_values(table.fragments, name, _SAMPLED_CELLS)
-            if has_text or known.timestamps or known.width > 1
-            else None
-        )
-        is_empty = cells is not None and not len(cells)
-        if known.timestamps and is_empty:
-            found.timestamps.update(known.timestamps)
-        elif known.features and (is_empty or has_text):
-            found.features.update(known.features)
-        elif any(map(is_moment, types)) or (has_text and (known.timestamps or holds_times(cells))):
-            found.timestamps[name] = time_kind(table, name, flags[0])
-        elif has_text or any(map(is_words, types)):
-            found.categories.append(name)
-            if has_text:
-                _refuse_false_categories(table, name, cells, flags[1])
-            else:
-                found.lists.append(name)
+            types = _feature_types(table, name, rules.categorical_flag, categorical=True)
+            column = _category(name, is_a_list=bool(known.lists) or any(map(is_list, types)))
         else:
-            found.features[name] = _vector_width(table, name, flags[0]) if any(map(is_vector, types)) else 1
-    if found.width > most:
+            column = _by_content(table, name, rules, known)
+        found.features.update(column.features)
+        found.categories.extend(column.categories)
+        found.lists.extend(column.lists)
+        found.timestamps.update(column.timestamps)
+    if found.width > rules.most_numbers:
         raise InputError(
-            f"{tables[0].url} has {found.width:,} features a row, and the limit is {most:,}. Reduce them first."
+            f"{tables[0].url} has {found.width:,} features a row, and the limit is {rules.most_numbers:,}. Reduce them "
+            "first."
         )
     return found
+
+
+def _category(name: str, is_a_list: bool) -> FeatureColumns:
+    return FeatureColumns(categories=[name], lists=[name] if is_a_list else [])
+
+
+def _by_content(table: Table, name: str, rules: FeatureRules, known: FeatureColumns) -> FeatureColumns:
+    """Returns the kind of one column that is not declared a category. `known` is its kind in training, if any."""
+    types = _feature_types(table, name, rules.flag, categorical=False)
+    has_text = any(map(is_text, types))
+    cells = None
+    if has_text or known.timestamps or known.width > 1:
+        cells = first_values(table.fragments, name, _SAMPLED_CELLS)
+    is_empty = cells is not None and not len(cells)
+    if (known.timestamps and is_empty) or (known.features and (is_empty or has_text)):
+        return known
+    if any(map(is_moment, types)) or (has_text and (known.timestamps or holds_times(cells))):
+        return FeatureColumns(timestamps={name: time_kind(table, name, rules.flag)})
+    if has_text:
+        _refuse_false_categories(table, name, cells, rules.categorical_flag)
+        return _category(name, is_a_list=False)
+    if any(map(is_words, types)):
+        return _category(name, is_a_list=True)
+    width = _vector_width(table, name, rules.flag) if any(map(is_vector, types)) else 1
+    return FeatureColumns(features={name: width})
 
 
 def _is_declared_category(table: Table, name: str) -> bool:
     """Returns whether a column has the dtype `category` of pandas, or the like, and holds no times."""
     fragment = table.fragments[0]
-    there = fragment.find(name)
-    if there is None or not has_mark(fragment.schema.field(there), CATEGORY):
+    own_name = fragment.find(name)
+    if own_name is None or not has_mark(fragment.schema.field(own_name), CATEGORY):
         return False
-    kind = plain(fragment.schema.field(there).type)
-    return not holds_times(first_values(table.fragments, name, _SAMPLED_CELLS)) if is_text(kind) else is_number(kind)
+    if fragment.holds_text(name):
+        return not holds_times(first_values(table.fragments, name, _SAMPLED_CELLS))
+    return is_number(fragment.type_of(name))
 
 
-def _feature_types(table: Table, name: str, flag: str, categorical: bool) -> list[pa.DataType]:
+def _feature_types(table: Table, name: str, flag: Flag, categorical: bool) -> list[pa.DataType]:
     """Returns the types that a column has in the table's files, which must be of one family."""
 
     def is_category(kind: pa.DataType) -> bool:
@@ -156,7 +168,7 @@ def _feature_types(table: Table, name: str, flag: str, categorical: bool) -> lis
     families = [is_category, is_categories] if categorical else [is_text, is_number, is_vector, is_words, is_moment]
 
     def family(kind: pa.DataType) -> int | None:
-        return next((at for at, fits in enumerate(families) if fits(kind)), None)
+        return next((number for number, fits in enumerate(families) if fits(kind)), None)
 
     expected = "text or integers, or lists of them" if categorical else "numbers, text, lists of either, or timestamps"
     types = types_of(table, name, flag, lambda kind: family(kind) is not None, expected)
@@ -174,40 +186,56 @@ def holds_times(cells: pa.Array) -> bool:
     return len(times) > len(cells) / 2 and kind_of_text(times[:1]) is not None
 
 
-def _vector_width(table: Table, name: str, flag: str) -> int:
+def _vector_width(table: Table, name: str, flag: Flag) -> int:
     for fragment in table.fragments:
         for batch in fragment.batches([name], 64):
-            if len(present := batch.columns[name].drop_null()):
-                if not (width := int(vector_lengths(present)[0].as_py())):
-                    raise batch.refuse(0, f"column '{name}' holds an empty list. Give every row the same features.")
-                return width
-    raise InputError(f"{table.url}: column '{name}' is null in every row. Fill it, or name other {flag}.")
+            present = batch.columns[name].drop_null()
+            if not len(present):
+                continue
+            width = int(vector_lengths(present)[0].as_py())
+            if not width:
+                raise batch.refuse(0, f"column '{name}' holds an empty list. Give every row the same features.")
+            return width
+    raise InputError(f"{table.url}: column '{name}' is null in every row. Fill it, or name other ", flag, ".")
 
 
-def refuse_unreadable_numbers(table: Table, name: str, or_else: str) -> None:
-    if (cells := table.stats_of(name)).mostly_numbers:
+def refuse_unreadable_numbers(table: Table, name: str, categorical_flag: Flag | None = None) -> None:
+    """Refuses a column of text that is mostly numbers. If it may be a category instead, the message says how."""
+    stats = table.stats_of(name)
+    if stats.mostly_numbers:
         raise InputError(
-            f"{table.url}: column '{name}' is mostly numbers, but {cells.odd!r} is not one that can be read. Write "
-            f"numbers as 1234.5, several as [0.1, 0.2, 0.3], and leave a missing one empty{or_else}."
+            f"{table.url}: column '{name}' is mostly numbers, but {stats.odd!r} is not one that can be read. Write "
+            "numbers as 1234.5, several as [0.1, 0.2, 0.3], and leave a missing one empty.",
+            *(_if_categories(categorical_flag) if categorical_flag else ()),
         )
 
 
-def _refuse_false_categories(table: Table, name: str, sample: pa.Array, flag: str) -> None:
+def _if_categories(flag: Flag) -> tuple[str | Flag, ...]:
+    return " If its values are categories, name it in ", flag, "."
+
+
+def _refuse_false_categories(table: Table, name: str, sample: pa.Array, flag: Flag) -> None:
     """Refuses a text column that holds dates or numbers, which would otherwise become categories in silence."""
     texts = sample.cast(pa.string())
-    or_names = f"or if its values are names, give it as {flag}."
+    where = f"{table.url}: column '{name}'"
     dates = texts.filter(pc.match_substring_regex(texts, _OTHER_DATE))
     if len(dates) > len(texts) / 2:
         raise InputError(
-            f"{table.url}: column '{name}' holds dates that are not in ISO 8601, such as {dates[0].as_py()!r}. Write "
-            f"them as 2026-01-31 or 2026-01-31 14:05:00, {or_names}"
+            f"{where} holds dates that are not in ISO 8601, such as {dates[0].as_py()!r}. Write them as 2026-01-31 or "
+            "2026-01-31 14:05:00.",
+            *_if_categories(flag),
         )
-    refuse_unreadable_numbers(table, name, f"; or name it in {flag}")
-    cells = CellStats.of(texts)
-    if cells.cells and (cells.mostly_numbers or {pa.float64(), pa.list_(pa.float64())} & set(cells.types)):
-        raise InputError(f"{table.url}: column '{name}' is text that looks like numbers. Convert it, {or_names}")
-    if len(vectors := texts.filter(pc.match_substring_regex(texts, "(?s)" + _NUMBERS_IN_A_ROW))) > len(texts) / 2:
+    refuse_unreadable_numbers(table, name, flag)
+    stats = CellStats.of(texts)
+    if stats.cells and (stats.mostly_numbers or {pa.float64(), pa.list_(pa.float64())} & set(stats.types)):
         raise InputError(
-            f"{table.url}: column '{name}' has several numbers in a cell, as in {str(vectors[0])[:40]!r}. Write a "
-            f"whole list, as [0.1, 0.2, 0.3], {or_names}"
+            f"{where} is text that looks like numbers, such as {texts[0].as_py()[:40]!r}. Convert it to numbers.",
+            *_if_categories(flag),
+        )
+    vectors = texts.filter(pc.match_substring_regex(texts, "(?s)" + _NUMBERS_IN_A_ROW))
+    if len(vectors) > len(texts) / 2:
+        raise InputError(
+            f"{where} has several numbers in a cell, as in {vectors[0].as_py()[:40]!r}. Write a whole list, as "
+            "[0.1, 0.2, 0.3].",
+            *_if_categories(flag),
         )

@@ -8,14 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from partitioning.formats.times import TimeKind, common_kind
-from partitioning.io import InputError, listed
+from partitioning.io import Flag, InputError, listed
 from partitioning.tables.cells import is_missing_word
 from partitioning.tables.fragments import Fragment
 from partitioning.tables.table import Table, natural_order
 from partitioning.tables.times import kind_of_text, kind_of_type
 from partitioning.tables.types import is_text, plain
 
-OR_ROW_NUMBERS = "If the table has no ids, and edges name rows by their numbers, give --row-number-ids."
+OR_ROW_NUMBERS = " If the table has no ids, and edges name rows by their numbers, give ", Flag("row_number_ids"), "."
 PANDAS_INDEX = {"index", "__index_level_0__"}
 
 
@@ -23,19 +23,23 @@ def expand_names(tables: list[Table], given: list[str], taken: set[str | None]) 
     """Expands a range such as 2-5 and a pattern such as f* into column names, in an order that no file can change."""
     names = []
     for name in given:
-        matches = [name]
-        if not any(has_column(table, name) for table in tables):
-            if span := re.fullmatch(r"([0-9]{1,6})-([0-9]{1,6})", name):
-                matches = [
-                    tables[0].fragments[0].find(str(at)) or str(at) for at in range(int(span[1]), int(span[2]) + 1)
-                ]
-            elif "*" in name:
-                free = {column for table in tables for column in table.fragments[0].schema.names} - taken
-                free -= PANDAS_INDEX
-                matches = [column for column in free if fnmatch.fnmatchcase(column.casefold(), name.casefold())]
-                matches.sort(key=natural_order)
+        is_a_column = any(has_column(table, name) for table in tables)
+        matches = [] if is_a_column else _matches(tables, name, taken)
         names += matches or [name]
     return names
+
+
+def _matches(tables: list[Table], pattern: str, taken: set[str | None]) -> list[str]:
+    span = re.fullmatch(r"([0-9]{1,6})-([0-9]{1,6})", pattern)
+    if span:
+        positions = map(str, range(int(span[1]), int(span[2]) + 1))
+        return [tables[0].fragments[0].find(position) or position for position in positions]
+    if "*" not in pattern:
+        return []
+    free = {column for table in tables for column in table.fragments[0].schema.names} - taken - PANDAS_INDEX
+    return sorted(
+        (name for name in free if fnmatch.fnmatchcase(name.casefold(), pattern.casefold())), key=natural_order
+    )
 
 
 def table_with(tables: list[Table], name: str) -> Table:
@@ -44,7 +48,9 @@ def table_with(tables: list[Table], name: str) -> Table:
     if len(homes) > 1:
         raise InputError(
             f"Column '{name}' is in both {homes[0].url} and {homes[1].url}, which are joined on the id. Rename one, or "
-            "if they are shards of one table, give --nodes once, as a folder or a glob."
+            "if they are shards of one table, give ",
+            Flag("nodes"),
+            " once, as a folder or a glob.",
         )
     return homes[0]
 
@@ -61,30 +67,34 @@ def optional_column(tables: list[Table], given: str | None, default: str) -> str
 
 
 def types_of(
-    table: Table, name: str, flag: str, fits: Callable[[pa.DataType], bool], expected: str
+    table: Table, name: str, flag: Flag, fits: Callable[[pa.DataType], bool], expected: str
 ) -> dict[pa.DataType, Fragment]:
     """Returns the types that a column has across the files, each with a file that has it.
 
-    Refuses a file that lacks the column or has a type that `fits` rejects. A file in which it is all null is passed
-    over.
+    A file in which the column is all null is passed over.
+
+    Args:
+        flag: The setting that names the column, for messages.
+        fits: Whether a type is allowed. A file with another, or without the column, is refused.
+        expected: The allowed types in words.
     """
     found: dict[pa.DataType, Fragment] = {}
     for fragment in table.fragments:
-        there = fragment.find(name)
-        if there is None:
+        own_name = fragment.find(name)
+        if own_name is None:
             raise InputError(
                 f"{fragment.file.url} has no column '{fragment.pinned.get(name, name)}'. It has: "
-                f"{listed(fragment.schema.names)}. Name the right one with {flag}."
-                + f" {OR_ROW_NUMBERS}"
-                * (flag == "--id-column")
+                f"{listed(fragment.schema.names)}.",
+                *(" Name the right one with ", flag, "."),
+                *(OR_ROW_NUMBERS if flag == Flag("id_column") else ()),
             )
-        kind = plain(fragment.schema.field(there).type)
+        kind = plain(fragment.schema.field(own_name).type)
         if pa.types.is_null(kind):
             continue
         if not fits(kind):
             raise InputError(
-                f"{fragment.file.url}: column '{name}' is {kind}, and must hold {expected}. "
-                f"Convert it, or name another with {flag}."
+                f"{fragment.file.url}: column '{name}' is {kind}, and must hold {expected}.",
+                *(" Convert it, or name another with ", flag, "."),
             )
         found.setdefault(kind, fragment)
     return found
@@ -109,23 +119,25 @@ def first_values(fragments: list[Fragment], name: str, count: int) -> pa.Array:
     return pa.array([], pa.string())
 
 
-def time_kind(table: Table, name: str, flag: str) -> TimeKind:
+def _may_be_time(kind: pa.DataType) -> bool:
+    return is_text(kind) or kind_of_type(kind) is not None
+
+
+def time_kind(table: Table, name: str, flag: Flag) -> TimeKind:
     """Returns the kind of a column of times, and refuses one that holds none, or several kinds."""
-    kinds, expected = dict[str, TimeKind](), "timestamps, dates or numbers"
-    for stored, fragment in types_of(
-        table, name, flag, lambda each: bool(kind_of_type(each)) or is_text(each), expected
-    ).items():
+    kinds: dict[str, TimeKind] = {}
+    for stored, fragment in types_of(table, name, flag, _may_be_time, "timestamps, dates or numbers").items():
         kind = kind_of_type(stored)
         if not kind:
-            alike = [other for other in table.fragments if plain(other.schema.field(other.find(name)).type) == stored]
+            alike = [other for other in table.fragments if other.type_of(name) == stored]
             cells = first_values(alike, name, 1)
             if not len(cells):
                 continue
             kind = kind_of_text(cells)
         if not kind:
             raise InputError(
-                f"{fragment.file.url}: column '{name}' holds {cells[0].as_py()!r}, which is no time. "
-                f"Write times in ISO 8601, as 2026-01-31 14:05:00, or name another column with {flag}."
+                f"{fragment.file.url}: column '{name}' holds {cells[0].as_py()!r}, which is no time in ISO 8601.",
+                *(" Write times as 2026-01-31 14:05:00, or name another column with ", flag, "."),
             )
         kinds[f"column '{name}' of {fragment.file.url}"] = kind
     if not kinds:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from partitioning.io import InputError, redacted
+from partitioning.io import Flag, InputError, redacted
 from partitioning.tables.cells import convert
 from partitioning.tables.files import TableFile
 from partitioning.tables.types import is_text, plain
@@ -87,10 +87,10 @@ class Batch:
             row -= origin.rows
         return origin.url, origin.first_row + int(row)
 
-    def refuse(self, row: int, problem: str) -> InputError:
+    def refuse(self, row: int, *problem: str | Flag) -> InputError:
         """Returns an error that names the file and the row."""
         url, row = self.locate(row)
-        return InputError(f"{url}, row {row + 1}: {problem}")
+        return InputError(f"{url}, row {row + 1}: ", *problem)
 
 
 class RowCounter(NamedTuple):

@@ -25,7 +25,7 @@ _LONGEST = 100 * 366 * DAY
 def parse_horizon(text: str, timeline: Timeline) -> float:
     """Returns the horizon in seconds, or in the times' own numbers if the timeline has no `unit`."""
     if _NUMBER.fullmatch(text.strip()):
-        return _of_number(float(text), timeline)
+        return _from_number(float(text), timeline)
     seconds = _seconds(text)
     if seconds is None or seconds > _LONGEST:
         raise InputError(f"--horizon {text!r} is no span of time. Write it as '30 days' or '12 hours', or give 0.")
@@ -37,7 +37,7 @@ def parse_horizon(text: str, timeline: Timeline) -> float:
     return seconds
 
 
-def _of_number(number: float, timeline: Timeline) -> float:
+def _from_number(number: float, timeline: Timeline) -> float:
     if not number or not timeline.unit:
         return number
     if timeline.kind != "number":
@@ -51,10 +51,10 @@ def _seconds(text: str) -> float | None:
     if not found or not any(found.groups()):
         return None
     amount, word, hours, minutes, seconds = found.groups(default="0")
-    of_clock = 3600 * int(hours) + 60 * int(minutes) + int(seconds)
+    clock_seconds = 3600 * int(hours) + 60 * int(minutes) + int(seconds)
     if word == "0":
-        return of_clock
+        return clock_seconds
     for pattern, length in _SECONDS.items():
         if re.fullmatch(pattern, word):
-            return float(amount) * length + of_clock
+            return float(amount) * length + clock_seconds
     return None

@@ -36,7 +36,8 @@ def named_ids(given: Sequence[str], id_column: str) -> list[str]:
         elif item.endswith(".txt"):
             ids += filter(None, Folder(item).read("").decode("utf-8-sig", "replace").splitlines())
         else:
-            for fragment in Table.open(item, list_files(item), ReadOptions((id_column,), ("id", "1"))).fragments:
+            options = ReadOptions((id_column,), verbatim=("id", "1"))
+            for fragment in Table.open(item, list_files(item), options).fragments:
                 name = fragment.find(id_column) or fragment.find("id") or fragment.schema.names[0]
                 for batch in fragment.batches([name], 1 << 16):
                     ids += read_ids(batch, name).cast(pa.string()).to_pylist()
@@ -71,7 +72,8 @@ def hash_named(ids: list[str]) -> np.ndarray:
 
 def refuse_absent(ids: list[str], found: np.ndarray, where: object) -> None:
     """Refuses the ids of --only unless all of them are `found`."""
-    if len(absent := np.flatnonzero(~found)):
+    absent = np.flatnonzero(~found)
+    if len(absent):
         raise InputError(
             f"--only: {len(absent):,} of {len(ids):,} ids are not in {where}, such as {ids[absent[0]]!r}. Check "
             "their spelling, or the path if that is meant as a file."

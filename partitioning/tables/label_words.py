@@ -10,7 +10,6 @@ import pyarrow.compute as pc
 from partitioning.io import log
 from partitioning.tables.cells import MISSING
 from partitioning.tables.fragments import Fragment, read_batches
-from partitioning.tables.types import is_text, plain
 
 _YES_AND_NO = [{"yes", "no"}, {"y", "n"}, {"true", "false"}, {"t", "f"}, {"1", "0"}, {"positive", "negative"}]
 _MOST_COUNTED = 100_000  # far more than a model may have classes
@@ -18,14 +17,10 @@ _MOST_COUNTED = 100_000  # far more than a model may have classes
 
 def with_label_blanks(fragments: list[Fragment], label: str) -> tuple[list[Fragment], dict[str, int]]:
     """Returns fragments that read words such as NA in a label of text as null, and the count of each other value."""
-    names = [fragment.find(label) if label else None for fragment in fragments]
-    of_text = [
-        fragment
-        for fragment, name in zip(fragments, names, strict=True)
-        if name and is_text(plain(fragment.schema.field(name).type))
-    ]
+    if not label:
+        return fragments, {}
     counts = Counter[str]()
-    for batch in read_batches(of_text, [label], 1 << 18):
+    for batch in read_batches([fragment for fragment in fragments if fragment.holds_text(label)], [label], 1 << 18):
         found = pc.value_counts(batch.columns[label].drop_null())
         counts.update(dict(zip(found.field("values").to_pylist(), found.field("counts").to_pylist(), strict=True)))
         if len(counts) > _MOST_COUNTED:
@@ -36,10 +31,10 @@ def with_label_blanks(fragments: list[Fragment], label: str) -> tuple[list[Fragm
         return fragments, dict(counts)
     rows = sum(counts.pop(word) for word in blanks)
     log.warning("%s rows have %r in column '%s', which is read as no label.", f"{rows:,}", blanks[0], label)
-    marked = []
-    for fragment, name in zip(fragments, names, strict=True):
-        has_text = name and is_text(plain(fragment.schema.field(name).type))
-        marked.append(replace(fragment, blanks={str(name): blanks}) if has_text else fragment)
+    marked = [
+        replace(fragment, blanks={str(fragment.find(label)): blanks}) if fragment.holds_text(label) else fragment
+        for fragment in fragments
+    ]
     return marked, dict(counts)
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pyarrow as pa
 
-from partitioning.io import InputError, log
+from partitioning.io import Flag, InputError, log
 from partitioning.tables.cells import MISSING, NUMBER, converted_if_possible, like_numbers
 from partitioning.tables.finding import type_clash, types_of
 from partitioning.tables.fragments import read_batches
@@ -22,32 +22,37 @@ _MEND = "Write numbers as 1234.5, and leave the cell empty for no label."
 _OR_CLASSES = "If its values are all classes, give --task classification."
 
 
-def label_type(table: Table, name: str, flag: str, task: str | None) -> pa.DataType | None:
+def label_type(table: Table, name: str, flag: Flag, task: str | None) -> pa.DataType | None:
     """Returns int64, string or bool, or a list of one of them, or for numbers to predict float64.
 
     Whole floats, which pandas makes beside a null, are int64 unless the `task` is regression.
     """
-
-    def stored(kind: pa.DataType) -> pa.DataType | None:
-        if is_list(kind):
-            item = stored(plain(kind.value_type))
-            return None if item is None or is_list(item) else pa.list_(item)
-        if pa.types.is_boolean(kind):
-            return kind
-        return pa.string() if is_text(kind) else pa.int64() if is_number(kind) else None
-
     expected = "numbers, strings or booleans, or lists of them"
-    types = types_of(table, name, flag, lambda kind: stored(kind) is not None, expected)
-    if len({stored(kind) for kind in types}) > 1:
+    types = types_of(table, name, flag, lambda kind: _stored_type(kind) is not None, expected)
+    stored_types = {_stored_type(kind) for kind in types}
+    if len(stored_types) > 1:
         raise type_clash(name, types)
-    found = stored(next(iter(types))) if types else None
+    found = next(iter(stored_types), None)
     if found == pa.string():
         return _type_of_text(f"{table.url}: column '{name}'", table.label_counts, task)
-    if found == pa.int64() and (
-        task == "regression" or (not all(map(pa.types.is_integer, types)) and _has_fractions(table, name))
-    ):
+    if found != pa.int64():
+        return found
+    has_floats = not all(map(pa.types.is_integer, types))
+    if task == "regression" or (has_floats and _has_fractions(table, name)):
         return pa.float64()
     return found
+
+
+def _stored_type(kind: pa.DataType) -> pa.DataType | None:
+    """Returns the type that classes of any `kind` are stored as, or None if it cannot hold classes."""
+    if is_list(kind):
+        item = _stored_type(plain(kind.value_type))
+        return None if item is None or is_list(item) else pa.list_(item)
+    if pa.types.is_boolean(kind):
+        return kind
+    if is_text(kind):
+        return pa.string()
+    return pa.int64() if is_number(kind) else None
 
 
 def _has_fractions(table: Table, name: str) -> bool:

@@ -22,7 +22,8 @@ from partitioning.io.storage import absolute, is_store_fault, reading_parquet
 from partitioning.io.versions import version_of
 from partitioning.tables.files import LakeColumn, SnapshotEntry, TableFile
 
-DELTA_LOG, ICEBERG_METADATA = "_delta_log", ".metadata.json"
+DELTA_LOG = "_delta_log"
+ICEBERG_METADATA = ".metadata.json"
 _DELTA_FEATURES = {  # that a reader must know. Those that we do not handle here leave the Parquet as it would be read
     "columnMapping",
     "deletionVectors",
@@ -47,11 +48,13 @@ def delta_files(url: str) -> list[TableFile]:
 
         on_http = os.environ.get("AWS_ENDPOINT_URL", "").startswith("http://")  # which s3fs takes as it is given
         table = DeltaTable(url, storage_options={"allow_http": "true"} if on_http else None)
-        if unknown := set(table.protocol().reader_features or ()) - _DELTA_FEATURES:
+        unknown = set(table.protocol().reader_features or ()) - _DELTA_FEATURES
+        if unknown:
             raise NotImplementedError(f"it uses {', '.join(sorted(unknown))}")
-        added = pa.table(table.get_add_actions()).select(
-            ["path", "size_bytes", *["partition"] * bool(table.metadata().partition_columns)]
-        )
+        needed = ["path", "size_bytes"]
+        if table.metadata().partition_columns:
+            needed.append("partition")
+        added = pa.table(table.get_add_actions()).select(needed)
         files = {
             _within(url, unquote(add["path"])): _DataFile(add["size_bytes"], add.get("partition", {}), [])
             for add in added.to_pylist()
@@ -60,16 +63,20 @@ def delta_files(url: str) -> list[TableFile]:
             for path, kept in zip(batch["filepath"].to_pylist(), batch["selection_vector"], strict=True):
                 path = _within(url, unquote(path.removeprefix(table.table_uri.rstrip("/") + "/")))
                 files[path].deleted.append(np.flatnonzero(~kept.values.to_numpy(zero_copy_only=False)))
-        mode = table.metadata().configuration.get("delta.columnMapping.mode")
-        types = pa.schema(table.schema().to_arrow())
-        columns = []
-        for field in json.loads(table.schema().to_json())["fields"]:
-            name = field["name"]
-            mapping = field["metadata"] if mode in ("name", "id") else {}
-            field_id = mapping.get("delta.columnMapping.id") if mode == "id" else None
-            stored_name = mapping.get("delta.columnMapping.physicalName", name)
-            columns.append(LakeColumn(name, types.field(name).type, field_id, [stored_name]))
-        return _table_files(url, files, columns, {"format": "delta", "version": table.version()})
+        return _table_files(url, files, _delta_columns(table), {"format": "delta", "version": table.version()})
+
+
+def _delta_columns(table: Any) -> list[LakeColumn]:
+    mode = table.metadata().configuration.get("delta.columnMapping.mode")
+    types = pa.schema(table.schema().to_arrow())
+    columns = []
+    for field in json.loads(table.schema().to_json())["fields"]:
+        name = field["name"]
+        mapping = field["metadata"] if mode in ("name", "id") else {}
+        field_id = mapping.get("delta.columnMapping.id") if mode == "id" else None
+        stored_name = mapping.get("delta.columnMapping.physicalName", name)
+        columns.append(LakeColumn(name, types.field(name).type, field_id, [stored_name]))
+    return columns
 
 
 def iceberg_files(url: str) -> list[TableFile]:
@@ -77,7 +84,6 @@ def iceberg_files(url: str) -> list[TableFile]:
     with _reading(url, "Iceberg"):
         from pyiceberg.catalog.noop import NoopCatalog
         from pyiceberg.io.fsspec import FsspecInputFile
-        from pyiceberg.io.pyarrow import schema_to_pyarrow
         from pyiceberg.serializers import FromInputFile
         from pyiceberg.table import StaticTable
 
@@ -94,31 +100,45 @@ def iceberg_files(url: str) -> list[TableFile]:
                 return FsspecInputFile(*reversed(filesystem(place(location))))
 
         table = StaticTable(("table",), metadata, newest, ThroughFsspec(), NoopCatalog("none"))
-        files, schema, deletes = {}, table.schema(), dict[str, dict[str, np.ndarray]]()
+        files = {}
+        deletes: dict[str, dict[str, np.ndarray]] = {}  # for each delete file, the deleted rows of each data file
         for task in table.scan().plan_files():
             if task.file.file_format != "PARQUET":
                 raise NotImplementedError(f"its data files are {task.file.file_format.value}")
-            partition = enumerate(table.specs()[task.file.spec_id].fields)
-            constants = {
-                schema.find_column_name(field.source_id): task.file.partition[at]
-                for at, field in partition
-                if str(field.transform) == "identity" and schema.find_column_name(field.source_id)
-            }
-            for delete in {delete.file_path for delete in task.delete_files} - deletes.keys():
-                deletes[delete] = _iceberg_deletes(place(delete))
-            gone = (deletes[delete.file_path].get(task.file.file_path) for delete in task.delete_files)
-            deleted = [rows for rows in gone if rows is not None]
+            deleted = []
+            for delete_file in {delete.file_path for delete in task.delete_files}:
+                if delete_file not in deletes:
+                    deletes[delete_file] = _iceberg_deletes(place(delete_file))
+                if task.file.file_path in deletes[delete_file]:
+                    deleted.append(deletes[delete_file][task.file.file_path])
+            constants = _iceberg_constants(table, task.file)
             files[place(task.file.file_path)] = _DataFile(task.file.file_size_in_bytes, constants, deleted)
-        if any(field.initial_default is not None for field in schema.fields):
-            raise NotImplementedError("a column was added with a default value")
-        # Files that were written without field ids go by the names of the table's name mapping.
-        mapped = {name: field.field_id for field in table.name_mapping() or () for name in field.names}
-        columns = []
-        for field in schema.fields:
-            stored_names = [name for name, field_id in mapped.items() if field_id == field.field_id]
-            columns.append(LakeColumn(field.name, schema_to_pyarrow(field.field_type), field.field_id, stored_names))
         snapshot = {"format": "iceberg", "snapshot_id": metadata.current_snapshot_id, "metadata": redacted(newest)}
-        return _table_files(url, files, columns, snapshot)
+        return _table_files(url, files, _iceberg_columns(table), snapshot)
+
+
+def _iceberg_constants(table: Any, data_file: Any) -> dict[str, Any]:
+    """Returns the columns whose value is that of a file's partition."""
+    constants = {}
+    for position, field in enumerate(table.specs()[data_file.spec_id].fields):
+        name = table.schema().find_column_name(field.source_id)
+        if name and str(field.transform) == "identity":
+            constants[name] = data_file.partition[position]
+    return constants
+
+
+def _iceberg_columns(table: Any) -> list[LakeColumn]:
+    from pyiceberg.io.pyarrow import schema_to_pyarrow
+
+    # Files that were written without field ids go by the names of the table's name mapping.
+    mapped = {name: field.field_id for field in table.name_mapping() or () for name in field.names}
+    columns = []
+    for field in table.schema().fields:
+        if field.initial_default is not None:
+            raise NotImplementedError("a column was added with a default value")
+        stored_names = [name for name, field_id in mapped.items() if field_id == field.field_id]
+        columns.append(LakeColumn(field.name, schema_to_pyarrow(field.field_type), field.field_id, stored_names))
+    return columns
 
 
 def _newest_metadata(folder: Folder) -> str:
@@ -127,9 +147,11 @@ def _newest_metadata(folder: Folder) -> str:
     A commit that the catalog did not accept leaves such a file behind. Where two compete, that is refused.
     """
     names = [name for name in folder.names() if name.endswith(ICEBERG_METADATA)]
-    numbers = {name: int(found[1]) if (found := re.match(r"v?([0-9]+)[-.]", name)) else -1 for name in names}
-    newest = [name for name in names if numbers[name] == max(numbers.values())]
-    if len(first := [name for name in names if numbers[name] == 0]) > 1:  # it was dropped, and created again
+    numbers = {name: _metadata_number(name) for name in names}
+    highest = max(numbers.values(), default=0)
+    newest = [name for name in names if numbers[name] == highest]
+    first = [name for name in names if numbers[name] == 0]
+    if len(first) > 1:  # the table was dropped, and created again
         newest = first
     if len(newest) > 1:
         raise InputError(
@@ -138,6 +160,11 @@ def _newest_metadata(folder: Folder) -> str:
         )
     committed = [name for name in _in_local_catalogs(folder) if name in names]
     return folder.url_of(max(committed or newest, key=numbers.__getitem__))
+
+
+def _metadata_number(name: str) -> int:
+    found = re.match(r"v?([0-9]+)[-.]", name)
+    return int(found[1]) if found else -1
 
 
 def _in_local_catalogs(folder: Folder) -> list[str]:
@@ -185,17 +212,18 @@ def _table_files(
     types = {column.name: column.type for column in columns}
 
     def table_file(file_url: str) -> TableFile:
-        (fs, path), (size, constants, deleted) = filesystem(file_url), files[file_url]
-        if (info := fs.info(path))["size"] != size:
+        size, constants, deleted = files[file_url]
+        fs, path = filesystem(file_url)
+        info = fs.info(path)
+        if info["size"] != size:
             raise InputError(f"{file_url} has {info['size']:,} bytes, and the table's log says {size:,}. Restore it.")
         values = {name: pa.scalar(value, types[name]) for name, value in constants.items() if name in types}
         deleted_rows = np.unique(np.concatenate([[], *deleted]).astype(np.int64))
         snapshot_entry = SnapshotEntry(snapshot, columns, values, deleted_rows)
         return TableFile(file_url, info["size"], version_of(info), (), snapshot_entry)
 
-    log.info(
-        "%s is read at %s.", url, ", ".join(f"{key} {value}" for key, value in snapshot.items() if key != "format")
-    )
+    version = ", ".join(f"{key} {value}" for key, value in snapshot.items() if key != "format")
+    log.info("%s is read at %s.", url, version)
     return for_each(table_file, sorted(files))
 
 

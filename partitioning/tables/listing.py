@@ -52,20 +52,26 @@ def list_files(url: str) -> list[TableFile]:
 def _plain_files(url: str) -> list[TableFile]:
     fs, path = filesystem(url)
     steps = path.rstrip("/").split("/")
-    fixed = len(steps) if fs.exists(path) else next(at for at, step in enumerate(steps) if glob.has_magic(step))
-    root, files = "/".join(steps[:fixed]), []
+    fixed = len(steps)  # the steps before any wildcard
+    if not fs.exists(path):
+        fixed = next(number for number, step in enumerate(steps) if glob.has_magic(step))
+    root = "/".join(steps[:fixed])
     if fs.isfile(path):
         found = {path: fs.info(path)}
     else:
         _refuse_tables_above(fs, root)
         found = _walk(fs, root, steps[fixed:]) if fs.isdir(root or "/") else {}
+    files = []
     for name, info in sorted(found.items()):
-        pairs = [step.split("=", 1) for step in name[len(root) :].split("/")[:-1] if "=" in step]
-        hive = tuple((unquote(key), None if value == _HIVE_NULL else unquote(value)) for key, value in pairs)
-        files.append(
-            TableFile(name if is_local(url) else fs.unstrip_protocol(name), info["size"], version_of(info), hive)
-        )
+        file_url = name if is_local(url) else fs.unstrip_protocol(name)
+        files.append(TableFile(file_url, info["size"], version_of(info), _hive_columns(name[len(root) :])))
     return files
+
+
+def _hive_columns(path: str) -> tuple[tuple[str, str | None], ...]:
+    """Returns the columns and values that folders such as split=train give to a file below them."""
+    pairs = [step.split("=", 1) for step in path.split("/")[:-1] if "=" in step]
+    return tuple((unquote(key), None if value == _HIVE_NULL else unquote(value)) for key, value in pairs)
 
 
 def _walk(fs: Any, root: str, pattern: list[str]) -> Entries:
@@ -76,10 +82,12 @@ def _walk(fs: Any, root: str, pattern: list[str]) -> Entries:
     found: Entries = {}
     level = {root: [pattern]}  # each folder, with the ways in which the pattern may go on in it
     while level:
-        listings, below = for_each(lambda folder: _entries(fs, folder), level), {}
+        listings = for_each(lambda folder: _entries(fs, folder), level)
+        below = {}
         for patterns, entries in zip(level.values(), listings, strict=True):
             for path, info in entries.items():
-                rests = [rest for each in patterns for rest in _after(path.rsplit("/", 1)[-1], each)]
+                name = path.rsplit("/", 1)[-1]
+                rests = [rest for steps in patterns for rest in _after(name, steps)]
                 if rests and info.get("islink"):
                     info = _followed(fs, path)
                 if rests and info["type"] == "directory":
@@ -113,9 +121,9 @@ def _entries(fs: Any, folder: str) -> Entries:
     listed = {info["name"].rstrip("/"): info for info in fs.ls(folder + "/", detail=True)}
     listed.pop(folder, None)  # some stores list a folder's own marker
     names = {path.rsplit("/", 1)[-1] for path in listed}
-    for marker, what in _MARKERS.items():
+    for marker, problem in _MARKERS.items():
         if any(map(re.compile(marker).fullmatch, names)):
-            raise _refusal(fs, folder, what)
+            raise _refusal(fs, folder, problem)
     if "metadata" in names and _is_iceberg(fs, folder):
         raise _refusal(fs, folder, f"is an Iceberg table, {_WHOLE}")
     if {"snapshot", "manifest", "schema"} <= names:
@@ -133,9 +141,8 @@ def _refuse_uncommitted(fs: Any, folder: str, names: set[str]) -> None:
         if name.startswith("_started_") and name.replace("_started_", "_committed_") not in names:
             raise _refusal(fs, folder, f"has {name}, but Databricks has not committed that job. Wait, or VACUUM it.")
         if name.startswith("_committed_"):
-            removed = re.search(
-                r'"removed"\s*:\s*\[(.*?)\]', fs.cat_file(f"{folder}/{name}").decode(errors="replace"), re.S
-            )
+            commit = fs.cat_file(f"{folder}/{name}").decode(errors="replace")
+            removed = re.search(r'"removed"\s*:\s*\[(.*?)\]', commit, re.S)
             if removed and names & set(re.findall(r'"(.*?)"', removed[1])):
                 raise _refusal(fs, folder, f"still has files that Databricks replaced in {name}. VACUUM it.")
 
@@ -146,9 +153,10 @@ def _refuse_tables_above(fs: Any, folder: str) -> None:
     if not parent or name.startswith(("_", ".")):
         return
     with contextlib.suppress(PermissionError):  # a role may see only its own prefix
-        for marker, what in {DELTA_LOG: f"a Delta table, {_WHOLE}", ".hoodie": f"a Hudi table, {_EXPORT}"}.items():
-            if fs.exists(f"{parent}/{marker}"):
-                raise _refusal(fs, parent, f"is {what}")
+        if fs.exists(f"{parent}/{DELTA_LOG}"):
+            raise _refusal(fs, parent, f"is a Delta table, {_WHOLE}")
+        if fs.exists(f"{parent}/.hoodie"):
+            raise _refusal(fs, parent, f"is a Hudi table, {_EXPORT}")
         if name == "data" and _is_iceberg(fs, parent):
             raise _refusal(fs, parent, f"is an Iceberg table, {_WHOLE}")
         _refuse_tables_above(fs, parent)
@@ -159,5 +167,5 @@ def _is_iceberg(fs: Any, folder: str) -> bool:
     return fs.isdir(metadata) and any(name.endswith(ICEBERG_METADATA) for name in fs.ls(metadata, detail=False))
 
 
-def _refusal(fs: Any, folder: str, what: str) -> InputError:
-    return InputError(f"{fs.unstrip_protocol(folder).removeprefix('file://')} {what}")
+def _refusal(fs: Any, folder: str, problem: str) -> InputError:
+    return InputError(f"{fs.unstrip_protocol(folder).removeprefix('file://')} {problem}")

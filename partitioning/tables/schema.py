@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from partitioning.formats.types import NODE_TYPE, RELATION, REVERSE, NodeType, RelationSchema
-from partitioning.io import InputError, Settings, TableSettings, is_local, listed, log, setting
+from partitioning.io import Flag, InputError, Settings, TableSettings, is_local, listed, log, setting
 from partitioning.io.storage import absolute
 from partitioning.io.yaml_files import read_yaml, suggestion
 
@@ -22,6 +22,9 @@ _KEYS = {
     "nodes": ["path", *_OF_NODES, "label-column", "split-column", "time-column", "static", *_OF_TEXT],
     "edges": ["path", *_OF_EDGES, "directed", "both-directions", "max-dangling", "static", *_OF_TEXT],
 }
+# What messages about a schema's entry call each setting.
+_SPELLINGS = {key.replace("-", "_"): f"`{key}`" for keys in _KEYS.values() for key in keys}
+_SPELLINGS |= {"nodes": "`path`", "node_time_column": "`time-column`"}
 _EXAMPLE = "edges: {bought: {path: orders, src-type: user, dst-type: item}}"
 _NAME = re.compile(r"\w[\w-]{0,63}")
 
@@ -50,10 +53,7 @@ class Source:
         except InputError as error:
             if not self.where:
                 raise
-            flags = rf"--({'|'.join(_KEYS['nodes'] + _KEYS['edges'])})\b"
-            message = re.sub(flags, r"`\1`", str(error)).replace("--nodes", "`path`")
-            message = message.replace("--node-time-column", "`time-column`")
-            raise type(error)(f"{self.where}: {message}") from None
+            raise error.within(self.where, _SPELLINGS) from None
 
 
 @dataclass(frozen=True)
@@ -67,10 +67,8 @@ class Schema:
     @classmethod
     def from_flags(cls, node_urls: Sequence[str], edges_url: str, flags: TableSettings) -> Self:
         """Returns the schema of one relation, which has types only with --src-type and --dst-type."""
-        nodes, edges = (
-            Source(list(dict.fromkeys(map(absolute, node_urls))), flags),
-            Source([absolute(edges_url)], flags),
-        )
+        nodes = Source(list(dict.fromkeys(map(absolute, node_urls))), flags)
+        edges = Source([absolute(edges_url)], flags)
         if flags.src_type is None and flags.dst_type is None:
             return cls(False, {NODE_TYPE: nodes}, {RELATION: edges})
         src, dst = _check_relation(flags)
@@ -81,12 +79,14 @@ class Schema:
     @classmethod
     def from_file(cls, url: str, flags: TableSettings) -> Self:
         """Reads a --schema. Where an entry lacks a key, the flag of that name counts."""
-        content = read_yaml(url := absolute(url), "--schema", _EXAMPLE)
+        url = absolute(url)
+        content = read_yaml(url, "--schema", _EXAMPLE)
         for key in content.keys() - _KEYS:
             raise InputError(
                 f"{url}: '{key}' is no key of a schema. {suggestion(str(key), _KEYS, 'It has nodes and edges.')}"
             )
-        nodes, edges = (_read_sources(url, section, content.get(section) or {}, flags) for section in _KEYS)
+        nodes = _read_sources(url, "nodes", content.get("nodes") or {}, flags)
+        edges = _read_sources(url, "edges", content.get("edges") or {}, flags)
         if not edges:
             raise InputError(f"{url} has no relation under the key 'edges'. Add one, as in `{_EXAMPLE}`.")
         ends = set[NodeType]()
@@ -111,7 +111,8 @@ class Schema:
             if len(names) > MAX_TYPES:
                 raise InputError(f"{where} has {len(names):,} {kind}, and the limit is {MAX_TYPES}. Merge some.")
             folded = [name.casefold() for name in names]
-            if alike := [name for name in names if folded.count(name.casefold()) > 1]:
+            alike = [name for name in names if folded.count(name.casefold()) > 1]
+            if alike:
                 raise InputError(f"{where}: the {kind} {listed(alike)} differ only in letter case. Spell them alike.")
         return self
 
@@ -132,19 +133,20 @@ class Schema:
 
 def _check_relation(settings: TableSettings) -> tuple[NodeType, NodeType]:
     """Returns the types of a relation's two ends, both of which must be given."""
-    src, dst = settings.src_type, settings.dst_type
+    src = settings.src_type
+    dst = settings.dst_type
     if src is None or dst is None:
-        raise InputError(f"A relation between types needs {'--src-type' if src is None else '--dst-type'} too.")
-    _check_name(src, "--src-type")
-    _check_name(dst, "--dst-type")
+        raise InputError("A relation between types needs ", Flag("src_type" if src is None else "dst_type"), " too.")
+    _check_name(src, Flag("src_type"))
+    _check_name(dst, Flag("dst_type"))
     if src != dst and settings.directed:
         log.warning("Edges from %s to %s are followed both ways. `directed` applies only within one type.", src, dst)
     return src, dst
 
 
-def _check_name(name: object, where: str) -> None:
+def _check_name(name: object, where: str | Flag) -> None:
     if not isinstance(name, str) or not _NAME.fullmatch(name):
-        raise InputError(f"{where}: a name has up to 64 letters, digits, _ and -, so {name!r} is none. Rename it.")
+        raise InputError(where, f": a name has up to 64 letters, digits, _ and -, so {name!r} is none. Rename it.")
 
 
 def _read_sources(url: str, section: str, entries: Any, flags: TableSettings) -> dict[str, Source]:
@@ -170,12 +172,13 @@ def _read_keys(section: str, entry: Any) -> dict[str, Any]:
     """Returns an entry's values by the names of their settings."""
     if not isinstance(entry, dict):
         raise InputError("This must map keys to values, as in {path: my_table}.")
+    known = _KEYS[section]
     for key in (str(key).replace("_", "-") for key in entry):
         if key == "fanouts":
             raise InputError("'fanouts' belong to a model. Give them to `train`, with --relation-fanouts.")
-        if key not in (known := _KEYS[section]):
-            every = f"They are: {listed(known)}."
-            raise InputError(f"'{key}' is no key of {section}. {suggestion(key, known, every)}")
+        if key not in known:
+            advice = suggestion(key, known, f"They are: {listed(known)}.")
+            raise InputError(f"'{key}' is no key of {section}. {advice}")
     return {key.replace("-", "_"): value for key, value in entry.items()}
 
 

@@ -10,13 +10,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from partitioning.formats.graph import TEST, TRAIN, UNUSED, VAL
-from partitioning.io import InputError, listed, log
+from partitioning.io import Flag, InputError, listed, log
 from partitioning.tables.finding import has_column, table_with, types_of
 from partitioning.tables.fragments import Batch, read_batches
 from partitioning.tables.table import Table
-from partitioning.tables.types import is_number, is_text, plain
-from partitioning.tables.values import FLAG_WORDS, SPLIT_WORDS, as_words, read_masks, read_split, split_by_hash
+from partitioning.tables.types import is_number, is_text
+from partitioning.tables.values import as_float64, category_names, split_by_hash
 
+FLAG_WORDS = dict.fromkeys(["1", "true", "t", "yes", "y"], 1) | dict.fromkeys(["0", "false", "f", "no", "n", ""], 0)
+SPLIT_WORDS = {
+    **dict.fromkeys(["train", "training"], TRAIN),
+    **dict.fromkeys(["val", "valid", "validate", "validation", "eval", "evaluation"], VAL),
+    **dict.fromkeys(["test", "testing", "holdout", "heldout"], TEST),
+}
 MASKS = {f"{word}_mask": code for word, code in SPLIT_WORDS.items()}
 SAMPLED_ROWS = 1000
 _FLAG_NAME = re.compile(
@@ -45,8 +51,8 @@ class SplitColumns:
     def read(self, batch: Batch, id_hashes: np.ndarray | None = None) -> np.ndarray:
         """Returns each row's split. With `id_hashes`, flags that mark no validation rows leave some to the hash."""
         if self.words:
-            return read_split(batch, self.words)
-        split = read_masks(batch, self.flags)
+            return _read_words(batch, self.words)
+        split = _read_masks(batch, self.flags)
         marked = set(self.flags.values())
         if TRAIN in marked and self.flags.keys() <= MASKS.keys():  # as PyG and DGL mean them: the rest is unused
             return split
@@ -57,6 +63,44 @@ class SplitColumns:
         if VAL not in marked and id_hashes is not None:
             split[(split == TRAIN) & (split_by_hash(id_hashes) == VAL)] = VAL
         return split
+
+
+def _as_words(column: pa.Array) -> pa.Array:
+    """Returns the values of a column as text in lower case, and "" for null."""
+    return pc.utf8_lower(pc.utf8_trim_whitespace(category_names(column).fill_null("")))
+
+
+def _read_words(batch: Batch, name: str) -> np.ndarray:
+    """Returns each row's split, from a column of words such as train."""
+    words = _as_words(batch.columns[name])
+    positions = pc.index_in(words, pa.array([*SPLIT_WORDS, ""]))
+    if positions.null_count:
+        row = pc.index(positions.is_null(), True).as_py()
+        raise batch.refuse(
+            row, f"column '{name}' holds {words[row].as_py()!r}. Use train, val or test, or null for none of them."
+        )
+    codes: np.ndarray = np.array([*SPLIT_WORDS.values(), UNUSED], np.int8)[positions.to_numpy()]
+    return codes
+
+
+def _read_masks(batch: Batch, masks: dict[str, int]) -> np.ndarray:
+    """Returns each row's split, from columns such as train_mask, as PyG and DGL keep it."""
+    flags = np.nan_to_num(np.stack([_flag_values(batch.columns[name]) for name in masks], 1))
+    is_bad = ~np.isin(flags, (0, 1)).all(axis=1) | (flags.sum(axis=1) > 1)
+    if is_bad.any():
+        row = int(is_bad.argmax())
+        found = ", ".join(f"{name} is {value:g}" for name, value in zip(masks, flags[row], strict=True))
+        raise batch.refuse(
+            row, f"{found}. A mask is 0 or 1, and a node is in at most one. ", Flag("split_column"), " '' ignores them."
+        )
+    codes = np.array(list(masks.values()))[flags.argmax(axis=1)]
+    return np.where(flags.any(axis=1), codes, UNUSED).astype(np.int8)
+
+
+def _flag_values(column: pa.Array) -> np.ndarray:
+    if is_text(column.type):
+        column = pa.array(list(FLAG_WORDS.values())).take(pc.index_in(_as_words(column), pa.array(list(FLAG_WORDS))))
+    return as_float64(column)
 
 
 def split_of_flag(name: str) -> int | None:
@@ -73,11 +117,11 @@ def _letters(name: str) -> str:
 
 def has_split_words(cells: pa.Array) -> bool:
     """Returns whether a column is text, and has a word such as train."""
-    return is_text(cells.type) and bool(pc.is_in(as_words(cells), pa.array(list(SPLIT_WORDS))).true_count)
+    return is_text(cells.type) and bool(pc.is_in(_as_words(cells), pa.array(list(SPLIT_WORDS))).true_count)
 
 
 def find_split(
-    tables: list[Table], given: str | None, flag: str, taken: Collection[str], can_be_named: bool = True
+    tables: list[Table], given: str | None, flag: Flag, taken: Collection[str], can_be_named: bool = True
 ) -> SplitColumns:
     """Returns the column that is `given`, or else those that hold a split and are not `taken` for other roles.
 
@@ -99,7 +143,7 @@ def find_split(
     return found
 
 
-def _named(tables: list[Table], name: str, flag: str) -> SplitColumns:
+def _named(tables: list[Table], name: str, flag: Flag) -> SplitColumns:
     table = table_with(tables, name)
     code = split_of_flag(table.fragments[0].find(name) or name)
     if code is not None and has_column(table, name) and _values(table, name) <= FLAG_WORDS.keys():
@@ -108,7 +152,7 @@ def _named(tables: list[Table], name: str, flag: str) -> SplitColumns:
     return SplitColumns(words=name)
 
 
-def _by_content(tables: list[Table], flag: str | None, taken: Collection[str]) -> SplitColumns:
+def _by_content(tables: list[Table], flag: Flag | None, taken: Collection[str]) -> SplitColumns:
     words = []
     flags = {}
     for table in tables:
@@ -123,18 +167,16 @@ def _by_content(tables: list[Table], flag: str | None, taken: Collection[str]) -
     if {_letters(name) for name in flags} <= _MAY_MEAN_ELSE:
         flags = {}
     if len(words) > 1 or (not words and len(set(flags.values())) < len(flags)):
-        way_out = f"Choose one with {flag}, or ignore all with {flag} ''." if flag else "Keep one."
+        way_out = ("Choose one with ", flag, ", or ignore all with ", flag, " ''.") if flag else ("Keep one.",)
         raise InputError(
-            f"{tables[0].url} has several columns that hold a split: {listed(words or list(flags), 5)}. {way_out}"
+            f"{tables[0].url} has several columns that hold a split: {listed(words or list(flags), 5)}. ", *way_out
         )
     return SplitColumns(words=words[0]) if words else SplitColumns(flags=flags)
 
 
 def _columns_of_words(table: Table, names: list[str]) -> list[str]:
     """Lists those of the columns `names` that hold two or three of train, val and test."""
-    schema = table.fragments[0].schema
-    of_text = [name for name in names if is_text(plain(schema.field(name).type))]
-    first_rows = table.head(of_text, SAMPLED_ROWS) if of_text else {}
+    first_rows = table.head(list(filter(table.fragments[0].holds_text, names)), SAMPLED_ROWS)
     found = []
     for name, cells in first_rows.items():
         if has_split_words(cells):
@@ -146,7 +188,7 @@ def _columns_of_words(table: Table, names: list[str]) -> list[str]:
 
 def _is_flag(table: Table, name: str, code: int) -> bool:
     """Returns whether a column that would mark the split `code` is true or false, and holds out some rows."""
-    kind = plain(table.fragments[0].schema.field(name).type)
+    kind = table.fragments[0].type_of(name)
     if not is_number(kind) and not is_text(kind):
         return False
     values = _values(table, name)
@@ -161,7 +203,7 @@ def _values(table: Table, name: str) -> set[str]:
     values: set[str] = set()
     fragments = [fragment for fragment in table.fragments if fragment.find(name)]
     for batch in read_batches(fragments, [name], 1 << 18):
-        values.update(as_words(pc.unique(batch.columns[name])).to_pylist())
+        values.update(_as_words(pc.unique(batch.columns[name])).to_pylist())
         if len(values) > _MOST_WORDS:
             break
     return values

@@ -12,23 +12,23 @@ from partitioning.formats.id_hashes import hash_ids
 from partitioning.formats.time_units import is_month, months_later
 from partitioning.formats.times import TimeKind, Timeline, common_kind
 from partitioning.formats.types import NodeType, choose_type
-from partitioning.io import InputError, fingerprint, listed
+from partitioning.io import Flag, InputError, fingerprint, listed
 from partitioning.io.storage import absolute
-from partitioning.tables.columns import IdColumn, common_id_type
 from partitioning.tables.finding import has_column, time_kind
 from partitioning.tables.fragments import Batch, ReadOptions, read_batches
 from partitioning.tables.horizon import parse_horizon
+from partitioning.tables.id_types import IdColumn, common_id_type
 from partitioning.tables.labels import label_type
 from partitioning.tables.listing import list_files
 from partitioning.tables.splits import SplitColumns, find_split
 from partitioning.tables.table import Table
 from partitioning.tables.times import read_times, utc_offsets
-from partitioning.tables.types import plain
 from partitioning.tables.values import read_ids, read_labels
 from partitioning.tables.zones import zone_of
 
-FLAG = "--targets"
-_ROWS_AT_ONCE, _ROWS_FOR_THE_TYPE = 1 << 18, 10_000
+FLAG = Flag("targets")
+_ROWS_AT_ONCE = 1 << 18
+_ROWS_FOR_THE_TYPE = 10_000
 _SHARE_OF_IDS = 0.5  # that a type must have, of those that the likeliest has. A few missing ids decide nothing.
 
 
@@ -64,40 +64,50 @@ class Targets:
         task: str | None = None,
         horizon: str | None = None,
     ) -> Self:
-        """Without a `node_type`, the ids decide which it is. Labels and the split are read only if `labelled`."""
-        id_names = list(dict.fromkeys(["id", *(each.tables.id_column for each in graph.manifest.node_types.values())]))
-        options = ReadOptions(("id",), ("split", *id_names), ("time",), "label" if labelled else "")
-        table = Table.open(url := absolute(url), list_files(url), options)
+        """Opens a table, and refuses one that does not go with the graph.
+
+        Args:
+            url: Its file, folder or glob.
+            graph: The graph whose nodes it asks about.
+            node_type: The type of those nodes. Without it, the ids decide.
+            labelled: Whether labels and the split are read.
+            task: That of --task, which decides whether whole numbers are classes.
+            horizon: That of --horizon, as the user wrote it.
+        """
+        url = absolute(url)
+        id_names = ["id", *(nodes.tables.id_column for nodes in graph.manifest.node_types.values())]
+        options = ReadOptions(
+            ("id",), verbatim=("split", *id_names), others=("time",), label="label" if labelled else ""
+        )
+        table = Table.open(url, list_files(url), options)
         if not table.rows:
             raise InputError(f"{url} has no rows. {FLAG} needs at least one.")
         id_name = next((name for name in id_names if has_column(table, name)), "id")
-        for name in (id_name, "time", *["label"] * labelled):
-            if not has_column(table, name):
-                raise InputError(
-                    f"{url} has no column '{name}'. It has: {listed(table.fragments[0].schema.names)}. {FLAG} needs "
-                    f"id{', time and label' if labelled else ' and time'}: rename its columns."
-                )
+        _require_columns(table, id_name, labelled)
         common_id_type([IdColumn(table, id_name, FLAG)])
-        kind, labels = time_kind(table, "time", FLAG), label_type(table, "label", FLAG, task) if labelled else None
-        if labelled and not labels:
-            raise InputError(f"{url}: column 'label' is null in every row. Fill it.")
+        kind = time_kind(table, "time", FLAG)
+        kind_of_label = None
         split = SplitColumns()
         if labelled:
+            kind_of_label = label_type(table, "label", FLAG, task)
+            if not kind_of_label:
+                raise InputError(f"{url}: column 'label' is null in every row. Fill it.")
             named = "split" if has_column(table, "split") else None
             split = find_split([table], named, FLAG, [id_name, "time", "label"], can_be_named=False)
-        first = read_times(next(read_batches(table.fragments, ["time"], _ROWS_FOR_THE_TYPE)), "time", kind, True)
-        timeline = graph.manifest.timeline or Timeline(kind, first.min(), first.max())
+        first_batch = next(read_batches(table.fragments, ["time"], _ROWS_FOR_THE_TYPE))
+        first_times = read_times(first_batch, "time", kind, required=True)
+        timeline = graph.manifest.timeline or Timeline(kind, first_times.min(), first_times.max())
         common_kind({str(graph.folder): timeline.kind, url: kind})
         return cls(
-            table,
-            _type_of_ids(table, id_name, graph, node_type),
-            id_name,
-            kind,
-            labels,
-            split,
-            timeline,
-            zone_of(table, "time"),
-            None if horizon is None else parse_horizon(horizon, timeline),
+            table=table,
+            node_type=_type_of_ids(table, id_name, graph, node_type),
+            id=id_name,
+            time_kind=kind,
+            label_type=kind_of_label,
+            split=split,
+            timeline=timeline,
+            zone=zone_of(table, "time"),
+            horizon=None if horizon is None else parse_horizon(horizon, timeline),
         )
 
     @property
@@ -122,7 +132,8 @@ class Targets:
     @property
     def version(self) -> str:
         """A fingerprint that changes when any of its files does."""
-        return fingerprint([file.identity for file in dict.fromkeys(each.file for each in self.table.fragments)])
+        files = dict.fromkeys(fragment.file for fragment in self.table.fragments)
+        return fingerprint([file.identity for file in files])
 
     @property
     def urls(self) -> list[str]:
@@ -130,8 +141,10 @@ class Targets:
         return [self.table.fragments[0].file.url]
 
     def batches(self) -> Iterator[TargetRows]:
-        types = {plain(each.schema.field(each.find("time")).type) for each in self.table.fragments}
-        names = [self.id, "time", *["label"] * bool(self.label_type), *self.split.names]
+        types = {fragment.type_of("time") for fragment in self.table.fragments}
+        names = [self.id, "time", *self.split.names]
+        if self.label_type:
+            names.append("label")
         for batch in read_batches(self.table.fragments, names, _ROWS_AT_ONCE):
             seconds = read_times(batch, "time", self.time_kind, required=True)
             written = batch.columns["time"].cast(*types) if len(types) == 1 else self._in_one_type(seconds)
@@ -154,9 +167,19 @@ class Targets:
         """Returns the times of files that differ in their type, unit or zone."""
         if self.time_kind == "number":
             return pa.array(seconds)
-        return pa.array(
-            (seconds * 1e6).round().astype(np.int64), pa.timestamp("us", "UTC" if self.time_kind == "zoned" else None)
-        )
+        microseconds = (seconds * 1e6).round().astype(np.int64)
+        return pa.array(microseconds, pa.timestamp("us", "UTC" if self.time_kind == "zoned" else None))
+
+
+def _require_columns(table: Table, id_name: str, labelled: bool) -> None:
+    needed = [id_name, "time", "label"] if labelled else [id_name, "time"]
+    for name in needed:
+        if not has_column(table, name):
+            in_words = "id, time and label" if labelled else "id and time"
+            raise InputError(
+                f"{table.url} has no column '{name}'. It has: {listed(table.fragments[0].schema.names)}. {FLAG} needs "
+                f"{in_words}: rename its columns."
+            )
 
 
 def _type_of_ids(table: Table, name: str, graph: Graph, named: NodeType | None) -> NodeType:
@@ -166,7 +189,8 @@ def _type_of_ids(table: Table, name: str, graph: Graph, named: NodeType | None) 
     by_column = [node_type for node_type, nodes in graph.manifest.node_types.items() if nodes.tables.id_column == name]
     if name != "id" and len(by_column) == 1:
         return by_column[0]
-    hashes = np.unique(hash_ids(read_ids(next(table.fragments[0].batches([name], _ROWS_FOR_THE_TYPE)), name)))
+    first_batch = next(table.fragments[0].batches([name], _ROWS_FOR_THE_TYPE))
+    hashes = np.unique(hash_ids(read_ids(first_batch, name)))
     found = {node_type: int((nodes.find(hashes) >= 0).sum()) for node_type, nodes in graph.node_sets.items()}
     likely = [node_type for node_type, count in found.items() if count >= _SHARE_OF_IDS * max(found.values())]
     if len(likely) > 1:

@@ -8,10 +8,10 @@ import pyarrow.compute as pc
 
 from partitioning.formats.time_units import DAY
 from partitioning.formats.times import TimeKind, Timeline, utc_offset
-from partitioning.tables.cells import convert
+from partitioning.tables.cells import convert, first_unfit
 from partitioning.tables.fragments import Batch
 from partitioning.tables.placeholders import placeholder_dates, placeholder_numbers, placeholder_times
-from partitioning.tables.types import is_number, is_text, plain
+from partitioning.tables.types import PER_SECOND, is_number, is_text, plain
 
 _PARSED_AS: dict[TimeKind, pa.DataType] = {
     "date": pa.date32(),
@@ -19,14 +19,15 @@ _PARSED_AS: dict[TimeKind, pa.DataType] = {
     "zoned": pa.timestamp("us", "UTC"),
     "number": pa.float64(),
 }
-_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
 def kind_of_type(kind: pa.DataType) -> TimeKind | None:
     """Returns the kind of time that an Arrow type can hold. Text has none until its cells are seen."""
     if pa.types.is_timestamp(kind):
         return "zoned" if kind.tz else "local"
-    return "date" if pa.types.is_date(kind) else "number" if is_number(kind) and kind != pa.bool_() else None
+    if pa.types.is_date(kind):
+        return "date"
+    return "number" if is_number(kind) and kind != pa.bool_() else None
 
 
 def kind_of_text(cells: pa.Array) -> TimeKind | None:
@@ -61,9 +62,11 @@ def read_times(batch: Batch, name: str, kind: TimeKind, required: bool) -> np.nd
     column = column.cast(plain(column.type))
     if is_text(column.type):
         column = _parsed_or_refused(batch, name, column, kind)
-    column = column.cast(pa.timestamp("s")) if pa.types.is_date(column.type) else column
+    if pa.types.is_date(column.type):
+        column = column.cast(pa.timestamp("s"))
     if pa.types.is_timestamp(column.type):
-        ticks, unit = column.cast(pa.int64()).fill_null(0).to_numpy(), _PER_SECOND[column.type.unit]
+        ticks = column.cast(pa.int64()).fill_null(0).to_numpy()
+        unit = PER_SECOND[column.type.unit]
         times = ticks // max(unit // 10**6, 1) / min(unit, 10**6)  # one rounding, so that all units agree
         times[column.is_null().to_numpy(zero_copy_only=False)] = np.nan
     else:
@@ -93,21 +96,17 @@ def _refuse_placeholders(batch: Batch, name: str, kind: TimeKind, times: np.ndar
 
 
 def _parsed_or_refused(batch: Batch, name: str, cells: pa.Array, kind: TimeKind) -> pa.Array:
-    with contextlib.suppress(pa.ArrowInvalid):
-        return _parsed(cells, "local" if kind == "date" else kind)  # later rows may have a time of day
-    first, last = 0, len(cells) - 1
-    while first < last:  # Arrow does not say which cell failed
-        middle = (first + last) // 2
-        try:
-            _parsed(cells[first : middle + 1], "local" if kind == "date" else kind)
-            first = middle + 1
-        except pa.ArrowInvalid:
-            last = middle
-    raise batch.refuse(
-        first,
-        f"column '{name}' holds {cells[first].as_py()!r}, which is no time like its first. Write all in ISO 8601, as "
-        "2026-01-31 14:05:00, and either all with a time zone or none.",
-    )
+    if kind == "date":
+        kind = "local"  # later rows may have a time of day
+    try:
+        return _parsed(cells, kind)
+    except pa.ArrowInvalid:
+        row = first_unfit(cells, lambda first_cells: _parsed(first_cells, kind))
+        raise batch.refuse(
+            row,
+            f"column '{name}' holds {cells[row].as_py()!r}, which is not a time in the format of its first row. Write "
+            "all in ISO 8601, as 2026-01-31 14:05:00, and either all with a time zone or none.",
+        ) from None
 
 
 def read_timestamps(batch: Batch, columns: dict[str, TimeKind]) -> np.ndarray:

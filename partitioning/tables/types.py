@@ -8,6 +8,8 @@ CATEGORY = b"category"  # its writer declared its values to be names, as pandas'
 UNNAMED_INDEX = b"index"  # of pandas
 PERIOD = b"period"  # of pandas, as its start
 
+PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}  # the ticks of each of Arrow's units of time
+
 
 def plain(kind: pa.DataType) -> pa.DataType:
     """Returns the type that a column is read as: without a dictionary or a view, a UUID as text, a span in seconds."""

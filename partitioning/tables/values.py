@@ -4,8 +4,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from partitioning.formats.graph import TEST, TRAIN, UNUSED, VAL
+from partitioning.formats.graph import TEST, TRAIN, VAL
 from partitioning.formats.id_hashes import hash_ids, mix
+from partitioning.io import Flag
 from partitioning.tables.cells import convert, first_unfit, without_point_zero
 from partitioning.tables.fragments import Batch
 from partitioning.tables.types import is_id, is_list, is_spark_vector, is_text, is_vector, plain
@@ -18,12 +19,6 @@ _NO_ID = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", 
 _NULL_HASH = hash_ids(pa.array(["\0 null"]))[0]
 NO_ID_HASHES = {int(_NULL_HASH): None} | dict(zip(hash_ids(pa.array(_NO_ID)).tolist(), _NO_ID, strict=True))
 """The hashes of an edge's end that has no id, each with the word that stands there."""
-FLAG_WORDS = dict.fromkeys(["1", "true", "t", "yes", "y"], 1) | dict.fromkeys(["0", "false", "f", "no", "n", ""], 0)
-SPLIT_WORDS = {
-    **dict.fromkeys(["train", "training"], TRAIN),
-    **dict.fromkeys(["val", "valid", "validate", "validation", "eval", "evaluation"], VAL),
-    **dict.fromkeys(["test", "testing", "holdout", "heldout"], TEST),
-}
 
 
 def _first(flags: pa.Array | np.ndarray) -> int:
@@ -52,8 +47,11 @@ def read_ids(batch: Batch, name: str, required: bool = True) -> pa.Array:
         ids = _whole_ids(batch, name)
     if ids.null_count and required:
         raise batch.refuse(_first(ids.is_null()), f"column '{name}' is null. Drop the rows that have no id.")
-    if is_text(ids.type) and pc.any(long := pc.greater(pc.binary_length(ids), MAX_ID_BYTES)).as_py():
-        raise batch.refuse(_first(long), f"the id in '{name}' is longer than the limit of {MAX_ID_BYTES:,} bytes.")
+    if is_text(ids.type):
+        too_long = pc.greater(pc.binary_length(ids), MAX_ID_BYTES)
+        if too_long.true_count:
+            problem = f"the id in '{name}' is longer than the limit of {MAX_ID_BYTES:,} bytes."
+            raise batch.refuse(_first(too_long), problem)
     return ids
 
 
@@ -104,39 +102,45 @@ def vector_lengths(column: pa.Array) -> pa.Array:
     """Returns the length of each list, or of each of Spark's dense or sparse vectors."""
     if not is_spark_vector(column.type):
         return pc.list_value_length(column)
-    dense, size, _, values = column.flatten()
-    return pc.if_else(pc.equal(dense, 1), pc.list_value_length(values), size)
+    is_dense, size, _, values = column.flatten()
+    return pc.if_else(pc.equal(is_dense, 1), pc.list_value_length(values), size)
 
 
 def _matrix(column: pa.Array, width: int, dtype: type[np.floating]) -> np.ndarray:
     if not is_spark_vector(column.type):
         return _floats(column.flatten(), dtype).reshape(-1, width)
-    kind, _, indices, values = column.flatten()
-    dense, matrix = kind.to_numpy() == 1, np.zeros((len(column), width), dtype)
+    is_dense, _, indices, values = column.flatten()
+    dense = is_dense.to_numpy() == 1
+    matrix = np.zeros((len(column), width), dtype)
     matrix[dense] = _matrix(values.filter(dense), width, dtype)
-    indices, rows = indices.filter(~dense), np.flatnonzero(~dense)
-    places = rows[pc.list_parent_indices(indices).to_numpy()], indices.flatten().to_numpy()
-    matrix[places] = _floats(values.filter(~dense).flatten(), dtype)
+    indices = indices.filter(~dense)
+    rows = np.flatnonzero(~dense)[pc.list_parent_indices(indices).to_numpy()]
+    matrix[rows, indices.flatten().to_numpy()] = _floats(values.filter(~dense).flatten(), dtype)
     return matrix
 
 
 def read_category(batch: Batch, name: str, as_lists: bool, plain_codes: bool) -> pa.Array:
-    """Returns a categorical column as strings, or as lists of them."""
+    """Returns a categorical column as strings, or as lists of them.
+
+    Args:
+        as_lists: Other files of the table have lists, so a single value becomes one too.
+        plain_codes: '5003.0' is read as '5003', and 'True' as 'true'. Models of earlier releases keep them apart.
+    """
     column = batch.columns[name]
     if is_list(column.type):
-        values = _category_names(column.flatten(), plain_codes)
+        values = category_names(column.flatten(), plain_codes)
         lengths = pc.list_value_length(column).fill_null(0).to_numpy()
     elif as_lists:
-        values = _category_names(column, plain_codes)
+        values = category_names(column, plain_codes)
         lengths = values.is_valid().to_numpy(zero_copy_only=False)
         values = values.drop_null()
     else:
-        return _category_names(column, plain_codes)
+        return category_names(column, plain_codes)
     offsets = np.concatenate([[0], lengths.cumsum()]).astype(np.int32)
     return pa.ListArray.from_arrays(offsets, values, mask=column.is_null(nan_is_null=True))
 
 
-def _category_names(values: pa.Array, plain_codes: bool = True) -> pa.Array:
+def category_names(values: pa.Array, plain_codes: bool = True) -> pa.Array:
     """Spells a category alike whatever its type, so that the code 5003 stays itself when a null makes it 5003.0."""
     if pa.types.is_floating(values.type):
         numbers = as_float64(values)
@@ -169,15 +173,18 @@ def _parsed_numbers(batch: Batch, name: str, kind: pa.DataType) -> pa.Array:
 def read_features(
     batch: Batch, widths: dict[str, int], ids: pa.Array | None = None, dtype: type[np.floating] = np.float32
 ) -> np.ndarray:
-    """Returns [rows, features], with NaN where a value is missing. A node's `ids` are for error messages."""
-    features, start = np.empty((sum(origin.rows for origin in batch.origins), sum(widths.values())), dtype), 0
+    """Returns the numeric features as [rows, features], with NaN where a value is missing.
 
-    def subject(row: int) -> str:
-        return "the edge" if ids is None else f"node {ids[row].as_py()!r}"
-
+    Args:
+        widths: The columns, each with its number of values.
+        ids: Those of the batch's nodes, for messages. Edges have none.
+    """
+    features = np.empty((batch.rows, sum(widths.values())), dtype)
+    start = 0
     for name, width in widths.items():
-        column, place = batch.columns[name], features[:, start : start + width]
+        values = features[:, start : start + width]
         start += width
+        column = batch.columns[name]
         if is_text(column.type):
             column = _parsed_numbers(batch, name, pa.float64() if width == 1 else pa.list_(pa.float64()))
         if is_vector(column.type):
@@ -186,60 +193,74 @@ def read_features(
                 row = _first(lengths != width)
                 raise batch.refuse(
                     row,
-                    f"{subject(row)} has {lengths[row]} values in column '{name}', where the first has {width}. Give "
-                    "every row the same number.",
+                    f"{_subject(ids, row)} has {lengths[row]} values in column '{name}', where the first has {width}. "
+                    "Give every row the same number.",
                 )
             present = column.is_valid().to_numpy(zero_copy_only=False)
-            place[~present] = np.nan
-            place[present if column.null_count else slice(None)] = _matrix(column.drop_null(), width, dtype)
+            values[~present] = np.nan
+            values[present if column.null_count else slice(None)] = _matrix(column.drop_null(), width, dtype)
         else:
-            place[:] = _floats(column, dtype)[:, None]
-        if (too_large := np.isinf(place) if dtype == np.float32 else np.abs(place) > _LARGEST).any():
+            values[:] = _floats(column, dtype)[:, None]
+        too_large = np.isinf(values) if dtype == np.float32 else np.abs(values) > _LARGEST
+        if too_large.any():
             row = _first(too_large.any(axis=1))
             raise batch.refuse(
                 row,
-                f"{subject(row)} has a value in column '{name}' that is infinite or too large for float32. "
+                f"{_subject(ids, row)} has a value in column '{name}' that is infinite or too large for float32. "
                 "Replace it with a finite number or null.",
             )
     return features
 
 
+def _subject(ids: pa.Array | None, row: int) -> str:
+    return "the edge" if ids is None else f"node {ids[row].as_py()!r}"
+
+
 def read_labels(batch: Batch, name: str, kind: pa.DataType) -> pa.Array:
     """Returns the labels as `kind`, with null for an unlabelled node."""
     labels = batch.columns[name]
+    if kind == pa.float64():
+        numbers = as_float64(_parsed_numbers(batch, name, kind) if is_text(labels.type) else labels)
+        if np.isinf(numbers).any():
+            row = _first(np.isinf(numbers))
+            raise batch.refuse(row, f"column '{name}' is infinite. Write a finite number or null.")
+        return pa.array(numbers, from_pandas=True)
     if pa.types.is_floating(labels.type):
         labels = labels.cast(pa.float64())
         labels = pc.if_else(pc.is_nan(labels), None, labels)
-    if kind == pa.float64():
-        labels = _parsed_numbers(batch, name, kind) if is_text(labels.type) else labels
-        if (infinite := np.isinf(numbers := as_float64(labels))).any():
-            raise batch.refuse(_first(infinite), f"column '{name}' is infinite. Write a finite number or null.")
-        return pa.array(numbers, from_pandas=True)
     if is_list(labels.type):
-        _refuse_flags(batch, name, labels)
+        _refuse_one_hot(batch, name, labels)
     try:
         labels = labels.cast(kind)
     except pa.ArrowInvalid as error:
-        flat = labels.flatten() if is_list(labels.type) else labels
-        numbers = flat.cast(pa.float64(), safe=False).fill_null(0).to_numpy()
-        at = _first((numbers != numbers.round()) | (np.abs(numbers) >= 2**63))
+        numbers = _classes(labels).cast(pa.float64(), safe=False).fill_null(0).to_numpy()
         raise batch.refuse(
-            pc.list_parent_indices(labels)[at].as_py() if is_list(labels.type) else at,
-            f"column '{name}' holds fractions in a list, or huge numbers, which are no classes ({error}). To predict "
-            "one number a node, give --task regression. --label-column '' ignores them.",
+            _first_row(labels, (numbers != numbers.round()) | (np.abs(numbers) >= 2**63)),
+            f"column '{name}' holds fractions in a list, or huge numbers, which cannot be classes ({error}). To "
+            "predict one number for each node, give --task regression. To ignore the column, give ",
+            *(Flag("label_column"), " ''."),
         ) from None
     if is_text(kind):
         labels = pc.if_else(pc.equal(labels, ""), None, labels)
-    classes = labels.flatten() if is_list(kind) else labels
+    classes = _classes(labels)
     placeholder = _placeholder_among(classes) if classes.type == pa.int64() else None
     if placeholder:
-        at = _first(pc.equal(classes, placeholder).fill_null(False))
         raise batch.refuse(
-            pc.list_parent_indices(labels)[at].as_py() if is_list(kind) else at,
+            _first_row(labels, pc.equal(classes, placeholder).fill_null(False)),
             f"column '{name}' holds {placeholder}, which may mean a class or no label. Write null for no label, or "
             "give the class another value. If these are numbers to predict, give --task regression.",
         )
     return labels
+
+
+def _classes(labels: pa.Array) -> pa.Array:
+    return labels.flatten() if is_list(labels.type) else labels
+
+
+def _first_row(labels: pa.Array, mask: pa.Array | np.ndarray) -> int:
+    """Returns the row that has the first of the labels' `_classes` for which `mask` is true."""
+    position = _first(mask)
+    return int(pc.list_parent_indices(labels)[position].as_py()) if is_list(labels.type) else position
 
 
 def _placeholder_among(classes: pa.Array) -> int | None:
@@ -253,7 +274,7 @@ def _placeholder_among(classes: pa.Array) -> int | None:
     return lowest if len(others) > 1 and pc.min(others).as_py() >= 0 else None
 
 
-def _refuse_flags(batch: Batch, name: str, labels: pa.Array) -> None:
+def _refuse_one_hot(batch: Batch, name: str, labels: pa.Array) -> None:
     """Refuses one-hot labels.
 
     Those are lists of 0 and 1 of one length, whereas lists of two classes vary, or are short.
@@ -267,41 +288,6 @@ def _refuse_flags(batch: Batch, name: str, labels: pa.Array) -> None:
             f"column '{name}' holds a 0 or 1 for every class, as one-hot labels do. Write a node's class instead, or "
             "if it has several, a list of them.",
         )
-
-
-def as_words(column: pa.Array) -> pa.Array:
-    """Returns the values of a column as text in lower case, and "" for null."""
-    return pc.utf8_lower(pc.utf8_trim_whitespace(_category_names(column).fill_null("")))
-
-
-def read_split(batch: Batch, name: str) -> np.ndarray:
-    """Returns each row's split, from a column of words such as train."""
-    words = as_words(batch.columns[name])
-    places = pc.index_in(words, pa.array([*SPLIT_WORDS, ""]))
-    if places.null_count:
-        row = _first(places.is_null())
-        raise batch.refuse(
-            row, f"column '{name}' holds {words[row].as_py()!r}. Use train, val or test, or null for none of them."
-        )
-    codes: np.ndarray = np.array([*SPLIT_WORDS.values(), UNUSED], np.int8)[places.to_numpy()]
-    return codes
-
-
-def read_masks(batch: Batch, masks: dict[str, int]) -> np.ndarray:
-    """Returns each row's split, from columns such as train_mask, as PyG and DGL keep it."""
-    flags = np.nan_to_num(np.stack([_flag_values(batch.columns[name]) for name in masks], 1))
-    if (bad := ~np.isin(flags, (0, 1)).all(axis=1) | (flags.sum(axis=1) > 1)).any():
-        found = ", ".join(f"{name} is {value:g}" for name, value in zip(masks, flags[_first(bad)], strict=True))
-        raise batch.refuse(
-            _first(bad), f"{found}. A mask is 0 or 1, and a node is in at most one. --split-column '' ignores them."
-        )
-    return np.where(flags.any(axis=1), np.array(list(masks.values()))[flags.argmax(axis=1)], UNUSED).astype(np.int8)
-
-
-def _flag_values(column: pa.Array) -> np.ndarray:
-    if is_text(column.type):
-        column = pa.array(list(FLAG_WORDS.values())).take(pc.index_in(as_words(column), pa.array(list(FLAG_WORDS))))
-    return _floats(column)
 
 
 def split_by_hash(hashes: np.ndarray) -> np.ndarray:

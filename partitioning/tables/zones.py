@@ -1,6 +1,7 @@
 """Finds the time zone that a column of times is written in. A date beside those times begins at midnight there."""
 
 import datetime
+import math
 import zoneinfo
 
 import pyarrow as pa
@@ -8,7 +9,7 @@ import pyarrow.compute as pc
 
 from partitioning.formats.times import time_zone
 from partitioning.tables.table import Table
-from partitioning.tables.types import is_text, plain
+from partitioning.tables.types import is_text
 
 _MOST_ROWS = 1 << 21  # of text that are looked at, shared among some files
 _MOST_FILES = 16
@@ -18,7 +19,7 @@ _DAY_AND_OFFSET = r"^\s*(?P<day>\d{4}-\d\d-\d\d).*:[0-9.]+ ?(?P<hours>[-+]\d\d):
 def zone_of(table: Table, name: str) -> str | None:
     """Returns the zone of a column of times, or None for UTC and for none."""
     for fragment in table.fragments:
-        stored = plain(fragment.schema.field(fragment.find(name)).type)
+        stored = fragment.type_of(name)
         if pa.types.is_timestamp(stored):
             return None if stored.tz == "UTC" else stored.tz
     written = _days_and_offsets(table, name)
@@ -34,7 +35,7 @@ def zone_of(table: Table, name: str) -> str | None:
 
 def _days_and_offsets(table: Table, name: str) -> set[tuple[str, str]]:
     """Returns the distinct pairs, such as 2026-01-31 and -05:00, in a sample of a column of text."""
-    fragments = table.fragments[:: -(-len(table.fragments) // _MOST_FILES)]
+    fragments = table.fragments[:: math.ceil(len(table.fragments) / _MOST_FILES)]
     found = set()
     for fragment in fragments:
         rows = 0

@@ -161,7 +161,7 @@ def test_several_labels_as_pandas_duckdb_numpy_and_postgres_write_them(cells):
         ("1 2", "id,fold\n1,1\n2,4\n", "not by fold"),
         ("0\t1\n5\t6\n", None, "read as having no header"),
         ("0,1\n5,6\n", None, "read as having no header"),
-        ("src,dst\n01,02\n", None, "spelt as 007"),
+        ("src,dst\n01,02\n", None, "has ids such as '01', so all its ids are read as text"),
         ("1 2", "id,features\n" + "".join(f"{n},word{n}\n" for n in range(30)), "nearly all its values differ"),
     ],
 )
