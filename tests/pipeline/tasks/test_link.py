@@ -19,7 +19,7 @@ from pipeline.sampling.loader import NeighborLoader
 from pipeline.sampling.samplers import SamplerChoice
 from pipeline.stores.opening import open_store
 from pipeline.stores.worker import Worker
-from pipeline.tasks.link import LinkPrediction
+from pipeline.tasks.link import link_task
 from tests.graphs import write_tables
 from tests.pipeline.helpers import Sample, manifest, on, train
 from tests.typed import SIZES, Shop
@@ -91,26 +91,30 @@ def first_batch(graph, **settings):
         Worker(Graph.open(Folder(graph)), WorkerSettings(device="cpu")),
         TrainSettings(temperature=0.2, **settings),
     )
-    task = LinkPrediction.from_graph(worker, settings)
+    task = link_task(worker, settings)
     encoders = {
         name: NodeEncoder(ColumnSchema(numbers=["x"] * each.num_features), Encoding())
         for name, each in worker.graph.node_sets.items()
     }
-    store = open_store(worker, task.training_view, encoders, SamplerChoice("keyed", "").new_sampler, torch.float32)
-    loader = NeighborLoader(store, dict.fromkeys(store.samplers, (40, 40)), True, nodes_to_embed=task.nodes_to_embed)
+    store = open_store(
+        worker, task.split.training_view, encoders, SamplerChoice("keyed", "").new_sampler, torch.float32
+    )
+    loader = NeighborLoader(
+        store, dict.fromkeys(store.samplers, (40, 40)), True, nodes_to_embed=task.objective.nodes_to_embed
+    )
     return worker.graph, task, loader.load(Batches(store, task.seeds, 64, (0,), shuffle=True)[0])
 
 
 def test_the_loss_is_a_softmax_corrected_for_popularity_without_true_neighbours(tmp_path):
     graph, task, batch = first_batch(Shop().partition(tmp_path))
     ids = {name: each.read_column("id").to_numpy() for name, each in graph.node_sets.items()}
-    users, items, seen = ids["user"][batch.seeds.nodes], ids["item"][batch.seeds.data["dst"]], Shop().bought("train")
+    users, items, seen = ids["user"][batch.seeds.nodes], ids["item"][batch.seeds.dst], Shop().bought("train")
     z = F.normalize(torch.randn(128, 8, generator=torch.Generator().manual_seed(0))).requires_grad_()
     logits = z[:64] @ z[64:].T / 0.2 - torch.tensor(seen.sum(0)[items]).log()
     no_negatives = torch.tensor(seen[users][:, items] & ~np.eye(64, dtype=bool))
     assert no_negatives.any()
     losses = (
-        task.loss(None, z, batch.seeds, batch.loss_weights),
+        task.objective.loss(task.head, z, batch.seeds, batch.loss_weights),
         F.cross_entropy(logits.masked_fill(no_negatives, -torch.inf), torch.arange(64)),
     )
     torch.testing.assert_close(*((loss, torch.autograd.grad(loss, z)) for loss in losses))
@@ -120,7 +124,7 @@ def test_the_predicted_edge_alone_is_hidden_from_both_its_ends(tmp_path):
     graph, _, batch = first_batch(Shop().partition(tmp_path))
     ids = {name: each.read_column("id").to_numpy() for name, each in graph.node_sets.items()}
     ends, seen = (
-        {"user": ids["user"][batch.seeds.nodes], "item": ids["item"][batch.seeds.data["dst"]]},
+        {"user": ids["user"][batch.seeds.nodes], "item": ids["item"][batch.seeds.dst]},
         Shop().bought("train"),
     )
     for (src, relation, dst), lists in {

@@ -1,7 +1,5 @@
 """Learning from random walks, and its validation on held-out edges."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -13,7 +11,9 @@ from partitioning.formats.graph import TEST, TRAIN, VAL, Graph
 from partitioning.formats.types import EDGE_TYPE, NODE_TYPE, RELATION
 from partitioning.io.storage import Folder
 from pipeline.config.settings import TrainSettings, WorkerSettings
+from pipeline.heads.similarity import SimilarityHead
 from pipeline.runtime.process_group import ALONE, ProcessGroup
+from pipeline.sampling.batches import LocalBatch
 from pipeline.sampling.loader import NeighborLoader
 from pipeline.sampling.minibatch import RandomKeys
 from pipeline.sampling.samplers import DglSampler, KeyedSampler
@@ -21,9 +21,12 @@ from pipeline.stores.book import PartitionBook
 from pipeline.stores.edge_splits import edge_splits
 from pipeline.stores.view import View
 from pipeline.stores.worker import Worker
+from pipeline.tasks.evaluator import Computed
 from pipeline.tasks.held_out import LinkEvaluator
-from pipeline.tasks.unsupervised import RandomWalkTask, Walks, walk_ends
-from tests.pipeline.helpers import Sample, batch_of, embed, manifest, ragged, seeds_of, store_of, train
+from pipeline.tasks.negatives import ContrastiveSeeds
+from pipeline.tasks.unsupervised import unsupervised_task, walk_objective
+from pipeline.tasks.walks import Walks, walk_ends
+from tests.pipeline.helpers import Sample, embed, manifest, ragged, seeds_of, store_of, train
 from tests.worker_group import on_worker_group
 
 CPU = torch.device("cpu")
@@ -57,7 +60,7 @@ def test_the_losses_are_their_formulas():
     torch.manual_seed(0)
     z, seeds, loss_weights = F.normalize(torch.randn(28, 8)), seeds_of(torch.arange(4)), torch.full((4,), 0.25)
     tasks = {
-        name: RandomWalkTask(walks_with(torch.ones(4)), TrainSettings(walk_loss=name), ProcessGroup(), CPU)
+        name: walk_objective(walks_with(torch.ones(4)), TrainSettings(walk_loss=name), ProcessGroup(), CPU)
         for name in ("paper", "softmax")
     }
     u, v, negatives = z[:4], z[4:8], z[8:]
@@ -65,24 +68,26 @@ def test_the_losses_are_their_formulas():
     paper = -F.logsigmoid((u * v).sum(1)) - (F.logsigmoid(-u @ negatives.T) * ~masks["paper"]).sum(1)
     softmax = -(u @ v.T / 0.5).masked_fill(masks["softmax"], -torch.inf).log_softmax(1).diag()
     for name, rows, losses in (("paper", z, paper), ("softmax", z[:8], softmax)):
-        masked = replace(seeds, data={"no negatives": masks[name]})
-        torch.testing.assert_close(tasks[name].loss(None, rows, masked, loss_weights), losses.mean())
+        masked = ContrastiveSeeds(NODE_TYPE, seeds.nodes, false_negative_mask=masks[name])
+        torch.testing.assert_close(tasks[name].loss(SimilarityHead(0.5), rows, masked, loss_weights), losses.mean())
 
 
 def test_no_neighbour_is_a_negative_and_a_seed_does_not_see_its_end():
     lists, seeds = ragged(), torch.arange(1, 40)
     store = store_of(KeyedSampler, lists, torch.zeros(200, 1))
-    task = RandomWalkTask(walks_with(torch.ones(200)), TrainSettings(walk_length=1), ProcessGroup(), CPU)
-    batch = NeighborLoader(store, {EDGE_TYPE: (40,)}, True, nodes_to_embed=task.nodes_to_embed).load(batch_of(seeds))
+    task = walk_objective(walks_with(torch.ones(200)), TrainSettings(walk_length=1), ProcessGroup(), CPU)
+    batch = NeighborLoader(store, {EDGE_TYPE: (40,)}, True, nodes_to_embed=task.nodes_to_embed).load(
+        LocalBatch(ContrastiveSeeds(NODE_TYPE, seeds), len(seeds), 0)
+    )
     ends, block = batch.dst_nodes[0][NODE_TYPE][len(seeds) :].tolist(), batch.blocks[0][EDGE_TYPE]
     for row, seed in enumerate(seeds.tolist()):
         assert set(block.index[row, : block.counts[row]].tolist()) == set(lists[seed]) - {ends[row]}
         near = [column != row and end in (seed, *lists[seed]) for column, end in enumerate(ends)]
-        assert batch.seeds.data["no negatives"][row].tolist() == near
+        assert batch.seeds.false_negative_mask[row].tolist() == near
 
 
 def test_negatives_are_drawn_by_degree_to_the_three_quarters():
-    task = RandomWalkTask(
+    task = walk_objective(
         walks_with(torch.tensor([0, 1, 16, 0, 81])),
         TrainSettings(walk_loss="paper", negatives=36_000),
         ProcessGroup(),
@@ -90,8 +95,8 @@ def test_negatives_are_drawn_by_degree_to_the_three_quarters():
     )
     store = store_of(KeyedSampler, [[]] * 5, torch.zeros(5, 1))
     drawn = (
-        task.nodes_to_embed(store, seeds_of(torch.arange(0)), RandomKeys.derive(torch.tensor(1), 1))
-        .nodes[NODE_TYPE]
+        task.nodes_to_embed(store, ContrastiveSeeds(NODE_TYPE, torch.arange(0)), RandomKeys.derive(torch.tensor(1), 1))
+        .ends[1]
         .nodes.bincount()
     )
     assert drawn.tolist() == pytest.approx([0, 1000, 8000, 0, 27_000], rel=0.1)
@@ -139,10 +144,8 @@ def test_sampling_sees_neither_direction_of_a_held_out_edge(graph):
 def test_the_same_edges_are_held_out_of_a_graph_that_has_grown(tmp_path):
     def held_out(sample, folder):
         graph = Graph.open(Folder(sample.partition(folder)))
-        task = RandomWalkTask.from_graph(
-            Worker(graph, WorkerSettings(device="cpu")), TrainSettings(objective="unsupervised")
-        )
-        return judged(graph, task.training_view, [VAL, TEST])
+        task = unsupervised_task(Worker(graph, WorkerSettings(device="cpu")), TrainSettings(objective="unsupervised"))
+        return judged(graph, task.split.training_view, [VAL, TEST])
 
     today, tomorrow = Sample(), Sample(nodes=330)
     tomorrow.src, tomorrow.dst = today.src, today.dst
@@ -155,7 +158,7 @@ def test_link_scores_are_those_of_a_brute_force():
     degrees = torch.from_numpy(random.integers(5, size=60))
     evaluator = LinkEvaluator(edges, pool, degrees, EDGE_TYPE, {NODE_TYPE: PartitionBook([range(60)], ALONE)})
     scores = evaluator.score(
-        [replace(each, data={"outputs": torch.from_numpy(z)[each.nodes]}) for each in evaluator.seeds], ALONE
+        [Computed(seeds, torch.from_numpy(z)[seeds.nodes]) for seeds in evaluator.seed_lists()], ALONE
     )
     rivals = [[src, *pool] for _, src in edges]
     products = [z[nodes] @ z[dst] for nodes, (dst, _) in zip(rivals, edges, strict=True)]
