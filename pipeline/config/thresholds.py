@@ -14,12 +14,14 @@ _FEWEST_FOUND = 10  # validation positives, from which on a precision is more th
 
 def choose_threshold(wanted: ThresholdSettings, model: ModelManifest) -> float | None:
     """Returns the threshold that the flags ask for, by the validation scores alone, or else the model's own."""
-    if not (flags := list(wanted.changed(ThresholdSettings))):
+    flags = list(wanted.changed(ThresholdSettings))
+    if not flags:
         return model.threshold
     check_two_classes(wanted, model.positive_class is not None)
     if wanted.fixed_threshold is not None:
         return wanted.fixed_threshold
-    if not (curve := model.curves.get("val")):
+    curve = model.curves.get("val")
+    if not curve:
         raise InputError(
             f"{flags[0]} needs validation scores of both classes, and the model has kept none. Give --threshold a "
             "number, or train again with such validation nodes."
@@ -28,7 +30,8 @@ def choose_threshold(wanted: ThresholdSettings, model: ModelManifest) -> float |
     if wanted.target_recall is not None:
         return curve.thresholds[int(np.argmax(recall >= wanted.target_recall))]
     if wanted.target_precision is None:
-        return curve.thresholds[int(np.argmax(precision * recall / (precision + recall).clip(min=1e-12)))]
+        f1 = 2 * precision * recall / (precision + recall).clip(min=1e-12)
+        return curve.thresholds[int(np.argmax(f1))]
     return _threshold_for_precision(curve, wanted.target_precision, model.positive_class)
 
 
@@ -55,8 +58,10 @@ def _threshold_for_precision(curve: Curve, target: float, positive_class: object
 
 
 def check_two_classes(wanted: ThresholdSettings, binary: bool) -> None:
-    for flag in () if binary else wanted.changed(ThresholdSettings):
-        raise InputError(f"{flag} is for a model of two classes. Leave it out.")
+    """Refuses any flag about the threshold, unless the model is `binary`."""
+    flags = list(wanted.changed(ThresholdSettings))
+    if flags and not binary:
+        raise InputError(f"{flags[0]} is for a model of two classes. Leave it out.")
 
 
 def precision_and_recall(curve: Curve) -> tuple[np.ndarray, np.ndarray]:
@@ -68,8 +73,8 @@ def precision_and_recall(curve: Curve) -> tuple[np.ndarray, np.ndarray]:
 def at_threshold(curve: Curve, threshold: float) -> dict[str, float]:
     """Returns the precision, the recall and the number flagged at one of the curve's thresholds."""
     place = int(np.argmin(np.abs(np.array(curve.thresholds) - threshold)))
-    precision, recall = (float(each[place]) for each in precision_and_recall(curve))
-    return {"precision": precision, "recall": recall, "flagged": curve.flagged[place]}
+    precision, recall = precision_and_recall(curve)
+    return {"precision": float(precision[place]), "recall": float(recall[place]), "flagged": curve.flagged[place]}
 
 
 def precision_at_top(curve: Curve) -> dict[str, float]:

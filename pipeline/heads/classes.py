@@ -147,7 +147,8 @@ class ClassHead(LabelHead):
 
     @property
     def _keeps_probabilities(self) -> bool:
-        return self.kind.multilabel or self.kind.positive is not None
+        has_other_metrics = type(self).metrics is not ClassHead.metrics  # a subclass's may need them
+        return self.kind.multilabel or self.kind.positive is not None or has_other_metrics
 
     def positive_scores(self, summaries: np.ndarray) -> np.ndarray:
         """For two classes, returns the positive one's probabilities [B], from what `summarize` gave."""

@@ -72,10 +72,10 @@ class TrainedOn:
         seen = sample.has(keys, -math.inf if examples.times is None else examples.times)
         judged = keys <= sample.limit
         most = _MOST_LEFT_OUT if sample.limit == LARGEST_KEY else _MOST_UNNOTICED
-        what = f"of {examples.where}"
+        source = f"of {examples.where}"
         advice = "Keep each id in the split that it had"
         if examples.times is not None:
-            what += ", or on later ones"
+            source += ", or on later ones"
             advice = "Hold out only rows that come after those, and after their --horizon"
             # A chain that went further in time than this run's own training knows the future of every node.
             if self.last_time > _latest(examples.times[_labelled(examples, TRAIN)], group):
@@ -85,9 +85,9 @@ class TrainedOn:
             count = group.total(int((rows & seen).sum()))
             share = group.total(int((rows & seen & judged).sum())) / max(group.total(int((rows & judged).sum())), 1)
             if share > most:
-                raise self._refusal(share, f"{name} labels {what}", advice)
+                raise self._refusal(share, f"{name} labels {source}", advice)
             if count:
-                log.warning(f"--init-from was trained on {count:,} {name} labels {what}. The scores leave them out.")
+                log.warning(f"--init-from was trained on {count:,} {name} labels {source}. The scores leave them out.")
         split_now = np.where(seen & (examples.split != TRAIN), UNUSED, examples.split)
         return replace(examples, split=split_now)
 
@@ -123,11 +123,13 @@ class TrainedOn:
             # A pair that this run trains on too is a repeat, which no split could have hidden.
             keys = keys[(keys <= min(earlier.limit, samples[TRAIN].limit)) & ~samples[TRAIN].has(keys)]
             share = earlier.has(keys).sum() / max(len(keys), 1)
-            what = f"{split_name} edges of {edge_set.relation} in {worker.graph.folder}"
+            held_out = f"{split_name} edges of {edge_set.relation} in {worker.graph.folder}"
             if share > _MOST_RECURRING:
-                raise self._refusal(share, what, "Hold out the same edges as then, or new ones (--edge-split-column)")
+                raise self._refusal(
+                    share, held_out, "Hold out the same edges as then, or new ones (--edge-split-column)"
+                )
             if share:
-                log.warning(f"--init-from was trained on {share:.1%} of the {what}.")
+                log.warning(f"--init-from was trained on {share:.1%} of the {held_out}.")
         last_time = view.before if edge_set.timed and view.before is not None else -math.inf
         return self._with(name, samples[TRAIN], last_time, last_time)
 
@@ -147,10 +149,10 @@ class TrainedOn:
             until=max(self.until, until),
         )
 
-    def _refusal(self, share: float, what: str, advice: str) -> InputError:
+    def _refusal(self, share: float, held_out: str, advice: str) -> InputError:
         return InputError(
-            f"--init-from {self.folder}, or a model that it went on from, was trained on {share:.0%} of the {what}. "
-            f"Their scores would be too good. {advice}, or train without --init-from."
+            f"--init-from {self.folder}, or a model that it went on from, was trained on {share:.0%} of the "
+            f"{held_out}. Their scores would be too good. {advice}, or train without --init-from."
         )
 
 

@@ -16,7 +16,8 @@ from pipeline.runtime.device import autocast
 from pipeline.runtime.process_group import ProcessGroup
 
 WARMUP_STEPS = 20  # of a scaled rate
-_COSINE_EPOCHS, _COSINE_STEPS = 10, 300  # a cosine schedule is at least so long, unless --epochs says otherwise
+_COSINE_EPOCHS = 10  # a cosine schedule has at least so many epochs and steps, unless --epochs says otherwise
+_COSINE_STEPS = 300
 
 
 @dataclass(frozen=True)
@@ -34,24 +35,38 @@ def plan_schedule(settings: TrainSettings, default_rate: float, workers: int, nu
 
     The rate then grows with the square root of the batch. That is the rule for Adam, whose steps do not shrink as the
     gradient's noise does. A batch stops growing once it holds all seeds, and so does the rate.
+
+    Args:
+        settings: The run's.
+        default_rate: The task's, for when there is no --learning-rate.
+        workers: How many the run began with.
+        num_seeds: The training examples of all workers.
     """
-    rate, each = settings.learning_rate or default_rate, settings.batch_size_per_worker
-    batch_size, warmup, decay = settings.batch_size, 0, 0
-    if each:
-        batch_size = min(each * workers, max(num_seeds, each))
-        rate, warmup = rate * math.sqrt(batch_size / each), WARMUP_STEPS * (batch_size > each)
+    rate = settings.learning_rate or default_rate
+    batch_size = settings.batch_size
+    warmup_steps = 0
+    decay_steps = 0
+    per_worker = settings.batch_size_per_worker
+    if per_worker:
+        batch_size = min(per_worker * workers, max(num_seeds, per_worker))
+        rate *= math.sqrt(batch_size / per_worker)
+        if batch_size > per_worker:
+            warmup_steps = WARMUP_STEPS
     if settings.schedule == "cosine":
         steps = steps_per_epoch(settings, num_seeds, batch_size)
-        decay = steps * (settings.epochs or max(_COSINE_EPOCHS, math.ceil(_COSINE_STEPS / steps)))
-        warmup = max(warmup, decay // 10)
-    warmup = warmup if settings.warmup_steps is None else settings.warmup_steps
-    if each:
-        log.info("A batch is %d seeds, at a rate of %.3g after %d steps of warm-up.", batch_size, rate, warmup)
-    return Schedule(batch_size, rate, warmup, decay)
+        epochs = settings.epochs or max(_COSINE_EPOCHS, math.ceil(_COSINE_STEPS / steps))
+        decay_steps = steps * epochs
+        warmup_steps = max(warmup_steps, decay_steps // 10)
+    if settings.warmup_steps is not None:
+        warmup_steps = settings.warmup_steps
+    if per_worker:
+        log.info("A batch is %d seeds, at a rate of %.3g after %d steps of warm-up.", batch_size, rate, warmup_steps)
+    return Schedule(batch_size, rate, warmup_steps, decay_steps)
 
 
 def steps_per_epoch(settings: TrainSettings, num_seeds: int, batch_size: int) -> int:
-    return min(-(-num_seeds // batch_size), settings.max_steps or 2**62)
+    steps = math.ceil(num_seeds / batch_size)
+    return min(steps, settings.max_steps) if settings.max_steps else steps
 
 
 class DataParallelOptimizer:
@@ -59,20 +74,29 @@ class DataParallelOptimizer:
 
     All parameters are views of one flat vector, `weights`. So a step has one all-reduce and one fused update. Learned
     id vectors are not among them: each `IdTable` gets the gradients of the rows that the step has read.
+
+    Args:
+        model: On its device already.
+        schedule: The learning rate.
+        weight_decay: AdamW's.
+        group: The workers whose gradients are summed.
+        bfloat16: Whether the forward and backward passes run in mixed precision.
     """
 
     def __init__(
         self, model: Model, schedule: Schedule, weight_decay: float, group: ProcessGroup, bfloat16: bool = False
     ) -> None:
-        """With `bfloat16`, the forward and backward passes run in mixed precision."""
-        self.model, self.schedule, self.group = model, schedule, group
+        self.model = model
+        self.schedule = schedule
+        self.group = group
         self._parameters = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
         self.weights = nn.utils.parameters_to_vector(self._parameters.values()).detach()
         nn.utils.vector_to_parameters(self.weights, self._parameters.values())
         self._bucket = self.weights.new_zeros(len(self.weights) + 1)  # what is all-reduced: the gradient, then the loss
         self.weights.grad = self._bucket[:-1]
         self.loss_sum = self.weights.new_zeros((), dtype=torch.float64)  # since it was last set to zero
-        self._decay, self._bfloat16 = weight_decay, bfloat16
+        self._weight_decay = weight_decay
+        self._bfloat16 = bfloat16
         self._moments = {name: torch.zeros_like(self.weights) for name in ("exp_avg", "exp_avg_sq")}
         self._steps = self.weights.new_zeros(())
 
@@ -101,14 +125,16 @@ class DataParallelOptimizer:
 
     def step(self, loss: Callable[[], Tensor]) -> None:
         """Takes one step down the sum of all workers' `loss()`, which must run the model. A collective."""
-        value, parameters = (
-            self._forward_in_bfloat16(loss) if self._bfloat16 else (loss(), [*self._parameters.values()])
-        )
+        if self._bfloat16:
+            value, parameters = self._forward_in_bfloat16(loss)
+        else:
+            value = loss()
+            parameters = list(self._parameters.values())
         tables = [table for table in self.model.id_tables.values() if table.looked_up]
-        inputs = parameters + [rows for table in tables for rows in table.looked_up]
-        gradients = iter(torch.autograd.grad(value, inputs, allow_unused=True, materialize_grads=True))
-        dense = [next(gradients).float() for _ in parameters]
-        torch.cat([part.detach().flatten() for part in (*dense, value)], out=self._bucket)
+        id_rows = [rows for table in tables for rows in table.looked_up]
+        gradients = iter(torch.autograd.grad(value, parameters + id_rows, allow_unused=True, materialize_grads=True))
+        dense_gradients = [next(gradients).float() for _ in parameters]
+        torch.cat([part.detach().flatten() for part in (*dense_gradients, value)], out=self._bucket)
         self.group.all_reduce(self._bucket)
         self.update()
         for table in tables:
@@ -129,12 +155,14 @@ class DataParallelOptimizer:
     def update(self) -> None:
         """Applies AdamW to `weights.grad`."""
         rate: float | Tensor = self.schedule.learning_rate
-        if warmup := self.schedule.warmup_steps:
+        warmup = self.schedule.warmup_steps
+        decay = self.schedule.decay_steps
+        if warmup:
             rate = (self._steps + 1).clamp_(max=warmup).mul_(rate / warmup)  # on the device, so that it is captured
-        if decay := self.schedule.decay_steps:
+        if decay:
             rate = (self._steps * (math.pi / 2 / decay)).cos_().square_().mul_(rate)
         state = AdamState(self.weights, self._bucket[:-1], steps=self._steps, **self._moments)
-        kernels.on(self.weights.device).adamw(state, rate, self._decay)
+        kernels.on(self.weights.device).adamw(state, rate, self._weight_decay)
         self.loss_sum += self._bucket[-1]
 
 
