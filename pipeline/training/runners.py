@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -31,7 +32,8 @@ from pipeline.tasks.task import Task
 T = TypeVar("T")
 Runner = Callable[[Batches | Sequence[LocalBatch], range], Iterator[T]]
 """Computes on the batches that have some numbers, and yields each result. It may load later ones of them ahead."""
-_SAMPLED_TOGETHER, _EDGES_SAMPLED_TOGETHER = 32, 1 << 23  # the most batches in one call of a sampler, and edges
+_SAMPLED_TOGETHER = 32  # the most batches in one call of a sampler
+_EDGES_SAMPLED_TOGETHER = 1 << 23
 _MOST_UNROLLED_BYTES = 1 << 30
 _WARM_UPS = 3
 
@@ -52,7 +54,8 @@ def can_capture(model: Model, task: Task, store: Store, num_seeds: int) -> bool:
         "--store replicated": isinstance(store, ReplicatedStore),
         "a smaller batch or fanouts": 4 * rows * model.widest_row <= _MOST_UNROLLED_BYTES,
     }
-    if lacking := [need for need, met in needs.items() if not met]:
+    lacking = [need for need, met in needs.items() if not met]
+    if lacking:
         log.info("The step runs without a CUDA graph, which would need %s.", " and ".join(lacking))
     else:
         log.info("The step is replayed as a CUDA graph.")
@@ -77,14 +80,19 @@ def make_runner(
     batch_size: int | None,
     state: Iterable[Tensor] = (),
 ) -> Runner[T]:
-    """Returns a runner of `compute` on the mini-batches of this worker's seeds.
+    """Returns a runner of `compute` on the mini-batches of this worker's seeds, which the device must have written.
 
-    The device must have finished writing the seeds. With a `batch_size`, `compute` is captured for batches of up to
-    that size. Its result then has rows for the padding too, and lasts only until the next one. `state` are the tensors
-    that it changes.
+    Args:
+        loader: Makes the mini-batches.
+        compute: A training step, or a forward pass.
+        group: The workers that share a batch.
+        batch_size: If given, `compute` is captured in a CUDA graph, for global batches of up to this size. Its result
+            then has rows for the padding too, and lasts only until the next one.
+        state: The tensors that `compute` changes.
     """
     if batch_size:
-        return CudaGraphRunner(replace(loader, padded_size=-(-batch_size // group.size)), compute, list(state))
+        padded_size = math.ceil(batch_size / group.size)
+        return CudaGraphRunner(replace(loader, padded_size=padded_size), compute, list(state))
     if loader.store.device.type == "cuda":
         return SideStreamRunner(loader, compute)
     if loader.store.partitioned and group.size > 1:
@@ -97,16 +105,22 @@ class ThreadRunner(Generic[T]):
     """While a batch computes, threads fetch the next one's features and sample the one after, to hide the network."""
 
     def __init__(self, loader: NeighborLoader, compute: Callable[[MiniBatch], T]) -> None:
-        self._loader, self._compute, self._threads = loader, compute, ThreadPoolExecutor(2)
+        self._loader = loader
+        self._compute = compute
+        self._threads = ThreadPoolExecutor(2)
 
     def __call__(self, batches: Batches | Sequence[LocalBatch], steps: range) -> Iterator[T]:
         loaded: MiniBatch | None = None
         sampled: SampledBatch | None = None
         for step in steps:
-            loaded = loaded or self._loader.load(batches[step])
-            fetching = sampling = None
+            if loaded is None:
+                loaded = self._loader.load(batches[step])
+            fetching = None
+            sampling = None
             if step + 1 in steps:
-                fetching = self._threads.submit(self._loader.fetch_features, sampled or self._sample(batches[step + 1]))
+                if sampled is None:
+                    sampled = self._sample(batches[step + 1])
+                fetching = self._threads.submit(self._loader.fetch_features, sampled)
             if step + 2 in steps:
                 sampling = self._threads.submit(self._sample, batches[step + 2])
             result = self._compute(loaded)
@@ -128,8 +142,10 @@ class SideStreamRunner(Generic[T]):
     """Loads each batch on a side stream, while the GPU still computes the one before."""
 
     def __init__(self, loader: NeighborLoader, compute: Callable[[MiniBatch], T]) -> None:
-        self._loader, self._compute = loader, compute
-        self._side, self._computed = _side_stream(), torch.cuda.Event()
+        self._loader = loader
+        self._compute = compute
+        self._side = _side_stream()
+        self._computed = torch.cuda.Event()
         self._computing: MiniBatch | None = None
 
     def __call__(self, batches: Batches | Sequence[LocalBatch], steps: range) -> Iterator[T]:
@@ -152,7 +168,9 @@ class CudaGraphRunner(Generic[T]):
     """
 
     def __init__(self, loader: NeighborLoader, compute: Callable[[MiniBatch], T], state: list[Tensor]) -> None:
-        self._loader, self._compute, self._state = loader, compute, state
+        self._loader = loader
+        self._compute = compute
+        self._state = state
         samplers = loader.store.samplers.values()
         self._fetches_ahead = any(table.rows.device != table.device for table in loader.store.features.values())
         self._samples_ahead = self._fetches_ahead or not all(sampler.capturable for sampler in samplers)
@@ -160,7 +178,8 @@ class CudaGraphRunner(Generic[T]):
         if all(sampler.draws_afresh for sampler in samplers):  # DGL's, which waits for the host in every call
             edges = loader.padded_size * _growth(loader, range(loader.num_layers))
             self._together = min(max(_EDGES_SAMPLED_TOGETHER // edges, 1), _SAMPLED_TOGETHER)
-        self._side, self._computed = _side_stream(), torch.cuda.Event()
+        self._side = _side_stream()
+        self._computed = torch.cuda.Event()
         self._buffers: list[Tensor] = []
         self._recording: CudaGraphRecording[T] | None = None
 
@@ -208,17 +227,24 @@ class CudaGraphRunner(Generic[T]):
         return self._recording.replay()
 
     def _remaining_stages(self, batch: SeedBatch) -> T:
-        sampled = batch if isinstance(batch, SampledBatch) else self._loader.sample(batch)
-        return self._compute(sampled if isinstance(sampled, MiniBatch) else self._loader.fetch_features(sampled))
+        if not isinstance(batch, SampledBatch):
+            batch = self._loader.sample(batch)
+        if not isinstance(batch, MiniBatch):
+            batch = self._loader.fetch_features(batch)
+        return self._compute(batch)
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
     """Yields the tensors inside nested dataclasses, lists and dicts, in a fixed order."""
     if isinstance(value, Tensor):
         yield value
-    value = vars(value) if dataclasses.is_dataclass(value) else value
-    for part in value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ():
-        yield from _tensors(part)
+    elif dataclasses.is_dataclass(value):
+        yield from _tensors(vars(value))
+    elif isinstance(value, dict):
+        yield from _tensors(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for part in value:
+            yield from _tensors(part)
 
 
 class CudaGraphRecording(Generic[T]):
@@ -230,7 +256,9 @@ class CudaGraphRecording(Generic[T]):
         It must have fixed shapes, and never wait for the host. The tensors in `state`, which it changes, are put back.
         """
         self._pieces: list[Callable[[], object]] = []
-        main, side, before = torch.cuda.current_stream(), torch.cuda.Stream(), [tensor.clone() for tensor in state]
+        main = torch.cuda.current_stream()
+        side = torch.cuda.Stream()
+        before = [tensor.clone() for tensor in state]
         side.wait_stream(main)
         with torch.cuda.stream(side):  # which also brings the main stream back if the capture fails
             for _ in range(_WARM_UPS):  # Triton compiles and cuBLAS sets itself up, as neither may while captured
@@ -247,7 +275,8 @@ class CudaGraphRecording(Generic[T]):
         return self._result
 
     def _record(self, function: Callable[[], T], stream: torch.cuda.Stream) -> T:
-        pool, capturing = torch.cuda.graph_pool_handle(), contextlib.ExitStack()
+        pool = torch.cuda.graph_pool_handle()
+        capturing = contextlib.ExitStack()
 
         def begin() -> None:
             graph = torch.cuda.CUDAGraph()
@@ -269,7 +298,7 @@ class CudaGraphRecording(Generic[T]):
             raise
         except RuntimeError as error:
             # On torch 2.4, a failed capture leaves the allocator and the random generator capturing: no going on.
-            causes = "; before that: ".join(str(each).strip() for each in (error, error.__context__) if each)
+            causes = "; before that: ".join(str(cause).strip() for cause in (error, error.__context__) if cause)
             raise SagepipeError(
                 f"The step could not be captured in a CUDA graph. Run again with --no-cuda-graph. torch said: {causes}"
             ) from error
