@@ -46,7 +46,8 @@ def read_attributes(batch: Batch, columns: EdgeColumns, dtype: np.dtype, pairs: 
         data[CATEGORIES] = np.hstack([_hashed(batch, name, columns) for name in columns.categories])
     if columns.timestamps:
         data[TIMESTAMPS] = read_timestamps(batch, columns.timestamps)
-    if TIE in (names := dtype.names or ()):
+    names = dtype.names or ()
+    if TIE in names:
         words = np.column_stack([pairs, *(data[name].view(np.uint64) for name in names if name not in (SPLIT, TIE))])
         data[TIE] = mix(mix(words) + np.arange(words.shape[1], dtype=np.uint64)).sum(1).view(np.int64)
     if columns.split.names:
@@ -60,7 +61,8 @@ def _hashed(batch: Batch, name: str, columns: EdgeColumns) -> np.ndarray:
     as_lists = name in columns.lists
     column = read_category(batch, name, as_lists, columns.plain_codes)
     rows, words = category_entries(column)
-    if len(rows) and (counts := np.bincount(rows)).max() > MAX_LIST:
+    counts = np.bincount(rows)
+    if counts.max(initial=0) > MAX_LIST:
         raise batch.refuse(
             int(counts.argmax()),
             f"column '{name}' has {counts.max()} values, and an edge may have {MAX_LIST}. Keep the main ones.",

@@ -7,7 +7,8 @@ import numpy as np
 
 from partitioning.construct.describe_times import describe_times
 from partitioning.construct.plan import BuildPlan, NodePlan, RelationPlan
-from partitioning.formats.graph import SPLITS, edge_table, node_table, shard_file, version_table
+from partitioning.formats.graph import SPLITS
+from partitioning.formats.layout import shard_file, version_table
 from partitioning.formats.manifest import GraphManifest, Shard, from_json
 from partitioning.formats.types import NODE_TYPE, RELATION, NodeType, NodeTypeStats, RelationStats
 from partitioning.io import redacted
@@ -24,11 +25,12 @@ def describe(
     """Returns the manifest. `dropped` has each relation's dropped rows, by reason."""
     times = describe_times(plan, counts)
     node_types = {
-        name: _node_facts(plan.nodes[name], shards, times.version_delays.get(name, 0))
+        name: _node_stats(plan.nodes[name], shards, times.version_delays.get(name, 0))
         for name, shards in counts.items()
     }
     relations = {
-        each.name: _relation_facts(each, counts[each.schema.ends[1]], dropped[each.name]) for each in plan.relations
+        relation.name: _relation_stats(relation, counts[relation.schema.ends[1]], dropped[relation.name])
+        for relation in plan.relations
     }
     relations |= {name: replace(relations[name], delay=delay) for name, delay in times.edge_delays.items()}
     shards: list[Shard] = [from_json(Shard, shard) for of_type in counts.values() for shard in of_type]
@@ -36,7 +38,7 @@ def describe(
     balance = np.where(loads.any(0), loads.max(0) / loads.mean(0).clip(min=1e-9), 1)  # the fullest part over the mean
     num_nodes, num_edges, _ = loads.sum(0).tolist()
     only = None if plan.typed else node_types[NODE_TYPE]
-    reasons = dict.fromkeys(why for facts in relations.values() for why in facts.dropped)
+    reasons = dict.fromkeys(why for stats in relations.values() for why in stats.dropped)
     return GraphManifest(
         typed=plan.typed,
         node_types=node_types,
@@ -54,17 +56,17 @@ def describe(
         isolated=sum(shard.isolated for shard in shards),
         missing_values=sum(shard.missing_values for shard in shards),
         max_degree=max(shard.max_degree for shard in shards),
-        features=sum(each.columns.width for each in plan.nodes.values()),
+        features=sum(nodes.columns.width for nodes in plan.nodes.values()),
         split={word: sum(shard.split[word] for shard in shards) for word in SPLITS},
-        dropped={why: sum(each.dropped.get(why, 0) for each in relations.values()) for why in reasons},
+        dropped={why: sum(stats.dropped.get(why, 0) for stats in relations.values()) for why in reasons},
         lacking={
             redacted(table.url): max(node_types[name].nodes - table.rows, 0)
             for name, nodes in plan.nodes.items()
             for table in nodes.tables
         },
         inputs={
-            table: ", ".join(dict.fromkeys(each.inputs for each in facts))
-            for table, facts in (("nodes", node_types.values()), ("edges", relations.values()))
+            "nodes": ", ".join(dict.fromkeys(stats.inputs for stats in node_types.values())),
+            "edges": ", ".join(dict.fromkeys(stats.inputs for stats in relations.values())),
         },
         rows=plan.rows,
         snapshots=plan.inputs.snapshots(),
@@ -84,7 +86,7 @@ def _loads(shards: ShardCounts, parts: int) -> np.ndarray:
     return loads
 
 
-def _node_facts(nodes: NodePlan, shards: ShardCounts, delay: float) -> NodeTypeStats:
+def _node_stats(nodes: NodePlan, shards: ShardCounts, delay: float) -> NodeTypeStats:
     columns = nodes.columns
     return NodeTypeStats(
         **vars(replace(nodes.schema, delay=delay)),
@@ -98,7 +100,7 @@ def _node_facts(nodes: NodePlan, shards: ShardCounts, delay: float) -> NodeTypeS
     )
 
 
-def _relation_facts(relation: RelationPlan, shards: ShardCounts, dropped: dict[str, int]) -> RelationStats:
+def _relation_stats(relation: RelationPlan, shards: ShardCounts, dropped: dict[str, int]) -> RelationStats:
     """`shards` are those of its destinations' type."""
     split = np.sum([shard["edge_splits"][relation.name] for shard in shards], axis=0).tolist()
     distinct = sum(split) // (2 if relation.schema.undirected else 1)
@@ -113,16 +115,13 @@ def _relation_facts(relation: RelationPlan, shards: ShardCounts, dropped: dict[s
 
 def _fingerprint(plan: BuildPlan, counts: dict[NodeType, ShardCounts], files: dict[str, Digest]) -> str:
     """Returns a digest of every shard's files, and in a typed graph of the names too."""
-    edge_types = [each for relation in plan.relations for each in relation.schema.edge_types(relation.name)]
+    edge_types = [edge_type for relation in plan.relations for edge_type in relation.schema.edge_types(relation.name)]
     digests: list[Any] = [edge_types] if plan.typed else []
     for name, shards in counts.items():
-        tables = [
-            node_table(name, plan.typed),
-            *(edge_table(each, plan.typed) for each in edge_types if each[2] == name),
-        ]
+        node_table = plan.layout.node_table(name)
+        tables = [node_table, *(plan.layout.edge_table(edge_type) for edge_type in edge_types if edge_type[2] == name)]
         if plan.nodes[name].columns.time:
-            tables.append(version_table(tables[0]))
-        digests += [
-            [files[shard_file(table, shard)]["sha256"][:32] for table in tables] for shard in range(len(shards))
-        ]
+            tables.append(version_table(node_table))
+        for shard in range(len(shards)):
+            digests.append([files[shard_file(table, shard)]["sha256"][:32] for table in tables])
     return fingerprint(digests)

@@ -15,8 +15,9 @@ from partitioning.construct.attributes import attribute_dtype, read_attributes
 from partitioning.construct.dropped import DroppedEdges
 from partitioning.construct.runs import RunWriter
 from partitioning.construct.shuffle import BUCKET, ShuffleBlock, ShuffleFile, collect, scatter
-from partitioning.formats.graph import ID_HASH, fewer_if_wide, shard_file
+from partitioning.formats.graph import ID_HASH, fewer_if_wide
 from partitioning.formats.id_hashes import HashIndex, shard_of
+from partitioning.formats.layout import shard_file
 from partitioning.formats.types import RelationSchema
 from partitioning.io import Folder
 from partitioning.io.storage import reading_parquet

@@ -29,6 +29,8 @@ from partitioning.tables.ids import ids_in_frame
 from partitioning.tables.schema import Schema, Source
 from partitioning.tables.types import is_text
 
+_ONE_PART = PartitionSettings(parts=1)
+
 
 class ReadFrames(NamedTuple):
     """What was read of some frames."""
@@ -49,7 +51,7 @@ def read_frames(
         stored: A graph that the rows are to be laid over. They then have its columns, and may name its nodes.
     """
     tables = stored.graph.manifest if stored else model
-    plan = BuildPlan.of(_input_tables(model, tables, nodes, edges, stored), PartitionSettings(parts=1), model)
+    plan = BuildPlan.of(_input_tables(model, tables, nodes, edges, stored), _ONE_PART, model)
     id_hashes = {}
     node_rows = {}
     for node_type, node_plan in plan.nodes.items():

@@ -12,8 +12,10 @@ from partitioning.io.machine import machine_memory
 from partitioning.io.tasks import StageRunner, in_threads
 
 EDGES_PER_NODE = 32  # about the most that METIS is shown of each node's; more cost much and change the cut little
-_TOLERATED, _MOST_TRADES = 1.03, 2000
-BYTES_PER_EDGE, BYTES_PER_NODE = 120, 250
+_TOLERATED = 1.03  # the fullest part over the mean
+_MOST_TRADES = 2000
+BYTES_PER_EDGE = 120
+BYTES_PER_NODE = 250
 
 
 def check_possible(nodes: int, edge_rows: int) -> None:
@@ -21,7 +23,8 @@ def check_possible(nodes: int, edge_rows: int) -> None:
     if not importlib.util.find_spec("pymetis"):
         raise InputError("--method metis needs pymetis: pip install pymetis, or sagepipe's extra 'metis'.")
     needed = BYTES_PER_NODE * nodes + BYTES_PER_EDGE * 2 * min(edge_rows, EDGES_PER_NODE * nodes)
-    if needed > (memory := machine_memory()):
+    memory = machine_memory()
+    if needed > memory:
         raise InputError(
             f"--method metis cuts the graph in one process, which needs up to {needed / 1e9:.1f} GB for {nodes:,} "
             f"nodes and {edge_rows:,} edge rows. This machine has {memory / 1e9:.1f} GB. Use --method propagation."
@@ -53,7 +56,8 @@ def _thinned(graph: Union, degrees: np.ndarray) -> np.ndarray:
     kept = [np.empty(0, np.int64)]
     for shard in graph.shards:
         for edges in graph.edges(shard):
-            low, high = (end(edges.dst, edges.src).astype(np.int64) for end in (np.minimum, np.maximum))
+            low = np.minimum(edges.dst, edges.src).astype(np.int64)
+            high = np.maximum(edges.dst, edges.src).astype(np.int64)
             draws = (mix((low << 32 | high).view(np.uint64)) >> np.uint64(32)).view(np.int64)
             keep = draws * np.minimum(degrees[low], degrees[high]) < EDGES_PER_NODE << 32
             kept += [low[keep] << 32 | high[keep], high[keep] << 32 | low[keep]]
@@ -69,10 +73,12 @@ def _metis(edges: np.ndarray, loads: list[np.ndarray], parts: int) -> np.ndarray
     nodes = len(loads[0])
     if nodes < 8 * parts or not len(edges):  # METIS prints complaints about so little
         return np.arange(nodes) % parts
-    indptr, indices = np.searchsorted(edges, np.arange(nodes + 1) << 32), edges & (2**32 - 1)
+    indptr = np.searchsorted(edges, np.arange(nodes + 1) << 32)
+    indices = edges & (2**32 - 1)
     fractions = np.stack([load * (parts / load.sum()) for load in loads if load.any()], 1)
     weights = np.ceil(fractions.sum(1) * 10 * nodes / parts).astype(np.int64)
-    adjacency, options = pymetis.CSRAdjacency(indptr, indices), pymetis.Options(seed=1)
+    adjacency = pymetis.CSRAdjacency(indptr, indices)
+    options = pymetis.Options(seed=1)
     part = np.array(pymetis.part_graph(parts, adjacency, vweights=weights, options=options).vertex_part, np.int64)
     for _ in range(_MOST_TRADES):
         totals = np.stack([np.bincount(part, fraction, parts) for fraction in fractions.T], 1)
@@ -91,9 +97,11 @@ def _rebalance(
     """
     fullest, load = np.unravel_index(totals.argmax(), totals.shape)
     emptiest = totals[:, load].argmin()
-    side, gap = (part == fullest).astype(np.int8) - (part == emptiest), totals[fullest] - totals[emptiest]
+    side = (part == fullest).astype(np.int8) - (part == emptiest)
+    gap = totals[fullest] - totals[emptiest]
     nodes = np.flatnonzero(side)
-    degrees, moved = indptr[nodes + 1] - indptr[nodes], fractions[nodes] * side[nodes, None]
+    degrees = indptr[nodes + 1] - indptr[nodes]
+    moved = fractions[nodes] * side[nodes, None]
     edges = np.arange(degrees.sum()) + np.repeat(indptr[nodes + 1] - degrees.cumsum(), degrees)
     cuts = np.bincount(np.repeat(np.arange(len(nodes)), degrees), side[indices[edges]], len(nodes)) * side[nodes]
     gains = moved @ gap - np.square(moved).sum(1)

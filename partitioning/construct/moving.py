@@ -40,10 +40,8 @@ class Assignment:
 
     def new_shards(self, first: int, id_hashes: np.ndarray, shards: int) -> np.ndarray:
         """Returns the shard that each of the nodes from `first` on moves to."""
-        per_part, parts = (
-            shards // self.parts,
-            self.read(range(self.first + first, self.first + first + len(id_hashes))),
-        )
+        per_part = shards // self.parts
+        parts = self.read(range(self.first + first, self.first + first + len(id_hashes)))
         return (parts.astype(np.int32) * per_part + shard_of(id_hashes, per_part)).astype(np.int32)
 
 
@@ -55,8 +53,8 @@ def move_nodes(
     table = rows.read(shard)
     shards = len(node_set.shards)
     if FEATURES in table.column_names and REMAINDERS not in table.column_names:  # other shards may have some
-        place, none = table.column_names.index(FEATURES) + 1, pack_remainders(np.empty((len(table), 0)))
-        table = table.add_column(place, REMAINDERS, none)
+        no_remainders = pack_remainders(np.empty((len(table), 0)))
+        table = table.add_column(table.column_names.index(FEATURES) + 1, REMAINDERS, no_remainders)
     table = table.cast(node_schema(columns))  # Parquet has renamed the items of lists
     id_hashes = node_set.read(shard, [ID_HASH])[ID_HASH].to_numpy()
     buckets = assignment.new_shards(node_set.span(shard).start, id_hashes, shards)
@@ -69,7 +67,8 @@ def move_nodes(
 def renumber(stages: StageRunner, stage: str, assignment: Assignment, index: NodeIndex, moved: Renumbering) -> None:
     """Writes the new number of every node of one type, into the files of `moved`."""
     tasks = [(assignment, index, group) for group in range(index.groups)]
-    filled, firsts = collections.Counter[int](), []
+    filled = collections.Counter[int]()
+    firsts = []
     for counts in stages.run(f"count to {stage}", _count_moves, tasks):
         firsts.append([int(moved.offsets[shard]) + filled[shard] for shard, _ in counts])
         filled.update(dict(counts))
@@ -91,7 +90,8 @@ def _write_numbers(
 ) -> None:
     """The task that numbers a group's nodes, given the first number that it has in each of those shards."""
     shards = _new_shards(assignment, index, group)
-    counts, numbers = np.unique(shards, return_counts=True)[1], np.empty(len(shards), np.int32)
+    _, counts = np.unique(shards, return_counts=True)
+    numbers = np.empty(len(shards), np.int32)
     shifts = np.array(firsts, np.int64) - counts.cumsum() + counts
     numbers[np.argsort(shards, kind="stable")] = np.arange(len(shards)) + np.repeat(shifts, counts)
     moved.scratch.write(moved.file(group), numbers)

@@ -3,6 +3,8 @@
 The stages' tasks hold the data. This driver holds only counts and file offsets.
 """
 
+import itertools
+import operator
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -22,8 +24,8 @@ from partitioning.construct.plan import BuildPlan, NodePlan, RelationPlan
 from partitioning.construct.runs import EDGES_PER_RUN, EdgeShard, Run, merge_edges, ranges_by_shard
 from partitioning.construct.shuffle import SPILL_BYTES, ShuffleFile, by_bucket
 from partitioning.construct.union import Union
-from partitioning.formats.graph import Graph, edge_table, node_table, shard_file
-from partitioning.formats.inventory import type_folder
+from partitioning.formats.graph import Graph
+from partitioning.formats.layout import shard_file, type_folder
 from partitioning.formats.manifest import GraphManifest, from_json
 from partitioning.formats.types import EdgeType, NodeType
 from partitioning.io import Folder, InputError
@@ -37,9 +39,10 @@ _METHODS = {"metis": metis.cut, "propagation": propagation.cut}
 
 def build_graph(plan: BuildPlan, out: Folder, run_tasks: RunTasks) -> GraphManifest:
     """Writes the shards under `out`, and returns their manifest. It resumes from what `out`'s scratch folder holds."""
-    stages, method = StageRunner(out, run_tasks), _METHODS.get(plan.settings.method)
+    stages = StageRunner(out, run_tasks)
+    method = _METHODS.get(plan.settings.method)
     hashed = StageRunner(out / SCRATCH / "hashed", run_tasks) if method else stages
-    nodes = {name: _write_nodes(plan, each, hashed) for name, each in plan.nodes.items()}
+    nodes = {name: _write_nodes(plan, node_plan, hashed) for name, node_plan in plan.nodes.items()}
     for name, shards in nodes.items():
         if not _offsets(shards)[-1]:
             raise InputError(
@@ -51,14 +54,15 @@ def build_graph(plan: BuildPlan, out: Folder, run_tasks: RunTasks) -> GraphManif
     manifest = _with_edges(plan, hashed, nodes, indexes, edge_stages)
     if not method:
         return manifest
-    union = Union(graph := Graph(hashed.folder, manifest))
+    graph = Graph(hashed.folder, manifest)
+    union = Union(graph)
     assignment = method(stages, union, plan.settings.parts)
     for name, node_set in graph.node_sets.items():
-        own, stage = replace(assignment, first=union.firsts[name]), plan.stage("move nodes", name)
-        moves = stages.run(
-            stage, move_nodes, [(own, node_set, plan.nodes[name].columns, shard) for shard in node_set.shards]
-        )
-        nodes[name] = _sort_nodes(plan, plan.nodes[name], stages, {stage: (plan.nodes[name].columns, moves)})
+        own = replace(assignment, first=union.firsts[name])
+        stage = plan.stage("move nodes", name)
+        columns = plan.nodes[name].columns
+        moves = stages.run(stage, move_nodes, [(own, node_set, columns, shard) for shard in node_set.shards])
+        nodes[name] = _sort_nodes(plan, plan.nodes[name], stages, {stage: (columns, moves)})
         moved = edge_tasks.Renumbering(stages.scratch / type_folder(name), _offsets(nodes[name]))
         renumber(stages, plan.stage("renumber", name), own, indexes[name], moved)
         indexes[name] = replace(indexes[name], moved=moved)
@@ -79,16 +83,14 @@ def _offsets(nodes: ShardCounts) -> np.ndarray:
 
 def _write_nodes(plan: BuildPlan, nodes: NodePlan, stages: StageRunner) -> ShardCounts:
     """Writes the node shards of one type, and returns the counts of each."""
-    shards, sources = nodes.shards(plan.settings.parts), {}
+    shards = nodes.shards(plan.settings.parts)
+    sources = {}
     with nodes.source.explaining():
         for number, table in enumerate(nodes.tables):
-            own, stage = (
-                nodes.columns.within(table),
-                plan.stage(f"read nodes {number + 1}" if number else "read nodes", nodes.type),
-            )
-            tasks = [
-                (stages.scratch, fragments, own, shards) for fragments in table.split(SPILL_BYTES // nodes.row_bytes)
-            ]
+            own = nodes.columns.within(table)
+            stage = plan.stage(f"read nodes {number + 1}" if number else "read nodes", nodes.type)
+            pieces = table.split(SPILL_BYTES // nodes.row_bytes)
+            tasks = [(stages.scratch, fragments, own, shards) for fragments in pieces]
             sources[stage] = own, stages.run(stage, scatter_nodes, tasks)
         if not nodes.tables:
             ends = [
@@ -108,18 +110,20 @@ def _sort_nodes(
     sources: dict[str, tuple[NodeColumns, list[list[ShuffleFile]]]],
 ) -> ShardCounts:
     """Writes the node shards of one type from what some stages, by name, have scattered."""
-    shards, table = nodes.shards(plan.settings.parts), node_table(nodes.type, plan.typed)
+    shards = nodes.shards(plan.settings.parts)
+    table = plan.layout.node_table(nodes.type)
     buckets = [(own, by_bucket(stages, stage, files, shards)) for stage, (own, files) in sources.items()]
-    blocks = ([(own, of_table[shard]) for own, of_table in buckets] for shard in range(shards))
-    common = nodes.columns, not nodes.tables
-    tasks = [
-        (stages.scratch, stages.folder, shard_file(table, shard), each, *common) for shard, each in enumerate(blocks)
-    ]
+    may_repeat = not nodes.tables
+    tasks = []
+    for shard in range(shards):
+        blocks = [(own, of_table[shard]) for own, of_table in buckets]
+        tasks.append((stages.scratch, stages.folder, shard_file(table, shard), blocks, nodes.columns, may_repeat))
     return stages.run(plan.stage("write nodes", nodes.type), sort_nodes, tasks)
 
 
 def _index_ids(plan: BuildPlan, node_type: NodeType, stages: StageRunner, offsets: np.ndarray) -> NodeIndex:
-    index, table = NodeIndex.of(stages.scratch / type_folder(node_type), offsets), node_table(node_type, plan.typed)
+    index = NodeIndex.of(stages.scratch / type_folder(node_type), offsets)
+    table = plan.layout.node_table(node_type)
     tasks = [(index, stages.folder, table, group) for group in range(index.groups)]
     stages.run(plan.stage("index ids", node_type), edge_tasks.write_id_hashes, tasks)
     return index
@@ -134,7 +138,8 @@ def _prepare_edges(
     plan: BuildPlan, relation: RelationPlan, stages: StageRunner, indexes: dict[NodeType, NodeIndex]
 ) -> _EdgeStage:
     """Shuffles a relation's edges by the groups of their ends, if there are several."""
-    numbering, stage = _numbering(relation, stages, indexes), plan.stage("read edges", relation.name)
+    numbering = _numbering(relation, stages, indexes)
+    stage = plan.stage("read edges", relation.name)
     inputs = relation.table.split(EDGES_PER_RUN)
     if numbering.buckets == 1:
         return _EdgeStage(stage, edge_tasks.number_fragments, [(fragments,) for fragments in inputs])
@@ -156,11 +161,12 @@ def _with_edges(
     edge_stages: list[_EdgeStage],
 ) -> GraphManifest:
     """Writes the edge shards for node shards that are written, and returns the manifest."""
-    dropped, runs = {}, {}
+    dropped = {}
+    runs = {}
     for relation, stage in zip(plan.relations, edge_stages, strict=True):
         numbering = _numbering(relation, stages, indexes)
         with relation.source.explaining():
-            results = stages.run(stage.name, stage.function, [(numbering, *each) for each in stage.arguments])
+            results = stages.run(stage.name, stage.function, [(numbering, *rest) for rest in stage.arguments])
             counts = sum((from_json(DroppedEdges, result) for result in results), DroppedEdges())
             dropped[relation.name] = counts.by_reason()
             if not numbering.src.moved:
@@ -170,7 +176,7 @@ def _with_edges(
     offsets = {name: _offsets(shards) for name, shards in nodes.items()}
     edges = {name: _write_edges(plan, name, stages, runs, offsets) for name in nodes}
     plan.inputs.check_unchanged()
-    shards = {name: [a | b for a, b in zip(nodes[name], edges[name], strict=True)] for name in nodes}
+    shards = {name: list(map(operator.or_, nodes[name], edges[name])) for name in nodes}
     return describe(plan, shards, dropped, stages.written)
 
 
@@ -182,17 +188,19 @@ def _write_edges(
     offsets: dict[NodeType, np.ndarray],
 ) -> ShardCounts:
     """Merges the runs that lead to one type into its edge shards, and returns the counts of each."""
-    parts, own = plan.settings.parts, offsets[node_type]
-    files: list[dict[str, EdgeShard]] = [{} for _ in own[1:]]
-    for edge_type, (relation, its_runs) in runs.items():
-        if edge_type[2] != node_type:
+    parts = plan.settings.parts
+    spans = [range(*ends) for ends in itertools.pairwise(offsets[node_type])]
+    files: list[dict[str, EdgeShard]] = [{} for _ in spans]
+    for edge_type, (relation, sorted_runs) in runs.items():
+        src_type, name, dst_type = edge_type
+        if dst_type != node_type:
             continue
-        table, dtype = edge_table(edge_type, plan.typed), attribute_dtype(relation.schema)
-        bounds = offsets[edge_type[0]][:: (len(offsets[edge_type[0]]) - 1) // parts]  # of the sources' parts
-        for shard, ranges in enumerate(ranges_by_shard(its_runs, len(files))):
-            part = shard * parts // len(files)
-            files[shard][edge_type[1]] = EdgeShard(
-                shard_file(table, shard), ranges, dtype, range(*bounds[part : part + 2])
-            )
-    tasks = [(stages.scratch, stages.folder, range(*own[shard : shard + 2]), each) for shard, each in enumerate(files)]
+        table = plan.layout.edge_table(edge_type)
+        dtype = attribute_dtype(relation.schema)
+        src_shards_per_part = (len(offsets[src_type]) - 1) // parts
+        src_parts = [range(*ends) for ends in itertools.pairwise(offsets[src_type][::src_shards_per_part])]
+        for shard, ranges in enumerate(ranges_by_shard(sorted_runs, len(spans))):
+            part = shard * parts // len(spans)
+            files[shard][name] = EdgeShard(shard_file(table, shard), ranges, dtype, src_parts[part])
+    tasks = [(stages.scratch, stages.folder, span, of_shard) for span, of_shard in zip(spans, files, strict=True)]
     return stages.run(plan.stage("write edges", node_type), merge_edges, tasks)

@@ -12,6 +12,7 @@ import pyarrow as pa
 from partitioning.construct import metis, propagation
 from partitioning.construct.attributes import MAX_LIST
 from partitioning.formats.graph import MAX_NODES, edge_columns_dtype, fewer_if_wide
+from partitioning.formats.layout import Layout
 from partitioning.formats.manifest import TableSchema
 from partitioning.formats.times import TimeKind, common_kind
 from partitioning.formats.types import NodeSchema, NodeType, RelationSchema, known_name
@@ -281,6 +282,10 @@ class BuildPlan:
     @property
     def typed(self) -> bool:
         return self.inputs.schema.typed
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.typed)
 
     def stage(self, stage: str, name: str) -> str:
         """Returns the name of a stage for one node type or relation."""

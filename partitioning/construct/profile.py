@@ -9,14 +9,16 @@ import pyarrow.compute as pc
 from partitioning.formats.graph import Graph, NodeSet, category_column, category_entries
 from partitioning.io import listed, log
 
-_LABELS, _VALUES = 100_000, 1 << 21  # the most that are sampled
+_LABELS = 100_000  # the most that are sampled
+_VALUES = 1 << 21  # of features, likewise
 _FEW = 20
 _HEAVY = 30  # a column's largest value over its median one
 
 
 def log_profile(graph: Graph, for_training: bool = True) -> None:
     """Logs the graph's size, degrees, dropped rows and classes, and `for_training` its split and heavy tails."""
-    facts, node_sets = graph.manifest, graph.node_sets.values()
+    facts = graph.manifest
+    node_sets = graph.node_sets.values()
     size = f"{facts.nodes:,} nodes, {facts.edges:,} directed edges"
     log.info("Graph: %s, %s.", size, f"{len(node_sets)} types" if graph.typed else _features(graph.nodes))
     mean = facts.edges / facts.nodes
@@ -26,7 +28,8 @@ def log_profile(graph: Graph, for_training: bool = True) -> None:
             **facts.dropped
         )
     )
-    if timeline := facts.timeline:
+    timeline = facts.timeline
+    if timeline:
         log.info("Times: from %s to %s.", timeline.show(timeline.earliest), timeline.show(timeline.latest))
         if facts.has_history and timeline.end <= timeline.latest:
             log.warning(
@@ -36,14 +39,16 @@ def log_profile(graph: Graph, for_training: bool = True) -> None:
                 timeline.show(timeline.end),
             )
     for table, rows in (facts.rows or {}).items():
-        if skipped := ", ".join(f"{count:,} {why}" for why, count in rows["skipped"].items()):
+        skipped = ", ".join(f"{count:,} {why}" for why, count in rows["skipped"].items())
+        if skipped:
             log.info(f"Rows of the {table}' files: {rows['read']:,} read. Skipped: {skipped}.")
     for nodes in node_sets:
         _log_nodes(graph, nodes, for_training)
     for name, relation in facts.relations.items():
         if graph.typed or relation.tables.edge_split_column:
-            split = " ({train:,} train, {val:,} val, {test:,} test)".format(**relation.split)
-            split *= bool(relation.tables.edge_split_column)
+            split = ""
+            if relation.tables.edge_split_column:
+                split = " ({train:,} train, {val:,} val, {test:,} test)".format(**relation.split)
             log.info("Relation %s, from %s to %s: %s edges%s.", name, *relation.ends, f"{relation.edges:,}", split)
         if not relation.edges:
             log.warning(
@@ -57,22 +62,28 @@ def log_profile(graph: Graph, for_training: bool = True) -> None:
 
 
 def _features(nodes: NodeSet) -> str:
-    columns = f" and {len(nodes.categorical_columns)} categorical" * bool(nodes.categorical_columns)
-    columns += f" and {len(nodes.timestamp_columns)} of timestamps" * bool(nodes.timestamp_columns)
-    return f"{nodes.num_features:,} feature{'s' * (nodes.num_features != 1)}{columns}"
+    text = "1 feature" if nodes.num_features == 1 else f"{nodes.num_features:,} features"
+    if nodes.categorical_columns:
+        text += f" and {len(nodes.categorical_columns)} categorical"
+    if nodes.timestamp_columns:
+        text += f" and {len(nodes.timestamp_columns)} of timestamps"
+    return text
 
 
 def _log_nodes(graph: Graph, nodes: NodeSet, for_training: bool) -> None:
-    counts, balance = _classes(nodes)
-    split = "Split: {train:,} train, {val:,} val, {test:,} test. ".format(**graph.manifest.node_types[nodes.type].split)
+    counts, about_labels = _classes(nodes)
+    if for_training:
+        split = graph.manifest.node_types[nodes.type].split
+        about_labels = "Split: {train:,} train, {val:,} val, {test:,} test. ".format(**split) + about_labels
     if graph.typed:
-        labels = f" {split * for_training}{balance}" * bool(nodes.label_type)
-        log.info("Type %s: %s nodes, %s.%s", nodes.type, f"{nodes.num_nodes:,}", _features(nodes), labels)
+        ending = f" {about_labels}" if nodes.label_type else ""
+        log.info("Type %s: %s nodes, %s.%s", nodes.type, f"{nodes.num_nodes:,}", _features(nodes), ending)
     else:
-        log.info("%s", split * for_training + balance)
+        log.info("%s", about_labels)
     _warn_about_classes(counts)
     _warn_about_categories(nodes)
-    if for_training and (heavy := _heavy_tails(nodes)):
+    heavy = _heavy_tails(nodes) if for_training else []
+    if heavy:
         log.info("Heavy tails in %s. Training with --feature-transform log may serve them better.", listed(heavy, 5))
 
 
@@ -90,7 +101,7 @@ def _classes(nodes: NodeSet) -> tuple[dict[Any, int], str]:
     shares = [
         f"{entry['values']!r} {100 * entry['counts'] / (len(labels) - labels.null_count):.3g}%" for entry in counts
     ]
-    sampled = f" among {len(labels):,} sampled nodes" * (len(labels) < nodes.num_nodes)
+    sampled = f" among {len(labels):,} sampled nodes" if len(labels) < nodes.num_nodes else ""
     words = f"{1 - labels.null_count / len(labels):.0%} are labelled. Classes{sampled}: {listed(shares, 6)}."
     return {entry["values"]: entry["counts"] for entry in counts}, words
 

@@ -10,6 +10,7 @@ Shapes: N nodes, P parts, L loads to balance (nodes, edges and training nodes).
 """
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,9 +29,13 @@ NODES_PER_GROUP = 1 << 18
 NODES_READ_AT_ONCE = 1 << 24  # of the last round's parts
 _EDGES_PER_NODE = 32  # about the most of a node's neighbours that get a say
 _SCORES_AT_ONCE = 1 << 22
-_NOISE, _LEAST_NOISE = 0.8, 0.02  # in the first round, and to break ties; a node of mean degree has one vote in all
+_NOISE = 0.8  # in the first round; a node of mean degree has one vote in all
+_LEAST_NOISE = 0.02  # to break ties
 _RESTING = 0.1  # the fraction of nodes that stay put in a round, or two neighbours would swap parts for ever
-_TOLERATED, _PRICE_STEP, _TRIES, _LAST_TRIES = 0.03, 0.05, 12, 100
+_TOLERATED = 0.03  # the excess of the fullest part
+_PRICE_STEP = 0.05
+_TRIES = 12  # at finding prices, in each round
+_LAST_TRIES = 100
 
 
 def check_possible(parts: int) -> None:
@@ -72,7 +77,8 @@ def cut(stages: StageRunner, graph: Union, parts: int) -> Assignment:
         assignment = Assignment(scratch, f"parts-{number}", parts)
         tasks = [(group, last, assignment, number, graph.num_nodes) for group in groups]
         stages.run(f"propagate {number} of {ROUNDS}", _propagate, tasks)
-        stages.run(f"join {number} of {ROUNDS}", _join, [(groups, last := assignment)])
+        stages.run(f"join {number} of {ROUNDS}", _join, [(groups, assignment)])
+        last = assignment
     return assignment
 
 
@@ -94,20 +100,27 @@ def _sample_edges(name: str, scratch: Folder, graph: Union, shard: int, starts: 
     def table(nodes: np.ndarray, neighbours: np.ndarray) -> pa.Table:
         return pa.table({"node": nodes, "neighbour": neighbours, BUCKET: np.searchsorted(starts, nodes, "right") - 1})
 
-    kept = (e.where(_is_sampled(e.dst, e.src, degrees[e.dst - span.start], 0)) for e in graph.edges(shard))
-    directions = 1 + graph.directed  # an undirected graph has stored both already
-    tables = (table(*ends) for e in kept for ends in [(e.dst, e.src), (e.src, e.dst)][:directions])
-    return scatter(scratch, name, tables, len(starts))
+    def tables() -> Iterator[pa.Table]:
+        for edges in graph.edges(shard):
+            kept = edges.where(_is_sampled(edges.dst, edges.src, degrees[edges.dst - span.start], 0))
+            yield table(kept.dst, kept.src)
+            if graph.directed:  # an undirected graph has stored both directions already
+                yield table(kept.src, kept.dst)
+
+    return scatter(scratch, name, tables(), len(starts))
 
 
 def _group_edges(_name: str, graph: Union, group: _Group, blocks: list[ShuffleBlock]) -> None:
     """The task that writes a group's two files. It thins the edges again, since a source may have been sent many."""
-    scratch, count = group.scratch, len(group.nodes)
-    received, kept = np.zeros(count, np.int64), [np.empty(0, np.int64)]
+    scratch = group.scratch
+    count = len(group.nodes)
+    received = np.zeros(count, np.int64)
+    kept = [np.empty(0, np.int64)]
     for table in collect(scratch, blocks):
         received += np.bincount(table["node"].to_numpy() - group.nodes.start, minlength=count)
     for table in collect(scratch, blocks):
-        rows, neighbours = table["node"].to_numpy() - group.nodes.start, table["neighbour"].to_numpy()
+        rows = table["node"].to_numpy() - group.nodes.start
+        neighbours = table["neighbour"].to_numpy()
         kept.append((neighbours.astype(np.int64) << 32 | rows)[_is_sampled(rows, neighbours, received[rows], 1)])
     edges = np.concatenate(kept)
     edges.sort()
@@ -122,7 +135,9 @@ def _propagate(
     _name: str, group: _Group, last: Assignment | None, assignment: Assignment, number: int, num_nodes: int
 ) -> None:
     """The task that chooses the parts of a group's nodes in one round."""
-    random, parts, count = np.random.default_rng([number, group.shards.start]), assignment.parts, len(group.nodes)
+    random = np.random.default_rng([number, group.shards.start])
+    parts = assignment.parts
+    count = len(group.nodes)
     chosen = last.read(group.nodes).copy() if last else random.integers(parts, size=count).astype(assignment.dtype)
     if last and count:
         votes = _votes(group, last, num_nodes)
@@ -144,7 +159,8 @@ def _propagate(
 def _votes(group: _Group, last: Assignment, num_nodes: int) -> np.ndarray:
     """Returns `row * P + the neighbour's part` for each sampled edge of a group."""
     edges = np.frombuffer(group.scratch.read(group.edges_file), np.int64)
-    votes, bounds = edges.astype(np.int32) * np.int32(last.parts), [*range(0, num_nodes, NODES_READ_AT_ONCE), num_nodes]
+    votes = edges.astype(np.int32) * np.int32(last.parts)
+    bounds = [*range(0, num_nodes, NODES_READ_AT_ONCE), num_nodes]
     for first, end in itertools.pairwise(bounds):
         start, stop = np.searchsorted(edges, [first << 32, end << 32])
         votes[start:stop] += last.read(range(first, end))[(edges[start:stop] >> 32) - first]
@@ -156,19 +172,24 @@ def _balanced_choice(scores: np.ndarray, loads: np.ndarray, tries: int) -> np.nd
 
     A price rises while its part has too much of that load. Its step grows until the sign turns, and is then halved.
     """
-    parts, loads = scores.shape[1], loads[:, loads.any(0)]
+    parts = scores.shape[1]
+    loads = loads[:, loads.any(0)]
     loads = loads / loads.mean(0)
-    prices, before = np.zeros((2, loads.shape[1], parts), np.float32)
-    steps, least = np.full_like(prices, _PRICE_STEP), np.inf
+    prices = np.zeros((loads.shape[1], parts), np.float32)
+    before = np.zeros_like(prices)
+    steps = np.full_like(prices, _PRICE_STEP)
+    least = np.inf
     for _ in range(tries):
         choice = (scores - loads @ prices).argmax(1)
         excess = np.stack([np.bincount(choice, load, parts) for load in loads.T]) * parts / len(loads) - 1
         if excess.max() < least:
-            least, best = excess.max(), choice
+            least = excess.max()
+            best = choice
         if least < _TOLERATED:
             break
         steps *= np.where(excess * before < 0, 0.5, 1.2)
-        prices += steps * (before := excess).clip(-0.5, 0.5)
+        prices += steps * excess.clip(-0.5, 0.5)
+        before = excess
     return np.asarray(best)
 
 

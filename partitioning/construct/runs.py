@@ -36,7 +36,7 @@ _PARQUET: dict[str, Any] = {
 
 
 def _joined(pieces: list[Packed]) -> Packed:
-    data = [each for _, each in pieces if each is not None]
+    data = [records for _, records in pieces if records is not None]
     return np.concatenate([edges for edges, _ in pieces]), np.concatenate(data) if data else None
 
 
@@ -49,7 +49,8 @@ def _sorted(edges: np.ndarray, data: np.ndarray | None) -> Packed:
         edges.sort()
         return edges, None
     order = np.argsort(edges)
-    if _are_events(data.dtype) and (same := np.diff(edges[order]) == 0).any():
+    if _are_events(data.dtype):
+        same = np.diff(edges[order]) == 0
         places = np.flatnonzero(np.append(same, False) | np.append(False, same))
         tied = order[places]
         keys = [data[name][tied] for name in (SPLIT, TIE) if name in (data.dtype.names or ())]
@@ -62,14 +63,15 @@ def _are_events(dtype: np.dtype) -> bool:
 
 
 def sort_and_merge(edges: np.ndarray, data: np.ndarray | None) -> Packed:
-    """Sorts edges, and merges repeats."""
+    """Sorts packed edges with their records, and merges repeats unless they are events. It may overwrite `edges`."""
     edges, data = _sorted(edges, data)
     new = np.concatenate([[True], edges[1:] != edges[:-1]])
     if not len(edges) or new.all() or (data is not None and _are_events(data.dtype)):
         return edges, data
     if data is None:
         return edges.compress(new), None
-    merged = data[firsts := np.flatnonzero(new)]
+    firsts = np.flatnonzero(new)
+    merged = data[firsts]
     for name in data.dtype.names or ():
         merged[name] = _MERGED_BY[name].reduceat(data[name], firsts)
     return edges[firsts], merged
@@ -80,7 +82,9 @@ class RunWriter:
 
     def __init__(self, scratch: Folder, name: str, offsets: np.ndarray, mirrored: bool = False) -> None:
         self._mirrored = mirrored
-        self._scratch, self._name, self._bounds = scratch, name, offsets.astype(np.int64) << 32
+        self._scratch = scratch
+        self._name = name
+        self._bounds = offsets.astype(np.int64) << 32
         self._edges = np.empty(EDGES_PER_RUN, np.int64)
         self._data: list[np.ndarray] = []
         self._filled = 0
@@ -88,7 +92,9 @@ class RunWriter:
 
     def add(self, dst: np.ndarray, src: np.ndarray, data: np.ndarray | None) -> None:
         if self._mirrored:
-            dst, src = np.minimum(dst, src), np.maximum(dst, src)
+            lower = np.minimum(dst, src)
+            src = np.maximum(dst, src)
+            dst = lower
         most = EDGES_PER_RUN if data is None else fewer_if_wide(EDGES_PER_RUN, data.dtype)
         for start in range(0, len(dst), most):
             rows = slice(start, start + most)
@@ -112,9 +118,12 @@ class RunWriter:
         self._write(edges, data)
         if self._mirrored:
             ends = edges.view(np.int32)
-            ends[::2], ends[1::2] = ends[1::2], ends[::2].copy()
+            sources = ends[::2].copy()
+            ends[::2] = ends[1::2]
+            ends[1::2] = sources
             self._write(*_sorted(edges, data))
-        self._filled, self._data = 0, []
+        self._filled = 0
+        self._data = []
 
     def _write(self, edges: np.ndarray, data: np.ndarray | None) -> None:
         name = f"{self._name}-{len(self._runs)}"
@@ -156,7 +165,8 @@ def _merged(scratch: Folder, of_shard: list[RunRange], dtype: np.dtype) -> Itera
     held: dict[str, Packed] = {}
     while unread or held:
         for name, rest in list(unread.items()):
-            if (have := len(held[name][0]) if name in held else 0) <= per_run // 2:
+            have = len(held[name][0]) if name in held else 0
+            if have <= per_run // 2:
                 rows = rest[: per_run - have]
                 rows = _to_the_end_of_a_pair(scratch, name, rows, rest) if _are_events(dtype) else rows
                 data = _read(scratch, f"{name}.data", rows, dtype) if dtype.names else None
@@ -198,7 +208,7 @@ def _writing_edges(out: Folder, shard: EdgeShard) -> Iterator[Callable[[list[Any
     """Yields a function that writes the columns of one row group. All of them are handed over, if there is room."""
     attributes = [(name, column.type) for name, column in stored_columns(np.empty(0, shard.attributes)).items()]
     fields = [("dst", pa.int32()), ("src", pa.int32()), *attributes]
-    schema = pa.schema([pa.field(*each, nullable=False) for each in fields])
+    schema = pa.schema([pa.field(name, kind, nullable=False) for name, kind in fields])
     most_bytes = (8 + shard.attributes.itemsize) * sum(stop - start for _, start, stop in shard.ranges)
     keeps = handover.has_room(most_bytes)
     kept: list[pa.RecordBatch] = []
@@ -217,7 +227,8 @@ def _writing_edges(out: Folder, shard: EdgeShard) -> Iterator[Callable[[list[Any
 
 def merge_edges(_name: str, scratch: Folder, out: Folder, nodes: range, shards: dict[str, EdgeShard]) -> dict[str, Any]:
     """The task that writes the in-edges of one shard's `nodes`, a file for each relation, and returns their counts."""
-    degrees, cut = np.zeros(len(nodes), np.int64), 0
+    degrees = np.zeros(len(nodes), np.int64)
+    cut = 0
     firsts = np.arange(nodes.start, nodes.stop + 1, dtype=np.int64) << 32
     splits = {name: np.zeros(len(SPLITS), np.int64) for name in shards}
     times: dict[str, list[Sketch]] = {}
@@ -226,7 +237,8 @@ def merge_edges(_name: str, scratch: Folder, out: Folder, nodes: range, shards: 
         with _writing_edges(out, shard) as write:
             size = fewer_if_wide(EDGES_PER_ROW_GROUP, shard.attributes)
             for edges, data in _in_row_groups(_merged(scratch, shard.ranges, shard.attributes), size):
-                src, edata = edges.astype(np.int32), {} if data is None else stored_columns(data)
+                edata = {} if data is None else stored_columns(data)
+                src = edges.astype(np.int32)
                 dst = edges.view(np.int32)[1::2].copy()
                 write([dst, src, *edata.values()])
                 degrees += np.diff(np.searchsorted(edges, firsts))

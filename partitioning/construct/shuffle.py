@@ -42,9 +42,11 @@ def _scatter(scratch: Folder, name: str, tables: Iterable[pa.Table], width: int)
     size = 0
     for table in tables:
         held.append(table)
-        if (size := size + table.get_total_buffer_size()) >= SPILL_BYTES:
+        size += table.get_total_buffer_size()
+        if size >= SPILL_BYTES:
             files.append(_write_file(scratch, f"{name}-{len(files)}", held, width))
-            held, size = [], 0
+            held = []
+            size = 0
     if held:
         files.append(_write_file(scratch, f"{name}-{len(files)}", held, width))
     return files

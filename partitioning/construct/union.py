@@ -11,12 +11,14 @@ class Union:
     """The shards of all node sets in a row, as `dgl.to_homogeneous` would have them."""
 
     def __init__(self, graph: Graph) -> None:
-        self._graph, node_sets = graph, graph.node_sets.values()
+        self._graph = graph
+        node_sets = graph.node_sets.values()
         self._shards = [(node_set, shard) for node_set in node_sets for shard in node_set.shards]
         self._offsets = np.cumsum([0] + [node_set.shard_sizes[shard] for node_set, shard in self._shards])
         counts = np.cumsum([0] + [node_set.num_nodes for node_set in node_sets]).tolist()
         self.firsts: dict[str, int] = dict(zip(graph.node_sets, counts, strict=False))  # each type's first number
-        self.shards, self.num_nodes = range(len(self._shards)), counts[-1]
+        self.shards = range(len(self._shards))
+        self.num_nodes = counts[-1]
         self.directed = any(edge_set.reverse is None for edge_set in graph.edge_sets.values())
 
     def span(self, shards: range) -> range:

@@ -21,9 +21,10 @@ from partitioning.io.private import FILE_MODE, FOLDER_MODE, make_private_folder
 from partitioning.tables.features import holds_times
 from partitioning.tables.fragments import named_positions
 from partitioning.tables.frame_columns import FrameColumn, frame_columns
-from partitioning.tables.parquet import ALL_COLUMNS, are_distinct_integers
+from partitioning.tables.parquet import ALL_COLUMNS
 from partitioning.tables.schema import Schema
 from partitioning.tables.splits import SAMPLED_ROWS, has_split_words, split_of_flag
+from partitioning.tables.typed import are_distinct_integers
 from partitioning.tables.types import UNNAMED_INDEX, is_text, may_be_id
 
 _KEPT_SECONDS = 7 * 86_400

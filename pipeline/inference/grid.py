@@ -8,6 +8,7 @@ Where few edges leave a worker, only the rows that its edges name are sent. `Wor
 """
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -31,32 +32,48 @@ class Grid:
 
     def __init__(self, own: Adjacency, book: PartitionBook, scratch: Scratch, widths: list[int]) -> None:
         """`book` numbers the sources. `widths` are those of the tables that will be aggregated, to choose the shape."""
-        self._book, self._group, self._scratch = book, book.group, scratch
-        group, workload = book.group, _measure(own, book)
+        group = book.group
+        workload = _measure(own, book)
+        self._book = book
+        self._group = group
+        self._scratch = scratch
         self.columns = workload.grid_columns(group.size, widths)
-        self._row = range(first := group.rank - group.rank % self.columns, first + self.columns)
+        first_rank = group.rank - group.rank % self.columns
+        self._row = range(first_rank, first_rank + self.columns)
         self._dst_counts = group.all_gather_int(own.num_nodes)[self._row.start : self._row.stop]
         self._piece_bytes = min(_PIECE_BYTES, *group.all_gather_int(scratch.memory // 4))
+
         indptr = F.pad(self._join(own.degrees()).cumsum(0), (1, 0)) if self.columns > 1 else own.indptr
         edata = {name: self._join(values) for name, values in own.edata.items() if name == WEIGHT}
-        self._edges = edges = Adjacency(0, indptr, self._join(own.indices), edata)
+        edges = Adjacency(0, indptr, self._join(own.indices), edata)
+        self._edges = edges
         self._named = None  # the sorted sources on other workers, if it is worth asking for just those
         if workload.names_few_rows(group.size, self.columns):
             self._named = torch.cat([_remote(sources, book).unique() for sources in edges.source_chunks()]).unique()
+
         # On a CPU the nodes are taken in stripes, so that only some of their edges are in this process at once.
-        per_stripe = max(_EDGES_PER_STRIPE, scratch.memory // 32)
-        stripes = max(-(-len(edges.indices) // per_stripe), self.columns) if scratch.device.type == "cpu" else 1
-        self._stripes = [edges.num_nodes * stripe // max(stripes, 1) for stripe in range(stripes + 1)]
+        stripes = 1
+        if scratch.device.type == "cpu":
+            edges_per_stripe = max(_EDGES_PER_STRIPE, scratch.memory // 32)
+            stripes = max(math.ceil(len(edges.indices) / edges_per_stripe), self.columns)
+        self._stripes = [edges.num_nodes * stripe // stripes for stripe in range(stripes + 1)]
 
     def aggregate(self, table: Tensor, edge_weights: Tensor | None, reduction: Reduction) -> Tensor:
-        """Returns a table of each own node's sum over its neighbours' rows, or their maximum.
+        """Returns each own node's sum over its neighbours' rows, or their maximum, as [destinations, width].
 
-        The sum is weighted by `edge_weights`, which has the worker's own edges, or else by the graph's.
+        Args:
+            table: [sources, width], of the worker's own sources.
+            edge_weights: [edges], of the worker's own edges. Without them, a sum is weighted by any of the graph's.
+            reduction: Which of those is taken.
         """
-        indptr, indices, width = self._edges.indptr, self._edges.indices, table.shape[1]
+        indptr = self._edges.indptr
+        indices = self._edges.indices
+        width = table.shape[1]
         weights = self._edges.edata.get(WEIGHT) if edge_weights is None else self._join(edge_weights)
-        out = self._scratch.zeros(self._edges.num_nodes, len(range(width)[self._slice(self._group.rank, width)]))
-        accumulate, cursor, reached = kernels.on(out.device).accumulate, indptr[:-1].clone(), 0
+        out = self._scratch.zeros(self._edges.num_nodes, self._own_width(width))
+        accumulate = kernels.on(out.device).accumulate
+        cursor = indptr[:-1].clone()
+        reached = 0
         for first, piece in self._pieces(table):
             for start, stop in itertools.pairwise(self._stripes) if piece.shape[1] else ():
                 edges = EdgeCursor(cursor[start:stop], indptr[start : stop + 1], indices, weights)
@@ -68,20 +85,30 @@ class Grid:
             del piece  # before the next one arrives
         return self._return_to_owners(out, width)
 
+    def _own_width(self, width: int) -> int:
+        """Returns how many of a table's columns this worker aggregates."""
+        columns = self._slice(self._group.rank, width)
+        return int(columns.stop - columns.start)
+
     def _slice(self, rank: int, width: int) -> slice:
         """Returns the columns that a worker aggregates."""
-        return slice(*(width * (rank % self.columns + end) // self.columns for end in (0, 1)))
+        column = rank % self.columns
+        return slice(width * column // self.columns, width * (column + 1) // self.columns)
 
     def _pieces(self, table: Tensor) -> Iterator[tuple[int, Tensor]]:
         """Yields this worker's columns of every worker's table, in pieces that fit in memory, with their first nodes.
 
         In each turn every worker sends to one other and receives from one, so all links are busy at once.
         """
-        group, spans, width = self._group, self._book.spans, table.shape[1]
+        group = self._group
+        spans = self._book.spans
+        width = table.shape[1]
         step = max(self._piece_bytes * self.columns // (4 * width), 1024)
         for turn, start in itertools.product(range(group.size), range(0, max(map(len, spans)), step)):
-            owner, asker = (group.rank + turn) % group.size, (group.rank - turn) % group.size
-            nodes, rows = spans[owner][start : start + step], table[start : start + step]
+            owner = (group.rank + turn) % group.size
+            asker = (group.rank - turn) % group.size
+            nodes = spans[owner][start : start + step]
+            rows = table[start : start + step]
             piece = rows[:, self._slice(asker, width)]
             piece = self._swap_piece(piece, asker, owner, nodes, width) if turn else piece.contiguous()
             if nodes:
@@ -91,7 +118,8 @@ class Grid:
 
     def _swap_piece(self, rows: Tensor, asker: int, owner: int, nodes: range, width: int) -> Tensor:
         """Sends `rows` to the asker, and returns the owner's rows for `nodes`. Rows that no edge names may be zero."""
-        group, columns = self._group, len(range(width)[self._slice(self._group.rank, width)])
+        group = self._group
+        columns = self._own_width(width)
         if self._named is None:
             return group.swap(rows, asker, owner, (len(nodes), columns))
         low, high = torch.searchsorted(self._named, self._named.new_tensor([nodes.start, nodes.stop])).tolist()
@@ -120,11 +148,14 @@ class Grid:
 
     def _all_to_all(self, outgoing: Sequence[Tensor], places: Sequence[Tensor], row_bytes: int) -> None:
         """Sends each worker of the grid row its tensor of `outgoing`, and fills `places` with theirs, in pieces."""
-        group, step = self._group, max(_COPIED_BYTES // row_bytes, 1)
+        group = self._group
+        step = max(_COPIED_BYTES // row_bytes, 1)
         longest = max(group.all_gather_int(max(map(len, outgoing))))
         for turn, start in itertools.product(range(self.columns), range(0, longest, step)):
-            to, source = (group.rank + turn) % self.columns, (group.rank - turn) % self.columns
-            rows, place = outgoing[to][start : start + step], places[source][start : start + step]
+            to = (group.rank + turn) % self.columns
+            source = (group.rank - turn) % self.columns
+            rows = outgoing[to][start : start + step]
+            place = places[source][start : start + step]
             place.copy_(group.swap(rows, self._row[to], self._row[source], place.shape) if turn else rows)
             for done in filter(Tensor.is_contiguous, (rows, place)):
                 release(done)

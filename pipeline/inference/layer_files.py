@@ -23,7 +23,8 @@ class LayerFiles(ThreadPoolExecutor):
 
     def __init__(self, out: Folder, worker: Worker) -> None:
         super().__init__(1)
-        self._out, self._group = out, worker.group
+        self._out = out
+        self._group = worker.group
         self._rows = {
             name: {shard: rows for shard, rows in worker.shard_rows(name) if rows.stop > rows.start}
             for name in worker.books

@@ -32,42 +32,59 @@ def needed_hops(
     wanted: Mapping[NodeType, Tensor | None],
     scratch: Scratch,
 ) -> list[Hop]:
-    """Returns a hop for each layer, input first. `wanted` has sorted rows of some types, or None for all. A collective.
+    """Returns a hop for each layer, input first. A collective.
 
-    `by_layer` has the in-edges that each reads, of all own nodes. The last hop may have more destinations than were
-    wanted. Where a hop has all edges of a type, they are not copied.
+    The last hop may have more destinations than were wanted. Where a hop has all edges of a type, they are not copied.
+
+    Args:
+        by_layer: The in-edges of all own nodes that each layer reads.
+        books: Which worker owns which nodes.
+        wanted: For some types, sorted rows of the worker's own nodes, or None for all of them.
+        scratch: Where copies of edges go.
     """
-    every, hops = {name: torch.arange(len(book.own_span)) for name, book in books.items()}, list[Hop]()
+    all_rows = {node_type: torch.arange(len(book.own_span)) for node_type, book in books.items()}
 
-    def few_or_every(name: NodeType, rows: Tensor | None) -> Tensor:
-        many = rows is None or books[name].group.total(len(rows)) > _MOST * books[name].num_nodes
-        return every[name] if rows is None or many else rows
+    def few_or_all(node_type: NodeType, rows: Tensor | None) -> Tensor:
+        book = books[node_type]
+        if rows is None or book.group.total(len(rows)) > _MOST * book.num_nodes:
+            return all_rows[node_type]
+        return rows
 
-    rows = {name: few_or_every(name, each) for name, each in wanted.items()}
+    def has_all(rows: Mapping[NodeType, Tensor], node_type: NodeType) -> bool:
+        return rows.get(node_type) is all_rows[node_type]
+
+    hops: list[Hop] = []
+    dst_rows = {node_type: few_or_all(node_type, rows) for node_type, rows in wanted.items()}
     for own in reversed(by_layer):
-        edges = {
-            each: adjacency if rows[each[2]] is every[each[2]] else _take(adjacency, rows[each[2]], scratch)
-            for each, adjacency in own.items()
-            if each[2] in rows
-        }
-        hop = Hop(edges, {}, {}, rows)
-        for name in dict.fromkeys([*rows, *(each[0] for each in edges)]):
-            book, from_here = books[name], [adjacency for each, adjacency in edges.items() if each[0] == name]
-            takes_all = rows.get(name) is every[name] or any(
-                edges[each] is own[each] for each in edges if each[0] == name
-            )
-            if (
-                takes_all
-                or book.group.total(sum(len(each.indices) for each in from_here)) > _EDGES_FOR_ALL * book.num_nodes
-            ):
-                sources = every[name]
+        hop = Hop(edges={}, books={}, src_rows={}, dst_rows=dst_rows)
+        for edge_type, adjacency in own.items():
+            dst_type = edge_type[2]
+            if has_all(dst_rows, dst_type):
+                hop.edges[edge_type] = adjacency
+            elif dst_type in dst_rows:
+                hop.edges[edge_type] = _take(adjacency, dst_rows[dst_type], scratch)
+        for src_type in dict.fromkeys([*dst_rows, *(edge_type[0] for edge_type in hop.edges)]):
+            book = books[src_type]
+            edge_types = [edge_type for edge_type in hop.edges if edge_type[0] == src_type]
+            out_edges = [hop.edges[edge_type] for edge_type in edge_types]
+            # Edges that were not copied cannot be renumbered.
+            needs_all = has_all(dst_rows, src_type) or any(has_all(dst_rows, dst) for _, _, dst in edge_types)
+            if needs_all or _reach_most_nodes(out_edges, book):
+                sources = all_rows[src_type]
             else:
-                sources = few_or_every(name, _sources(from_here, rows.get(name, every[name][:0]), book))
-            hop.src_rows[name] = sources
-            hop.books[name] = book if sources is every[name] else _renumber(from_here, sources, book)
+                also_destinations = dst_rows.get(src_type, all_rows[src_type][:0])
+                sources = few_or_all(src_type, _sources(out_edges, also_destinations, book))
+            hop.src_rows[src_type] = sources
+            hop.books[src_type] = book if sources is all_rows[src_type] else _renumber(out_edges, sources, book)
         hops.insert(0, hop)
-        rows = hop.src_rows
+        dst_rows = hop.src_rows
     return hops
+
+
+def _reach_most_nodes(adjacencies: list[Adjacency], book: PartitionBook) -> bool:
+    """Returns whether all workers' edges are so many that their sources need not be counted. A collective."""
+    edges = book.group.total(sum(len(adjacency.indices) for adjacency in adjacencies))
+    return edges > _EDGES_FOR_ALL * book.num_nodes
 
 
 class CompactEdges(NamedTuple):
@@ -87,7 +104,7 @@ def compact_edges(edges: Adjacency, book: PartitionBook) -> CompactEdges:
     if group.total(len(with_edges)) <= _MOST * group.total(edges.num_nodes):
         dst_rows = with_edges
         edges = Adjacency(0, torch.cat([edges.indptr[dst_rows], edges.indptr[-1:]]), edges.indices, edges.edata)
-    if group.total(len(edges.indices)) > _EDGES_FOR_ALL * book.num_nodes:
+    if _reach_most_nodes([edges], book):
         return CompactEdges(edges, book, None, dst_rows)
     src_rows = _sources([edges], with_edges[:0], book)
     if group.total(len(src_rows)) > _MOST * book.num_nodes:
@@ -101,10 +118,8 @@ def _take(own: Adjacency, rows: Tensor, scratch: Scratch) -> Adjacency:
     indptr = F.pad(own.degrees()[rows].cumsum(0), (1, 0))
     columns = [own.indices, *own.edata.values()]
     copies = [scratch.zeros(int(indptr[-1]), *column.shape[1:], dtype=column.dtype) for column in columns]
-    taken, shifts = (
-        Adjacency(0, indptr, copies[0], dict(zip(own.edata, copies[1:], strict=True))),
-        own.indptr[rows] - indptr[:-1],
-    )
+    taken = Adjacency(0, indptr, copies[0], dict(zip(own.edata, copies[1:], strict=True)))
+    shifts = own.indptr[rows] - indptr[:-1]
     for edges, dst in taken.edge_chunks():
         positions = shifts.index_select(0, dst) + torch.arange(edges.start, edges.stop)
         for column, copy in zip(columns, copies, strict=True):
@@ -115,8 +130,8 @@ def _take(own: Adjacency, rows: Tensor, scratch: Scratch) -> Adjacency:
 
 def _source_chunks(edges: list[Adjacency], book: PartitionBook) -> Iterator[Tensor]:
     """Yields the sources of some edges a piece at a time, and as many pieces on every worker."""
-    for each in edges:
-        yield from book.group.pad_to_longest(each.source_chunks(), each.indices[:0])
+    for adjacency in edges:
+        yield from book.group.pad_to_longest(adjacency.source_chunks(), adjacency.indices[:0])
 
 
 def _sources(edges: list[Adjacency], rows: Tensor, book: PartitionBook) -> Tensor:
