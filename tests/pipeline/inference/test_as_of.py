@@ -15,13 +15,6 @@ from tests.timed import SMALL, Bank, assert_same_rows, day, embedded, rows_in
 from tests.worker_group import on_worker_group
 
 
-@pytest.fixture(scope="module")
-def bank(tmp_path_factory):
-    graph, targets = Bank().partition(folder := tmp_path_factory.mktemp("bank"))
-    sagepipe.train(graph=graph, targets=targets, out=folder / "model", **SMALL)
-    return graph, targets, folder / "model"
-
-
 def test_the_documented_formula_on_each_rows_latest_edges(tmp_path):
     random = np.random.default_rng(0)
     x, src = random.normal(size=(20, 3)), random.integers(20, size=200)
