@@ -1,69 +1,106 @@
-"""A layer, a task and a store each take one new file and one line of a table, as docs/architecture.md says."""
+"""A kind of column, a head, a task and a layer each take one new file and one line of the registry.
 
+The additions are in tests/extensions. An added store is tested on two workers, in tests/pipeline/stores.
+"""
+
+import ast
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import sagepipe
-from tests.graphs import ROOT, cli, communities, read_embeddings, write_tables
+from tests.graphs import ROOT
 
-ADDITIONS = {
-    "layer": ("nn", "AGGREGATORS", '"contrast": "pipeline.nn.layer_added:ContrastLayer"'),
-    "task": ("tasks", "TASKS", '"regression": "pipeline.tasks.task_added:NumberRegression"'),
-    "store": ("stores", "STORES", '"interleaved": "pipeline.stores.store_added:InterleavedStore"'),
-}
+EXTENSIONS = ROOT / "tests" / "extensions"
+PLACES = {"column": "encoders", "head": "heads", "task": "tasks", "layer": "nn"}
+TABLES = {"column": "ENCODERS", "head": "HEADS", "task": "TASKS", "layer": "AGGREGATORS"}
 
 
-@pytest.fixture
-def extended(tmp_path):
-    """A copy of the source with the three additions. `python -m sagepipe` runs it from that folder."""
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A copy of the source with the additions. Each one's line of the registry ends its docstring."""
+    folder = tmp_path_factory.mktemp("extended")
     for package in ("jobs", "pipeline", "partitioning"):
-        shutil.copytree(ROOT / package, tmp_path / package)
-    shutil.copy(ROOT / "sagepipe.py", tmp_path)
-    settings = tmp_path / "pipeline" / "config" / "registry.py"
-    for name, (package, table, line) in ADDITIONS.items():
-        shutil.copy(ROOT / "tests" / "extensions" / f"{name}.py", tmp_path / "pipeline" / package / f"{name}_added.py")
-        settings.write_text(settings.read_text().replace(f"{table} = {{\n", f"{table} = {{\n    {line},\n"))
-    return tmp_path
+        shutil.copytree(ROOT / package, folder / package)
+    shutil.copy(ROOT / "sagepipe.py", folder)
+    registry = folder / "pipeline" / "config" / "registry.py"
+    for name, package in PLACES.items():
+        source = (EXTENSIONS / f"{name}.py").read_text()
+        (folder / "pipeline" / package / f"{name}_added.py").write_text(source)
+        line = ast.get_docstring(ast.parse(source)).splitlines()[-1]
+        start = f"\n{TABLES[name]} = {{\n"
+        registry.write_text(registry.read_text().replace(start, f"{start}    {line}\n"))
+    return folder
 
 
-def test_a_new_layer_task_and_store_train_save_load_and_embed(extended):
-    tables = write_tables(extended / "tables", *communities())
-    flags = "--aggregator contrast --objective regression --store interleaved --dim 16 --epochs 8 --batch-size 64"
-    line = "run", "--nodes", tables["nodes"], "--edges", tables["edges"], "--out", "out", "--device", "cpu", "--json"
-    result = cli(*line, *flags.split(), cwd=extended)
+@pytest.fixture(scope="module")
+def found(folder):
+    environment = os.environ | {"PYTHONPATH": str(folder)}
+    command = [sys.executable, EXTENSIONS / "usage.py"]
+    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    trained = json.loads(result.stdout)["train"]
-    assert trained["store"] == "interleaved"
-    assert trained["test"]["r2"] > 0.3  # any constant scores 0 or less
-    assert b"layers.1.fc_gap.weight" in (extended / "out" / "model" / "model.safetensors").read_bytes()
-    np.testing.assert_allclose(
-        np.linalg.norm(read_embeddings(extended / "out" / "embeddings")[1], axis=1), 1, rtol=1e-5
-    )
+    return json.loads(result.stdout)
 
 
-def test_a_new_task_gets_the_inductive_view_and_refuses_another_metric(extended):
-    nodes, edges = communities()
-    for name in ("true", "changed"):
-        sagepipe.partition(**write_tables(extended / name, nodes, edges), out=extended / name / "graph")
-        nodes["features"][nodes["split"] != "train"] = 9
-    line = (
-        "train",
-        "--objective",
-        "regression",
-        "--device",
-        "cpu",
-        "--epochs",
-        1,
-        "--no-report",
-        "--json",
-        "--inductive",
-    )
-    runs = [
-        cli(*line, "--graph", f"{name}/graph", "--out", f"{name}/model", cwd=extended) for name in ("true", "changed")
-    ]
-    assert json.loads(runs[0].stdout)["losses"] == json.loads(runs[1].stdout)["losses"]
-    refused = cli(*line, "--graph", "true/graph", "--out", "other", "--metric", "mrr", cwd=extended)
-    assert (refused.returncode, "is scored by r2" in refused.stderr) == (2, True)
+def manifest(folder):
+    return json.loads((folder / "_manifest.json").read_text())
+
+
+def test_the_new_columns_of_nodes_and_edges_teach_the_model_and_the_trees(found):
+    trained = found["run"]["train"]
+    assert trained["test"]["r2"] > 0.9  # the nodes' alone could give 0.78, and the plain amounts nothing
+    assert trained["baselines"]["trees"]["r2"] > 0.9
+
+
+def test_the_new_head_picks_the_epoch_by_its_own_metric(found, folder):
+    model = manifest(folder / "out" / "model")
+    scores = [epoch["val"]["pinball"] for epoch in model["epochs"]]
+    assert model["metric"] == "pinball"
+    assert model["best_epoch"] == 1 + np.argmin(scores)
+
+
+def test_embed_and_nightly_write_the_new_heads_column(found, folder):
+    labels = pd.read_parquet(folder / "nodes.parquet").set_index("id")["label"]
+    embedded = pd.read_parquet(folder / "out" / "embeddings").set_index("id").sort_index()
+    tonight = pd.read_parquet(found["night"]["path"]).set_index("id").sort_index()
+    assert 0.75 < (labels < embedded["upper"]).mean() < 0.99
+    assert 0.3 < (labels < embedded["prediction"]).mean() < 0.7
+    np.testing.assert_allclose(tonight["upper"], embedded["upper"], atol=1e-4)
+
+
+def test_explain_names_the_new_columns(found):
+    explanation = found["explain"]
+    assert explanation["features"][0]["name"] == "amount (round)"
+    assert explanation["neighbour_features"][0]["name"] == "edge.amount (round)"
+    assert explanation["upper"] > explanation["prediction"] > 12
+
+
+def test_a_night_is_held_when_the_new_column_shifts(found):
+    assert "amount (round)" in found["held"]
+
+
+@pytest.mark.parametrize(("name", "metric", "best"), [("tuned head", "pinball", min), ("tuned task", "r2", max)])
+def test_tune_ranks_trials_by_the_added_metric(found, folder, name, metric, best):
+    scores = pd.read_csv(folder / name / "trials.csv")[metric].tolist()
+    assert len(set(scores)) == 2
+    assert scores[0] == best(scores)
+
+
+def test_a_new_task_and_layer_train_save_load_and_embed(found, folder):
+    assert found["task"]["test"]["r2"] > 0.8
+    assert b"layers.0.fc_gap.weight" in (folder / "task" / "model.safetensors").read_bytes()
+    labels = pd.read_parquet(folder / "nodes.parquet").set_index("id")["label"]
+    predictions = pd.read_parquet(folder / "task embeddings").set_index("id")["prediction"]
+    assert predictions.corr(labels) > 0.9
+    assert "r2" in found["refused"]
+
+
+def test_a_sagepipe_without_the_new_column_refuses_its_model(found, folder, tmp_path):
+    with pytest.raises(sagepipe.InputError, match="'round', which this sagepipe does not have"):
+        sagepipe.embed(graph=folder / "out" / "graph", model=folder / "task", out=tmp_path / "out")

@@ -31,9 +31,12 @@ def estimate_input_width(graph: Graph, degrees: bool, codes: int = 0) -> int:
 
 
 def _input_width(node_set: NodeSet, degrees: bool, codes: int) -> int:
-    width = node_set.num_features * (1 + codes * (node_set.num_features <= MAX_CODED_COLUMNS))
+    width = node_set.num_features
+    if node_set.num_features <= MAX_CODED_COLUMNS:
+        width += codes * node_set.num_features
     for name in node_set.categorical_columns:
-        _, values = category_entries(node_set.take(nodes := node_set.sample(_SAMPLED_NODES), category_column(name)))
+        nodes = node_set.sample(_SAMPLED_NODES)
+        _, values = category_entries(node_set.take(nodes, category_column(name)))
         counts = pc.value_counts(values).field("counts").to_numpy()
         more_unseen = len(nodes) < node_set.num_nodes and (counts == 1).any()
         width += MAX_VOCABULARY if more_unseen else min(int((counts > 1).sum()), MAX_VOCABULARY)
@@ -75,12 +78,13 @@ class Workload:
 
     @classmethod
     def of(cls, graph: Graph, in_feats: int | None = None) -> Self:
-        facts, cut = graph.manifest, cls.relative_cut_of(graph.manifest.cut, graph.manifest.parts)
+        manifest = graph.manifest
         if in_feats is None:
-            in_feats = -(-sum(each.num_nodes * each.num_features for each in graph.node_sets.values()) // facts.nodes)
-        return cls(
-            facts.nodes, facts.edges, in_feats, max(each.bytes_per_edge for each in graph.edge_sets.values()), cut
-        )
+            values = sum(nodes.num_nodes * nodes.num_features for nodes in graph.node_sets.values())
+            in_feats = -(-values // manifest.nodes)
+        bytes_per_edge = max(edges.bytes_per_edge for edges in graph.edge_sets.values())
+        relative_cut = cls.relative_cut_of(manifest.cut, manifest.parts)
+        return cls(manifest.nodes, manifest.edges, in_feats, bytes_per_edge, relative_cut)
 
     @staticmethod
     def relative_cut_of(cut: float, parts: int) -> float:
@@ -122,9 +126,11 @@ class Workload:
 
     def inference_traffic(self, workers: int, widths: list[int], columns: int) -> float:
         """Returns the bytes that one worker receives in layer-wise inference, on a grid with so many columns."""
-        far = near = 1.0  # the fractions that it gets of the nodes outside its grid row, and of those inside
+        far = 1.0  # the fraction that it gets of the nodes outside its grid row
+        near = 1.0  # and of those inside
         if self.names_few_rows(workers, columns):
             per_row = self._edges_per_far_row(workers, columns)
-            far, near = -math.expm1(-per_row), -math.expm1(-per_row - (1 - self.relative_cut) * self.edges / self.nodes)
+            far = -math.expm1(-per_row)
+            near = -math.expm1(-per_row - (1 - self.relative_cut) * self.edges / self.nodes)
         slices = far * (workers - columns) + near * (columns - 1) + (columns - 1)  # sources in, and results back
         return (4 * sum(widths) * self.nodes * slices / columns + (columns - 1) * self.edge_bytes) / workers

@@ -9,7 +9,6 @@ The batch must be loaded with `trees`, so that every row belongs to one seed.
 Shapes: S seeds, R the rows of one input, W its width.
 """
 
-import collections
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -34,6 +33,9 @@ class Origins(NamedTuple):
     seeds: Tensor
     neighbours: Tensor  # the node times the number of types, plus its type's number; or `SEED`
 
+    def take(self, rows: Tensor) -> "Origins":
+        return Origins(self.seeds[rows], self.neighbours[rows])
+
 
 @dataclass(frozen=True)
 class Attribution:
@@ -54,15 +56,24 @@ class Attribution:
 
     def by_column(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         """Returns each column's [S] contributions: those of the seeds' own columns, and those of all others'."""
-        count = len(self.batch.seeds)
-        own, others = (collections.defaultdict[str, np.ndarray](lambda: np.zeros(count)) for _ in range(2))
-        for key, values, (seeds, neighbours) in self.contributions():
-            is_own = (neighbours == SEED) & (key[0] in ("features", "structure"))
-            for found, rows in ((own, is_own), (others, ~is_own)):
-                sums = values.new_zeros(count, values.shape[1]).index_add_(0, seeds[rows], values[rows]).numpy()
-                for name, column in zip(self._names(key, found is own), sums.T, strict=True) if rows.any() else ():
-                    found[name] += column
-        return dict(own), dict(others)
+        own: dict[str, np.ndarray] = {}
+        others: dict[str, np.ndarray] = {}
+        for key, values, origins in self.contributions():
+            is_own = torch.zeros(len(values), dtype=torch.bool)
+            if key[0] in ("features", "structure"):
+                is_own = origins.neighbours == SEED
+            self._add_rows(own, self._names(key, own=True), values[is_own], origins.seeds[is_own])
+            self._add_rows(others, self._names(key, own=False), values[~is_own], origins.seeds[~is_own])
+        return own, others
+
+    def _add_rows(self, totals: dict[str, np.ndarray], names: list[str], values: Tensor, seeds: Tensor) -> None:
+        """Adds contributions [R, W] to the `totals` of their columns' names, each at the place of its row's seed."""
+        if not len(values):
+            return
+        num_seeds = len(self.batch.seeds)
+        by_seed = values.new_zeros(num_seeds, values.shape[1]).index_add_(0, seeds, values).numpy()
+        for name, column in zip(names, by_seed.T, strict=True):
+            totals[name] = totals.get(name, np.zeros(num_seeds)) + column
 
     def _names(self, key: Key, own: bool) -> list[str]:
         if key[0] == "structure":
@@ -87,7 +98,14 @@ class Attribution:
 
 
 def integrate(graph: Graph, model: Model, batch: MiniBatch, references: References, steps: int) -> Attribution:
-    """Attributes each seed's prediction, by Gauss-Legendre quadrature. The batch must have all the model's inputs."""
+    """Attributes each seed's prediction, by Gauss-Legendre quadrature.
+
+    Args:
+        graph: Names the relations and types.
+        batch: With all the model's inputs, and a tree for each seed.
+        references: Where each input starts from.
+        steps: The points at which the gradient is taken.
+    """
     model.eval()
     whole_way = ScaledRun(model, references, 1.0)
     with torch.no_grad():
@@ -96,7 +114,10 @@ def integrate(graph: Graph, model: Model, batch: MiniBatch, references: Referenc
     whole_way.inputs.clear()
     explained = head_of(model).explained(outputs)
     gradients = {key: torch.zeros_like(rows) for key, rows in whole_way.changes.items()}
-    for point, weight in zip(*np.polynomial.legendre.leggauss(steps), strict=True) if gradients else ():
+    points, weights = np.polynomial.legendre.leggauss(steps)
+    for point, weight in zip(points, weights, strict=True):
+        if not gradients:
+            break
         fraction = (float(point) + 1) / 2
         # The square puts more points near 0, where normalising rows bends the output most.
         run = ScaledRun(model, references, fraction**2)
@@ -131,32 +152,37 @@ def _typical_outputs(at_references: Tensor, references: References) -> Tensor:
 
 
 def _trace(batch: MiniBatch, types: list[NodeType]) -> dict[Key, Origins]:
-    """Follows the blocks outward from the seeds."""
-    rows = {
-        name: Origins(torch.zeros(len(nodes), dtype=torch.int64), torch.full((len(nodes),), SEED))
-        for name, nodes in batch.input_nodes.items()
-    }
-    own = rows[batch.seeds.node_type]
-    own.seeds[: len(batch.seeds)] = torch.arange(len(batch.seeds))
-    of_seeds = Origins(own.seeds[: len(batch.seeds)], own.neighbours[: len(batch.seeds)])
+    """Finds where the rows of every input belong, by following the blocks outward from the seeds."""
+    of_nodes = {}  # a row for each input node; those further out are filled in as the hops reach them
+    for node_type, nodes in batch.input_nodes.items():
+        of_nodes[node_type] = Origins(torch.zeros(len(nodes), dtype=torch.int64), torch.full((len(nodes),), SEED))
+    num_seeds = len(batch.seeds)
+    of_nodes[batch.seeds.node_type].seeds[:num_seeds] = torch.arange(num_seeds)
+    of_seeds = Origins(torch.arange(num_seeds), torch.full((num_seeds,), SEED))
     origins: dict[Key, Origins] = {("labels",): of_seeds, ("structure",): of_seeds}
+
     for depth in reversed(range(len(batch.blocks))):
-        averaged = depth == 0 and batch.neighbour_means is not None
+        is_averaged = depth == 0 and batch.neighbour_means is not None
         for edge_type, block in batch.blocks[depth].items():
-            src, index = edge_type[0], block.index.cpu()
+            src, _, dst = edge_type
+            index = block.index.cpu()
             dst_rows = torch.arange(len(index)) if block.dst_rows is None else block.dst_rows.cpu()
-            seeds, through = (column[dst_rows, None] for column in rows[edge_type[2]])
-            sources = index if averaged else batch.input_nodes[src].cpu()[index]
+            of_destinations = of_nodes[dst].take(dst_rows)
+
+            # A source reaches its seed through the same direct neighbour as its destination, or is that neighbour.
+            sources = index if is_averaged else batch.input_nodes[src].cpu()[index]
+            through = of_destinations.neighbours[:, None]
             neighbours = through.where(through != SEED, sources * len(types) + types.index(src))
-            of_places = Origins(seeds.repeat(1, index.shape[1]).flatten(), neighbours.flatten())
+            of_places = Origins(of_destinations.seeds.repeat_interleave(index.shape[1]), neighbours.flatten())
             places = block.edge_places().cpu()
-            of_edges = Origins(of_places.seeds[places], of_places.neighbours[places])
+            of_edges = of_places.take(places)
+
             origins["edges", edge_type, depth] = of_places if block.dst_rows is None else of_edges
             origins["words", edge_type, depth] = origins["edges", edge_type, depth]
-            origins["count", edge_type, depth] = Origins(seeds[:, 0], through[:, 0])
-            if averaged:
-                origins["means", edge_type] = Origins(seeds[:, 0], through[:, 0])
+            origins["count", edge_type, depth] = of_destinations
+            if is_averaged:
+                origins["means", edge_type] = of_destinations
             else:
-                rows[src].seeds[index.take(places)] = of_edges.seeds
-                rows[src].neighbours[index.take(places)] = of_edges.neighbours
-    return origins | {("features", name): each for name, each in rows.items()}
+                of_nodes[src].seeds[index.take(places)] = of_edges.seeds
+                of_nodes[src].neighbours[index.take(places)] = of_edges.neighbours
+    return origins | {("features", node_type): of_type for node_type, of_type in of_nodes.items()}

@@ -58,19 +58,19 @@ class ScaledRun:
         seeds = batch.seeds
         if seeds.neighbour_labels is not None:
             seeds = replace(seeds, neighbour_labels=self._scale(("labels",), seeds.neighbour_labels))
-        means = batch.neighbour_means
-        batch = replace(
-            batch,
-            seeds=seeds,
-            features={name: self._scale(("features", name), dense(rows)) for name, rows in batch.features.items()},
-            neighbour_means=means and {name: self._scale(("means", name), dense(rows)) for name, rows in means.items()},
-            blocks=[
-                {edge_type: self._scale_count(edge_type, depth, block) for edge_type, block in hop.items()}
-                for depth, hop in enumerate(batch.blocks)
-            ],
-        )
+        features = {name: self._scale(("features", name), dense(rows)) for name, rows in batch.features.items()}
+        batch = replace(batch, seeds=seeds, features=dict(features))
+        if batch.neighbour_means:
+            means = {name: self._scale(("means", name), dense(rows)) for name, rows in batch.neighbour_means.items()}
+            batch = replace(batch, neighbour_means=dict(means))
+        blocks = []
+        for depth, hop in enumerate(batch.blocks):
+            blocks.append({edge_type: self._scale_count(edge_type, depth, block) for edge_type, block in hop.items()})
+        batch = replace(batch, blocks=blocks)
+        # Edges are encoded inside the layers, so hooks scale their inputs there.
+        edge_encoders = model.edges.of_type if model.edges else {}
         with contextlib.ExitStack() as hooks:
-            for edge_type, encoder in model.edges.of_type.items() if model.edges else ():
+            for edge_type, encoder in edge_encoders.items():
                 hooks.enter_context(encoder.register_forward_hook(self._edge_hook(edge_type, batch)))
             assert model.head
             outputs: Tensor = model.head(model.layers(batch)).float()

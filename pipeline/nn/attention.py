@@ -30,10 +30,12 @@ class AttentionLayer(AdditiveLayer):
         return scores
 
     def aggregate(self, h_src: Tensor, h_dst: Tensor, block: Block) -> Tensor:
-        of_src = self.fc_score(h_src).float()[:, 0]
-        of_dst = block.select(self._score_dst(h_dst)).float()[:, 1:]
+        src_scores = self.fc_score(h_src).float()[:, 0]
+        dst_scores = block.select(self._score_dst(h_dst)).float()[:, 1:]
         # `index_select`, because the gradient of plain indexing adds up in an order that does not repeat.
-        logits, mask = _logit(of_src.index_select(0, block.index.flatten()).view_as(block.index), of_dst), block.mask()
+        neighbour_scores = src_scores.index_select(0, block.index.flatten()).view_as(block.index)
+        logits = _logit(neighbour_scores, dst_scores)
+        mask = block.mask()
         attention = logits.masked_fill(~mask, torch.finfo(logits.dtype).min).softmax(1) * mask
         return block.sum(h_src, attention)
 
@@ -44,5 +46,5 @@ class AttentionLayer(AdditiveLayer):
         return graph.linear_of_mean(self.fc_neigh, h_src, attention)
 
 
-def _logit(of_src: Tensor, of_dst: Tensor) -> Tensor:
-    return F.leaky_relu(of_src + of_dst, 0.2)
+def _logit(src_scores: Tensor, dst_scores: Tensor) -> Tensor:
+    return F.leaky_relu(src_scores + dst_scores, 0.2)

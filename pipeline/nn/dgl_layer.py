@@ -55,7 +55,8 @@ class DglLayer(Layer):
         return self.module
 
     def forward(self, h_src: Tensor, h_dst: Tensor, block: Block) -> Tensor:
-        mask, indptr = block.mask(), nn.functional.pad(block.counts.cumsum(0), (1, 0))
+        mask = block.mask()
+        indptr = nn.functional.pad(block.counts.cumsum(0), (1, 0))
         edata = {name: values[mask] for name, values in block.edata.items() if name == WEIGHT}
         return self._call(h_src, h_dst, Adjacency(0, indptr, block.index[mask], edata))
 
@@ -78,9 +79,7 @@ class DglLayer(Layer):
         sizes = torch.tensor([[size] for _, size in _SIGNATURE_ROWS])
         num_edges = int(degrees.sum())
         h_src = _fixed_values(len(degrees) + num_edges, self.in_feats.src)
-        h_src *= torch.cat(
-            [sizes, sizes.repeat_interleave(degrees, 0)]
-        )  # a block's sources begin with its destinations
+        h_src *= torch.cat([sizes, sizes.repeat_interleave(degrees, 0)])  # the sources begin with the destinations
         h_dst = _fixed_values(len(degrees), self.in_feats.dst) * sizes
         edata = {WEIGHT: 1 + torch.arange(num_edges).float() % 3} if weighted else {}
         indptr = nn.functional.pad(degrees.cumsum(0), (1, 0))
@@ -98,11 +97,13 @@ class DglLayer(Layer):
 
         Inference in chunks could not be exact with such a one. The trial also gives lazy modules their parameters.
         """
-        h, own = (torch.randn(7, width, generator=torch.Generator().manual_seed(0)) for width in self.in_feats)
+        h_src = torch.randn(7, self.in_feats.src, generator=torch.Generator().manual_seed(0))
+        h_dst = torch.randn(7, self.in_feats.dst, generator=torch.Generator().manual_seed(0))
         whole = Adjacency(0, torch.tensor([0, 2, 5, 6, 6]), torch.tensor([4, 5, 4, 5, 6, 4]))
         self.module.eval()
         with _as_input_error(name, "fails when called as layer(block, (h_src, h_dst))"):
-            together, alone = self._call(h, own[:4], whole), self._call(h, own[:1], whole.slice(range(1)))
+            together = self._call(h_src, h_dst[:4], whole)
+            alone = self._call(h_src, h_dst[:1], whole.slice(range(1)))
         self.module.train()
         if together.shape != (whole.num_nodes, self.out_feats):
             raise InputError(
@@ -183,7 +184,8 @@ def _build(kind: Any, in_feats: InFeats, out_feats: int, options: dict[str, Any]
     accepted = list(inspect.signature(kind).parameters)
     if "allow_zero_in_degree" in accepted:  # real graphs have nodes with no neighbours
         options = {"allow_zero_in_degree": True} | options
-    arguments: tuple[Any, ...] = in_feats.src if in_feats.src == in_feats.dst else tuple(in_feats), out_feats
+    widths = in_feats.src if in_feats.src == in_feats.dst else tuple(in_feats)
+    arguments: tuple[Any, ...] = (widths, out_feats)
     if accepted[:1] == ["apply_func"]:  # GINConv takes no widths, but the perceptron of its paper
         arguments = (nn.Sequential(nn.Linear(in_feats.src, out_feats), nn.ReLU(), nn.Linear(out_feats, out_feats)),)
     module: nn.Module = kind(*arguments, **options)
@@ -191,12 +193,12 @@ def _build(kind: Any, in_feats: InFeats, out_feats: int, options: dict[str, Any]
 
 
 @contextlib.contextmanager
-def _as_input_error(name: str, what: str) -> Iterator[None]:
-    """Turns any failure of the user's code into an input error that says `what` went wrong, and at which line."""
+def _as_input_error(name: str, problem: str) -> Iterator[None]:
+    """Turns any failure of the user's code into an input error that names the `problem` and its line."""
     try:
         yield
     except Exception as error:  # the user's code may raise anything
         module = getattr(sys.modules.get(name.partition(":")[0]), "__file__", None)
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == module]
         where = f", at line {lines[-1]} of {module}" if lines else ""
-        raise InputError(f"--layer {name} {what} ({type(error).__name__}: {error}{where}).") from error
+        raise InputError(f"--layer {name} {problem} ({type(error).__name__}: {error}{where}).") from error

@@ -36,12 +36,14 @@ class GcnLayer(AveragingLayer):
     def infer(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:
         counts = graph.read(graph.degrees)
         if self.out_feats >= self.in_feats.src:
-            own, mean = graph.read(h_dst), graph.mean(h_src)
+            own = graph.read(h_dst)
+            mean = graph.mean(h_src)
             return lambda rows: self.combine(own(rows), mean(rows), counts(rows))
         # The map is linear, so applying it first gives the same, and sends narrower rows along the edges.
         src = graph.map(self.fc_neigh, h_src, self.out_feats)
         dst = src if h_dst is h_src else graph.map(self.fc_neigh, h_dst, self.out_feats)
-        own, mean = graph.read(dst), graph.mean(src)
+        own = graph.read(dst)
+        mean = graph.mean(src)
         return lambda rows: _mean_with_self(own(rows), mean(rows), counts(rows)) + self.bias
 
 

@@ -29,7 +29,9 @@ class IdTable:
 
     def __init__(self, vectors: Tensor, book: PartitionBook, learning_rate: float = 0.0) -> None:
         """`book` must use the process group of the step itself, since rows are read as late as they can be."""
-        self.vectors, self.squares, self._book = vectors, vectors.new_zeros(len(vectors)), book
+        self.vectors = vectors
+        self.squares = vectors.new_zeros(len(vectors))  # Adagrad's sum of each row's squared gradients
+        self._book = book
         self._rate = learning_rate
         self.looked_up: list[Tensor] = []  # the results of this step's lookup, to be differentiated
         self._reads: SortedReads | None = None
@@ -41,15 +43,19 @@ class IdTable:
 
     def lookup(self, bags: list[Bags], training: bool) -> list[Tensor]:
         """Returns [N, D] sums for each of `bags`. A collective. In `training`, `update` must follow."""
-        device, home, alone = bags[0].nodes.device, self.vectors.device, self._book.group.size == 1
-        bags, table = [Bags(each.nodes.to(home), each.coefficients.to(home)) for each in bags], self.vectors
-        if training or not alone:
-            self._reads = reads = _sorted_reads(bags, padded=self.capturable)
-        if not alone:
-            wanted = reads.rows.unique_consecutive().long()
+        device = bags[0].nodes.device
+        bags = [Bags(bag.nodes.to(self.vectors.device), bag.coefficients.to(self.vectors.device)) for bag in bags]
+        is_sharded = self._book.group.size > 1
+        if training or is_sharded:
+            self._reads = _sorted_reads(bags, padded=self.capturable)
+        table = self.vectors
+        if is_sharded:  # the rows are fetched from their owners, and one more is there for the padding
+            assert self._reads
+            wanted = self._reads.rows.unique_consecutive().long()
             table = torch.cat([self._book.fetch(self.vectors, wanted), table.new_zeros(1, table.shape[1])])
-            bags = [Bags(torch.searchsorted(wanted, nodes.contiguous()), factors) for nodes, factors in bags]
-        sums = [FeatureTable(table, device).sum(*each).requires_grad_(training) for each in bags]
+            bags = [Bags(torch.searchsorted(wanted, bag.nodes.contiguous()), bag.coefficients) for bag in bags]
+        features = FeatureTable(table, device)
+        sums = [features.sum(bag.nodes, bag.coefficients).requires_grad_(training) for bag in bags]
         self.looked_up = sums if training else []
         return sums
 
@@ -57,7 +63,9 @@ class IdTable:
     def update(self, gradients: Sequence[Tensor]) -> None:
         """Applies the gradients of `looked_up`. A collective."""
         assert self._reads
-        book, reads, self.looked_up = self._book, self._reads, []
+        book = self._book
+        reads = self._reads
+        self.looked_up = []
         table = torch.cat(list(gradients)).to(self.vectors.device)
         if book.group.size > 1:  # each row's gradient is summed here, and sent to the row's owner
             nodes, counts = reads.rows.unique_consecutive(return_counts=True)
@@ -76,7 +84,8 @@ def _sorted_reads(bags: list[Bags], padded: bool) -> SortedReads:
     """
     rows = torch.cat([bag.nodes.flatten() for bag in bags]).int()
     coefficients = torch.cat([bag.coefficients.flatten() for bag in bags])
-    outputs, first = [], 0
+    outputs = []
+    first = 0
     for bag in bags:
         numbers = torch.arange(first, first + len(bag.nodes), device=rows.device)
         outputs.append(numbers[:, None].expand_as(bag.nodes).flatten())
@@ -92,9 +101,10 @@ def _sorted_reads(bags: list[Bags], padded: bool) -> SortedReads:
 
 def new_vectors(id_hashes: Tensor, dim: int, seed: int) -> Tensor:
     """Returns small random vectors, each of which depends only on its node's id hash and the seed."""
-    vectors, words = torch.empty(len(id_hashes), dim), torch.arange(-(-dim // 4))
-    for hashes, rows in zip(
-        *(each.split(max(_VALUES_AT_ONCE // dim, 1)) for each in (id_hashes, vectors)), strict=True
-    ):
-        rows.copy_(mix(mix(hashes ^ seed)[:, None] + words).view(torch.int16)[:, :dim]).mul_(_START / 2**15)
+    vectors = torch.empty(len(id_hashes), dim)
+    hash_numbers = torch.arange(-(-dim // 4))  # one 64-bit hash gives four 16-bit draws
+    step = max(_VALUES_AT_ONCE // dim, 1)
+    for hashes, rows in zip(id_hashes.split(step), vectors.split(step), strict=True):
+        draws = mix(mix(hashes ^ seed)[:, None] + hash_numbers).view(torch.int16)[:, :dim]
+        rows.copy_(draws).mul_(_START / 2**15)
     return vectors

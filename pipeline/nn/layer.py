@@ -60,8 +60,8 @@ class FullGraph(Protocol):
     def relu_max(self, table: Tensor) -> LazyRows:
         """Returns ReLU of each node's maximum over its neighbours, column by column."""
 
-    def edge_exp(self, logit: Callable[[Tensor, Tensor], Tensor], of_src: Tensor, of_dst: Tensor) -> Tensor:
-        """Returns edge weights with which `mean` is a softmax over `logit(of_src[u], of_dst[v])` for edges u to v."""
+    def edge_exp(self, logit: Callable[[Tensor, Tensor], Tensor], src_scores: Tensor, dst_scores: Tensor) -> Tensor:
+        """Returns edge weights with which `mean` is a softmax of `logit(src_scores[u], dst_scores[v])`."""
 
     def over_sample(
         self, function: Callable[[Tensor, Block], Tensor], table: Tensor, fanout: int, width: int

@@ -83,7 +83,8 @@ def _imported_names(source: str, package: str) -> Iterator[str]:
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
-                module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                dots = "." * node.level
+                module = importlib.util.resolve_name(dots + (node.module or ""), package)
                 yield module
                 yield from (f"{module}.{alias.name}" for alias in node.names)
 

@@ -54,8 +54,10 @@ class LstmLayer(AdditiveLayer):
         """
         counts, order = block.counts.sort(descending=True, stable=True)
         running = replace(block, counts=counts).mask().T  # [K, N]
-        steps = gates.index_select(0, block.index[order].T[running]).split(running.sum(1).tolist())
-        state = cell = gates.new_zeros(block.num_dst_nodes, self.hidden)
+        sources = block.index[order].T[running]  # every node's first neighbour, then every second, and so on
+        steps = gates.index_select(0, sources).split(running.sum(1).tolist())
+        state = gates.new_zeros(block.num_dst_nodes, self.hidden)
+        cell = state
         ended = []
         for step in filter(len, steps):
             ended.append(state[len(step) :])

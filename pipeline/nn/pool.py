@@ -70,18 +70,18 @@ class _MaxOfLinear(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(context: Any, h_src: Tensor, weight: Tensor, bias: Tensor, block: Block) -> Tensor:
+    def forward(ctx: Any, h_src: Tensor, weight: Tensor, bias: Tensor, block: Block) -> Tensor:
         largest, argmax = kernels.on(h_src.device).max_rows(
             linear(h_src, weight.detach(), bias), block.index, block.counts
         )
-        context.save_for_backward(h_src, argmax, block.counts)
+        ctx.save_for_backward(h_src, argmax, block.counts)
         return largest
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[None, Tensor, Tensor, None]:
-        h_src, argmax, counts = context.saved_tensors
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, Tensor, None]:
+        h_src, argmax, counts = ctx.saved_tensors
         gradient = gradient * (counts > 0)[:, None]
-        of_weight = gradient.new_zeros(gradient.shape[1], h_src.shape[1])
+        grad_weight = gradient.new_zeros(gradient.shape[1], h_src.shape[1])
         for index, coefficients in zip(argmax.split(_NODES_AT_ONCE), gradient.split(_NODES_AT_ONCE), strict=True):
-            of_weight += kernels.on(h_src.device).sum_rows(h_src, index.t(), coefficients.t())
-        return None, of_weight, gradient.sum(0), None
+            grad_weight += kernels.on(h_src.device).sum_rows(h_src, index.t(), coefficients.t())
+        return None, grad_weight, gradient.sum(0), None

@@ -21,10 +21,13 @@ class ResidualBlock(nn.Module):
         """`in_feats` is the width of the inputs, and None for any block but the first."""
         super().__init__()
         self.fc_input = None if in_feats is None else nn.Linear(in_feats, dim)
-        self.fc_out, self.norm = nn.Linear(dim, dim), nn.LayerNorm(dim)
+        self.fc_out = nn.Linear(dim, dim)
+        self.norm = nn.LayerNorm(dim)
 
     def forward(self, h_dst: Rows, aggregated: Tensor, dropout: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         own = linear(h_dst, self.fc_input.weight, self.fc_input.bias) if self.fc_input else dense(h_dst)
-        hidden = dropout(F.gelu(aggregated)) if dropout else F.gelu(aggregated)
+        hidden = F.gelu(aggregated)
+        if dropout:
+            hidden = dropout(hidden)
         out: Tensor = self.norm(own + linear(hidden, self.fc_out.weight, self.fc_out.bias))
         return out

@@ -1,4 +1,7 @@
-"""A new aggregator, which tests/test_extending.py copies to pipeline/nn/."""
+"""A new aggregator, which tests/test_extending.py copies to pipeline/nn/. Its line in `AGGREGATORS` is:
+
+"contrast": "pipeline.nn.layer_added:ContrastLayer",
+"""
 
 from pipeline.nn.layer import AveragingLayer
 from pipeline.nn.linear import Linear
@@ -9,10 +12,8 @@ class ContrastLayer(AveragingLayer):
 
     def __init__(self, in_feats, settings):
         super().__init__(in_feats, settings)
-        self.fc_self, self.fc_gap = (
-            Linear(in_feats.src, self.out_feats),
-            Linear(in_feats.src, self.out_feats, bias=False),
-        )
+        self.fc_self = Linear(in_feats.src, self.out_feats)
+        self.fc_gap = Linear(in_feats.src, self.out_feats, bias=False)
 
     def combine(self, h_dst, mean, counts):
         return self.fc_self(h_dst) + self.fc_gap((h_dst - mean).abs())
