@@ -10,13 +10,12 @@ from jobs.common import LaunchSettings, OutputSettings, Result, job
 from jobs.output.produce import output_state, produce, shared_files
 from jobs.output.staging import StagingArea
 from partitioning.formats.inventory import WEIGHTS
-from partitioning.formats.manifest import EmbeddingsManifest, ModelManifest
+from partitioning.formats.manifest import EmbeddingsManifest
 from partitioning.io import Folder, Location, log, setting
 from pipeline.config.run_settings import InferenceSettings, SelectionSettings
 from pipeline.config.settings import TrainSettings, WorkerSettings
 
 if TYPE_CHECKING:
-    from partitioning.formats.nights import Night
     from pipeline.config.embed_spec import EmbedSpec
 
 
@@ -78,21 +77,6 @@ def _dry_run(spec: "EmbedSpec", request: EmbedRequest, launcher: Launcher, warni
         warnings=warnings,
         after_partition=[],
     )
-
-
-def night_to_align_to(root: Folder, model_folder: Folder, model: ModelManifest) -> "Night":
-    from pipeline.config import embed_plan
-
-    return embed_plan.night_to_align_to(root, model_folder, model)
-
-
-def embed_spec(
-    graph_folder: Folder, model_folder: Folder, model: ModelManifest, out: Folder, request: EmbedSettings
-) -> "EmbedSpec":
-    from partitioning.formats.graph import Graph
-    from pipeline.config.embed_plan import open_model, plan_embedding
-
-    return plan_embedding(request, Graph.open(graph_folder), model_folder, open_model(request, model_folder), out)
 
 
 def make_embeddings(spec: "EmbedSpec", request: EmbedSettings, launcher: Launcher) -> Result:

@@ -1,6 +1,6 @@
 """What is known of a graph before it is partitioned, so that a job can be planned and refused before any work."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from partitioning.construct.plan import BuildPlan, NodePlan, RelationPlan
 from partitioning.formats.graph import Graph
@@ -85,18 +85,8 @@ def _node_stats(nodes: NodePlan, parts: int) -> NodeTypeStats:
     edge_rows = sum(relation.table.rows for relation in nodes.relations)
     num_nodes = max((table.rows for table in nodes.tables), default=edge_rows // _EDGE_ROWS_PER_NODE)
     num_nodes = max(num_nodes, 1)
-    tables = replace(
-        nodes.source.settings,
-        label_column=columns.label,
-        feature_columns=[*columns.features, *columns.timestamps],
-        categorical_columns=columns.categories,
-    )
     return NodeTypeStats(
-        tables=tables,
-        feature_widths=list(columns.features.values()),
-        timestamp_columns=list(columns.timestamps),
-        column_names=[table.fragments[0].pinned for table in nodes.tables],
-        static=nodes.source.static,
+        **vars(nodes.schema),
         nodes=num_nodes,
         id_type=str(columns.id_type),
         label_type=str(columns.label_type) if columns.label else None,

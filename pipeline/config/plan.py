@@ -160,7 +160,10 @@ def plan_run(request: RunSettings, graph: Graph) -> RunPlan:
         inputs = replace(inputs, init_from=(folder, model), inherited=inherited)
     if request.targets is not None:
         inputs = _with_targets(inputs)
-    return _resolve(inputs, {})
+    plan = _resolve(inputs, {})
+    if plan.targets:
+        refusals.check_horizon(plan.targets)
+    return plan
 
 
 def _with_targets(inputs: RunInputs) -> RunInputs:

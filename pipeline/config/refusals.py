@@ -48,6 +48,24 @@ def check_flags(request: RunSettings) -> None:
         )
 
 
+def check_horizon(targets: Targets) -> None:
+    """Refuses a table whose first rows already show that it must be split by time, unless it has a horizon."""
+    if targets.has_split or targets.horizon is not None:
+        return
+    rows = next(targets.batches()).columns
+    labelled_times = rows["seconds"].filter(rows["label"].is_valid())
+    if len(labelled_times.unique()) > 1:
+        raise horizon_needed(targets)
+
+
+def horizon_needed(targets: Targets) -> InputError:
+    return InputError(
+        f"{targets.table.url} is split by time, which needs to know how far its labels look ahead. Give "
+        "--horizon, as in --horizon '30 days', or --horizon 0 if a label is known at its row's time. Or give "
+        "the table a column 'split' in order of time."
+    )
+
+
 def check_objective(settings: TrainSettings, objective: str) -> None:
     """Refuses flags that are for another objective."""
     if settings.relation and objective == "supervised":

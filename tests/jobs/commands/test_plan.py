@@ -1,9 +1,10 @@
 """`benchmarks.scale load` compares the figures of memory and traffic with measurements."""
 
 import pytest
+from click.testing import CliRunner
 
 import sagepipe
-from tests.graphs import cli
+from jobs.cli.main import parser
 from tests.pipeline.helpers import Sample, embed, train
 from tests.worker_group import on_worker_group
 
@@ -25,10 +26,11 @@ def test_the_store_and_the_disk_are_those_of_a_real_job(tmp_path, memory_gb):
 
 def test_the_fewest_workers_fit_and_one_fewer_does_not():
     planned = sagepipe.plan(**PAPERS, memory_gb=16)
-    fewest, unspilled = planned["fewest_workers"], planned["fewest_workers_without_spilling"]
+    fewest = planned["fewest_workers"]
+    unspilled = planned["fewest_workers_without_spilling"]
     assert 1 < fewest < unspilled == planned["workers"]
     plans = [sagepipe.plan(**PAPERS, memory_gb=16, workers=n) for n in (fewest - 1, fewest, unspilled - 1, unspilled)]
-    assert [(each["fits"], each["spills"]) for each in plans] == [(0, 1), (1, 1), (1, 1), (1, 0)]
+    assert [(plan["fits"], plan["spills"]) for plan in plans] == [(0, 1), (1, 1), (1, 1), (1, 0)]
     assert max(plans[1]["each_worker"][f"{job}_memory_gb"] for job in ("train", "embed")) <= 16
 
 
@@ -40,7 +42,7 @@ def test_each_worker_receives_less_of_embed_as_workers_are_added():
 
 def test_a_small_disk_calls_for_the_partitioned_store_however_much_memory_there_is():
     plans = [sagepipe.plan(**PAPERS | {"disk_gb": 40}, memory_gb=gb) for gb in (32, 64)]
-    assert [(each["store"], each["auto_store"]) for each in plans[1:]] == [("partitioned", "replicated")]
+    assert [(plan["store"], plan["auto_store"]) for plan in plans[1:]] == [("partitioned", "replicated")]
     assert plans[1]["fewest_workers"] <= plans[0]["fewest_workers"]
 
 
@@ -56,12 +58,10 @@ def test_workers_beyond_the_shards_take_no_load_and_a_job_says_so(tmp_path, said
 
 
 def test_a_machine_that_is_too_small_is_said_to_be():
-    result = cli("plan", "--num-nodes", 1000, "--num-edges", 0, "--num-features", 0, "--memory-gb", 0.1)
-    assert (result.returncode, "fewest workers  none" in result.stdout, "too little memory" in result.stdout) == (
-        0,
-        True,
-        True,
-    )
+    result = CliRunner().invoke(parser(), "plan --num-nodes 1000 --num-edges 0 --num-features 0 --memory-gb 0.1")
+    assert result.exit_code == 0
+    assert "fewest workers  none" in result.stdout
+    assert "too little memory" in result.stdout
 
 
 @pytest.mark.parametrize("given", [{}, {"num_nodes": 5}])

@@ -127,6 +127,7 @@ REFUSED_IN_TRAINING = [
     ("counted", {"aggregator": "lstm"}, "random order"),
     ("counted", {"sampler": "dgl"}, "the graph has times"),
     ("counted", {"targets": TARGETS, "horizon": 0}, "--static nodes"),
+    ("counted", {"targets": TARGETS, "static": "all"}, "Give --horizon"),
     ("bank", {}, "several relations"),
     ("bank", {"relation": "pays"}, "has no 'pays'"),
     ("bank", {"targets": TARGETS, "horizon": "soon"}, "no span of time"),
@@ -197,9 +198,9 @@ def test_an_outline_has_the_columns_of_the_graph_that_is_then_made(lake, tmp_pat
     def columns(of_graph):
         found = {"times": of_graph.manifest.timeline and of_graph.manifest.timeline.kind}
         for name, nodes in of_graph.manifest.node_types.items():
-            found[name] = [_fields(nodes, NodeSchema), nodes.label_type, nodes.tables.categorical_columns]
+            found[name] = [_fields(nodes, NodeSchema), nodes.label_type]
         for name, relation in of_graph.manifest.relations.items():
-            found[name] = [_fields(relation, RelationSchema), relation.tables]
+            found[name] = _fields(relation, RelationSchema)
         return found
 
     assert columns(outline) == columns(graph)
@@ -208,8 +209,8 @@ def test_an_outline_has_the_columns_of_the_graph_that_is_then_made(lake, tmp_pat
 
 
 def _fields(stats, schema):
-    """But for those that only the rows can tell, or that no plan reads."""
-    names = {field.name for field in dataclasses.fields(schema)} - {"tables", "delay", "plain_codes"}
+    """But for the delay, which only the rows can tell."""
+    names = {field.name for field in dataclasses.fields(schema)} - {"delay"}
     return {name: getattr(stats, name) for name in names}
 
 

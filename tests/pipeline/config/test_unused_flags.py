@@ -104,12 +104,15 @@ def test_every_rule_has_a_case():
             | {"quantile_codes": 4, "neighbours": "uniform", "walk_loss": "paper", "walk_length": 1, "temperature": 9}
             | {"patience": 1, "placement": "host", "row_cache_gb": 0},
         ),
-        ("two types", {}, {"negatives": 2, "walk_length": 1, "feature_transform": "log", "target_type": "user"}),
+        (
+            "two types",
+            {"objective": "link"},
+            {"negatives": 2, "walk_length": 1, "feature_transform": "log", "target_type": "user"},
+        ),
         ("unlabelled", {"walk_loss": "paper"}, {"temperature": 9}),
     ],
 )
 def test_the_flags_that_a_real_run_warns_of_change_no_weight(lake, tmp_path, said, kind, flags, unused):
-    flags |= {"objective": "link"} if kind == "two types" else {}
     train(lake.graph(kind), tmp_path / "without", **flags)
     assert "no effect" not in said.text
     train(lake.graph(kind), tmp_path / "with", **flags | unused)
