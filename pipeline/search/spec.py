@@ -12,47 +12,73 @@ from partitioning.formats.embeddings import Embeddings
 from partitioning.formats.graph import Graph
 from partitioning.formats.types import NodeType
 from partitioning.io import Folder, InputError, log
+from pipeline.config.sizing import allowed_memory, describe_allowed, room
 
 # Either takes a GPU about as long as starting Ray and further workers would.
-_SCORES_PER_GPU, _BYTES_PER_GPU = 5e11, 8e9
+_SCORES_PER_GPU = 5e11
+_BYTES_PER_GPU = 8e9
+_BYTES_PER_RESULT = 100  # its score, rank and two ids, in the search and in the table that is written
 
 
 @dataclass(frozen=True, kw_only=True)
 class SearchSpec:
-    """For each of `sources`, the `k` `candidates` whose embeddings have the largest dot product with its own."""
+    """Asks, for each source, for the `k` candidates whose embeddings have the largest dot product with its own.
+
+    Attributes:
+        sources: The embeddings of the nodes that get results.
+        candidates: The embeddings of the nodes that may be results.
+        k: The number of results for each source.
+        out: Where the results are written.
+        relation: The relation whose new edges are searched for, if any.
+        linked_in: The pairs that `relation` links in this graph are left out.
+        only: The id hashes of the sources, if not all are wanted.
+        approximate: Whether to search a faiss index, and not all candidates.
+    """
 
     sources: Embeddings
     candidates: Embeddings
     k: int
     out: Folder
     relation: str | None = None
-    linked_in: Graph | None = None  # the pairs that its `relation` links are left out
-    only: np.ndarray | None = None  # the id hashes of the sources, if not all are wanted
+    linked_in: Graph | None = None
+    only: np.ndarray | None = None
     approximate: bool = False
 
     def __post_init__(self) -> None:
         check_approximate(self.approximate)
 
+    @property
+    def num_sources(self) -> int:
+        """The most nodes that get results."""
+        if self.only is None:
+            return self.sources.num_nodes
+        return min(len(self.only), self.sources.num_nodes)
+
     def useful_gpus(self, _memory: float) -> int:
         """Returns the most GPUs that make this search faster."""
-        scores = self.sources.num_nodes * self.candidates.num_nodes
-        size = 4 * self.candidates.manifest.dim * (self.sources.num_nodes + self.candidates.num_nodes)
-        return max(math.ceil(scores / _SCORES_PER_GPU), math.ceil(size / _BYTES_PER_GPU), 1)
+        num_scores = self.sources.num_nodes * self.candidates.num_nodes
+        num_bytes = 4 * self.candidates.manifest.dim * (self.sources.num_nodes + self.candidates.num_nodes)
+        return max(math.ceil(num_scores / _SCORES_PER_GPU), math.ceil(num_bytes / _BYTES_PER_GPU), 1)
 
     @classmethod
     def along(cls, graph: Graph, embeddings: Embeddings, relation: str | None, **fields: Any) -> Self:
         """Returns the search for new edges of a relation: the one named, or else the one that the model learnt."""
-        learnt = embeddings.manifest.relation
-        edge_set = graph.predicted(relation or (learnt if learnt in graph.manifest.relations else None))
+        trained_relation = embeddings.manifest.relation
+        if trained_relation not in graph.manifest.relations:
+            trained_relation = None
+        edge_set = graph.predicted(relation or trained_relation)
         if graph.typed != bool(embeddings.manifest.types):
             raise InputError(f"Only one of {graph.folder} and {embeddings.folder} has types. Embed that graph.")
-        src, _, dst = edge_set.type
-        sources, candidates = (embeddings.of_type(name, f"The relation {edge_set.relation}") for name in (src, dst))
-        untrained = why_not_comparable(edge_set.relation, (src, dst), embeddings.manifest.shared_space)
-        if untrained and not relation:
-            raise InputError(untrained)
-        if untrained:
-            log.warning("%s", untrained)
+        src_type, _, dst_type = edge_set.type
+        needed_by = f"The relation {edge_set.relation}"
+        sources = embeddings.of_type(src_type, needed_by)
+        candidates = embeddings.of_type(dst_type, needed_by)
+
+        problem = why_not_comparable(edge_set.relation, (src_type, dst_type), embeddings.manifest.shared_space)
+        if problem and not relation:
+            raise InputError(problem)
+        if problem:  # the user has named this relation, and may know better
+            log.warning("%s", problem)
         return cls(sources=sources, candidates=candidates, relation=edge_set.relation, linked_in=graph, **fields)
 
 
@@ -72,3 +98,14 @@ def why_not_comparable(
 def check_approximate(approximate: bool) -> None:
     if approximate and not importlib.util.find_spec("faiss"):
         raise InputError("--approximate needs faiss: pip install faiss-cpu, or sagepipe's extra 'approximate'.")
+
+
+def check_results_fit(sources_per_file: int, k: int, num_candidates: int, memory_gb: float | None) -> None:
+    """Refuses a search whose results for one file of sources would not fit in this machine's memory."""
+    needed_bytes = sources_per_file * min(k, num_candidates) * _BYTES_PER_RESULT
+    if needed_bytes > room(allowed_memory(memory_gb)):
+        raise InputError(
+            f"{k:,} results for each of the {sources_per_file:,} sources in one file need {needed_bytes / 1e9:,.1f} "
+            f"GB, and {describe_allowed(memory_gb)}. Ask for fewer with --k (--top of `similar`, --recommend of "
+            "`nightly`), or partition with more --parts and embed again."
+        )

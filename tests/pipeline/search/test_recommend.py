@@ -25,7 +25,7 @@ def shop(tmp_path_factory):
 
 @pytest.mark.parametrize(("workers", "k"), [(1, 7), (1, 500), (2, 20)])
 def test_each_user_gets_the_best_items_that_they_have_not_bought(shop, tmp_path, monkeypatch, workers, k):
-    monkeypatch.setitem(exact._BLOCKS, "cpu", (13, 50))
+    monkeypatch.setitem(exact._BLOCK_SHAPES, "cpu", (13, 50))
     with on(workers):
         result = sagepipe.recommend(**shop[0], out=tmp_path, k=k)
     assert_top_k(tmp_path, shop[1]["user"] @ shop[1]["item"].T, Shop().bought(), k)
