@@ -8,7 +8,7 @@ LANES := OMP_NUM_THREADS=1 $(MAKE) --no-print-directory --keep-going
 # The tests start many Python processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo lint test test-jobs test-pipeline test-rest test-slow test-gpu test-lowest test-multi-host
+.PHONY: install demo lint test test-jobs test-pipeline test-rest test-slow test-long test-gpu test-lowest test-multi-host
 
 install: .venv/.installed
 
@@ -53,7 +53,11 @@ test-rest: install
 	$(BIN)/pytest -q $(addprefix --ignore tests/,jobs pipeline multi_host gpu)
 
 test-slow: install .venv/seaweedfs .venv/azurite
-	+$(LANES) --jobs 2 test-multi-host test-gpu test-lowest
+	+$(LANES) --jobs 2 test-multi-host test-gpu test-long test-lowest
+
+# What the three lanes of `test` skip: long matrices, long simulations and repeated kills.
+test-long: install
+	$(BIN)/pytest -q -m long --ignore tests/multi_host --ignore tests/gpu
 
 # Each host is a network namespace, which needs root.
 test-multi-host: install

@@ -12,8 +12,11 @@ import torch
 from matplotlib.figure import Figure
 
 from jobs.cluster.connect import already_connected, private_cluster
+from partitioning.construct.plan import BuildPlan
+from partitioning.io import PartitionSettings
 from tests.s3 import S3Server
 
+pytest.register_assert_rewrite("tests.doc_claims", "tests.partitioning.construct.brute_force")
 collect_ignore = [] if torch.cuda.is_available() else ["gpu"]  # `make test-gpu` runs those on a stand-in
 REPORT_TESTS = Path(__file__).parent / "jobs" / "report"
 
@@ -48,8 +51,9 @@ def full(request):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("long") and not item.config.getoption("--full"):
-        pytest.skip("it runs with --full")
+    asked_for = item.config.getoption("--full") or item.config.getoption("markexpr") == "long"
+    if item.get_closest_marker("long") and not asked_for:
+        pytest.skip("it runs with -m long or --full")
 
 
 @pytest.hookimpl(trylast=True)
@@ -79,6 +83,21 @@ def own_cache(own_environment, tmp_path_factory):
     """Every job measures the whole cache, so one for all tests would make each test slower than the last."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="module")
+def two_parts():
+    """Graphs and nights get two parts in place of the default eight. A small job's time goes by its number of files."""
+    plan_of = BuildPlan.of
+
+    def with_two_parts(inputs, settings, *rest, **named):
+        if settings.parts == PartitionSettings().parts:
+            settings = dataclasses.replace(settings, parts=2)
+        return plan_of(inputs, settings, *rest, **named)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(BuildPlan, "of", with_two_parts)
         yield
 
 

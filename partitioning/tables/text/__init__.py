@@ -1,4 +1,4 @@
 """Text tables. Arrow parses their rows, and Python's `csv` their first lines. We only tell them the layout."""
 
-from partitioning.tables.text.dialect import read_dialect, share_header
 from partitioning.tables.text.fragment import TextFragment, text_fragment
+from partitioning.tables.text.sniffing import read_dialect, share_header

@@ -10,8 +10,10 @@ from partitioning.io import Flag, InputError, log
 from partitioning.tables.cells import CellStats, convert
 from partitioning.tables.files import TableFile
 from partitioning.tables.fragments import Fragment, ReadOptions, named_positions
+from partitioning.tables.text.dialect import Dialect
 from partitioning.tables.text.doubts import check_first_row, check_totals, uneven_advice
-from partitioning.tables.text.rows import Dialect, UnevenLineError, check_quotes, read_rows
+from partitioning.tables.text.quotes import check_quotes
+from partitioning.tables.text.rows import UnevenLineError, read_rows
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,15 +1,10 @@
-"""Streams the rows of a text file whose layout is known, and refuses what would be read wrongly."""
+"""Streams the rows of a text file whose layout is known."""
 
 import contextlib
-import csv
 import functools
-import io
-import itertools
-import re
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -19,64 +14,17 @@ import pyarrow.csv
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
-from partitioning.io import Flag, InputError, filesystem
+from partitioning.io import InputError, filesystem
 from partitioning.io.storage import is_store_fault
+from partitioning.tables.text.dialect import BLANKS, COMMENT, WHOLE_LINE, Dialect, has_quotes, kind_of_line
 
-COMMENT = r"^\s*[#%]+ +\S"  # whereas #python, ##ing and # alone may be ids
-BLANKS = ""  # as a separator: any run of them
-WHOLE_LINE = "\x1f"  # a separator that no file has
 NOT_TEXT = "is neither Parquet nor UTF-8 text. Export it as Parquet, or as CSV in UTF-8, gzipped as .gz or not."
 _BLOCK_BYTES = 8 << 20
 _EMPTY = pa.scalar("")
-_OTHER_QUOTING = (
-    *(" If quotation marks are ordinary characters there, as in most TSV, give ", Flag("quoting"), " none."),
-    *(" If a backslash escapes them, as Spark writes, give ", Flag("quoting"), " backslash."),
-)
-
-
-@dataclass(frozen=True)
-class Dialect:
-    """The layout of one text file. It has `width` columns, and `header` is None if it has no names for them."""
-
-    separator: str
-    quoting: str
-    width: int
-    header: tuple[str, ...] | None
-    above: dict[str, int]  # the lines before the first row of data, by their kind
-    doubt: InputError | None = None  # why the file cannot be read, unless another file of the table has the header
-    first_row: list[str] = field(default_factory=list)  # if there is no header
-
-    @property
-    def names(self) -> list[str]:
-        """The columns' names, made unique. A column without one is named by its position."""
-        given = self.header or ("",) * self.width
-        counts = Counter(given)
-        return [
-            f"{name} ({position})" if name and counts[name] > 1 else name or str(position)
-            for position, name in enumerate(given, 1)
-        ]
 
 
 class UnevenLineError(InputError):
     """A line has more or fewer columns than the table."""
-
-
-def has_quotes(separator: str, quoting: str) -> bool:
-    return len(separator) == 1 and quoting != "none"
-
-
-def csv_reader(lines: Iterable[str], separator: str, quoting: str, strict: bool = False) -> Any:
-    """Returns Python's reader of `lines`. A quoted cell may span several."""
-    csv.field_size_limit(2**31 - 1)
-    return csv.reader(lines, delimiter=separator, escapechar="\\" if quoting == "backslash" else None, strict=strict)
-
-
-def kind_of_line(line: str) -> str:
-    """Returns what a line is that is no row of the table: "empty", "comment" or else "title"."""
-    content = line.strip(" \t,;|\n")
-    if not content:
-        return "empty"
-    return "comment" if content.startswith(("#", "%")) else "title"
 
 
 @contextlib.contextmanager
@@ -93,45 +41,6 @@ def opened(url: str) -> Iterator[Any]:
         if "UTF8" in str(error):
             raise InputError(f"{url} {NOT_TEXT}") from None
         raise InputError(f"{url} is cut off or damaged ({str(error)[:300]}). Write it again.") from None
-
-
-def check_quotes(url: str, dialect: Dialect) -> None:
-    """Refuses a stray quotation mark with Python's strict reader. Arrow would read on, and lose rows or characters."""
-    if not has_quotes(dialect.separator, dialect.quoting):
-        return
-    with opened(url) as stream:
-        if not any(b'"' in block for block in iter(lambda: stream.read(_BLOCK_BYTES), b"")):
-            return
-    lines_above = lines_read = sum(dialect.above.values())
-    with opened(url) as stream:
-        text = io.TextIOWrapper(stream, "utf-8-sig", "replace")
-        blocks = iter(lambda: text.read(1 << 16) + text.readline(), "")  # twice as fast as asking for each line
-        lines = itertools.islice(itertools.chain.from_iterable(map(io.StringIO, blocks)), lines_above, None)
-        reader = csv_reader(lines, dialect.separator, dialect.quoting, strict=True)
-        try:
-            for cells in reader:
-                last_line = lines_above + reader.line_num
-                if last_line > lines_read + 1 and dialect.quoting == "auto" and _has_swallowed_rows(cells, dialect):
-                    raise InputError(
-                        f"{url}: the quotation mark on line {lines_read + 1} opens a cell that runs to line "
-                        f"{last_line}, over what look like rows.",
-                        *_OTHER_QUOTING,
-                        *(" If it is one cell, give ", Flag("quoting"), " csv."),
-                    )
-                lines_read = last_line
-        except csv.Error:
-            raise InputError(
-                f"{url}: a quotation mark on line {lines_read + 1} is never closed, or not at the end of its cell.",
-                *_OTHER_QUOTING,
-            ) from None
-
-
-def _has_swallowed_rows(cells: list[str], dialect: Dialect) -> bool:
-    """Returns whether a cell has, for each of its line breaks, as many separators as a row."""
-    separator = re.escape(dialect.separator) + "(?! )"  # whereas prose has a blank after a comma
-    return any(
-        0 < len(re.findall("\n+", cell)) * (dialect.width - 1) == len(re.findall(separator, cell)) for cell in cells
-    )
 
 
 def read_rows(
@@ -159,10 +68,13 @@ def _parsed(url: str, dialect: Dialect, skipped: Counter[str], only: list[str] |
     uneven_lines = []
 
     def pass_over(line: str) -> str:
-        skipped[kind_of_line(line)] += 1
-        if kind_of_line(line) == "title":
+        """Counts a line that lacks the table's columns, and answers as Arrow asks: "skip" or "error"."""
+        kind = kind_of_line(line)
+        if kind == "title":
             uneven_lines.append(line)
-        return "error" if uneven_lines else "skip"
+            return "error"
+        skipped[kind] += 1
+        return "skip"
 
     arrow_splits = len(dialect.separator) == 1
     names = dialect.names if arrow_splits else ["line"]
@@ -209,7 +121,7 @@ def _split(lines: pa.Array, dialect: Dialect) -> tuple[list[pa.Array], list[str]
 
 
 def _is_comment(cells: pa.Array) -> pa.Array:
-    has_sign = pc.or_(pc.starts_with(cells, "#"), pc.starts_with(cells, "%"))  # ten times as fast as the pattern
+    has_sign = pc.or_(pc.starts_with(cells, "#"), pc.starts_with(cells, "%"))  # faster than the pattern
     return pc.match_substring_regex(cells, COMMENT) if has_sign.true_count else has_sign
 
 

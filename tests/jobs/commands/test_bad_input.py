@@ -9,7 +9,10 @@ import sagepipe
 from partitioning.construct import partition
 from tests.graphs import cli, communities, write_tables
 
-NODES, EDGES = "nodes/part-1.parquet", "edges/part-1.parquet"
+pytestmark = pytest.mark.usefixtures("two_parts")
+
+NODES = "nodes/part-1.parquet"
+EDGES = "edges/part-1.parquet"
 
 
 def rewritten(name, rows, value):
@@ -58,7 +61,7 @@ def test_a_bad_table_is_refused_and_the_mended_one_needs_no_overwrite(command, t
 
 def test_the_real_process_exits_with_2(tables):
     DAMAGE["ragged"][0]()
-    assert_refused(cli("run", *tables, "--out", "out", "--json"), DAMAGE["ragged"][1])
+    assert_refused(cli("partition", *tables, "--out", "out", "--json"), DAMAGE["ragged"][1])
 
 
 def test_unknown_ids_up_to_the_limit_only_warn(command, tables):

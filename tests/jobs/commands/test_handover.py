@@ -12,6 +12,8 @@ from tests.pipeline.helpers import manifest
 from tests.timed import Bank
 from tests.typed import Shop
 
+pytestmark = pytest.mark.usefixtures("two_parts")
+
 QUICK = {"dim": 16, "epochs": 1, "device": "cpu", "no_report": True}
 
 

@@ -42,7 +42,15 @@ def test_a_category_is_learnt_and_an_unseen_value_counts_as_missing(tmp_path):
     city = np.array(["Oslo", "Lima", "Köln"], object)[nodes["label"]]
     nodes |= {"city": city, "zip": nodes["id"] % 2}
     flags = {"feature_columns": "city", "categorical_columns": "zip"}
-    result = sagepipe.run(**write_tables(tmp_path, nodes, edges), out=tmp_path / "out", **flags, dim=16, epochs=30)
+    result = sagepipe.run(
+        **write_tables(tmp_path, nodes, edges),
+        out=tmp_path / "out",
+        **flags,
+        dim=16,
+        epochs=30,
+        parts=2,
+        no_report=True,
+    )
     assert result["train"]["test"]["micro_f1"] == 1
     assert manifest(tmp_path / "out/model")["encoding"]["vocabularies"] == {
         "city": ["Köln", "Lima", "Oslo"],
@@ -96,7 +104,7 @@ def test_a_class_of_test_nodes_only_and_no_validation_nodes(tmp_path):
     nodes, edges = communities()
     nodes["split"][nodes["split"] == "val"] = "train"
     nodes["label"] = np.where(nodes["split"] == "test", 9, nodes["label"])
-    result = sagepipe.run(**write_tables(tmp_path, nodes, edges), out=tmp_path / "out", dim=16)["train"]
+    result = sagepipe.run(**write_tables(tmp_path, nodes, edges), out=tmp_path / "out", dim=16, parts=2)["train"]
     assert result["test"]["loss"] is None
     assert (result["val"], result["test"]["micro_f1"], result["best_epoch"]) == (None, 0, len(result["losses"]))
 
@@ -126,38 +134,30 @@ def test_limits(tmp_path, nodes, message):
 
 
 @pytest.mark.parametrize(
-    ("options", "flag", "status", "message"),
+    ("options", "words", "status", "message"),
     [
-        ("size=48k", "--out", 1, "is full at .*mounted at .*/disk[.]"),
-        ("size=8k", "--cache-dir", 1, "mounted at .*/disk[.]"),
-        ("ro", "--out", 2, "Read-only"),
+        ("size=48k", "partition --out disk/g", 1, "is full at .*mounted at .*/disk[.]"),
+        ("size=8k", "run --out g --cache-dir disk/cache", 1, "mounted at .*/disk[.]"),
+        ("ro", "partition --out disk/g", 2, "Read-only"),
     ],
 )
-def test_a_full_disk_and_a_read_only_one(tables, options, flag, status, message):
+def test_a_full_disk_and_a_read_only_one(tables, options, words, status, message):
     if not shutil.which("unshare") or subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
         pytest.skip("a mount of its own needs root and util-linux")
     Path("disk").mkdir()
     mounted = "unshare", "--mount", "sh", "-c", f'mount -t tmpfs -o {options} none disk && exec "$@"', "sh"
-    result = subprocess.run(
-        [
-            *mounted,
-            sys.executable,
-            "-m",
-            "sagepipe",
-            "run",
-            *tables,
-            flag,
-            "disk/g",
-            *["--out", "g"] * (flag != "--out"),
-        ],
-        capture_output=True,
-        text=True,
-    )
-    assert (result.returncode, bool(re.search(message, result.stderr)), "Traceback" in result.stderr) == (
-        status,
-        True,
-        False,
-    )
+    job = sys.executable, "-m", "sagepipe", *words.split(), *tables
+    result = subprocess.run([*mounted, *job], capture_output=True, text=True)
+    assert result.returncode == status, result.stderr
+    assert re.search(message, result.stderr)
+    assert "Traceback" not in result.stderr
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    sagepipe.run(**write_tables(folder, *communities()), out=folder / "out", parts=2, **QUICK)
+    return folder / "out"
 
 
 def flip_a_byte(path):
@@ -181,8 +181,10 @@ def make_newer(path):
         ("model/_manifest.json", make_newer, "Upgrade sagepipe"),
     ],
 )
-def test_damaged_and_newer_results(command, tables, name, damage, message):
-    sagepipe.run(nodes="nodes", edges="edges", out="out", **QUICK)
+def test_damaged_and_newer_results(command, finished, tmp_path, monkeypatch, name, damage, message):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(finished, "out")
     damage(Path("out", name))
     result = command("embed", "--graph", "out/graph", "--model", "out/model", "--out", "e", "--cache-dir", "cold")
-    assert (result.returncode, message in result.stderr) == (2, True), result.stderr
+    assert result.returncode == 2, result.stderr
+    assert message in result.stderr

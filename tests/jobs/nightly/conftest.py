@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import sagepipe
+from jobs.report import figures
 from tests.graphs import communities, write_tables
 
 
@@ -38,10 +39,17 @@ class Lake:
         return sorted(int(path.name[-2:]) for path in self.root.glob("date=*"))
 
 
+@pytest.fixture(autouse=True)
+def quick_nights(two_parts, monkeypatch):
+    """Leaves out the two figures of a night's report that show nothing of its tables. tests/jobs/report draws them."""
+    monkeypatch.setattr(figures, "curves", lambda _model: "")
+    monkeypatch.setattr(figures, "times", lambda _seconds: "")
+
+
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
-    sagepipe.run(**write_tables(folder, *communities()), out=folder / "out", dim=16, epochs=20, no_report=True)
+    sagepipe.run(**write_tables(folder, *communities()), out=folder / "out", parts=2, dim=16, epochs=20, no_report=True)
     return folder / "out"
 
 

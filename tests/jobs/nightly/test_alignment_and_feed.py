@@ -26,10 +26,18 @@ def replay(index, night, threshold):
     assert max(1 - index[node] @ vector for node, vector in tonight.items()) <= threshold + 1e-5
 
 
-@pytest.mark.parametrize("name", ["photo", pytest.param("facebook", marks=pytest.mark.long)])
-def test_seven_nights_on_a_real_graph(tmp_path, name):
-    tables, index = Path(shared(name)["nodes"]).parent, {}
-    nights = live_a_week(tables, tmp_path, continued=False, epochs=1, dim=64, no_report=True)
+@pytest.mark.parametrize("name", ["generated", pytest.param("photo", marks=pytest.mark.long), "facebook"])
+def test_seven_nights(tmp_path, full, name):
+    if name == "facebook" and not full:
+        pytest.skip("it runs with --full")
+    if name == "generated":
+        urls = write_tables(tmp_path, *communities(1500, 6000, features=30, classes=6))
+    else:
+        urls = shared(name)
+    tables = Path(urls["nodes"]).parent
+    index = {}
+    epochs = 5 if name == "generated" else 1
+    nights = live_a_week(tables, tmp_path, continued=False, epochs=epochs, dim=64, no_report=True)
     for day, night in enumerate(nights):
         rotation = np.load(f"{night['path']}/_rotation.npy") if day >= 4 else np.eye(64)
         (ids, vectors), (fresh_ids, fresh) = read_embeddings(night["path"]), read_embeddings(night["fresh"])
@@ -46,7 +54,7 @@ def test_seven_nights_on_a_real_graph(tmp_path, name):
 
 def test_small_moves_add_up_whatever_the_number_of_shards(lake, monkeypatch):
     index, moved = {}, []
-    for day, shard_bytes in enumerate([10**6, 5000, 3000, 10**6, 700, 5000], 1):
+    for day, shard_bytes in enumerate([10**6, 20_000, 12_000, 10**6, 5000, 20_000], 1):
         monkeypatch.setattr(plan, "SHARD_BYTES", shard_bytes)
         lake.nodes["features"] += 0.03
         lake.write()

@@ -7,7 +7,6 @@ import pytest
 
 import sagepipe
 from pipeline.inference import writing
-from tests.graphs import cli
 
 
 def half_the_edge_shards(lake):
@@ -60,11 +59,11 @@ def test_a_broken_night_is_held_back(lake, fault, check):
     assert len(pq.read_table(lake.root / "_held" / "2026-03-02")) == 600
 
 
-def test_a_held_night_is_no_baseline_and_force_publishes_it(lake):
+def test_a_held_night_is_no_baseline_and_force_publishes_it(lake, command):
     lake.night(1)
     half_the_edge_shards(lake)
     tables = "--nodes", lake.tables["nodes"], "--edges", lake.tables["edges"]
-    held = cli("nightly", *tables, "--model", lake.model, "--root", lake.root, "--date", "2026-03-02")
+    held = command("nightly", *tables, "--model", lake.model, "--root", lake.root, "--date", "2026-03-02")
     assert (held.returncode, "--max-edge-change is 0.25" in held.stderr) == (3, True)
     with pytest.raises(sagepipe.HeldBackError, match="where 2026-03-01 had"):
         lake.night(3)
@@ -105,10 +104,10 @@ def test_a_forced_night_can_be_repaired(lake):
 
 
 def test_a_damaged_night_is_never_reused_and_can_be_made_again(lake):
-    part = Path(lake.night(1)["path"], "part-00003.parquet")
+    part = Path(lake.night(1)["path"], "part-00001.parquet")
     is_intact = part.read_bytes()
     part.write_bytes(is_intact[:-100])
-    with pytest.raises(sagepipe.InputError, match=r"part-00003\.parquet is damaged.*--date 2026-03-01"):
+    with pytest.raises(sagepipe.InputError, match=r"part-00001\.parquet is damaged.*--date 2026-03-01"):
         lake.night(2)
     lake.night(1)
     assert Path(lake.night(2)["path"], part.name).read_bytes() == is_intact

@@ -40,8 +40,14 @@ def problems(graph, at, days=1, late_days=0, before=None):
     return " ".join(finding.problem for finding, limit in pairs if finding and finding.value > limit)
 
 
+@pytest.fixture(scope="module")
+def good_night(two_parts, tmp_path_factory):
+    """What the night after the last day finds, if that day has no fault."""
+    return new_rows(partitioned(payments(), tmp_path_factory.mktemp("good")), day(LAST + 1))
+
+
 @pytest.mark.parametrize("fault", FAULTS)
-def test_one_bad_day_is_found_and_only_from_its_own_night_on(tmp_path, fault):
+def test_one_bad_day_is_found_from_its_own_night_on_and_when_it_replaces_a_published_day(tmp_path, good_night, fault):
     table = payments()
     spoil, words = FAULTS[fault]
     graph = partitioned(spoil(table, on_day(table, LAST)), tmp_path / "graph")
@@ -49,6 +55,7 @@ def test_one_bad_day_is_found_and_only_from_its_own_night_on(tmp_path, fault):
     assert not problems(graph, day(LAST))
     assert "2025-03-26" in problems(graph, day(LAST + 2), days=2)  # its night was held, and the next day is good
     assert not problems(graph, day(LAST + 2))  # its night was forced
+    assert "2025-03-26" in problems(graph, day(LAST + 2), before=good_night)  # it was good when it was published
 
 
 @pytest.mark.parametrize(
@@ -58,9 +65,10 @@ def test_one_bad_day_is_found_and_only_from_its_own_night_on(tmp_path, fault):
 )
 def test_good_days_pass(tmp_path, shape, full):
     graph = partitioned(payments(**shape), tmp_path / "graph")
-    assert not any(problems(graph, day(number)) for number in range(2 if full else 66, 91))
+    assert not any(problems(graph, day(number)) for number in range(2 if full else 77, 91))
 
 
+@pytest.mark.long
 def test_a_real_shop_is_held_on_its_first_holiday_and_passes_the_next(tmp_path):
     path = ROOT.parent / "shared" / "data" / "retail" / "sales.parquet"
     if not path.exists():
@@ -123,7 +131,7 @@ TIMES = {
 
 @pytest.mark.parametrize("kind", TIMES)
 def test_nights_hold_a_frozen_export_and_a_bad_day(tmp_path, kind):
-    table = payments(LAST + 3, weekdays=[1] * 7)
+    table = payments(LAST + 3, rows_a_day=50, weekdays=[1] * 7)
 
     def export(rows, before):
         rows = rows[rows["at"] < day(before)]
@@ -149,15 +157,6 @@ def test_nights_hold_a_frozen_export_and_a_bad_day(tmp_path, kind):
     assert night(LAST + 2) == "passed"
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_published_day_that_is_rewritten_is_checked_again(tmp_path, fault):
-    table = payments()
-    spoil, _ = FAULTS[fault]
-    last_night = new_rows(partitioned(table, tmp_path / "good"), day(LAST + 1))
-    graph = partitioned(spoil(table, on_day(table, LAST)), tmp_path / "graph")
-    assert "2025-03-26" in problems(graph, day(LAST + 2), before=last_night)
-
-
 def test_a_day_whose_rows_all_have_one_id_is_found(tmp_path):
     table = payments()
     graph = partitioned(table.assign(src=table["src"].where(~on_day(table, LAST), table["src"].iloc[0])), tmp_path)
@@ -172,7 +171,7 @@ def test_a_day_that_was_cut_off_is_found_unless_the_export_may_be_late(tmp_path)
 
 
 def test_a_frozen_node_table_is_held_though_the_edges_run_past_midnight(tmp_path):
-    table = payments(LAST + 9, weekdays=[1] * 7).assign(dst=lambda rows: rows["dst"] % 300)
+    table = payments(LAST + 9, rows_a_day=50, weekdays=[1] * 7).assign(dst=lambda rows: rows["dst"] % 300)
     balances = np.random.default_rng(0).normal(size=300)
 
     def tables(number, nodes_of):

@@ -94,7 +94,7 @@ def test_a_sample_holds_no_raw_column(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
+def model(two_parts, tmp_path_factory):
     folder = tmp_path_factory.mktemp("customers")
     columns = {"feature_columns": COLUMNS, "edge_feature_columns": "amount"}
     sagepipe.partition(nodes=customers(), edges=links(), out=folder / "graph", **columns)

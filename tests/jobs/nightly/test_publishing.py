@@ -1,6 +1,5 @@
 """What readers of a root can see, whatever becomes of a run."""
 
-import functools
 import itertools
 import json
 import os
@@ -17,9 +16,7 @@ import pytest
 
 import sagepipe
 from jobs.nightly import night as night_module
-from jobs.nightly import tables
 from jobs.output.lease import Lease
-from partitioning.construct.plan import NodePlan
 from partitioning.formats.embeddings import as_rows
 from partitioning.formats.nights import Root, open_embeddings
 from partitioning.io.storage import Folder, is_local
@@ -95,23 +92,21 @@ def test_a_pause_just_after_the_check_cannot_move_the_pointer(tmp_path, monkeypa
     assert not (tmp_path / "_latest.json").exists()
 
 
-def is_intact(embeddings):
+def all_vectors(embeddings):
     batches = list(embeddings.batches(["id", "embedding"]))
     order = np.concatenate([batch["id"] for batch in batches]).argsort()
     return np.concatenate([as_rows(batch["embedding"]) for batch in batches])[order]
 
 
-@pytest.fixture(params=["local", "s3"])
-def roots(lake, trained, request, monkeypatch):
+@pytest.fixture
+def roots(lake, store, request, monkeypatch):
     """Gives new roots, each with the nights 1 and 2 of a small graph, where the test schedules the runs."""
-    base = Folder(lake.folder / "roots" if request.param == "local" else request.getfixturevalue("s3"))
+    base = Folder(lake.folder / "roots" if store == "local" else request.getfixturevalue("s3"))
     monkeypatch.setattr(night_module, "write_report", lambda *_: None)
-    monkeypatch.setattr(NodePlan, "shards", lambda *_: 1)
-    monkeypatch.setattr(tables, "PartitionSettings", functools.partial(tables.PartitionSettings, parts=1))
     for day in (1, 2):
         lake.night(day, root=(base / "first").url)
     files = (base / "first").files()
-    schedule_storage(monkeypatch, request.param == "local")
+    schedule_storage(monkeypatch, store == "local")
 
     def copies():
         for number in itertools.count():
@@ -125,21 +120,26 @@ def roots(lake, trained, request, monkeypatch):
 def assert_whole(root, expected):
     """Readers find only whole nights, by the pointer or by their manifests."""
     assert sagepipe.info(root.url, verify=True)["nights"]
-    np.testing.assert_array_equal(is_intact(open_embeddings(root)), expected)
+    np.testing.assert_array_equal(all_vectors(open_embeddings(root)), expected)
     if is_local(root.url):
         assert len(pq.read_table(root.url)) == 600 * len(Root(root).dates())
 
 
+@pytest.mark.parametrize(
+    ("store", "moments"),
+    [("local", 2), pytest.param("local", 5, marks=pytest.mark.long), pytest.param("s3", 1, marks=pytest.mark.long)],
+)
 @pytest.mark.parametrize("fate", ["killed", "paused"])
 @pytest.mark.parametrize("day", [2, 3], ids=["replacing a night", "adding one"])
-def test_a_run_that_stops_at_any_call_to_storage(lake, roots, full, day, fate):
+def test_a_run_that_stops_at_any_call_to_storage(lake, roots, moments, full, day, fate):
     def start(root, day, **settings):
         return Run(lambda: lake.night(day, root=root.url, keep=2, quiet=True, **settings))
 
     calls = start(root := next(roots), day, overwrite=True).advance().calls
-    expected, local = is_intact(open_embeddings(root)), is_local(root.url)
-    tried = (6 if local else 1) * (4 if full else 1)
-    for moment in random.Random(fate).sample(range(calls // 10, calls), min(tried, calls - calls // 10)):
+    expected = all_vectors(open_embeddings(root))
+    tried = 4 * moments if full else moments
+    draws = random.Random(f"{fate} {day} {moments}")
+    for moment in draws.sample(range(calls // 10, calls), min(tried, calls - calls // 10)):
         stopped = start(root := next(roots), day, overwrite=True).advance(moment)
         if fate == "killed":
             stopped.kill()

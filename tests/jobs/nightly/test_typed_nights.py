@@ -11,8 +11,8 @@ from tests.typed import SIZES, Shop, assert_top_k, embed_types, vectors_by_type
 
 
 @pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    graph = Shop().partition(folder := tmp_path_factory.mktemp("shop"))
+def models(two_parts, tmp_path_factory):
+    graph = Shop().partition(folder := tmp_path_factory.mktemp("shop"), parts=2)
     for seed in (0, 1):
         train(graph, folder / f"model-{seed}", objective="link", epochs=6, seed=seed)
     return folder

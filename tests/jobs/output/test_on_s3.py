@@ -13,7 +13,7 @@ from pipeline.training.checkpoints import Checkpoints
 from tests.graphs import cli, communities, read_embeddings, write_tables
 from tests.s3 import KEEPER
 
-SETTINGS = {"epochs": 3, "dim": 16, "parts": 2, "device": "cpu"}
+SETTINGS = {"epochs": 2, "dim": 16, "parts": 2, "device": "cpu", "report": False}
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def assert_as_local(remote, tmp_path):
 
 def test_the_whole_job(remote, tmp_path):
     out = Folder(remote["out"])
-    sagepipe.run(**remote, **SETTINGS, method="metis")
+    sagepipe.run(**remote, **SETTINGS | {"report": True}, method="metis")
     with pytest.raises(sagepipe.InputError, match="--method was metis"):
         sagepipe.run(**remote, **SETTINGS)
     sagepipe.run(**remote, **SETTINGS, overwrite=True, cache_dir=tmp_path / "cold")
@@ -47,6 +47,7 @@ def test_the_whole_job(remote, tmp_path):
         sagepipe.train(graph=f"{out}/graph", out=f"{out}/other")
 
 
+@pytest.mark.long
 def test_a_role_that_may_not_delete_makes_an_output_but_replaces_none(remote, s3):
     keys = {"AWS_ACCESS_KEY_ID": KEEPER["accessKey"], "AWS_SECRET_ACCESS_KEY": KEEPER["secretKey"]}
     line = "partition", "--nodes", remote["nodes"], "--edges", remote["edges"], "--out"
@@ -75,6 +76,7 @@ def test_a_server_that_goes_away_for_a_while(remote, s3_server, tmp_path, monkey
     assert_as_local(remote, tmp_path)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("change", "status", "message"),
     [

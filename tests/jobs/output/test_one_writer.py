@@ -17,11 +17,17 @@ from tests.schedule import Run, schedule_storage
 PARTS = {"a": 3, "b": 2, "c": 1}
 
 
-@pytest.fixture(params=["local", "s3"])
-def places(request, tmp_path, monkeypatch):
+pytestmark = pytest.mark.parametrize(
+    ("store", "stride"),  # a run is stopped at one in every `stride` of its calls to storage
+    [("local", 4), pytest.param("local", 1, marks=pytest.mark.long), pytest.param("s3", 31, marks=pytest.mark.long)],
+)
+
+
+@pytest.fixture
+def places(request, store, tmp_path, monkeypatch):
     """New folders, on one store."""
-    root = Folder(tmp_path if request.param == "local" else request.getfixturevalue("s3"))
-    schedule_storage(monkeypatch, request.param == "local")
+    root = Folder(tmp_path if store == "local" else request.getfixturevalue("s3"))
+    schedule_storage(monkeypatch, store == "local")
     return (root / str(number) for number in itertools.count())
 
 
@@ -56,20 +62,20 @@ def assert_tidy(out, job):
     assert kept == ["_job.json", "_manifest.json", *map(part_file, range(PARTS[job]))]
 
 
-def moments(places, full):
+def moments(places, stride, full):
     """Folders that hold a's result, each with a run of b that is overwriting it, paused before another of its calls."""
 
     def paused(calls):
         start(out := next(places), "a").advance()
         return out, start(out, "b").advance(calls)
 
-    out, whole = paused(float("inf"))
+    _, whole = paused(float("inf"))
     assert whole.calls > 50
-    return map(paused, range(0, whole.calls, 1 if is_local(out.url) else 11 if full else 31))
+    return map(paused, range(0, whole.calls, max(stride // 3, 1) if full else stride))
 
 
-def test_a_paused_run_changes_nothing_that_its_successor_finished(places, full):
-    for out, stale in moments(places, full):
+def test_a_paused_run_changes_nothing_that_its_successor_finished(places, stride, full):
+    for out, stale in moments(places, stride, full):
         holds = any(name.endswith(".claim") for name in (out / "_lock").names())
         assert start(out, "c").advance().result.model == "c"
         while not stale.ended:
@@ -78,9 +84,9 @@ def test_a_paused_run_changes_nothing_that_its_successor_finished(places, full):
         assert_tidy(out, finished_job(out))
 
 
-def test_a_killed_overwrite_leaves_the_old_result_or_the_new(places, full):
+def test_a_killed_overwrite_leaves_the_old_result_or_the_new(places, stride, full):
     found = set()
-    for out, run in moments(places, full):
+    for out, run in moments(places, stride, full):
         run.kill()
         finished_job(out)
         assert "bad input" in str(start(out, "c", fails=True).advance().error)
@@ -90,11 +96,11 @@ def test_a_killed_overwrite_leaves_the_old_result_or_the_new(places, full):
     assert found == {"a", "b"}
 
 
-def test_runs_in_any_order(places, full):
-    for seed, out in enumerate(places):
-        if seed == (60 if is_local(out.url) else 2) * (4 if full else 1):
-            break
-        rng, runs = random.Random(seed), []
+def test_runs_in_any_order(places, stride, full):
+    for seed in range((240 if full else 62) // stride):
+        out = next(places)
+        rng = random.Random(seed)
+        runs = []
         start(out, "a").advance()
         for _ in range(14):
             if not runs or rng.random() < 0.3:

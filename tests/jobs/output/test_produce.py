@@ -17,7 +17,7 @@ def snapshot(folder):
 
 
 def test_a_rerun_does_nothing_and_other_settings_need_overwrite(command, tables):
-    line = ["run", *tables, "--out", "out", "--epochs", 1]
+    line = ["run", *tables, "--out", "out", "--epochs", 1, "--dim", 8, "--no-report"]
     assert command(*line).returncode == 0
     before = snapshot("out")
     again = command(*line, "--threads", 1)

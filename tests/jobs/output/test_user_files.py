@@ -16,6 +16,8 @@ from partitioning.io import Folder
 from tests.graphs import communities, write_tables
 from tests.typed import Shop
 
+pytestmark = pytest.mark.usefixtures("two_parts")
+
 SMALL = {"dim": 4, "epochs": 1, "no_report": True}
 RELEASED = Path(__file__).parents[2] / "released"
 

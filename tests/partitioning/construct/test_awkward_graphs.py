@@ -10,6 +10,8 @@ from click.testing import CliRunner
 from jobs.cli.main import parser
 from tests.graphs import ROOT
 
+pytestmark = pytest.mark.usefixtures("two_parts")
+
 RIGHT = "200 nodes, 400 directed edges"
 CASES = {  # the exit status, and words that are said
     "adjacency-list": (2, "an adjacency list is not an edge list"),

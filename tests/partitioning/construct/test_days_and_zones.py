@@ -9,6 +9,8 @@ from partitioning.formats.graph import Graph
 from partitioning.formats.time_units import DAY, months_later
 from partitioning.io import Folder
 
+pytestmark = pytest.mark.usefixtures("two_parts")
+
 DAYS = pd.Timestamp("2025-01-01") + pd.to_timedelta(np.arange(1000) % 300, "D")
 NEW_YORK = DAYS.tz_localize("America/New_York")
 SECONDS = pd.to_timedelta(np.random.default_rng(0).integers(1, 80_000, 1000), "s")

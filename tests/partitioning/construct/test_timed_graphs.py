@@ -14,6 +14,8 @@ from partitioning.io import Folder
 from tests.pipeline.helpers import manifest
 from tests.timed import Bank
 
+pytestmark = pytest.mark.usefixtures("two_parts")
+
 MOMENTS = pd.to_datetime(["2025-03-01 10:00:00.25", "2025-03-01 10:00:00.25", "2025-03-30 23:30:00.00"], utc=True)
 
 

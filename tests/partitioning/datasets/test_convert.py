@@ -72,7 +72,7 @@ def test_the_reddit_recipe(served):
     write_reddit(served, 500, 4000, 8)
     sagepipe.dataset("reddit", out="reddit")
     config = Path(__file__).parents[3] / "recipes" / "paper.yaml"
-    result = sagepipe.run(nodes="reddit/nodes", edges="reddit/edges", out="out", config=config)
+    result = sagepipe.run(nodes="reddit/nodes", edges="reddit/edges", out="out", config=config, parts=1, no_report=True)
     assert (len(result["train"]["losses"]), result["embed"]["nodes"]) == (10, 500)
 
 

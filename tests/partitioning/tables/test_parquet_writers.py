@@ -80,20 +80,30 @@ def like_a_spreadsheet(frame, path, rng):
     )
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_the_same_content_gives_the_same_embeddings(tmp_path, seed):
-    (nodes, edges), rng, vectors = content(seed), random.Random(seed), []
+def plainly(frame, path, rng):
+    frame.to_parquet(path)
+
+
+def written_in_five_ways(tmp_path, seed):
+    """Yields the arguments of five jobs on the same content, in tables of other writers and in other orders."""
+    nodes, edges = content(seed)
+    rng = random.Random(seed)
     writers = [like_spark, like_pandas, like_duckdb, like_a_spreadsheet]
-    for number, pair in enumerate(
-        [[lambda frame, path, _: frame.to_parquet(path)] * 2, *zip(writers, rng.sample(writers, 4), strict=True)]
-    ):
-        (folder := tmp_path / str(number)).mkdir()
+    for number, pair in enumerate([(plainly, plainly), *zip(writers, rng.sample(writers, 4), strict=True)]):
+        folder = tmp_path / str(number)
+        folder.mkdir()
         for name, frame, write in zip(["nodes", "edges"], [nodes, edges], pair, strict=True):
             write(frame.sample(frac=1, random_state=number).reset_index(drop=True), folder / name, rng)
-        settings = {"dim": 8, "epochs": 2, "no_report": True, "parts": 2, **COLUMNS}
-        sagepipe.run(nodes=folder / "nodes", edges=folder / "edges", out=folder / "out", **settings)
-        ids, embedded = read_embeddings(folder / "out" / "embeddings")
-        assert ids == sorted(nodes["id"])
+        yield {"nodes": folder / "nodes", "edges": folder / "edges", "out": folder / "out", "parts": 2, **COLUMNS}
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.long) for seed in (3, 4, 5))])
+def test_the_same_content_gives_the_same_embeddings(tmp_path, seed):
+    vectors = []
+    for job in written_in_five_ways(tmp_path, seed):
+        sagepipe.run(**job, dim=8, epochs=2, no_report=True)
+        ids, embedded = read_embeddings(job["out"] / "embeddings")
+        assert ids == sorted(content(seed)[0]["id"])
         vectors.append(embedded)
     np.testing.assert_array_equal(vectors, vectors[:1] * 5)
 
@@ -132,7 +142,7 @@ def test_a_range_index_is_the_id_unless_another_column_could_be(edges):
             "cora",
             {"nodes": "cora.content.gz", "edges": "cora.cites.gz", "feature_columns": "2-1434", "label_column": "1435"},
         ),
-        (
+        pytest.param(
             "citeseer",
             {
                 "nodes": "citeseer.content.gz",
@@ -140,6 +150,7 @@ def test_a_range_index_is_the_id_unless_another_column_could_be(edges):
                 "feature_columns": "2-3704",
                 "label_column": "3705",
             },
+            marks=pytest.mark.long,
         ),
         (
             "facebook",
@@ -156,9 +167,13 @@ def test_a_range_index_is_the_id_unless_another_column_could_be(edges):
 def test_published_text_files_give_the_graph_of_their_parquet(tmp_path, name, flags):
     tables = shared(name)
     raw = {table: Path(tables["nodes"]).parent / "raw" / flags[table] for table in tables}
-    ours = sagepipe.partition(**flags | raw, out=tmp_path / "text")
+    ours = sagepipe.partition(**flags | raw, out=tmp_path / "text", parts=1)
     theirs = sagepipe.partition(
-        **tables, out=tmp_path / "parquet", split_column="", **({} if ours["features"] else {"feature_columns": ""})
+        **tables,
+        out=tmp_path / "parquet",
+        parts=1,
+        split_column="",
+        **({} if ours["features"] else {"feature_columns": ""}),
     )
     assert ours["dropped"] == theirs["dropped"]
     assert stored(tmp_path / "text") == stored(tmp_path / "parquet")

@@ -1,6 +1,7 @@
 """Text tables give the right values, or a message that names the cause."""
 
 import collections
+import gzip
 import random
 from pathlib import Path
 
@@ -8,6 +9,10 @@ import numpy as np
 import pytest
 
 import sagepipe
+from partitioning.tables.fragments import ReadOptions, read_batches
+from partitioning.tables.listing import list_files
+from partitioning.tables.table import Table
+from partitioning.tables.text import quotes, rows, sniffing
 from tests.graphs import stored
 
 
@@ -20,7 +25,8 @@ def read(edges, nodes=None, **settings):
     for name, text in {"e": edges, "n": nodes}.items():
         if text is not None:
             Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    sagepipe.partition(edges="e", nodes=["n"] * (nodes is not None), out="g", directed=True, overwrite=True, **settings)
+    node_tables = [] if nodes is None else ["n"]
+    sagepipe.partition(edges="e", nodes=node_tables, out="g", directed=True, overwrite=True, parts=1, **settings)
     return stored("g")
 
 
@@ -40,6 +46,8 @@ def ring(line):
         "dst;src;note\r\n2;1;a,b\r\n30;2;c,d\r\n",
         '"src","dst"\r"1","2"\r"2","30"\r',
         "src, dst\n1, 2\n2, 30\n",
+        "src,dst\n1,2\r\n2,30\r",
+        'The 12" list\n\nsrc,dst\n1,2\n# then, later, on\n2,30\n',
         "Follows,\n,\nsrc,dst\n1,2\n2,30\n",
         "# edge,dst,src\n7,2,1\n8,30,2\n",
         '"src" "dst" "note"\n1 2 "a b"\n2 30 "c"\n',
@@ -69,6 +77,32 @@ def test_an_edge_list_alone(text):
 def test_ids_are_never_altered(ids):
     assert read("src,dst\n{},{}\n".format(*ids))["edges"] == [tuple(ids)]
     assert read("src,dst\n", "id\n{}\n{}\n".format(*ids))["id"] == sorted(ids)
+
+
+def test_a_file_of_one_column_has_quoted_cells_and_no_separator():
+    assert read("src,dst\n", 'id\n"Doe, Jo"\nRoe; Al, Jr\n"a ""b"""\n')["id"] == ["Doe, Jo", "Roe; Al, Jr", 'a "b"']
+
+
+def test_a_file_of_many_blocks(monkeypatch):
+    for module, name in [(rows, "_BLOCK_BYTES"), (quotes, "_BLOCK_SIZE"), (sniffing, "_HEAD_BYTES")]:
+        monkeypatch.setattr(module, name, 100)
+    text = "src,dst,note\n" + ring('{0},{1},"two\nlines"') + "\n" * 150
+    assert read(text)["edges"] == [(node, (node + 1) % 20) for node in range(20)]
+    with pytest.raises(sagepipe.InputError, match="on line 192 is never closed"):
+        read(text + '1,2,"x\n')
+
+
+def test_a_compressed_file_that_is_cut_off_is_refused():
+    Path("e.gz").write_bytes(gzip.compress(ring("{0},{1}").encode())[:-9])
+    with pytest.raises(sagepipe.InputError, match=r"e\.gz is cut off"):
+        sagepipe.partition(edges="e.gz", out="g")
+
+
+def test_a_schema_is_told_of_its_key_and_the_users_own_text_stays():
+    Path("e").write_text("--header,star\nann,bo\n")
+    Path("s.yaml").write_text("edges: {likes: {path: e, src-type: user, dst-type: user}}")
+    with pytest.raises(sagepipe.InputError, match=r"edges\.likes: .*\['--header', 'star'\].*give `header` no"):
+        sagepipe.partition(schema="s.yaml", out="g")
 
 
 def test_integers_match_only_their_own_spelling():
@@ -121,6 +155,8 @@ def test_numbers_lists_booleans_and_missing_values():
         ("1 2", "id,label\n" + ring('{0},"[True, False]"'), "one-hot"),
         ("1 2", "id,train_mask,test_mask\n1,1,0\n2,1,1\n", "row 2: train_mask is 1, test_mask is 1"),
         ("1 2", "id;features\n1;1,5\n2;2,5\n", "mostly numbers, but '1,5'"),
+        ("1 2", "id;features\n1;1\xa0234,5\n2;2\u202f345,5\n", "mostly numbers, but '1.xa0234,5'"),
+        ("1 2", "id,features\n1,1\u2019234\n2,12\xa0%\n", "mostly numbers, but '1\u2019234'"),
         ("1 2", "id,features\n1,1\n2,2\n3,?\n", "mostly numbers, but '\\?'"),
         ("1 2", "id,features\n1,1\n2,2\nTotal,3\n", "row of totals"),
         ("a b", "id,features\na,1\nb,2\nTotal,3\n", "ends in a row of totals"),
@@ -213,6 +249,12 @@ def test_users_and_items_that_would_merge_are_refused():
         read("userId,movieId\n1,1\n2,1\n", src_column="userId", dst_column="movieId")
 
 
+def test_the_result_counts_every_line():
+    Path("e").write_text("Follows\nsrc,dst\n1,2\n\n# later\n2,3\n")
+    counts = sagepipe.partition(edges="e", out="g", parts=1)["rows"]["edges"]
+    assert counts == {"read": 2, "skipped": {"title": 1, "header": 1, "empty": 1, "comment": 1}}
+
+
 def test_later_files_take_the_header_of_the_first_and_positions_mean_its_names():
     Path("edges").mkdir()
     for name, text in {"a": "edge,src,dst\n7,1,2\n", "b": "8,2,3\n", "c": ""}.items():
@@ -249,11 +291,14 @@ def test_row_numbers_as_ids():
 
 @pytest.mark.parametrize("seed", range(12))
 def test_every_line_is_read_or_skipped_for_a_reason(seed):
-    rng, separator = random.Random(seed), [",", "\t", " ", "::"][seed % 4]
+    rng = random.Random(seed)
+    separator = [",", "\t", " ", "::"][seed % 4]
     lines = {"read": ["1 2", "#x 3", "% 4"][: 2 + (separator != " ")], "empty": ["", "\t"], "header": ["src dst"]}
     lines["comment"] = ["#_a", "#_one_two_three", "%%note"]
     kinds = ["title", "empty", "comment", "header", *["read"] * 60, *rng.choices(list(lines), k=40)]
     text = "".join(rng.choice(lines.get(kind, ["Monday"])).replace(" ", separator) + "\r\n" for kind in kinds)
     Path("e").write_text(text.replace("_", " "))
-    rows = sagepipe.partition(edges="e", out="g", separator=separator if separator == "::" else None)["rows"]["edges"]
-    assert rows["skipped"] | {"read": rows["read"]} == collections.Counter(kinds)
+    options = ReadOptions(("src", "dst"), separator=separator if separator == "::" else None)
+    table = Table.open("e", list_files("e"), options)
+    assert sum(batch.rows for batch in read_batches(table.fragments, ["dst"], 16)) == table.rows
+    assert table.skipped | {"read": table.rows} == collections.Counter(kinds)

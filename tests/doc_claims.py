@@ -1,0 +1,255 @@
+"""What each page of the docs says that its commands print or write. tests/test_docs.py runs the commands.
+
+Each function is named for its page, and runs in the reader's folder. It reads the results as a user would, with pandas.
+"""
+
+import dataclasses
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import roc_auc_score
+
+NODES = 200  # in `lake`, and in the made-up Reddit
+FEATURES = 4  # in `lake`
+
+
+@dataclasses.dataclass
+class Session:
+    """What a reader of one page has seen."""
+
+    outputs: dict = dataclasses.field(default_factory=dict)  # by command line
+    variables: dict = dataclasses.field(default_factory=dict)  # that the Python blocks have set
+    python_output: str = ""
+
+    def printed(self, start):
+        """The output of the first command line that starts so."""
+        return next(output for line, output in self.outputs.items() if line.startswith(start))
+
+
+def manifest(folder):
+    return json.loads(Path(folder, "_manifest.json").read_text())
+
+
+def rows(folder):
+    """Embeddings and any predictions, by id."""
+    return pd.read_parquet(folder).set_index("id").sort_index()
+
+
+def vectors(folder):
+    return np.stack(rows(folder)["embedding"])
+
+
+def latest_night(root):
+    return Path(root, "date=" + json.loads(Path(root, "_latest.json").read_text())["date"])
+
+
+def number_on_line(output, first_word, after=""):
+    """The number that follows the word `after`, on the first line that starts with `first_word`."""
+    found = re.search(rf"^\s*{first_word}\s.*?{after}\s*(-?\d[\d.]*)", output, re.M)
+    assert found, f"No line has {first_word!r} and {after!r}:\n{output}"
+    return float(found[1])
+
+
+def rounded(number):
+    return pytest.approx(number, abs=1e-3)
+
+
+def listed(output):
+    """The (number, name) of each line of a ranked list."""
+    return [(float(number), name) for number, name in re.findall(r"^\s*([+-]?\d+\.\d+)\s+(.+)$", output, re.M)]
+
+
+def accuracy_on_test(embeddings, nodes):
+    truth = rows(nodes).query("split == 'test'")
+    return (rows(embeddings)["prediction"][truth.index] == truth["label"]).mean()
+
+
+def assert_lists_the_nearest(output, embeddings, node):
+    cosines = vectors(embeddings) @ vectors(embeddings)[node]
+    cosines[node] = -1
+    scores, ids = zip(*listed(output), strict=True)
+    np.testing.assert_allclose(scores, np.sort(cosines)[::-1][:10], atol=1e-4)
+    np.testing.assert_allclose(scores, cosines[list(map(int, ids))], atol=1e-4)
+
+
+def readme(session):
+    model = manifest("out/model")
+    assert rows("out/embeddings").index.tolist() == list(range(NODES))
+    assert model["test"]["micro_f1"] == rounded(number_on_line(session.printed("run"), "test", "micro_f1"))
+    assert model["test"]["micro_f1"] > 0.7
+    assert re.match(r"42 is predicted [012]", session.printed("explain"))
+    scores = session.printed("evaluate")
+    assert number_on_line(scores, "embeddings") > number_on_line(scores, "random") + 0.3
+    assert_lists_the_nearest(session.printed("similar"), "out/embeddings", 42)
+
+    night = latest_night("nights")
+    np.testing.assert_allclose(vectors(night), vectors("out/embeddings"), atol=1e-5)
+    assert pd.read_parquet(night / "_changes")["change"].tolist() == ["new"] * NODES
+    for report in (Path("out/model/report.html"), night / "_report/report.html"):
+        assert "<svg" in report.read_text()
+
+    strong = manifest("strong-model")
+    expected = [strong["test"]["micro_f1"], strong["baselines"]["trees"]["micro_f1"]]
+    assert list(map(float, session.python_output.split())) == expected
+
+
+def better_models(session):
+    settings = manifest("preset-model")["settings"]
+    assert [settings[name] for name in ("architecture", "dim", "schedule", "epochs")] == ["residual", 64, "cosine", 5]
+    side_by_side = session.printed("info")
+    assert re.search(r"--dim\s+256\s+64", side_by_side)
+    assert "--aggregator" not in side_by_side  # in which they agree
+    scores = re.search(r"test micro_f1\s+(\S+)\s+(\S+)", side_by_side).groups()
+    expected = [manifest(model)["test"]["micro_f1"] for model in ("out/model", "preset-model")]
+    assert list(map(float, scores)) == pytest.approx(expected, abs=1e-3)
+    assert manifest("label-model")["settings"]["label_inputs"]
+
+
+def explaining(session):
+    contributions = listed(session.printed("explain"))
+    assert len(contributions) == 9  # the top three of its own features, its neighbours' features, and its neighbours
+    for start in (0, 3, 6):
+        sizes = [abs(number) for number, _ in contributions[start : start + 3]]
+        assert sizes == sorted(sizes, reverse=True)
+    edges = pd.read_parquet("lake/edges")
+    neighbours = {*edges.query("src == 42")["dst"], *edges.query("dst == 42")["src"]}
+    assert {int(name) for _, name in contributions[6:]} <= neighbours
+
+
+def jobs(session):
+    assert f"{NODES} nodes" in session.printed("partition")
+    assert len(manifest("model")["epochs"]) == 5
+    assert accuracy_on_test("embeddings", "lake/nodes") == rounded(
+        number_on_line(session.printed("train"), "test", "micro_f1")
+    )
+    assert manifest("model")["fingerprint"] in session.printed("info model")
+    assert re.search(r"(?i)verified:?\s+(true|yes)", session.printed("info embeddings --verify"))
+
+
+def layers(session):
+    assert vectors("sage-embeddings").shape == (NODES, 256)
+    assert manifest("sage-model")["settings"]["layer"] == "dgl.nn:SAGEConv"
+    assert tuple(session.variables["embeddings"].shape) == (3, 256)
+    assert re.search(r"\[[012], [012], [012]\]", session.python_output)
+
+
+def nightly(session):
+    first = Path("lake/nights/date=2026-01-31")
+    second = latest_night("lake/nights")
+    assert "2026-01-31" in session.printed("info lake/nights")
+    assert len(session.variables["latest"]) == NODES
+    assert len(session.variables["history"]) == 2 * NODES  # DuckDB reads it now, when there are two nights
+    index = session.variables["index"]
+    np.testing.assert_array_equal([index[node] for node in range(NODES)], vectors(first))
+    assert session.variables["applied"] == manifest(first)["id"] == manifest(second)["follows_id"]
+
+    assert manifest(second)["model"] != manifest(second)["space"] == manifest(first)["space"]
+    assert manifest(second)["alignment"]["cosine_after"] >= manifest(second)["alignment"]["cosine_before"]
+    np.testing.assert_allclose(vectors("two-nodes"), vectors(second)[[17, 42]], atol=1e-4)
+    assert len(Path("lake/nights/_metrics.jsonl").read_text().splitlines()) == 2
+
+
+def python(session):
+    scores = session.variables["result"]["train"]["test"]
+    assert accuracy_on_test("from-frames/embeddings", "lake/nodes") == pytest.approx(scores["micro_f1"])
+    assert re.search(r"'id': 1000000, 'prediction': [012]", session.python_output)
+
+
+def recommendations(session):
+    printed = session.printed("run --edges")
+    recall = manifest("shop/model")["test"]["recall_at_20"]
+    assert recall == rounded(number_on_line(printed, "test", "recall_at_20"))
+    assert recall > 5 * number_on_line(printed, "popularity", "recall_at_20")
+    assert "item_cosine" in printed
+    assert "popularity" in Path("shop/model/report.html").read_text()
+
+    top = pd.read_parquet("top-items").sort_values(["src", "rank"])
+    assert set(top) == {"src", "dst", "rank", "score"}
+    assert top["rank"].tolist() == list(range(1, 11)) * 400
+    users = vectors("shop/embeddings/type=user")
+    items = vectors("shop/embeddings/type=item")
+    np.testing.assert_allclose(top["score"], (users[top["src"]] * items[top["dst"]]).sum(1), atol=1e-5)
+    assert top.merge(pd.read_csv("orders.csv"), left_on=["src", "dst"], right_on=["customer", "sku"]).empty
+    assert (top["src"] % 10 == top["dst"] % 10).mean() > 0.9  # of their own taste
+    assert set(pd.read_parquet("two-customers")["src"]) == {17, 42}
+    assert_lists_the_nearest(session.printed("similar"), "shop/embeddings/type=item", 42)
+    assert pd.read_parquet("similar-items")["src"].nunique() == 300
+    assert manifest("quick-items")["approximate"]["recall"] > 0.8
+
+    assert len(pd.read_parquet(latest_night("shop-nights") / "_recommendations")) == 400 * 10
+    assert session.python_output.count("'src': 42,") == 10
+    assert manifest("new-shop-model")["init_from"] == manifest("bigger-shop/model")["fingerprint"]
+
+
+def reddit(session):
+    printed = session.printed("run")
+    assert accuracy_on_test("reddit-out/embeddings", "reddit/nodes") == rounded(
+        number_on_line(printed, "test", "micro_f1")
+    )
+    assert manifest("reddit-out/model")["settings"]["inductive"]
+    assert len(vectors("reddit-out/embeddings")) == NODES
+    assert re.search(r"store\s+replicated", session.printed("plan"))
+
+
+def risk_scores(session):
+    printed = session.printed("train")
+    backtest = pd.read_parquet("backtest/type=account")
+    assert set(backtest) == {"id", "time", "embedding", "prediction", "probabilities", "score", "split"}
+    targets = pd.read_csv("defaults.csv", parse_dates=["time"])
+    backtest = backtest.astype({"time": targets["time"].dtype}).merge(targets, validate="one_to_one")
+    assert len(backtest) == len(targets)
+    train, val, test = (backtest[backtest["split"] == split] for split in ("train", "val", "test"))
+    assert train["time"].max() < val["time"].min() <= val["time"].max() < test["time"].min()
+    assert roc_auc_score(test["label"], test["score"]) == rounded(number_on_line(printed, "test", "roc_auc"))
+    assert number_on_line(printed, "trees", "roc_auc") > 0.7
+    assert val.query("prediction")["label"].mean() >= 0.8  # four in five flagged accounts
+
+    assert len(rows("one-day/type=account")) == 300
+    scores = rows("bank-nights/date=2026-03-30/type=account")["score"]
+    assert f"{scores.max():.3f}"[:-1] in session.python_output
+    explained = re.search(r"17 is predicted \w+, with a score of ([\d.]+\d)", session.printed("explain"))
+    assert float(explained[1]) == pytest.approx(scores[17], abs=1e-3)
+
+
+def sizing(session):
+    assert number_on_line(session.printed("plan --graph"), "fewest workers") == 1
+    large = session.printed("plan --num-nodes")
+    assert "111,000,000 nodes" in large
+    assert all(re.search(rf"^\s*{need}\s.* GB", large, re.M) for need in ("memory", "disk"))
+
+
+def tables(session):
+    assert "3 nodes, 4 edges, 0 features" in session.printed("partition --edges follows.txt")
+    assert "3 nodes, 4 edges, 2 features" in session.printed("partition --nodes users.csv")
+    assert "2 nodes, 2 edges, 1,433 features" in session.printed("partition --nodes cora")
+
+
+def training(session):
+    printed = session.printed("train --graph out/graph --out walk-model")
+    scores = manifest("walk-model")["test"]
+    for name in ("mrr", "roc_auc", "degree_mrr", "degree_roc_auc"):
+        assert scores[name] == rounded(number_on_line(printed, "test", rf"\b{name}"))
+    evaluated = session.printed("evaluate")
+    assert number_on_line(evaluated, "deepwalk") > number_on_line(evaluated, "random") + 0.2
+    assert manifest("quick-model")["best_epoch"] >= 1
+
+
+CLAIMS = {
+    "README.md": readme,
+    "better-models.md": better_models,
+    "explaining.md": explaining,
+    "jobs.md": jobs,
+    "layers.md": layers,
+    "nightly.md": nightly,
+    "python.md": python,
+    "recommendations.md": recommendations,
+    "reddit.md": reddit,
+    "risk-scores.md": risk_scores,
+    "sizing.md": sizing,
+    "tables.md": tables,
+    "training.md": training,
+}
