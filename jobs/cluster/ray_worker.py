@@ -55,7 +55,10 @@ class RayWorker:
 
     def _call_functions(self) -> None:
         number = 0
-        while current := ray.get(self._trainer.call_after.remote(number)):
+        while True:
+            current = ray.get(self._trainer.call_after.remote(number))
+            if not current:
+                break
             number, call = current
             if not call:
                 time.sleep(IDLE_POLL_SECONDS)

@@ -29,7 +29,8 @@ from pipeline.config.clock import absent_on_a_night, embedding_time, log_absent
 from pipeline.config.embed_plan import precision_for
 from pipeline.config.embed_spec import EmbedSpec
 from pipeline.config.model_fit import check_fit
-from pipeline.nights.compare import CHANGE_KINDS, Comparison, align, compare, mean_alignment, merged
+from pipeline.nights.alignment import align, mean_alignment
+from pipeline.nights.compare import CHANGE_KINDS, Comparison, compare, merged
 from pipeline.nights.feature_shift import feature_shift
 from pipeline.reports.projection import PROJECTED_NODES, Projection, project
 from pipeline.search.spec import SearchSpec

@@ -1,7 +1,7 @@
 """Explains one node's prediction, from its own neighbourhood and in this process."""
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -31,7 +31,8 @@ from pipeline.stores import HOST, Seeds
 from pipeline.stores.features import FeatureTable
 from pipeline.stores.replicated import ReplicatedStore
 
-_STEPS, _TOLERANCE = (32, 128, 512), 0.02
+_STEPS = (32, 128, 512)  # of the integral, tried in turn
+_TOLERANCE = 0.02  # by which the contributions may miss the change in the output
 _MOST_BYTES = 1 << 29  # of the node's tree
 
 
@@ -62,22 +63,18 @@ def explain_node(
     batch = _load_tree(model, loader, seeds)
     for steps in _STEPS:  # until the contributions add up
         found = integrate(graph, model, batch, manifest.references, steps)
-        change, total = (
-            float(found.output - found.baseline),
-            sum(float(each.sum()) for _, each, _ in found.contributions()),
-        )
+        change = float(found.output - found.baseline)
+        total = sum(float(values.sum()) for _, values, _ in found.contributions())
         if abs(total - change) <= _TOLERANCE * abs(change):
             break
-    own, others = (
-        _largest(((name, float(each[0])) for name, each in columns.items()), top) for columns in found.by_column()
-    )
+    own_columns, neighbour_columns = found.by_column()
     predicted |= head.describe(outputs)
     return predicted | {
         "unit": head.unit,
         "baseline": float(found.baseline),
         "output": float(found.output),
-        "features": [{"name": name, "contribution": value} for name, value in own],
-        "neighbour_features": [{"name": name, "contribution": value} for name, value in others],
+        "features": _top_features(own_columns, top),
+        "neighbour_features": _top_features(neighbour_columns, top),
         "neighbours": [
             _neighbour(near, code) | {"contribution": value}
             for code, value in _largest(_by_neighbour(found, loader), top)
@@ -133,12 +130,15 @@ def _with_a_row(table: torch.Tensor) -> torch.Tensor:
 
 def _by_neighbour(found: Attribution, loader: NeighborLoader) -> Iterable[tuple[int, float]]:
     """Returns what each direct neighbour contributes, with all that reaches the seed through it."""
-    types, totals = list(found.graph.node_sets), collections.defaultdict[int, float](float)
+    types = list(found.graph.node_sets)
+    totals = collections.defaultdict[int, float](float)
     for key, values, (_, neighbours) in found.contributions():
         shares = values.sum(1)
         if key[0] == "means" and (neighbours[:1] == SEED).any() and key[1][2] == found.batch.seeds.node_type:
             # The first row is the seed's own mean, which is split among its neighbours.
-            block, src = found.batch.blocks[0][key[1]], key[1][0]
+            edge_type = key[1]
+            src = edge_type[0]
+            block = found.batch.blocks[0][edge_type]
             of_sources = kernels.dense(loader.store.gather(src, block.index[0])[0]) @ found.gradients[key][0]
             shares = torch.cat([shares, of_sources * kernels.mean_coefficients(block)[0]])
             neighbours = torch.cat([neighbours, block.index[0] * len(types) + types.index(src)])
@@ -155,5 +155,11 @@ def _neighbour(near: Subgraph, code: int) -> dict[str, Any]:
     return {"id": node_id} | ({"type": name} if near.graph.schema.typed else {})
 
 
+def _top_features(columns: Mapping[str, np.ndarray], top: int) -> list[dict[str, Any]]:
+    contributions = ((name, float(values[0])) for name, values in columns.items())
+    return [{"name": name, "contribution": value} for name, value in _largest(contributions, top)]
+
+
 def _largest(contributions: Iterable[tuple[Any, float]], top: int) -> list[tuple[Any, float]]:
-    return sorted((each for each in contributions if each[1]), key=lambda each: -abs(each[1]))[:top]
+    nonzero = [(name, value) for name, value in contributions if value]
+    return sorted(nonzero, key=lambda pair: -abs(pair[1]))[:top]

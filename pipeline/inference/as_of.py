@@ -7,6 +7,7 @@ uniformly, evenly spaced ones. Nothing is random, and both ways to compute it gi
 - For nodes that each have their own time, `TreeInference` runs the model on each one's tree, as training does.
 """
 
+import collections
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -33,28 +34,37 @@ def edges_by_layer(
     """Returns the edges that each layer reads: all, unless some edge types have times, and so `delays`."""
     if at is None or not delays:
         return [own] * len(layers)
-    cut = {
-        (each, fanout): _as_of(edges, visible_before(at, delays.get(each, 0)), fanout, layers.recent)
-        for each, edges in own.items()
-        for fanout in set(layers.fanouts[each])
-    }
-    return [{each: cut[each, layers.fanouts[each][depth]] for each in own} for depth in range(len(layers))]
+    by_layer: list[dict[EdgeType, Adjacency]] = [{} for _ in range(len(layers))]
+    for edge_type, edges in own.items():
+        before = visible_before(at, delays.get(edge_type, 0))
+        fanouts = layers.fanouts[edge_type]
+        by_fanout = {fanout: _as_of(edges, before, fanout, layers.recent) for fanout in set(fanouts)}
+        for of_layer, fanout in zip(by_layer, fanouts, strict=True):
+            of_layer[edge_type] = by_fanout[fanout]
+    return list(by_layer)
 
 
 def _as_of(edges: Adjacency, at: float, fanout: int, recent: bool) -> Adjacency:
     """Returns the edges that the sampler takes at one time, with each list sorted by source."""
-    sampler, fanout, pieces = KeyedSampler(edges), min(fanout, max(edges.max_degree(), 1)), []
+    sampler = KeyedSampler(edges)
+    fanout = min(fanout, max(edges.max_degree(), 1))
     degrees = edges.degrees()
     rows = degrees.nonzero().flatten()  # with many relations, few nodes have edges in each
+    counts = []
+    sources = []
+    edata: dict[str, list[Tensor]] = collections.defaultdict(list)
     for nodes in (rows + edges.first).split(max(_EDGES_AT_ONCE // fanout, 1)):
-        block = sampler(
-            nodes, fanout, torch.tensor(0), When(torch.full(nodes.shape, at, dtype=torch.float64), None, recent)
-        )
-        block, mask = block.sorted_by_source(), block.mask()
-        pieces.append([block.counts, block.index[mask].int(), *(values[mask] for values in block.edata.values())])
-    counts, indices, *edata = map(torch.cat, zip(*pieces, strict=True))
-    counts = torch.zeros_like(degrees).index_copy_(0, rows, counts)
-    return Adjacency(edges.first, F.pad(counts.cumsum(0), (1, 0)), indices, dict(zip(block.edata, edata, strict=True)))
+        times = torch.full(nodes.shape, at, dtype=torch.float64)
+        block = sampler(nodes, fanout, torch.tensor(0), When(times, None, recent))
+        mask = block.mask()
+        block = block.sorted_by_source()
+        counts.append(block.counts)
+        sources.append(block.index[mask].int())
+        for name, values in block.edata.items():
+            edata[name].append(values[mask])
+    new_degrees = torch.zeros_like(degrees).index_copy_(0, rows, torch.cat(counts))
+    indptr = F.pad(new_degrees.cumsum(0), (1, 0))
+    return Adjacency(edges.first, indptr, torch.cat(sources), {name: torch.cat(parts) for name, parts in edata.items()})
 
 
 class TreeInference:
@@ -62,7 +72,8 @@ class TreeInference:
 
     def __init__(self, worker: Worker, model: Model, view: View) -> None:
         store = open_store(worker, view, model.encoders, SamplerChoice("keyed", "").new_sampler, torch.float32)
-        self._model, self._worker = model.to(worker.device).eval(), worker
+        self._model = model.to(worker.device).eval()
+        self._worker = worker
         self._loader = replace(model.layers.loader(store), random=False)
 
     @torch.no_grad()

@@ -46,7 +46,9 @@ class FullBlock:
     one_type: bool = True  # its sources and destinations are of the same node type
 
     def __post_init__(self) -> None:
-        self.num_nodes, self.degrees, self._group = self.adjacency.num_nodes, self.adjacency.degrees(), self.book.group
+        self.num_nodes = self.adjacency.num_nodes
+        self.degrees = self.adjacency.degrees()
+        self._group = self.book.group
 
     @functools.cached_property
     def _grid(self) -> Grid:
@@ -55,7 +57,8 @@ class FullBlock:
     def chunks(self, width: int, rows: range | None = None) -> Iterator[slice]:
         """Cuts some rows, or all destinations, into slices that are small enough to work on at `width` values a row."""
         rows = range(self.num_nodes) if rows is None else rows
-        step = 1 << max((_CHUNK_VALUES[self.device.type] // width).bit_length() - 1, 0)
+        most_rows = max(_CHUNK_VALUES[self.device.type] // width, 1)
+        step = 1 << (most_rows.bit_length() - 1)  # rounded down to a power of two
         return (slice(start, min(start + step, rows.stop)) for start in rows[::step])
 
     def materialize(self, rows: LazyRows, count: int, width: int, input_width: int) -> Tensor:
@@ -95,7 +98,8 @@ class FullBlock:
         return self.read(self._grid.aggregate(table, None, "max"))
 
     def edge_exp(self, logit: Callable[[Tensor, Tensor], Tensor], of_src: Tensor, of_dst: Tensor) -> Tensor:
-        values, largest = self.scratch.zeros(len(self.adjacency.indices)), torch.full_like(of_dst, -torch.inf)
+        values = self.scratch.zeros(len(self.adjacency.indices))
+        largest = torch.full_like(of_dst, -torch.inf)
         for edges, dst, at_src in self._edges_with(of_src):
             values[edges] = logit(at_src, of_dst[dst])
             largest.scatter_reduce_(0, dst, values[edges], "amax")
@@ -109,11 +113,11 @@ class FullBlock:
         of_src, of_dst = (hashes.to(table.device) for hashes in self.id_hashes())
         fanout = min(fanout, max(self._group.all_gather_int(self.adjacency.max_degree())) or 1)
         out = self.scratch.zeros(self.num_nodes, width)
-        for rows in self._group.pad_to_longest(
-            self.chunks(max(table.shape[1] * fanout // _SAMPLED_CHUNKS, 1)), _NO_ROWS
-        ):
+        chunks = self.chunks(max(table.shape[1] * fanout // _SAMPLED_CHUNKS, 1))
+        for rows in self._group.pad_to_longest(chunks, _NO_ROWS):
             block = stable_sample(self.adjacency, rows, self._edges_with(of_src, rows), of_dst[rows], fanout)
-            sources, positions = block.index[mask := block.mask()].unique(return_inverse=True)
+            mask = block.mask()
+            sources, positions = block.index[mask].unique(return_inverse=True)
             block.index.masked_scatter_(mask, positions)
             out[rows] = function(self.book.fetch(table, sources).to(self.device), block.to(self.device))
         return self.read(out)
@@ -122,17 +126,22 @@ class FullBlock:
         self, function: Callable[[Tensor, Tensor, Adjacency], Tensor], h_src: Tensor, h_dst: Tensor, width: int
     ) -> LazyRows:
         """Sizes each chunk so that a message for each of its edges would fit in memory, but never splits a node's."""
-        graph, out = self.adjacency, self.scratch.zeros(self.num_nodes, width)
+        graph = self.adjacency
+        out = self.scratch.zeros(self.num_nodes, width)
         budget = min(_MESSAGE_BYTES[self.device.type], self.scratch.memory // 2)
-        costs = graph.indptr.cpu() + torch.arange(self.num_nodes + 1)
-        marks = torch.arange(0, int(costs[-1]), max(budget // (4 * max(h_src.shape[1], width)), 1))
-        bounds = sorted({*torch.searchsorted(costs, marks).tolist(), self.num_nodes})
-        for rows in self._group.pad_to_longest(itertools.starmap(slice, itertools.pairwise(bounds)), _NO_ROWS):
+        messages_at_once = max(budget // (4 * max(h_src.shape[1], width)), 1)
+        messages_before = graph.indptr.cpu() + torch.arange(self.num_nodes + 1)  # a node's own row counts as one
+        marks = torch.arange(0, int(messages_before[-1]), messages_at_once)
+        bounds = sorted({*torch.searchsorted(messages_before, marks).tolist(), self.num_nodes})
+        chunks = (slice(start, stop) for start, stop in itertools.pairwise(bounds))
+        for rows in self._group.pad_to_longest(chunks, _NO_ROWS):
             edges = graph.slice(range(graph.first + rows.start, graph.first + rows.stop))
             sources, positions = edges.indices.unique(return_inverse=True)
-            own, h = self.read(h_dst)(rows), self.book.fetch(h_src, sources.long()).to(self.device)
+            own = self.read(h_dst)(rows)
+            h = self.book.fetch(h_src, sources.long()).to(self.device)
             if self.one_type:  # as in a DGL block, the destination nodes are also the first source nodes
-                h, positions = torch.cat([own, h]), positions + edges.num_nodes
+                h = torch.cat([own, h])
+                positions = positions + edges.num_nodes
             out[rows] = function(h, own, Adjacency(0, edges.indptr, positions, edges.edata).to(self.device))
         return self.read(out)
 
@@ -165,9 +174,11 @@ def stable_sample(
     own = mix(id_hashes)
     # Only hashes this low are worth sorting. Fewer than `fanout` are so for less than one node in ten million.
     limits = ((fanout + 6 * fanout**0.5 + 10) / degrees.double()).clamp(max=1).mul(2**_RANK_BITS).long()
-    ranks, sources = [degrees[:0]], [adjacency.indices[:0]]
+    ranks = [degrees[:0]]
+    sources = [adjacency.indices[:0]]
     for edges, dst, of_src in edge_chunks:
-        dst, src = dst - rows.start, adjacency.indices[edges]
+        dst = dst - rows.start
+        src = adjacency.indices[edges]
         hashes = top_bits(mix(own[dst] + of_src), _RANK_BITS)
         low = (hashes < limits[dst]).nonzero().flatten()
         ranks.append(dst[low] << _RANK_BITS | hashes[low])
@@ -176,5 +187,7 @@ def stable_sample(
     found = torch.bincount(ranked >> _RANK_BITS, minlength=len(degrees))
     block = Block(degrees.new_zeros(len(degrees), fanout), found.clamp(max=fanout))
     positions = (found.cumsum(0) - found)[:, None] + torch.arange(fanout, device=found.device)
-    block.index.masked_scatter_(block.mask(), torch.cat(sources)[order[positions[block.mask()]]].long())
+    mask = block.mask()
+    chosen = order[positions[mask]]
+    block.index.masked_scatter_(mask, torch.cat(sources)[chosen].long())
     return block

@@ -33,12 +33,17 @@ def known_labels(inputs: LabelInputs, nodes: NodeSet, shards: range, where: str,
     column = nodes.read_column("label", shards).combine_chunks()
     split = nodes.read_column("split", shards).to_numpy()
     labels = read_labels(Examples(nodes.type, column, split, where), kind, group)
-    values, known = labels.values, labels.split == TRAIN
-    if scale := inputs.label_scale:
-        values = ((values - scale.center) / scale.scale).clamp(-_FARTHEST, _FARTHEST)[:, None]
+    values = labels.values
+    known = labels.split == TRAIN
+    scale = inputs.label_scale
+    if scale:
+        scaled = (values - scale.center) / scale.scale
+        values = scaled.clamp(-_FARTHEST, _FARTHEST)[:, None]
     elif not inputs.multilabel:
-        values, known = values[:, None] == torch.arange(inputs.width), known & (values < inputs.width)
-    return F.pad(values[:, : inputs.width].float(), (0, 1), value=1).where(known[:, None], 0)
+        known = known & (values < inputs.width)
+        values = values[:, None] == torch.arange(inputs.width)
+    with_count = F.pad(values[:, : inputs.width].float(), (0, 1), value=1)
+    return with_count.where(known[:, None], 0)
 
 
 def neighbour_labels(inputs: LabelInputs, worker: Worker, view: View, folds: int = 0) -> Tensor:
@@ -48,7 +53,8 @@ def neighbour_labels(inputs: LabelInputs, worker: Worker, view: View, folds: int
     own label is not enough there: a model that knows the node's device by its id vector learns that device's total,
     and reads the label from what is missing. All nodes of one fold on that device miss the same.
     """
-    graph, scratch = worker.graph, Scratch.of(worker, HOST)
+    graph = worker.graph
+    scratch = Scratch.of(worker, HOST)
 
     @functools.cache
     def grid(edge_type: EdgeType) -> Grid:

@@ -30,7 +30,9 @@ from pipeline.runtime.sparse import Rows, SparseRows, SparseTable
 from pipeline.stores import HOST, View, Worker, release
 from pipeline.stores.node_tables import load_features, load_timestamps
 
-_ROUNDED_EDGES, _ROUNDED_DEGREE = 1 << 22, 16  # on a smaller or sparser graph, 16-bit rows would save little
+# On a graph with fewer edges, or a lower mean degree, 16-bit rows would save little.
+_ROUNDED_EDGES = 1 << 22
+_ROUNDED_DEGREE = 16
 
 
 @dataclass
@@ -50,9 +52,14 @@ class LayerwiseInference:
 
     def __post_init__(self) -> None:
         # Layers that have the same edges share their block, so that a grid pools those only once.
-        shared = {id(edges): (hop, each) for hop in self.hops for each, edges in hop.edges.items()}
-        blocks = {key: self._new_block(*where) for key, where in shared.items()}
-        self._blocks = [{each: blocks[id(edges)] for each, edges in hop.edges.items()} for hop in self.hops]
+        shared: dict[int, FullBlock] = {}
+        self._blocks: list[dict[EdgeType, FullBlock]] = []
+        for hop in reversed(self.hops):
+            for edge_type, edges in hop.edges.items():
+                if id(edges) not in shared:
+                    shared[id(edges)] = self._new_block(hop, edge_type)
+        for hop in self.hops:
+            self._blocks.append({edge_type: shared[id(edges)] for edge_type, edges in hop.edges.items()})
         self.nodes = self.hops[-1].dst_rows
 
     @classmethod
@@ -63,14 +70,16 @@ class LayerwiseInference:
 
         `wanted` has, for some types, the sorted nodes that it must embed at least, or None for all.
         """
-        graph, layers, scratch = worker.graph, model.to(worker.device).layers, Scratch.of(worker, HOST)
-        own = {edge_type: worker.edges.own(edge_set, view) for edge_type, edge_set in graph.edge_sets.items()}
-        first = {name: book.own_span.start for name, book in worker.books.items()}
-        rows = {name: None if nodes is None else nodes - first[name] for name, nodes in wanted.items()}
+        graph = worker.graph
+        layers = model.to(worker.device).layers
         at = view.time(graph)
-        hops = needed_hops(edges_by_layer(own, layers, at, graph.delays), worker.books, rows, scratch)
-        size = _peak_bytes(layers, hops[0], Workload.of(graph), worker.group.size)
-        host, home = scratch, worker.place("edges and layers", size)
+        own_edges = {edge_type: worker.edges.own(edge_set, view) for edge_type, edge_set in graph.edge_sets.items()}
+        first_node = {name: book.own_span.start for name, book in worker.books.items()}
+        wanted_rows = {name: None if nodes is None else nodes - first_node[name] for name, nodes in wanted.items()}
+        host = Scratch.of(worker, HOST)
+        hops = needed_hops(edges_by_layer(own_edges, layers, at, graph.delays), worker.books, wanted_rows, host)
+        peak_bytes = _peak_bytes(layers, hops[0], Workload.of(graph), worker.group.size)
+        home = worker.place("edges and layers", peak_bytes)
         scratch = host if home == HOST else Scratch.of(worker, home)
 
         def inputs(name: NodeType) -> list[Rows]:
@@ -93,15 +102,16 @@ class LayerwiseInference:
         def id_hashes(name: NodeType) -> Tensor:
             return worker.read_column(graph.node_sets[name], ID_HASH)
 
-        dense = graph.manifest.edges >= max(_ROUNDED_EDGES, _ROUNDED_DEGREE * graph.manifest.nodes)
-        rounds_rows = precision == "auto" and dense and not graph.manifest.timed  # or later edges would decide that
+        is_dense = graph.manifest.edges >= max(_ROUNDED_EDGES, _ROUNDED_DEGREE * graph.manifest.nodes)
+        # A timed graph is never rounded, or its later edges would decide how an earlier answer is computed.
+        rounds_rows = precision == "auto" and is_dense and not graph.manifest.timed
         inference = cls(layers, hops, inputs, id_hashes, scratch, worker.device, rounds_rows, at)
         if model.labels and model.labels.node_type in wanted:
             inference.neighbour_labels = neighbour_labels(model.labels, worker, view)
         if model.fingerprint and worker.group.size == 1 and _computes_all(hops[:-1], worker):
             views = [view.cache_key(edge_set) for edge_set in graph.edge_sets.values()]
             inference.handover_key = fingerprint([model.fingerprint, graph.manifest.fingerprint, views, at, precision])
-        inference.nodes = {name: rows + first[name] for name, rows in inference.nodes.items()}
+        inference.nodes = {name: rows + first_node[name] for name, rows in inference.nodes.items()}
         return inference
 
     def chunks(self, node_type: NodeType, rows: range | None = None) -> Iterator[slice]:
@@ -131,9 +141,11 @@ class LayerwiseInference:
 
     def _start(self, files: LayerFiles | None) -> tuple[int, dict[NodeType, Tensor]]:
         """Returns how many layers are done already, and the tables that the next one reads."""
-        if self.handover_key and (tables := handover.take(self.handover_key)):
+        tables = handover.take(self.handover_key) if self.handover_key else None
+        if tables:
             return len(self.layers) - 1, {name: table.to(self.scratch.device) for name, table in tables.items()}
-        if files and (done := files.count_finished([list(hop.dst_rows) for hop in self.hops[:-1]])):
+        done = files.count_finished([list(hop.dst_rows) for hop in self.hops[:-1]]) if files else 0
+        if files and done:
             return done, {
                 name: files.load(done, name, self.scratch.zeros(len(rows), self.layers.dim))
                 for name, rows in self.hops[done].src_rows.items()
@@ -142,13 +154,18 @@ class LayerwiseInference:
 
     def _hidden_layer(self, depth: int, node_type: NodeType, h: dict[NodeType, Tensor]) -> Tensor:
         """Computes one type's table. The tables that the layer worked in are freed when this returns."""
-        rows, block = self._run_layer(depth, node_type, h), self._block_into(node_type, depth)
-        return block.materialize(rows, block.num_nodes, self.layers.dim, max(table.shape[1] for table in h.values()))
+        rows = self._run_layer(depth, node_type, h)
+        block = self._block_into(node_type, depth)
+        input_width = max(table.shape[1] for table in h.values())
+        return block.materialize(rows, block.num_nodes, self.layers.dim, input_width)
 
     def _run_layer(self, depth: int, node_type: NodeType, h: dict[NodeType, Tensor]) -> LazyRows:
         """Passes the messages of every edge type that leads to one node type."""
-        layers, hop, h_dst = self.layers, self.hops[depth], h[node_type]
-        if (dst_rows := hop.dst_rows[node_type]) is not (src_rows := hop.src_rows[node_type]):
+        layers = self.layers
+        src_rows = self.hops[depth].src_rows[node_type]
+        dst_rows = self.hops[depth].dst_rows[node_type]
+        h_dst = h[node_type]
+        if dst_rows is not src_rows:
             h_dst = self._select([h_dst], torch.searchsorted(src_rows, dst_rows))
         edge_types = [edge_type for edge_type in self._blocks[depth] if edge_type[2] == node_type]
         if layers.has_many_relations and len(edge_types) > 1:
@@ -229,7 +246,8 @@ class LayerwiseInference:
 
     def _select(self, tables: Sequence[Rows], rows: Tensor) -> Tensor:
         """Returns a table of some sorted rows of others side by side, where tables live."""
-        first, home = tables[0], self.scratch.device
+        first = tables[0]
+        home = self.scratch.device
         if isinstance(first, Tensor):
             if len(tables) == 1 and len(rows) == len(first):
                 return first.to(home)
@@ -255,9 +273,11 @@ class LayerwiseInference:
         return next(block for edge_type, block in self._blocks[depth].items() if edge_type[2] == node_type)
 
     def _new_block(self, hop: Hop, edge_type: EdgeType) -> FullBlock:
-        (src, _, dst), edges, read_hashes = edge_type, hop.edges[edge_type], self.id_hashes
-        users = [each.edges.get(edge_type) is edges for each in self.hops]
-        widths = list(itertools.compress(_widths(self.layers, edge_type), users))
+        src, _, dst = edge_type
+        edges = hop.edges[edge_type]
+        read_hashes = self.id_hashes  # a block that held `self` would keep its tables alive in a cycle
+        reads_edges = [other.edges.get(edge_type) is edges for other in self.hops]
+        widths = list(itertools.compress(_widths(self.layers, edge_type), reads_edges))
 
         def id_hashes() -> tuple[Tensor, Tensor]:
             return read_hashes(src)[hop.src_rows[src]], read_hashes(dst)[hop.dst_rows[dst]]

@@ -298,9 +298,10 @@ def _of_nodes(night: NightManifest, node_type: NodeType, last: NightManifest | N
 
 
 def _of_predictions(night: NightManifest, node_type: NodeType, last: NightManifest) -> Found:
-    (now, nodes), (then, earlier) = (
-        (each.findings[node_type].measured, _counts(each)[node_type]) for each in (night, last)
-    )
+    now = night.findings[node_type].measured
+    then = last.findings[node_type].measured
+    nodes = _counts(night)[node_type]
+    earlier = _counts(last)[node_type]
     found: Found = {}
     if (
         now.flagged is not None

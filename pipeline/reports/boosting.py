@@ -44,7 +44,8 @@ class TreeSize(NamedTuple):
         """
         size = self
         floor = TreeSize(*map(min, self, least))
-        while (cost := size.seconds(trees_per_round)) > seconds and size != floor:
+        while size.seconds(trees_per_round) > seconds and size != floor:
+            cost = size.seconds(trees_per_round)
             smaller = {}
             for name, value in size._asdict().items():
                 saved = 1 - size._replace(**{name: value / 2}).seconds(trees_per_round) / cost

@@ -10,7 +10,8 @@ from pipeline.sampling.loader import NeighborLoader
 from pipeline.stores.encoded import MOST_SPARSE_DENSITY
 from pipeline.stores.features import SparseFeatureTable
 
-LEAST_SECONDS, SHARE_OF_TRAINING = 5.0, 0.1
+LEAST_SECONDS = 5.0
+SHARE_OF_TRAINING = 0.1
 # Floating-point operations a second. Those for training are a fast machine's, so that the budget errs on the low side.
 _TRAINING_RATES = {"cpu": 4e11, "cuda": 1e14}
 ANALYSIS_RATE = 1e11
@@ -63,7 +64,8 @@ def _least_operations(model: Model, loader: NeighborLoader, seeds: int) -> float
     if any(isinstance(table, SparseFeatureTable) for table in store.features.values()):
         weights[0] *= MOST_SPARSE_DENSITY
     num_nodes = sum(book.num_nodes for book in store.books.values())
-    operations, nodes = 0.0, seeds
+    operations = 0.0
+    nodes = seeds
     for depth in reversed(range(len(weights))):
         operations += 2 * weights[depth] * min(nodes, num_nodes)
         nodes *= 1 + min(fanouts[depth] for fanouts in loader.fanouts.values())

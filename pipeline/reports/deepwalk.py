@@ -16,7 +16,10 @@ from pipeline.runtime.hashing import random_key
 from pipeline.stores import Adjacency
 from pipeline.stores.cache import Cache
 
-WALKS, LENGTH, WINDOW, DIM = 10, 40, 5, 128
+WALKS = 10  # from each node
+LENGTH = 40
+WINDOW = 5
+DIM = 128
 
 
 class DeepWalk:
@@ -27,7 +30,8 @@ class DeepWalk:
             from gensim.models import Word2Vec
         except ImportError:
             raise InputError("DeepWalk needs gensim: pip install gensim, or sagepipe's extra 'deepwalk'.") from None
-        self._seed, threads = seed, torch.get_num_threads()
+        self._seed = seed
+        threads = torch.get_num_threads()
         self._model = Word2Vec(vector_size=DIM, window=WINDOW, min_count=1, sg=1, workers=threads, seed=seed % 2**32)
 
     def fit(self, adjacency: Adjacency, starts: Tensor) -> None:
@@ -56,12 +60,13 @@ def homogeneous(graph: Graph, cache: Cache) -> tuple[Adjacency, dict[NodeType, i
     def build() -> Iterator[dict[str, np.ndarray]]:
         yield {"degrees": np.zeros(1, np.int64)}
         for shard in union.shards:
-            span, batches = union.span(range(shard, shard + 1)), list(union.edges(shard))
-            dst, src = (np.concatenate([np.empty(0, np.int32), *(each[end] for each in batches)]) for end in (0, 1))
-            yield {
-                "degrees": np.bincount(dst - span.start, minlength=len(span)),
-                "indices": src[dst.argsort(stable=True)],
-            }
+            span = union.span(range(shard, shard + 1))
+            batches = list(union.edges(shard))
+            no_edges = np.empty(0, np.int32)
+            dst = np.concatenate([no_edges, *(batch[0] for batch in batches)])
+            src = np.concatenate([no_edges, *(batch[1] for batch in batches)])
+            degrees = np.bincount(dst - span.start, minlength=len(span))
+            yield {"degrees": degrees, "indices": src[dst.argsort(stable=True)]}
 
     arrays = cache.get(["homogeneous", graph.manifest.fingerprint], Workload.of(graph).edge_bytes, build)
     return Adjacency(0, arrays["degrees"].cumsum(0), arrays["indices"]), union.firsts
@@ -69,8 +74,10 @@ def homogeneous(graph: Graph, cache: Cache) -> tuple[Adjacency, dict[NodeType, i
 
 def _step(adjacency: Adjacency, nodes: Tensor, generator: torch.Generator) -> Tensor:
     """Moves each walk on by one edge. The keyed sampler would not do: long walks that once meet would go on as one."""
-    first, ends = adjacency.indptr[nodes], adjacency.indptr[nodes + 1]
-    moves, onward = first < ends, nodes.clone()
-    places = torch.randint(2**62, (int(moves.sum()),), generator=generator) % (ends - first)[moves]
-    onward[moves] = adjacency.indices[first[moves] + places].long()
-    return onward
+    first_edges = adjacency.indptr[nodes]
+    degrees = adjacency.indptr[nodes + 1] - first_edges
+    moves = degrees > 0
+    places = torch.randint(2**62, (int(moves.sum()),), generator=generator) % degrees[moves]
+    next_nodes = nodes.clone()
+    next_nodes[moves] = adjacency.indices[first_edges[moves] + places].long()
+    return next_nodes

@@ -18,7 +18,9 @@ from pipeline.sampling.loader import NeighborLoader
 from pipeline.stores import Seeds, Store, Worker
 from pipeline.tasks.subsets import take_evenly
 
-_SEEDS, _STEPS, _KEPT = 128, 6, 20
+_STEPS = 6  # of the integral
+_FEATURES_KEPT = 20
+_MOST_SEEDS = 128
 _FEWEST_SEEDS = 4
 _SECONDS_PER_VALUE = 6e-9  # of an input, in one step
 
@@ -52,8 +54,8 @@ def _affordable_seeds(worker: Worker, model: Model, loader: NeighborLoader, seed
     values = worker.group.total(values) + rows * model.widest_row
     operations = 4 * rows * layer_weights(model)[0] / len(loader.fanouts)  # forward and backward
     seconds = (_STEPS + 1) * (operations / ANALYSIS_RATE + values * _SECONDS_PER_VALUE)
-    affordable = int(_FEWEST_SEEDS * budget.importance / seconds) if seconds else _SEEDS
-    return min(max(affordable, _FEWEST_SEEDS), _SEEDS)
+    affordable = int(_FEWEST_SEEDS * budget.importance / seconds) if seconds else _MOST_SEEDS
+    return min(max(affordable, _FEWEST_SEEDS), _MOST_SEEDS)
 
 
 def _rank(
@@ -71,8 +73,11 @@ def _rank(
         for total, columns in zip(sums.values(), found, strict=True):
             for name, column in columns.items():
                 total[name] += float(np.abs(np.nan_to_num(column)).sum())
-    count, ranked = worker.group.total(len(chosen)), {}
+    count = worker.group.total(len(chosen))
+    ranked = {}
     for kind, own in sums.items():
-        of_all = sum(map(collections.Counter, worker.group.all_gather_object(dict(own))), collections.Counter[str]())
-        ranked[kind] = {name: total / count for name, total in of_all.most_common(_KEPT)}
+        totals = collections.Counter[str]()
+        for of_worker in worker.group.all_gather_object(dict(own)):
+            totals += collections.Counter(of_worker)
+        ranked[kind] = {name: total / count for name, total in totals.most_common(_FEATURES_KEPT)}
     return ranked, count

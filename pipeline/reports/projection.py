@@ -22,12 +22,18 @@ def project(node_set: NodeSet, nodes: np.ndarray, vectors: np.ndarray) -> Projec
     centred = np.pad(centred - centred.mean(0), (0, 1))  # so that there are always two directions
     directions = np.linalg.svd(centred, full_matrices=False)[2][:2].T
     labels = node_set.take(nodes, "label").to_pylist() if node_set.label_type else [None] * len(nodes)
-    if node_set.label_type == "double" and (known := [label for label in labels if label is not None]):
-        bounds = np.quantile(known, [0.25, 0.5, 0.75])
-        names = [
-            f"quarter 1, below {bounds[0]:.3g}",
-            *(f"quarter {at}, from {bound:.3g}" for at, bound in enumerate(bounds, 2)),
-        ]
-        labels = [None if label is None else names[np.searchsorted(bounds, label, "right")] for label in labels]
+    if node_set.label_type == "double":
+        labels = _quartiles(labels)
     firsts = [next(iter(label), None) if isinstance(label, list) else label for label in labels]
     return Projection(centred[:-1] @ directions, [None if label is None else str(label) for label in firsts])
+
+
+def _quartiles(numbers: list[float | None]) -> list[str | None]:
+    """Returns the name of each number's quartile."""
+    known = [number for number in numbers if number is not None]
+    if not known:
+        return [None] * len(numbers)
+    bounds = np.quantile(known, [0.25, 0.5, 0.75])
+    names = [f"quarter 1, below {bounds[0]:.3g}"]
+    names += [f"quarter {quarter}, from {bound:.3g}" for quarter, bound in enumerate(bounds, 2)]
+    return [None if number is None else names[np.searchsorted(bounds, number, "right")] for number in numbers]

@@ -30,7 +30,9 @@ class Checkpoints:
     """Saves and finds one run's checkpoints. `save` is a collective if there are id vectors, and `latest` always."""
 
     def __init__(self, files: CheckpointFiles, worker: Worker) -> None:
-        self._files, self._worker, self._group = files, worker, worker.group
+        self._files = files
+        self._worker = worker
+        self._group = worker.group
 
     def save(
         self,
@@ -48,9 +50,8 @@ class Checkpoints:
         tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
         for node_type, encoder in encoders.items():
             tensors |= encoder.tensors(node_type)
-        self._files.write(
-            steps, safetensors.torch.save(tensors | {"header": torch.frombuffer(header, dtype=torch.uint8)})
-        )
+        tensors["header"] = torch.frombuffer(header, dtype=torch.uint8)
+        self._files.write(steps, safetensors.torch.save(tensors))
 
     def _save_ids(self, steps: int, node_type: NodeType, state: dict[str, Tensor]) -> list[str]:
         """Writes a file for each of the worker's shards, and returns the names of all workers' files."""
@@ -63,11 +64,20 @@ class Checkpoints:
     def latest(self) -> Checkpoint | None:
         """Returns the run's newest undamaged checkpoint, if it has one."""
         candidates = iter(()) if self._group.rank else self._newest_first()
-        while found := self._group.all_gather_object(next(candidates, None))[0]:
-            own = [names[shard] for each, names in found.id_files.items() for shard, _ in self._worker.shard_rows(each)]
-            if not self._group.total(not all(map(self._files.read, own))):
+        while True:
+            found: Checkpoint | None = self._group.all_gather_object(next(candidates, None))[0]
+            if found is None:
+                return None
+            workers_with_damage = self._group.total(not self._has_own_id_files(found))
+            if not workers_with_damage:
                 return found
-        return None
+
+    def _has_own_id_files(self, checkpoint: Checkpoint) -> bool:
+        return all(
+            self._files.read(names[shard])
+            for node_type, names in checkpoint.id_files.items()
+            for shard, _ in self._worker.shard_rows(node_type)
+        )
 
     def _newest_first(self) -> Iterator[Checkpoint]:
         for url, data in self._files.newest_first():

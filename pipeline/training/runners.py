@@ -49,7 +49,7 @@ def can_capture(model: Model, task: Task, store: Store, num_seeds: int) -> bool:
         "a relation that is followed both ways": task.objective.capturable,
         "--aggregator mean or gcn": loader.averages_outer_hop,
         "edges without categories": not any(
-            each.category_names for each in (model.edges.of_type.values() if model.edges else ())
+            encoder.category_names for encoder in (model.edges.of_type.values() if model.edges else ())
         ),
         "--store replicated": isinstance(store, ReplicatedStore),
         "a smaller batch or fanouts": 4 * rows * model.widest_row <= _MOST_UNROLLED_BYTES,
