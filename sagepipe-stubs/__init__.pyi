@@ -82,7 +82,7 @@ def run(
     dropout: float = 0.0,
     input_dropout: float = 0.0,
     weight_decay: float = 0.0,
-    metric: Literal["micro_f1", "macro_f1", "roc_auc", "average_precision", "mrr", "recall_at_20", "ndcg_at_20", "mae", "rmse", "r2"] | None = None,
+    metric: Literal["average_precision", "roc_auc", "micro_f1", "macro_f1", "mae", "rmse", "r2", "recall_at_20", "ndcg_at_20", "mrr"] | None = None,
     class_weight: Literal["balanced", "none"] | None = None,
     positive_class: str | int | None = None,
     sampler: Literal["auto", "dgl", "keyed"] = "auto",
@@ -97,6 +97,15 @@ def run(
     memory_gb: float | None = None,
     device: Literal["auto", "cpu", "cuda"] = "auto",
     placement: Literal["auto", "device", "host"] = "auto",
+    checkpoint_seconds: float = 300,
+    init_from: str | PathLike[str] | None = None,
+    targets: str | PathLike[str] | Frame | None = None,
+    horizon: str | None = None,
+    static: str | tuple[str, ...] | list[str] = (),
+    report: bool = True,
+    cuda_graph: bool = True,
+    predictions: bool = False,
+    at: str | float | None = None,
     overwrite: bool = False,
     lock_seconds: float = 60,
     config: str | PathLike[str] | None = None,
@@ -108,19 +117,23 @@ def run(
     wait_seconds: float = 600,
     stall_seconds: float = 600,
     max_restarts: int = 3,
-    checkpoint_seconds: float = 300,
     minutes: float | None = None,
-    init_from: str | PathLike[str] | None = None,
-    targets: str | PathLike[str] | Frame | None = None,
-    horizon: str | None = None,
-    static: str | tuple[str, ...] | list[str] = (),
-    no_degree_features: bool = False,
     track: Literal["mlflow", "tensorboard"] | None = None,
     track_dir: str | PathLike[str] | None = None,
+    dry_run: bool = False,
+    no_row_number_ids: bool = False,
+    no_directed: bool = False,
+    no_both_directions: bool = False,
+    no_inductive: bool = False,
+    no_degree_features: bool = False,
+    no_label_inputs: bool = False,
     no_report: bool = False,
     no_cuda_graph: bool = False,
-    predictions: bool = False,
-    at: str | float | None = None,
+    no_predictions: bool = False,
+    no_overwrite: bool = False,
+    no_verbose: bool = False,
+    no_quiet: bool = False,
+    no_dry_run: bool = False,
 ) -> dict[str, Any]:
     """Partition, train and embed: from two tables to every node's embedding."""
 
@@ -168,6 +181,12 @@ def partition(
     wait_seconds: float = 600,
     stall_seconds: float = 600,
     max_restarts: int = 3,
+    no_row_number_ids: bool = False,
+    no_directed: bool = False,
+    no_both_directions: bool = False,
+    no_overwrite: bool = False,
+    no_verbose: bool = False,
+    no_quiet: bool = False,
 ) -> dict[str, Any]:
     """Turn tables of nodes and edges into a partitioned graph."""
 
@@ -214,7 +233,7 @@ def train(
     dropout: float = 0.0,
     input_dropout: float = 0.0,
     weight_decay: float = 0.0,
-    metric: Literal["micro_f1", "macro_f1", "roc_auc", "average_precision", "mrr", "recall_at_20", "ndcg_at_20", "mae", "rmse", "r2"] | None = None,
+    metric: Literal["average_precision", "roc_auc", "micro_f1", "macro_f1", "mae", "rmse", "r2", "recall_at_20", "ndcg_at_20", "mrr"] | None = None,
     class_weight: Literal["balanced", "none"] | None = None,
     positive_class: str | int | None = None,
     sampler: Literal["auto", "dgl", "keyed"] = "auto",
@@ -229,6 +248,13 @@ def train(
     memory_gb: float | None = None,
     device: Literal["auto", "cpu", "cuda"] = "auto",
     placement: Literal["auto", "device", "host"] = "auto",
+    checkpoint_seconds: float = 300,
+    init_from: str | PathLike[str] | None = None,
+    targets: str | PathLike[str] | Frame | None = None,
+    horizon: str | None = None,
+    static: str | tuple[str, ...] | list[str] = (),
+    report: bool = True,
+    cuda_graph: bool = True,
     overwrite: bool = False,
     lock_seconds: float = 60,
     config: str | PathLike[str] | None = None,
@@ -240,17 +266,19 @@ def train(
     wait_seconds: float = 600,
     stall_seconds: float = 600,
     max_restarts: int = 3,
-    checkpoint_seconds: float = 300,
     minutes: float | None = None,
-    init_from: str | PathLike[str] | None = None,
-    targets: str | PathLike[str] | Frame | None = None,
-    horizon: str | None = None,
-    static: str | tuple[str, ...] | list[str] = (),
-    no_degree_features: bool = False,
     track: Literal["mlflow", "tensorboard"] | None = None,
     track_dir: str | PathLike[str] | None = None,
+    dry_run: bool = False,
+    no_inductive: bool = False,
+    no_degree_features: bool = False,
+    no_label_inputs: bool = False,
     no_report: bool = False,
     no_cuda_graph: bool = False,
+    no_overwrite: bool = False,
+    no_verbose: bool = False,
+    no_quiet: bool = False,
+    no_dry_run: bool = False,
 ) -> dict[str, Any]:
     """Train GraphSAGE on a graph, data-parallel, and keep the best epoch's weights."""
 
@@ -297,7 +325,7 @@ def tune(
     dropout: float = 0.0,
     input_dropout: float = 0.0,
     weight_decay: float = 0.0,
-    metric: Literal["micro_f1", "macro_f1", "roc_auc", "average_precision", "mrr", "recall_at_20", "ndcg_at_20", "mae", "rmse", "r2"] | None = None,
+    metric: Literal["average_precision", "roc_auc", "micro_f1", "macro_f1", "mae", "rmse", "r2", "recall_at_20", "ndcg_at_20", "mrr"] | None = None,
     class_weight: Literal["balanced", "none"] | None = None,
     positive_class: str | int | None = None,
     sampler: Literal["auto", "dgl", "keyed"] = "auto",
@@ -312,6 +340,13 @@ def tune(
     memory_gb: float | None = None,
     device: Literal["auto", "cpu", "cuda"] = "auto",
     placement: Literal["auto", "device", "host"] = "auto",
+    checkpoint_seconds: float = 300,
+    init_from: str | PathLike[str] | None = None,
+    targets: str | PathLike[str] | Frame | None = None,
+    horizon: str | None = None,
+    static: str | tuple[str, ...] | list[str] = (),
+    report: bool = True,
+    cuda_graph: bool = True,
     overwrite: bool = False,
     lock_seconds: float = 60,
     config: str | PathLike[str] | None = None,
@@ -323,18 +358,18 @@ def tune(
     wait_seconds: float = 600,
     stall_seconds: float = 600,
     max_restarts: int = 3,
-    checkpoint_seconds: float = 300,
     minutes: float | None = None,
-    init_from: str | PathLike[str] | None = None,
-    targets: str | PathLike[str] | Frame | None = None,
-    horizon: str | None = None,
-    static: str | tuple[str, ...] | list[str] = (),
-    no_degree_features: bool = False,
     track: Literal["mlflow", "tensorboard"] | None = None,
     track_dir: str | PathLike[str] | None = None,
+    trials: int | None = None,
+    no_inductive: bool = False,
+    no_degree_features: bool = False,
+    no_label_inputs: bool = False,
     no_report: bool = False,
     no_cuda_graph: bool = False,
-    trials: int | None = None,
+    no_overwrite: bool = False,
+    no_verbose: bool = False,
+    no_quiet: bool = False,
 ) -> dict[str, Any]:
     """Search for the best settings on validation, and write that model. Flags that are given stay fixed."""
 
@@ -355,6 +390,8 @@ def embed(
     memory_gb: float | None = None,
     device: Literal["auto", "cpu", "cuda"] = "auto",
     placement: Literal["auto", "device", "host"] = "auto",
+    predictions: bool = False,
+    at: str | float | None = None,
     overwrite: bool = False,
     lock_seconds: float = 60,
     config: str | PathLike[str] | None = None,
@@ -366,13 +403,17 @@ def embed(
     wait_seconds: float = 600,
     stall_seconds: float = 600,
     max_restarts: int = 3,
-    predictions: bool = False,
-    at: str | float | None = None,
     only: str | PathLike[str] | tuple[str | int, ...] | Iterable[Any] | Frame | None = None,
     type: str | None = None,
     types: str | tuple[str, ...] | list[str] | None = None,
     targets: str | PathLike[str] | Frame | None = None,
     align_to: str | PathLike[str] | None = None,
+    dry_run: bool = False,
+    no_predictions: bool = False,
+    no_overwrite: bool = False,
+    no_verbose: bool = False,
+    no_quiet: bool = False,
+    no_dry_run: bool = False,
 ) -> dict[str, Any]:
     """Write every node's embedding to Parquet, and any predictions."""
 
@@ -392,6 +433,8 @@ def explain(
     quiet: bool = False,
     at: str | float | None = None,
     top: int = 10,
+    no_verbose: bool = False,
+    no_quiet: bool = False,
 ) -> dict[str, Any]:
     """Show which features and neighbours account for the prediction for ID."""
 
@@ -423,6 +466,11 @@ def recommend(
     k: int = 20,
     only: str | PathLike[str] | tuple[str | int, ...] | list[Any] | None = None,
     include_linked: bool = False,
+    no_overwrite: bool = False,
+    no_verbose: bool = False,
+    no_quiet: bool = False,
+    no_approximate: bool = False,
+    no_include_linked: bool = False,
 ) -> dict[str, Any]:
     """Write each source's top destinations along a relation, such as each user's next items."""
 
@@ -465,6 +513,8 @@ def nightly(
     memory_gb: float | None = None,
     device: Literal["auto", "cpu", "cuda"] = "auto",
     placement: Literal["auto", "device", "host"] = "auto",
+    predictions: bool = False,
+    at: str | float | None = None,
     overwrite: bool = False,
     lock_seconds: float = 60,
     config: str | PathLike[str] | None = None,
@@ -477,14 +527,20 @@ def nightly(
     stall_seconds: float = 600,
     max_restarts: int = 3,
     approximate: bool = False,
-    predictions: bool = False,
-    at: str | float | None = None,
+    dry_run: bool = False,
     date: str | None = None,
     keep: int | None = None,
     force: bool = False,
     move_threshold: float = 0.01,
     max_dangling: float | None = None,
     recommend: int | None = None,
+    no_predictions: bool = False,
+    no_overwrite: bool = False,
+    no_verbose: bool = False,
+    no_quiet: bool = False,
+    no_approximate: bool = False,
+    no_dry_run: bool = False,
+    no_force: bool = False,
 ) -> dict[str, Any]:
     """Embed tonight's tables, check the result, and publish it with a change feed."""
 
@@ -502,6 +558,9 @@ def evaluate(
     deepwalk: bool = False,
     max_nodes: int = 200000,
     seed: int = 0,
+    no_verbose: bool = False,
+    no_quiet: bool = False,
+    no_deepwalk: bool = False,
 ) -> dict[str, Any]:
     """Score embeddings by a linear model, beside raw features and random guesses."""
 
@@ -532,6 +591,11 @@ def similar(
     type: str | None = None,
     all: bool = False,
     out: str | PathLike[str] | None = None,
+    no_overwrite: bool = False,
+    no_verbose: bool = False,
+    no_quiet: bool = False,
+    no_approximate: bool = False,
+    no_all: bool = False,
 ) -> dict[str, Any]:
     """Show the nodes whose embeddings are nearest to that of ID, by cosine."""
 
@@ -547,6 +611,9 @@ def dataset(
     verbose: bool = False,
     quiet: bool = False,
     from_: str | PathLike[str] | None = None,
+    no_overwrite: bool = False,
+    no_verbose: bool = False,
+    no_quiet: bool = False,
 ) -> dict[str, Any]:
     """Write a public graph as Parquet tables. NAME is reddit, ppi, ogbn-arxiv, ogbn-products or cora."""
 
@@ -563,6 +630,12 @@ def submit(
     status: bool = False,
     logs: bool = False,
     stop: bool = False,
+    no_verbose: bool = False,
+    no_quiet: bool = False,
+    no_detach: bool = False,
+    no_status: bool = False,
+    no_logs: bool = False,
+    no_stop: bool = False,
 ) -> dict[str, Any]:
     """Run a command on a Ray cluster, follow its output, and exit as it does."""
 
@@ -589,6 +662,8 @@ def plan(
     disk_gb: float | None = None,
     gpus: int = 0,
     gpu_memory_gb: float = 80,
+    no_verbose: bool = False,
+    no_quiet: bool = False,
 ) -> dict[str, Any]:
     """Work out each worker's memory, disk and traffic for a graph, and the fewest workers that fit."""
 
@@ -599,6 +674,9 @@ def info(
     verbose: bool = False,
     quiet: bool = False,
     verify: bool = False,
+    no_verbose: bool = False,
+    no_quiet: bool = False,
+    no_verify: bool = False,
 ) -> dict[str, Any]:
     """Describe a graph, a model or embeddings, or all that `run` or `nightly` wrote."""
 
@@ -614,6 +692,8 @@ def doctor(
     config: str | PathLike[str] | None = None,
     verbose: bool = False,
     quiet: bool = False,
+    no_verbose: bool = False,
+    no_quiet: bool = False,
 ) -> dict[str, Any]:
     """Show versions, devices and the sampler that would run, with a fix for what is missing."""
 
@@ -638,5 +718,8 @@ def demo(
     stall_seconds: float = 600,
     max_restarts: int = 3,
     out: str | PathLike[str] = "sagepipe-demo",
+    no_overwrite: bool = False,
+    no_verbose: bool = False,
+    no_quiet: bool = False,
 ) -> dict[str, Any]:
     """Run the whole job on a small synthetic graph, through two Ray workers on CPUs. Nothing is downloaded."""

@@ -87,7 +87,7 @@ def test_a_night_is_held_when_the_new_column_shifts(found):
 
 @pytest.mark.parametrize(("name", "metric", "best"), [("tuned head", "pinball", min), ("tuned task", "r2", max)])
 def test_tune_ranks_trials_by_the_added_metric(found, folder, name, metric, best):
-    scores = pd.read_csv(folder / name / "trials.csv")[metric].tolist()
+    scores = pd.read_csv(folder / name / "trials.csv")[f"val_{metric}"].tolist()
     assert len(set(scores)) == 2
     assert scores[0] == best(scores)
 
@@ -103,4 +103,4 @@ def test_a_new_task_and_layer_train_save_load_and_embed(found, folder):
 
 def test_a_sagepipe_without_the_new_column_refuses_its_model(found, folder, tmp_path):
     with pytest.raises(sagepipe.InputError, match="'round', which this sagepipe does not have"):
-        sagepipe.embed(graph=folder / "out" / "graph", model=folder / "task", out=tmp_path / "out")
+        sagepipe.embed(graph=folder / "out" / "graph", model=folder / "tuned task" / "model", out=tmp_path / "out")

@@ -23,7 +23,7 @@ def node_encoders(run: TrainingRun) -> dict[NodeType, NodeEncoder]:
     encoders = {}
     for node_type, nodes in run.spec.graph.manifest.node_types.items():
         schema = ColumnSchema.of_nodes(nodes, future_dates=not run.has_own_times)
-        if run.checkpoint:
+        if run.checkpoint and run.checkpoint.encodings:  # a checkpoint of format version 1 has none
             encoding = run.checkpoint.encodings[node_type]
             encoders[node_type] = NodeEncoder.from_tensors(schema, encoding, node_type, run.checkpoint.tensors)
         else:

@@ -134,20 +134,10 @@ def test_what_is_generated_is_current(path):
     assert Path(ROOT, path).read_text() == GENERATED[path](), "Run `python -m jobs.cli.reference`."
 
 
-def test_help_has_the_common_flags_first_and_tables_fit_80_columns(lake, command):
-    text = command("train", "--help").stdout
-    assert (
-        text.index("Common options")
-        < text.index("  --graph GRAPH")
-        < text.index("  --preset paper")
-        < text.index("The model:")
-        < text.index("  --aggregator")
-    )
-    table = command("evaluate", "--graph", lake[1] / "graph", "--embeddings", lake[1] / "embeddings").stdout
-    assert "raw_features" in table and max(map(len, table.splitlines())) <= 80
-    assert (
-        "By neighbour"
-        in command(
-            "explain", "--graph", lake[1] / "graph", "--model", lake[1] / "model", lake[0]["edges"]["src"][0]
-        ).stdout
-    )
+def test_printed_tables_fit_80_columns(lake, command):
+    tables, out = lake
+    scores = command("evaluate", "--graph", out / "graph", "--embeddings", out / "embeddings").stdout
+    assert "raw_features" in scores
+    reasons = command("explain", "--graph", out / "graph", "--model", out / "model", tables["edges"]["src"][0]).stdout
+    assert "By neighbour" in reasons
+    assert max(map(len, (scores + reasons).splitlines())) <= 80

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import sagepipe
-from jobs.nightly import night as night_module
+from jobs.nightly import plan as night_plan
 from partitioning.formats.ownership import split_files
 from partitioning.io import Folder
 from tests.graphs import communities, write_tables
@@ -144,7 +144,7 @@ def test_a_mistyped_future_date_costs_no_night(night, tmp_path, monkeypatch):
         with pytest.raises(sagepipe.InputError, match=f"--date {date} lies in the future"):
             night(2, date=date, keep=1, force=True)
     with monkeypatch.context() as patch:  # as an earlier release allowed
-        patch.setattr(night_module, "_newest_date", lambda: "9999-12-31")
+        patch.setattr(night_plan, "_newest_date", lambda: "9999-12-31")
         night(2, date="2962-03-02", force=True)
     with pytest.raises(sagepipe.InputError, match="date=2962-03-02 lies in the future"):
         night(2, keep=1)

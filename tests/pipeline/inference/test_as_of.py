@@ -201,7 +201,7 @@ def test_a_night_is_as_of_its_date_and_recommends_from_what_was_known(bank, tmp_
 def test_targets_that_cannot_be_right_are_refused(bank, tmp_path, columns, cause):
     pd.DataFrame({"id": [0, 1], "time": [day(5), day(6)], "label": [0, 1]} | columns).to_parquet(tmp_path / "t")
     with pytest.raises(sagepipe.InputError, match=cause):
-        sagepipe.train(graph=bank[0], targets=tmp_path / "t", out=tmp_path / "model", **SMALL)
+        sagepipe.train(graph=bank[0], targets=tmp_path / "t", horizon=0, out=tmp_path / "model", **SMALL)
 
 
 def test_a_target_before_all_edges_is_embedded_without_them(bank, tmp_path, said):

@@ -125,7 +125,7 @@ def test_a_resumed_embed_computes_no_finished_layer_again(graph, tmp_path, said,
 
 def test_the_weights_are_written_before_they_are_scored(graph, tmp_path):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(training, "evaluate_exactly", lambda *_: 1 / 0)
+        patch.setattr(training, "final_scores", lambda *_: 1 / 0)
         train(graph, tmp_path / "model")
     (file,) = (tmp_path / "model").rglob("model.safetensors")
     saved = weights(file.parent)
