@@ -126,6 +126,8 @@ def jobs(session):
     assert accuracy_on_test("embeddings", "lake/nodes") == rounded(
         number_on_line(session.printed("train"), "test", "micro_f1")
     )
+    from_file = manifest("model-from-file")["settings"]
+    assert [from_file[name] for name in ("batch_size", "dim", "epochs")] == [1024, 64, 2]
     assert manifest("model")["fingerprint"] in session.printed("info model")
     assert re.search(r"(?i)verified:?\s+(true|yes)", session.printed("info embeddings --verify"))
 

@@ -1,6 +1,6 @@
 """A kind of column, a head, a task and a layer each take one new file and one line of the registry.
 
-The additions are in tests/extensions. An added store is tested on two workers, in tests/pipeline/stores.
+The additions are in tests/extensions. A store, which matters only to several workers, is added to two of them.
 """
 
 import ast
@@ -9,13 +9,29 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import sagepipe
+from partitioning.formats.graph import Graph
+from partitioning.formats.types import NODE_TYPE
+from partitioning.io import Folder
+from pipeline.config.registry import STORES
+from pipeline.config.settings import TrainSettings, WorkerSettings
+from pipeline.sampling.batches import Batches
+from pipeline.sampling.samplers import SamplerChoice
+from pipeline.stores import View, Worker, open_store
+from pipeline.tasks.examples import labelled_nodes
+from pipeline.tasks.supervised import supervised_task
+from pipeline.training.optimizer import DataParallelOptimizer, Schedule
+from pipeline.training.step import TrainStep
 from tests.graphs import ROOT
+from tests.pipeline.helpers import Sample, new_model, unscaled
+from tests.worker_group import on_worker_group
 
 EXTENSIONS = ROOT / "tests" / "extensions"
 PLACES = {"column": "encoders", "head": "heads", "task": "tasks", "layer": "nn"}
@@ -103,4 +119,34 @@ def test_a_new_task_and_layer_train_save_load_and_embed(found, folder):
 
 def test_a_sagepipe_without_the_new_column_refuses_its_model(found, folder, tmp_path):
     with pytest.raises(sagepipe.InputError, match="'round', which this sagepipe does not have"):
-        sagepipe.embed(graph=folder / "out" / "graph", model=folder / "tuned task" / "model", out=tmp_path / "out")
+        sagepipe.embed(graph=folder / "out" / "graph", model=folder / "tuned task", out=tmp_path / "out")
+
+
+def one_epoch(graph, store_name):
+    """Returns this worker's seeds of the first batch, and the weights after an epoch."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(STORES, "interleaved", "tests.extensions.store:InterleavedStore")
+        worker = Worker(Graph.open(Folder(graph)), WorkerSettings(device="cpu"))
+        worker.store_name = store_name
+        sampler = SamplerChoice("keyed", "")
+        store = open_store(worker, View(), {NODE_TYPE: unscaled(9)}, sampler.new_sampler, torch.float32)
+    settings = TrainSettings(dim=8)
+    task = supervised_task(worker, settings, labelled_nodes(worker, settings))
+    torch.manual_seed(0)
+    model = new_model(settings, 9, 3)
+    step = TrainStep(DataParallelOptimizer(model, Schedule(64, 0.01), 0, worker.group), task, store)
+    batches = Batches(store, task.seeds, 64, (0,), shuffle=True)
+    list(step.over(batches, range(len(batches))))
+    weights = torch.nn.utils.parameters_to_vector(model.parameters())
+    return batches[0].seeds.nodes.tolist(), weights.detach().numpy()
+
+
+def test_a_new_store_deals_out_the_seeds_in_its_own_way_and_trains_the_same_weights(tmp_path):
+    graph = Sample().partition(tmp_path)
+    with on_worker_group(2) as group:
+        (first_half, weights), (second_half, _) = group.run(partial(one_epoch, graph, "replicated"))
+        (even, new_weights), (odd, _) = group.run(partial(one_epoch, graph, "interleaved"))
+    batch = first_half + second_half
+    assert even == batch[0::2]
+    assert odd == batch[1::2]
+    np.testing.assert_allclose(new_weights, weights, atol=1e-5)

@@ -130,8 +130,7 @@ class _Forward(logging.Handler):
         self._pipe = pipe
 
     def emit(self, record):
-        if not hasattr(record, "progress"):
-            self._pipe.send(("log", (record.levelno, record.getMessage())))
+        self._pipe.send(("log", (record.levelno, record.getMessage())))
 
 
 def _serve(pipe, rank, size, gpus, folder):

@@ -1,4 +1,7 @@
-"""A new store, which tests/test_extending.py copies to pipeline/stores/."""
+"""A new store. Its line in `STORES` is:
+
+"interleaved": "tests.extensions.store:InterleavedStore",
+"""
 
 from pipeline.stores.replicated import ReplicatedStore
 
