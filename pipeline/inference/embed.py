@@ -23,7 +23,7 @@ from pipeline.inference.shards import Shards
 from pipeline.inference.spread import MIN_SPREAD, Spread
 from pipeline.inference.writing import pending_columns, write_file
 from pipeline.nn.dgl_layer import check_layer_device
-from pipeline.nn.linear import fastest_route, taking_route
+from pipeline.nn.matmul_backends import fastest_backend, using_backend
 from pipeline.nn.model import Model
 from pipeline.sampling.query import Query
 from pipeline.stores import HOST, Seeds, Worker
@@ -42,7 +42,7 @@ def embed(spec: EmbedSpec, settings: WorkerSettings) -> Files:
     model = load_saved_model(spec.model_folder, spec.model)
     worker = Worker(spec.graph, replace(settings, store="partitioned"))  # it needs only its own shards
     check_layer_device(spec.model.layer, worker.device)
-    with explaining_out_of_memory(worker, "add --workers"), taking_route(fastest_route(worker, training=False)):
+    with explaining_out_of_memory(worker, "add --workers"), using_backend(fastest_backend(worker, training=False)):
         if spec.only is not None:
             return _embed_a_few(spec, spec.only, worker, model)
         if spec.targets:

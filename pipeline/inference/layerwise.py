@@ -176,7 +176,7 @@ class LayerwiseInference:
 
         def update(rows: slice) -> Tensor:
             outputs = [term(rows) for term in terms]
-            own_rows = read_own(rows) if layers.blocks else None
+            own_rows = read_own(rows) if layers.is_residual else None
             labels = None
             if self.neighbour_labels is not None and layers.reads_labels(depth, node_type):
                 labels = self.neighbour_labels[dst_rows[rows]].to(self.device)
@@ -251,7 +251,7 @@ class LayerwiseInference:
         if isinstance(first, Tensor):
             if len(tables) == 1 and len(rows) == len(first):
                 return first.to(home)
-        elif len(tables) == 1 and self.layers.kind.takes_sparse_rows and first.shape[1] > self.layers.dim:
+        elif len(tables) == 1 and self.layers.layer_class.takes_sparse_rows and first.shape[1] > self.layers.dim:
             # Such layers multiply before they aggregate, so they only read the table, as `FullBlock.read` can.
             return cast(Tensor, first.to(home)[rows.to(home)])
 

@@ -45,7 +45,7 @@ def load_saved_model(folder: Folder, manifest: ModelManifest, allow_edits: bool 
             manifest,
             load_head(manifest),
             manifest.target_type,
-            vars(manifest),
+            label_fields=vars(manifest),
         )
     try:
         model.load_stored_tensors(tensors)

@@ -1,1 +1,1 @@
-"""The model: its feature encoder, its layers, and the stack of them."""
+"""The model: the GraphSAGE stack, one file for each aggregator, and its inputs from edges, labels and id vectors."""

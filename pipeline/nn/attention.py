@@ -5,12 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.config.settings import TrainSettings
-from pipeline.nn.layer import AdditiveLayer, FullGraph, InFeats, LazyRows
+from pipeline.nn.layer import FullGraph, InFeats, LazyRows, PerNeighbourLayer
 from pipeline.nn.linear import Linear
 from pipeline.runtime.block import Block
 
 
-class AttentionLayer(AdditiveLayer):
+class AttentionLayer(PerNeighbourLayer):
     """h'(v) = W_self h(v) + b + W_neigh sum(a(u, v) h(u) for the neighbours u of v)
 
     a(u, v) is the softmax, over those neighbours, of leaky_relu(s_src . h(u) + s_dst . h(v)).

@@ -27,9 +27,9 @@ from pipeline.config.sizing import MAX_VOCABULARY
 from pipeline.encoders.columns import ColumnSchema
 from pipeline.encoders.edge_encoder import EdgeEncoder, EncodedEdges
 from pipeline.kernels.plain import TINY, sum_segments
+from pipeline.nn.aggregation import Neighbours, Terms
 from pipeline.nn.layer import FullGraph, LazyRows
 from pipeline.nn.linear import Linear
-from pipeline.nn.relations import Neighbours, Terms
 from pipeline.runtime.sparse import Rows
 from pipeline.runtime.times import VISIBLE, with_ages
 
@@ -158,8 +158,8 @@ class EdgeInputs(nn.Module):
     """The encoders and weights of all edge types that have times or features. Most graphs have none.
 
     Args:
-        relations: All of the graph's.
-        encodings: Of those relations that have inputs.
+        relations: All relations of the graph.
+        encodings: How the edges become inputs, for each relation that has any.
         future_dates: As in `ColumnSchema`.
     """
 

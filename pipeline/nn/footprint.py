@@ -107,7 +107,7 @@ class Footprint:
         copies = _OUTPUT_COPIES[self._purpose]
         if layers.dropout and self._purpose == "training":
             copies += _DROPOUT_COPIES
-        if layers.blocks:
+        if layers.is_residual:
             copies += _RESIDUAL_COPIES
         values = sum(num_dst.values()) * layers.dim * copies
         for edge_type, block in hop.items():
@@ -143,7 +143,7 @@ class Footprint:
         encoder = model.encoders[node_type]
         stays_sparse = (
             isinstance(self._loader.store.features.get(node_type), SparseFeatureTable)
-            and model.layers.kind.takes_sparse_rows
+            and model.layers.layer_class.takes_sparse_rows
             and not encoder.width(Stage.TIMED, Stage.LEARNED)
             and not (self._purpose == "training" and model.layers.input_dropout)
             and self._purpose != "attribution"

@@ -11,12 +11,12 @@ from pipeline import kernels
 from pipeline.config.registry import AGGREGATORS, resolve
 from pipeline.config.settings import TrainSettings
 from pipeline.kernels import dense
+from pipeline.nn.aggregation import Neighbours, Terms
 from pipeline.nn.dgl_layer import DglLayer, check_layer_device
 from pipeline.nn.dropout import keyed_dropout, with_input_dropout
 from pipeline.nn.edge_inputs import EdgeInputs, EdgeTerm, by_edge_type
 from pipeline.nn.label_inputs import LabelInputs
 from pipeline.nn.layer import AdditiveLayer, AveragingLayer, FullGraph, InFeats, Layer, LazyRows
-from pipeline.nn.relations import Neighbours, Terms
 from pipeline.nn.residual import ResidualBlock
 from pipeline.runtime.block import Block
 from pipeline.runtime.sparse import Rows
@@ -35,12 +35,12 @@ class GraphSAGE(nn.ModuleList):
 
     Args:
         in_feats: The width of each node type's input.
-        settings: Those of the model. `fanouts` has an entry for each layer.
-        edge_types: All that messages flow along.
+        settings: The model's settings. Their `fanouts` has an entry for each layer.
+        edge_types: All edge types that messages flow along.
 
     Attributes:
         stack: For each depth, the layer of each edge type. The `ModuleList` holds them under DGL's names.
-        blocks: For each depth, the residual block of each node type. Empty with the paper's architecture.
+        residuals: For each depth, the residual block of each node type. Empty with the paper's architecture.
     """
 
     def __init__(
@@ -64,11 +64,11 @@ class GraphSAGE(nn.ModuleList):
             self.append(_saved_module(layers))
             widths = dict.fromkeys(in_feats, settings.dim)
 
-        self.blocks: list[dict[NodeType, ResidualBlock]] = []
+        self.residuals: list[dict[NodeType, ResidualBlock]] = []
         if settings.architecture == "residual":
-            self.blocks.append({name: ResidualBlock(width, settings.dim) for name, width in in_feats.items()})
+            self.residuals.append({name: ResidualBlock(width, settings.dim) for name, width in in_feats.items()})
             for _ in settings.fanouts[1:]:
-                self.blocks.append({name: ResidualBlock(None, settings.dim) for name in in_feats})
+                self.residuals.append({name: ResidualBlock(None, settings.dim) for name in in_feats})
 
         # The `Model` owns the weights of these two, which are no part of what DGL's layers have.
         self._edge_terms: dict[tuple[int, EdgeType], EdgeTerm] = {}
@@ -100,8 +100,8 @@ class GraphSAGE(nn.ModuleList):
             batch = with_input_dropout(batch, self.input_dropout)
         h: Mapping[NodeType, Rows] = batch.features
         for depth in range(len(self.stack)):
-            h_dst, neighbours = self._gather(batch, depth, h)
-            sums = self._aggregate(depth, h_dst, neighbours)
+            h_dst, neighbours = self._neighbour_inputs(batch, depth, h)
+            sums = self._apply_layers(depth, h_dst, neighbours)
             h_next = {}
             for node_type, total in sums.items():
                 dropout = self._dropout(batch, depth, node_type)
@@ -111,7 +111,7 @@ class GraphSAGE(nn.ModuleList):
         embeddings = [dense(rows) for rows in h.values()]
         return torch.cat(embeddings) if len(embeddings) > 1 else embeddings[0]
 
-    def _gather(
+    def _neighbour_inputs(
         self, batch: MiniBatch, depth: int, h: Mapping[NodeType, Rows]
     ) -> tuple[dict[NodeType, Rows], dict[EdgeType, Neighbours]]:
         """Returns the rows of one depth's destination nodes, and what each edge type's layer reads of their sources."""
@@ -123,16 +123,16 @@ class GraphSAGE(nn.ModuleList):
             return h_dst, {edge_type: Neighbours(means[edge_type], block) for edge_type, block in blocks.items()}
         neighbours: dict[EdgeType, Neighbours] = {}
         for src, blocks_from_src in _by_source(blocks).items():
-            own_rows, gathered = self.kind.gather(dense(h[src]), h_dst.get(src), blocks_from_src)
+            own_rows, gathered = self.layer_class.gather(dense(h[src]), h_dst.get(src), blocks_from_src)
             neighbours |= gathered
             if own_rows is not None:
                 h_dst[src] = own_rows
         return h_dst, {edge_type: neighbours[edge_type] for edge_type in blocks}
 
-    def _aggregate(
+    def _apply_layers(
         self, depth: int, h_dst: Mapping[NodeType, Rows], neighbours: Mapping[EdgeType, Neighbours]
     ) -> dict[NodeType, Tensor]:
-        """Returns a(v) for the destination nodes of each type."""
+        """Applies the layer of each edge type, and returns their sum a(v) for the destination nodes of each type."""
         terms = {node_type: Terms() for node_type in h_dst}
         for edge_type, sampled in neighbours.items():
             dst = edge_type[2]
@@ -154,8 +154,8 @@ class GraphSAGE(nn.ModuleList):
         """Returns one edge type's terms of a(v) over all edges, for layer-wise inference.
 
         Args:
-            h_src: The table of the sources.
-            h_dst: That of the destinations.
+            h_src: The source nodes' rows.
+            h_dst: The destination nodes' rows.
             at: The time at which the edges' ages are taken.
             without_self: Leaves out the `fc_self` of an `AdditiveLayer`, which is the same with or without edges.
         """
@@ -179,10 +179,12 @@ class GraphSAGE(nn.ModuleList):
         neighbour_labels: Tensor | None = None,
         dropout: Dropout | None = None,
     ) -> Tensor:
-        """Returns h'(v) for some nodes of one type, in training and in inference alike.
+        """Applies the activation, normalisation and dropout, and so returns h'(v) for some nodes of one type.
+
+        Training and inference both call it.
 
         Args:
-            terms: Each [nodes, dim]. They add up to a(v).
+            terms: The summands of a(v), each [nodes, dim].
             h_dst: The nodes' rows before this depth. Only residual blocks read them.
             neighbour_labels: The nodes' summary of --label-inputs. It is read only where `reads_labels`.
         """
@@ -191,10 +193,10 @@ class GraphSAGE(nn.ModuleList):
         total = functools.reduce(torch.add, terms)
         is_hidden = depth < len(self.stack) - 1
         normalize = kernels.on(total.device).normalize
-        if self.blocks:
-            h: Tensor = self.blocks[depth][node_type](h_dst, total, dropout)
-            return h if is_hidden else normalize(h, False)
-        h = normalize(total, is_hidden)  # after a ReLU, in a hidden layer
+        if self.is_residual:
+            h: Tensor = self.residuals[depth][node_type](h_dst, total, dropout)
+            return h if is_hidden else normalize(h, relu=False)
+        h = normalize(total, relu=is_hidden)
         if dropout and is_hidden:
             return dropout(h)
         return h
@@ -210,7 +212,12 @@ class GraphSAGE(nn.ModuleList):
         return lambda rows: keyed_dropout(rows, nodes[: len(rows)], key, self.dropout)
 
     @property
-    def kind(self) -> type[Layer]:
+    def is_residual(self) -> bool:
+        """Whether it has residual blocks in place of the paper's ReLU and normalisation."""
+        return bool(self.residuals)
+
+    @property
+    def layer_class(self) -> type[Layer]:
         """The class of all its layers."""
         return type(next(iter(self.stack[0].values())))
 
@@ -228,8 +235,8 @@ class GraphSAGE(nn.ModuleList):
         return NeighborLoader(
             store,
             fanouts,
-            averages_outer_hop=issubclass(self.kind, AveragingLayer),
-            shuffles_neighbours=self.kind.depends_on_order,
+            averages_outer_hop=issubclass(self.layer_class, AveragingLayer),
+            shuffles_neighbours=self.layer_class.depends_on_order,
             compacts=self.has_many_relations,
             recent=self.recent,
         )

@@ -27,13 +27,13 @@ SumOverEdges = Callable[[EdgeType, Tensor], Tensor]
 class LabelInputs(nn.Module):
     """Summarises the labels near the nodes of one type, and maps that summary to a term of the last layer."""
 
-    def __init__(self, schema: TableSchema, node_type: NodeType, dim: int, learnt: dict[str, Any]) -> None:
-        """`learnt` has those fields of `ModelManifest` that say what the labels are."""
+    def __init__(self, schema: TableSchema, node_type: NodeType, dim: int, label_fields: dict[str, Any]) -> None:
+        """`label_fields` has those fields of `ModelManifest` that say what the labels are."""
         super().__init__()
         self.node_type = node_type
-        self.classes: list[Any] | None = learnt.get("classes")
-        self.multilabel = bool(learnt.get("multilabel"))
-        self.label_scale: LabelScale | None = learnt.get("label_scale")
+        self.classes: list[Any] | None = label_fields.get("classes")
+        self.multilabel = bool(label_fields.get("multilabel"))
+        self.label_scale: LabelScale | None = label_fields.get("label_scale")
         self.width = len(self.classes) if self.classes else 1
         if self.width > MAX_LABEL_CLASSES:
             raise InputError(

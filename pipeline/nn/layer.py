@@ -17,7 +17,7 @@ from partitioning.formats.types import EdgeType
 from pipeline import kernels
 from pipeline.config.settings import TrainSettings
 from pipeline.kernels import dense
-from pipeline.nn.relations import Neighbours, Terms, own_rows_and_means, with_own_sources
+from pipeline.nn.aggregation import Neighbours, Terms, own_rows_and_means, with_own_sources
 from pipeline.runtime.block import Block
 from pipeline.runtime.sparse import Rows
 from pipeline.stores import Adjacency
@@ -87,11 +87,14 @@ class Layer(nn.Module, abc.ABC):
         self.in_feats = in_feats
         self.out_feats = settings.dim
         self.scratch_width = 2 * self.out_feats  # the total width of `infer`'s temporary tables, to plan memory
-        self.edge_width = 0  # likewise, the values that `forward` and its gradient hold for each sampled edge
+        self.edge_width = 0  # the values that `forward` and its gradient hold for each sampled edge, to plan memory
 
     @functools.cached_property
     def source_width(self) -> int:
-        """And those for each source. Unless a layer knows better, it is taken to apply all its weights to each."""
+        """Estimates the values that `forward` and its gradient hold for each source node, to plan memory.
+
+        By default, a layer is taken to apply all its weights to each source.
+        """
         return 5 * sum(weight.numel() for weight in self.saved_module.parameters()) // max(self.in_feats.src, 1)
 
     @property
@@ -107,7 +110,7 @@ class Layer(nn.Module, abc.ABC):
     def infer(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:
         """Computes the same from two tables, for all of a worker's nodes and over all their edges."""
 
-    # The model calls a layer through the next two methods, behind which a subclass may take a faster route.
+    # Training calls `gather` and then `add_to`. By default those run `forward`, but a subclass may take a faster route.
 
     @classmethod
     def gather(cls, h_src: Tensor, h_own: Rows | None, blocks: Mapping[EdgeType, Block]) -> Gathered:
@@ -115,8 +118,8 @@ class Layer(nn.Module, abc.ABC):
 
         Args:
             h_src: The rows of all of that type's nodes.
-            h_own: The first of those rows, which are destinations too. None if the type has no destinations.
-            blocks: Those whose sources are of that type.
+            h_own: The first rows of `h_src`, which are destinations too. None if the type has no destinations.
+            blocks: The sampled blocks whose sources are of that type.
 
         Returns:
             The rows to use for `h_own`, and the `Neighbours` of each block.
@@ -140,21 +143,25 @@ class AdditiveLayer(Layer):
     fc_neigh: nn.Linear  # without a bias
 
     @abc.abstractmethod
-    def aggregate(self, h_src: Tensor, h_dst: Tensor, block: Block) -> Tensor:
-        """Returns the input of `fc_neigh`, for each row of the block. `h_dst` has all of the layer's destinations."""
-
-    @abc.abstractmethod
     def infer_neighbours(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:
         """Returns the output of `fc_neigh`, over all edges."""
-
-    def forward(self, h_src: Tensor, h_dst: Tensor, block: Block) -> Tensor:
-        out: Tensor = self.fc_self(h_dst) + self.fc_neigh(self.aggregate(h_src, h_dst, block))
-        return out
 
     def infer(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:
         own = graph.read(h_dst)
         neighbours = self.infer_neighbours(h_src, h_dst, graph, fanout)
         return lambda rows: self.fc_self(own(rows)) + neighbours(rows)
+
+
+class PerNeighbourLayer(AdditiveLayer):
+    """An `AdditiveLayer` whose aggregate needs the row of each neighbour, and not just their mean."""
+
+    @abc.abstractmethod
+    def aggregate(self, h_src: Tensor, h_dst: Tensor, block: Block) -> Tensor:
+        """Returns the input of `fc_neigh`, for each row of the block. `h_dst` has all of the layer's destinations."""
+
+    def forward(self, h_src: Tensor, h_dst: Tensor, block: Block) -> Tensor:
+        out: Tensor = self.fc_self(h_dst) + self.fc_neigh(self.aggregate(h_src, h_dst, block))
+        return out
 
     @classmethod
     def gather(cls, h_src: Tensor, h_own: Rows | None, blocks: Mapping[EdgeType, Block]) -> Gathered:

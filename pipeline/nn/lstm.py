@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.config.settings import TrainSettings
-from pipeline.nn.layer import AdditiveLayer, FullGraph, InFeats, LazyRows
+from pipeline.nn.layer import FullGraph, InFeats, LazyRows, PerNeighbourLayer
 from pipeline.nn.linear import Linear, linear
 from pipeline.runtime.block import Block
 
 
-class LstmLayer(AdditiveLayer):
+class LstmLayer(PerNeighbourLayer):
     """h'(v) = W_self h(v) + b + W_neigh LSTM(h(u) for the neighbours u of v, in random order)
 
     `nn.LSTM` holds the weights but is not called, because it would multiply a node's input again for each time that the

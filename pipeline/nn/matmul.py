@@ -1,4 +1,4 @@
-"""Three ways to compute a large linear map of float32 rows on a CPU, with its gradients. `linear.py` picks one."""
+"""Three backends for a large linear map of float32 rows on a CPU, with gradients. `matmul_backends.py` picks one."""
 
 from typing import Any
 

@@ -2,17 +2,20 @@
 
 from torch import Tensor
 
-from pipeline import kernels
 from pipeline.config.settings import TrainSettings
+from pipeline.nn.aggregation import Neighbours, Terms
 from pipeline.nn.layer import AdditiveLayer, AveragingLayer, FullGraph, InFeats, LazyRows
 from pipeline.nn.linear import Linear, sum_of_linears
-from pipeline.nn.relations import Neighbours, Terms
-from pipeline.runtime.block import Block
 from pipeline.runtime.sparse import Rows
 
 
 class MeanLayer(AveragingLayer, AdditiveLayer):
-    """h'(v) = W_self h(v) + b + W_neigh mean(h(u) for the neighbours u of v)"""
+    """h'(v) = W_self h(v) + b + W_neigh mean(h(u) for the neighbours u of v)
+
+    Training calls `gather`, which takes the means, and then `add_to`. That only lists the two linear terms, so that
+    `Terms.total` can compute those of all edge types in one fused matrix multiplication. Layer-wise inference calls
+    `infer_neighbours`. Neither calls `forward`, or the `combine` behind it: that is the plain reference, for tests.
+    """
 
     takes_sparse_rows = True
 
@@ -27,9 +30,6 @@ class MeanLayer(AveragingLayer, AdditiveLayer):
     def add_to(self, terms: Terms, h_dst: Rows, neighbours: Neighbours) -> None:
         terms.add_linear(self.fc_self, h_dst)
         terms.add_linear(self.fc_neigh, neighbours.rows, neighbours.block.dst_rows)
-
-    def aggregate(self, h_src: Tensor, h_dst: Tensor, block: Block) -> Tensor:
-        return block.sum(h_src, kernels.mean_coefficients(block))
 
     def infer_neighbours(self, h_src: Tensor, h_dst: Tensor, graph: FullGraph, fanout: int) -> LazyRows:
         return graph.linear_of_mean(self.fc_neigh, h_src)

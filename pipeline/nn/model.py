@@ -1,4 +1,4 @@
-"""The whole model: column encoders, GraphSAGE layers and a head."""
+"""The whole model. Its `forward` runs the column encoders and the layers. It holds the head, but does not apply it."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -32,18 +32,18 @@ _DRAW_BITS = 24
 
 
 class Model(nn.Module):
-    """Turns a mini-batch into embeddings, which the task hands to the head.
+    """Turns a mini-batch into embeddings, to which the task's objective then applies `head`.
 
     Args:
-        encoders: Of each node type. The stores apply their stored part, and the model the rest.
+        encoders: Each node type's feature encoder. The stores apply its stored part, and the model the rest.
         layers: The GraphSAGE layers.
-        head: From embeddings to predictions.
+        head: The module that turns embeddings into predictions.
         edges: The weights for the edges' own features and ages, if they have any.
-        labels: Those of --label-inputs.
+        labels: The weights for the neighbours' known labels, with --label-inputs.
 
     Attributes:
         id_tables: The learned id vectors of the nodes at hand. They are loaded for each graph, by its ids.
-        fingerprint: Of its saved files, while it is as they are.
+        fingerprint: The hash of the model's saved files, or None unless its weights are the ones in those files.
     """
 
     def __init__(
@@ -63,7 +63,8 @@ class Model(nn.Module):
         self.head = head
         self.edges = edges
         self.labels = labels
-        self.blocks = nn.ModuleList(_by_node_type(blocks) for blocks in layers.blocks)
+        # These are residual blocks, not sampled ones. Saved models have their weights under the name `blocks`.
+        self.blocks = nn.ModuleList(_by_node_type(by_type) for by_type in layers.residuals)
         for kind, by_type in _timed_encoders(encoders).items():
             self.add_module(kind, _by_node_type(by_type))
         if edges is not None:
@@ -146,7 +147,7 @@ class Model(nn.Module):
         return tensors
 
     def load_stored_tensors(self, tensors: Mapping[str, Tensor]) -> None:
-        """Loads those, but for the scalers, which `NodeEncoder.from_tensors` has taken out."""
+        """Loads what `stored_tensors` gave, but for the scalers, which `NodeEncoder.from_tensors` has taken out."""
         own_names = {stored_tensor_name(name): name for name in self.state_dict()}
         self.load_state_dict({own_names.get(name, name): tensor for name, tensor in tensors.items()})
 
@@ -166,17 +167,18 @@ def new_model(
     schema: TableSchema,
     head: nn.Module,
     target_type: NodeType,
-    learnt: dict[str, Any],
+    *,
+    label_fields: dict[str, Any],
 ) -> Model:
     """Builds a model with random weights.
 
     Args:
-        encoders: Of each node type.
-        edge_encodings: Of each relation whose edges have times or features.
-        schema: That of the training graph.
-        head: Its weights are drawn anew, with the rest.
+        encoders: Each node type's feature encoder.
+        edge_encodings: How the edges become inputs, for each relation whose edges have times or features.
+        schema: The training graph's node types, relations and columns.
+        head: The model's head. Its weights are drawn anew, with the rest.
         target_type: The type that the head is for.
-        learnt: Those fields of `ModelManifest` that say what it predicts.
+        label_fields: The fields of `ModelManifest` that describe the labels, such as `classes`.
     """
     in_feats = {node_type: encoder.out_feats for node_type, encoder in encoders.items()}
     layers = GraphSAGE(in_feats, settings, schema.edge_types)
@@ -186,7 +188,7 @@ def new_model(
         edges = EdgeInputs(schema.relations, edge_encodings, settings, encoders[target_type].schema.future_dates)
     labels = None
     if settings.label_inputs:
-        labels = LabelInputs(schema, target_type, settings.dim, learnt)
+        labels = LabelInputs(schema, target_type, settings.dim, label_fields)
     return Model(encoders, layers, head, edges, labels)
 
 

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from pipeline import kernels
 from pipeline.config.settings import TrainSettings
-from pipeline.nn.layer import AdditiveLayer, FullGraph, InFeats, LazyRows
+from pipeline.nn.layer import FullGraph, InFeats, LazyRows, PerNeighbourLayer
 from pipeline.nn.linear import Linear, linear
 from pipeline.runtime.block import Block
 
 _NODES_AT_ONCE = 64  # few enough that their neighbours' rows stay in the CPU's cache
 
 
-class MaxPoolLayer(AdditiveLayer):
+class MaxPoolLayer(PerNeighbourLayer):
     """h'(v) = W_self h(v) + b + W_neigh max(relu(W_pool h(u) + b_pool) for the neighbours u of v)
 
     The maximum and ReLU commute, so only the maxima go through ReLU.
@@ -40,7 +40,7 @@ class MaxPoolLayer(AdditiveLayer):
         return lambda rows: self.fc_neigh(pooled(rows))
 
 
-class MeanPoolLayer(AdditiveLayer):
+class MeanPoolLayer(PerNeighbourLayer):
     """h'(v) = W_self h(v) + b + W_neigh mean(relu(W_pool h(u) + b_pool) for the neighbours u of v)"""
 
     takes_edge_weights = True

@@ -13,7 +13,7 @@ from partitioning.formats.manifest import Epoch, Scores
 from partitioning.io import handover, log
 from partitioning.io.machine import return_freed_memory
 from pipeline.config.registry import TASKS
-from pipeline.nn.linear import fastest_route, taking_route
+from pipeline.nn.matmul_backends import fastest_backend, using_backend
 from pipeline.nn.model import Model
 from pipeline.runtime.device import has_bfloat16
 from pipeline.runtime.memory import reusing_memory
@@ -101,7 +101,7 @@ def fit(
         for number in range(len(position.epochs)):
             loop.log_epoch(number + 1)
     gpus = [worker.device] if worker.device.type == "cuda" else []
-    with torch.random.fork_rng(gpus), taking_route(position.products), reusing_memory():  # a step may seed torch
+    with torch.random.fork_rng(gpus), using_backend(position.products), reusing_memory():  # a step may seed torch
         loop.run(run.checkpoint)
     run.clock.lap("epochs and validation")
 
@@ -125,8 +125,8 @@ def fit(
 def _starting_position(run: TrainingRun) -> LoopPosition:
     """All workers multiply matrices in the way that is fastest on the first."""
     group = run.worker.group
-    route = fastest_route(run.worker, training=True, bfloat16=run.spec.settings.precision == "auto")
-    return LoopPosition(workers=group.size, products=group.all_gather_object(route)[0])
+    backend = fastest_backend(run.worker, training=True, bfloat16=run.spec.settings.precision == "auto")
+    return LoopPosition(workers=group.size, products=group.all_gather_object(backend)[0])
 
 
 def _sampled_validation(

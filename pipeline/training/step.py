@@ -64,7 +64,7 @@ class TrainStep:
     def over(self, batches: Batches | Sequence[LocalBatch], steps: range) -> Iterator[int]:
         """Takes the steps that have some numbers, and yields each number once that step is taken."""
         results = self._run(batches, steps)
-        uses_torch_rng = self.optimizer.model.layers.kind.uses_torch_rng
+        uses_torch_rng = self.optimizer.model.layers.layer_class.uses_torch_rng
         for step in steps:
             if uses_torch_rng:
                 torch.manual_seed(random_key(batches[step].key, self.optimizer.group.rank))

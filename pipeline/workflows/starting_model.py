@@ -18,11 +18,17 @@ def starting_model(run: TrainingRun) -> Model:
     task = run.task
     earlier = _load_earlier(*spec.init_from) if spec.init_from else None
     encoders = node_encoders(run)
-    learnt = task.head.manifest_fields()
+    label_fields = task.head.manifest_fields()
     with torch.random.fork_rng([]):
         torch.manual_seed(spec.settings.seed)
         model = new_model(
-            encoders, edge_encodings(spec), spec.settings, spec.graph.manifest, task.head, task.seeds.node_type, learnt
+            encoders,
+            edge_encodings(spec),
+            spec.settings,
+            spec.graph.manifest,
+            task.head,
+            task.seeds.node_type,
+            label_fields=label_fields,
         )
     task.objective.init_layers(model)
     task.head.init_weights(head_of(earlier) if earlier else None)

@@ -7,7 +7,7 @@ from partitioning.formats.manifest import ModelManifest
 from partitioning.io import InputError
 from pipeline.config.settings import WorkerSettings
 from pipeline.config.train_spec import TrainSpec
-from pipeline.nn.linear import fastest_route, taking_route
+from pipeline.nn.matmul_backends import fastest_backend, using_backend
 from pipeline.reports.projection import Projection
 from pipeline.stores.out_of_memory import explaining_out_of_memory
 from pipeline.training.fit import fit
@@ -35,8 +35,8 @@ class Trained(NamedTuple):
 def train(spec: TrainSpec, machine: WorkerSettings) -> Trained | None:
     """Runs on every worker. The first writes the weights, and returns their manifest."""
     run = set_up(spec, machine)
-    route = fastest_route(run.worker, training=False)
-    with explaining_out_of_memory(run.worker, _TO_SAVE_MEMORY), taking_route(route):
+    backend = fastest_backend(run.worker, training=False)
+    with explaining_out_of_memory(run.worker, _TO_SAVE_MEMORY), using_backend(backend):
         model = starting_model(run)
         stores = OpenStores(run, model)
         history = fit(run, model, stores.in_view, functools.partial(score_exactly, run, model))

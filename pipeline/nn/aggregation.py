@@ -1,7 +1,7 @@
-"""Adds up one layer's terms over many relations, at a cost that follows their edges.
+"""The steps of a layer on a mini-batch: read the neighbours' rows or means, and add up the terms of all edge types.
 
-Taken one by one, each relation would compute a row for every destination, and a gradient for every source, though
-most of those have no edge in it.
+Every model runs through this, even with one edge type. With many, the cost follows their edges: taken one by one, each
+would compute a row for every destination, and a gradient for every source, though most of those have no edge in it.
 """
 
 import functools
