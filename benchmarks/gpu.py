@@ -54,7 +54,7 @@ Row = tuple[str, float, float]  # what, its figure, and the most that it may be
 class Steps(Protocol):
     """Our training step, or the peer's."""
 
-    def over(self, batches: Batches, steps: range) -> Iterator[int]: ...
+    def run_steps(self, batches: Batches, steps: range) -> Iterator[int]: ...
 
 
 def gap(ours: Tensor, reference: Tensor) -> float:
@@ -148,7 +148,7 @@ def run_epochs(graph: Generated, step: Steps, epochs: int, steps: int | None = N
 
     def epoch(number: int) -> None:
         batches = Batches(store, seeds, SETTINGS.batch_size, (number,), shuffle=True)
-        for _ in step.over(batches, range(len(batches))[:steps]):
+        for _ in step.run_steps(batches, range(len(batches))[:steps]):
             pass
 
     for number in range(epochs):

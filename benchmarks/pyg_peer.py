@@ -24,7 +24,7 @@ class PygStep:
         self._head = nn.Linear(dim, classes).to(store.device)
         self._adam = torch.optim.Adam([*self._layers.parameters(), *self._head.parameters()], 0.01, fused=True)
 
-    def over(self, batches: Batches, steps: range) -> Iterator[int]:
+    def run_steps(self, batches: Batches, steps: range) -> Iterator[int]:
         for step in steps:
             self._step(batches[step])
             yield step

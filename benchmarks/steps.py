@@ -68,7 +68,7 @@ def count_steps(graph: Path, settings: WorkerSettings) -> dict[str, float]:
     """Returns the collectives of a step after the first, and the bytes that all workers send in one."""
     step = new_step(graph, settings)
     batches, calls = _batches(step, 40), []
-    taken = step.over(batches, range(len(batches)))
+    taken = step.run_steps(batches, range(len(batches)))
     next(taken)
     with counting_loopback() as sent:
         for _ in batches[1:-2]:  # the last two have less to load ahead
@@ -95,5 +95,5 @@ def step_seconds(graph: Path, settings: WorkerSettings, steps: int = 60) -> floa
     """Returns the mean time of a step, after a few."""
     step = new_step(graph, settings)
     batches = _batches(step, WARM_UP + steps)
-    clock = [time.perf_counter() for _ in step.over(batches, range(len(batches)))]
+    clock = [time.perf_counter() for _ in step.run_steps(batches, range(len(batches)))]
     return (clock[-1] - clock[WARM_UP - 1]) / (len(clock) - WARM_UP)

@@ -136,7 +136,7 @@ def one_epoch(graph, store_name):
     model = new_model(settings, 9, 3)
     step = TrainStep(DataParallelOptimizer(model, Schedule(64, 0.01), 0, worker.group), task, store)
     batches = Batches(store, task.seeds, 64, (0,), shuffle=True)
-    list(step.over(batches, range(len(batches))))
+    list(step.run_steps(batches, range(len(batches))))
     weights = torch.nn.utils.parameters_to_vector(model.parameters())
     return batches[0].seeds.nodes.tolist(), weights.detach().numpy()
 

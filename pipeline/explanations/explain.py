@@ -94,7 +94,7 @@ def _loader(near: Subgraph, timed: bool) -> NeighborLoader:
         at=near.at,
         delays=near.graph.delays,
     )
-    loader = replace(model.layers.loader(store), trees=True, random=False)
+    loader = replace(model.layers.loader(store), disjoint=True, random=False)
     if timed or loader.shuffles_neighbours:
         return loader
     fanouts = {edge_type: (max(degree, 1),) * loader.num_layers for edge_type, degree in store.max_degrees.items()}

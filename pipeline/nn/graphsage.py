@@ -237,7 +237,7 @@ class GraphSAGE(nn.ModuleList):
             fanouts,
             averages_outer_hop=issubclass(self.layer_class, AveragingLayer),
             shuffles_neighbours=self.layer_class.depends_on_order,
-            compacts=self.has_many_relations,
+            drops_empty_rows=self.has_many_relations,
             recent=self.recent,
         )
 

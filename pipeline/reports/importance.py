@@ -30,7 +30,7 @@ def feature_importance(
 ) -> tuple[dict[str, dict[str, float]], int]:
     """Returns the top "features" and "neighbour_features", and how many of the `seeds` it took. A collective."""
     try:
-        return _rank(worker, model, replace(model.layers.loader(store), trees=True), seeds, references, budget)
+        return _rank(worker, model, replace(model.layers.loader(store), disjoint=True), seeds, references, budget)
     except SeedTooLargeError:
         log.info("The report has no feature importance, because one node's tree of neighbours does not fit in memory.")
         return {}, 0

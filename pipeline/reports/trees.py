@@ -112,7 +112,9 @@ def _read_rows(worker: Worker, model: Model, store: Store, seeds: Seeds, fanout:
         name: loader.fanouts[name][-1:] if edge_set.timed else (min(fanout, max(store.max_degrees[name], 1)),)
         for name, edge_set in worker.graph.edge_sets.items()
     }
-    loader = replace(loader, fanouts=fanouts, averages_outer_hop=True, shuffles_neighbours=False, compacts=False)
+    loader = replace(
+        loader, fanouts=fanouts, averages_outer_hop=True, shuffles_neighbours=False, drops_empty_rows=False
+    )
     batches = Batches(store, seeds, 512, ("trees",), shuffle=False)
     found = [_columns(model, loader.load(batches[step])) for step in range(len(batches))]
     assert isinstance(batches.seeds, NumberedSeeds)

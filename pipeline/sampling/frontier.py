@@ -21,15 +21,15 @@ Frontier = dict[NodeType, Seeds]
 
 
 def next_frontier(
-    frontier: Frontier, hop: Hop, edge_types: Sequence[EdgeType], as_trees: bool, fixed_shapes: bool
+    frontier: Frontier, hop: Hop, edge_types: Sequence[EdgeType], disjoint: bool, fixed_shapes: bool
 ) -> tuple[Frontier, Hop]:
     """Collects a hop's source nodes, and renumbers its blocks to point at their rows.
 
     Args:
         frontier: The hop's destination nodes. They stay in the next frontier, as its first rows.
         hop: Blocks whose `index` has graph-wide node numbers.
-        edge_types: All that the loader samples. A type's position among them goes into the sources' tree keys.
-        as_trees: Whether every sampled edge gets a source row of its own, which inherits its destination's columns.
+        edge_types: All edge types that the loader samples. A type's position goes into the sources' tree keys.
+        disjoint: Whether every sampled edge gets a source row of its own, which inherits its destination's columns.
         fixed_shapes: Whether padding gets rows too, as a CUDA graph needs.
 
     Returns:
@@ -37,7 +37,7 @@ def next_frontier(
     """
     if fixed_shapes:
         renumber = unroll
-    elif as_trees:
+    elif disjoint:
         renumber = expand
     else:
         renumber = relabel
@@ -51,7 +51,7 @@ def next_frontier(
         nodes, renumbered_blocks = renumber(first_rows.nodes, list(blocks.values()))
         renumbered_hop.update(zip(blocks, renumbered_blocks, strict=True))
         sources[src_type] = Seeds(src_type, nodes)
-        if as_trees:
+        if disjoint:
             parts = [_inherited_columns(first_rows)]
             for edge_type, block in blocks.items():
                 _, _, dst_type = edge_type

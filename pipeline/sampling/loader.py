@@ -70,10 +70,11 @@ class NeighborLoader:
             and some negatives. Without it, those are just the seeds.
         padded_size: If not 0, the seeds are padded to this many and the blocks keep their padding. Every batch then
             has the same shapes, as a CUDA graph needs.
-        meter: Is told how large a batch grows.
-        trees: Each seed gets its own tree of neighbours, like PyG's `disjoint`. Seeds with times always do.
-        compacts: A block that would be mostly padding gets rows only for the nodes with edges, unless shapes are fixed.
-        recent: Of edges with times a node's latest are taken, like PyG's `temporal_strategy="last"`.
+        meter: An observer that is told how large a batch grows.
+        disjoint: Each seed gets its own tree of neighbours, as in PyG. Seeds with times always do.
+        drops_empty_rows: A block that would be mostly padding gets rows only for the nodes with edges, unless shapes
+            are fixed.
+        recent: Where edges have times, a node's latest are taken, like PyG's `temporal_strategy="last"`.
         random: Where times apply, uniform samples are drawn at random. Otherwise evenly spaced edges are taken, so
             that inference is deterministic.
     """
@@ -85,8 +86,8 @@ class NeighborLoader:
     nodes_to_embed: Callable[[Store, Seeds, RandomKeys], Query] | None = None
     padded_size: int = 0
     meter: Meter | None = None
-    trees: bool = False
-    compacts: bool = False
+    disjoint: bool = False
+    drops_empty_rows: bool = False
     recent: bool = True
     random: bool = True
 
@@ -177,15 +178,15 @@ class NeighborLoader:
         if edge_type_number:  # adding zero would cost a GPU a kernel launch
             key = key + edge_type_number * KEY_STRIDE
         seeds = subgraphs[0].batch.seeds
-        dst_are_seeds = dst.nodes is seeds.nodes and dst.node_type == seeds.node_type
+        nodes_are_seeds = dst.nodes is seeds.nodes and dst.node_type == seeds.node_type
         when = self._time_filter(dst, edge_type)
         fanout = self.fanouts[edge_type][layer]
-        may_compact = self.compacts and not self.padded_size and len(subgraphs) == 1
+        may_compact = self.drops_empty_rows and not self.padded_size and len(subgraphs) == 1
         sample = self.store.sample_compact if may_compact else self.store.sample
 
         if self.meter:
             self.meter.expect_block(layer, edge_type, len(dst), fanout)
-        block = sample(edge_type, dst.nodes, fanout, key, dst_are_seeds, when)
+        block = sample(edge_type, dst.nodes, fanout=fanout, key=key, nodes_are_seeds=nodes_are_seeds, when=when)
         if self.meter:
             self.meter.add_block(layer, edge_type, block)
         block = with_edge_ages(self.store, block, dst)
@@ -217,8 +218,10 @@ class NeighborLoader:
         if not is_averaged:
             has_own_times = any(dst.times is not None for dst in frontier.values())
             excludes_at_next_hop = bool(excluded_types) and layer > 0
-            as_trees = self.trees or has_own_times or excludes_at_next_hop
-            subgraph.frontier, hop = next_frontier(frontier, hop, list(self.fanouts), as_trees, bool(self.padded_size))
+            disjoint = self.disjoint or has_own_times or excludes_at_next_hop
+            subgraph.frontier, hop = next_frontier(
+                frontier, hop, list(self.fanouts), disjoint=disjoint, fixed_shapes=bool(self.padded_size)
+            )
 
         subgraph.dst_nodes.insert(0, _node_numbers(frontier))
         subgraph.blocks.insert(0, hop)
@@ -258,7 +261,9 @@ class NeighborLoader:
             own_rows = batch.feature_rows[node_type]
             if blocks:  # one read gives the nodes' own rows and the first of the means, side by side
                 edge_type = next(iter(blocks))
-                own_features, means[edge_type] = self.store.gather(node_type, own_rows, blocks.pop(edge_type))
+                first_block = blocks.pop(edge_type)
+                own_features, first_mean = self.store.gather(node_type, own_rows, first_block)
+                means[edge_type] = first_mean
             else:
                 own_features, _ = self.store.gather(node_type, own_rows)
         no_nodes = batch.seeds.nodes[:0]

@@ -8,12 +8,14 @@ from pipeline.stores.seeds import Seeds, concatenate
 
 @dataclass(frozen=True)
 class Query:
-    """The nodes whose embeddings a loss or a prediction needs. The model returns those end after end.
+    """The nodes whose embeddings a loss or a prediction needs.
+
+    The model returns the embeddings of all `ends`, concatenated in order.
 
     Attributes:
-        ends: One list of nodes, or for pairs two. Row i of both is then one pair, and the second may have further
-            rows, such as negatives. Only ends with `times` of their own get a tree of neighbours for each row.
-        time: When ends without times of their own are asked about. None is the time of the graph that answers.
+        ends: One list of nodes, or two for the ends of edges. Row i of both is then one pair, and the second may have
+            further rows, such as negatives. Only lists with `times` of their own get a tree of neighbours for each row.
+        time: The time at which nodes without `times` are embedded. None is the time of the graph that answers.
         exclude: If an edge is being predicted, its edge type and any reverse. Each row's `excluded_edges` is then left
             out at every hop from that row, so that the answer is not among the inputs.
         seeds: In training, the seeds that the loss gets, if it needs more columns than the batch came with.

@@ -61,11 +61,11 @@ class PartitionedStore(Store):
         nodes: Tensor,
         fanout: int,
         key: Tensor,
-        assigned: bool = False,
+        nodes_are_seeds: bool = False,
         when: When | None = None,
     ) -> Block:
         sampler = self.samplers[edge_type]
-        if assigned:  # this worker owns its seeds
+        if nodes_are_seeds:  # this worker owns its seeds
             return sampler(nodes, fanout, key, when).to(self.device)
 
         _, _, dst_type = edge_type

@@ -89,7 +89,7 @@ class Store(abc.ABC):
         nodes: Tensor,
         fanout: int,
         key: Tensor,
-        assigned: bool = False,
+        nodes_are_seeds: bool = False,
         when: When | None = None,
     ) -> Block:
         """Returns up to `fanout` distinct in-edges of each node, with their sources as graph-wide numbers.
@@ -99,15 +99,15 @@ class Store(abc.ABC):
             nodes: [N] nodes of that edge type's destination type.
             fanout: The most edges that a node gets.
             key: The random key, a scalar.
-            assigned: Whether, on every worker, `nodes` are seeds that `assign` gave to it. That may save a request.
+            nodes_are_seeds: Whether every worker's `nodes` are seeds that `assign` gave it. That may save a request.
             when: Which edges each node may see, if nodes or edges have times.
         """
 
     def sample_compact(
-        self, edge_type: EdgeType, nodes: Tensor, fanout: int, key: Tensor, assigned: bool, when: When | None
+        self, edge_type: EdgeType, nodes: Tensor, fanout: int, key: Tensor, nodes_are_seeds: bool, when: When | None
     ) -> Block:
         """Like `sample`, but returns a compact block in place of one that is mostly padding."""
-        return self.sample(edge_type, nodes, fanout, key, assigned, when).compacted()
+        return self.sample(edge_type, nodes, fanout, key, nodes_are_seeds=nodes_are_seeds, when=when).compacted()
 
     @abc.abstractmethod
     def read(self, node_type: NodeType, nodes: Tensor, bags: Bags | None) -> tuple[Rows, Rows | None]:

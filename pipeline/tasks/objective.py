@@ -28,6 +28,8 @@ class Objective(abc.ABC, Generic[HeadType, SeedsType]):
     def nodes_to_embed(self, store: Store, seeds: SeedsType, keys: RandomKeys) -> Query:
         """Returns the nodes whose embeddings the loss needs, which by default are just the seeds.
 
+        The query's `ends` are one list of nodes, or two for the ends of edges.
+
         Args:
             store: The graph as training sees it.
             seeds: This worker's part of the batch, on the device.
@@ -41,7 +43,7 @@ class Objective(abc.ABC, Generic[HeadType, SeedsType]):
 
         Args:
             head: The model's head.
-            z: The embeddings of `nodes_to_embed`, end after end.
+            z: The embeddings of the lists in the query's `ends`, concatenated in order.
             seeds: This worker's part of the batch, or the query's `seeds` if it has any.
             loss_weights: For each seed, one over the size of the global batch, or zero for padding.
         """

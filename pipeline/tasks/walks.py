@@ -63,7 +63,7 @@ def walk_ends(store: Store, edge_types: tuple[EdgeType, ...], starts: Tensor, lo
     ends = starts if one_type else torch.zeros_like(starts)
     is_walking = lengths > 0
     for hop, key in enumerate(mix(keys.walk + torch.arange(longest, device=starts.device))):
-        block = store.sample(edge_types[hop % len(edge_types)], current, 1, key, assigned=hop == 0)
+        block = store.sample(edge_types[hop % len(edge_types)], current, fanout=1, key=key, nodes_are_seeds=hop == 0)
         current = block.index[:, 0]
         is_walking = is_walking & (block.counts > 0) & (hop < lengths)
         if one_type:

@@ -91,7 +91,7 @@ class TrainingLoop:
         started = time.perf_counter() - position.seconds
         random_key = (self._settings.seed, "step", epoch)
         batches = Batches(self._step.loader.store, self._step.task.seeds, self._batch_size, random_key, shuffle=True)
-        steps = self._step.over(batches, range(position.step, self.steps_per_epoch))  # iterating it trains
+        steps = self._step.run_steps(batches, range(position.step, self.steps_per_epoch))  # iterating it trains
         for _ in track(steps, f"epoch {epoch + 1}", self.steps_per_epoch, position.step, self._time_left):
             position.step += 1
             if position.step % _STEPS_BETWEEN_CHECKS == 0 or position.step == self.steps_per_epoch:

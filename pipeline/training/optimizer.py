@@ -37,10 +37,10 @@ def plan_schedule(settings: TrainSettings, default_rate: float, workers: int, nu
     gradient's noise does. A batch stops growing once it holds all seeds, and so does the rate.
 
     Args:
-        settings: The run's.
-        default_rate: The task's, for when there is no --learning-rate.
-        workers: How many the run began with.
-        num_seeds: The training examples of all workers.
+        settings: The run's training settings.
+        default_rate: The task's learning rate, for when there is no --learning-rate.
+        workers: The number of workers that the run began with.
+        num_seeds: The number of training examples of all workers.
     """
     rate = settings.learning_rate or default_rate
     batch_size = settings.batch_size
@@ -76,9 +76,9 @@ class DataParallelOptimizer:
     id vectors are not among them: each `IdTable` gets the gradients of the rows that the step has read.
 
     Args:
-        model: On its device already.
-        schedule: The learning rate.
-        weight_decay: AdamW's.
+        model: The model to train, which is on its device already.
+        schedule: The global batch size, and the learning rate of each step.
+        weight_decay: AdamW's decoupled weight decay.
         group: The workers whose gradients are summed.
         bfloat16: Whether the forward and backward passes run in mixed precision.
     """
@@ -93,7 +93,8 @@ class DataParallelOptimizer:
         self.weights = nn.utils.parameters_to_vector(self._parameters.values()).detach()
         nn.utils.vector_to_parameters(self.weights, self._parameters.values())
         self._bucket = self.weights.new_zeros(len(self.weights) + 1)  # what is all-reduced: the gradient, then the loss
-        self.weights.grad = self._bucket[:-1]
+        self.gradient = self._bucket[:-1]
+        self._batch_loss = self._bucket[-1]
         self.loss_sum = self.weights.new_zeros((), dtype=torch.float64)  # since it was last set to zero
         self._weight_decay = weight_decay
         self._bfloat16 = bfloat16
@@ -123,24 +124,33 @@ class DataParallelOptimizer:
         for tensor in self.model.trained_buffers():
             self.group.broadcast(tensor, 0)
 
-    def step(self, loss: Callable[[], Tensor]) -> None:
-        """Takes one step down the sum of all workers' `loss()`, which must run the model. A collective."""
+    def step(self, closure: Callable[[], Tensor]) -> None:
+        """Takes one step down the sum of all workers' losses. A collective.
+
+        Args:
+            closure: Runs the model and returns this worker's loss. Unlike torch's, it does not call `backward`.
+        """
         if self._bfloat16:
-            value, parameters = self._forward_in_bfloat16(loss)
+            loss, parameters = self._forward_in_bfloat16(closure)
         else:
-            value = loss()
+            loss = closure()
             parameters = list(self._parameters.values())
         tables = [table for table in self.model.id_tables.values() if table.looked_up]
         id_rows = [rows for table in tables for rows in table.looked_up]
-        gradients = iter(torch.autograd.grad(value, parameters + id_rows, allow_unused=True, materialize_grads=True))
-        dense_gradients = [next(gradients).float() for _ in parameters]
-        torch.cat([part.detach().flatten() for part in (*dense_gradients, value)], out=self._bucket)
+        grads = torch.autograd.grad(loss, parameters + id_rows, allow_unused=True, materialize_grads=True)
+
+        parameter_grads = [grad.float() for grad in grads[: len(parameters)]]
+        torch.cat([part.detach().flatten() for part in (*parameter_grads, loss)], out=self._bucket)
         self.group.all_reduce(self._bucket)
         self.update()
-        for table in tables:
-            table.update([next(gradients) for _ in table.looked_up])
 
-    def _forward_in_bfloat16(self, loss: Callable[[], Tensor]) -> tuple[Tensor, list[Tensor]]:
+        start = len(parameters)
+        for table in tables:
+            stop = start + len(table.looked_up)
+            table.update(list(grads[start:stop]))
+            start = stop
+
+    def _forward_in_bfloat16(self, closure: Callable[[], Tensor]) -> tuple[Tensor, list[Tensor]]:
         """Casts the flat weights once. Autocast alone would cast each parameter, and each gradient back."""
         cast = self.weights.bfloat16().requires_grad_()
         parts = cast.split([tensor.numel() for tensor in self._parameters.values()])
@@ -149,11 +159,11 @@ class DataParallelOptimizer:
             for (name, tensor), part in zip(self._parameters.items(), parts, strict=True)
         }
         with autocast(cast.device, True):
-            value = torch.func.functional_call(_Caller(self.model), swapped, (loss,))
-        return value, [cast]
+            loss = torch.func.functional_call(_Caller(self.model), swapped, (closure,))
+        return loss, [cast]
 
     def update(self) -> None:
-        """Applies AdamW to `weights.grad`."""
+        """Applies AdamW to `weights`, with `gradient`."""
         rate: float | Tensor = self.schedule.learning_rate
         warmup = self.schedule.warmup_steps
         decay = self.schedule.decay_steps
@@ -161,9 +171,9 @@ class DataParallelOptimizer:
             rate = (self._steps + 1).clamp_(max=warmup).mul_(rate / warmup)  # on the device, so that it is captured
         if decay:
             rate = (self._steps * (math.pi / 2 / decay)).cos_().square_().mul_(rate)
-        state = AdamState(self.weights, self._bucket[:-1], steps=self._steps, **self._moments)
+        state = AdamState(self.weights, self.gradient, steps=self._steps, **self._moments)
         kernels.on(self.weights.device).adamw(state, rate, self._weight_decay)
-        self.loss_sum += self._bucket[-1]
+        self.loss_sum += self._batch_loss
 
 
 class _Caller(nn.Module):

@@ -31,7 +31,7 @@ from pipeline.tasks.task import Task
 
 T = TypeVar("T")
 Runner = Callable[[Batches | Sequence[LocalBatch], range], Iterator[T]]
-"""Computes on the batches that have some numbers, and yields each result. It may load later ones of them ahead."""
+"""Called with `batches` and `steps`, it yields the result on `batches[i]` for each i in `steps`. It may load ahead."""
 _SAMPLED_TOGETHER = 32  # the most batches in one call of a sampler
 _EDGES_SAMPLED_TOGETHER = 1 << 23
 _MOST_UNROLLED_BYTES = 1 << 30
@@ -77,7 +77,8 @@ def make_runner(
     loader: NeighborLoader,
     compute: Callable[[MiniBatch], T],
     group: ProcessGroup,
-    batch_size: int | None,
+    *,
+    capture_batch_size: int | None,
     state: Iterable[Tensor] = (),
 ) -> Runner[T]:
     """Returns a runner of `compute` on the mini-batches of this worker's seeds, which the device must have written.
@@ -86,19 +87,30 @@ def make_runner(
         loader: Makes the mini-batches.
         compute: A training step, or a forward pass.
         group: The workers that share a batch.
-        batch_size: If given, `compute` is captured in a CUDA graph, for global batches of up to this size. Its result
-            then has rows for the padding too, and lasts only until the next one.
+        capture_batch_size: If given, `compute` is captured in a CUDA graph, for global batches of up to this size. Its
+            result then has rows for the padding too, and lasts only until the next one.
         state: The tensors that `compute` changes.
     """
-    if batch_size:
-        padded_size = math.ceil(batch_size / group.size)
+    if capture_batch_size:
+        padded_size = math.ceil(capture_batch_size / group.size)
         return CudaGraphRunner(replace(loader, padded_size=padded_size), compute, list(state))
     if loader.store.device.type == "cuda":
         return SideStreamRunner(loader, compute)
     if loader.store.partitioned and group.size > 1:
         return ThreadRunner(loader, compute)
-    # Loading ahead would only take cores from computing.
-    return lambda batches, steps: (compute(loader.load(batches[step])) for step in steps)
+    return SequentialRunner(loader, compute)
+
+
+class SequentialRunner(Generic[T]):
+    """Loads a batch, and then computes on it. On a CPU, loading ahead would only take cores from computing."""
+
+    def __init__(self, loader: NeighborLoader, compute: Callable[[MiniBatch], T]) -> None:
+        self._loader = loader
+        self._compute = compute
+
+    def __call__(self, batches: Batches | Sequence[LocalBatch], steps: range) -> Iterator[T]:
+        for step in steps:
+            yield self._compute(self._loader.load(batches[step]))
 
 
 class ThreadRunner(Generic[T]):

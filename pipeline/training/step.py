@@ -19,14 +19,16 @@ from pipeline.training.runners import make_runner
 def train_on(optimizer: DataParallelOptimizer, task: Task, batch: MiniBatch) -> None:
     """Runs the forward pass, the backward pass and the update on a loaded mini-batch. A collective."""
     model = optimizer.model
+    # Validation leaves the model in eval mode, and layer-wise inference only its layers. So the layers tell. It is
+    # tested first because `train()` walks through all modules, which is too slow for every step.
     if not model.layers.training:
         model.train()
 
-    def loss() -> Tensor:
+    def closure() -> Tensor:
         z = model(batch)
         return task.objective.loss(model.head, z, batch.seeds, batch.loss_weights)
 
-    optimizer.step(loss)
+    optimizer.step(closure)
 
 
 class TrainStep:
@@ -40,8 +42,8 @@ class TrainStep:
     That is `train_on(optimizer, task, loader.load(batch))`, which a runner may overlap or capture.
 
     Args:
-        optimizer: It has the model.
-        task: What is being learnt.
+        optimizer: The optimizer, which holds the model to train.
+        task: What is being learnt. Its objective says which nodes to embed, and computes the loss.
         store: The graph as training sees it.
         capture: Whether the step is recorded as a CUDA graph. `can_capture` says whether it can be.
     """
@@ -53,16 +55,18 @@ class TrainStep:
         state = list(optimizer.state_dict().values())
         for table in optimizer.model.id_tables.values():
             state += [table.vectors, table.squares]
-        captured_size = optimizer.schedule.batch_size if capture else None
+        capture_batch_size = optimizer.schedule.batch_size if capture else None
         compute = functools.partial(train_on, optimizer, task)
-        self._run = make_runner(self.loader, compute, optimizer.group, captured_size, state)
+        self._run = make_runner(
+            self.loader, compute, optimizer.group, capture_batch_size=capture_batch_size, state=state
+        )
 
     def __call__(self, batch: LocalBatch) -> None:
         """Takes a single step, with nothing loaded ahead."""
-        next(self.over([batch], range(1)))
+        next(self.run_steps([batch], range(1)))
 
-    def over(self, batches: Batches | Sequence[LocalBatch], steps: range) -> Iterator[int]:
-        """Takes the steps that have some numbers, and yields each number once that step is taken."""
+    def run_steps(self, batches: Batches | Sequence[LocalBatch], steps: range) -> Iterator[int]:
+        """Trains on `batches[i]` for each i in `steps`, and yields i."""
         results = self._run(batches, steps)
         uses_torch_rng = self.optimizer.model.layers.layer_class.uses_torch_rng
         for step in steps:

@@ -45,7 +45,9 @@ class Validation:
             return evaluator.outputs(model(batch), batch.seeds)
 
         self._runners = {
-            node_type: make_runner(model.layers.loader(store), outputs, group, batch_size if capture else None)
+            node_type: make_runner(
+                model.layers.loader(store), outputs, group, capture_batch_size=batch_size if capture else None
+            )
             for node_type in {seeds.node_type for seeds in seed_lists}
         }
 

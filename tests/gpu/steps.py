@@ -57,7 +57,7 @@ def take_steps(step):
     """The sum of the losses, and the last gradient. Nothing makes the host wait between the steps."""
     for batch in [local_batch(step, nodes, key) for key, nodes in enumerate(BATCHES)]:
         step(batch)
-    return step.optimizer.loss_sum.cpu(), step.optimizer.weights.grad.cpu()
+    return step.optimizer.loss_sum.cpu(), step.optimizer.gradient.cpu()
 
 
 def assert_same_steps(step, other):

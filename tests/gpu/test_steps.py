@@ -76,9 +76,7 @@ def test_dgls_sampler_feeds_the_captured_step(dgl_build, loss):
     for key, batch in enumerate(BATCHES):
         train_on(reference.optimizer, reference.task, loader.load(local_batch(reference, batch, key)))
     assert not samples
-    torch.testing.assert_close(
-        ours, (reference.optimizer.loss_sum, reference.optimizer.weights.grad), rtol=1e-3, atol=1e-4
-    )
+    torch.testing.assert_close(ours, (reference.optimizer.loss_sum, reference.optimizer.gradient), rtol=1e-3, atol=1e-4)
 
 
 def test_sampling_with_dgl_never_waits_for_the_step_just_launched(stand_in, dgl_build):
@@ -97,7 +95,7 @@ def epoch_with_dgl(loss, steps):
     """The step, and 70 batches of the same seeds."""
     step = new_step("cuda", capture=True, loss=loss, sampler=DglSampler, fanouts="3,2")
     batch = local_batch(step, BATCHES[0], 0)
-    return step, step.over([batch._replace(key=key) for key in range(70)], steps)
+    return step, step.run_steps([batch._replace(key=key) for key in range(70)], steps)
 
 
 @pytest.mark.parametrize("loss", [None, "softmax"])
@@ -165,8 +163,8 @@ def test_bfloat16_stays_close_to_float32(aggregator):
         step(local_batch(step, torch.arange(100), 0))
     narrow, wide = (step.optimizer for step in steps)
     assert abs(narrow.loss_sum / wide.loss_sum - 1) < 0.01
-    assert not torch.equal(narrow.weights.grad, wide.weights.grad)
-    assert torch.cosine_similarity(narrow.weights.grad, wide.weights.grad, 0) > 0.95
+    assert not torch.equal(narrow.gradient, wide.gradient)
+    assert torch.cosine_similarity(narrow.gradient, wide.gradient, 0) > 0.95
 
 
 def test_the_benchmarks_capture_check_fails_a_step_that_is_not_captured():

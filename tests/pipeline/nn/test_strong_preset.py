@@ -103,7 +103,7 @@ def test_the_rate_follows_a_cosine():
     )
     for _ in range(20):  # under a constant gradient, Adam's step is the rate
         before = optimizer.weights[0].item()
-        optimizer.weights.grad.fill_(1)
+        optimizer.gradient.fill_(1)
         optimizer.update()
         steps.append(before - optimizer.weights[0].item())
     expected = [0.1 * min((step + 1) / 4, 1) * (1 + np.cos(np.pi * step / 20)) / 2 for step in range(20)]

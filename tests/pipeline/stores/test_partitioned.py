@@ -138,7 +138,7 @@ def collectives_of_steps(graph):
     with pytest.MonkeyPatch.context() as patch:
         for name in ("all_reduce", "broadcast", "all_to_all_single", "all_gather_object"):
             patch.setattr(torch.distributed, name, counted(getattr(torch.distributed, name)))
-        for _ in step.over(batches, range(len(batches))):
+        for _ in step.run_steps(batches, range(len(batches))):
             steps.append((len(calls), calls.count(threading.get_ident())))
             calls.clear()
     return steps

@@ -37,7 +37,7 @@ def test_the_fused_update_is_adamw_with_a_linear_warm_up(warmup):
     adam = torch.optim.AdamW([theirs], 0.02, weight_decay=0.3)
     rates = torch.optim.lr_scheduler.LinearLR(adam, 1 / max(warmup, 1), total_iters=max(warmup - 1, 1))
     for seed in range(5):
-        theirs.grad = optimizer.weights.grad.normal_(generator=torch.Generator().manual_seed(seed)).clone()
+        theirs.grad = optimizer.gradient.normal_(generator=torch.Generator().manual_seed(seed)).clone()
         adam.step()
         rates.step()
         optimizer.update()
