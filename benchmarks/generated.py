@@ -57,7 +57,12 @@ class Generated:
             [{EDGE_TYPE: self.adjacency}] * len(model.layers), {NODE_TYPE: self._book()}, {NODE_TYPE: None}, scratch
         )
         inference = LayerwiseInference(
-            model.layers, hops, lambda _: [self.features], hops[0].src_rows.__getitem__, scratch, self.device
+            layers=model.layers,
+            hops=hops,
+            inputs=lambda _: [self.features],
+            id_hashes=hops[0].src_rows.__getitem__,
+            scratch=scratch,
+            device=self.device,
         )
         rows = inference.run()[NODE_TYPE]
         return torch.cat([rows(chunk) for chunk in inference.chunks(NODE_TYPE)])

@@ -89,7 +89,10 @@ def _time(served: ServedModel, at: Any) -> float | None:
 
 
 def _check_no_edges_are_forgotten(manifest: ModelManifest, given: dict[str, pa.Table]) -> None:
-    """A model that uses time knows nodes from before their first edge. For any other, a lack of edges must be meant."""
+    """Refuses a call that gives no frame for some relation, since the embeddings would be wrong without a sign.
+
+    A model that uses time is exempt: in training it has seen nodes from before their first edge.
+    """
     missing = [name for name in manifest.relations if name not in given]
     if missing and not manifest.timeline:
         which = f" of {listed(missing)}" if manifest.typed else ""

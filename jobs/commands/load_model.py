@@ -43,11 +43,14 @@ class TrainedModel:
         """Embeds the nodes of a small graph, here and on the CPU. Returns `id`, `embedding` and any predictions.
 
         The frames have the columns that the model was trained on, and are the whole graph: so for a new node, give the
-        rows of all nodes within as many hops as the model has layers, and their edges. With types, they are dicts by
-        node type and by relation, and `type` says whose rows are returned.
+        rows of all nodes within as many hops as the model has layers, and their edges.
 
-        A model that uses time needs `at`, the time at which you ask. `align_to` is a root of `nightly`, and gives
-        vectors that can be compared with its nights'.
+        Args:
+            nodes: A data frame of nodes. With types, a dict of frames by node type.
+            edges: A data frame of edges. With types, a dict of frames by relation.
+            type: The node type whose rows are returned. By default it is the type that the model was trained for.
+            at: The time at which you ask. A model that uses time needs it.
+            align_to: A root of `nightly`. Pass it to get vectors that are comparable with that root's nights.
         """
         from jobs.commands.embed_frames import embed_frames
 

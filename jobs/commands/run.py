@@ -16,7 +16,7 @@ from jobs.common import Result, job, timed
 from jobs.output.produce import output_state
 from partitioning.formats.manifest import EmbeddingsManifest, ModelManifest, is_finished
 from partitioning.io import Folder, Location, PartitionSettings, SagepipeError, handover, log, setting
-from pipeline.config.registry import label_task
+from pipeline.config.registry import label_kind_of_head
 
 if TYPE_CHECKING:
     from partitioning.formats.graph import Graph
@@ -116,7 +116,7 @@ class _Stages:
     def _partitioning(self) -> Partitioning:
         request = self._request
         values = request.values(PartitionSettings)
-        values["task"] = label_task(request.task)  # which says only how the labels are read
+        values["task"] = label_kind_of_head(request.task)  # which says only how the labels are read
         return Partitioning(request, self._graph, PartitionSettings(**values), request)
 
     def _output_states(self, partitioning: Partitioning) -> dict[str, str]:

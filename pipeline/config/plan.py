@@ -19,7 +19,7 @@ from pipeline.config.defaults import choose_objective, id_dims, with_defaults
 from pipeline.config.inheritance import inherited_settings, inherited_shape, inherited_threshold
 from pipeline.config.model_fit import check_fit
 from pipeline.config.origins import LayeredSettings, Origin
-from pipeline.config.registry import TASKS, label_task
+from pipeline.config.registry import TASKS, label_kind_of_head
 from pipeline.config.resources import useful_training_gpus
 from pipeline.config.run_settings import RunSettings
 from pipeline.config.settings import PRESETS, ThresholdSettings, TrainSettings
@@ -176,7 +176,12 @@ def _with_targets(inputs: RunInputs) -> RunInputs:
         possible_types = tuple(graph.node_sets)
         node_type = possible_types[0]
     targets = Targets.open(
-        str(request.targets), graph, node_type, labelled=True, task=label_task(settings.task), horizon=request.horizon
+        str(request.targets),
+        graph,
+        node_type,
+        labelled=True,
+        task=label_kind_of_head(settings.task),
+        horizon=request.horizon,
     )
     earlier_split = inputs.init_from[1].target_split if inputs.init_from else None
     if request.horizon is None and earlier_split:

@@ -9,7 +9,7 @@ from partitioning.formats.graph import WEIGHT, Graph
 from partitioning.formats.types import known_name
 from partitioning.io import InputError
 from partitioning.tables.targets import Targets
-from pipeline.config.registry import HEADS, TASKS, label_task
+from pipeline.config.registry import HEADS, TASKS, label_kind_of_head
 from pipeline.config.resources import why_not_dgl
 from pipeline.config.run_settings import RunSettings
 from pipeline.config.settings import TrainSettings
@@ -128,7 +128,7 @@ def find_labels(settings: TrainSettings, objective: str, graph: Graph, targets: 
 
 def choose_head(settings: TrainSettings, labels: LabelColumn) -> str:
     """Returns --task, or else the head that the labels suggest. Refuses one that cannot read them."""
-    reads_as = label_task(settings.task)
+    reads_as = label_kind_of_head(settings.task)
     if reads_as == "regression" and labels.type not in (_NUMBERS, _WHOLE_NUMBERS):
         raise InputError(
             f"--task {settings.task} needs a number for each label, and those of {labels.table} are {labels.type}."

@@ -93,7 +93,7 @@ def head_name(head_class: type) -> str:
     return names[f"{head_class.__module__}:{head_class.__qualname__}"]
 
 
-def label_task(head: str | None) -> Literal["classification", "regression"] | None:
+def label_kind_of_head(head: str | None) -> Literal["classification", "regression"] | None:
     """Returns the --task with which `partition` and a targets table must read the labels for a head."""
     if head is None:
         return None

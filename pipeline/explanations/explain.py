@@ -17,7 +17,6 @@ from pipeline import kernels
 from pipeline.explanations.attribution import SEED, Attribution, integrate
 from pipeline.heads.head import head_of
 from pipeline.inference.local import LocalSource
-from pipeline.inference.predictor import Predictor
 from pipeline.inference.subgraph import Subgraph
 from pipeline.nn.footprint import Footprint
 from pipeline.nn.model import Model
@@ -25,7 +24,6 @@ from pipeline.runtime.process_group import ALONE
 from pipeline.sampling.batches import LocalBatch
 from pipeline.sampling.loader import NeighborLoader
 from pipeline.sampling.minibatch import MiniBatch
-from pipeline.sampling.query import Query
 from pipeline.sampling.samplers import KeyedSampler
 from pipeline.stores import HOST, Seeds
 from pipeline.stores.features import FeatureTable
@@ -43,18 +41,19 @@ def explain_node(
     """Returns the result of `sagepipe explain`.
 
     Args:
-        model: One that has learnt from labels.
-        manifest: The model's.
+        model: A model that has learnt from labels.
+        manifest: The model's manifest.
         source: Where the node's neighbourhood is read.
         graph: The stored graph of that source, for the names of its columns.
-        node: Of the model's target type, in the source's numbers.
-        time: As of when it is explained, if anything depends on time.
+        node: The node to explain, of the model's target type and in the source's numbers.
+        time: The time as of which it is explained, if anything depends on time.
         top: How many of each list to keep.
     """
     name = manifest.target_type
     head = head_of(model)
-    embedding = Predictor(model, source).predict(Query((Seeds(name, torch.tensor([node])),), time=time)).embeddings()
+    # A `Predictor` takes these same two steps, but does not keep the subgraph, which is needed again below.
     near = source.subgraph(model, {name: np.array([node])}, time)
+    embedding = near.embed(name, np.array([node]), source.device)
     outputs = head(embedding)
     (predicted,) = pa.table(head.columns(head.predict(outputs).numpy())).to_pylist()
     rows = torch.from_numpy(np.searchsorted(near.nodes[name], [node]))

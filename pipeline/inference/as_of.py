@@ -4,12 +4,11 @@ So in a graph with timed edges, each layer reads up to its fanout of every relat
 uniformly, evenly spaced ones. Nothing is random, and both ways to compute it give the same:
 
 - For all nodes at one time, `edges_by_layer` cuts those edges out, and layer-wise inference runs on them.
-- For nodes that each have their own time, `TreeInference` runs the model on each one's tree, as training does.
+- For nodes that each have their own time, `tree_inference.py` runs the model on each one's tree, as training does.
 """
 
 import collections
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
@@ -17,13 +16,10 @@ from torch import Tensor
 
 from partitioning.formats.times import visible_before
 from partitioning.formats.types import EdgeType
-from pipeline.config.sizing import room
-from pipeline.nn.footprint import sample_in_pieces
 from pipeline.nn.graphsage import GraphSAGE
-from pipeline.nn.model import Model
 from pipeline.runtime.times import When
-from pipeline.sampling.samplers import KeyedSampler, SamplerChoice
-from pipeline.stores import Adjacency, Seeds, View, Worker, open_store
+from pipeline.sampling.samplers import KeyedSampler
+from pipeline.stores import Adjacency
 
 _EDGES_AT_ONCE = 1 << 18
 
@@ -65,21 +61,3 @@ def _as_of(edges: Adjacency, at: float, fanout: int, recent: bool) -> Adjacency:
     new_degrees = torch.zeros_like(degrees).index_copy_(0, rows, torch.cat(counts))
     indptr = F.pad(new_degrees.cumsum(0), (1, 0))
     return Adjacency(edges.first, indptr, torch.cat(sources), {name: torch.cat(parts) for name, parts in edata.items()})
-
-
-class TreeInference:
-    """Embeds seeds that each have a time. Making one, and `run`, are collectives."""
-
-    def __init__(self, worker: Worker, model: Model, view: View) -> None:
-        store = open_store(worker, view, model.encoders, SamplerChoice("keyed", "").new_sampler, torch.float32)
-        self._model = model.to(worker.device).eval()
-        self._worker = worker
-        self._loader = replace(model.layers.loader(store), random=False)
-
-    @torch.no_grad()
-    def run(self, seeds: Seeds) -> Iterator[tuple[Seeds, Tensor]]:
-        """Yields the worker's own `seeds` on the device, some at a time and perhaps none, with their embeddings."""
-        memory = room(self._worker.memory)
-        for sampled in sample_in_pieces(self._model, self._loader, seeds, "inference", memory, self._worker.group):
-            batch = self._loader.fetch_features(sampled)
-            yield batch.seeds, self._model(batch)

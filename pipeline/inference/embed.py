@@ -19,7 +19,7 @@ from pipeline.inference.local import LocalSource
 from pipeline.inference.predictor import Predictor
 from pipeline.inference.saved_model import load_saved_model
 from pipeline.inference.scratch import Scratch
-from pipeline.inference.shards import Shards
+from pipeline.inference.shards import ShardedSource
 from pipeline.inference.spread import MIN_SPREAD, Spread
 from pipeline.inference.writing import pending_columns, write_file
 from pipeline.nn.dgl_layer import check_layer_device
@@ -81,7 +81,7 @@ def _embed_targets(spec: EmbedSpec, targets: Targets, worker: Worker, model: Mod
         else:
             missing.append((number, rows))
     model.id_tables = load_id_tables(spec.model_folder, spec.model, worker)
-    prediction = Predictor(model, Shards(worker, precision=spec.precision)).predict(Query((seeds,)))
+    prediction = Predictor(model, ShardedSource(worker, precision=spec.precision)).predict(Query((seeds,)))
     no_file = (0, slice(0))
     for number, rows in worker.group.pad_to_longest(track(missing, "embed targets", len(missing)), no_file):
         embeddings = prediction.embeddings(rows)
@@ -112,7 +112,7 @@ def _embed_shards(spec: EmbedSpec, worker: Worker, model: Model, shards: list[tu
     model.id_tables = load_id_tables(spec.model_folder, spec.model, worker)
     queries = [Query((_own_nodes(worker, node_type),), time=spec.at) for node_type in spec.types]
     with LayerFiles(spec.out, worker) as layer_files:
-        source = Shards(worker, precision=spec.precision, checkpoints=layer_files)
+        source = ShardedSource(worker, precision=spec.precision, checkpoints=layer_files)
         prediction = Predictor(model, source).predict(*queries)
         layer_files.wait()
     files: Files = {}
@@ -121,11 +121,11 @@ def _embed_shards(spec: EmbedSpec, worker: Worker, model: Model, shards: list[tu
     with ThreadPoolExecutor(writers) as threads:
         writing: list[Future[Files]] = []
         for node_type, shard, rows in track(shards, "write embeddings", len(shards)):
-            end = spec.types.index(node_type)
-            embeddings = prediction.embeddings(rows, end)
+            end_index = spec.types.index(node_type)
+            embeddings = prediction.embeddings(rows, end_index)
             spreads[node_type].add(embeddings)
             columns = pending_columns(spec, model, node_type, embeddings)
-            nodes = prediction.ends[end].nodes[rows].numpy()
+            nodes = prediction.ends[end_index].nodes[rows].numpy()
             writing.append(threads.submit(write_file, spec, node_type, shard, nodes, columns))
             if len(writing) > writers:
                 files |= writing.pop(0).result()

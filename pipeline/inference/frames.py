@@ -12,6 +12,7 @@ from partitioning.formats.lookup import GraphLookup
 from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import NodeType
 from partitioning.io import Folder, InputError
+from partitioning.io.errors import Flag
 from pipeline.config.model_fit import check_label_type, schema_differences
 
 
@@ -32,18 +33,20 @@ def graph_of_frames(
     """Reads frames for a model. Nothing is written anywhere.
 
     Args:
-        folder: The model's, for messages.
-        model: Its manifest.
+        folder: The model's folder, for messages.
+        model: The model's manifest.
         nodes: Frames by node type, as `as_table` gives them. A type may have none.
-        edges: Likewise by relation.
+        edges: Frames of edges, by relation.
         stored: A graph that fits the model, over which the rows are laid. Without it, they are the whole graph.
     """
     try:
         rows, id_hashes = read_frames(model, nodes, edges, stored)
         _check_fit(rows, folder, model)
     except InputError as error:
-        if "--" in str(error):
-            raise error.with_advice("(Those flags are the model's own: mend the frames.)") from None
+        if any(isinstance(part, Flag) for part in error.parts):
+            raise error.with_advice(
+                "The model was trained with fixed settings, so change the frames and not that flag."
+            ) from None
         raise
     graph = Overlay(stored, rows)
     return FrameGraph(graph, {node_type: graph.find(node_type, hashes) for node_type, hashes in id_hashes.items()})

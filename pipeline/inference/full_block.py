@@ -42,7 +42,7 @@ class FullBlock:
     device: torch.device
     widths: list[int]  # of the tables that it will aggregate
     id_hashes: Callable[[], tuple[Tensor, Tensor]]  # reads those of the worker's sources and destinations
-    rounds_rows: bool = False  # to 16 bits, as sums move them along the edges
+    quantizes_rows: bool = False  # to 16 bits, as sums move them along the edges
     one_type: bool = True  # its sources and destinations are of the same node type
 
     def __post_init__(self) -> None:
@@ -82,7 +82,7 @@ class FullBlock:
         return self.materialize(lambda rows: function(self.read(table)(rows)), len(table), width, table.shape[1])
 
     def mean(self, table: Tensor, edge_weights: Tensor | None = None) -> LazyRows:
-        sums = self.read(self._grid.aggregate(table, edge_weights, "rounded sum" if self.rounds_rows else "sum"))
+        sums = self.read(self._grid.aggregate(table, edge_weights, "rounded sum" if self.quantizes_rows else "sum"))
         edge_weights = self.adjacency.edata.get(WEIGHT) if edge_weights is None else edge_weights
         totals = self.degrees if edge_weights is None else self._weighted_degrees(edge_weights)
         divisors = self.read(torch.where(totals > 0, totals, 1).float())

@@ -1,14 +1,17 @@
-"""Layer-wise inference: each layer is computed for all its nodes, over all their neighbours, before the next."""
+"""Layer-wise inference: each layer is computed for all its nodes before the next.
+
+It is deterministic. A node reads all its neighbours, except with timed edges (see `as_of.py`) or the LSTM aggregator.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self, cast
 
 import torch
 from torch import Tensor
 
-from partitioning.formats.graph import ID_HASH
+from partitioning.formats.graph import ID_HASH, Graph
 from partitioning.formats.types import EdgeType, NodeType
 from partitioning.formats.versions import as_of
 from partitioning.io import fingerprint, handover, track
@@ -19,7 +22,7 @@ from pipeline.inference.as_of import edges_by_layer
 from pipeline.inference.full_block import FullBlock
 from pipeline.inference.known_labels import neighbour_labels
 from pipeline.inference.layer_files import LayerFiles
-from pipeline.inference.neighbourhood import Hop, compact_edges, needed_hops
+from pipeline.inference.neighbourhood import FullHop, compact_edges, needed_hops
 from pipeline.inference.scratch import Scratch
 from pipeline.kernels import dense
 from pipeline.nn.graphsage import GraphSAGE
@@ -31,24 +34,43 @@ from pipeline.stores import HOST, View, Worker, release
 from pipeline.stores.node_tables import load_features, load_timestamps
 
 # On a graph with fewer edges, or a lower mean degree, 16-bit rows would save little.
-_ROUNDED_EDGES = 1 << 22
-_ROUNDED_DEGREE = 16
+_QUANTIZED_EDGES = 1 << 22
+_QUANTIZED_DEGREE = 16
 
 
 @dataclass
 class LayerwiseInference:
-    """Runs a stack of layers over one hop each. The two functions read tables of the worker's own nodes of a type."""
+    """Runs a stack of layers over one hop each.
+
+    Attributes:
+        layers: The model's layers.
+        hops: The edges that each layer reads, input layer first.
+        inputs: Returns tables of the worker's own nodes of a type. Side by side, they are the first layer's input.
+        id_hashes: Returns the id hashes of the worker's own nodes of a type.
+        scratch: Where the edges and the layers' tables are kept.
+        device: The device on which the layers compute.
+        quantizes_rows: Whether rows are rounded to 16 bits before they are summed over edges.
+        at: The time at which ages are taken.
+        neighbour_labels: The summary of --label-inputs for each of the worker's own nodes.
+        handover_key: The name under which the last hidden layer stays in memory for a later stage, if it may.
+        first_nodes: The graph-wide number of the worker's first node of each type. By default it is 0.
+        output_rows: For each row of the result, its node's position among the worker's own nodes of that type.
+        output_nodes: For each row of the result, its node's graph-wide number.
+    """
 
     layers: GraphSAGE
-    hops: list[Hop]
-    inputs: Callable[[NodeType], Sequence[Rows]]  # side by side, these are the first layer's input
+    hops: list[FullHop]
+    inputs: Callable[[NodeType], Sequence[Rows]]
     id_hashes: Callable[[NodeType], Tensor]
-    scratch: Scratch  # edges and tables live where it does
-    device: torch.device  # on which the layers compute
-    rounds_rows: bool = False
-    at: float | None = None  # the time at which ages are taken
-    neighbour_labels: Tensor | None = None  # the summary of --label-inputs for each of the worker's own nodes
-    handover_key: str | None = None  # names the last hidden layer, if that is of all nodes and saved weights
+    scratch: Scratch
+    device: torch.device
+    quantizes_rows: bool = False
+    at: float | None = None
+    neighbour_labels: Tensor | None = None
+    handover_key: str | None = None
+    first_nodes: Mapping[NodeType, int] = field(default_factory=dict)
+    output_rows: dict[NodeType, Tensor] = field(init=False)
+    output_nodes: dict[NodeType, Tensor] = field(init=False)
 
     def __post_init__(self) -> None:
         # Layers that have the same edges share their block, so that a grid pools those only once.
@@ -60,62 +82,52 @@ class LayerwiseInference:
                     shared[id(edges)] = self._new_block(hop, edge_type)
         for hop in self.hops:
             self._blocks.append({edge_type: shared[id(edges)] for edge_type, edges in hop.edges.items()})
-        self.nodes = self.hops[-1].dst_rows
+        self.output_rows = self.hops[-1].dst_rows
+        self.output_nodes = {name: rows + self.first_nodes.get(name, 0) for name, rows in self.output_rows.items()}
 
     @classmethod
-    def on(
+    def for_worker(
         cls, worker: Worker, model: Model, view: View, precision: str, wanted: Mapping[NodeType, Tensor | None]
     ) -> Self:
-        """Prepares to embed the worker's nodes in `view`. A collective.
+        """Prepares to embed a worker's own nodes. A collective.
 
-        `wanted` has, for some types, the sorted nodes that it must embed at least, or None for all.
+        Args:
+            worker: This process, with its graph and its device.
+            model: The trained model. It is moved to the worker's device.
+            view: The edges that may be read, and the time.
+            precision: The value of --precision. With "auto", a large, dense graph without times sums 16-bit rows over
+                its edges. Otherwise the rows stay in float32.
+            wanted: The sorted nodes that must be embedded at least, or None for all, for some node types.
         """
         graph = worker.graph
         layers = model.to(worker.device).layers
-        at = view.time(graph)
-        own_edges = {edge_type: worker.edges.own(edge_set, view) for edge_type, edge_set in graph.edge_sets.items()}
-        first_node = {name: book.own_span.start for name, book in worker.books.items()}
-        wanted_rows = {name: None if nodes is None else nodes - first_node[name] for name, nodes in wanted.items()}
+        first_nodes = {name: book.own_span.start for name, book in worker.books.items()}
+        wanted_rows = {name: None if nodes is None else nodes - first_nodes[name] for name, nodes in wanted.items()}
         host = Scratch.of(worker, HOST)
-        hops = needed_hops(edges_by_layer(own_edges, layers, at, graph.delays), worker.books, wanted_rows, host)
+        hops = _worker_hops(worker, layers, view, wanted_rows, host)
+
         peak_bytes = _peak_bytes(layers, hops[0], Workload.of(graph), worker.group.size)
-        home = worker.place("edges and layers", peak_bytes)
-        scratch = host if home == HOST else Scratch.of(worker, home)
+        storage_device = worker.place("edges and layers", peak_bytes)
+        scratch = host if storage_device == HOST else Scratch.of(worker, storage_device)
 
-        def inputs(name: NodeType) -> list[Rows]:
-            nodes = as_of(graph.node_sets[name], at)
-            shards = worker.own_shards(nodes)
-            encoder = model.encoders[name]
-
-            def stored() -> Rows:
-                features = load_features(worker, nodes, shards, encoder, view, torch.float32)
-                return features.all_rows() if isinstance(features, SparseTable) else features
-
-            return encoder.input_tables(
-                stored,
-                lambda: load_timestamps(worker, nodes, shards),
-                lambda: model.id_tables[name].vectors,
-                at,
-                host.zeros,
-            )
-
-        def id_hashes(name: NodeType) -> Tensor:
-            return worker.read_column(graph.node_sets[name], ID_HASH)
-
-        is_dense = graph.manifest.edges >= max(_ROUNDED_EDGES, _ROUNDED_DEGREE * graph.manifest.nodes)
-        # A timed graph is never rounded, or its later edges would decide how an earlier answer is computed.
-        rounds_rows = precision == "auto" and is_dense and not graph.manifest.timed
-        inference = cls(layers, hops, inputs, id_hashes, scratch, worker.device, rounds_rows, at)
+        inference = cls(
+            layers=layers,
+            hops=hops,
+            inputs=lambda name: _input_tables(worker, model, view, host, name),
+            id_hashes=lambda name: worker.read_column(graph.node_sets[name], ID_HASH),
+            scratch=scratch,
+            device=worker.device,
+            quantizes_rows=precision == "auto" and _may_quantize(graph),
+            at=view.time(graph),
+            handover_key=_handover_key(worker, model, view, precision, hops),
+            first_nodes=first_nodes,
+        )
         if model.labels and model.labels.node_type in wanted:
             inference.neighbour_labels = neighbour_labels(model.labels, worker, view)
-        if model.fingerprint and worker.group.size == 1 and _computes_all(hops[:-1], worker):
-            views = [view.cache_key(edge_set) for edge_set in graph.edge_sets.values()]
-            inference.handover_key = fingerprint([model.fingerprint, graph.manifest.fingerprint, views, at, precision])
-        inference.nodes = {name: rows + first_node[name] for name, rows in inference.nodes.items()}
         return inference
 
     def chunks(self, node_type: NodeType, rows: range | None = None) -> Iterator[slice]:
-        """Cuts some rows of one type's result, or all, into slices to read it in. `nodes` has each row's node."""
+        """Cuts some rows of one type's result, or all, into slices to read it in."""
         return self._block_into(node_type, -1).chunks(self.layers.dim, rows)
 
     @torch.no_grad()
@@ -130,7 +142,7 @@ class LayerwiseInference:
         for depth in track(range(done, len(layers)), "infer layers", len(layers), done):
             return_freed_memory()
             if depth == len(layers) - 1:
-                embeddings = {name: self._run_layer(depth, name, h) for name in self.nodes}
+                embeddings = {name: self._run_layer(depth, name, h) for name in self.output_rows}
             else:
                 h = {name: self._hidden_layer(depth, name, h) for name in self.hops[depth].dst_rows}
                 if files:
@@ -247,22 +259,22 @@ class LayerwiseInference:
     def _select(self, tables: Sequence[Rows], rows: Tensor) -> Tensor:
         """Returns a table of some sorted rows of others side by side, where tables live."""
         first = tables[0]
-        home = self.scratch.device
+        storage_device = self.scratch.device
         if isinstance(first, Tensor):
             if len(tables) == 1 and len(rows) == len(first):
-                return first.to(home)
+                return first.to(storage_device)
         elif len(tables) == 1 and self.layers.layer_class.takes_sparse_rows and first.shape[1] > self.layers.dim:
             # Such layers multiply before they aggregate, so they only read the table, as `FullBlock.read` can.
-            return cast(Tensor, first.to(home)[rows.to(home)])
+            return cast(Tensor, first.to(storage_device)[rows.to(storage_device)])
 
         def read(chunk: slice) -> Tensor:
             selected = []
             for table in tables:
                 chosen = rows[chunk].to(table.device)
                 if isinstance(table, SparseRows):
-                    selected.append(dense(table[chosen]).to(home))
+                    selected.append(dense(table[chosen]).to(storage_device))
                 else:
-                    selected.append(table.index_select(0, chosen).to(home))
+                    selected.append(table.index_select(0, chosen).to(storage_device))
                     release(table[int(rows[chunk.start]) : int(rows[chunk.stop - 1])])
             return torch.cat(selected, 1) if len(selected) > 1 else selected[0]
 
@@ -272,7 +284,7 @@ class LayerwiseInference:
     def _block_into(self, node_type: NodeType, depth: int) -> FullBlock:
         return next(block for edge_type, block in self._blocks[depth].items() if edge_type[2] == node_type)
 
-    def _new_block(self, hop: Hop, edge_type: EdgeType) -> FullBlock:
+    def _new_block(self, hop: FullHop, edge_type: EdgeType) -> FullBlock:
         src, _, dst = edge_type
         edges = hop.edges[edge_type]
         read_hashes = self.id_hashes  # a block that held `self` would keep its tables alive in a cycle
@@ -282,16 +294,66 @@ class LayerwiseInference:
         def id_hashes() -> tuple[Tensor, Tensor]:
             return read_hashes(src)[hop.src_rows[src]], read_hashes(dst)[hop.dst_rows[dst]]
 
-        at_home = edges.to(self.scratch.device)
+        adjacency = edges.to(self.scratch.device)
         return FullBlock(
-            at_home, hop.books[src], self.scratch, self.device, widths, id_hashes, self.rounds_rows, src == dst
+            adjacency, hop.books[src], self.scratch, self.device, widths, id_hashes, self.quantizes_rows, src == dst
         )
 
 
-def _computes_all(hops: list[Hop], worker: Worker) -> bool:
+def _worker_hops(
+    worker: Worker, layers: GraphSAGE, view: View, wanted_rows: Mapping[NodeType, Tensor | None], host: Scratch
+) -> list[FullHop]:
+    """Returns the edges that each layer reads for some of the worker's own nodes. A collective."""
+    graph = worker.graph
+    own_edges = {edge_type: worker.edges.own(edge_set, view) for edge_type, edge_set in graph.edge_sets.items()}
+    by_layer = edges_by_layer(own_edges, layers, view.time(graph), graph.delays)
+    return needed_hops(by_layer, worker.books, wanted_rows, host)
+
+
+def _input_tables(worker: Worker, model: Model, view: View, host: Scratch, node_type: NodeType) -> list[Rows]:
+    """Reads the first layer's input for the worker's own nodes of one type, as tables to put side by side."""
+    at = view.time(worker.graph)
+    nodes = as_of(worker.graph.node_sets[node_type], at)
+    shards = worker.own_shards(nodes)
+    encoder = model.encoders[node_type]
+
+    def stored() -> Rows:
+        features = load_features(worker, nodes, shards, encoder, view, torch.float32)
+        return features.all_rows() if isinstance(features, SparseTable) else features
+
+    return encoder.input_tables(
+        stored,
+        lambda: load_timestamps(worker, nodes, shards),
+        lambda: model.id_tables[node_type].vectors,
+        at,
+        host.zeros,
+    )
+
+
+def _may_quantize(graph: Graph) -> bool:
+    """Returns whether 16-bit rows are worth it, and allowed."""
+    if graph.manifest.timed:  # or its later edges would decide how an earlier answer is computed
+        return False
+    return graph.manifest.edges >= max(_QUANTIZED_EDGES, _QUANTIZED_DEGREE * graph.manifest.nodes)
+
+
+def _handover_key(worker: Worker, model: Model, view: View, precision: str, hops: list[FullHop]) -> str | None:
+    """Names the last hidden layer, if a single worker computes it for all nodes and with saved weights."""
+    if not model.fingerprint or worker.group.size > 1 or not _computes_all(hops[:-1], worker):
+        return None
+    graph = worker.graph
+    views = [view.cache_key(edge_set) for edge_set in graph.edge_sets.values()]
+    return fingerprint([model.fingerprint, graph.manifest.fingerprint, views, view.time(graph), precision])
+
+
+def _computes_all(hops: list[FullHop], worker: Worker) -> bool:
     """Returns whether there are any hops, and each leads to every node of every type."""
-    nodes = sum(len(book.own_span) for book in worker.books.values())
-    return {sum(map(len, hop.dst_rows.values())) for hop in hops} == {nodes}
+    num_nodes = sum(len(book.own_span) for book in worker.books.values())
+    for hop in hops:
+        num_computed = sum(len(rows) for rows in hop.dst_rows.values())
+        if num_computed != num_nodes:
+            return False
+    return bool(hops)
 
 
 def _widths(layers: GraphSAGE, edge_type: EdgeType) -> list[int]:
@@ -299,12 +361,13 @@ def _widths(layers: GraphSAGE, edge_type: EdgeType) -> list[int]:
     return [min(of_depth[edge_type].in_feats.src, layers.dim) for of_depth in layers.stack]
 
 
-def _peak_bytes(layers: GraphSAGE, largest: Hop, workload: Workload, workers: int) -> int:
+def _peak_bytes(layers: GraphSAGE, largest: FullHop, workload: Workload, workers: int) -> int:
     """Estimates the most that the edges and the tables take at once."""
     size = 0
     for edge_type, edges in largest.edges.items():
         stack = [of_depth[edge_type] for of_depth in layers.stack]
         widest = max(layer.in_feats.src + layer.scratch_width + layer.out_feats for layer in stack)
-        rows = max(len(largest.src_rows[name]) for name in edge_type[::2])
+        src_type, _, dst_type = edge_type
+        rows = max(len(largest.src_rows[src_type]), len(largest.src_rows[dst_type]))
         size += (1 + workload.grid_columns(workers, _widths(layers, edge_type))) * edges.nbytes + 4 * rows * widest
     return size

@@ -25,9 +25,9 @@ class LocalSource:
 
     Args:
         graph: A stored graph, rows in memory, or both. Its `find` gives the numbers of nodes.
-        id_vectors: Those of the model that is to be asked.
+        id_vectors: The learned id vectors of the model that is to be asked.
         scratch: Where the layers' tables live. By default they never leave memory.
-        device: On which the layers compute.
+        device: The device on which the layers compute.
     """
 
     graph: Overlay
@@ -53,8 +53,8 @@ class LocalSource:
         """Nothing is computed ahead, since each call reads only what its own seeds need."""
 
         def embed(lists: Sequence[Seeds]) -> Iterator[Piece]:
-            for end, seeds in enumerate(lists):
-                yield Piece(end, seeds, self._embed_seeds(model, seeds, time))
+            for end_index, seeds in enumerate(lists):
+                yield Piece(end_index, seeds, self._embed_seeds(model, seeds, time))
 
         return embed
 

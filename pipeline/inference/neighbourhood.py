@@ -17,7 +17,7 @@ _MOST = 0.5  # of the nodes: if more are needed, taking all is cheaper than copy
 _EDGES_FOR_ALL = 4  # with so many edges for each node of the graph, most nodes are sources, and nobody need check
 
 
-class Hop(NamedTuple):
+class FullHop(NamedTuple):
     """All in-edges of the nodes that one layer computes. Its destinations are among its sources."""
 
     edges: dict[EdgeType, Adjacency]
@@ -31,7 +31,7 @@ def needed_hops(
     books: Mapping[NodeType, PartitionBook],
     wanted: Mapping[NodeType, Tensor | None],
     scratch: Scratch,
-) -> list[Hop]:
+) -> list[FullHop]:
     """Returns a hop for each layer, input first. A collective.
 
     The last hop may have more destinations than were wanted. Where a hop has all edges of a type, they are not copied.
@@ -53,10 +53,10 @@ def needed_hops(
     def has_all(rows: Mapping[NodeType, Tensor], node_type: NodeType) -> bool:
         return rows.get(node_type) is all_rows[node_type]
 
-    hops: list[Hop] = []
+    hops: list[FullHop] = []
     dst_rows = {node_type: few_or_all(node_type, rows) for node_type, rows in wanted.items()}
     for own in reversed(by_layer):
-        hop = Hop(edges={}, books={}, src_rows={}, dst_rows=dst_rows)
+        hop = FullHop(edges={}, books={}, src_rows={}, dst_rows=dst_rows)
         for edge_type, adjacency in own.items():
             dst_type = edge_type[2]
             if has_all(dst_rows, dst_type):

@@ -1,7 +1,8 @@
 """The one way to ask a trained model: `Predictor(model, source).predict(query)`.
 
-There are two sources. `Shards` is a worker's part of a stored graph, for many nodes. `LocalSource` is for a few, in one
-process: a stored graph, rows in memory, or such rows laid over such a graph. A node gets the same answer from all.
+There are two sources. `ShardedSource` is a worker's part of a stored graph, for many nodes. `LocalSource` is for a few,
+in one process: a stored graph, rows in memory, or such rows laid over such a graph. A node gets the same answer from
+all.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +22,7 @@ _ALL_ROWS = slice(None)
 class Piece(NamedTuple):
     """The embeddings of some consecutive rows of one list of seeds."""
 
-    end: int  # which list
+    end_index: int  # which of the `ends`
     seeds: Seeds  # those rows with all their columns, on the host or on the device
     embeddings: Tensor  # [seeds, dim], on the device
 
@@ -39,19 +40,24 @@ class Source(Protocol):
 
 @dataclass(frozen=True)
 class Prediction:
-    """The answer to some queries. The last layer is computed as it is read, so a large answer is never whole in memory.
+    """The answer to some queries. Embeddings are computed when they are read, and are not kept.
+
+    With a `ShardedSource`, the hidden layers are ready, and a read computes the last layer of its rows. So a large
+    answer is never whole in memory. With a `LocalSource`, every read loads its subgraph and runs all layers again.
 
     With several workers, reading is a collective unless all ends are a worker's own nodes, sorted and without times.
+
+    Attributes:
+        ends: The lists of nodes of all the queries, in order. A query has one list, or two for the ends of edges.
     """
 
-    model: Model
-    ends: list[Seeds]  # those of all the queries, in order
+    ends: list[Seeds]
     _embed: Embed
 
     @torch.no_grad()
-    def embeddings(self, rows: slice = _ALL_ROWS, end: int = 0) -> Tensor:
-        """Returns the [rows, dim] embeddings of some rows of one end, on the device."""
-        seeds = self.ends[end][rows]
+    def embeddings(self, rows: slice = _ALL_ROWS, end_index: int = 0) -> Tensor:
+        """Returns the [rows, dim] embeddings of some rows of `ends[end_index]`, on the device."""
+        seeds = self.ends[end_index][rows]
         embeddings = None
         filled = 0
         for piece in self._embed([seeds]):
@@ -66,13 +72,6 @@ class Prediction:
         return embeddings
 
     @torch.no_grad()
-    def outputs(self, rows: slice = _ALL_ROWS) -> Tensor:
-        """Returns what the model's head makes of some rows of a single query: of each node, or of each pair."""
-        assert self.model.head is not None
-        outputs: Tensor = self.model.head(*(self.embeddings(rows, end) for end in range(len(self.ends))))
-        return outputs
-
-    @torch.no_grad()
     def pieces(self) -> Iterator[Piece]:
         """Yields all embeddings, a bounded number at a time. A node that is in several ends is computed once."""
         yield from self._embed(self.ends)
@@ -80,7 +79,10 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Predictor:
-    """A trained model over a graph. Its answers are exact: nothing is drawn at random."""
+    """A trained model over a graph. Its answers are deterministic.
+
+    A node reads all its neighbours, except with timed edges or the LSTM aggregator, where it reads up to the fanout.
+    """
 
     model: Model
     source: Source
@@ -92,10 +94,12 @@ class Predictor:
         With several workers this is a collective, in which all give ends of the same types, even empty ones.
 
         Args:
-            queries: Their ends have nodes as the source numbers them, in any order and with any repeats.
+            queries: What to embed, by the source's node numbers. Nodes may come in any order, and may repeat.
         """
-        (time,) = {query.time for query in queries}
+        times = {query.time for query in queries}
+        assert len(times) == 1, f"Queries that share a pass over the graph must have one time, not {times}."
+        time = queries[0].time
         if any(query.exclude for query in queries):
-            raise ValueError("Exact inference cannot leave out an edge for each row. Give the rows times instead.")
+            raise ValueError("Inference cannot leave out an edge for each row. Give the rows times instead.")
         ends = [end for query in queries for end in query.ends]
-        return Prediction(self.model, ends, self.source.prepare(self.model, ends, time))
+        return Prediction(ends, self.source.prepare(self.model, ends, time))

@@ -7,18 +7,18 @@ import torch
 from torch import Tensor
 
 from partitioning.formats.types import NodeType
-from pipeline.inference.as_of import TreeInference
 from pipeline.inference.layer_files import LayerFiles
 from pipeline.inference.layerwise import LayerwiseInference
 from pipeline.inference.predictor import Embed, Piece
+from pipeline.inference.tree_inference import TreeInference
 from pipeline.nn.layer import LazyRows
 from pipeline.nn.model import Model
 from pipeline.stores import WHOLE_GRAPH, PartitionBook, Seeds, View, Worker
 
 
 @dataclass(frozen=True)
-class Shards:
-    """Embeds seeds that have times of their own as trees, and all others layer by layer.
+class ShardedSource:
+    """Embeds seeds with their own time by disjoint sampling, and all others layer by layer.
 
     The model must have the id vectors of the worker's nodes, as `load_id_tables` gives them.
 
@@ -38,28 +38,30 @@ class Shards:
         """Computes the hidden layers that `ends` depend on. A collective."""
         worker = self.worker
         view = self.view if time is None else replace(self.view, at=time)
-        are_own = not worker.group.total(sum(not _is_own_and_sorted(end, worker.books) for end in ends))
+        needs_other_workers = not all(_is_own_and_sorted(end, worker.books) for end in ends)
+        num_workers_asking = worker.group.total(int(needs_other_workers))
+        are_own = num_workers_asking == 0
         trees = None
         if any(end.times is not None for end in ends):
             trees = TreeInference(worker, model, view)
         last_layer = None
         wanted = self._wanted([end for end in ends if end.times is None], are_own)
         if wanted:
-            inference = LayerwiseInference.on(worker, model, view, self.precision, wanted)
+            inference = LayerwiseInference.for_worker(worker, model, view, self.precision, wanted)
             last_layer = _LastLayer(inference, inference.run(self.checkpoints))
 
         def embed_own(lists: Sequence[Seeds]) -> Iterator[Piece]:
-            for end, seeds in enumerate(lists):
+            for end_index, seeds in enumerate(lists):
                 if trees and seeds.times is not None:
                     for some_seeds, embeddings in trees.run(seeds):
-                        yield Piece(end, some_seeds, embeddings)
+                        yield Piece(end_index, some_seeds, embeddings)
             if last_layer:
                 yield from last_layer.pieces(lists)
 
         def embed_any(lists: Sequence[Seeds]) -> Iterator[Piece]:
-            for end, seeds in enumerate(lists):
+            for end_index, seeds in enumerate(lists):
                 embeddings = _ask_owners(embed_own, worker.books[seeds.node_type], seeds)
-                yield Piece(end, seeds, embeddings.to(worker.device))
+                yield Piece(end_index, seeds, embeddings.to(worker.device))
 
         return embed_own if are_own else embed_any
 
@@ -89,30 +91,36 @@ class _LastLayer:
         """Yields the embeddings of those of some sorted lists that have no times."""
         for node_type in self.embeddings:
             of_type = {
-                end: seeds for end, seeds in enumerate(lists) if seeds.node_type == node_type and seeds.times is None
+                end_index: seeds
+                for end_index, seeds in enumerate(lists)
+                if seeds.node_type == node_type and seeds.times is None
             }
-            for end, seeds in of_type.items():
+            for end_index, seeds in of_type.items():
                 if not len(seeds):
-                    yield Piece(end, seeds, torch.empty(0, self.inference.layers.dim, device=self.inference.device))
-            yield from self._pieces_of(node_type, {end: seeds for end, seeds in of_type.items() if len(seeds)})
+                    yield Piece(
+                        end_index, seeds, torch.empty(0, self.inference.layers.dim, device=self.inference.device)
+                    )
+            yield from self._pieces_of(
+                node_type, {end_index: seeds for end_index, seeds in of_type.items() if len(seeds)}
+            )
 
     def _pieces_of(self, node_type: NodeType, lists: dict[int, Seeds]) -> Iterator[Piece]:
         if not lists:
             return
-        nodes = self.inference.nodes[node_type]
+        nodes = self.inference.output_nodes[node_type]
         first_row = int(torch.searchsorted(nodes, min(int(seeds.nodes[0]) for seeds in lists.values())))
         last_row = int(torch.searchsorted(nodes, max(int(seeds.nodes[-1]) for seeds in lists.values())))
         for rows in self.inference.chunks(node_type, range(first_row, last_row + 1)):
             chunk_nodes = nodes[rows]
             bounds = torch.stack([chunk_nodes[0], chunk_nodes[-1] + 1])
             chunk = None
-            for end, seeds in lists.items():
+            for end_index, seeds in lists.items():
                 start, stop = torch.searchsorted(seeds.nodes, bounds).tolist()
                 if start == stop:
                     continue
                 if chunk is None:
                     chunk = self.embeddings[node_type](rows)
-                yield Piece(end, seeds[start:stop], _rows_of(chunk, chunk_nodes, seeds.nodes[start:stop]))
+                yield Piece(end_index, seeds[start:stop], _rows_of(chunk, chunk_nodes, seeds.nodes[start:stop]))
 
 
 def _rows_of(table: Tensor, table_nodes: Tensor, nodes: Tensor) -> Tensor:
@@ -122,7 +130,7 @@ def _rows_of(table: Tensor, table_nodes: Tensor, nodes: Tensor) -> Tensor:
 
 
 def _is_own_and_sorted(seeds: Seeds, books: dict[NodeType, PartitionBook]) -> bool:
-    """Trees may come in any order."""
+    """Returns whether this worker can answer by itself. Seeds with their own time may come in any order."""
     if not len(seeds):
         return True
     nodes = seeds.nodes
@@ -145,4 +153,6 @@ def _ask_owners(embed_own: Embed, book: PartitionBook, seeds: Seeds) -> Tensor:
         embeddings = torch.cat([piece.embeddings.cpu() for piece in embed_own([own])])
         return [[embeddings[order.argsort()]]]
 
-    return book.exchange.request([question], answer)[0][0]
+    (reply,) = book.exchange.request([question], answer)
+    (embeddings,) = reply
+    return embeddings

@@ -1,4 +1,4 @@
-"""The full k-hop neighbourhood of a few nodes, in memory, from which those are embedded exactly or explained."""
+"""The full k-hop neighbourhood of a few nodes, in memory, from which those are embedded or explained."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -62,10 +62,10 @@ class Subgraph:
                 nodes[src_type] = np.union1d(nodes[src_type], found.src)
             if sum(map(len, nodes.values())) == count_before:
                 break
-        adjacencies = {
-            edge_type: _renumbered(found.in_time_order(), nodes[edge_type[0]], nodes[edge_type[2]])
-            for edge_type, found in edges.items()
-        }
+        adjacencies = {}
+        for edge_type, found in edges.items():
+            src_type, _, dst_type = edge_type
+            adjacencies[edge_type] = _renumbered(found.in_time_order(), nodes[src_type], nodes[dst_type])
         node_sets = {node_type: graph.take_nodes(node_type, numbers, at) for node_type, numbers in nodes.items()}
         return cls(graph, model, id_vectors, scratch, at, nodes, node_sets, adjacencies)
 
@@ -81,18 +81,22 @@ class Subgraph:
         by_layer = edges_by_layer(self.edges, model.layers, self.at, self.graph.delays)
         hops = needed_hops(by_layer, self.books, {node_type: is_wanted.nonzero().flatten()}, self.scratch)
         inference = LayerwiseInference(
-            model.layers,
-            hops,
-            lambda name: [self.inputs(name)],
-            self.id_hashes,
-            self.scratch,
-            device,
+            layers=model.layers,
+            hops=hops,
+            inputs=lambda name: [self.inputs(name)],
+            id_hashes=self.id_hashes,
+            scratch=self.scratch,
+            device=device,
             at=self.at,
             neighbour_labels=self.neighbour_labels(model.labels) if model.labels else None,
         )
         embeddings = inference.run()[node_type]
-        chosen = is_wanted[inference.nodes[node_type]]
-        return torch.cat([embeddings(rows)[chosen[rows]] for rows in inference.chunks(node_type) if chosen[rows].any()])
+        chosen = is_wanted[inference.output_rows[node_type]]
+        pieces = []
+        for rows in inference.chunks(node_type):
+            if chosen[rows].any():
+                pieces.append(embeddings(rows)[chosen[rows]])
+        return torch.cat(pieces)
 
     def id_hashes(self, node_type: NodeType) -> Tensor:
         return as_tensor(self.node_sets[node_type].read_column(ID_HASH).to_numpy().view(np.int64))
@@ -121,8 +125,11 @@ class Subgraph:
 
         def total(edge_type: EdgeType, table: Tensor) -> Tensor:
             edges = self.edges[edge_type]
+            # A neighbour counts once, however many edges it has. Each pair is packed into one integer to find those.
             pairs = (torch.repeat_interleave(edges.degrees()) << 32 | edges.indices).unique()
-            return table.new_zeros(edges.num_nodes, table.shape[1]).index_add_(0, pairs >> 32, table[pairs.int()])
+            dst = pairs >> 32
+            src = pairs.int()  # the low 32 bits
+            return table.new_zeros(edges.num_nodes, table.shape[1]).index_add_(0, dst, table[src])
 
         # A node with versions has the label of its last, whatever the time.
         node_set = self.graph.take_nodes(inputs.node_type, self.nodes[inputs.node_type], None)

@@ -50,11 +50,11 @@ def write_file(
     """Does the host's part, on any thread: it writes one file under the user's ids, and returns its digest by name.
 
     Args:
-        spec: The job.
-        node_type: That of the nodes.
-        number: Of the file, among those of that type.
-        nodes: One for each row.
-        pending: The rows.
+        spec: The settings of the `embed` job.
+        node_type: The type of the nodes.
+        number: The file's number, among the files of that node type.
+        nodes: The graph-wide number of each row's node.
+        pending: The rows' embeddings and any predictions.
         asked: The rows of a targets table, if these are their embeddings.
     """
     node_set = spec.graph.node_sets[node_type]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from partitioning.formats.manifest import Curve, Scores
 from pipeline.inference.predictor import Predictor
-from pipeline.inference.shards import Shards
+from pipeline.inference.shards import ShardedSource
 from pipeline.inference.spread import Spread
 from pipeline.nn.model import Model
 from pipeline.reports.curves import threshold_curves
@@ -95,12 +95,12 @@ def _compute(
     ends = [(request, seeds) for request in requests for seeds in request.seed_lists]
     if not ends:
         return []
-    predictor = Predictor(model, Shards(run.worker, view, run.spec.settings.precision))
+    predictor = Predictor(model, ShardedSource(run.worker, view, run.spec.settings.precision))
     outputs: list[list[Tensor]] = [[] for _ in ends]
     for piece in predictor.predict(*(Query((seeds,)) for _, seeds in ends)).pieces():
-        request, seeds = ends[piece.end]
+        request, seeds = ends[piece.end_index]
         z = piece.embeddings
-        outputs[piece.end].append(request.outputs(z, piece.seeds.to(z.device)).cpu())
+        outputs[piece.end_index].append(request.outputs(z, piece.seeds.to(z.device)).cpu())
         if spread and seeds.node_type == run.task.seeds.node_type:
             spread.add(z)
     computed = (Computed(seeds, torch.cat(parts)) for (_, seeds), parts in zip(ends, outputs, strict=True))

@@ -16,8 +16,8 @@ def test_rounded_rows_stay_close_even_beside_outliers(tmp_path, monkeypatch, agg
     sample.x[:20, 3] *= 1000
     graph, formula = sample.partition(tmp_path), sample.formula(model)
     unrounded = embed(graph, model, tmp_path / "small")["embedding"]
-    monkeypatch.setattr(layerwise, "_ROUNDED_EDGES", 0)
-    monkeypatch.setattr(layerwise, "_ROUNDED_DEGREE", 0)
+    monkeypatch.setattr(layerwise, "_QUANTIZED_EDGES", 0)
+    monkeypatch.setattr(layerwise, "_QUANTIZED_DEGREE", 0)
     rounded = embed(graph, model, tmp_path / "auto")["embedding"]
     np.testing.assert_allclose(rounded, formula, rtol=0, atol=1e-4)
     assert not np.array_equal(rounded, unrounded)

@@ -17,7 +17,7 @@ from pipeline.inference.local import LocalSource
 from pipeline.inference.predictor import Predictor
 from pipeline.inference.saved_model import load_saved_model
 from pipeline.inference.scratch import Scratch
-from pipeline.inference.shards import Shards
+from pipeline.inference.shards import ShardedSource
 from pipeline.sampling.query import Query
 from pipeline.stores import Seeds, Worker
 from tests.pipeline.helpers import Sample, weights
@@ -36,12 +36,12 @@ def predictor_of(graph, model, source):
         return Predictor(loaded, LocalSource.of_stored(opened, SavedIdVectors(folder, manifest), Scratch.in_memory()))
     worker = Worker(opened, WorkerSettings(device="cpu", store="partitioned"))
     loaded.id_tables = load_id_tables(folder, manifest, worker)
-    return Predictor(loaded, Shards(worker))
+    return Predictor(loaded, ShardedSource(worker))
 
 
 def embed_ends(graph, model, source, query):
     prediction = predictor_of(graph, model, source).predict(query)
-    return [prediction.embeddings(end=end).numpy() for end in range(len(query.ends))]
+    return [prediction.embeddings(end_index=index).numpy() for index in range(len(query.ends))]
 
 
 def by_node(graph, node_type, vectors):
@@ -75,7 +75,7 @@ def test_pieces_give_each_list_in_order_with_its_columns(graph, model, source, m
     prediction = predictor_of(graph, model, source).predict(*queries)
     pieces = list(prediction.pieces())
     for end, nodes in enumerate(lists):
-        own = [piece for piece in pieces if piece.end == end]
+        own = [piece for piece in pieces if piece.end_index == end]
         assert torch.equal(torch.cat([piece.seeds.labels for piece in own]), -nodes)
         np.testing.assert_allclose(torch.cat([piece.embeddings for piece in own]), expected[nodes.numpy()], atol=1e-5)
     np.testing.assert_allclose(prediction.embeddings(slice(20, 120)), expected[20:120], atol=1e-5)
@@ -84,7 +84,8 @@ def test_pieces_give_each_list_in_order_with_its_columns(graph, model, source, m
 
 def test_outputs_are_the_heads(graph, model):
     predictor = predictor_of(graph, model, "local")
-    outputs = predictor.predict(Query((Seeds("node", torch.arange(300)),))).outputs()
+    embeddings = predictor.predict(Query((Seeds("node", torch.arange(300)),))).embeddings()
+    outputs = predictor.model.head(embeddings).detach()
     tensors = weights(model)
     expected = Sample().formula(model) @ tensors["head.weight"].numpy().T + tensors["head.bias"].numpy()
     np.testing.assert_allclose(outputs, by_node(graph, "node", expected), atol=1e-5)

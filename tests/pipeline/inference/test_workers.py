@@ -77,8 +77,8 @@ def embed_every_hundredth(graph, model):
     worker = Worker(Graph.open(Folder(graph)), WorkerSettings(device="cpu", store="partitioned"))
     loaded, nodes = load_saved_model(Folder(model), ModelManifest.read(Folder(model))), worker.graph.nodes
     wanted = torch.tensor([node for node in worker.books[nodes.type].own_span if node % 100 == 0])
-    inference = LayerwiseInference.on(worker, loaded, View(), "auto", {NODE_TYPE: wanted})
-    assert torch.equal(inference.nodes[NODE_TYPE], wanted)
+    inference = LayerwiseInference.for_worker(worker, loaded, View(), "auto", {NODE_TYPE: wanted})
+    assert torch.equal(inference.output_nodes[NODE_TYPE], wanted)
     z = inference.run()[NODE_TYPE](slice(0, len(wanted)))
     return (
         nodes.take(wanted.numpy(), "id").to_numpy(),
