@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from jobs.common.settings import LaunchSettings
 from partitioning.io.settings import PartitionSettings, Settings
 from pipeline.config.settings import ThresholdSettings, TrainSettings, WorkerSettings
-from pipeline.nights.checks import CheckSettings
+from pipeline.nights.check_settings import CheckSettings
 
 
 @dataclass(frozen=True)

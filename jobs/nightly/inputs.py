@@ -14,14 +14,14 @@ from partitioning.formats.time_units import DAY
 from partitioning.formats.times import visible_before
 from partitioning.formats.versions import as_of
 from partitioning.io import Folder, fingerprint
-from pipeline.nights.added_rows import KNOWN_ROWS, check_added_edges, check_added_nodes
 from pipeline.nights.edges import inspect_edges
 from pipeline.nights.feature_shift import edge_feature_shift
 from pipeline.nights.limits import days_between
-from pipeline.nights.new_rows import Period, check_new_rows, count_before
 from pipeline.nights.node_columns import NodeRows, NodeSample, column_changes, has_columns, sampled_nodes
 from pipeline.nights.node_versions import VersionRows, beyond_earlier_updates
+from pipeline.nights.timed_new_rows import Period, check_new_rows, count_before
 from pipeline.nights.training_profile import TrainingProfile
+from pipeline.nights.untimed_new_rows import KNOWN_ROWS, check_added_edges, check_added_nodes
 
 _ENDED_DAYS = 90
 

@@ -12,7 +12,8 @@ from jobs.output.staging import clear_staging, staging_area, tidy
 from partitioning.formats.manifest import NightManifest
 from partitioning.formats.nights import NIGHT_CLAIM
 from partitioning.io import Folder, HeldBackError, log
-from pipeline.nights.checks import advice, run_checks
+from pipeline.nights.advice import advice
+from pipeline.nights.checks import run_checks
 
 
 def run_night(plan: NightPlan) -> tuple[Folder, NightManifest]:

@@ -8,8 +8,10 @@ from jobs.report.page import json_lines, page, section, table
 from jobs.report.training import scores
 from partitioning.formats.manifest import ModelManifest, NightManifest
 from partitioning.io import Folder
-from pipeline.nights.checks import advice, column_change_values, table_fingerprints
+from pipeline.nights.advice import advice
+from pipeline.nights.checks import column_change_values
 from pipeline.nights.compare import DRIFT_BINS
+from pipeline.nights.findings import table_fingerprints
 from pipeline.reports.projection import Projection
 
 _METRICS = ("date", "id", "status", "backfill", "graph", "model", "space", "nodes", "edges", "checks", "alignment")

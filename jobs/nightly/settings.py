@@ -10,7 +10,7 @@ from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import known_name
 from partitioning.io import InputError, Location, setting
 from pipeline.config.settings import RelationSettings
-from pipeline.nights.checks import CheckSettings
+from pipeline.nights.check_settings import CheckSettings
 
 
 def today() -> str:

@@ -1,4 +1,4 @@
-"""What each worker needs for a job on a kind of machine, by the formulas that docs/sizing.md explains."""
+"""Fits a job to a kind of machine: what each of its workers needs there. It applies the formulas of `sizing.py`."""
 
 import math
 from dataclasses import dataclass

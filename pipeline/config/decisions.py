@@ -1,4 +1,4 @@
-"""What a plan decides beside the settings, each with its reason, as --dry-run shows it."""
+"""Lists the decisions that --dry-run prints for each command, with reasons. The hardware's are from `resources.py`."""
 
 from partitioning.construct.outline import GraphOutline
 from partitioning.formats.graph import Graph

@@ -1,4 +1,4 @@
-"""The device, workers, store, sampler and memory of a job, as far as the driver can tell without starting it."""
+"""The rules that choose a job's device, workers, store and sampler, and judge its memory, before it starts."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The formulas for a worker's memory, disk and traffic, which --store auto, `embed` and `plan` all go by.
+"""The formulas for a worker's memory, disk and traffic, from a graph's size alone. `capacity.py` adds the machine.
 
 docs/sizing.md explains them. This module imports no torch, so that a driver can ask too.
 """

@@ -13,6 +13,7 @@ from partitioning.io.tasks import finished
 from partitioning.tables.targets import Targets
 from pipeline.config.embed_spec import EmbedSpec
 from pipeline.config.settings import WorkerSettings
+from pipeline.inference.collapse import MIN_SPREAD, Spread
 from pipeline.inference.id_files import SavedIdVectors, load_id_tables
 from pipeline.inference.layer_files import LayerFiles
 from pipeline.inference.local import LocalSource
@@ -20,7 +21,6 @@ from pipeline.inference.predictor import Predictor
 from pipeline.inference.saved_model import load_saved_model
 from pipeline.inference.scratch import Scratch
 from pipeline.inference.shards import ShardedSource
-from pipeline.inference.spread import MIN_SPREAD, Spread
 from pipeline.inference.writing import pending_columns, write_file
 from pipeline.nn.dgl_layer import check_layer_device
 from pipeline.nn.matmul_backends import fastest_backend, using_backend

@@ -1,1 +1,1 @@
-"""What a model learns to predict. Each task is one file, with its seeds, head, loss and metrics."""
+"""What a model learns from: examples, their split, the objectives and their evaluation. The heads are in `heads`."""

@@ -1,4 +1,4 @@
-"""The hashes of a model's training examples, by which a later graph's split is checked against them."""
+"""Reads the saved hashes of a model's training examples, and corrects a later graph's split by them."""
 
 import math
 from dataclasses import dataclass, field

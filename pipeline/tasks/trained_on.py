@@ -1,4 +1,4 @@
-"""What a model and those before it were trained on, so that --init-from scores it on none of that again.
+"""Records what a chain of --init-from was trained on, so that the next model is scored on none of that again.
 
 An export that draws its split anew puts yesterday's training examples in today's test, where a model that remembers
 them scores well on noise. So a model keeps the hashes of its examples, and passes them down a chain of --init-from.

@@ -20,10 +20,10 @@ from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sampling.minibatch import RandomKeys
 from pipeline.sampling.query import Query
 from pipeline.stores import Seeds, Store, View, Worker
-from pipeline.tasks.held_out import link_evaluators
 from pipeline.tasks.negatives import ContrastiveSeeds, false_negatives, in_batch_mask
 from pipeline.tasks.objective import Objective
 from pipeline.tasks.task import Evaluation, Split, Task, warn_of_no_validation
+from pipeline.tasks.unsupervised_evaluation import link_evaluators
 from pipeline.tasks.walks import Walks, walk_ends
 
 

@@ -19,7 +19,7 @@ from pipeline.runtime.device import has_bfloat16
 from pipeline.runtime.memory import reusing_memory
 from pipeline.stores import Seeds, Store, View
 from pipeline.tasks.task import Evaluation
-from pipeline.training.inputs import fit_to_batches
+from pipeline.training.fit_encoders import fit_to_batches
 from pipeline.training.loop import TrainingLoop
 from pipeline.training.optimizer import DataParallelOptimizer, Schedule, plan_schedule
 from pipeline.training.refusals import check_batches

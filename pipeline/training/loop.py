@@ -14,7 +14,7 @@ from pipeline.runtime import resize
 from pipeline.sampling.batches import Batches
 from pipeline.stores.worker import HOST
 from pipeline.training.checkpoints import Checkpoint, Checkpoints, IdState
-from pipeline.training.clock import Deadline, in_words
+from pipeline.training.deadline import Deadline, in_words
 from pipeline.training.events import EpochEnded
 from pipeline.training.optimizer import steps_per_epoch
 from pipeline.training.step import TrainStep

@@ -1,1 +1,1 @@
-"""What a worker runs for a whole job, in order: set up, train, save, score and report."""
+"""A worker's steps in `train`, in order: set up, fit, save, report and score. `train.py` calls them."""

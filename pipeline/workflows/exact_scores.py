@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from partitioning.formats.manifest import Curve, Scores
+from pipeline.inference.collapse import Spread
 from pipeline.inference.predictor import Predictor
 from pipeline.inference.shards import ShardedSource
-from pipeline.inference.spread import Spread
 from pipeline.nn.model import Model
 from pipeline.reports.curves import threshold_curves
 from pipeline.reports.projection import PROJECTED_NODES, Projection, project

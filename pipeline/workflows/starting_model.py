@@ -9,7 +9,7 @@ from pipeline.inference.saved_model import load_saved_model
 from pipeline.nn.layer_edits import edited_modules
 from pipeline.nn.model import Model, new_model
 from pipeline.training.run import TrainingRun
-from pipeline.workflows.inputs import edge_encodings, new_id_tables, node_encoders
+from pipeline.workflows.encoders import edge_encodings, new_id_tables, node_encoders
 
 
 def starting_model(run: TrainingRun) -> Model:

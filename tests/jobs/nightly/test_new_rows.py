@@ -8,9 +8,9 @@ import sagepipe
 from partitioning.formats.graph import Graph
 from partitioning.formats.times import visible_before
 from partitioning.io import Folder
-from pipeline.nights.checks import CheckSettings
+from pipeline.nights.check_settings import CheckSettings
 from pipeline.nights.days import missing_days
-from pipeline.nights.new_rows import Period, check_new_rows, count_before
+from pipeline.nights.timed_new_rows import Period, check_new_rows, count_before
 from tests.graphs import ROOT
 from tests.jobs.nightly.payments import FAULTS, READ, changed, day, on_day, payments
 

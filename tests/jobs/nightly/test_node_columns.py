@@ -7,7 +7,7 @@ import pytest
 import sagepipe
 from partitioning.formats.graph import Graph
 from partitioning.io import Folder
-from pipeline.nights.checks import CheckSettings
+from pipeline.nights.check_settings import CheckSettings
 from pipeline.nights.node_columns import NodeRows, NodeSample, column_changes
 
 NODES = 1000

@@ -22,9 +22,9 @@ from pipeline.stores.edge_splits import edge_splits
 from pipeline.stores.view import View
 from pipeline.stores.worker import Worker
 from pipeline.tasks.evaluator import Computed
-from pipeline.tasks.held_out import LinkEvaluator
 from pipeline.tasks.negatives import ContrastiveSeeds
 from pipeline.tasks.unsupervised import unsupervised_task, walk_objective
+from pipeline.tasks.unsupervised_evaluation import LinkEvaluator
 from pipeline.tasks.walks import Walks, walk_ends
 from tests.pipeline.helpers import Sample, embed, manifest, ragged, seeds_of, store_of, train
 from tests.worker_group import on_worker_group

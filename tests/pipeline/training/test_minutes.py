@@ -6,7 +6,7 @@ import time
 import pytest
 
 import sagepipe
-from pipeline.training import clock, step
+from pipeline.training import deadline, step
 from tests.pipeline.helpers import assert_same_weights, embed, manifest, on, train, train_until_its_first_checkpoint
 
 FIVE_STEPS = {"batch_size": 32, "max_steps": 5, "sampler": "keyed", "epochs": 40}
@@ -20,7 +20,7 @@ def steps(monkeypatch):
         def time():
             return started + len(taken)
 
-    monkeypatch.setattr(clock, "time", Clock)
+    monkeypatch.setattr(deadline, "time", Clock)
     monkeypatch.setattr(step, "train_on", lambda *given: (taken.append(1), train_on(*given))[1])
     return taken
 

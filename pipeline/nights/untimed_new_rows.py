@@ -17,8 +17,8 @@ from partitioning.formats.graph import CATEGORIES, FEATURES, ID_HASH, TIE, TIMES
 from partitioning.formats.nights import EDGE_SAMPLE, NODE_SAMPLE, Night
 from partitioning.formats.types import RelationSchema
 from partitioning.io import Folder
-from pipeline.nights.new_rows import Figure, first_batches, rows_once
 from pipeline.nights.node_columns import Column, read_columns
+from pipeline.nights.timed_new_rows import Figure, first_batches, rows_once
 
 KNOWN_ROWS = 65_536
 _MOST_VALUES = 1 << 21

@@ -1,4 +1,6 @@
-"""Validates the walks on held-out edges. A bounded sample of them is scored, so every worker may hold all of it.
+"""Evaluates the unsupervised objective by link prediction on held-out edges.
+
+A bounded sample of them is scored, so every worker may hold all of it.
 
 Shapes: E the scored edges, P the nodes of the pool.
 """
@@ -33,7 +35,7 @@ class LinkEvaluator(Evaluator):
         edges: [E, 2], rows of (dst, src).
         pool: [P], the random nodes, of the sources' type.
         degrees: The out-degrees of the worker's own nodes of that type, as training sees them.
-        edge_type: That of the edges.
+        edge_type: The type of the held-out edges.
         books: Which worker owns which nodes.
     """
 
