@@ -9,7 +9,7 @@ from jobs.commands.dry_run import DryRunSettings, log_warnings, plan_result
 from jobs.common import LaunchSettings, OutputSettings, Result, job
 from jobs.output.produce import output_state, produce, shared_files
 from jobs.output.staging import StagingArea
-from partitioning.formats.inventory import WEIGHTS
+from partitioning.formats.layout import WEIGHTS
 from partitioning.formats.manifest import EmbeddingsManifest
 from partitioning.io import Folder, Location, log, setting
 from pipeline.config.run_settings import InferenceSettings, SelectionSettings

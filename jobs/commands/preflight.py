@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from jobs.cluster.launcher import Launcher
-from partitioning.formats.checkpoint import CHECKPOINTS
+from partitioning.formats.layout import CHECKPOINTS
 from partitioning.formats.manifest import is_finished
 from partitioning.io import Folder, InputError, Location
 from pipeline.config.registry import AGGREGATORS, resolve

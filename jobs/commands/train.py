@@ -14,7 +14,7 @@ from jobs.commands.preflight import check_layer_and_sampler, check_on_hardware, 
 from jobs.common import LaunchSettings, OutputSettings, Result, job
 from jobs.output.produce import output_state, produce, shared_files
 from jobs.output.staging import StagingArea
-from partitioning.formats.checkpoint import CHECKPOINTS
+from partitioning.formats.layout import CHECKPOINTS
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder, InputError, Location, listed, log, setting
 from partitioning.io.settings import flag

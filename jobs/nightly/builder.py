@@ -18,8 +18,9 @@ from partitioning.construct.profile import log_profile
 from partitioning.formats.embeddings import Embeddings, as_rows, part_file, write_part
 from partitioning.formats.findings import Alignment, ColumnChanges, NewRows, TypeFindings
 from partitioning.formats.graph import Graph, NodeSet
+from partitioning.formats.layout import CHANGES, RECOMMENDATIONS
 from partitioning.formats.manifest import EmbeddingsManifest, NightManifest
-from partitioning.formats.nights import CHANGES, RECOMMENDATIONS, Night
+from partitioning.formats.nights import Night
 from partitioning.formats.types import NodeType
 from partitioning.formats.versions import as_of
 from partitioning.io import Folder, InputError, Stopwatch, for_each, handover, log

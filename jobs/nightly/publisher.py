@@ -7,8 +7,9 @@ from typing import Any
 from jobs.output.lease import Lease
 from jobs.output.removal import remove_result
 from jobs.output.staging import StagingArea, earlier_staging
+from partitioning.formats.layout import HELD, LATEST, METRICS
 from partitioning.formats.manifest import CLAIM, MANIFEST, NightManifest
-from partitioning.formats.nights import HELD, LATEST, METRICS, Root, is_night
+from partitioning.formats.nights import Root, is_night
 from partitioning.formats.ownership import split_files
 from partitioning.io import DamagedError, Folder, InputError, log, redacted
 

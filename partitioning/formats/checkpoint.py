@@ -16,7 +16,6 @@ from typing import Literal
 
 from partitioning.formats.encoding import Encoding
 from partitioning.formats.from_json import from_json
-from partitioning.formats.layout import CHECKPOINTS as CHECKPOINTS
 from partitioning.formats.manifest import Epoch
 from partitioning.formats.types import NODE_TYPE, NodeType
 from partitioning.io import Folder, InputError, log

@@ -8,9 +8,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from partitioning.formats.layout import PARTS, REPORT, REPORT_METRICS, ROTATION, type_folder
-from partitioning.formats.layout import WEIGHTS as WEIGHTS
-from partitioning.formats.layout import edge_profile_tensor as edge_profile_tensor
-from partitioning.formats.layout import input_tensor as input_tensor
 from partitioning.io import DamagedError, Digest, Folder, InputError, for_each
 from partitioning.io.storage import digest_of, reading_parquet
 

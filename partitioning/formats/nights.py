@@ -7,13 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from partitioning.formats.embeddings import Embeddings
-from partitioning.formats.layout import CHANGES as CHANGES
 from partitioning.formats.layout import CLAIM, HELD, LATEST, MANIFEST, NIGHT_PREFIX
-from partitioning.formats.layout import EDGE_SAMPLE as EDGE_SAMPLE
-from partitioning.formats.layout import METRICS as METRICS
-from partitioning.formats.layout import NODE_SAMPLE as NODE_SAMPLE
-from partitioning.formats.layout import RECOMMENDATIONS as RECOMMENDATIONS
-from partitioning.formats.layout import STATE as STATE
 from partitioning.formats.manifest import Claim, EmbeddingsManifest, NightManifest, is_finished
 from partitioning.formats.types import NODE_TYPE, NodeType
 from partitioning.io import DamagedError, Folder, InputError, is_local

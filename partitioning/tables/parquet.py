@@ -14,7 +14,6 @@ from partitioning.io.storage import reading_parquet
 from partitioning.tables.files import TableFile
 from partitioning.tables.fragments import Fragment, ReadOptions, RowCounter
 from partitioning.tables.typed import TypedFragment, index_as_id
-from partitioning.tables.typed import are_distinct_integers as are_distinct_integers
 from partitioning.tables.types import CATEGORY, UNNAMED_INDEX, marked
 
 ALL_COLUMNS = b"sagepipe.columns"  # in the metadata of a saved data frame, whose unused columns are not stored

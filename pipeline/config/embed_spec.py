@@ -12,8 +12,6 @@ from partitioning.formats.manifest import EmbeddingsManifest, ModelManifest
 from partitioning.formats.types import NodeType
 from partitioning.io import Digest, Folder
 from partitioning.tables.targets import Targets
-from pipeline.config.model_fit import check_fit as check_fit
-from pipeline.config.model_fit import check_layer_named as check_layer_named
 from pipeline.config.resources import useful_embedding_gpus
 from pipeline.config.settings import TrainSettings
 

@@ -4,7 +4,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from partitioning.formats.inventory import WEIGHTS, edge_profile_tensor, input_tensor
+from partitioning.formats.layout import WEIGHTS, edge_profile_tensor, input_tensor
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder, InputError
 from pipeline.config.settings import TrainSettings

@@ -16,8 +16,9 @@ import pyarrow.compute as pc
 from partitioning.formats.embeddings import Embeddings, part_file, write_part
 from partitioning.formats.findings import Measurements
 from partitioning.formats.graph import ID_HASH, NodeSet, pack_rows
+from partitioning.formats.layout import CHANGES, STATE
 from partitioning.formats.manifest import ModelManifest
-from partitioning.formats.nights import CHANGES, STATE, Night
+from partitioning.formats.nights import Night
 from partitioning.io.tasks import StageRunner
 from partitioning.tables.ids import as_json
 from pipeline.nights.vectors import Vectors, read_state, read_vectors, stage_name

@@ -15,7 +15,8 @@ from partitioning.formats.embeddings import write_part
 from partitioning.formats.findings import EdgeFindings
 from partitioning.formats.graph import ID_HASH, TIME, Edges, EdgeSet
 from partitioning.formats.id_hashes import mix
-from partitioning.formats.nights import EDGE_SAMPLE, Night
+from partitioning.formats.layout import edge_sample_file
+from partitioning.formats.nights import Night
 from partitioning.formats.times import visible_before
 from partitioning.io import Folder
 
@@ -40,14 +41,14 @@ class EdgeSample:
     def write(self, folder: Folder, relation: str) -> None:
         sources = pa.ListArray.from_arrays(np.searchsorted(self.rows, np.arange(len(self.nodes) + 1)), self.sources)
         columns = {"node": self.nodes, "degree": self.degrees, "complete_to": self.complete_to, "sources": sources}
-        write_part(folder, _file(relation), pa.table(columns))
+        write_part(folder, edge_sample_file(relation), pa.table(columns))
 
     @classmethod
     def read(cls, night: Night | None, relation: str) -> Self | None:
         """Returns a night's sample, if it has one."""
-        if not night or _file(relation) not in night.manifest.contents:
+        if not night or edge_sample_file(relation) not in night.manifest.contents:
             return None
-        table = night.read(_file(relation))
+        table = night.read(edge_sample_file(relation))
         sources = table["sources"].combine_chunks()
         return cls(
             nodes=table["node"].to_numpy(),
@@ -56,10 +57,6 @@ class EdgeSample:
             rows=sources.value_parent_indices().to_numpy(),
             sources=sources.flatten().to_numpy(),
         )
-
-
-def _file(relation: str) -> str:
-    return f"{EDGE_SAMPLE}/{relation}.parquet"
 
 
 def edges_before(edge_set: EdgeSet, shards: Iterable[int], at: float | None) -> Iterator[Edges]:

@@ -17,7 +17,8 @@ import safetensors.numpy
 from partitioning.formats.findings import Finding
 from partitioning.formats.graph import ID_HASH, TIMESTAMPS, NodeSet, category_column, category_entries, unpack_rows
 from partitioning.formats.id_hashes import hash_ids
-from partitioning.formats.nights import NODE_SAMPLE, Night
+from partitioning.formats.layout import node_sample_file
+from partitioning.formats.nights import Night
 from partitioning.formats.types import NodeType
 from partitioning.io import Folder
 
@@ -120,18 +121,14 @@ class NodeSample:
         return cls(id_hashes, names, tensors[f"{prefix}levels"], tensors[f"{prefix}codes"])
 
     def write(self, folder: Folder, node_type: NodeType) -> None:
-        folder.write(_file(node_type), safetensors.numpy.save(self.tensors()))
+        folder.write(node_sample_file(node_type), safetensors.numpy.save(self.tensors()))
 
     @classmethod
     def read(cls, night: Night, node_type: NodeType) -> Self | None:
         """Returns a night's sample, if it has one."""
-        if _file(node_type) not in night.manifest.contents:
+        if node_sample_file(node_type) not in night.manifest.contents:
             return None
-        return cls.from_tensors(safetensors.numpy.load(night.inventory.read(_file(node_type))))
-
-
-def _file(node_type: NodeType) -> str:
-    return f"{NODE_SAMPLE}/{node_type}.safetensors"
+        return cls.from_tensors(safetensors.numpy.load(night.inventory.read(node_sample_file(node_type))))
 
 
 def _encode(column: Column, levels: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 import safetensors.numpy
 
 from partitioning.formats.graph import TEST, TIME, VAL, EdgeSet, Graph
-from partitioning.formats.inventory import WEIGHTS
+from partitioning.formats.layout import WEIGHTS
 from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import NodeType
 from partitioning.io import Folder

@@ -14,7 +14,8 @@ import safetensors.numpy
 
 from partitioning.formats.findings import Finding
 from partitioning.formats.graph import CATEGORIES, FEATURES, ID_HASH, TIE, TIMESTAMPS, Edges, EdgeSet, NodeSet
-from partitioning.formats.nights import EDGE_SAMPLE, NODE_SAMPLE, Night
+from partitioning.formats.layout import known_edges_file, known_nodes_file
+from partitioning.formats.nights import Night
 from partitioning.formats.types import RelationSchema
 from partitioning.io import Folder
 from pipeline.nights.node_columns import Column, read_columns
@@ -63,7 +64,7 @@ def check_added_nodes(node_set: NodeSet, nodes: np.ndarray, out: Folder, last: N
 
     `nodes` are those of the first `KNOWN_ROWS` that exist tonight.
     """
-    name = f"{NODE_SAMPLE}/{node_set.type}.known.safetensors"
+    name = known_nodes_file(node_set.type)
     hashes = node_set.take(nodes, ID_HASH).to_numpy()
     known = KnownRows.read(last, name)
     if not last or not known or not len(known.hashes):
@@ -83,7 +84,7 @@ def check_added_nodes(node_set: NodeSet, nodes: np.ndarray, out: Folder, last: N
 
 def check_added_edges(edge_set: EdgeSet, relation: RelationSchema, out: Folder, last: Night | None) -> Finding | None:
     """The same for a relation with features and no times. A row is known by the hash of its ids and its values."""
-    name = f"{EDGE_SAMPLE}/{edge_set.relation}.known.safetensors"
+    name = known_edges_file(edge_set.relation)
     sample = _lowest_hashes(edge_set)
     hashes = sample.edata[TIE]
     known = KnownRows.read(last, name)

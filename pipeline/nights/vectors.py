@@ -12,7 +12,8 @@ import pyarrow as pa
 from partitioning.formats.embeddings import Embeddings, as_rows, part_file
 from partitioning.formats.graph import unpack_rows
 from partitioning.formats.id_hashes import HashIndex, hash_ids, shard_of
-from partitioning.formats.nights import STATE, Night
+from partitioning.formats.layout import STATE
+from partitioning.formats.nights import Night
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from partitioning.formats.inventory import WEIGHTS, edge_profile_tensor, input_tensor
+from partitioning.formats.layout import WEIGHTS, edge_profile_tensor, input_tensor
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Digest, fingerprint, log
 from pipeline.config.clock import model_timeline
