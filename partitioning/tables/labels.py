@@ -19,7 +19,7 @@ _FEW_CLASSES = 20
 _NO_LABEL = {*MISSING, "?", "-", "-1", "unknown", "unk", "unlabelled", "unlabeled", "missing", "undefined", "tbd"}
 _ERROR_CELL = re.compile(r"#[A-Z/0]+[!?]|Err:[0-9]+")  # of a spreadsheet
 _MEND = "Write numbers as 1234.5, and leave the cell empty for no label."
-_OR_CLASSES = "If its values are all classes, give --task classification."
+_OR_CLASSES = "If its values are all classes, give ", Flag("task"), " classification."
 
 
 def label_type(table: Table, name: str, flag: Flag, task: str | None) -> pa.DataType | None:
@@ -69,7 +69,9 @@ def _type_of_text(where: str, counts: dict[str, int], task: str | None) -> pa.Da
     if task == "regression":
         if converted_if_possible(pa.array(words, pa.string()), pa.float64()) is None:
             odd = next((word for word in words if not NUMBER.fullmatch(word)), words[0])
-            raise InputError(f"{where} holds {odd!r}, and --task regression needs a number for each label. {_MEND}")
+            raise InputError(
+                f"{where} holds {odd!r}, and ", Flag("task"), f" regression needs a number for each label. {_MEND}"
+            )
         return pa.float64()
     if task is None:
         _refuse_damaged_numbers(where, words, counts)
@@ -90,11 +92,11 @@ def _refuse_damaged_numbers(where: str, words: list[str], counts: dict[str, int]
     are_many = len(numbers) > _FEW_CLASSES
     if unreadable or (others and (has_fractions or are_many)):
         odd = others[0] if len(others) > len(unreadable) else unreadable[0]
-        raise InputError(f"{where} is mostly numbers, but {odd!r} is not one that can be read. {_MEND} {_OR_CLASSES}")
+        raise InputError(f"{where} is mostly numbers, but {odd!r} is not one that can be read. {_MEND} ", *_OR_CLASSES)
     if has_fractions and are_many:
         raise InputError(
-            f"{where} is text that holds numbers, such as {numbers[0]!r}. To predict them, give --task regression. "
-            f"{_OR_CLASSES}"
+            f"{where} is text that holds numbers, such as {numbers[0]!r}. To predict them, give ",
+            *(Flag("task"), " regression. ", *_OR_CLASSES),
         )
 
 
@@ -106,8 +108,8 @@ def _refuse_false_classes(where: str, words: list[str]) -> None:
     for word in gaps:
         if are_numbers or are_yes_and_no(classes) or _ERROR_CELL.fullmatch(word):
             raise InputError(
-                f"{where} holds {word!r}, which may mean a class or no label. Leave the cell empty for no label. "
-                f"{_OR_CLASSES}"
+                f"{where} holds {word!r}, which may mean a class or no label. Leave the cell empty for no label. ",
+                *_OR_CLASSES,
             )
     spellings = Counter(word.strip().casefold() for word in words)
     repeated = [folded for folded, count in spellings.items() if count > 1]
@@ -115,7 +117,8 @@ def _refuse_false_classes(where: str, words: list[str]) -> None:
         alike = [word for word in words if word.strip().casefold() == repeated[0]]
         raise InputError(
             f"{where} holds {alike[0]!r} and {alike[1]!r}, which differ only in letter case or blanks. Spell each "
-            f"class in one way. {_OR_CLASSES}"
+            f"class in one way. ",
+            *_OR_CLASSES,
         )
 
 

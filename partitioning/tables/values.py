@@ -248,7 +248,8 @@ def read_labels(batch: Batch, name: str, kind: pa.DataType) -> pa.Array:
         raise batch.refuse(
             _first_row(labels, pc.equal(classes, placeholder).fill_null(False)),
             f"column '{name}' holds {placeholder}, which may mean a class or no label. Write null for no label, or "
-            "give the class another value. If these are numbers to predict, give --task regression.",
+            "give the class another value. If these are numbers to predict, give ",
+            *(Flag("task"), " regression."),
         )
     return labels
 

@@ -14,7 +14,8 @@ class MeanLayer(AveragingLayer, AdditiveLayer):
 
     Training calls `gather`, which takes the means, and then `add_to`. That only lists the two linear terms, so that
     `Terms.total` can compute those of all edge types in one fused matrix multiplication. Layer-wise inference calls
-    `infer_neighbours`. Neither calls `forward`, or the `combine` behind it: that is the plain reference, for tests.
+    `infer_neighbours`. Neither calls `forward`, or the `combine` behind it: that is the plain reference, which only
+    tests call. It is training's path that tests compare with DGL and PyG.
     """
 
     takes_sparse_rows = True

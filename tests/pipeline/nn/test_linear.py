@@ -33,7 +33,7 @@ def test_a_backend_gives_torchs_output_and_gradients(backend, tolerance, count):
 
 @pytest.fixture
 def measured(tmp_path, monkeypatch):
-    """A graph that counts as large, on a machine where the backend `measured.fastest` is twice as fast as the others."""
+    """A graph that counts as large, on a machine where backend `measured.fastest` is twice as fast as the others."""
     machine = SimpleNamespace(
         graph=Sample(nodes=3000, edges=20_000).partition(tmp_path), fastest=matmul_backends._backends()[-1]
     )
