@@ -40,6 +40,12 @@ Each command is also a function, `sagepipe.train(batch_size=512, ...)`, that ret
 A table's heading is its section in a [settings file](jobs.md#settings-files)."""
 
 
+def _with_listed_args(docstring: str) -> str:
+    """Turns a docstring's `Args:` section into a Markdown list."""
+    text, _, args = docstring.partition("Args:\n")
+    return text + re.sub(r"(?m)^    (\w+):", r"- `\1`:", args)
+
+
 def manual() -> str:
     """Returns the page of all commands. A flag that several have alike is described at the first."""
     paragraphs = [_INTRODUCTION]
@@ -51,7 +57,7 @@ def manual() -> str:
     for function in (load_model, TrainedModel.embed, TrainedModel.to_dgl):
         arguments = ", ".join(name for name in inspect.signature(function).parameters if name != "self")
         call = f"`{function.__name__}({arguments})`"
-        paragraphs += [f"## {function.__qualname__}", call, inspect.getdoc(function) or ""]
+        paragraphs += [f"## {function.__qualname__}", call, _with_listed_args(inspect.getdoc(function) or "")]
     return "\n\n".join(paragraphs) + "\n"
 
 
