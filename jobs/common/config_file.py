@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from jobs.common.sections import SECTIONS, section_of
 from partitioning.io import InputError
-from partitioning.io.yaml_files import read_yaml, suggestion
+from partitioning.io.errors import suggestion
+from partitioning.io.yaml_files import read_yaml
 
 _SECTION_KEYS = [section.key for section in SECTIONS]
 

@@ -1,6 +1,7 @@
 """The failures that a user can act on. Each prints as one message and has its own exit status."""
 
-from collections.abc import Mapping
+import difflib
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -91,3 +92,9 @@ def listed(names: list[str], most: int = 20) -> str:
     """Joins up to `most` names for a message, and says how many more there are."""
     shown = ", ".join(names[:most])
     return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
+
+
+def suggestion(word: str, known: Iterable[str], otherwise: str) -> str:
+    """Returns a question that names the known word nearest to a misspelt one, if any is near."""
+    close = difflib.get_close_matches(word, known, 1)
+    return f"Is it '{close[0]}'?" if close else otherwise

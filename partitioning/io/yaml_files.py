@@ -1,10 +1,8 @@
 """Reads the YAML files that users write: --config and --schema."""
 
 import collections
-import difflib
 import itertools
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import yaml
@@ -77,9 +75,3 @@ def read_yaml(url: str, flag: str, example: str, as_text: bool = True) -> dict[A
     if not isinstance(content, dict):
         raise InputError(f"{url} must hold lines such as `{example}`.")
     return content
-
-
-def suggestion(word: str, known: Iterable[str], otherwise: str) -> str:
-    """Returns a question that names the known word nearest to a misspelt one, if any is near."""
-    close = difflib.get_close_matches(word, known, 1)
-    return f"Is it '{close[0]}'?" if close else otherwise

@@ -9,8 +9,8 @@ from typing import Any, Self
 
 from partitioning.formats.types import NODE_TYPE, RELATION, REVERSE, NodeType, RelationSchema
 from partitioning.io import Flag, InputError, Settings, TableSettings, is_local, listed, log, setting
+from partitioning.io.errors import suggestion
 from partitioning.io.storage import absolute
-from partitioning.io.yaml_files import read_yaml, suggestion
 
 MAX_TYPES = 256  # of node types, and of relations
 ONLY_RELATION = "to"  # the name of the relation of --src-type and --dst-type
@@ -79,6 +79,8 @@ class Schema:
     @classmethod
     def from_file(cls, url: str, flags: TableSettings) -> Self:
         """Reads a --schema. Where an entry lacks a key, the flag of that name counts."""
+        from partitioning.io.yaml_files import read_yaml  # a run from flags needs no YAML
+
         url = absolute(url)
         content = read_yaml(url, "--schema", _EXAMPLE)
         for key in content.keys() - _KEYS:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from partitioning.io.errors import SagepipeError
+from pipeline.heads.classes import ClassHead
 from pipeline.nn.graphsage import GraphSAGE
 from pipeline.runtime.device import to_host_later
 from tests.gpu.steps import new_step, take_steps
@@ -12,9 +13,10 @@ pytestmark = pytest.mark.usefixtures("stand_in")
 
 
 @pytest.mark.parametrize("capture", [False, True])
-def test_a_cpu_tensor_in_the_step(capture):
+def test_a_cpu_tensor_in_the_step(monkeypatch, capture):
+    loss = ClassHead.loss
+    monkeypatch.setattr(ClassHead, "loss", lambda head, outputs, labels: loss(head, outputs * torch.ones(3), labels))
     step = new_step("cuda", capture)
-    step.task._class_weights = torch.ones(3)
     with pytest.raises(RuntimeError, match="Expected all tensors to be on the same device"):
         take_steps(step)
 
@@ -28,8 +30,13 @@ def test_tensors_of_two_gpus():
     "wait", [lambda h: h.sum().item(), lambda h: h[h > 0], torch.Tensor.cpu, lambda h: h + torch.ones(1).cuda()]
 )
 def test_a_wait_for_the_host_during_capture(monkeypatch, wait):
-    activate = GraphSAGE.activate
-    monkeypatch.setattr(GraphSAGE, "activate", lambda self, *given: (wait(given[2][0]), activate(self, *given))[1])
+    update = GraphSAGE.update
+
+    def wait_and_update(self, depth, node_type, terms, *rest, **named):
+        wait(terms[0])
+        return update(self, depth, node_type, terms, *rest, **named)
+
+    monkeypatch.setattr(GraphSAGE, "update", wait_and_update)
     take_steps(new_step("cuda"))
     with pytest.raises(SagepipeError, match=r"--no-cuda-graph.*not permitted when stream is capturing"):
         take_steps(new_step("cuda", capture=True))
