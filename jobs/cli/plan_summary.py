@@ -6,7 +6,7 @@ from jobs.common import Result, in_words
 from jobs.common.flags import as_flags
 
 _WIDTH = 120
-_LABEL_WIDTH = 16
+_LABEL_WIDTH = 18
 _OUTPUT_STATES = {
     "new": "would be written",
     "resumed": "would be resumed",
@@ -14,14 +14,15 @@ _OUTPUT_STATES = {
     "replaced": "would be replaced",
     "copied": "would be a copy of the last night, since nothing has changed",
     "backfill": "would be written, as a backfill",
-    "present": "is there, and would be kept only if it was made from the same",
+    "present": "is there, and would be kept if its inputs and settings are the same, or else refused",
+    "removed": "would be DELETED by --keep, if the night is published",
 }
 _MOST_LISTED = 8  # of a setting's values, such as the ids of --only
 
 
 def format_plan(plan: Result) -> str:
     graph = plan["graph"]
-    about = "about " if graph["estimated"] else ""
+    about = "roughly " if graph["estimated"] else ""
     lines = ["The plan. Nothing was written."]
     lines += _wrapped("graph", f"{about}{graph['nodes']:,} nodes and {graph['edges']:,} edges".split())
     for name, decision in plan.items():

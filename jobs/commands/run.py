@@ -14,12 +14,13 @@ from jobs.commands.preflight import check_layer_and_sampler, check_on_hardware
 from jobs.commands.train import Training, TrainJobSettings, make_model
 from jobs.common import Result, job, timed
 from jobs.output.produce import output_state
-from partitioning.formats.manifest import EmbeddingsManifest, ModelManifest, is_finished
+from partitioning.formats.manifest import EmbeddingsManifest, GraphManifest, ModelManifest, is_finished
 from partitioning.io import Folder, Location, PartitionSettings, SagepipeError, handover, log, setting
 from pipeline.config.registry import label_kind_of_head
 
 if TYPE_CHECKING:
     from partitioning.formats.graph import Graph
+    from pipeline.config.embed_spec import EmbedSpec
 
 
 class RunRequest(DryRunSettings, EmbedSettings, TrainJobSettings, PartitionSettings, TableInputs):
@@ -89,6 +90,8 @@ class _Stages:
         if outputs[self._graph.url] == "finished":
             training = self._plan(Graph.open(self._graph))
             outputs[self._model.url] = training.output_state(self._model)
+            if outputs[self._model.url] == "finished":
+                outputs[self._embeddings.url] = self._embeddings_state()
         else:
             training = self._plan(GraphOutline(self._graph, partitioning.build_plan))
             warnings += partitioning.warnings()
@@ -104,6 +107,14 @@ class _Stages:
             after_partition=known_after_partition(plan.graph, plan),
         )
 
+    def _embeddings_state(self) -> str:
+        """Says what would become of the embeddings of the finished model, or refuses them."""
+        from pipeline.config.embed_plan import embeddings_made_from
+
+        spec = self._plan_embedding(self._model, ModelManifest.read(self._model))
+        made_from = embeddings_made_from(spec, self._request.at is not None)
+        return output_state(self._embeddings, EmbeddingsManifest, made_from, self._request)
+
     def _import_ahead(self) -> None:
         request = self._request
         if is_finished(self._model) and not request.overwrite:
@@ -117,6 +128,9 @@ class _Stages:
         request = self._request
         values = request.values(PartitionSettings)
         values["task"] = label_kind_of_head(request.task)  # which says only how the labels are read
+        keeps_graph = is_finished(self._graph) and not request.overwrite
+        if request.targets is not None and keeps_graph and not GraphManifest.read(self._graph).target_type:
+            values["target_type"] = None  # an earlier try has asked for this flag, which only training needs
         return Partitioning(request, self._graph, PartitionSettings(**values), request)
 
     def _output_states(self, partitioning: Partitioning) -> dict[str, str]:
@@ -136,12 +150,15 @@ class _Stages:
         check_before_training(self._request, plan)
         return Training(self._request, plan)
 
-    def _embed(self, model_folder: Folder, model: ModelManifest) -> Result:
+    def _plan_embedding(self, model_folder: Folder, model: ModelManifest) -> "EmbedSpec":
         from partitioning.formats.graph import Graph
         from pipeline.config.embed_plan import plan_embedding
 
+        return plan_embedding(self._request, Graph.open(self._graph), model_folder, model, self._embeddings)
+
+    def _embed(self, model_folder: Folder, model: ModelManifest) -> Result:
         started = time.monotonic()
-        spec = plan_embedding(self._request, Graph.open(self._graph), model_folder, model, self._embeddings)
+        spec = self._plan_embedding(model_folder, model)
         return timed(make_embeddings(spec, self._request, self._launcher), started)
 
     def _embed_beside_baselines(self, staged: Folder, model: ModelManifest) -> None:

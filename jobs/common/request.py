@@ -86,7 +86,7 @@ def _folder_for_frames(values: dict[str, Any]) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="sagepipe-") as folder:
             yield Path(folder)
     else:
-        yield CacheSettings(cache_dir=values.get("cache_dir")).cache_folder
+        yield _cache_folder(values)
 
 
 def _with_files(value: Any, name: str, folder: Path, arguments: dict[str, Any]) -> Any:
@@ -97,4 +97,10 @@ def _with_files(value: Any, name: str, folder: Path, arguments: dict[str, Any]) 
         return value.to_list() if hasattr(value, "to_list") else value
     from partitioning.tables.frames import save_frame
 
-    return save_frame(value, name, folder, arguments)
+    saved = Path(save_frame(value, name, folder, arguments))
+    in_cache = _cache_folder(arguments) / saved.relative_to(folder)  # by which a dry run recognises an earlier run
+    return str(in_cache if in_cache.exists() else saved)
+
+
+def _cache_folder(values: dict[str, Any]) -> Path:
+    return CacheSettings(cache_dir=values.get("cache_dir")).cache_folder

@@ -34,9 +34,12 @@ def describe_night(plan: NightPlan, launcher: Launcher) -> Result:
         decisions["space"] = _space(plan)
     settings = TrainSettings(**model.settings)
     decisions |= embedding_decisions(request, graph, settings, launcher.hardware(request), graph.manifest.nodes)
+    outputs = {folder.url: _state(plan, published)}
+    if request.keep:
+        outputs |= {root.folder_of(date).url: "removed" for date in root.expired(request.keep, plan.date)}
     return plan_result(
         out=folder,
-        outputs={folder.url: _state(plan, published)},
+        outputs=outputs,
         graph=graph,
         settings=embedding_settings(request, model),
         decisions=decisions,
@@ -74,5 +77,5 @@ def _space(plan: NightPlan) -> Decision:
     if not latest:
         return Decision("the model's own", "the root has no night")
     if latest.manifest.dim != plan.model.settings["dim"]:
-        return Decision("the model's own", "the root's vectors have another width")
+        return Decision("the model's own", "the root's vectors have another width, so the checks will hold it back")
     return Decision("the root's", f"the model is new, and is rotated to match {latest.manifest.date}")

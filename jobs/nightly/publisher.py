@@ -100,6 +100,7 @@ class Publisher(Root):
             if foreign:
                 log.warning("%s is kept, because no manifest lists its %s.", self.folder_of(date), foreign)
             else:
+                log.info("--keep %d removes %s.", keep, self.folder_of(date))
                 remove_result(self.lease, f"date={date}")
         for date in self.held_dates():
             if date < oldest_kept:

@@ -81,6 +81,11 @@ class Root:
         held = self.folder / HELD
         return [date for date in held.names() if _DATE.fullmatch(date) and is_night(held / date)]
 
+    def expired(self, keep: int, date: str) -> list[str]:
+        """Returns the nights that are not among the newest `keep`, once the night of `date` is published."""
+        dates = sorted({*self.dates(), date})
+        return [other for other in dates[:-keep] if other != date]
+
     def dates(self) -> list[str]:
         """Lists the dates of the published nights, in order."""
         return [date for date in self.claimed_dates() if is_finished(self.folder_of(date))]

@@ -1,6 +1,7 @@
 """The failures that a user can act on. Each prints as one message and has its own exit status."""
 
 import difflib
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Self
@@ -55,6 +56,14 @@ class SagepipeError(Exception):
         spellings = spellings or {}
         parts = [spellings.get(part.name, part) if isinstance(part, Flag) else part for part in self.parts]
         return type(self)(f"{where}: ", *parts, advice=self.advice)
+
+    def without_flags(self) -> Self:
+        """Returns the same error without the sentences from its first `Flag` on, for a caller that takes no flags."""
+        words = list(itertools.takewhile(lambda part: isinstance(part, str), self.parts))
+        whole_sentences, _, _ = "".join(map(str, words)).rpartition(". ")
+        if len(words) == len(self.parts) or not whole_sentences:
+            return self
+        return type(self)(f"{whole_sentences}.")
 
     def with_advice(self, advice: str) -> Self:
         """Returns the same error, with one more sentence on what to do."""

@@ -49,7 +49,7 @@ def parse_at(at: str | float, graph: Graph, model: ModelManifest | None = None) 
     """Reads --at, in the time zone of any `model`. Refuses it for a graph without times."""
     timeline = graph.manifest.timeline
     if not timeline:
-        raise InputError(f"--at needs times, and {graph.folder} has none. Partition with --time-column.")
+        raise InputError("--at needs times, and the graph has none. Leave it out, or give edges a --time-column.")
     if model:
         timeline = in_models_zone(timeline, model)
     return timeline.parse(str(at), "--at", "the graph")

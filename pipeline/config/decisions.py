@@ -139,9 +139,10 @@ def _objective(plan: RunPlan) -> Decision:
 def _metric(plan: RunPlan) -> Decision:
     if plan.settings.metric:
         return Decision(plan.settings.metric, "it picks the best epoch")
-    if plan.head == "classification":
-        return Decision(None, "average_precision if the labels have two classes, and otherwise micro_f1")
-    possible = refusals.possible_metrics(plan.settings, plan.objective, plan.head, plan.graph)
+    labels = refusals.find_labels(plan.settings, plan.objective, plan.graph, plan.targets)
+    possible = refusals.possible_metrics(plan.settings, plan.objective, plan.head, plan.graph, labels)
+    if plan.head == "classification" and "average_precision" in possible:
+        return Decision("average_precision", "it picks the best epoch; with more than two classes, micro_f1 does")
     return Decision(possible[0] if possible else None, "the objective's default picks the best epoch")
 
 

@@ -1,7 +1,7 @@
 """The plan of a training run, which the driver makes before any work.
 
 `plan_run` resolves every default, and refuses all that the settings and the manifests show to be wrong. It reads no
-rows but those of --targets, and imports no torch.
+rows but some labels, and imports no torch.
 """
 
 from dataclasses import dataclass, field, replace
@@ -244,6 +244,7 @@ def _check(inputs: RunInputs, settings: TrainSettings, objective: str) -> str | 
     refusals.check_class_weight(settings, head)
     refusals.check_two_class_flags(request, head, labels)
     refusals.check_edges(settings, objective, graph)
-    refusals.check_metric(settings, objective, head, graph)
+    metrics = refusals.possible_metrics(settings, objective, head, graph, labels)
+    refusals.check_metric(settings, metrics, head or f"--objective {objective}")
     refusals.check_sampler(settings.sampler, refusals.dgl_ruled_out(graph, targets, request.store))
     return head

@@ -1,11 +1,12 @@
-"""Every refusal of a training run that follows from its settings and its graph's manifest.
+"""Every refusal of a training run that follows from its settings, its graph's manifest and a sample of its labels.
 
-What needs the labels' values, the device or the layer's code is refused by the workers, before their first step.
+What needs all labels, the device or the layer's code is refused by the workers, before their first step.
 """
 
 from typing import NamedTuple
 
-from partitioning.formats.graph import WEIGHT, Graph
+from partitioning.construct.outline import GraphOutline
+from partitioning.formats.graph import TRAIN, WEIGHT, Graph, NodeSet
 from partitioning.formats.types import known_name
 from partitioning.io import InputError
 from partitioning.tables.targets import Targets
@@ -108,6 +109,7 @@ class LabelColumn(NamedTuple):
 
     type: str  # in Arrow's words
     table: str
+    fewest_classes: int = 0  # the classes that a sample of the training nodes shows
 
 
 def find_labels(settings: TrainSettings, objective: str, graph: Graph, targets: Targets | None) -> LabelColumn | None:
@@ -123,7 +125,17 @@ def find_labels(settings: TrainSettings, objective: str, graph: Graph, targets: 
             f"--objective {objective} needs labels, and {graph.folder} has none{for_type}. "
             "Partition it with --label-column, give --targets, or use --objective unsupervised or link."
         )
-    return LabelColumn(nodes.label_type, graph.manifest.node_types[nodes.type].inputs)
+    fewest_classes = 0 if isinstance(graph, GraphOutline) else _sampled_classes(nodes)
+    return LabelColumn(nodes.label_type, graph.manifest.node_types[nodes.type].inputs, fewest_classes)
+
+
+def _sampled_classes(nodes: NodeSet) -> int:
+    """Counts the distinct training labels of the first shard, unless labels are numbers or lists."""
+    if not nodes.label_type or nodes.label_type == _NUMBERS or nodes.label_type.startswith(_LISTS):
+        return 0
+    shard = range(1)
+    is_training = nodes.read_column("split", shard).to_numpy() == TRAIN
+    return len(nodes.read_column("label", shard).filter(is_training).drop_null().unique())
 
 
 def choose_head(settings: TrainSettings, labels: LabelColumn) -> str:
@@ -149,6 +161,8 @@ def check_two_class_flags(request: RunSettings, head: str | None, labels: LabelC
         problem = "there are no classes to learn"
     elif labels.type.startswith(_LISTS):
         problem = "these labels are lists"
+    elif labels.fewest_classes > 2:
+        problem = f"these labels have {labels.fewest_classes} or more"
     else:
         return
     if request.positive_class is not None:
@@ -182,22 +196,25 @@ def check_edges(settings: TrainSettings, objective: str, graph: Graph) -> None:
         )
 
 
-def possible_metrics(settings: TrainSettings, objective: str, head: str | None, graph: Graph) -> list[str]:
+def possible_metrics(
+    settings: TrainSettings, objective: str, head: str | None, graph: Graph, labels: LabelColumn | None
+) -> list[str]:
     """Returns what --metric may be, the default first. It is empty if only the task's own code knows."""
     if objective == "link":
         timed = graph.predicted(settings.relation).timed
         return [*_NEXT_EDGE_METRICS, *_RANKING_METRICS] if timed else list(_RANKING_METRICS)
     if head and not TASKS[objective].metrics:
-        return list(HEADS[head].metrics)
+        metrics = list(HEADS[head].metrics)
+        if labels and labels.fewest_classes > 2:
+            return [name for name in metrics if _METRIC_NEEDS.get(name) != "two classes"]
+        return metrics
     return list(TASKS[objective].metrics)
 
 
-def check_metric(settings: TrainSettings, objective: str, head: str | None, graph: Graph) -> None:
-    """Refuses a --metric that this objective or head never has. Only the workers know whether there are two classes."""
-    possible = possible_metrics(settings, objective, head, graph)
+def check_metric(settings: TrainSettings, possible: list[str], case: str) -> None:
+    """Refuses a --metric that is not `possible` with a head or an objective, which `case` names."""
     if settings.metric and possible and settings.metric not in possible:
         needs = _METRIC_NEEDS.get(settings.metric, "another --task or --objective")
-        case = head or f"--objective {objective}"
         raise InputError(f"--metric {settings.metric} needs {needs}. With {case}, use {' or '.join(possible)}.")
 
 

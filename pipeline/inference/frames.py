@@ -44,9 +44,8 @@ def graph_of_frames(
         _check_fit(rows, folder, model)
     except InputError as error:
         if any(isinstance(part, Flag) for part in error.parts):
-            raise error.with_advice(
-                "The model was trained with fixed settings, so change the frames and not that flag."
-            ) from None
+            advice = "Change the frames to match the tables that the model was trained on."
+            raise error.without_flags().with_advice(advice) from None
         raise
     graph = Overlay(stored, rows)
     return FrameGraph(graph, {node_type: graph.find(node_type, hashes) for node_type, hashes in id_hashes.items()})

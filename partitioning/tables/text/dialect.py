@@ -24,6 +24,7 @@ class Dialect:
     above: dict[str, int]  # the lines before the first row of data, by their kind
     doubt: InputError | None = None  # why the file cannot be read, unless another file of the table has the header
     first_row: list[str] = field(default_factory=list)  # if there is no header
+    not_comments: list[str] = field(default_factory=list)  # first cells that look like one, but are quoted data
 
     @property
     def names(self) -> list[str]:

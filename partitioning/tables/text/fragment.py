@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
@@ -12,7 +12,7 @@ from partitioning.tables.files import TableFile
 from partitioning.tables.fragments import Fragment, ReadOptions, named_positions
 from partitioning.tables.text.dialect import Dialect
 from partitioning.tables.text.doubts import check_first_row, check_totals, uneven_advice
-from partitioning.tables.text.quotes import check_quotes
+from partitioning.tables.text.quotes import check_quotes, quoted_like_comments, uses_quotes
 from partitioning.tables.text.rows import UnevenLineError, read_rows
 
 
@@ -39,7 +39,9 @@ def text_fragment(file: TableFile, dialect: Dialect, options: ReadOptions) -> Te
     """Reads and checks a whole file. Its columns stay text until `Table` types them, by the cells of all files."""
     if dialect.doubt:
         raise dialect.doubt
-    check_quotes(file.url, dialect)
+    if uses_quotes(file.url, dialect):
+        check_quotes(file.url, dialect)
+        dialect = replace(dialect, not_comments=quoted_like_comments(file.url, dialect))
     may_be_names = (*options.id_columns, *options.verbatim, *options.categories, options.label, "1", "2")
     spelling_matters = named_positions(dialect.names, may_be_names)
     stats = dict.fromkeys(dialect.names, CellStats())

@@ -16,13 +16,16 @@ _OTHER_QUOTING = (
 )
 
 
-def check_quotes(url: str, dialect: Dialect) -> None:
+def uses_quotes(url: str, dialect: Dialect) -> bool:
     if not has_quotes(dialect.separator, dialect.quoting):
-        return
+        return False
     with opened(url) as stream:
-        if not any(b'"' in block for block in iter(lambda: stream.read(_BLOCK_SIZE), b"")):
-            return
-    lines_above = lines_read = sum(dialect.above.values())
+        return any(b'"' in block for block in iter(lambda: stream.read(_BLOCK_SIZE), b""))
+
+
+def check_quotes(url: str, dialect: Dialect) -> None:
+    lines_above = sum(dialect.above.values())
+    lines_read = lines_above
     with opened(url) as stream:
         text = io.TextIOWrapper(stream, "utf-8-sig", "replace")
         blocks = iter(lambda: text.read(_BLOCK_SIZE) + text.readline(), "")  # faster than asking for each line
@@ -44,6 +47,17 @@ def check_quotes(url: str, dialect: Dialect) -> None:
                 f"{url}: a quotation mark on line {lines_read + 1} is never closed, or not at the end of its cell.",
                 *_OTHER_QUOTING,
             ) from None
+
+
+def quoted_like_comments(url: str, dialect: Dialect) -> list[str]:
+    """Returns the quoted first cells, such as "# 1 fan", that start as a comment does and have data beside them."""
+    separator = re.escape(dialect.separator)
+    pattern = re.compile(rf'\n"([#%]+ +(?:[^"\n]|"")+)"{separator}+[^{separator}\s]'.encode())
+    found = set()
+    with opened(url) as stream:
+        for block in iter(lambda: stream.read(_BLOCK_SIZE) + stream.readline(), b""):
+            found.update(pattern.findall(b"\n" + block))
+    return sorted(cell.decode(errors="replace").replace('""', '"').strip() for cell in found)
 
 
 def _has_swallowed_rows(cells: list[str], dialect: Dialect) -> bool:

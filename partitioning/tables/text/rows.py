@@ -127,7 +127,9 @@ def _is_comment(cells: pa.Array) -> pa.Array:
 
 def _refuse_blank_before_quote(url: str, columns: list[pa.Array]) -> None:
     for column in columns:
-        found = column.filter(pc.starts_with(column, ' "'))
+        starts_blank = pc.or_(pc.starts_with(column, " "), pc.starts_with(column, "\t"))  # faster than the pattern
+        found = column.filter(starts_blank)
+        found = found.filter(pc.match_substring_regex(found, r'^\s+"'))
         if len(found):
             raise InputError(
                 f"{url} has a blank before a quotation mark, as in {found[0].as_py()[:40]!r}. In CSV, such a mark "
@@ -144,6 +146,8 @@ def _without_other_lines(columns: list[pa.Array], dialect: Dialect, skipped: Cou
     """Drops and counts comments, empty rows, and the header where joining files has repeated it."""
     masks = {"empty": _in_all_columns(pc.equal(column, _EMPTY) for column in columns)}
     masks["comment"] = _is_comment(columns[0])
+    if dialect.not_comments:
+        masks["comment"] = pc.and_not(masks["comment"], pc.is_in(columns[0], pa.array(dialect.not_comments)))
     if dialect.header and dialect.width > 1:
         masks["header"] = _in_all_columns(map(_is_name, columns, dialect.header[:8]))
     skipped.update({kind: mask.true_count for kind, mask in masks.items()})

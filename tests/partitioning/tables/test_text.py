@@ -148,6 +148,8 @@ def test_numbers_lists_booleans_and_missing_values():
         ('src\tdst\n"Weird Al" Y\tb\n', None, "line 2.*--quoting none"),
         ('src,dst,note\n1,2,"best\n2,3,x\n3,4,a 12"\n4,5,y\n', None, "line 2 opens a cell that runs to line 4"),
         ('src,dst\n"a", "b"\n', None, "a blank before a quotation mark"),
+        ('src,dst\na,  "b"\n', None, "a blank before a quotation mark"),
+        ('src,dst\na,\t"b"\n', None, "a blank before a quotation mark"),
         ("1 2", "id,features\n1,0.1 -2\n2,3 4e-1\n", r"\[0.1, 0.2, 0.3\]"),
         ("1 2", 'id,features\n1,"tensor([0.1, 2.])"\n2,"tensor([3., 4.])"\n', "several numbers in a cell"),
         ("1 2", 'id,label\n1,"[0,-1]"\n2,[2]\n', "holds -1"),
@@ -302,3 +304,8 @@ def test_every_line_is_read_or_skipped_for_a_reason(seed):
     table = Table.open("e", list_files("e"), options)
     assert sum(batch.rows for batch in read_batches(table.fragments, ["dst"], 16)) == table.rows
     assert table.skipped | {"read": table.rows} == collections.Counter(kinds)
+
+
+def test_a_quoted_cell_that_starts_as_a_comment_does_is_data():
+    graph = read('src,dst\na,b\n"# 1 fan",b\n# a remark, with a comma\n"# one that a spreadsheet saved",\n')
+    assert graph["edges"] == [("# 1 fan", "b"), ("a", "b")]

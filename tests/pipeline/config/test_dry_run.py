@@ -58,10 +58,37 @@ def test_the_plan_from_the_tables_is_what_the_run_then_did(done, tmp_path):
 
 def test_once_there_is_a_graph_nothing_is_left_open_and_other_settings_are_refused(done):
     plan = sagepipe.run(**done, dry_run=True)
-    assert list(plan["outputs"].values()) == ["finished", "finished", "present"]
+    assert list(plan["outputs"].values()) == ["finished"] * 3
     assert (plan["after_partition"], plan["clock"]["value"]) == ([], "2025-01-01 to 2025-04-10")
     with pytest.raises(InputError, match="--dim was 4, and is now 5"):
         sagepipe.run(**done | {"dim": 5}, dry_run=True)
+    with pytest.raises(InputError, match="--at was the default, and is now 2025-03-01"):
+        sagepipe.run(**done, at="2025-03-01", dry_run=True)
+
+
+@pytest.mark.parametrize("flags", [{"metric": "roc_auc"}, {"target_precision": 0.8}, {"positive_class": 1}], ids=str)
+def test_flags_for_two_classes_are_refused_for_three(lake, tmp_path, flags):
+    job = {"graph": lake.graph("classes"), "out": tmp_path, "dry_run": True}
+    assert sagepipe.train(**job)["metric"]["value"] == "micro_f1"
+    with pytest.raises(InputError, match="two classes"):
+        sagepipe.train(**job, **flags)
+
+
+def test_it_lists_the_nights_that_keep_then_deletes(lake, tmp_path):
+    sagepipe.train(graph=lake.graph("classes"), out=tmp_path / "model", dim=4, epochs=1, report=False)
+    job = lake.tables["classes"] | {"model": tmp_path / "model", "root": tmp_path / "root", "force": True}
+    for date in ("2026-03-01", "2026-03-02"):
+        sagepipe.nightly(**job, date=date)
+    outputs = sagepipe.nightly(**job, date="2026-03-03", keep=2, dry_run=True)["outputs"]
+    assert [url for url, state in outputs.items() if state == "removed"] == [f"{tmp_path}/root/date=2026-03-01"]
+    sagepipe.nightly(**job, date="2026-03-03", keep=2)
+    assert sorted(path.name for path in tmp_path.glob("root/date=*")) == ["date=2026-03-02", "date=2026-03-03"]
+
+
+def test_naming_the_type_of_the_targets_keeps_the_graph(lake, tmp_path):
+    sagepipe.partition(**lake.tables["bank"], out=tmp_path / "graph", parts=1)
+    job = lake.tables["bank"] | {"targets": lake.targets, "target_type": "account", "parts": 1}
+    assert sagepipe.run(**job, out=tmp_path, dry_run=True)["outputs"][f"{tmp_path}/graph"] == "finished"
 
 
 def test_what_init_from_brings_is_named(done, tmp_path):
@@ -145,3 +172,9 @@ def test_the_command_prints_it_as_text_or_json_without_secrets(lake, tmp_path):
     as_json = CliRunner().invoke(parser(), [*command, "--json"]).stdout
     assert json.loads(as_json)["settings"]["dim"] == {"value": 64, "origin": "preset"}
     assert "hunter2" not in text + as_json
+
+
+def test_it_recognises_a_run_from_frames(tmp_path):
+    job = BRIEFLY | {"edges": pd.DataFrame({"src": range(30), "dst": range(1, 31)}), "dim": 4, "out": tmp_path}
+    sagepipe.run(**job)
+    assert set(sagepipe.run(**job, dry_run=True)["outputs"].values()) == {"finished"}
