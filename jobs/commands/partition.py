@@ -122,7 +122,7 @@ def make_graph(partitioning: Partitioning, launcher: Launcher) -> Result:
     log_profile(Graph(out, manifest))
     features = manifest.features
     for nodes in manifest.node_types.values():
-        features += len(nodes.tables.categorical_columns) + len(nodes.timestamp_columns)
+        features += len(nodes.tables.categorical_columns) + len(nodes.word_columns) + len(nodes.timestamp_columns)
     counts = {"path": out.url, "nodes": manifest.nodes, "edges": manifest.edges, "features": features}
     if manifest.typed:
         counts["types"] = {name: nodes.nodes for name, nodes in manifest.node_types.items()}

@@ -22,9 +22,11 @@ from partitioning.formats.types import RelationSchema
 from partitioning.tables.columns import EdgeColumns
 from partitioning.tables.fragments import Batch
 from partitioning.tables.times import read_times, read_timestamps
-from partitioning.tables.values import read_category, read_features, read_weights
+from partitioning.tables.values import read_category, read_features, read_text, read_weights
+from partitioning.tables.words import words_of
 
 MAX_LIST = 16  # values that an edge has in one categorical column
+MAX_EDGE_WORDS = 32  # the first distinct words of its text
 
 
 def attribute_dtype(relation: RelationSchema) -> np.dtype:
@@ -42,8 +44,10 @@ def read_attributes(batch: Batch, columns: EdgeColumns, dtype: np.dtype, pairs: 
         data[TIME] = read_times(batch, columns.time, columns.time_kind, required=True)
     if columns.features:
         data[FEATURES] = read_features(batch, columns.features, dtype=np.float64)
-    if columns.categories:
-        data[CATEGORIES] = np.hstack([_hashed(batch, name, columns) for name in columns.categories])
+    hashes = [_hashed(batch, name, columns) for name in columns.categories]
+    hashes += [_hashed_words(batch, name) for name in columns.texts]
+    if hashes:
+        data[CATEGORIES] = np.hstack(hashes)
     if columns.timestamps:
         data[TIMESTAMPS] = read_timestamps(batch, columns.timestamps)
     names = dtype.names or ()
@@ -60,14 +64,26 @@ def _hashed(batch: Batch, name: str, columns: EdgeColumns) -> np.ndarray:
     """Returns [rows, 1 or `MAX_LIST`]: the hashes of each row's distinct values in a categorical column, and zeros."""
     as_lists = name in columns.lists
     column = read_category(batch, name, as_lists, columns.plain_codes)
-    rows, words = category_entries(column)
-    counts = np.bincount(rows)
+    counts = np.bincount(category_entries(column)[0]) if as_lists else np.empty(0, int)
     if counts.max(initial=0) > MAX_LIST:
         raise batch.refuse(
             int(counts.argmax()),
             f"column '{name}' has {counts.max()} values, and an edge may have {MAX_LIST}. Keep the main ones.",
         )
-    hashes = np.zeros((len(column), MAX_LIST if as_lists else 1), np.int64)
+    return _in_slots(column, MAX_LIST if as_lists else 1)
+
+
+def _hashed_words(batch: Batch, name: str) -> np.ndarray:
+    """Returns [rows, `MAX_EDGE_WORDS`]: the hashes of the first distinct words of each row's text, and zeros."""
+    texts = read_text(batch, name).fill_null("").dictionary_encode()
+    words = [list(dict.fromkeys(words_of(text)))[:MAX_EDGE_WORDS] for text in texts.dictionary.to_pylist()]
+    hashes: np.ndarray = _in_slots(pa.array(words, pa.list_(pa.string())), MAX_EDGE_WORDS)[texts.indices.to_numpy()]
+    return hashes
+
+
+def _in_slots(column: pa.Array, slots: int) -> np.ndarray:
+    rows, words = category_entries(column)
+    hashes = np.zeros((len(column), slots), np.int64)
     hashes[rows, np.arange(len(rows)) - np.searchsorted(rows, rows)] = hash_ids(words).view(np.int64)
     return np.sort(hashes, axis=1)
 

@@ -16,6 +16,7 @@ from partitioning.formats.graph import (
     category_column,
     pack_remainders,
     pack_rows,
+    text_column,
 )
 from partitioning.formats.id_hashes import hash_ids
 from partitioning.io import Flag, InputError
@@ -36,6 +37,8 @@ def node_schema(columns: NodeColumns) -> pa.Schema:
         fields += [(FEATURES, pa.binary(4 * columns.width)), (REMAINDERS, _REMAINDERS_TYPE)]
     for name in columns.categories:
         fields.append((category_column(name), pa.list_(pa.string()) if name in columns.lists else pa.string()))
+    for name in columns.texts:
+        fields.append((text_column(name), pa.large_string()))
     if columns.timestamps:
         fields.append((TIMESTAMPS, pa.binary(8 * len(columns.timestamps))))
     if columns.label:
@@ -47,7 +50,9 @@ def node_schema(columns: NodeColumns) -> pa.Schema:
 
 def read_nodes(fragments: list[Fragment], columns: NodeColumns) -> Iterator[pa.Table]:
     """Yields part of a node table in its `node_schema`, with one more column: the `file` that each row is from."""
-    for batch in read_batches(fragments, columns.names, _BATCH_VALUES // (columns.width + 16)):
+    for batch in read_batches(
+        fragments, columns.names, _BATCH_VALUES // (columns.width + 16 + 64 * len(columns.texts))
+    ):
         ids = values.read_ids(batch, columns.id).cast(columns.id_type)
         id_hashes = hash_ids(ids)
         split = columns.split.read(batch, id_hashes) if columns.split.names else values.split_by_hash(id_hashes)
@@ -56,6 +61,8 @@ def read_nodes(fragments: list[Fragment], columns: NodeColumns) -> Iterator[pa.T
             arrays += _features(batch, columns, ids)
         for name in columns.categories:
             arrays.append(values.read_category(batch, name, name in columns.lists, columns.plain_codes))
+        for name in columns.texts:
+            arrays.append(values.read_text(batch, name))
         if columns.timestamps:
             arrays.append(pack_rows(read_timestamps(batch, columns.timestamps), "<f8"))
         if columns.label:

@@ -23,6 +23,7 @@ from partitioning.formats.graph import (
     category_column,
     pack_remainders,
     pack_rows,
+    text_column,
     unpack_remainders,
     unpack_rows,
 )
@@ -107,7 +108,7 @@ def _joined(tables: list[tuple[NodeColumns, pa.Table]], columns: NodeColumns) ->
     for own, table in tables:
         rows = pc.index_in(ids[ID_HASH], table[ID_HASH])
         present = rows.is_valid().to_numpy()
-        for name in map(category_column, own.categories):
+        for name in [*map(category_column, own.categories), *map(text_column, own.texts)]:
             joined[name] = table[name].take(rows)
         if own.label:
             joined["label"] = table["label"].take(rows)

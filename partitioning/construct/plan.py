@@ -10,7 +10,7 @@ from typing import Any, Self
 import pyarrow as pa
 
 from partitioning.construct import metis, propagation
-from partitioning.construct.attributes import MAX_LIST
+from partitioning.construct.attributes import MAX_EDGE_WORDS, MAX_LIST
 from partitioning.formats.graph import MAX_NODES, edge_columns_dtype, fewer_if_wide
 from partitioning.formats.layout import Layout
 from partitioning.formats.manifest import TableSchema
@@ -20,6 +20,7 @@ from partitioning.io import Folder, InputError, PartitionSettings, fingerprint, 
 from partitioning.tables import columns as roles
 from partitioning.tables.checks import check_weights, warn_about_edges, warn_about_nodes
 from partitioning.tables.files import TableFile, changed_mid_job
+from partitioning.tables.finding import has_column
 from partitioning.tables.fragments import ReadOptions
 from partitioning.tables.listing import list_files
 from partitioning.tables.schema import Schema, Source
@@ -36,6 +37,7 @@ from partitioning.tables.zones import zone_of
 SHARD_BYTES = 24 << 20
 EDGE_ROWS_PER_SHARD = 1 << 22
 _BYTES_BESIDE_FEATURES = 64
+_BYTES_OF_TEXT = 1024  # a guess
 _EDGE_ROWS_PER_NODE = 4  # a guess, where there is no node table
 
 
@@ -112,6 +114,8 @@ class RelationPlan:
         with source.explaining():
             options = replace(roles.edge_read_options(source.settings, trained), local_times=has_local_times(earlier))
             table = inputs.open(url, options, pinned)
+            if not earlier and not source.where:
+                source = _with_text_of_no_node(source, table, inputs)
             columns = roles.edge_columns(table, source.settings, trained)
             check_weights(table, columns)
         if not earlier:  # the flags are the model's by then
@@ -123,13 +127,13 @@ class RelationPlan:
 
     @property
     def schema(self) -> RelationSchema:
+        slots = {name: MAX_LIST if name in self.columns.lists else 1 for name in self.columns.categories}
+        slots |= dict.fromkeys(self.columns.texts, MAX_EDGE_WORDS)
         return RelationSchema(
-            tables=self.source.settings,
+            tables=replace(self.source.settings, edge_text_columns=self.columns.texts),
             column_names=self.table.fragments[0].pinned,
             feature_columns=self.columns.features,
-            categorical_columns={
-                name: MAX_LIST if name in self.columns.lists else 1 for name in self.columns.categories
-            },
+            categorical_columns=slots,
             timestamp_columns=list(self.columns.timestamps),
             static=self.source.static,
             plain_codes=self.columns.plain_codes,
@@ -139,6 +143,19 @@ class RelationPlan:
         """Returns those of its two columns that have ids of one type."""
         ends = roles.end_columns(self.table, self.source.settings)
         return [end for end, its_type in zip(ends, self.schema.ends, strict=True) if its_type == node_type]
+
+
+def _with_text_of_no_node(source: Source, edges: Table, inputs: InputTables) -> Source:
+    """Gives the table of --edges those of --text-columns that it has, and that no table of --nodes has."""
+    settings = source.settings
+    moved = [name for name in settings.text_columns if has_column(edges, name)]
+    for url in dict.fromkeys(url for nodes in inputs.schema.nodes.values() for url in nodes.urls):
+        if moved:
+            nodes = inputs.open(url, roles.node_read_options(settings), None)
+            moved = [name for name in moved if not has_column(nodes, name)]
+    of_nodes = [name for name in settings.text_columns if name not in moved]
+    settings = replace(settings, text_columns=of_nodes, edge_text_columns=[*settings.edge_text_columns, *moved])
+    return replace(source, settings=settings)
 
 
 @dataclass(frozen=True)
@@ -162,6 +179,9 @@ class NodePlan:
     ) -> Self:
         source = inputs.schema.nodes[name]
         relations = [relation for relation in relations if relation.ends_of(name)]
+        if not earlier and not source.where:  # the one relation has taken its own of --text-columns
+            of_nodes = relations[0].source.settings.text_columns
+            source = replace(source, settings=replace(source.settings, text_columns=of_nodes))
         pinned = itertools.chain(earlier.node_types[name].column_names if earlier else [], itertools.repeat(None))
         settings = source.settings
         trained = trained_node_features(earlier, name) if earlier else None
@@ -194,6 +214,7 @@ class NodePlan:
             label_column=columns.label,
             feature_columns=[*columns.features, *columns.timestamps],
             categorical_columns=columns.categories,
+            text_columns=columns.texts,
             split_column=columns.split.words or self.source.settings.split_column,
         )
         return NodeSchema(
@@ -213,7 +234,9 @@ class NodePlan:
     @property
     def row_bytes(self) -> int:
         """An estimate of one node's size in memory."""
-        return 4 * self.columns.width + _BYTES_BESIDE_FEATURES * (1 + len(self.columns.categories))
+        columns = self.columns
+        of_strings = _BYTES_BESIDE_FEATURES * (1 + len(columns.categories)) + _BYTES_OF_TEXT * len(columns.texts)
+        return 4 * columns.width + of_strings
 
     def shards(self, parts: int) -> int:
         """Returns the number of shards: a multiple of --parts that is large enough for each shard to be small."""

@@ -65,6 +65,8 @@ def _features(nodes: NodeSet) -> str:
     text = "1 feature" if nodes.num_features == 1 else f"{nodes.num_features:,} features"
     if nodes.categorical_columns:
         text += f" and {len(nodes.categorical_columns)} categorical"
+    if nodes.text_columns:
+        text += f" and {len(nodes.text_columns)} of text"
     if nodes.timestamp_columns:
         text += f" and {len(nodes.timestamp_columns)} of timestamps"
     return text

@@ -33,6 +33,7 @@ class NodesInMemory(NodeSet):
             type=node_type,
             feature_columns=schema.feature_columns,
             categorical_columns=list(schema.tables.categorical_columns),
+            text_columns=schema.word_columns,
             timestamp_columns=schema.timestamp_columns,
             label_type=str(rows["label"].type) if "label" in rows.column_names else None,
             clusters=1,

@@ -27,8 +27,13 @@ class NodeSchema:
 
     @property
     def has_features(self) -> bool:
-        """Whether its nodes have numbers, categories or dates."""
-        return bool(self.tables.feature_columns or self.tables.categorical_columns)
+        """Whether its nodes have numbers, categories, text or dates."""
+        return bool(self.tables.feature_columns or self.tables.categorical_columns or self.tables.text_columns)
+
+    @property
+    def word_columns(self) -> list[str]:
+        """The text columns that a shard stores as they are, to be read word by word."""
+        return list(self.tables.text_columns)
 
     @property
     def versioned(self) -> bool:
@@ -61,7 +66,8 @@ class RelationSchema:
     tables: TableSettings
     column_names: dict[str, str] = field(default_factory=dict)
     feature_columns: dict[str, int] = field(default_factory=dict)  # the numeric ones, each with its number of values
-    categorical_columns: dict[str, int] = field(default_factory=dict)  # each with the most values that an edge has
+    # Each with the most values that an edge has. Text columns are among them, with their words as values.
+    categorical_columns: dict[str, int] = field(default_factory=dict)
     timestamp_columns: list[str] = field(default_factory=list)
     static: bool = False  # the schema says that its edges never change
     delay: float = 0  # from an edge's time until it is visible: a day, if edges are dated by the day

@@ -233,13 +233,18 @@ class TableSettings(Settings):
     row_number_ids: bool = setting("The node table has no ids: a node's id is the number of its row.", default=False)
     first_row_number: int = setting("With --row-number-ids, the first row's.", default=0, low=0, high=1)
     feature_columns: Names | None = setting(
-        "Numbers, text, lists of either, or timestamps; by name, pattern (f*) or position (2-9). "
+        "Numbers, categories, lists of either, or timestamps; by name, pattern (f*) or position (2-9). "
         "[default: features, if there]",
         default=None,
         metavar="A,B",
     )
     categorical_columns: Names = setting(
         "More features, whose values are names even if they are numbers.", default=(), metavar="A,B"
+    )
+    text_columns: Names = setting(
+        "Free text, such as titles. One that no node table has is looked for in the edge table.",
+        default=(),
+        metavar="A,B",
     )
     label_column: str | None = setting(
         "Labels; '' ignores them. [default: label, if there]", default=None, metavar="NAME"
@@ -282,6 +287,7 @@ class TableSettings(Settings):
     edge_categorical_columns: Names = setting(
         "More of those, whose values are names even if they are numbers.", default=(), metavar="A,B"
     )
+    edge_text_columns: Names = setting("The edges' own free text, such as reviews.", default=(), metavar="A,B")
     header: Literal["auto", "yes", "no"] = setting(
         "Whether text tables have one. Without, columns go by position, from 1.", default="auto"
     )

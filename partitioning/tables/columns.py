@@ -76,7 +76,7 @@ def node_read_options(settings: TableSettings, trained: FeatureColumns | None = 
     time = filter(None, [settings.node_time_column])
     return replace(
         _read_options((settings.id_column,), settings),
-        verbatim=(settings.split_column or "split",),
+        verbatim=(settings.split_column or "split", *settings.text_columns),
         categories=(*settings.categorical_columns, *(trained.categories if trained else ())),
         others=(*(settings.feature_columns or ["features"]), *MASKS, settings.label_column or "label", *time),
         label="label" if settings.label_column is None else settings.label_column,
@@ -88,9 +88,10 @@ def node_read_options(settings: TableSettings, trained: FeatureColumns | None = 
 def edge_read_options(settings: TableSettings, trained: FeatureColumns | None = None) -> ReadOptions:
     """Returns what the reader of the edge table must know before it has seen the columns."""
     others = [settings.weight_column or "weight", settings.time_column, *settings.edge_feature_columns]
+    texts = [*settings.edge_text_columns, *settings.text_columns]
     return replace(
         _read_options((settings.src_column, settings.dst_column), settings),
-        verbatim=tuple(filter(None, [settings.edge_split_column])),
+        verbatim=tuple(filter(None, [settings.edge_split_column, *texts])),
         categories=(*settings.edge_categorical_columns, *(trained.categories if trained else ())),
         others=tuple(filter(None, others)),
     )
@@ -138,14 +139,17 @@ def node_columns(
 
     roles = [settings.id_column, label or "label", *filter(None, [settings.node_time_column])]
     named_split = optional_column(tables, settings.split_column, "split") or settings.split_column
-    split = find_split(tables, named_split, Flag("split_column"), [*roles, *given, *settings.categorical_columns])
+    named = [*roles, *given, *settings.categorical_columns, *settings.text_columns]
+    split = find_split(tables, named_split, Flag("split_column"), named)
     roles += split.names or ["split", *MASKS]
     categorical = _feature_names(tables, list(settings.categorical_columns), roles, trained)
-    names = list(dict.fromkeys([*_feature_names(tables, list(given), roles, trained), *categorical]))
+    texts = _feature_names(tables, list(settings.text_columns), roles, trained)
+    names = list(dict.fromkeys([*_feature_names(tables, list(given), roles, trained), *categorical, *texts]))
     for name in names:
-        _refuse_second_role(table_with(tables, name), name, label, settings.id_column)
+        flag = NODE_FEATURES.text_flag if name in texts else NODE_FEATURES.flag
+        _refuse_second_role(table_with(tables, name), name, flag, label, settings.id_column)
     return NodeColumns(
-        **vars(feature_columns(tables, names, categorical, NODE_FEATURES, trained)),
+        **vars(feature_columns(tables, names, categorical, texts, NODE_FEATURES, trained)),
         id=settings.id_column,
         id_type=id_type,
         label=label if kind_of_label else None,
@@ -156,14 +160,12 @@ def node_columns(
     )
 
 
-def _refuse_second_role(table: Table, feature: str, label: str | None, id_column: str) -> None:
+def _refuse_second_role(table: Table, feature: str, flag: Flag, label: str | None, id_column: str) -> None:
     """Refuses a feature that is the label, or that is the id only because a table without a header has none."""
     first = table.fragments[0]
     own_name = first.find(feature)
     if label and own_name and own_name == first.find(label):
-        raise InputError(
-            f"Column '{label}' is both the label and a feature. Take it out of ", Flag("feature_columns"), "."
-        )
+        raise InputError(f"Column '{label}' is both the label and a feature. Take it out of ", flag, ".")
     if not first.named and own_name == first.find(id_column) == "1":
         raise InputError(f"{table.url}: column 1 is both the id and a feature.", *OR_ROW_NUMBERS)
 
@@ -201,7 +203,7 @@ def _row_time_kind(table: Table, name: str, flag: Flag) -> TimeKind:
 def columns_of_ends(ends: list[IdColumn], settings: TableSettings) -> NodeColumns:
     """Returns the node columns of a type with no node table, whose nodes are the ids in some `ends` of edges."""
     roles = filter(None, [settings.label_column, settings.node_time_column])
-    named = [*(settings.feature_columns or []), *settings.categorical_columns, *roles]
+    named = [*(settings.feature_columns or []), *settings.categorical_columns, *settings.text_columns, *roles]
     no_table = "there is no node table. Give one with ", Flag("nodes"), "."
     if named:
         raise InputError(f"Column '{named[0]}' is needed, and ", *no_table)
@@ -243,14 +245,20 @@ def edge_columns(table: Table, settings: TableSettings, trained: FeatureColumns 
     roles = list(filter(None, [settings.src_column, settings.dst_column, time]))
     split = SplitColumns(words=settings.edge_split_column or None)
     if table.rows and (settings.edge_split_column or trained is None):  # a model's later tables are seen whole
-        named = [*roles, *settings.edge_feature_columns, *settings.edge_categorical_columns]
+        named = [
+            *roles,
+            *settings.edge_feature_columns,
+            *settings.edge_categorical_columns,
+            *settings.edge_text_columns,
+        ]
         split = find_split([table], settings.edge_split_column, Flag("edge_split_column"), named)
     roles += split.names
     given = _feature_names([table], list(settings.edge_feature_columns), roles, trained)
     categorical = _feature_names([table], list(settings.edge_categorical_columns), roles, trained)
-    names = list(dict.fromkeys([*given, *categorical]))
+    texts = _feature_names([table], list(settings.edge_text_columns), roles, trained)
+    names = list(dict.fromkeys([*given, *categorical, *texts]))
     return EdgeColumns(
-        **vars(feature_columns([table], names, categorical, EDGE_FEATURES, trained)),
+        **vars(feature_columns([table], names, categorical, texts, EDGE_FEATURES, trained)),
         src=settings.src_column,
         dst=settings.dst_column,
         weight=settings.weight_column or None,

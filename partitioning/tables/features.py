@@ -1,4 +1,4 @@
-"""Decides what kind of feature each column is, for nodes and edges alike: numbers, categories or timestamps."""
+"""Decides what kind of feature each column is, for nodes and edges alike: numbers, categories, text or timestamps."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -15,6 +15,7 @@ from partitioning.tables.table import Table
 from partitioning.tables.times import kind_of_text
 from partitioning.tables.types import CATEGORY, has_mark, is_list, is_moment, is_number, is_text, is_vector, is_words
 from partitioning.tables.values import vector_lengths
+from partitioning.tables.words import is_free_text
 
 _NUMBERS_IN_A_ROW = r"^([\w.]*[\[({])?[\[({\s]*N([\s,;|\[\]]+(N|\.\.\.))+([\])}].*)?$".replace(
     "N", r"[-+]?[0-9]*\.?[0-9]+\.?([eE][-+]?[0-9]+)?"
@@ -30,6 +31,7 @@ _DATE_FORMS = [
 ]
 _OTHER_DATE = rf"(?i)^\s*([a-z]{{3,9}},? )?({'|'.join(_DATE_FORMS)})($|[ T:,])"
 _SAMPLED_CELLS = 1000
+_MOST_COMPARED_CELLS = 1 << 17
 
 
 class FeatureRules(NamedTuple):
@@ -37,11 +39,14 @@ class FeatureRules(NamedTuple):
 
     flag: Flag  # that names them
     categorical_flag: Flag
+    text_flag: Flag
     most_numbers: int  # in a row
 
 
-NODE_FEATURES = FeatureRules(Flag("feature_columns"), Flag("categorical_columns"), 100_000)
-EDGE_FEATURES = FeatureRules(Flag("edge_feature_columns"), Flag("edge_categorical_columns"), 4096)
+NODE_FEATURES = FeatureRules(Flag("feature_columns"), Flag("categorical_columns"), Flag("text_columns"), 100_000)
+EDGE_FEATURES = FeatureRules(
+    Flag("edge_feature_columns"), Flag("edge_categorical_columns"), Flag("edge_text_columns"), 4096
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +56,7 @@ class FeatureColumns:
     features: dict[str, int] = field(default_factory=dict)  # the numeric ones, each with its number of values
     categories: list[str] = field(default_factory=list)
     lists: list[str] = field(default_factory=list)  # those of the categories that have several values a row
+    texts: list[str] = field(default_factory=list)
     timestamps: dict[str, TimeKind] = field(default_factory=dict)
     plain_codes: bool = True  # the category 5003.0 is read as 5003
 
@@ -60,7 +66,7 @@ class FeatureColumns:
 
     @property
     def feature_names(self) -> list[str]:
-        return [*self.features, *self.categories, *self.timestamps]
+        return [*self.features, *self.categories, *self.texts, *self.timestamps]
 
     def only(self, name: str) -> "FeatureColumns":
         """Returns what it knows of one column, in any letter case, under that `name`."""
@@ -71,6 +77,7 @@ class FeatureColumns:
             features={name: self.features[own]} if own in self.features else {},
             categories=[name] if own in self.categories else [],
             lists=[name] if own in self.lists else [],
+            texts=[name] if own in self.texts else [],
             timestamps={name: self.timestamps[own]} if own in self.timestamps else {},
         )
 
@@ -79,6 +86,7 @@ class FeatureColumns:
         return {
             "features": {name: width for name, width in self.features.items() if has_column(table, name)},
             "categories": [name for name in self.categories if has_column(table, name)],
+            "texts": [name for name in self.texts if has_column(table, name)],
             "timestamps": {name: kind for name, kind in self.timestamps.items() if has_column(table, name)},
         }
 
@@ -87,6 +95,7 @@ def feature_columns(
     tables: list[Table],
     names: list[str],
     categorical: Collection[str],
+    texts: Collection[str],
     rules: FeatureRules,
     trained: FeatureColumns | None = None,
 ) -> FeatureColumns:
@@ -96,6 +105,7 @@ def feature_columns(
         tables: One table, or several that are joined on the id.
         names: All feature columns.
         categorical: Those of them that the user has declared to be categories.
+        texts: Those that the user has declared to be text.
         rules: Those of nodes, or of edges.
         trained: The kinds that a model was trained with. A column keeps its own, whatever today's few cells look like.
     """
@@ -103,7 +113,11 @@ def feature_columns(
     for name in names:
         table = table_with(tables, name)
         known = trained.only(name) if trained else FeatureColumns()
-        if name in categorical or known.categories or (not known.feature_names and _is_declared_category(table, name)):
+        if name in texts:
+            column = _text(table, name, categorical, rules)
+        elif (
+            name in categorical or known.categories or (not known.feature_names and _is_declared_category(table, name))
+        ):
             types = _feature_types(table, name, rules.categorical_flag, categorical=True)
             column = _category(name, is_a_list=bool(known.lists) or any(map(is_list, types)))
         else:
@@ -111,6 +125,7 @@ def feature_columns(
         found.features.update(column.features)
         found.categories.extend(column.categories)
         found.lists.extend(column.lists)
+        found.texts.extend(column.texts)
         found.timestamps.update(column.timestamps)
     if found.width > rules.most_numbers:
         raise InputError(
@@ -122,6 +137,16 @@ def feature_columns(
 
 def _category(name: str, is_a_list: bool) -> FeatureColumns:
     return FeatureColumns(categories=[name], lists=[name] if is_a_list else [])
+
+
+def _text(table: Table, name: str, categorical: Collection[str], rules: FeatureRules) -> FeatureColumns:
+    if name in categorical:
+        raise InputError(
+            f"Column '{name}' is in both ", rules.text_flag, " and ", rules.categorical_flag, ". Keep it in one."
+        )
+    # Numbers pass, because a few cells of a text file, or a frame's column of NaN, may look like those.
+    types_of(table, name, rules.text_flag, lambda kind: is_text(kind) or is_number(kind), "text")
+    return FeatureColumns(texts=[name])
 
 
 def _by_content(table: Table, name: str, rules: FeatureRules, known: FeatureColumns) -> FeatureColumns:
@@ -138,6 +163,7 @@ def _by_content(table: Table, name: str, rules: FeatureRules, known: FeatureColu
         return FeatureColumns(timestamps={name: time_kind(table, name, rules.flag)})
     if has_text:
         _refuse_false_categories(table, name, cells, rules.categorical_flag)
+        _refuse_free_text(table, name, cells, rules)
         return _category(name, is_a_list=False)
     if any(map(is_words, types)):
         return _category(name, is_a_list=True)
@@ -212,6 +238,26 @@ def refuse_unreadable_numbers(table: Table, name: str, categorical_flag: Flag | 
 
 def _if_categories(flag: Flag) -> tuple[str | Flag, ...]:
     return " If its values are categories, name it in ", flag, "."
+
+
+def _refuse_free_text(table: Table, name: str, sample: pa.Array, rules: FeatureRules) -> None:
+    """Refuses titles and the like. The names of products may look so in a few rows, but in many they repeat."""
+    if not is_free_text(sample.cast(pa.string())):
+        return
+    pieces = []
+    batches = (batch for fragment in table.fragments for batch in fragment.batches([name], 1 << 12))
+    for batch in batches:
+        cells = batch.columns[name].cast(pa.large_string())
+        pieces.append(cells.filter(pc.not_equal(cells, "")))
+        if sum(map(len, pieces)) >= _MOST_COMPARED_CELLS:
+            break
+    if is_free_text(pa.concat_arrays(pieces)):
+        raise InputError(
+            f"{table.url}: column '{name}' is free text, such as {sample[0].as_py()[:60]!r}. As a category it would "
+            "add nothing, since most values occur once. Move it from ",
+            *(rules.flag, " to ", rules.text_flag, "."),
+            *_if_categories(rules.categorical_flag),
+        )
 
 
 def _refuse_false_categories(table: Table, name: str, sample: pa.Array, flag: Flag) -> None:

@@ -17,14 +17,14 @@ ONLY_RELATION = "to"  # the name of the relation of --src-type and --dst-type
 _OF_TEXT = ["header", "separator", "quoting"]
 _OF_NODES = ["id-column", "row-number-ids", "first-row-number", "feature-columns", "categorical-columns"]
 _OF_EDGES = ["src-type", "dst-type", "src-column", "dst-column", "weight-column", "edge-split-column"]
-_OF_EDGES += ["time-column", "edge-feature-columns", "edge-categorical-columns"]
+_OF_EDGES += ["time-column", "edge-feature-columns", "edge-categorical-columns", "text-columns"]
 _KEYS = {
-    "nodes": ["path", *_OF_NODES, "label-column", "split-column", "time-column", "static", *_OF_TEXT],
+    "nodes": ["path", *_OF_NODES, "text-columns", "label-column", "split-column", "time-column", "static", *_OF_TEXT],
     "edges": ["path", *_OF_EDGES, "directed", "both-directions", "max-dangling", "static", *_OF_TEXT],
 }
 # What messages about a schema's entry call each setting.
 _SPELLINGS = {key.replace("-", "_"): f"`{key}`" for keys in _KEYS.values() for key in keys}
-_SPELLINGS |= {"nodes": "`path`", "node_time_column": "`time-column`"}
+_SPELLINGS |= {"nodes": "`path`", "node_time_column": "`time-column`", "edge_text_columns": "`text-columns`"}
 _EXAMPLE = "edges: {bought: {path: orders, src-type: user, dst-type: item}}"
 _NAME = re.compile(r"\w[\w-]{0,63}")
 
@@ -166,6 +166,8 @@ def _read_sources(url: str, section: str, entries: Any, flags: TableSettings) ->
             static = _Static(static=keys.pop("static", False)).static
             if section == "nodes" and "time_column" in keys:
                 keys["node_time_column"] = keys.pop("time_column")
+            if section == "edges" and "text_columns" in keys:
+                keys["edge_text_columns"] = keys.pop("text_columns")
             sources[name] = Source(list(dict.fromkeys(urls)), replace(flags, **keys), source.where, keys, static)
     return sources
 

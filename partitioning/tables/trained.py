@@ -14,6 +14,7 @@ def trained_node_features(model: TableSchema, node_type: NodeType) -> FeatureCol
     return FeatureColumns(
         features=nodes.feature_columns,
         categories=list(nodes.tables.categorical_columns),
+        texts=list(nodes.tables.text_columns),
         timestamps=_with_kind(model, nodes.timestamp_columns),
         plain_codes=nodes.plain_codes,
     )
@@ -21,10 +22,13 @@ def trained_node_features(model: TableSchema, node_type: NodeType) -> FeatureCol
 
 def trained_edge_features(model: TableSchema, name: str) -> FeatureColumns:
     relation = model.relations[name]
+    texts = list(relation.tables.edge_text_columns)
+    categories = {column: slots for column, slots in relation.categorical_columns.items() if column not in texts}
     return FeatureColumns(
         features=relation.feature_columns,
-        categories=list(relation.categorical_columns),
-        lists=[column for column, most_values in relation.categorical_columns.items() if most_values > 1],
+        categories=list(categories),
+        lists=[column for column, most_values in categories.items() if most_values > 1],
+        texts=texts,
         timestamps=_with_kind(model, relation.timestamp_columns),
         plain_codes=relation.plain_codes,
     )

@@ -10,6 +10,7 @@ from partitioning.io import Flag
 from partitioning.tables.cells import convert, first_unfit, without_point_zero
 from partitioning.tables.fragments import Batch
 from partitioning.tables.types import is_id, is_list, is_spark_vector, is_text, is_vector, plain
+from partitioning.tables.words import MAX_CHARACTERS
 
 MAX_ID_BYTES = 65_536
 MAX_WEIGHT = 1e30  # so that float32 holds the sum over any node's neighbours
@@ -153,6 +154,14 @@ def category_names(values: pa.Array, plain_codes: bool = True) -> pa.Array:
         for word in ("true", "false"):  # a file spells a boolean as its writer likes
             names = pc.if_else(pc.is_in(names, pa.array([word.title(), word.upper()])), word, names)
     return pc.if_else(pc.equal(names, ""), None, names)
+
+
+def read_text(batch: Batch, name: str) -> pa.Array:
+    """Returns the start of each text in a column, with null for one that is blank."""
+    column = batch.columns[name]
+    texts = column.cast(pa.large_string()) if is_text(column.type) else category_names(column).cast(pa.large_string())
+    texts = pc.utf8_slice_codeunits(pc.utf8_trim_whitespace(texts), 0, MAX_CHARACTERS)
+    return pc.if_else(pc.equal(texts, ""), None, texts)
 
 
 def _parsed_numbers(batch: Batch, name: str, kind: pa.DataType) -> pa.Array:

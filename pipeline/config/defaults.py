@@ -83,8 +83,8 @@ def id_dims(
     if init_from:
         return {name: init_from.encodings[name].id_dim for name in graph.node_sets}
     widths = {}
-    for name, nodes in graph.node_sets.items():
-        has_features = nodes.num_features or nodes.categorical_columns or nodes.timestamp_columns
+    for name in graph.node_sets:
+        has_features = graph.manifest.node_types[name].has_features
         if settings.id_embeddings == "auto":
             # A vector that is trained on all rows of a targets table would show the earlier rows their future.
             learned = graph.typed and not has_features and not has_targets

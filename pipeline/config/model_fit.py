@@ -6,6 +6,7 @@ from partitioning.formats.graph import Graph
 from partitioning.formats.manifest import GraphManifest, ModelManifest, TableSchema
 from partitioning.formats.types import NodeSchema, NodeType, RelationSchema
 from partitioning.io import Folder, InputError, fingerprint, listed
+from partitioning.io.settings import Names
 
 _LISTED_COLUMNS = 20
 
@@ -99,7 +100,7 @@ def _moved_columns(found: dict[str, str], trained: dict[str, str]) -> list[str]:
 
 def _names_of_positions(nodes: NodeSchema) -> dict[str, str]:
     """Returns the names of the feature columns that were given by position."""
-    features = {*nodes.feature_columns, *nodes.tables.categorical_columns}
+    features = {*nodes.feature_columns, *nodes.tables.categorical_columns, *nodes.tables.text_columns}
     return {position: name for table in nodes.column_names for position, name in table.items() if position in features}
 
 
@@ -116,8 +117,13 @@ def _describe_nodes(nodes: NodeSchema) -> dict[str, str]:
     return {
         "--feature-columns": features,
         "--categorical-columns": f"the categories {categories}" if categories else "no categories",
+        "--text-columns": _describe_text(nodes.tables.text_columns),
         "--feature-columns of timestamps": f"the timestamps {timestamps}" if timestamps else "no timestamps",
     }
+
+
+def _describe_text(columns: Names) -> str:
+    return f"the text {', '.join(sorted(columns, key=str.casefold))}" if columns else "no text"
 
 
 def _describe_edges(edges: RelationSchema) -> dict[str, str]:
@@ -132,6 +138,7 @@ def _describe_edges(edges: RelationSchema) -> dict[str, str]:
     return {
         "--time-column": "edges with times" if tables.time_column else "edges without times",
         "--edge-feature-columns": features,
+        "--edge-text-columns": _describe_text(tables.edge_text_columns),
         "--directed": "undirected edges" if has_reverse or edges.undirected else "directed edges",
         "--both-directions": "weights for each direction" if has_reverse else "no weights for each direction",
         "--weight-column": f"weights from '{tables.weight_column}'" if tables.weight_column else "no weights",

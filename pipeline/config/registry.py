@@ -58,6 +58,7 @@ ENCODERS = {
     "categories": "pipeline.encoders.categories:CategoryEncoder",
     "degrees": "pipeline.encoders.degrees:DegreeEncoder",
     "quantiles": "pipeline.encoders.quantiles:QuantileEncoder",
+    "text": "pipeline.encoders.text:TextEncoder",
     "ages": "pipeline.encoders.ages:AgeEncoder",
     "ids": "pipeline.encoders.id_vectors:IdEncoder",
 }

@@ -14,6 +14,8 @@ from partitioning.formats.manifest import Encoding
 from partitioning.io.machine import machine_memory
 
 MAX_VOCABULARY = 1000  # values of a categorical column that become features
+MAX_WORDS = 10_000  # that become features, of all text columns of a node type together
+TEXT_COMPONENTS = 64  # the features of a text column, where its words cannot stay sparse
 MAX_CODED_COLUMNS = 128  # numeric ones, for --quantile-codes
 FRACTION_FOR_GRAPH = 0.7  # of a machine's memory or a GPU's; the rest is for a batch, or for the chunks of a layer
 FRACTION_FOR_LAYERS = 0.4  # of a worker's memory, above which the tables of inference spill to disk
@@ -31,7 +33,7 @@ def estimate_input_width(graph: Graph, degrees: bool, codes: int = 0) -> int:
 
 
 def _input_width(node_set: NodeSet, degrees: bool, codes: int) -> int:
-    width = node_set.num_features
+    width = node_set.num_features + TEXT_COMPONENTS * len(node_set.text_columns)  # sparse words take about as much
     if node_set.num_features <= MAX_CODED_COLUMNS:
         width += codes * node_set.num_features
     for name in node_set.categorical_columns:

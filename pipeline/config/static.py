@@ -32,7 +32,7 @@ def check_static(graph: Graph, target_types: Collection[NodeType], layers: int, 
     problems = []
     for name in node_types:
         nodes = manifest.node_types[name]
-        columns = [*(nodes.tables.feature_columns or ()), *nodes.tables.categorical_columns]
+        columns = [*(nodes.tables.feature_columns or ()), *nodes.tables.categorical_columns, *nodes.word_columns]
         if columns and not nodes.versioned and not nodes.static:
             problems.append((name, f"the node table {nodes.inputs} ({listed(columns, 5)})", "--node-time-column"))
     for name in relations:

@@ -111,6 +111,7 @@ class HashedCategoryEncoder(ColumnEncoder):
     def __init__(self, schema: ColumnSchema, state: Vocabularies) -> None:
         super().__init__(schema, state)
         self.names = schema.categories
+        self._texts = schema.texts
         self._slots = schema.hash_slots or []
         self.register_buffer("words", torch.full((len(self.names), MAX_VOCABULARY), _NO_WORD))
 
@@ -133,10 +134,12 @@ class HashedCategoryEncoder(ColumnEncoder):
         return torch.cat(codes, -1)
 
     def profile(self, columns: Columns) -> tuple[list[str], np.ndarray]:
-        """Returns, for each column, whether the model knows a row's value."""
+        """Returns, for each column, whether the model knows a row's value, or a third of the words of its text."""
         is_known = []
-        for words, hashes in zip(self.words, self._split(columns), strict=True):
-            is_known.append(np.isin(hashes.numpy(), words.cpu().numpy()).max(1))
+        for name, words, hashes in zip(self.names, self.words, self._split(columns), strict=True):
+            num_known = np.isin(hashes.numpy(), words.cpu().numpy()).sum(1)
+            num_needed = np.count_nonzero(hashes.numpy(), axis=1) / 3 if name in self._texts else 0
+            is_known.append(num_known > num_needed)
         return self.names, np.column_stack(is_known)
 
     def _split(self, columns: Columns) -> tuple[Tensor, ...]:

@@ -50,6 +50,7 @@ class TrainingTable:
     shards: range = range(0)  # those of `node_set` that this worker reads
     fit_mask: FitMask | None = None
     id_dim: int = 0  # the width of the id vectors that the plan gives these nodes
+    takes_sparse_rows: bool = True  # a batch can keep these nodes' stored inputs sparse, so many are cheap
 
     def masks(self) -> Iterator[tuple[NodeSet, int, np.ndarray]]:
         """Yields each of this worker's shards, with the mask of the rows that training may know of."""
@@ -71,6 +72,7 @@ class ColumnEncoder(nn.Module, abc.ABC):
     is_derived: ClassVar[bool] = False
 
     names: list[str]  # for each output, what explanations and reports call it. Several may share a name.
+    is_standardized = True  # or else the stored inputs of nodes keep the scale that it gives them
 
     @classmethod
     @abc.abstractmethod

@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
-from partitioning.formats.graph import CATEGORIES, FEATURES, NodeSet, category_column
+from partitioning.formats.graph import CATEGORIES, FEATURES, NodeSet, category_column, text_column
 from partitioning.formats.types import NodeSchema, RelationSchema
 from pipeline.runtime.times import AGES
 from pipeline.stores import as_tensor
 
 Strings: TypeAlias = pa.Array | pa.ChunkedArray
-"""A categorical column: a string, or a list of strings, for each row."""
+"""A text or categorical column: a string for each row, or in the latter perhaps a list of them."""
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,20 @@ class ColumnSchema:
     # Whether a date after the time that is asked about is an input. Where training rows have times of their own, such a
     # date would tell them what is to come, and so it counts as missing.
     future_dates: bool = False
+    texts: list[str] = field(default_factory=list)  # that are read word by word. Those of edges are categories too.
 
     @classmethod
     def of_nodes(cls, nodes: NodeSchema, future_dates: bool = False) -> Self:
         numbers = []
         for name, width in nodes.feature_columns.items():
             numbers += [name] if width == 1 else [f"{name}[{place}]" for place in range(width)]
-        return cls(numbers, list(nodes.tables.categorical_columns), nodes.timestamp_columns, None, future_dates)
+        return cls(
+            numbers=numbers,
+            categories=list(nodes.tables.categorical_columns),
+            ages=nodes.timestamp_columns,
+            future_dates=future_dates,
+            texts=nodes.word_columns,
+        )
 
     @classmethod
     def of_edges(cls, relation: RelationSchema, future_dates: bool = False) -> Self:
@@ -48,6 +55,7 @@ class ColumnSchema:
             ages=[f"{name} (age)" for name in dates],
             hash_slots=list(relation.categorical_columns.values()),
             future_dates=future_dates,
+            texts=[name for name in relation.tables.edge_text_columns if name in relation.categorical_columns],
         )
 
     @property
@@ -68,6 +76,7 @@ class Columns:
     category_hashes: Tensor | None = None  # of edges: [rows, slots], with 0 in an empty slot
     degrees: Tensor | None = None  # of nodes: [rows]
     id_vectors: Tensor | None = None  # of nodes: [rows, width]
+    texts: Mapping[str, Strings] = field(default_factory=dict)  # of nodes, by casefolded name
 
     @classmethod
     def of_shard(cls, node_set: NodeSet, shard: int, degrees: Tensor | None = None) -> Self:
@@ -75,15 +84,19 @@ class Columns:
         categories = {}
         for name in node_set.categorical_columns:
             categories[name.casefold()] = node_set.read(shard, [category_column(name)])[0]
-        return cls(numbers=as_tensor(node_set.read_features(shard)), categories=categories, degrees=degrees)
+        texts = {name.casefold(): node_set.read(shard, [text_column(name)])[0] for name in node_set.text_columns}
+        return cls(
+            numbers=as_tensor(node_set.read_features(shard)), categories=categories, degrees=degrees, texts=texts
+        )
 
     @classmethod
     def of_nodes(cls, node_set: NodeSet, nodes: np.ndarray) -> Self:
-        """Reads the numbers and categories of some sorted nodes."""
+        """Reads the numbers, categories and text of some sorted nodes."""
         categories = {}
         for name in node_set.categorical_columns:
             categories[name.casefold()] = node_set.take(nodes, category_column(name))
-        return cls(numbers=as_tensor(node_set.take_features(nodes)), categories=categories)
+        texts = {name.casefold(): node_set.take(nodes, text_column(name)) for name in node_set.text_columns}
+        return cls(numbers=as_tensor(node_set.take_features(nodes)), categories=categories, texts=texts)
 
     @classmethod
     def of_edges(cls, edata: Mapping[str, Tensor]) -> Self:
@@ -93,9 +106,13 @@ class Columns:
     def category(self, name: str) -> Strings:
         return self.categories[name.casefold()]
 
+    def text(self, name: str) -> Strings:
+        return self.texts[name.casefold()]
+
     def __getitem__(self, rows: slice | np.ndarray) -> "Columns":
         tensors = {name: value[rows] for name, value in vars(self).items() if isinstance(value, Tensor)}
-        categories = {}
-        for name, column in self.categories.items():
-            categories[name] = column[rows] if isinstance(rows, slice) else column.take(rows)
-        return Columns(categories=categories, **tensors)
+        return Columns(categories=_take(self.categories, rows), texts=_take(self.texts, rows), **tensors)
+
+
+def _take(columns: Mapping[str, Strings], rows: slice | np.ndarray) -> dict[str, Strings]:
+    return {name: column[rows] if isinstance(rows, slice) else column.take(rows) for name, column in columns.items()}

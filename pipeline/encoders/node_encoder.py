@@ -17,7 +17,7 @@ from partitioning.formats.graph import TIME, NodeSet
 from partitioning.formats.layout import input_tensor
 from partitioning.formats.types import NODE_TYPE, NodeType
 from partitioning.io import log, track
-from pipeline.encoders.column_encoder import Stage, TrainingTable
+from pipeline.encoders.column_encoder import ColumnEncoder, Stage, TrainingTable
 from pipeline.encoders.columns import Columns, ColumnSchema
 from pipeline.encoders.scaler import Moments, Scaler
 from pipeline.encoders.table_encoder import TableEncoder, choose_encoding, join_columns
@@ -52,17 +52,20 @@ class NodeEncoder(TableEncoder):
 
     def fit_scaler(self, table: TrainingTable, in_edges: list[Adjacency]) -> None:
         """Fits the scaler to the training rows. A collective. Any degrees come from `in_edges`."""
-        width = self.width(Stage.STORED)
+        encoders = [encoder for encoder in self.encoders(Stage.STORED) if encoder.is_standardized]
+        width = sum(len(encoder.names) for encoder in encoders)
         if not width:
             return
         no_rows = Moments.of(torch.empty(0, width))
         moments = no_rows
         for node_set, shard, mask in track(table.masks(), "fit scaler", len(table.shards)):
-            for places, rows in self._unscaled_chunks(node_set, shard, in_edges):
+            for places, rows in self._unscaled_chunks(node_set, shard, in_edges, encoders):
                 if not mask[places].all():
                     rows = rows[mask[places]]
                 moments += Moments.of(rows)
-        self.scaler = Scaler.from_moments(sum(table.group.all_gather_object(moments), no_rows))
+        fitted = Scaler.from_moments(sum(table.group.all_gather_object(moments), no_rows))
+        is_fitted = [encoder.is_standardized for encoder in self.encoders(Stage.STORED) for _ in encoder.names]
+        self.scaler = fitted.spread(torch.tensor(is_fitted))
 
     @property
     def out_feats(self) -> int:
@@ -82,21 +85,21 @@ class NodeEncoder(TableEncoder):
         return self.scaler.standardize(torch.zeros(1, self.width(Stage.STORED)))[0]
 
     def encode_shard(self, node_set: NodeSet, shard: int, in_edges: list[Adjacency]) -> Iterator[Tensor]:
-        chunks = self._unscaled_chunks(node_set, shard, in_edges)
+        chunks = self._unscaled_chunks(node_set, shard, in_edges, self.encoders(Stage.STORED))
         return (self.scaler.standardize(rows) for _, rows in chunks)
 
     def _unscaled_chunks(
-        self, node_set: NodeSet, shard: int, in_edges: list[Adjacency]
+        self, node_set: NodeSet, shard: int, in_edges: list[Adjacency], encoders: list[ColumnEncoder]
     ) -> Iterator[tuple[slice, Tensor]]:
-        """Reads a shard at once, and returns an iterator over slices of it, each with its unscaled rows."""
+        """Reads a shard at once, and returns an iterator over slices of it, each with some encoders' outputs."""
         degrees = None
         if self.encoding.degrees:
             untimed = [edges for edges in in_edges if TIME not in edges.edata]  # the others would tell of the future
             degrees = total_degrees(untimed, node_set.node_span(shard))[node_set.node_of_each_row(shard)]
         columns = Columns.of_shard(node_set, shard, degrees)
-        step = max(_VALUES_AT_ONCE // self.width(Stage.STORED), 1)
+        step = max(_VALUES_AT_ONCE // sum(len(encoder.names) for encoder in encoders), 1)
         chunks = [slice(start, start + step) for start in range(0, len(node_set.span(shard)), step)]
-        return ((rows, self.encode(Stage.STORED, columns[rows])) for rows in chunks)
+        return ((rows, join_columns([encoder(columns[rows]) for encoder in encoders])) for rows in chunks)
 
     def all_inputs(self, columns: Columns) -> Tensor:
         """Returns the first layer's whole input for some rows."""

@@ -58,5 +58,11 @@ class Scaler(NamedTuple):
             return cls(moments.mean, scale.float())
         return cls(moments.mean.float(), scale.float())
 
+    def spread(self, mask: Tensor) -> "Scaler":
+        """Returns a scaler of wider rows, which scales the columns in `mask` and leaves the others as they are."""
+        mean = self.mean.new_zeros(len(mask)).masked_scatter(mask, self.mean)
+        scale = self.scale.new_ones(len(mask)).masked_scatter(mask, self.scale)
+        return Scaler(mean, scale)
+
     def standardize(self, rows: Tensor) -> Tensor:
         return (rows - self.mean).div_(self.scale).float().nan_to_num_(0.0)

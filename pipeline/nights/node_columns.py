@@ -15,7 +15,15 @@ import numpy as np
 import safetensors.numpy
 
 from partitioning.formats.findings import Finding
-from partitioning.formats.graph import ID_HASH, TIMESTAMPS, NodeSet, category_column, category_entries, unpack_rows
+from partitioning.formats.graph import (
+    ID_HASH,
+    TIMESTAMPS,
+    NodeSet,
+    category_column,
+    category_entries,
+    text_column,
+    unpack_rows,
+)
 from partitioning.formats.id_hashes import hash_ids
 from partitioning.formats.layout import node_sample_file
 from partitioning.formats.nights import Night
@@ -59,7 +67,9 @@ class NodeRows:
 
 
 def has_columns(node_set: NodeSet) -> bool:
-    return bool(node_set.feature_columns or node_set.categorical_columns or node_set.timestamp_columns)
+    return bool(
+        node_set.feature_columns or node_set.categorical_columns or node_set.text_columns or node_set.timestamp_columns
+    )
 
 
 def sampled_nodes(node_set: NodeSet) -> np.ndarray:
@@ -78,8 +88,10 @@ def read_columns(node_set: NodeSet, nodes: np.ndarray) -> Iterator[Column]:
         times = unpack_rows(node_set.take(nodes, TIMESTAMPS), "<f8")
         for name, values in zip(node_set.timestamp_columns, times.T, strict=True):
             yield Column(name, "timestamp", values)
-    for name in node_set.categorical_columns:
-        rows, words = category_entries(node_set.take(nodes, category_column(name)))
+    stored_names = {name: category_column(name) for name in node_set.categorical_columns}
+    stored_names |= {name: text_column(name) for name in node_set.text_columns}  # a whole text counts as one category
+    for name, stored_name in stored_names.items():
+        rows, words = category_entries(node_set.take(nodes, stored_name))
         hashes = np.zeros(len(nodes), np.uint64)
         np.add.at(hashes, rows, hash_ids(words))
         yield Column(name, "category", np.where(hashes == 0, np.nan, hashes % np.uint64(_MISSING)))

@@ -143,7 +143,7 @@ class DglModel(nn.Module):
         """Returns the first layer's input for the nodes of one type."""
         encoder = self._encoders[node_type]
         whose = f" for {node_type}" if self._typed else ""
-        for column in encoder.encoding.vocabularies:
+        for column in [*encoder.encoding.vocabularies, *encoder.schema.texts]:
             if column not in categories:
                 raise InputError(f"The model needs `categories` with the column {column!r}{whose}.")
         if encoder.encoding.degrees and degrees is None:
@@ -161,9 +161,11 @@ class DglModel(nn.Module):
         scale = self.get_buffer(_buffer("scale", node_type))
         parts = []
         if len(mean):
+            strings = {name.casefold(): _as_words(values) for name, values in categories.items()}
             columns = Columns(
                 numbers=None if features is None else features.to(mean.dtype),
-                categories={name.casefold(): _as_words(values) for name, values in categories.items()},
+                categories=strings,
+                texts=strings,
                 degrees=None if degrees is None else degrees.cpu().long(),
             )
             unscaled = encoder.encode(Stage.STORED, columns).to(mean.device)

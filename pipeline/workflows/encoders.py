@@ -6,6 +6,7 @@ from partitioning.formats.encoding import Encoding
 from partitioning.formats.graph import ID_HASH, NodeSet
 from partitioning.formats.types import NodeType
 from partitioning.formats.versions import Versions, feature_rows
+from pipeline.config.registry import AGGREGATORS, resolve
 from pipeline.config.train_spec import TrainSpec
 from pipeline.encoders.column_encoder import FitMask, TrainingTable
 from pipeline.encoders.columns import ColumnSchema
@@ -43,6 +44,7 @@ def _fit_node_encoder(run: TrainingRun, nodes: NodeSet, schema: ColumnSchema) ->
         shards=worker.own_shards(nodes),
         fit_mask=_fit_mask(worker, nodes, run.task),
         id_dim=spec.id_dim(nodes.type),
+        takes_sparse_rows=_takes_sparse_rows(run, nodes),
     )
     if spec.init_from:
         encoding = spec.init_from[1].encodings[nodes.type]
@@ -53,6 +55,14 @@ def _fit_node_encoder(run: TrainingRun, nodes: NodeSet, schema: ColumnSchema) ->
     in_edges = worker.edges.held_into(nodes, run.task.split.training_view) if encoding.degrees else []
     encoder.fit_scaler(table, in_edges)
     return encoder
+
+
+def _takes_sparse_rows(run: TrainingRun, nodes: NodeSet) -> bool:
+    """Ages and id vectors are appended to dense rows. With times a batch has a tree for each seed, so it is large."""
+    spec = run.spec
+    if run.has_own_times or spec.graph.manifest.timed or nodes.timestamp_columns or spec.id_dim(nodes.type):
+        return False
+    return not spec.settings.layer and resolve(AGGREGATORS, spec.settings.aggregator).takes_sparse_rows
 
 
 def _fit_mask(worker: Worker, nodes: NodeSet, task: Task) -> FitMask:

@@ -27,6 +27,7 @@ from partitioning.formats.graph.columns import (
     edge_columns_dtype,
     pack_remainders,
     pack_rows,
+    text_column,
     unpack_remainders,
     unpack_rows,
 )

@@ -51,6 +51,11 @@ def category_column(name: str) -> str:
     return f"category_{name.casefold().encode().hex()}"
 
 
+def text_column(name: str) -> str:
+    """Returns the stored name of a text column of nodes."""
+    return f"text_{name.casefold().encode().hex()}"
+
+
 def category_entries(column: pa.Array | pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
     """Returns each row's distinct values in a categorical column of strings or of lists, after their sorted rows."""
     column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column

@@ -26,6 +26,7 @@ class NodeSet(ShardedTable):
     type: NodeType
     feature_columns: dict[str, int]  # each with its number of values
     categorical_columns: list[str]
+    text_columns: list[str]
     timestamp_columns: list[str]
     label_type: str | None  # in Arrow's words; None if there are no labels
     clusters: int  # the parts that --method made, or 1 if all nodes are in the order of their id hashes

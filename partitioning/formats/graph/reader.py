@@ -33,6 +33,7 @@ class Graph:
                 type=name,
                 feature_columns=stats.feature_columns,
                 categorical_columns=list(stats.tables.categorical_columns),
+                text_columns=stats.word_columns,
                 timestamp_columns=stats.timestamp_columns,
                 label_type=stats.label_type,
                 clusters=1 if manifest.method == "hash" else manifest.parts,
