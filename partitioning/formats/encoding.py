@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from partitioning.formats.history import History
+
 DEGREE_BUCKETS = 16
 AGE_CODES = 8  # the inputs that one age becomes
 # The kinds of column whose state has a field of its own.
@@ -14,6 +16,7 @@ _FIELD_OF_KIND = {
     "quantiles": "quantiles",
     "ages": "ages",
     "ids": "id_dim",
+    "history": "history",
 }
 
 
@@ -27,6 +30,7 @@ class Encoding:
     quantiles: list[list[float]] = field(default_factory=list)  # of each numeric column: a code between each two
     ages: int = 0  # date columns, each of which becomes `AGE_CODES` inputs
     id_dim: int = 0  # the width of the learned id vector
+    history: History | None = None  # the sums over a node's earlier edges, which only the last layer reads
     other_kinds: dict[str, Any] = field(default_factory=dict)  # the states of those without a field, by name
     other_width: int = 0  # the inputs that they add to a table of features
 
@@ -45,7 +49,8 @@ class Encoding:
         return cls(**fields, other_kinds=other_kinds)
 
     def states(self) -> dict[str, Any]:
-        return {kind: getattr(self, name) for kind, name in _FIELD_OF_KIND.items()} | self.other_kinds
+        states = {kind: getattr(self, name) for kind, name in _FIELD_OF_KIND.items()} | self.other_kinds
+        return {kind: state for kind, state in states.items() if state is not None}
 
     def width(self, num_features: int) -> int:
         """Returns the width of the table of features, for nodes that have `num_features` numbers.

@@ -19,6 +19,7 @@ _SHAPE: tuple[str, ...] = (
     "architecture",
     "quantile_codes",
     "label_inputs",
+    "history",
     "fanouts",
     "dim",
     "lstm_dim",

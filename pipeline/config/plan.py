@@ -235,6 +235,8 @@ def _check(inputs: RunInputs, settings: TrainSettings, objective: str) -> str | 
     graph = inputs.graph
     targets = inputs.targets
     refusals.check_objective(settings, objective)
+    if inputs.init_from:
+        refusals.check_history(inputs.init_from[1], objective)
     refusals.check_relation_fanouts(settings, graph)
     refusals.check_label_inputs(settings, objective, graph, targets)
     if targets:

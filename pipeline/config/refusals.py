@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from partitioning.construct.outline import GraphOutline
 from partitioning.formats.graph import TRAIN, WEIGHT, Graph, NodeSet
+from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import known_name
 from partitioning.io import InputError
 from partitioning.tables.targets import Targets
@@ -77,6 +78,15 @@ def check_objective(settings: TrainSettings, objective: str) -> None:
         raise InputError(f"--task is for learning from labels. Leave it out, or --objective {objective}.")
     if settings.class_weight:
         raise InputError(f"--class-weight needs labels to learn from, and the objective is {objective}. Leave it out.")
+
+
+def check_history(init_from: ModelManifest, objective: str) -> None:
+    """Refuses to train a model that reads history on nodes that each step draws at random."""
+    if objective in ("link", "unsupervised", "both") and any(kept.history for kept in init_from.encodings.values()):
+        raise InputError(
+            f"The model of --init-from reads its nodes' history, which --objective {objective} cannot give it. Start "
+            "from a model that was trained with --no-history, or leave out --init-from."
+        )
 
 
 def check_relation_fanouts(settings: TrainSettings, graph: Graph) -> None:

@@ -61,6 +61,7 @@ ENCODERS = {
     "text": "pipeline.encoders.text:TextEncoder",
     "ages": "pipeline.encoders.ages:AgeEncoder",
     "ids": "pipeline.encoders.id_vectors:IdEncoder",
+    "history": "pipeline.encoders.history:HistoryEncoder",
 }
 HEADS = {
     "classification": HeadEntry("pipeline.heads.classes:ClassHead", "classes", CLASS_METRICS),

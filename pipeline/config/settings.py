@@ -158,6 +158,9 @@ class TrainSettings(BatchSettings, RelationSettings, TargetSettings, PrecisionSe
         high=64,
     )
     label_inputs: bool = setting("Let a node see its neighbours' training labels, and never its own.", default=False)
+    history: bool = setting(
+        "Give a timed target the exact counts, sums and means of its earlier edges, over several windows.", default=True
+    )
     id_embeddings: Literal["auto", "on", "off"] = setting(
         "Learn a vector for each id. auto does for a typed graph's types that have no features.", default="auto"
     )

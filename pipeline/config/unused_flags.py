@@ -115,6 +115,11 @@ RULES = (
         "no node or edge has numeric features",
     ),
     Rule("neighbours", lambda job: not job.schema.timed, "no edges have times"),
+    Rule(
+        "history",
+        lambda job: not job.schema.timed or job.objective != "supervised",
+        "only labels with times have a history of timed edges",
+    ),
     # The loss. An objective that was added may read any of these.
     Rule(
         "walk_loss walk_length",

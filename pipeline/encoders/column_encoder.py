@@ -19,6 +19,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from partitioning.formats.graph import NodeSet
+from partitioning.formats.history import History
 from pipeline.config.settings import TrainSettings
 from pipeline.encoders.columns import Columns, ColumnSchema
 from pipeline.runtime.process_group import ALONE, ProcessGroup
@@ -33,6 +34,10 @@ class Stage(enum.IntEnum):
     STORED = 0  # It depends on the row alone. The outputs are standardised, and those of nodes are cached.
     TIMED = 1  # It reads `Columns.ages`, so it runs in every batch, on the device. The outputs are used as they are.
     LEARNED = 2  # It stands for a lookup of trained vectors.
+    HISTORY = 3  # It reads `Columns.history`, of the nodes that are asked about alone, and feeds the last layer.
+
+
+FIRST_LAYER_STAGES = (Stage.STORED, Stage.TIMED, Stage.LEARNED)
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,7 @@ class TrainingTable:
     fit_mask: FitMask | None = None
     id_dim: int = 0  # the width of the id vectors that the plan gives these nodes
     takes_sparse_rows: bool = True  # a batch can keep these nodes' stored inputs sparse, so many are cheap
+    history: History | None = None  # the sums over earlier edges that these nodes get
 
     def masks(self) -> Iterator[tuple[NodeSet, int, np.ndarray]]:
         """Yields each of this worker's shards, with the mask of the rows that training may know of."""
@@ -89,7 +95,7 @@ class ColumnEncoder(nn.Module, abc.ABC):
     def fit(self, sample: Columns, group: ProcessGroup) -> None:
         """Fills any buffers from what some training batches have sampled. A collective.
 
-        All encoders of edges get this call, and of nodes those that are `Stage.TIMED`.
+        All encoders of edges get this call, and of nodes those of `Stage.TIMED` and `Stage.HISTORY`.
         """
 
     @abc.abstractmethod
@@ -102,5 +108,5 @@ class ColumnEncoder(nn.Module, abc.ABC):
 
     @property
     def is_profiled(self) -> bool:
-        """Whether nights are checked by its `profile`. Dates have checks of their own."""
-        return bool(self.names) and not self.is_derived and self.stage != Stage.TIMED
+        """Whether nights are checked by its `profile`. Dates and edges have checks of their own."""
+        return bool(self.names) and not self.is_derived and self.stage not in (Stage.TIMED, Stage.HISTORY)

@@ -77,6 +77,7 @@ class Columns:
     degrees: Tensor | None = None  # of nodes: [rows]
     id_vectors: Tensor | None = None  # of nodes: [rows, width]
     texts: Mapping[str, Strings] = field(default_factory=dict)  # of nodes, by casefolded name
+    history: Tensor | None = None  # of nodes: [rows, sums], at the time that is asked about
 
     @classmethod
     def of_shard(cls, node_set: NodeSet, shard: int, degrees: Tensor | None = None) -> Self:

@@ -9,7 +9,7 @@ from torch import Tensor
 from partitioning.formats.encoding import Encoding
 from partitioning.io import InputError
 from pipeline.config.registry import ENCODERS, resolve
-from pipeline.encoders.column_encoder import ColumnEncoder, Stage, TrainingTable
+from pipeline.encoders.column_encoder import FIRST_LAYER_STAGES, ColumnEncoder, Stage, TrainingTable
 from pipeline.encoders.columns import Columns, ColumnSchema
 from pipeline.runtime.process_group import ProcessGroup
 
@@ -38,11 +38,11 @@ class TableEncoder:
                 self._by_stage[encoder.stage].append(encoder)
 
     def encoders(self, *stages: Stage) -> list[ColumnEncoder]:
-        """Returns the encoders that have outputs, of some stages or of all, in the order of those outputs."""
-        return [encoder for stage in stages or Stage for encoder in self._by_stage[stage]]
+        """Returns the encoders that have outputs, in their order. Without `stages`, those of the first layer."""
+        return [encoder for stage in stages or FIRST_LAYER_STAGES for encoder in self._by_stage[stage]]
 
     def names(self, *stages: Stage) -> list[str]:
-        """Returns the user's name for each input of some stages, or of all."""
+        """Returns the user's name for each input of some stages, or of the first layer."""
         return [name for encoder in self.encoders(*stages) for name in encoder.names]
 
     def width(self, *stages: Stage) -> int:

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from partitioning.formats.graph import Graph
 from partitioning.formats.types import EdgeType, NodeType
+from pipeline.encoders.column_encoder import Stage
 from pipeline.explanations.references import OUTPUT, Key, References, ScaledRun
 from pipeline.heads.head import head_of
 from pipeline.nn.model import Model
@@ -60,7 +61,7 @@ class Attribution:
         others: dict[str, np.ndarray] = {}
         for key, values, origins in self.contributions():
             is_own = torch.zeros(len(values), dtype=torch.bool)
-            if key[0] in ("features", "structure"):
+            if key[0] in ("features", "history", "structure"):
                 is_own = origins.neighbours == SEED
             self._add_rows(own, self._names(key, own=True), values[is_own], origins.seeds[is_own])
             self._add_rows(others, self._names(key, own=False), values[~is_own], origins.seeds[~is_own])
@@ -80,6 +81,8 @@ class Attribution:
             return ["(which edges exist)"]
         if key[0] == "labels":
             return ["(label)"] * self.shares[key].shape[1]
+        if key[0] == "history":
+            return self.model.encoders[key[1]].names(Stage.HISTORY)
         if key[0] in ("edges", "words", "count"):
             return self._edge_names(key[0], key[1])
         node_type = key[1] if key[0] == "features" else key[1][0]
@@ -160,6 +163,7 @@ def _trace(batch: MiniBatch, types: list[NodeType]) -> dict[Key, Origins]:
     of_nodes[batch.seeds.node_type].seeds[:num_seeds] = torch.arange(num_seeds)
     of_seeds = Origins(torch.arange(num_seeds), torch.full((num_seeds,), SEED))
     origins: dict[Key, Origins] = {("labels",): of_seeds, ("structure",): of_seeds}
+    origins["history", batch.seeds.node_type] = of_seeds
 
     for depth in reversed(range(len(batch.blocks))):
         is_averaged = depth == 0 and batch.neighbour_means is not None

@@ -58,6 +58,8 @@ def explain_node(
     (predicted,) = pa.table(head.columns(head.predict(outputs).numpy())).to_pylist()
     rows = torch.from_numpy(np.searchsorted(near.nodes[name], [node]))
     seeds = Seeds(name, rows, neighbour_labels=near.neighbour_labels(model.labels)[rows] if model.labels else None)
+    if model.encoders[name].encoding.history:
+        seeds = replace(seeds, history=near.history(name, rows))
     loader = _loader(near, manifest.timed)
     batch = _load_tree(model, loader, seeds)
     for steps in _STEPS:  # until the contributions add up

@@ -1,6 +1,7 @@
 """Runs a model with its inputs part of the way from their references, which are their means in training.
 
-Node features are standardised, so theirs is 0. The others are measured after training, and the manifest keeps them.
+Node features and history are standardised, so theirs is 0. The others are measured after training, and the
+manifest keeps them.
 
 Shapes: H the width of an edge's message.
 """
@@ -27,8 +28,8 @@ from pipeline.stores import Seeds, Store, Worker
 from pipeline.tasks.subsets import take_evenly
 
 Key = tuple[Any, ...]
-"""Names an input: ("labels",), ("features", node type), ("means", edge type), or with an edge type and a depth
-"edges" for their numbers and ages, "words" for their categories, or "count"."""
+"""Names an input: ("labels",), ("features", node type), ("history", node type), ("means", edge type), or with an edge
+type and a depth "edges" for their numbers and ages, "words" for their categories, or "count"."""
 
 References = Mapping[str, list[float]]
 """By `name_of` a key. One that is absent, as all are in a model of format version 3, is 0."""
@@ -59,7 +60,8 @@ class ScaledRun:
         if seeds.neighbour_labels is not None:
             seeds = replace(seeds, neighbour_labels=self._scale(("labels",), seeds.neighbour_labels))
         features = {name: self._scale(("features", name), dense(rows)) for name, rows in batch.features.items()}
-        batch = replace(batch, seeds=seeds, features=dict(features))
+        history = {name: self._scale(("history", name), rows) for name, rows in batch.history.items()}
+        batch = replace(batch, seeds=seeds, features=dict(features), history=history)
         if batch.neighbour_means:
             means = {name: self._scale(("means", name), dense(rows)) for name, rows in batch.neighbour_means.items()}
             batch = replace(batch, neighbour_means=dict(means))

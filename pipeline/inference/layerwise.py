@@ -23,6 +23,7 @@ from pipeline.inference.full_block import FullBlock
 from pipeline.inference.known_labels import neighbour_labels
 from pipeline.inference.layer_files import LayerFiles
 from pipeline.inference.neighbourhood import FullHop, compact_edges, needed_hops
+from pipeline.inference.own_history import OwnHistory
 from pipeline.inference.scratch import Scratch
 from pipeline.kernels import dense
 from pipeline.nn.graphsage import GraphSAGE
@@ -52,6 +53,7 @@ class LayerwiseInference:
         quantizes_rows: Whether rows are rounded to 16 bits before they are summed over edges.
         at: The time at which ages are taken.
         neighbour_labels: The summary of --label-inputs for each of the worker's own nodes.
+        history: Returns the encoded history of some of a type's rows, on the device, for a model that reads it.
         handover_key: The name under which the last hidden layer stays in memory for a later stage, if it may.
         first_nodes: The graph-wide number of the worker's first node of each type. By default it is 0.
         output_rows: For each row of the result, its node's position among the worker's own nodes of that type.
@@ -67,6 +69,7 @@ class LayerwiseInference:
     quantizes_rows: bool = False
     at: float | None = None
     neighbour_labels: Tensor | None = None
+    history: Callable[[NodeType, Tensor], Tensor] | None = None
     handover_key: str | None = None
     first_nodes: Mapping[NodeType, int] = field(default_factory=dict)
     output_rows: dict[NodeType, Tensor] = field(init=False)
@@ -119,6 +122,7 @@ class LayerwiseInference:
             device=worker.device,
             quantizes_rows=precision == "auto" and _may_quantize(graph),
             at=view.time(graph),
+            history=_history_reader(worker, model, view),
             handover_key=_handover_key(worker, model, view, precision, hops),
             first_nodes=first_nodes,
         )
@@ -192,7 +196,10 @@ class LayerwiseInference:
             labels = None
             if self.neighbour_labels is not None and layers.reads_labels(depth, node_type):
                 labels = self.neighbour_labels[dst_rows[rows]].to(self.device)
-            return layers.update(depth, node_type, outputs, own_rows, labels)
+            history = None
+            if self.history and layers.reads_history(depth, node_type):
+                history = self.history(node_type, dst_rows[rows])
+            return layers.update(depth, node_type, outputs, own_rows, labels, history)
 
         return update
 
@@ -328,6 +335,21 @@ def _input_tables(worker: Worker, model: Model, view: View, host: Scratch, node_
         at,
         host.zeros,
     )
+
+
+def _history_reader(worker: Worker, model: Model, view: View) -> Callable[[NodeType, Tensor], Tensor]:
+    """Returns the `history` of a `LayerwiseInference` over a worker's own nodes. A collective."""
+    readers = {
+        node_type: OwnHistory(encoder.encoding.history, worker, view)
+        for node_type, encoder in model.encoders.items()
+        if encoder.encoding.history
+    }
+
+    def read(node_type: NodeType, rows: Tensor) -> Tensor:
+        nodes = rows + worker.books[node_type].own_span.start
+        return model.encode_history(node_type, readers[node_type].read(nodes).to(worker.device))
+
+    return read
 
 
 def _may_quantize(graph: Graph) -> bool:

@@ -22,6 +22,7 @@ from pipeline.nn.model import Model
 from pipeline.runtime.process_group import ALONE
 from pipeline.runtime.times import ages_at
 from pipeline.stores import Adjacency, PartitionBook, as_tensor
+from pipeline.stores.history import read_history
 
 _LABEL_HOPS = 2  # as far as --label-inputs looks
 
@@ -89,6 +90,7 @@ class Subgraph:
             device=device,
             at=self.at,
             neighbour_labels=self.neighbour_labels(model.labels) if model.labels else None,
+            history=lambda name, rows: model.encode_history(name, self.history(name, rows).to(device)),
         )
         embeddings = inference.run()[node_type]
         chosen = is_wanted[inference.output_rows[node_type]]
@@ -119,6 +121,13 @@ class Subgraph:
             self.id_vectors.fill(node_type, self.id_hashes(node_type).numpy().view(np.uint64), vectors)
             columns = replace(columns, id_vectors=vectors)
         return encoder.all_inputs(columns)
+
+    def history(self, node_type: NodeType, rows: Tensor) -> Tensor:
+        """Returns the history of some rows of `nodes`, for a type that has any. Only those it was read around count."""
+        history = self.model.encoders[node_type].encoding.history
+        assert history is not None and self.at is not None
+        times = torch.full(rows.shape, self.at, dtype=torch.float64)
+        return read_history(history, self.edges, self.graph.delays, rows, times)
 
     def neighbour_labels(self, inputs: LabelInputs) -> Tensor:
         """Returns the summary of --label-inputs for each node of the labelled type."""

@@ -15,6 +15,7 @@ from pipeline.nn.aggregation import Neighbours, Terms
 from pipeline.nn.dgl_layer import DglLayer, check_layer_device
 from pipeline.nn.dropout import keyed_dropout, with_input_dropout
 from pipeline.nn.edge_inputs import EdgeInputs, EdgeTerm, by_edge_type
+from pipeline.nn.history import HistoryLayer
 from pipeline.nn.label_inputs import LabelInputs
 from pipeline.nn.layer import AdditiveLayer, AveragingLayer, FullGraph, InFeats, Layer, LazyRows
 from pipeline.nn.residual import ResidualBlock
@@ -70,9 +71,10 @@ class GraphSAGE(nn.ModuleList):
             for _ in settings.fanouts[1:]:
                 self.residuals.append({name: ResidualBlock(None, settings.dim) for name in in_feats})
 
-        # The `Model` owns the weights of these two, which are no part of what DGL's layers have.
+        # The `Model` owns the weights of these three, which are no part of what DGL's layers have.
         self._edge_terms: dict[tuple[int, EdgeType], EdgeTerm] = {}
         self._label_terms: dict[tuple[int, NodeType], LabelInputs] = {}
+        self._history_terms: dict[tuple[int, NodeType], HistoryLayer] = {}
 
     def add_edge_inputs(self, edges: EdgeInputs) -> None:
         """Gives each layer a term for the features and ages of its edges."""
@@ -84,6 +86,10 @@ class GraphSAGE(nn.ModuleList):
     def add_label_inputs(self, labels: LabelInputs) -> None:
         """Gives the last layer a term for the labels near a node."""
         self._label_terms[len(self.stack) - 1, labels.node_type] = labels
+
+    def add_history(self, node_type: NodeType, layer: HistoryLayer) -> None:
+        """Gives the last layer a term for the history of one type's nodes."""
+        self._history_terms[len(self.stack) - 1, node_type] = layer
 
     def forward(self, batch: MiniBatch) -> Tensor:
         """Embeds a mini-batch.
@@ -104,9 +110,15 @@ class GraphSAGE(nn.ModuleList):
             sums = self._apply_layers(depth, h_dst, neighbours)
             h_next = {}
             for node_type, total in sums.items():
-                dropout = self._dropout(batch, depth, node_type)
-                labels = batch.seeds.neighbour_labels
-                h_next[node_type] = self.update(depth, node_type, [total], h_dst[node_type], labels, dropout)
+                h_next[node_type] = self.update(
+                    depth,
+                    node_type,
+                    [total],
+                    h_dst[node_type],
+                    neighbour_labels=batch.seeds.neighbour_labels,
+                    history=batch.history.get(node_type),
+                    dropout=self._dropout(batch, depth, node_type),
+                )
             h = h_next
         embeddings = [dense(rows) for rows in h.values()]
         return torch.cat(embeddings) if len(embeddings) > 1 else embeddings[0]
@@ -177,6 +189,7 @@ class GraphSAGE(nn.ModuleList):
         terms: list[Tensor],
         h_dst: Rows | None,
         neighbour_labels: Tensor | None = None,
+        history: Tensor | None = None,
         dropout: Dropout | None = None,
     ) -> Tensor:
         """Applies the activation, normalisation and dropout, and so returns h'(v) for some nodes of one type.
@@ -187,10 +200,13 @@ class GraphSAGE(nn.ModuleList):
             terms: The summands of a(v), each [nodes, dim].
             h_dst: The nodes' rows before this depth. Only residual blocks read them.
             neighbour_labels: The nodes' summary of --label-inputs. It is read only where `reads_labels`.
+            history: The nodes' encoded history. It is read only where `reads_history`.
         """
         if self.reads_labels(depth, node_type):
             terms = [*terms, self._label_terms[depth, node_type](neighbour_labels)]
         total = functools.reduce(torch.add, terms)
+        if self.reads_history(depth, node_type):
+            total = total + self._history_terms[depth, node_type](history, dropout)
         is_hidden = depth < len(self.stack) - 1
         normalize = kernels.on(total.device).normalize
         if self.is_residual:
@@ -203,6 +219,9 @@ class GraphSAGE(nn.ModuleList):
 
     def reads_labels(self, depth: int, node_type: NodeType) -> bool:
         return (depth, node_type) in self._label_terms
+
+    def reads_history(self, depth: int, node_type: NodeType) -> bool:
+        return (depth, node_type) in self._history_terms
 
     def _dropout(self, batch: MiniBatch, depth: int, node_type: NodeType) -> Dropout | None:
         if not self.training or not self.dropout:

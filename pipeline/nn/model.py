@@ -19,6 +19,7 @@ from pipeline.encoders.node_encoder import NodeEncoder
 from pipeline.kernels import dense
 from pipeline.nn.edge_inputs import EdgeInputs
 from pipeline.nn.graphsage import GraphSAGE
+from pipeline.nn.history import HistoryLayer
 from pipeline.nn.id_table import IdTable
 from pipeline.nn.label_inputs import LabelInputs
 from pipeline.runtime.hashing import top_bits
@@ -71,6 +72,12 @@ class Model(nn.Module):
             layers.add_edge_inputs(edges)
         if labels is not None:
             layers.add_label_inputs(labels)
+        history_layers = {}
+        for node_type, encoder in encoders.items():
+            if encoder.encoding.history:
+                history_layers[node_type] = HistoryLayer(encoder.width(Stage.HISTORY), layers.dim)
+                layers.add_history(node_type, history_layers[node_type])
+        self.history_layers = _by_node_type(history_layers)
 
     def forward(self, batch: MiniBatch) -> Tensor:
         """Returns the embeddings [nodes, dim] of a loaded batch's query. With id vectors, this is a collective."""
@@ -78,11 +85,17 @@ class Model(nn.Module):
         return embeddings
 
     def with_all_inputs(self, batch: MiniBatch) -> MiniBatch:
-        """Appends the inputs that no store can hold to a batch's features: the timed ones, and then the id vectors."""
+        """Encodes a batch's history, and appends to its features what no store can hold: timed inputs, id vectors."""
+        history = {node_type: self.encode_history(node_type, sums) for node_type, sums in batch.history.items()}
+        batch = replace(batch, history=history)
         batch = _appended(batch, self._timed_inputs(batch))
         for node_type in self.id_tables:
             batch = _appended(batch, self._id_vectors(batch, node_type))
         return batch
+
+    def encode_history(self, node_type: NodeType, sums: Tensor) -> Tensor:
+        """Returns the last layer's inputs, from rows of `read_history` on the model's device."""
+        return self.encoders[node_type].encode(Stage.HISTORY, Columns(history=sums))
 
     def _timed_inputs(self, batch: MiniBatch) -> MoreInputs:
         inputs: MoreInputs = {}
@@ -197,7 +210,7 @@ def _timed_encoders(encoders: Mapping[NodeType, NodeEncoder]) -> dict[str, dict[
     by_kind: dict[str, dict[NodeType, nn.Module]] = {}
     for node_type, encoder in encoders.items():
         for kind, column_encoder in encoder.kinds.items():
-            if column_encoder in encoder.encoders(Stage.TIMED):
+            if column_encoder in encoder.encoders(Stage.TIMED, Stage.HISTORY):
                 by_kind.setdefault(kind, {})[node_type] = column_encoder
     return by_kind
 

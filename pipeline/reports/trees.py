@@ -1,7 +1,7 @@
 """The baseline that users have without us: boosted trees on a node's features, its neighbours' means and their number.
 
-The trees get the model's split, and what the model knows of times, edge features and neighbours' labels. Their rows,
-columns, leaves and rounds are as many as the budget allows.
+The trees get the model's split, and what the model knows of times, history, edge features and neighbours' labels.
+Their rows, columns, leaves and rounds are as many as the budget allows.
 """
 
 from collections.abc import Mapping
@@ -15,6 +15,7 @@ from torch import Tensor
 from partitioning.formats.graph import TEST, TRAIN, VAL
 from partitioning.formats.manifest import Scores
 from pipeline import kernels
+from pipeline.encoders.column_encoder import Stage
 from pipeline.heads.labels import LabelKind, Numbers
 from pipeline.nn.model import Model
 from pipeline.reports.boosting import LARGEST, SMALLEST, affordable_size, boosted_numbers, boosted_probabilities
@@ -53,7 +54,8 @@ class TreeBaseline:
         num_edge_types = len(worker.graph.edge_sets)
         in_feats = max(len(encoder.baseline_columns()) for encoder in model.encoders.values()) or 1
         totals = {split: group.total(len(seeds)) for split, (_, seeds) in splits.items()}
-        counts = _affordable_rows(kind, totals, in_feats * (1 + num_edge_types), budget)
+        history_width = sum(encoder.width(Stage.HISTORY) for encoder in model.encoders.values())
+        counts = _affordable_rows(kind, totals, in_feats * (1 + num_edge_types) + history_width, budget)
         seconds_per_edge = _SECONDS_PER_EDGE + _SECONDS_PER_READ_VALUE * in_feats
         affordable_fanout = int(budget.neighbour_means / (sum(counts.values()) * num_edge_types * seconds_per_edge))
         fanout = min(max(affordable_fanout, _FEWEST_NEIGHBOURS), _MOST_NEIGHBOURS)
@@ -133,6 +135,7 @@ def _columns(model: Model, batch: MiniBatch) -> Tensor:
         parts.append(model.encoders[seeds.node_type].known_ages(batch.ages[seeds.node_type]))
     if seeds.neighbour_labels is not None:
         parts.append(seeds.neighbour_labels)
+    parts += batch.history.values()
     for edge_type, block in batch.blocks[0].items():
         if model.edges and edge_type in model.edges.of_type:
             inputs = model.edges.of_type[edge_type](block.edata).inputs

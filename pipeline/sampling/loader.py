@@ -51,6 +51,7 @@ class _Subgraph:
     batch: SeedBatch
     keys: RandomKeys
     query: Query
+    history: dict[NodeType, Tensor]  # of the query's nodes, which their neighbours do not inherit
     frontier: Frontier  # the nodes whose neighbours are sampled next
     blocks: list[Hop] = field(default_factory=list)
     dst_nodes: list[dict[NodeType, Tensor]] = field(default_factory=list)
@@ -151,7 +152,10 @@ class NeighborLoader:
             query = self.nodes_to_embed(self.store, batch.seeds, keys)
         else:
             query = Query((batch.seeds.bare(),))
-        return _Subgraph(batch, keys, query, query.nodes_by_type())
+        ends = query.nodes_by_type()
+        history = {node_type: seeds.history for node_type, seeds in ends.items() if seeds.history is not None}
+        frontier = {node_type: replace(seeds, history=None) for node_type, seeds in ends.items()}
+        return _Subgraph(batch, keys, query, history, frontier)
 
     def _sample_hops(self, subgraphs: list[_Subgraph], layer: int) -> list[Hop]:
         """Returns for each subgraph the sampled edges, of all types, that lead into its frontier."""
@@ -245,6 +249,7 @@ class NeighborLoader:
             node_keys={node_type: node_keys(nodes) for node_type, nodes in inputs.items()},
             feature_rows=feature_rows,
             ages=ages,
+            history=subgraph.history,
         )
 
     def _fetch_node_type(self, batch: SampledBatch, node_type: NodeType) -> tuple[Rows | None, dict[EdgeType, Rows]]:

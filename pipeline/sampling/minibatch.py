@@ -91,6 +91,7 @@ class SampledBatch(SeedBatch):
             Under a node type they are for the input nodes. Under an edge type they are [destinations, fanout], for
             the sources of an outer hop that is averaged.
         ages: The ages of those rows' date features, under the same keys, for the node types that have any.
+        history: For a model that reads it, the history of the nodes that the last layer computes, by their type.
     """
 
     keys: RandomKeys
@@ -100,6 +101,7 @@ class SampledBatch(SeedBatch):
     node_keys: dict[NodeType, Tensor]
     feature_rows: dict[NodeType | EdgeType, Tensor]
     ages: dict[NodeType | EdgeType, Tensor]
+    history: dict[NodeType, Tensor]
 
 
 @dataclass(frozen=True)

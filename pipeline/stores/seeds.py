@@ -27,6 +27,7 @@ class Seeds:
     excluded_edges: Tensor | None = None  # [seeds, 2]: the source and destination of an edge that a seed must not see
     labels: Tensor | None = None
     neighbour_labels: Tensor | None = None  # for --label-inputs
+    history: Tensor | None = None  # [seeds, sums]: as `read_history` gives them, for a model that reads those
 
     @property
     def known_labels(self) -> Tensor:
@@ -57,8 +58,8 @@ class Seeds:
         return self.map(lambda column: column.to(device))
 
     def bare(self) -> "Seeds":
-        """Returns only the nodes, with their times if they have any."""
-        return Seeds(self.node_type, self.nodes, times=self.times, tree_keys=self.tree_keys)
+        """Returns only what their embeddings depend on: the nodes, and any times and history."""
+        return Seeds(self.node_type, self.nodes, times=self.times, tree_keys=self.tree_keys, history=self.history)
 
 
 def concatenate(lists: Sequence[Seeds]) -> Seeds:

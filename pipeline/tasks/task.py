@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from partitioning.formats.manifest import TargetSplit
+from partitioning.formats.types import NodeType
 from partitioning.io import log
 from pipeline.heads.head import Head
 from pipeline.stores import Seeds, View
@@ -66,6 +67,11 @@ class Task:
     metric: str
     labels: Labels | None = None
     relation: str | None = None
+
+    @property
+    def types_with_history(self) -> tuple[NodeType, ...]:
+        """The node types whose seeds come with their history, if they have times. A step's random draws cannot."""
+        return (self.seeds.node_type,) if self.labels is not None else ()
 
 
 def warn_of_no_validation(reason: str = "There are too few edges to hold any out") -> None:

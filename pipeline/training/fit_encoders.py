@@ -1,4 +1,4 @@
-"""Fits the encoders of edges and of ages to what some training seeds sample, and so may see."""
+"""Fits the encoders of edges, ages and history to what some training seeds sample, and so may see."""
 
 import collections
 from collections.abc import Iterator
@@ -23,13 +23,16 @@ _FITTED_EDGES = 1 << 22  # no further batch is sampled once there are so many
 
 
 def fit_to_batches(model: Model, task: Task, store: Store, batch_size: int, group: ProcessGroup) -> None:
-    """Fits them in place. A collective."""
+    """Fits those encoders of `model` in place. A collective."""
     if model.edges is None and not model.has_timed_inputs:
         return
     edge_encoders = {} if model.edges is None else model.edges.of_type
     edge_samples: dict[EdgeType, list[dict[str, Tensor]]] = collections.defaultdict(list)
     age_samples: dict[NodeType, list[Tensor]] = collections.defaultdict(list)
+    history_samples: dict[NodeType, list[Tensor]] = collections.defaultdict(list)
     for batch in _sample(model, task, store, batch_size, group):
+        for node_type, sums in batch.history.items():
+            history_samples[node_type].append(sums)
         for blocks in batch.blocks:
             for edge_type, block in blocks.items():
                 if edge_type in edge_encoders:
@@ -46,6 +49,8 @@ def fit_to_batches(model: Model, task: Task, store: Store, batch_size: int, grou
         edge_encoders[edge_type].fit(edata, group)
     for node_type, sampled_ages in age_samples.items():
         model.encoders[node_type].fit(Columns(ages=torch.cat(sampled_ages)), group, Stage.TIMED)
+    for node_type, sampled_sums in history_samples.items():
+        model.encoders[node_type].fit(Columns(history=torch.cat(sampled_sums)), group, Stage.HISTORY)
 
 
 def _sample(model: Model, task: Task, store: Store, batch_size: int, group: ProcessGroup) -> Iterator[SampledBatch]:

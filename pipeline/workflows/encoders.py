@@ -1,5 +1,7 @@
 """Prepares what a new model makes of each table: its column encoders, and any learned id vectors."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from partitioning.formats.encoding import Encoding
@@ -17,6 +19,7 @@ from pipeline.nn.id_table import IdTable, new_vectors
 from pipeline.stores import PartitionBook, View, Worker
 from pipeline.tasks.task import Task
 from pipeline.training.run import TrainingRun
+from pipeline.workflows.choose_history import choose_history
 
 
 def node_encoders(run: TrainingRun) -> dict[NodeType, NodeEncoder]:
@@ -49,6 +52,8 @@ def _fit_node_encoder(run: TrainingRun, nodes: NodeSet, schema: ColumnSchema) ->
     if spec.init_from:
         encoding = spec.init_from[1].encodings[nodes.type]
     else:
+        if spec.settings.history and run.has_own_times and nodes.type in run.task.types_with_history:
+            table = replace(table, history=choose_history(run, nodes.type))
         has_edge_inputs = any(edge_set.repeats for edge_set in spec.graph.edges_into(nodes.type))
         encoding = choose_node_encoding(table, nodes.type, has_edge_inputs)
     encoder = NodeEncoder(schema, encoding)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from partitioning.io import log
 from pipeline.inference.known_labels import neighbour_labels
+from pipeline.inference.own_history import with_history
 from pipeline.nn.model import Model
 from pipeline.sampling.samplers import choose_sampler
 from pipeline.stores import Seeds, Store, View, open_store
@@ -30,7 +31,7 @@ class OpenStores:
         self._neighbour_labels: dict[View, Tensor] = {}  # of the worker's own nodes, for --label-inputs
 
     def in_view(self, view: View, seeds: Seeds) -> tuple[Store, Seeds]:
-        """Returns a view's store, and some of the worker's own seeds with any labels that they see there.
+        """Returns a view's store, and some of the worker's own seeds with any labels and history that they see there.
 
         A collective.
         """
@@ -39,7 +40,7 @@ class OpenStores:
         if self._model.labels:
             rows = seeds.nodes - self._worker.books[seeds.node_type].own_span.start
             seeds = replace(seeds, neighbour_labels=self._neighbour_labels[view][rows])
-        return self._stores[view], seeds
+        return self._stores[view], with_history(self._model, self._worker, view, seeds)
 
     def close(self) -> None:
         """Frees their memory."""
