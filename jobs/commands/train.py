@@ -18,7 +18,7 @@ from partitioning.formats.layout import CHECKPOINTS
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder, InputError, Location, listed, log, setting
 from partitioning.io.settings import flag
-from pipeline.config.registry import LOWER_IS_BETTER
+from pipeline.config.registry import LOWER_IS_BETTER, METRICS
 from pipeline.config.run_settings import RunSettings
 from pipeline.config.settings import ThresholdSettings, TrainSettings
 
@@ -264,23 +264,24 @@ def model_result(out: Folder, model: ModelManifest) -> Result:
 
 
 def _warn_if_beaten(model: ModelManifest) -> None:
-    """Warns of each baseline that does better than the model, on the same split."""
+    """Warns of each baseline that does better than the model on the same split, and names every such metric."""
     scores = model.test or model.val or {}
     for name, baseline in model.baselines.items():
         if model.objective != "link" and name != "trees":
             continue
-        # A baseline may lack the metric that picked the best epoch.
-        candidates = [model.metric, "recall_at_20", *baseline]
-        metric = next((metric for metric in candidates if metric in baseline and metric in scores), model.metric)
-        ours = scores.get(metric)
-        theirs = baseline.get(metric)
-        if ours is None or theirs is None:
-            continue
-        is_beaten = ours > theirs if metric in LOWER_IS_BETTER else ours < theirs
-        if is_beaten:
+        losses = []
+        for metric in sorted(METRICS, key=lambda metric: metric != model.metric):
+            ours = scores.get(metric)
+            theirs = baseline.get(metric)
+            if ours is None or theirs is None:
+                continue
+            is_beaten = ours > theirs if metric in LOWER_IS_BETTER else ours < theirs
+            if is_beaten:
+                losses.append(f"its {metric} is {ours:.4f}, against {theirs:.4f}")
+        if losses:
             log.warning(
-                f"The model loses to the {name} baseline: its {metric} is {ours:.4f}, against {theirs:.4f}. Try "
-                f"{_how_to_improve(model)}, or use that baseline."
+                f"The model loses to the {name} baseline: {'; '.join(losses)}. Try {_how_to_improve(model)}, or use "
+                "that baseline."
             )
 
 

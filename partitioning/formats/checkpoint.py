@@ -22,7 +22,8 @@ from partitioning.io import Folder, InputError, log
 from partitioning.io.storage import DRAFT_NAMES
 
 # Version 1 had no encoder, no buffers, and no `workers` in its position. Version 2 had one node type.
-FORMAT_VERSION = 3
+# Up to version 3, a regression head had no link function.
+FORMAT_VERSION = 4
 _KEPT = 2
 _FILE_NAMES = re.compile(r"(step-[0-9]+(-[0-9a-f]{8})?|ids-[0-9]+-[0-9a-f]{8}/.+)-[0-9a-f]{16}\.safetensors")
 

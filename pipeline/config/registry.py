@@ -11,7 +11,7 @@ Metrics = Mapping[str, Literal["max", "min"]]
 """Names that --metric takes, the default first, and whether the best score is the highest or the lowest."""
 
 CLASS_METRICS: Metrics = {"average_precision": "max", "roc_auc": "max", "micro_f1": "max", "macro_f1": "max"}
-NUMBER_METRICS: Metrics = {"mae": "min", "rmse": "min", "r2": "max"}
+NUMBER_METRICS: Metrics = {"rmse": "min", "mae": "min", "r2": "max"}
 PAIR_METRICS: Metrics = {
     "recall_at_20": "max",
     "ndcg_at_20": "max",
@@ -65,7 +65,7 @@ ENCODERS = {
 }
 HEADS = {
     "classification": HeadEntry("pipeline.heads.classes:ClassHead", "classes", CLASS_METRICS),
-    "regression": HeadEntry("pipeline.heads.numbers:RegressionHead", "numbers", NUMBER_METRICS),
+    "regression": HeadEntry("pipeline.heads.regression:RegressionHead", "numbers", NUMBER_METRICS),
     "similarity": HeadEntry("pipeline.heads.similarity:SimilarityHead", None, PAIR_METRICS),
 }
 TASKS = {

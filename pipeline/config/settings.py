@@ -187,7 +187,8 @@ class TrainSettings(BatchSettings, RelationSettings, TargetSettings, PrecisionSe
     weight_decay: float = setting("Decoupled weight decay, as in AdamW.", default=0.0, low=0, high=1e30)
     metric: str | None = setting(
         "What picks the best epoch. [default: micro_f1; average_precision for two classes; mrr if unsupervised; "
-        "recall_at_20 for link, and average_precision with times; mae for regression]",
+        "recall_at_20 for link, and average_precision with times; rmse for regression, where mae "
+        "predicts the median in place of the mean]",
         default=None,
         choices=METRICS,
     )

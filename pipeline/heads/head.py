@@ -160,7 +160,7 @@ class LabelHead(Head):
         return scores | {"loss": mean_over_workers(summaries[:, 0], group)}
 
     @torch.no_grad()
-    def exported(self) -> nn.Linear:
+    def exported(self) -> nn.Module:
         num_outputs, in_features = self.weight.shape
         linear: nn.Linear = nn.utils.skip_init(nn.Linear, in_features, num_outputs)
         linear.weight.copy_(self.weight)

@@ -48,7 +48,10 @@ def classification_scores(
 
 
 def regression_scores(truth: np.ndarray, predicted: np.ndarray, group: ProcessGroup = ALONE) -> Scores:
-    """Returns the mean absolute error, the root of the mean squared one, and R². A collective; there must be labels."""
+    """Returns the mean absolute error, the root of the mean squared one, and R². A collective; there must be labels.
+
+    If most of the labels' size has one sign, it adds `total_ratio`: the predictions' total over the labels'.
+    """
 
     def mean(values: np.ndarray) -> float:
         return mean_over_workers(values, group) or 0.0
@@ -56,11 +59,14 @@ def regression_scores(truth: np.ndarray, predicted: np.ndarray, group: ProcessGr
     errors = predicted - truth
     squared_error = mean(errors**2)
     variance = mean((truth - mean(truth)) ** 2)
-    return {
+    scores: Scores = {
         "mae": mean(np.abs(errors)),
         "rmse": squared_error**0.5,
         "r2": 1 - squared_error / variance if variance else None,
     }
+    if abs(mean(truth)) > mean(np.abs(truth)) / 2:
+        scores["total_ratio"] = mean(predicted) / mean(truth)
+    return scores
 
 
 def mean_over_workers(values: np.ndarray, group: ProcessGroup) -> float | None:

@@ -1,4 +1,4 @@
-"""The heads for numbers: what all of them share, and the one of --task regression.
+"""What all heads for numbers share. That of --task regression is in `regression.py`.
 
 Shapes: B examples, K the outputs of one.
 """
@@ -6,14 +6,12 @@ Shapes: B examples, K the outputs of one.
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from partitioning.formats.manifest import LabelScale, ModelManifest, Scores
 from partitioning.io import InputError
 from pipeline.config.settings import TrainSettings
-from pipeline.heads.head import Head, LabelHead, TrainingLabels
+from pipeline.heads.head import LabelHead, TrainingLabels
 from pipeline.heads.labels import Numbers
 from pipeline.runtime.process_group import ALONE, ProcessGroup
 from pipeline.runtime.quantiles import quantile
@@ -40,7 +38,7 @@ class NumberHead(LabelHead):
 
     @classmethod
     def fit(cls, labels: TrainingLabels, settings: TrainSettings, num_ends: int = 1) -> Self:
-        return cls(settings.dim, _robust_scale(labels), num_ends)
+        return cls(settings.dim, robust_scale(labels), num_ends)
 
     @classmethod
     def from_manifest(cls, manifest: ModelManifest) -> Self:
@@ -65,32 +63,7 @@ class NumberHead(LabelHead):
         return {"prediction": predictions[:, 0]}
 
 
-class RegressionHead(NumberHead):
-    """Learns by the Huber loss, which is squared near the label and linear far off, so an outlier pulls no more."""
-
-    def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        return F.huber_loss(outputs[:, 0].float(), self.scaled(labels), reduction="none")
-
-    @torch.no_grad()
-    def init_weights(self, earlier: Head | None) -> None:
-        """Starts with the `earlier` head's predictions, in the new scale."""
-        if not isinstance(earlier, RegressionHead):
-            return
-        ratio = earlier.label_scale.scale / self.label_scale.scale
-        shift = (earlier.label_scale.center - self.label_scale.center) / self.label_scale.scale
-        self.weight.copy_(earlier.weight * ratio)
-        self.bias.copy_(earlier.bias * ratio + shift)
-
-    @torch.no_grad()
-    def exported(self) -> nn.Linear:
-        """Its output is in the label's units."""
-        linear = super().exported()
-        linear.weight.mul_(self.label_scale.scale)
-        linear.bias.mul_(self.label_scale.scale).add_(self.label_scale.center)
-        return linear
-
-
-def _robust_scale(labels: TrainingLabels) -> LabelScale:
+def robust_scale(labels: TrainingLabels) -> LabelScale:
     """Returns the labels' median, and a scale that nine tenths of them decide. A collective."""
     values = labels.values.numpy()
     group = labels.group

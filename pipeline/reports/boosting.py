@@ -1,5 +1,6 @@
 """Fits scikit-learn's boosted trees to a table, with as many rows, columns, leaves and rounds as a budget allows."""
 
+import functools
 import math
 import warnings
 from collections.abc import Mapping
@@ -72,9 +73,17 @@ def affordable_size(kind: LabelKind, rows: int, columns: int, seconds: float, ke
     return wanted.within(seconds / num_fits - _SECONDS_PER_FIT, trees_per_round, least)
 
 
-def boosted_numbers(x: BySplit, y: BySplit, size: TreeSize) -> np.ndarray:
-    """Returns the predicted number of each test row. `x` has each split's rows, and `y` their labels."""
-    trees, columns = _fit(HistGradientBoostingRegressor, f_regression, x, y, size)
+def boosted_numbers(x: BySplit, y: BySplit, size: TreeSize, is_median: bool = False) -> np.ndarray:
+    """Returns the predicted mean or median of each test row. `x` has each split's rows, and `y` their labels."""
+    known = [y[split] for split in (TRAIN, VAL) if len(y.get(split, ()))]
+    if is_median:
+        loss = "absolute_error"
+    elif all(labels.min() >= 0 and labels.max() > 0 for labels in known):
+        loss = "poisson"
+    else:
+        loss = "squared_error"
+    regressor = functools.partial(HistGradientBoostingRegressor, loss=loss)
+    trees, columns = _fit(regressor, f_regression, x, y, size)
     with threadpool_limits(_threads(size), "openmp"):
         return np.asarray(trees.predict(x[TEST][:, columns]))
 

@@ -44,6 +44,7 @@ class TreeBaseline:
     truth: dict[int, np.ndarray]
     budget: Budget
     class_factors: np.ndarray | None = None  # of the training rows, as in `Thinned`
+    is_median: bool = False  # whether the model predicts a number's median, and not its mean
 
     @classmethod
     def gather(
@@ -73,7 +74,7 @@ class TreeBaseline:
             chosen = seeds[places]
             rows[split] = _read_rows(worker, model, store, chosen, fanout)[kept]
             truth[split] = group.all_gather(chosen.known_labels).numpy()[kept]
-        return cls(kind, rows, truth, budget, class_factors.get(TRAIN))
+        return cls(kind, rows, truth, budget, class_factors.get(TRAIN), model.layers.settings.metric == "mae")
 
     def scores(self) -> Scores | None:
         """Fits the trees, and returns their test scores, or None if there is nothing to fit or to score."""
@@ -84,7 +85,7 @@ class TreeBaseline:
             return None
         size = affordable_size(self.kind, num_rows, num_columns, self.budget.fitting_trees, keeps_rows=True)
         if isinstance(self.kind, Numbers):
-            predictions = boosted_numbers(self.rows, self.truth, size)
+            predictions = boosted_numbers(self.rows, self.truth, size, self.is_median)
         elif self.kind.multilabel:
             columns = []
             for label in range(len(self.kind.names)):

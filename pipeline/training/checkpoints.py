@@ -24,6 +24,7 @@ class Checkpoint(NamedTuple):
     position: LoopPosition
     encodings: dict[NodeType, Encoding]  # kept, with the scalers, since other workers would fit slightly other ones
     id_files: dict[NodeType, list[str]]
+    has_link: bool  # whether a regression head's weights are for a link function
 
 
 class Checkpoints:
@@ -84,7 +85,7 @@ class Checkpoints:
             tensors = safetensors.torch.load(data)
             header = CheckpointHeader.parse(tensors.pop("header").numpy().tobytes(), url)
             if header.run == self._files.run:
-                yield Checkpoint(tensors, header.position, header.encodings, header.id_files)
+                yield Checkpoint(tensors, header.position, header.encodings, header.id_files, header.format_version > 3)
 
     def load_ids(self, checkpoint: Checkpoint, ids: IdState) -> None:
         """Overwrites the worker's tensors with those of a checkpoint, which any number of workers may have written."""

@@ -1,10 +1,13 @@
 """The model that training starts from: random from the seed, or with the weights of --init-from."""
 
+from dataclasses import replace
+
 import torch
 
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder, InputError, listed, log
 from pipeline.heads.head import head_of
+from pipeline.heads.numbers import NumberHead
 from pipeline.inference.saved_model import load_saved_model
 from pipeline.nn.layer_edits import edited_modules
 from pipeline.nn.model import Model, new_model
@@ -32,6 +35,8 @@ def starting_model(run: TrainingRun) -> Model:
         )
     task.objective.init_layers(model)
     task.head.init_weights(head_of(earlier) if earlier else None)
+    if run.checkpoint and not run.checkpoint.has_link and isinstance(task.head, NumberHead):
+        task.head.label_scale = replace(task.head.label_scale, link=None)
     if earlier:
         try:
             model.start_from(earlier)

@@ -5,7 +5,7 @@
 
 from partitioning.formats.graph import TRAIN
 from pipeline.heads.labels import Numbers
-from pipeline.heads.numbers import RegressionHead
+from pipeline.heads.regression import RegressionHead
 from pipeline.tasks.labels import read_labels
 from pipeline.tasks.objective import Objective
 from pipeline.tasks.supervised import label_split

@@ -12,11 +12,21 @@ Scores = dict[str, float | None]
 
 
 @dataclass(frozen=True)
+class LabelLink:
+    """A regression head's output y stands for the label `positive * exp(slope * y) - negative * exp(-slope * y)`."""
+
+    positive: float  # 0 if no training label is above 0
+    negative: float  # 0 if none is below
+    slope: float
+
+
+@dataclass(frozen=True)
 class LabelScale:
-    """A regression head's output y stands for the label `center + scale * y`."""
+    """The training labels' median and spread. Without a `link`, a head's output y stands for `center + scale * y`."""
 
     center: float
     scale: float
+    link: LabelLink | None = None
 
 
 @dataclass(frozen=True)

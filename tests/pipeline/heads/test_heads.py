@@ -16,7 +16,7 @@ from pipeline.config.settings import TrainSettings
 from pipeline.heads.classes import ClassHead
 from pipeline.heads.head import TrainingLabels, load_head
 from pipeline.heads.labels import Classes, LabelColumn, Numbers
-from pipeline.heads.numbers import RegressionHead
+from pipeline.heads.regression import RegressionHead
 from pipeline.heads.similarity import SimilarityHead
 from tests.extensions.head import QuantileHead
 
@@ -117,9 +117,20 @@ def test_classes_that_an_earlier_head_has_keep_their_rows():
     torch.testing.assert_close(head(Z)[:, :2], earlier(Z)[:, 1:])
 
 
+@pytest.mark.parametrize("shift", [-40, -9, -2, 0, 1e6])
+@pytest.mark.parametrize(("metric", "statistic"), [(None, np.mean), ("mae", np.median)])
+def test_a_regressions_loss_is_least_at_the_mean_or_the_median(shift, metric, statistic):
+    labels = shift + np.array([0, 0, 0, 1, 2, 3, 4, 7, 30.0])
+    head, values = fitted(labels.tolist(), metric=metric)
+    outputs = torch.linspace(-4, 4, 4001)[:, None]
+    losses = sum(head.loss(outputs, label.expand(len(outputs))) for label in values)
+    assert float(head.predict(outputs)[losses.argmin()]) - shift == pytest.approx(statistic(labels) - shift, abs=0.03)
+    assert losses.min() > 0
+
+
 def test_a_regression_goes_on_from_an_earlier_ones_predictions_in_a_new_scale():
     earlier, _ = fitted(LABELS["numbers"])
-    head, _ = fitted([1e6 + 7.5 * row for row in ROWS])
+    head, _ = fitted([label + 100 for label in LABELS["numbers"]])
     assert head.label_scale != earlier.label_scale
     head.init_weights(earlier)
     np.testing.assert_allclose(columns_of(head, Z)["prediction"], columns_of(earlier, Z)["prediction"], atol=1e-2)

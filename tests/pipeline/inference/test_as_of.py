@@ -37,7 +37,16 @@ def test_the_documented_formula_on_each_rows_latest_edges(tmp_path):
         "time_column": "t",
         "edge_feature_columns": "amount",
     }
-    sagepipe.run(**tables, directed=True, targets=targets, static="nodes", horizon=0, out=tmp_path / "out", **SMALL)
+    sagepipe.run(
+        **tables,
+        directed=True,
+        targets=targets,
+        static="nodes",
+        horizon=0,
+        out=tmp_path / "out",
+        history=False,
+        **SMALL,
+    )
     w = {name: tensor.double().numpy() for name, tensor in weights(tmp_path / "out" / "model").items()}
     knots, mean, scale = (w[f"edges.encoders.node:edge:node.{name}"] for name in ("ages.knots", "mean", "scale"))
 

@@ -28,10 +28,11 @@ def test_predictions_are_in_the_labels_units_and_scored_as_scikit_learn_does(tmp
         "mae": mean_absolute_error(truth, predicted[test]),
         "rmse": mean_squared_error(truth, predicted[test]) ** 0.5,
         "r2": r2_score(truth, predicted[test]),
+        "total_ratio": predicted[test].sum() / truth.sum(),
     }
     assert {name: result["test"][name] for name in expected} == pytest.approx(expected, rel=1e-4)
     assert expected["r2"] > 0.8 and result["baselines"]["mean"]["r2"] <= 0
-    errors = [epoch["val"]["mae"] for epoch in manifest(model)["epochs"]]
+    errors = [epoch["val"]["rmse"] for epoch in manifest(model)["epochs"]]
     assert result["best_epoch"] == 1 + np.argmin(errors)
     scores = sagepipe.evaluate(graph=graph, embeddings=tmp_path / "out")["scores"]
     assert scores["predictions"] == pytest.approx(expected, rel=1e-4) and scores["raw_features"]["r2"] > 0.99
@@ -49,10 +50,30 @@ def test_predictions_are_in_the_labels_units_and_scored_as_scikit_learn_does(tmp
     )
 
 
-def test_wild_labels_do_not_spoil_the_rest(tmp_path):
+def test_wild_labels_are_named_and_do_not_spoil_a_median(tmp_path, said):
     data = sample()
     data.labels[np.flatnonzero(data.split == "train")[:9]] = 1e12
-    assert train(data.partition(tmp_path), tmp_path / "model", **SETTINGS)["test"]["r2"] > 0.8
+    graph = data.partition(tmp_path)
+    assert train(graph, tmp_path / "median", metric="mae", **SETTINGS)["test"]["r2"] > 0.8
+    assert "decide the mean" not in said.text
+    train(graph, tmp_path / "mean", epochs=1)
+    assert "decide the mean" in said.text
+
+
+def test_skewed_amounts_add_up_and_are_never_negative(tmp_path):
+    data = Sample(nodes=3000, edges=3000)
+    random = np.random.default_rng(0)
+    buys = random.random(3000) < 0.4
+    data.labels = buys * np.exp(0.7 * data.x[:, 3].astype(float) + 0.5 * random.normal(size=3000))
+    graph = data.partition(tmp_path, parts=1)
+    totals = {}
+    for metric in ("rmse", "mae"):
+        train(graph, tmp_path / metric, metric=metric, epochs=8, batch_size=128, sampler="keyed", schedule="cosine")
+        predicted = embed(graph, tmp_path / metric, tmp_path / f"{metric} out", predictions=True)["prediction"]
+        assert predicted.min() >= 0
+        totals[metric] = predicted.sum() / data.labels.sum()
+    assert totals["rmse"] == pytest.approx(1, abs=0.1)
+    assert totals["mae"] < 0.2  # most customers buy nothing
 
 
 def test_whole_numbers_are_classes_unless_the_task_says_otherwise(tmp_path):
@@ -71,7 +92,7 @@ def test_whole_numbers_are_classes_unless_the_task_says_otherwise(tmp_path):
         ([0.5, 1.5], {"task": "classification"}, "fractions are no classes"),
         (["a", "b"], {"task": "regression"}, "needs a number for each label"),
         ([0.5], {}, "are 0.5"),
-        ([0.5, 1.5], {"metric": "roc_auc"}, "use mae or rmse or r2"),
+        ([0.5, 1.5], {"metric": "roc_auc"}, "use rmse or mae or r2"),
         ([0.5, np.inf], {}, "row 2: column 'label' is infinite"),
     ],
 )
