@@ -36,6 +36,7 @@ from jobs.commands.recommend import recommend  # noqa: E402
 from jobs.commands.run import run  # noqa: E402
 from jobs.commands.similar import similar  # noqa: E402
 from jobs.commands.submit import submit  # noqa: E402
+from jobs.commands.targets import targets  # noqa: E402
 from jobs.commands.train import train  # noqa: E402
 from jobs.commands.tune import tune  # noqa: E402
 from jobs.nightly.command import nightly  # noqa: E402
@@ -63,6 +64,7 @@ __all__ = [
     "run",
     "similar",
     "submit",
+    "targets",
     "train",
     "tune",
 ]

@@ -124,6 +124,7 @@ def run(
     track: Literal["mlflow", "tensorboard"] | None = None,
     track_dir: str | PathLike[str] | None = None,
     dry_run: bool = False,
+    question: str | None = None,
     no_row_number_ids: bool = False,
     no_directed: bool = False,
     no_both_directions: bool = False,
@@ -140,6 +141,22 @@ def run(
     no_dry_run: bool = False,
 ) -> dict[str, Any]:
     """Partition, train and embed: from two tables to every node's embedding."""
+
+def targets(
+    *,
+    schema: str | PathLike[str],
+    question: str,
+    out: str | PathLike[str],
+    overwrite: bool = False,
+    lock_seconds: float = 60,
+    config: str | PathLike[str] | None = None,
+    verbose: bool = False,
+    quiet: bool = False,
+    no_overwrite: bool = False,
+    no_verbose: bool = False,
+    no_quiet: bool = False,
+) -> dict[str, Any]:
+    """Work out a question's labels at past times, as a targets table for `train`."""
 
 def partition(
     *,

@@ -27,6 +27,7 @@ from jobs.commands.recommend import recommend
 from jobs.commands.run import run
 from jobs.commands.similar import similar
 from jobs.commands.submit import submit
+from jobs.commands.targets import targets
 from jobs.commands.train import train
 from jobs.commands.tune import tune
 from jobs.common import Result, printable
@@ -36,6 +37,7 @@ from partitioning.io import SagepipeError
 
 COMMANDS: tuple[Callable[..., Result], ...] = (
     run,
+    targets,
     partition,
     train,
     tune,

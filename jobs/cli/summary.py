@@ -26,7 +26,8 @@ def summary(command: str, result: Result) -> str:
 
 
 def _run(result: Result) -> str:
-    return "\n".join([_partition(result["partition"]), _train(result["train"]), _embed(result["embed"])])
+    labelled = [_targets(result["targets"])] if "targets" in result else []
+    return "\n".join([*labelled, _partition(result["partition"]), _train(result["train"]), _embed(result["embed"])])
 
 
 def _demo(result: Result) -> str:
@@ -35,6 +36,11 @@ def _demo(result: Result) -> str:
 
 def _dataset(result: Result) -> str:
     return "tables      {path}: {nodes:,} nodes, {edges:,} edge rows ({seconds:.1f} s)".format(**result)
+
+
+def _targets(result: Result) -> str:
+    line = "targets     {path}: {rows:,} rows for {task} ({seconds:.1f} s)"
+    return "\n".join([line.format(**result), *_details(result, "split")])
 
 
 def _partition(result: Result) -> str:
@@ -201,6 +207,7 @@ _FORMATS: dict[str, Callable[[Result], str]] = {
     "run": _run,
     "demo": _demo,
     "dataset": _dataset,
+    "targets": _targets,
     "partition": _partition,
     "train": _train,
     "tune": _tune,

@@ -12,7 +12,7 @@ from partitioning.formats.embeddings import as_lists
 from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import NodeType, choose_type, known_name
 from partitioning.io import Folder, InputError, Location, listed
-from partitioning.tables.frames import as_table
+from partitioning.schema.frames import as_table
 from pipeline.config.clock import on_models_clock
 from pipeline.config.embed_plan import night_to_align_to
 from pipeline.heads.head import head_of

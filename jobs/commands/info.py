@@ -9,7 +9,7 @@ from partitioning.io import DamagedError, Folder, Location, log, redacted, setti
 from partitioning.io.errors import InputError
 from pipeline.config.settings import TrainSettings
 
-_STAGES = ("graph", "model", "embeddings")  # the folders that `run` writes
+_STAGES = ("targets", "graph", "model", "embeddings")  # the folders that `run` writes
 _TOO_LONG_TO_SHOW = ("shards", "files", "epochs", "contents", "trials")
 _WITH_URLS = ("inputs", "lacking", "snapshots", "source", "made_from")
 _OF_TYPES = ("node_types", "relations", "encodings", "by_type", "edges_by_relation")  # without types, they only repeat

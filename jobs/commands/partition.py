@@ -14,7 +14,7 @@ from partitioning.io.settings import Frame
 
 if TYPE_CHECKING:
     from partitioning.construct.plan import BuildPlan
-    from partitioning.tables.schema import Schema
+    from partitioning.schema.schema import Schema
 
 _ONLY_VALIDATES = ["--max-dangling"]
 
@@ -31,7 +31,9 @@ class TableInputs(Settings):
         "The edge table: a file, folder or glob, of Parquet or text.", default=None, metavar="URL"
     )
     schema: Location | None = setting(
-        "In place of those two: a YAML file of node types and relations.", default=None, metavar="FILE"
+        "In place of those two: a YAML file of tables and keys, or of node types and relations.",
+        default=None,
+        metavar="FILE",
     )
 
     def __post_init__(self) -> None:
@@ -43,10 +45,11 @@ class TableInputs(Settings):
 
     def read_schema(self, flags: TableSettings) -> "Schema":
         """Returns the node types and relations, whose tables are read by `flags` unless a --schema says otherwise."""
-        from partitioning.tables.schema import Schema
+        from partitioning.schema.files import read_schema
+        from partitioning.schema.schema import Schema
 
         if self.schema is not None:
-            return Schema.from_file(str(self.schema), flags)
+            return read_schema(str(self.schema), flags)
         node_tables = [str(url) for url in self.nodes] if isinstance(self.nodes, tuple) else []
         return Schema.from_flags(node_tables, str(self.edges), flags)
 

@@ -11,11 +11,12 @@ from jobs.commands.dry_run import DryRunSettings, plan_result
 from jobs.commands.embed import EmbedSettings, make_embeddings
 from jobs.commands.partition import Partitioning, TableInputs, make_graph
 from jobs.commands.preflight import check_layer_and_sampler, check_on_hardware
+from jobs.commands.targets import Labelling
 from jobs.commands.train import Training, TrainJobSettings, make_model
 from jobs.common import Result, job, timed
 from jobs.output.produce import output_state
 from partitioning.formats.manifest import EmbeddingsManifest, GraphManifest, ModelManifest, is_finished
-from partitioning.io import Folder, Location, PartitionSettings, SagepipeError, handover, log, setting
+from partitioning.io import Folder, InputError, Location, PartitionSettings, SagepipeError, handover, log, setting
 from pipeline.config.registry import label_kind_of_head
 
 if TYPE_CHECKING:
@@ -25,6 +26,11 @@ if TYPE_CHECKING:
 
 class RunRequest(DryRunSettings, EmbedSettings, TrainJobSettings, PartitionSettings, TableInputs):
     out: Location = setting("Gets the folders graph, model and embeddings.", metavar="DIR")
+    question: str | None = setting(
+        "One of the schema's `questions`, to learn and to predict. Its labels go to DIR/targets.",
+        default=None,
+        metavar="NAME",
+    )
 
 
 @job(RunRequest)
@@ -35,10 +41,23 @@ def run(request: RunRequest) -> Result:
       sagepipe run --nodes lake/nodes --edges lake/edges --out out
       sagepipe run --nodes lake/nodes --edges lake/edges --out out --workers 2 --predictions
       sagepipe run --edges orders --src-type user --dst-type item --out out
+      sagepipe run --schema schema.yaml --question churn --out out
     """
+    if request.question is not None:
+        request = _with_question(request)
     with Launcher(request) as launcher:
         stages = _Stages(request, launcher)
         return stages.dry_run() if request.dry_run else stages.run()
+
+
+def _with_question(request: RunRequest) -> RunRequest:
+    """Returns the request that learns from the question's targets, and that predicts unless it is told not to."""
+    if request.schema is None:
+        raise InputError("--question names one of the `questions` of a --schema. Give that, in place of --edges.")
+    if request.targets is not None or request.horizon is not None:
+        raise InputError("--question makes the targets, and has its own horizon. Leave out --targets and --horizon.")
+    predictions = request.predictions or "predictions" not in request.given
+    return request.with_values(targets=(Folder(request.out) / "targets").url, predictions=predictions)
 
 
 class _Stages:
@@ -65,10 +84,17 @@ class _Stages:
             self._import_ahead()
             started = time.monotonic()
             partitioning = self._partitioning()
-            if self._output_states(partitioning)[self._graph.url] != "finished":
-                outline = GraphOutline(self._graph, partitioning.build_plan)
-                with _without_log():  # the final plan says the same
-                    check_layer_and_sampler(self._plan(outline).plan, launcher)
+            labelling = self._labelling(partitioning)
+            is_partitioned = self._output_states(partitioning)[self._graph.url] == "finished"
+            graph = Graph.open(self._graph) if is_partitioned else GraphOutline(self._graph, partitioning.build_plan)
+            labelled = {}
+            with _drafted(labelling) as targets:
+                if labelling or not is_partitioned:
+                    with _without_log():  # the final plan says the same
+                        check_layer_and_sampler(self._plan(graph, targets).plan, launcher)
+                if labelling:
+                    labelled["targets"] = timed(labelling.make(), started)
+                    started = time.monotonic()
             partitioned = timed(make_graph(partitioning, launcher), started)
 
             started = time.monotonic()
@@ -77,31 +103,39 @@ class _Stages:
             trained = timed(trained, started + (self._embedded["seconds"] if self._embedded else 0))
 
             embedded = self._embedded or self._embed(self._model, ModelManifest.read(self._model))
-        return {"path": self._out.url, "partition": partitioned, "train": trained, "embed": embedded}
+        return {"path": self._out.url, **labelled, "partition": partitioned, "train": trained, "embed": embedded}
 
     def dry_run(self) -> Result:
+        partitioning = self._partitioning()
+        labelling = self._labelling(partitioning)
+        outputs = {labelling.out.url: labelling.output_state()} if labelling else {}
+        outputs |= self._output_states(partitioning)
+        with _drafted(labelling) as targets:
+            return self._describe(partitioning, outputs, targets)
+
+    def _describe(self, partitioning: Partitioning, outputs: dict[str, str], targets: Folder | None) -> Result:
         from partitioning.construct.outline import GraphOutline
         from partitioning.formats.graph import Graph
         from pipeline.config.decisions import known_after_partition, run_decisions
 
-        partitioning = self._partitioning()
-        outputs = self._output_states(partitioning)
         warnings = []
         if outputs[self._graph.url] == "finished":
-            training = self._plan(Graph.open(self._graph))
+            training = self._plan(Graph.open(self._graph), targets)
             outputs[self._model.url] = training.output_state(self._model)
             if outputs[self._model.url] == "finished":
                 outputs[self._embeddings.url] = self._embeddings_state()
         else:
-            training = self._plan(GraphOutline(self._graph, partitioning.build_plan))
+            training = self._plan(GraphOutline(self._graph, partitioning.build_plan), targets)
             warnings += partitioning.warnings()
         plan = training.plan
         warnings += plan.warnings(self._launcher.runs_here(self._request.device))
+        settings = plan.all_settings()
+        settings["targets"] = self._request.targets, settings["targets"][1]  # and not their draft
         return plan_result(
             out=self._out,
             outputs=outputs,
             graph=plan.graph,
-            settings=plan.all_settings(),
+            settings=settings,
             decisions=run_decisions(plan, self._request, check_on_hardware(plan, self._launcher)),
             warnings=warnings,
             after_partition=known_after_partition(plan.graph, plan),
@@ -133,6 +167,12 @@ class _Stages:
             values["target_type"] = None  # an earlier try has asked for this flag, which only training needs
         return Partitioning(request, self._graph, PartitionSettings(**values), request)
 
+    def _labelling(self, partitioning: Partitioning) -> Labelling | None:
+        request = self._request
+        if request.question is None:
+            return None
+        return Labelling(partitioning.inputs, request.schema, request.question, self._out / "targets", request)
+
     def _output_states(self, partitioning: Partitioning) -> dict[str, str]:
         """Refuses a folder that may not be written. What the last two are made from is not known yet."""
         states = {self._graph.url: partitioning.output_state()}
@@ -141,12 +181,12 @@ class _Stages:
             states[folder.url] = state if state in ("new", "replaced") else "present"
         return states
 
-    def _plan(self, graph: "Graph") -> Training:
-        """Plans training and embedding, or refuses them."""
+    def _plan(self, graph: "Graph", targets: Folder | None = None) -> Training:
+        """Plans training and embedding, or refuses them. `targets` stand in for those that are not written yet."""
         from pipeline.config.embed_plan import check_before_training
         from pipeline.config.plan import plan_run
 
-        plan = plan_run(self._request, graph)
+        plan = plan_run(self._request.with_values(targets=targets.url) if targets else self._request, graph)
         check_before_training(self._request, plan)
         return Training(self._request, plan)
 
@@ -164,6 +204,10 @@ class _Stages:
     def _embed_beside_baselines(self, staged: Folder, model: ModelManifest) -> None:
         with contextlib.suppress(SagepipeError):  # the model is finished first, and the next try says what is wrong
             self._embedded = self._embed(staged, model)
+
+
+def _drafted(labelling: Labelling | None) -> contextlib.AbstractContextManager[Folder | None]:
+    return labelling.drafted() if labelling else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -95,7 +95,7 @@ def _with_files(value: Any, name: str, folder: Path, arguments: dict[str, Any]) 
         return [_with_files(item, name, folder, arguments) for item in value]
     if not hasattr(type(value), "columns") and not hasattr(type(value), "schema"):
         return value.to_list() if hasattr(value, "to_list") else value
-    from partitioning.tables.frames import save_frame
+    from partitioning.schema.frames import save_frame
 
     saved = Path(save_frame(value, name, folder, arguments))
     in_cache = _cache_folder(arguments) / saved.relative_to(folder)  # by which a dry run recognises an earlier run

@@ -38,7 +38,8 @@ SECTIONS = (
     Section(
         "task",
         "what to learn",
-        "objective task target_type positive_class horizon static relation walk_loss walk_length temperature negatives",
+        "question objective task target_type positive_class horizon static relation walk_loss walk_length "
+        "temperature negatives",
     ),
     Section("model", "the network and its inputs", classes=(TrainSettings,)),
     Section(

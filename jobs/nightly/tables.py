@@ -9,7 +9,7 @@ from partitioning.construct.outline import outline_manifest
 from partitioning.construct.plan import BuildPlan, InputTables
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder, InputError, PartitionSettings, TableSettings
-from partitioning.tables.schema import Source
+from partitioning.schema.schema import Source
 from pipeline.config.model_fit import check_manifest_fit, describe_relations
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -30,6 +31,9 @@ def check_dropped(
         log.info(
             f"{dropped.zero_weight:,} of {rows:,} edge rows have a weight of 0, which is no link. They are dropped."
         )
+    if relation.source.table and dropped.no_id:  # in a database, that is a row without this link
+        log.info(f"{dropped.no_id:,} of {rows:,} rows of '{relation.source.table}' have no link for {relation.name}.")
+        dropped = replace(dropped, no_id=0, no_id_example=None)
     if not dropped.dangling:
         return
     if dropped.unknown_example:

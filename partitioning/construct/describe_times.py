@@ -3,10 +3,10 @@
 import collections
 from typing import Any, NamedTuple
 
-from partitioning.construct.clock import Sketch, TimeColumn, timeline_of_dates, timeline_of_rows
 from partitioning.construct.plan import BuildPlan
 from partitioning.formats.times import TimeKind, Timeline, check_units
 from partitioning.formats.types import NodeSchema, NodeType, RelationSchema
+from partitioning.tables.clock import Sketch, TimeColumn, timeline_of_dates, timeline_of_rows
 
 _FEWEST_ROWS = 100  # from which a new table's own times say whether it is dated by the day
 

@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from partitioning.construct.clock import sketch
 from partitioning.construct.dangling import check_dropped
 from partitioning.construct.describe_times import describe_times
 from partitioning.construct.dropped import DroppedEdges
@@ -24,9 +23,10 @@ from partitioning.formats.lookup import GraphLookup
 from partitioning.formats.manifest import ModelManifest, TableSchema
 from partitioning.formats.types import NodeType
 from partitioning.io import PartitionSettings, TableSettings, log
+from partitioning.schema.schema import Schema, Source
+from partitioning.tables.clock import sketch
 from partitioning.tables.columns import NodeColumns, common_id_type
 from partitioning.tables.ids import ids_in_frame
-from partitioning.tables.schema import Schema, Source
 from partitioning.tables.types import is_text
 
 _ONE_PART = PartitionSettings(parts=1)

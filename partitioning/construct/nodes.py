@@ -8,7 +8,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from partitioning.construct.clock import Sketch, sketch
 from partitioning.construct.node_rows import distinct_nodes, node_schema, read_ends, read_nodes
 from partitioning.construct.shuffle import BUCKET, ShuffleBlock, ShuffleFile, collect, scatter
 from partitioning.construct.versions import in_time_order, with_blank_rows
@@ -31,6 +30,7 @@ from partitioning.formats.id_hashes import shard_of
 from partitioning.formats.layout import version_table
 from partitioning.io import Folder, handover
 from partitioning.tables import values
+from partitioning.tables.clock import Sketch, sketch
 from partitioning.tables.columns import NodeColumns
 from partitioning.tables.fragments import Fragment
 

@@ -39,6 +39,7 @@ _METHODS = {"metis": metis.cut, "propagation": propagation.cut}
 
 def build_graph(plan: BuildPlan, out: Folder, run_tasks: RunTasks) -> GraphManifest:
     """Writes the shards under `out`, and returns their manifest. It resumes from what `out`'s scratch folder holds."""
+    plan = plan.with_added_columns(out)
     stages = StageRunner(out, run_tasks)
     method = _METHODS.get(plan.settings.method)
     hashed = StageRunner(out / SCRATCH / "hashed", run_tasks) if method else stages

@@ -17,13 +17,15 @@ from partitioning.formats.manifest import TableSchema
 from partitioning.formats.times import TimeKind, common_kind
 from partitioning.formats.types import NodeSchema, NodeType, RelationSchema, known_name
 from partitioning.io import Folder, InputError, PartitionSettings, fingerprint, redacted
+from partitioning.schema.added import ExtendedTable
+from partitioning.schema.opened import OpenDatabase
+from partitioning.schema.schema import Schema, Source
 from partitioning.tables import columns as roles
 from partitioning.tables.checks import check_weights, warn_about_edges, warn_about_nodes
 from partitioning.tables.files import TableFile, changed_mid_job
 from partitioning.tables.finding import has_column
 from partitioning.tables.fragments import ReadOptions
 from partitioning.tables.listing import list_files
-from partitioning.tables.schema import Schema, Source
 from partitioning.tables.table import Table
 from partitioning.tables.trained import (
     can_be_read_as,
@@ -48,6 +50,7 @@ class InputTables:
     schema: Schema
     files: dict[str, list[TableFile]]
     frames: dict[str, pa.Table] = field(default_factory=dict)  # tables in memory, whose URL is only a name
+    extended: dict[str, ExtendedTable] = field(default_factory=dict)  # those of a schema's `tables`, by name
 
     @classmethod
     def find(cls, schema: Schema) -> Self:
@@ -56,6 +59,25 @@ class InputTables:
             with source.explaining():
                 files |= {url: list_files(url) for url in source.urls}
         return cls(schema, files)
+
+    def with_database(self, earlier: TableSchema | None) -> Self:
+        """Prepares the tables of a schema's `tables`, each of which may serve a node type and several relations."""
+        database = self.schema.database
+        if not database:
+            return self
+        categories = {name: list(entry.settings.categorical_columns) for name, entry in database.tables.items()}
+        if earlier:
+            for name, source in self.schema.nodes.items():
+                categories[str(source.table)] += earlier.node_types[name].tables.categorical_columns
+            for name, source in self.schema.edges.items():
+                categories[str(source.table)] += earlier.relations[name].categorical_columns
+        opened = OpenDatabase(database, self.files, categories, has_local_times(earlier))
+        entries = [entry for entry in database.tables.values() if entry.url]
+        return replace(self, extended={entry.name: ExtendedTable(opened, entry) for entry in entries})
+
+    def planned(self, source: Source) -> Table | None:
+        """Returns the table of a source that comes from a schema's `tables`."""
+        return self.extended[source.table].planned() if source.table in self.extended else None
 
     def open(self, url: str, options: ReadOptions, pinned: dict[str, str] | None) -> Table:
         if url in self.frames:
@@ -111,14 +133,15 @@ class RelationPlan:
         (url,) = source.urls
         pinned = earlier.relations[name].column_names if earlier else None
         trained = trained_edge_features(earlier, name) if earlier else None
+        planned = inputs.planned(source)
         with source.explaining():
             options = replace(roles.edge_read_options(source.settings, trained), local_times=has_local_times(earlier))
-            table = inputs.open(url, options, pinned)
+            table = planned or inputs.open(url, options, pinned)
             if not earlier and not source.where:
                 source = _with_text_of_no_node(source, table, inputs)
             columns = roles.edge_columns(table, source.settings, trained)
             check_weights(table, columns)
-        if not earlier:  # the flags are the model's by then
+        if not earlier and not source.table:  # the flags are the model's by then, and `tables` take none
             has_nodes = any(nodes.urls for nodes in inputs.schema.nodes.values())
             warn_about_edges(table, columns, inputs.schema.typed, has_nodes)
         if columns.split.names:
@@ -188,18 +211,19 @@ class NodePlan:
         input_labels = input_label_type(earlier, name)
         if input_labels:
             task = "regression" if input_labels == pa.float64() else "classification"
+        planned = inputs.planned(source)
         with source.explaining():
             options = replace(roles.node_read_options(settings, trained), local_times=has_local_times(earlier))
             if input_labels == pa.string():
                 options = replace(options, verbatim=(*options.verbatim, options.label))
-            tables = [inputs.open(url, options, next(pinned)) for url in source.urls]
+            tables = [planned or inputs.open(url, options, next(pinned)) for url in source.urls]
             if tables:
                 columns = roles.node_columns(tables, settings, task, trained)
             else:
                 ends = [end for relation in relations for end in relation.ends_of(name)]
                 columns = roles.columns_of_ends(ends, settings)
         if not earlier:
-            warn_about_nodes(tables, columns, settings)
+            warn_about_nodes([] if source.table else tables, columns, settings)
         elif not input_labels:
             columns = replace(columns, labels_needed=False)
         elif tables and settings.label_column and can_be_read_as(columns.label_type, input_labels):
@@ -267,12 +291,25 @@ class BuildPlan:
         """
         if settings.target_type:
             known_name(settings.target_type, list(inputs.schema.nodes), "--target-type", "the schema")
+        inputs = inputs.with_database(earlier)
         relations = [RelationPlan.of(name, inputs, earlier) for name in inputs.schema.edges]
         nodes = {name: NodePlan.of(name, inputs, relations, earlier, settings.task) for name in inputs.schema.nodes}
         plan = cls(inputs, settings, nodes, relations, earlier)
         plan.check_size({name: max((table.rows for table in nodes[name].tables), default=0) for name in nodes})
         plan.time_kind()
         return plan
+
+    def with_added_columns(self, out: Folder) -> Self:
+        """Writes, under `out`, the columns that a schema's `tables` lack, and returns the plan that reads them."""
+        tables: dict[str | None, Table] = {name: table.written(out) for name, table in self.inputs.extended.items()}
+        relations = {
+            plan.name: replace(plan, table=tables.get(plan.source.table, plan.table)) for plan in self.relations
+        }
+        nodes = {}
+        for name, plan in self.nodes.items():
+            own = [tables.get(plan.source.table, table) for table in plan.tables]
+            nodes[name] = replace(plan, tables=own, relations=[relations[relation.name] for relation in plan.relations])
+        return replace(self, nodes=nodes, relations=list(relations.values()))
 
     def time_kind(self) -> TimeKind | None:
         """Returns the kind of the edges' times and the timestamp features, or refuses a mix that cannot be compared."""

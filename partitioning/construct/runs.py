@@ -14,9 +14,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from partitioning.construct.attributes import stored_columns
-from partitioning.construct.clock import Sketch, sketch
 from partitioning.formats.graph import EDGES_PER_ROW_GROUP, SPLIT, SPLITS, TIE, TIME, TIMESTAMPS, WEIGHT, fewer_if_wide
 from partitioning.io import Folder, handover
+from partitioning.tables.clock import Sketch, sketch
 
 EDGES_PER_RUN = 1 << 22
 EDGES_PER_MERGE = 1 << 22

@@ -12,7 +12,7 @@ import reprlib
 import types
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Protocol, TypeVar, Union, dataclass_transform, get_args, get_origin
+from typing import Any, ClassVar, Literal, Protocol, Self, TypeVar, Union, dataclass_transform, get_args, get_origin
 
 from partitioning.io.errors import Flag, InputError, flag
 
@@ -126,6 +126,13 @@ class Settings:
         """
         defaults = group().values(group)
         return {flag(name): value for name, value in self.values(group).items() if value != defaults[name]}
+
+    def with_values(self, **values: Any) -> Self:
+        """Returns a request with some other values, which still knows what the user named."""
+        request = dataclasses.replace(self, **values)
+        object.__setattr__(request, "given", self.given)
+        object.__setattr__(request, "from_config", self.from_config)
+        return request
 
     def subset(self, group: type[S]) -> S:
         """Returns just the settings that the class `group` declares, as an instance of it."""

@@ -185,10 +185,10 @@ def _version_kind(tables: list[Table], settings: TableSettings) -> TimeKind | No
         raise InputError(
             "With ", flag, " an id has many rows, so ids cannot be row numbers. Give ", Flag("id_column"), "."
         )
-    return _row_time_kind(tables[0], settings.node_time_column, flag)
+    return row_time_kind(tables[0], settings.node_time_column, flag)
 
 
-def _row_time_kind(table: Table, name: str, flag: Flag) -> TimeKind:
+def row_time_kind(table: Table, name: str, flag: Flag) -> TimeKind:
     """Refuses periods, since a month's row would be visible from the month's start."""
     kind = time_kind(table, name, flag)
     fragment = table.fragments[0]
@@ -264,5 +264,5 @@ def edge_columns(table: Table, settings: TableSettings, trained: FeatureColumns 
         weight=settings.weight_column or None,
         split=split,
         time=time,
-        time_kind=_row_time_kind(table, time, Flag("time_column")) if time and table.rows else None,
+        time_kind=row_time_kind(table, time, Flag("time_column")) if time and table.rows else None,
     )

@@ -5,13 +5,14 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from partitioning.io import Flag, InputError, redacted
+from partitioning.io.storage import reading_parquet
 from partitioning.tables.cells import convert
 from partitioning.tables.files import TableFile
 from partitioning.tables.types import is_text, plain
@@ -92,6 +93,35 @@ class Batch:
         url, row = self.locate(row)
         return InputError(f"{url}, row {row + 1}: ", *problem)
 
+    def only(self, keep: np.ndarray) -> "Batch":
+        """Returns some rows of a batch of one file. They keep their numbers."""
+        ((url, first_row, _),) = self.origins
+        runs = np.flatnonzero(np.diff(keep, prepend=False, append=False)).reshape(-1, 2).tolist()
+        origins = [Origin(url, first_row + start, stop - start) for start, stop in runs]
+        return Batch(origins, {name: column.filter(keep) for name, column in self.columns.items()})
+
+
+@dataclass(frozen=True)
+class AddedColumns:
+    """Columns that we have worked out for a user's table. They lie in one Parquet file, in the order of its rows."""
+
+    ROWS_PER_GROUP: ClassVar[int] = 1 << 15
+
+    url: str
+    names: tuple[str, ...]
+    start: int  # the place there of a fragment's first row
+    required: str | None  # the rows in which this column is null are left out
+
+    def read(self, start: int, count: int) -> dict[str, pa.Array]:
+        """Reads some of a fragment's rows."""
+        start += self.start
+        with reading_parquet(self.url, "Run the same command again.") as file:
+            sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
+            starts = np.cumsum([0, *sizes])
+            first, last = np.searchsorted(starts, [start, start + count - 1], "right") - 1
+            rows = file.read_row_groups(range(first, last + 1), use_threads=False).slice(start - starts[first], count)
+        return {name: rows[name].combine_chunks() for name in self.names}
+
 
 class RowCounter(NamedTuple):
     """A column that is not stored, and counts a file's rows."""
@@ -114,6 +144,7 @@ class Fragment:
     aliases: dict[str, str] = field(default_factory=dict)
     pinned: dict[str, str] = field(default_factory=dict)  # the names that positions stand for, in all files
     counter: RowCounter | None = None
+    added: AddedColumns | None = None
     unsaved: frozenset[str] = frozenset()  # the unused columns of a data frame, which have a type and no values
     blanks: dict[str, list[str]] = field(default_factory=dict)  # for some columns of text, the words that mean null
 
@@ -177,14 +208,26 @@ class Fragment:
         first_row = self.first_row
         self.check_unchanged()
         try:
-            for count, stored in self.stored(wanted, rows):
+            for count, stored in self.stored(self._without_added(wanted), rows):
+                if self.added and count:
+                    stored = stored | self.added.read(first_row - self.first_row, count)
                 columns = {name: self._column(own, stored, first_row, count) for name, own in own_names.items()}
-                yield Batch([Origin(redacted(self.file.url), first_row, count)], columns)
+                batch = Batch([Origin(redacted(self.file.url), first_row, count)], columns)
+                required = stored.get(self.added.required or "") if self.added else None
+                if required is not None and required.null_count:
+                    batch = batch.only(required.is_valid().to_numpy(zero_copy_only=False))
+                yield batch
                 first_row += count
         except InputError:
             self.check_unchanged()  # a rewrite is the likelier cause
             raise
         self.check_unchanged()
+
+    def _without_added(self, names: list[str]) -> list[str]:
+        """Returns the file's own among some columns. If there is none, any will do to count the rows."""
+        if not self.added:
+            return names
+        return [name for name in names if name not in self.added.names] or self.readable_names[:1]
 
     def _column(self, name: str, stored: dict[str, pa.Array], first_row: int, count: int) -> pa.Array:
         """Returns one column of a batch of `count` rows, be it `stored` or not."""
@@ -235,4 +278,4 @@ def _joined(batches: list[Batch]) -> Batch:
     if len(batches) == 1:
         return batches[0]
     columns = {name: pa.concat_arrays([batch.columns[name] for batch in batches]) for name in batches[0].columns}
-    return Batch([batch.origins[0] for batch in batches], columns)
+    return Batch([origin for batch in batches for origin in batch.origins], columns)

@@ -22,26 +22,26 @@ _NUMBER = re.compile(r"\d{1,20}(\.\d*)?(e[-+]?\d\d?)?")
 _LONGEST = 100 * 366 * DAY
 
 
-def parse_horizon(text: str, timeline: Timeline) -> float:
+def parse_horizon(text: str, timeline: Timeline, key: str = "--horizon") -> float:
     """Returns the horizon in seconds, or in the times' own numbers if the timeline has no `unit`."""
     if _NUMBER.fullmatch(text.strip()):
-        return _from_number(float(text), timeline)
+        return _from_number(float(text), timeline, key)
     seconds = _seconds(text)
     if seconds is None or seconds > _LONGEST:
-        raise InputError(f"--horizon {text!r} is no span of time. Write it as '30 days' or '12 hours', or give 0.")
+        raise InputError(f"{key} {text!r} is no span of time. Write it as '30 days' or '12 hours', or give 0.")
     if seconds and not timeline.unit:
         raise InputError(
-            f"--horizon {text!r} cannot be compared with times that are plain numbers, such as "
+            f"{key} {text!r} cannot be compared with times that are plain numbers, such as "
             f"{timeline.show(timeline.latest)}. Give it as a number in their unit."
         )
     return seconds
 
 
-def _from_number(number: float, timeline: Timeline) -> float:
+def _from_number(number: float, timeline: Timeline, key: str) -> float:
     if not number or not timeline.unit:
         return number
     if timeline.kind != "number":
-        raise InputError(f"--horizon {number:g} needs a unit. Write it as '{number:g} days' or '{number:g} hours'.")
+        raise InputError(f"{key} {number:g} needs a unit. Write it as '{number:g} days' or '{number:g} hours'.")
     seconds = number * DAY if timeline.unit == YYYYMMDD else number / TICKS_PER_SECOND[timeline.unit]
     return min(seconds, _LONGEST)
 

@@ -1,7 +1,7 @@
 """A targets table: rows of `id`, `time` and perhaps `label` and `split`, each asking about one node at one moment."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -9,10 +9,12 @@ import pyarrow as pa
 
 from partitioning.formats.graph import Graph
 from partitioning.formats.id_hashes import hash_ids
+from partitioning.formats.layout import CLAIM
+from partitioning.formats.manifest import Question, TargetsManifest, is_finished, read_stored_manifest
 from partitioning.formats.time_units import is_month, months_later
 from partitioning.formats.times import TimeKind, Timeline, common_kind
 from partitioning.formats.types import NodeType, choose_type
-from partitioning.io import Flag, InputError, fingerprint, listed
+from partitioning.io import Flag, Folder, InputError, fingerprint, listed
 from partitioning.io.storage import absolute
 from partitioning.tables.finding import has_column, time_kind
 from partitioning.tables.fragments import Batch, ReadOptions, read_batches
@@ -53,6 +55,8 @@ class Targets:
     timeline: Timeline  # the graph's, or if that has no times, one of the table's first row
     zone: str | None  # that its own times are written in
     horizon: float | None  # how far a label looks ahead: in seconds, or if the timeline has no unit, in its numbers
+    question: Question | None = None  # if `sagepipe targets` made the table
+    label_products: tuple[tuple[str, ...], ...] = ()  # the edge features that its label multiplies
 
     @classmethod
     def open(
@@ -75,11 +79,17 @@ class Targets:
             horizon: That of --horizon, as the user wrote it.
         """
         url = absolute(url)
+        made = _manifest_of(url)
+        if made and labelled:
+            node_type = _entity_of(made.question, graph, node_type)
+            task = task or made.task
         id_names = ["id", *(nodes.tables.id_column for nodes in graph.manifest.node_types.values())]
         options = ReadOptions(
             ("id",), verbatim=("split", *id_names), others=("time",), label="label" if labelled else ""
         )
         table = Table.open(url, list_files(url), options)
+        if made:
+            table = replace(table, url=f"the table of question '{made.question.name}'")
         if not table.rows:
             raise InputError(f"{url} has no rows. {FLAG} needs at least one.")
         id_name = next((name for name in id_names if has_column(table, name)), "id")
@@ -98,6 +108,7 @@ class Targets:
         first_times = read_times(first_batch, "time", kind, required=True)
         timeline = graph.manifest.timeline or Timeline(kind, first_times.min(), first_times.max())
         common_kind({str(graph.folder): timeline.kind, url: kind})
+        known_horizon = made.horizon if made else None
         return cls(
             table=table,
             node_type=_type_of_ids(table, id_name, graph, node_type),
@@ -107,7 +118,9 @@ class Targets:
             split=split,
             timeline=timeline,
             zone=zone_of(table, "time"),
-            horizon=None if horizon is None else parse_horizon(horizon, timeline),
+            horizon=known_horizon if horizon is None else parse_horizon(horizon, timeline),
+            question=made.question if made else None,
+            label_products=tuple(map(tuple, made.label_products)) if made else (),
         )
 
     @property
@@ -169,6 +182,30 @@ class Targets:
             return pa.array(seconds)
         microseconds = (seconds * 1e6).round().astype(np.int64)
         return pa.array(microseconds, pa.timestamp("us", "UTC" if self.time_kind == "zoned" else None))
+
+
+def answers_a_question(url: str) -> bool:
+    """Returns whether `sagepipe targets` made a table, which then knows the type of its ids."""
+    return _manifest_of(url) is not None
+
+
+def _manifest_of(url: str) -> TargetsManifest | None:
+    """Returns the manifest of a folder that `sagepipe targets` wrote, once its files are found to be whole."""
+    folder = Folder(url)
+    if not folder.exists(CLAIM) or (is_finished(folder) and read_stored_manifest(folder)["kind"] != "targets"):
+        return None
+    manifest = TargetsManifest.read(folder)
+    manifest.inventory(folder).check(digests=False)
+    return manifest
+
+
+def _entity_of(question: Question, graph: Graph, named: NodeType | None) -> NodeType | None:
+    """Returns the type that a question is about. A graph that was made in another way may call it otherwise."""
+    if question.entity not in graph.node_sets:
+        return named
+    if named not in (None, question.entity):
+        raise InputError(f"The question '{question.name}' is about {question.entity}. Leave out --target-type {named}.")
+    return question.entity
 
 
 def _require_columns(table: Table, id_name: str, labelled: bool) -> None:

@@ -39,6 +39,20 @@ def kind_of_text(cells: pa.Array) -> TimeKind | None:
     return None
 
 
+def time_type(kind: TimeKind, zone: str | None) -> pa.DataType:
+    """Returns the Arrow type in which we write times of some kind."""
+    return pa.timestamp("us", zone) if kind == "zoned" and zone else _PARSED_AS[kind]
+
+
+def times_as(times: np.ndarray, kind: pa.DataType) -> pa.Array:
+    """Converts times as a graph stores them to a `time_type`. NaN becomes null."""
+    missing = np.isnan(times)
+    if kind == pa.float64():
+        return pa.array(times, mask=missing)
+    microseconds = (np.where(missing, 0, times) * 1e6).round().astype(np.int64)
+    return pa.array(microseconds, pa.timestamp("us", getattr(kind, "tz", None)), mask=missing).cast(kind, safe=False)
+
+
 def utc_offsets(zone: str | None, times: np.ndarray) -> np.ndarray:
     """Returns the seconds by which the clocks of a zone are ahead of UTC at each of some times."""
     hours, hour_of_row = np.unique(times // 3600, return_inverse=True)

@@ -13,7 +13,7 @@ from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.time_units import DAY
 from partitioning.formats.types import NodeType
 from partitioning.io import Folder, fingerprint
-from partitioning.tables.targets import Targets
+from partitioning.tables.targets import Targets, answers_a_question
 from pipeline.config import refusals
 from pipeline.config.defaults import choose_objective, id_dims, with_defaults
 from pipeline.config.inheritance import inherited_settings, inherited_shape, inherited_threshold
@@ -97,7 +97,7 @@ class RunPlan(RunInputs):
         if self.request.horizon is None and self.targets and self.targets.horizon is not None:
             horizon = self.targets.horizon
             values["horizon"] = f"{horizon / DAY:g} days" if self.targets.timeline.unit else horizon
-            origins["horizon"] = Origin.INIT_FROM
+            origins["horizon"] = Origin.TARGETS if self.targets.question else Origin.INIT_FROM
         return {name: (values[name], origin) for name, origin in origins.items()}
 
     def useful_gpus(self, memory: float) -> int | None:
@@ -172,7 +172,8 @@ def _with_targets(inputs: RunInputs) -> RunInputs:
     settings = replace(request.subset(TrainSettings), **inputs.inherited)
     node_type = settings.target_type or graph.manifest.target_type
     possible_types: tuple[NodeType, ...] = ()
-    if node_type is None and isinstance(graph, GraphOutline):  # it has no ids yet, to compare the targets' with
+    # An outline has no ids yet, to compare the targets' with.
+    if node_type is None and isinstance(graph, GraphOutline) and not answers_a_question(str(request.targets)):
         possible_types = tuple(graph.node_sets)
         node_type = possible_types[0]
     targets = Targets.open(
@@ -184,7 +185,7 @@ def _with_targets(inputs: RunInputs) -> RunInputs:
         horizon=request.horizon,
     )
     earlier_split = inputs.init_from[1].target_split if inputs.init_from else None
-    if request.horizon is None and earlier_split:
+    if targets.horizon is None and earlier_split:
         targets = replace(targets, horizon=earlier_split.horizon)
     return replace(inputs, targets=targets, target_types=possible_types or (targets.node_type,))
 

@@ -86,6 +86,7 @@ def describe(run: TrainingRun, model: Model, saved: SavedFiles, **results: Any) 
         relation=task.relation,
         trained_until=task.split.training_view.before,
         target_split=task.split.target_split,
+        question=spec.targets.question if spec.targets else None,
         future_dates=not run.has_own_times,
         objective=spec.objective,
         head=task.head.name,

@@ -13,4 +13,5 @@ from partitioning.formats.manifest.embeddings import EmbeddingsManifest, NightMa
 from partitioning.formats.manifest.graph import GraphManifest, Shard, TableSchema, TablesManifest
 from partitioning.formats.manifest.model import Curve, Epoch, LabelLink, LabelScale, ModelManifest, Scores, TargetSplit
 from partitioning.formats.manifest.stored import FORMAT_VERSIONS, is_finished, read_stored_manifest
+from partitioning.formats.manifest.targets import Question, TargetsManifest
 from partitioning.io import fingerprint

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from partitioning.formats.encoding import Encoding
 from partitioning.formats.manifest.graph import TableSchema
+from partitioning.formats.manifest.targets import Question
 from partitioning.formats.types import NODE_TYPE, NodeType
 
 Scores = dict[str, float | None]
@@ -94,6 +95,7 @@ class ModelManifest(TableSchema, reads="model"):
     label_scale: LabelScale | None = None  # set for regression
     trained_until: float | None = None  # training saw no edge from this time on
     target_split: TargetSplit | None = None  # if it learnt from a targets table
+    question: Question | None = None  # that those targets answer
     future_dates: bool = False  # a date feature after the time asked about is an input, and does not count as missing
     objective: str
     head: str  # a name in `pipeline.config.registry.HEADS`

@@ -11,7 +11,7 @@ from partitioning.construct.plan import BuildPlan, InputTables
 from partitioning.io.settings import PartitionSettings, TableSettings
 from partitioning.io.storage import Folder
 from partitioning.io.tasks import StageRunner, in_threads
-from partitioning.tables.schema import Schema
+from partitioning.schema.schema import Schema
 from tests.graphs import communities, write_tables
 from tests.partitioning.construct.brute_force import check, messy
 

@@ -6,8 +6,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from partitioning.io import InputError
+from partitioning.schema.frames import as_table
 from partitioning.tables.fragments import ReadOptions, read_batches
-from partitioning.tables.frames import as_table
 from partitioning.tables.listing import list_files
 from partitioning.tables.table import Table
 

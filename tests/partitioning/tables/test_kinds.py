@@ -16,9 +16,9 @@ from partitioning.construct.plan import BuildPlan, InputTables
 from partitioning.formats.graph import CATEGORIES, Graph, category_column
 from partitioning.formats.id_hashes import hash_ids
 from partitioning.io import Folder, PartitionSettings
+from partitioning.schema.schema import Schema, Source
 from partitioning.tables.fragments import ReadOptions
 from partitioning.tables.listing import list_files
-from partitioning.tables.schema import Schema, Source
 from partitioning.tables.table import Table
 from pipeline.config.model_fit import check_fit
 from tests.partitioning.tables.reading import partitioned

@@ -16,7 +16,7 @@ from partitioning.formats.inventory import Inventory
 from partitioning.formats.lookup import GraphLookup
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder
-from partitioning.tables.frames import as_table
+from partitioning.schema.frames import as_table
 from pipeline.inference.frames import graph_of_frames
 from pipeline.inference.id_files import SavedIdVectors
 from pipeline.inference.local import LocalSource

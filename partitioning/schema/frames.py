@@ -18,11 +18,11 @@ import pyarrow.parquet as pq
 from partitioning.formats.manifest import GraphManifest, ModelManifest, TableSchema, is_finished
 from partitioning.io import Folder, TableSettings
 from partitioning.io.private import FILE_MODE, FOLDER_MODE, make_private_folder
+from partitioning.schema.files import read_schema
 from partitioning.tables.features import holds_times
 from partitioning.tables.fragments import named_positions
 from partitioning.tables.frame_columns import FrameColumn, frame_columns
 from partitioning.tables.parquet import ALL_COLUMNS
-from partitioning.tables.schema import Schema
 from partitioning.tables.splits import SAMPLED_ROWS, has_split_words, split_of_flag
 from partitioning.tables.typed import are_distinct_integers
 from partitioning.tables.types import UNNAMED_INDEX, is_text, may_be_id
@@ -86,7 +86,7 @@ def _names_read(argument: str, arguments: dict[str, Any]) -> set[str]:
         pinned += [table for nodes in stored.node_types.values() for table in nodes.column_names]
         names.update(name for positions in pinned for name in positions.values())
     elif arguments.get("schema"):
-        settings += [source.settings for source in Schema.from_file(str(arguments["schema"]), flags).nodes.values()]
+        settings += [source.settings for source in read_schema(str(arguments["schema"]), flags).nodes.values()]
     if argument not in ("nodes", "edges"):
         return {*_READ_BY_DEFAULT.get(argument, []), *(tables.id_column for tables in settings)}
     for tables in settings:
