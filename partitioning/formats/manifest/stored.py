@@ -7,7 +7,7 @@ from partitioning.io import DamagedError, Folder, InputError, fingerprint
 
 # Version 2 has `contents` and `made_from`, and its models may have a --layer. Version 3 has types and times.
 # Version 4 has versions of nodes, edges that show from the next day, and models that read future dates.
-FORMAT_VERSIONS = {"graph": 4, "model": 4, "embeddings": 4, "recommendations": 3, "tables": 2, "targets": 1}
+FORMAT_VERSIONS = {"graph": 4, "model": 4, "embeddings": 4, "recommendations": 3, "tables": 2, "targets": 4}
 WRITTEN_BY = {
     "graph": "partition",
     "model": "train",
