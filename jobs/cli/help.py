@@ -10,7 +10,7 @@ from jobs.common.sections import SECTIONS, Section, section_of
 from partitioning.io import redacted
 
 _WIDEST_FLAG = 22  # a wider one gets a line of its own
-_COLUMNS = "id_column feature_columns label_column src_column dst_column"
+_COLUMNS = "id_column feature_columns text_columns label_column src_column dst_column"
 _SEARCH = "approximate workers device overwrite config as_json"
 # What `--help` shows, in this order. A command that is not here has so few flags that it shows them all.
 COMMON_FLAGS = {

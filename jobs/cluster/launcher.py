@@ -16,7 +16,7 @@ from jobs.common import LaunchSettings
 from partitioning.io import InputError, SagepipeError, handover, log
 from partitioning.io.machine import cores, machine_memory
 from partitioning.io.tasks import RunTasks, in_threads
-from pipeline.config.settings import WorkerSettings
+from pipeline.config.settings import DeviceSettings, WorkerSettings
 
 if TYPE_CHECKING:
     from jobs.cluster.remote import RayWorkers
@@ -37,6 +37,7 @@ class Launcher(contextlib.ExitStack):
     def __init__(self, settings: LaunchSettings) -> None:
         super().__init__()
         self._settings = settings
+        self.device: str = settings.device if isinstance(settings, DeviceSettings) else "cpu"
         self._address = settings.address or os.environ.get("RAY_ADDRESS")
         self.on_cluster = bool(self._address) or already_connected()
         self._environment: dict[str, str] | None = None
@@ -254,8 +255,7 @@ class Launcher(contextlib.ExitStack):
                 self._environment = self.enter_context(attached(self._address, verbose))
             else:
                 cpus = max(cores(), workers * (self._settings.threads or 1))
-                gpus = _local_gpus(self._settings.device) if isinstance(self._settings, WorkerSettings) else 0
-                self._environment = self.enter_context(private_cluster(cpus, verbose, gpus))
+                self._environment = self.enter_context(private_cluster(cpus, verbose, _local_gpus(self.device)))
         return self._environment
 
 

@@ -5,12 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 from jobs.cluster.launcher import Launcher
 from jobs.commands.dry_run import log_warnings
+from jobs.commands.encode_texts import with_encoded_texts
 from jobs.common import LaunchSettings, OutputSettings, Result, job
 from jobs.output.produce import output_state, produce, shared_files
 from jobs.output.staging import StagingArea
 from partitioning.formats.manifest import GraphManifest, is_finished
 from partitioning.io import Folder, InputError, Location, PartitionSettings, Settings, TableSettings, setting
 from partitioning.io.settings import Frame
+from partitioning.io.storage import SCRATCH
+from pipeline.config.settings import DeviceSettings
 
 if TYPE_CHECKING:
     from partitioning.construct.plan import BuildPlan
@@ -54,7 +57,7 @@ class TableInputs(Settings):
         return Schema.from_flags(node_tables, str(self.edges), flags)
 
 
-class PartitionRequest(LaunchSettings, OutputSettings, PartitionSettings, TableInputs):
+class PartitionRequest(DeviceSettings, LaunchSettings, OutputSettings, PartitionSettings, TableInputs):
     out: Location = setting("The graph's folder.", metavar="GRAPH")
 
 
@@ -70,6 +73,8 @@ def partition(request: PartitionRequest) -> Result:
       sagepipe partition --edges orders --src-type user --dst-type item --out graph
       sagepipe partition --schema schema.yaml --out graph
     """
+    if "device" in request.given and not request.text_model:
+        log_warnings(["--device has no effect, because --text-model is not given."])
     with Launcher(request) as launcher:
         partitioning = Partitioning(request, Folder(request.out), request.subset(PartitionSettings), request)
         return make_graph(partitioning, launcher)
@@ -88,12 +93,21 @@ class Partitioning:
         self.inputs = InputTables.find(tables.read_schema(settings.subset(TableSettings)))
         self.inputs.refuse_overlap(out)
         self.made_from = self.inputs.versions() | settings.changed(PartitionSettings)
+        self._text_model = None
+        if settings.text_model:
+            self._text_model = _find_text_model(str(settings.text_model), self.inputs.schema)
+            self.made_from["--text-model"] = "@".join(self._text_model)
 
     @functools.cached_property
     def build_plan(self) -> "BuildPlan":
         from partitioning.construct.plan import BuildPlan
 
-        return BuildPlan.of(self.inputs, self.settings)
+        plan = BuildPlan.of(self.inputs, self.settings)
+        if not self._text_model:
+            return plan
+        from pipeline.encoders.text_model import describe_text_model
+
+        return plan.with_text_model(describe_text_model(*self._text_model))
 
     def warnings(self) -> list[str]:
         """Names the flags that have no effect on these tables."""
@@ -104,6 +118,16 @@ class Partitioning:
     def output_state(self) -> str:
         """Says what would become of the output, or refuses it."""
         return output_state(self.out, GraphManifest, self.made_from, self.output, _ONLY_VALIDATES)
+
+
+def _find_text_model(given: str, schema: "Schema") -> tuple[str, str]:
+    """Returns the name and the revision of a --text-model, unless it would have nothing to encode."""
+    from pipeline.encoders.text_model import find_text_model
+
+    sources = [*schema.nodes.values(), *schema.edges.values()]
+    if not any(source.settings.text_columns or source.settings.edge_text_columns for source in sources):
+        raise InputError("--text-model needs text. Name it with --text-columns, or with `text-columns` in a schema.")
+    return find_text_model(given)
 
 
 def make_graph(partitioning: Partitioning, launcher: Launcher) -> Result:
@@ -119,7 +143,8 @@ def make_graph(partitioning: Partitioning, launcher: Launcher) -> Result:
 
     def make(staging: StagingArea) -> GraphManifest:
         urls = [*shared_files(staging), *(files[0].url for files in partitioning.inputs.files.values())]
-        return build_graph(partitioning.build_plan, staging.staged, launcher.task_runner(urls))
+        plan, _ = with_encoded_texts(partitioning.build_plan, staging.staged / SCRATCH / "text", None, launcher, urls)
+        return build_graph(plan, staging.staged, launcher.task_runner(urls))
 
     manifest = produce(out, GraphManifest, partitioning.made_from, output, make, _ONLY_VALIDATES)
     log_profile(Graph(out, manifest))

@@ -153,6 +153,8 @@ class _Stages:
         request = self._request
         if is_finished(self._model) and not request.overwrite:
             return
+        if request.text_model:  # loading that imports torch too, which two threads must not do at once
+            return
         modules = ["pipeline.workflows.train"]
         if request.nodes is not None and request.report:
             modules.append("pipeline.reports.baselines")

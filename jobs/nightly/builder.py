@@ -7,6 +7,7 @@ import numpy as np
 
 from jobs.cluster.launcher import Launcher
 from jobs.commands.embed import write_embeddings
+from jobs.commands.encode_texts import with_encoded_texts
 from jobs.commands.recommend import write_recommendations
 from jobs.nightly.inputs import InputInspector
 from jobs.nightly.plan import NightPlan
@@ -14,6 +15,7 @@ from jobs.nightly.tables import open_tables
 from jobs.output.produce import shared_files
 from jobs.output.staging import StagingArea
 from partitioning.construct.partition import build_graph
+from partitioning.construct.plan import BuildPlan
 from partitioning.construct.profile import log_profile
 from partitioning.formats.embeddings import Embeddings, as_rows, part_file, write_part
 from partitioning.formats.findings import Alignment, ColumnChanges, NewRows, TypeFindings
@@ -23,7 +25,7 @@ from partitioning.formats.manifest import EmbeddingsManifest, NightManifest
 from partitioning.formats.nights import Night
 from partitioning.formats.types import NodeType
 from partitioning.formats.versions import as_of
-from partitioning.io import Folder, InputError, Stopwatch, for_each, handover, log
+from partitioning.io import Digest, Folder, InputError, Stopwatch, for_each, handover, log
 from partitioning.io.storage import SCRATCH
 from partitioning.io.tasks import StageRunner
 from pipeline.config.clock import absent_on_a_night, embedding_time, log_absent
@@ -112,7 +114,7 @@ class NightBuilder(NightPlan):
         """Partitions and embeds tonight's tables, compares the result with the last night, and writes the feed."""
         with handover.keeping(self.request.memory_gb):
             self.launcher.import_ahead("pipeline.inference.embed", "pipeline.kernels.cpu")
-            graph = self._partition()
+            graph, text_files = self._partition()
             self.clock.lap("partition")
             at = embedding_time(self.made_from.get("--at"), graph, self.model)
             absent = absent_on_a_night(graph, at)
@@ -149,7 +151,7 @@ class NightBuilder(NightPlan):
                 measured = inspector.with_nodes(found.measured, graph.node_sets[name], absent.get(name))
                 findings[name] = replace(found, measured=measured)
         night = NightManifest(
-            **vars(replace(embedded, contents=embedded.contents | stages.written | samples))
+            **vars(replace(embedded, contents=embedded.contents | stages.written | samples | text_files))
             | self._identity()
             | self._summed_up(findings),
             edges=graph.manifest.edges,
@@ -194,20 +196,32 @@ class NightBuilder(NightPlan):
     def _stages(self) -> StageRunner:
         return StageRunner(self.staging.staged, self.launcher.task_runner(self._urls))
 
-    def _partition(self) -> Graph:
-        """Builds tonight's graph, unless an earlier try left it whole. Its large working files go at once."""
+    def _partition(self) -> tuple[Graph, dict[str, Digest]]:
+        """Builds tonight's graph, unless an earlier try left it whole. Its large working files go at once.
+
+        It also returns the files of any text model's vectors, which the night keeps for the next.
+        """
         out = self.staging.folder / "graph"
+        tables = None
+        text_files: dict[str, Digest] = {}
+        if self.model.text_model:
+            last = self.past.previous or self.past.latest
+            tables, text_files = with_encoded_texts(
+                self._open_tables(), self.staging.staged, last.inventory if last else None, self.launcher, self._urls
+            )
         try:
             graph = Graph.open(out)
             graph.manifest.inventory(out).check(digests=True)
         except InputError:
-            tables = open_tables(self.inputs, Folder(self.request.model), self.model)
-            manifest = build_graph(tables, out, self.launcher.task_runner(self._urls))
+            manifest = build_graph(tables or self._open_tables(), out, self.launcher.task_runner(self._urls))
             manifest.write(out)
             out.remove(SCRATCH)
             graph = Graph(out, manifest)
         log_profile(graph, for_training=False)
-        return graph
+        return graph, text_files
+
+    def _open_tables(self) -> BuildPlan:
+        return open_tables(self.inputs, Folder(self.request.model), self.model)
 
     def _embed(
         self, graph: Graph, at: float | None, absent: dict[NodeType, np.ndarray]

@@ -11,6 +11,7 @@ from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder, InputError, PartitionSettings, TableSettings
 from partitioning.schema.schema import Source
 from pipeline.config.model_fit import check_manifest_fit, describe_relations
+from pipeline.encoders.text_model import check_text_model
 
 
 def find_tables(request: NightlyRequest, model: ModelManifest) -> InputTables:
@@ -41,6 +42,8 @@ def find_tables(request: NightlyRequest, model: ModelManifest) -> InputTables:
 
 def open_tables(inputs: InputTables, model_folder: Folder, model: ModelManifest) -> BuildPlan:
     """Opens tonight's tables, and refuses columns that the model does not fit."""
+    if model.text_model:
+        check_text_model(model.text_model)
     tables = _open_as_trained(inputs, model)
     check_manifest_fit(outline_manifest(tables), "tonight's graph", model_folder, model)
     return tables

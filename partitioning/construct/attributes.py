@@ -27,6 +27,7 @@ from partitioning.tables.words import words_of
 
 MAX_LIST = 16  # values that an edge has in one categorical column
 MAX_EDGE_WORDS = 32  # the first distinct words of its text
+MAX_EDGE_VECTOR = 64  # or with a text model, the first values of its vector
 
 
 def attribute_dtype(relation: RelationSchema) -> np.dtype:
@@ -43,7 +44,7 @@ def read_attributes(batch: Batch, columns: EdgeColumns, dtype: np.dtype, pairs: 
     if columns.time and columns.time_kind:
         data[TIME] = read_times(batch, columns.time, columns.time_kind, required=True)
     if columns.features:
-        data[FEATURES] = read_features(batch, columns.features, dtype=np.float64)
+        data[FEATURES] = read_features(columns.with_vectors(batch), columns.features, dtype=np.float64)
     hashes = [_hashed(batch, name, columns) for name in columns.categories]
     hashes += [_hashed_words(batch, name) for name in columns.texts]
     if hashes:

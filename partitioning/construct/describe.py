@@ -44,6 +44,7 @@ def describe(
         node_types=node_types,
         relations=relations,
         timeline=times.timeline,
+        text_model=plan.text_model,
         target_type=plan.settings.target_type,
         tables=only.tables if only else plan.settings.subset(TableSettings),
         feature_widths=only.feature_widths if only else [],

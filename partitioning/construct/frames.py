@@ -26,6 +26,7 @@ from partitioning.io import PartitionSettings, TableSettings, log
 from partitioning.schema.schema import Schema, Source
 from partitioning.tables.clock import sketch
 from partitioning.tables.columns import NodeColumns, common_id_type
+from partitioning.tables.features import TextLookup
 from partitioning.tables.ids import ids_in_frame
 from partitioning.tables.types import is_text
 
@@ -40,7 +41,11 @@ class ReadFrames(NamedTuple):
 
 
 def read_frames(
-    model: ModelManifest, nodes: Mapping[NodeType, pa.Table], edges: Mapping[str, pa.Table], stored: GraphLookup | None
+    model: ModelManifest,
+    nodes: Mapping[NodeType, pa.Table],
+    edges: Mapping[str, pa.Table],
+    stored: GraphLookup | None,
+    encode: TextLookup | None = None,
 ) -> ReadFrames:
     """Reads frames as the model's tables were read. An edge that names an unknown node is refused.
 
@@ -49,9 +54,12 @@ def read_frames(
         nodes: By node type. A type that had no node table gets the ends of the edges too.
         edges: By relation.
         stored: A graph that the rows are to be laid over. They then have its columns, and may name its nodes.
+        encode: Runs the model's text model, if it has one.
     """
     tables = stored.graph.manifest if stored else model
     plan = BuildPlan.of(_input_tables(model, tables, nodes, edges, stored), _ONE_PART, model)
+    if encode:
+        plan = plan.with_text_vectors(encode)
     id_hashes = {}
     node_rows = {}
     for node_type, node_plan in plan.nodes.items():
@@ -191,6 +199,7 @@ def _describe(
         node_types=node_types,
         relations=relations,
         timeline=times.timeline,
+        text_model=plan.text_model,
         tables=tables.tables,
         feature_widths=tables.feature_widths,
     )

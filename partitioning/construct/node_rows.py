@@ -58,7 +58,7 @@ def read_nodes(fragments: list[Fragment], columns: NodeColumns) -> Iterator[pa.T
         split = columns.split.read(batch, id_hashes) if columns.split.names else values.split_by_hash(id_hashes)
         arrays = [id_hashes, ids, split]
         if columns.width:
-            arrays += _features(batch, columns, ids)
+            arrays += _features(columns.with_vectors(batch), columns, ids)
         for name in columns.categories:
             arrays.append(values.read_category(batch, name, name in columns.lists, columns.plain_codes))
         for name in columns.texts:

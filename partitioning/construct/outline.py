@@ -56,6 +56,7 @@ def outline_manifest(plan: BuildPlan) -> GraphManifest:
         node_types=node_types,
         relations=relations,
         timeline=_UnreadTimes(time_kind, today, today, plan.time_zone()) if time_kind else None,
+        text_model=plan.text_model,
         target_type=plan.settings.target_type,
         tables=plan.settings.subset(TableSettings),
         feature_widths=[],

@@ -3,25 +3,26 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import pyarrow as pa
 
 from partitioning.construct import metis, propagation
-from partitioning.construct.attributes import MAX_EDGE_WORDS, MAX_LIST
+from partitioning.construct.attributes import MAX_EDGE_VECTOR, MAX_EDGE_WORDS, MAX_LIST
 from partitioning.formats.graph import MAX_NODES, edge_columns_dtype, fewer_if_wide
 from partitioning.formats.layout import Layout
 from partitioning.formats.manifest import TableSchema
 from partitioning.formats.times import TimeKind, common_kind
-from partitioning.formats.types import NodeSchema, NodeType, RelationSchema, known_name
+from partitioning.formats.types import NodeSchema, NodeType, RelationSchema, TextModel, known_name
 from partitioning.io import Folder, InputError, PartitionSettings, fingerprint, redacted
 from partitioning.schema.added import ExtendedTable
 from partitioning.schema.opened import OpenDatabase
 from partitioning.schema.schema import Schema, Source
 from partitioning.tables import columns as roles
 from partitioning.tables.checks import check_weights, warn_about_edges, warn_about_nodes
+from partitioning.tables.features import TextLookup
 from partitioning.tables.files import TableFile, changed_mid_job
 from partitioning.tables.finding import has_column
 from partitioning.tables.fragments import ReadOptions
@@ -153,7 +154,7 @@ class RelationPlan:
         slots = {name: MAX_LIST if name in self.columns.lists else 1 for name in self.columns.categories}
         slots |= dict.fromkeys(self.columns.texts, MAX_EDGE_WORDS)
         return RelationSchema(
-            tables=replace(self.source.settings, edge_text_columns=self.columns.texts),
+            tables=replace(self.source.settings, edge_text_columns=self.columns.texts + self.columns.encoded),
             column_names=self.table.fragments[0].pinned,
             feature_columns=self.columns.features,
             categorical_columns=slots,
@@ -238,7 +239,7 @@ class NodePlan:
             label_column=columns.label,
             feature_columns=[*columns.features, *columns.timestamps],
             categorical_columns=columns.categories,
-            text_columns=columns.texts,
+            text_columns=columns.texts + columns.encoded,
             split_column=columns.split.words or self.source.settings.split_column,
         )
         return NodeSchema(
@@ -282,6 +283,7 @@ class BuildPlan:
     nodes: dict[NodeType, NodePlan]
     relations: list[RelationPlan]
     earlier: TableSchema | None = None  # of the model that is to embed it
+    text_model: TextModel | None = None
 
     @classmethod
     def of(cls, inputs: InputTables, settings: PartitionSettings, earlier: TableSchema | None = None) -> Self:
@@ -297,7 +299,35 @@ class BuildPlan:
         plan = cls(inputs, settings, nodes, relations, earlier)
         plan.check_size({name: max((table.rows for table in nodes[name].tables), default=0) for name in nodes})
         plan.time_kind()
-        return plan
+        return plan.with_text_model(earlier.text_model) if earlier and earlier.text_model else plan
+
+    def with_text_model(self, model: TextModel) -> Self:
+        """Returns a plan in which text columns are numeric. It can be built once it is `with_text_vectors`."""
+        edge_width = min(model.width, MAX_EDGE_VECTOR)
+        return replace(self, text_model=model)._with_columns(
+            lambda columns: columns.with_text_as_vectors(model.width),
+            lambda columns: columns.with_text_as_vectors(edge_width),
+        )
+
+    def with_text_vectors(self, lookup: TextLookup) -> Self:
+        return self._with_columns(
+            lambda columns: replace(columns, text_vectors=lookup), lambda columns: replace(columns, text_vectors=lookup)
+        )
+
+    def _with_columns(
+        self,
+        of_nodes: Callable[[roles.NodeColumns], roles.NodeColumns],
+        of_edges: Callable[[roles.EdgeColumns], roles.EdgeColumns],
+    ) -> Self:
+        """Returns a plan whose tables' columns are what two functions make of them."""
+        relations = {
+            relation.name: replace(relation, columns=of_edges(relation.columns)) for relation in self.relations
+        }
+        nodes = {}
+        for name, plan in self.nodes.items():
+            own_relations = [relations[relation.name] for relation in plan.relations]
+            nodes[name] = replace(plan, columns=of_nodes(plan.columns), relations=own_relations)
+        return replace(self, nodes=nodes, relations=list(relations.values()))
 
     def with_added_columns(self, out: Folder) -> Self:
         """Writes, under `out`, the columns that a schema's `tables` lack, and returns the plan that reads them."""

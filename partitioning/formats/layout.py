@@ -6,7 +6,7 @@ Released folders have these names, so none may change. Those that depend on whet
 
 from dataclasses import dataclass
 
-from partitioning.formats.types import EDGE_TYPE, NODE_TYPE, EdgeType, NodeType
+from partitioning.formats.types import EDGE_TYPE, NODE_TYPE, EdgeType, NodeType, TextModel
 
 # In any output
 MANIFEST = "_manifest.json"
@@ -35,6 +35,7 @@ RECOMMENDATIONS = "_recommendations"
 EDGE_SAMPLE = "_edge_sample"
 NODE_SAMPLE = "_node_sample"
 NIGHT_REPORT = "_report"
+TEXT_VECTORS = "_text"
 
 # In a root of nights
 LATEST = "_latest.json"
@@ -123,6 +124,15 @@ def node_sample_file(node_type: NodeType) -> str:
 def known_nodes_file(node_type: NodeType) -> str:
     """Returns the path, within a night, of the sample by which the next night tells which nodes are new."""
     return f"{NODE_SAMPLE}/{node_type}.known.safetensors"
+
+
+def text_vectors_prefix(model: TextModel) -> str:
+    """Returns what the paths, within a night, of one text model's vectors start with."""
+    return f"{TEXT_VECTORS}/{model.revision[:16]}-"
+
+
+def text_vectors_file(model: TextModel, number: int) -> str:
+    return f"{text_vectors_prefix(model)}{number:06}.parquet"
 
 
 def edge_sample_file(relation: str) -> str:

@@ -13,6 +13,15 @@ EDGE_TYPE: EdgeType = (NODE_TYPE, RELATION, NODE_TYPE)
 REVERSE = "rev_"  # before a relation's name, as in PyG
 
 
+@dataclass(frozen=True)
+class TextModel:
+    """The model of sentence-transformers that --text-model named."""
+
+    name: str  # on Hugging Face's hub, or the absolute path of a folder
+    revision: str  # its commit there, or a digest of the folder's files
+    width: int  # of its vectors
+
+
 @dataclass(frozen=True, kw_only=True)
 class NodeSchema:
     """How the tables of one node type were read."""
@@ -32,8 +41,8 @@ class NodeSchema:
 
     @property
     def word_columns(self) -> list[str]:
-        """The text columns that a shard stores as they are, to be read word by word."""
-        return list(self.tables.text_columns)
+        """The text columns that a shard stores as they are, to be read word by word. A text model's are numeric."""
+        return [name for name in self.tables.text_columns if name not in self.feature_columns]
 
     @property
     def versioned(self) -> bool:
@@ -66,7 +75,7 @@ class RelationSchema:
     tables: TableSettings
     column_names: dict[str, str] = field(default_factory=dict)
     feature_columns: dict[str, int] = field(default_factory=dict)  # the numeric ones, each with its number of values
-    # Each with the most values that an edge has. Text columns are among them, with their words as values.
+    # Each with the most values that an edge has. Without a text model, text columns too: their values are words.
     categorical_columns: dict[str, int] = field(default_factory=dict)
     timestamp_columns: list[str] = field(default_factory=list)
     static: bool = False  # the schema says that its edges never change

@@ -345,6 +345,12 @@ class TargetSettings(Settings):
 class PartitionSettings(TargetSettings, TableSettings):
     """How the tables are read, and how the graph is cut into parts."""
 
+    text_model: Location | None = setting(
+        "Encodes text columns with a model of sentence-transformers, by NAME, NAME@REVISION or folder. "
+        "[default: TF-IDF]",
+        default=None,
+        metavar="NAME",
+    )
     parts: int = setting("Parts to cut the graph into.", default=8, low=1, high=MAX_PARTS)
     method: Literal["hash", "metis", "propagation"] = setting(
         "The last two keep neighbours in one part: metis in one process, with pymetis, and propagation at any size.",

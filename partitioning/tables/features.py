@@ -1,9 +1,10 @@
 """Decides what kind of feature each column is, for nodes and edges alike: numbers, categories, text or timestamps."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -11,10 +12,11 @@ from partitioning.formats.times import TimeKind
 from partitioning.io import Flag, InputError
 from partitioning.tables.cells import CellStats
 from partitioning.tables.finding import first_values, has_column, table_with, time_kind, type_clash, types_of
+from partitioning.tables.fragments import Batch
 from partitioning.tables.table import Table
 from partitioning.tables.times import kind_of_text
 from partitioning.tables.types import CATEGORY, has_mark, is_list, is_moment, is_number, is_text, is_vector, is_words
-from partitioning.tables.values import vector_lengths
+from partitioning.tables.values import read_text, vector_lengths
 from partitioning.tables.words import is_free_text
 
 _NUMBERS_IN_A_ROW = r"^([\w.]*[\[({])?[\[({\s]*N([\s,;|\[\]]+(N|\.\.\.))+([\])}].*)?$".replace(
@@ -32,6 +34,9 @@ _DATE_FORMS = [
 _OTHER_DATE = rf"(?i)^\s*([a-z]{{3,9}},? )?({'|'.join(_DATE_FORMS)})($|[ T:,])"
 _SAMPLED_CELLS = 1000
 _MOST_COMPARED_CELLS = 1 << 17
+
+TextLookup = Callable[[pa.Array], np.ndarray]
+"""From some texts, none of which is null, to a text model's vectors [texts, width]."""
 
 
 class FeatureRules(NamedTuple):
@@ -56,7 +61,9 @@ class FeatureColumns:
     features: dict[str, int] = field(default_factory=dict)  # the numeric ones, each with its number of values
     categories: list[str] = field(default_factory=list)
     lists: list[str] = field(default_factory=list)  # those of the categories that have several values a row
-    texts: list[str] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)  # that are read word by word
+    encoded: list[str] = field(default_factory=list)  # those of the numeric ones that a text model makes of text
+    text_vectors: TextLookup | None = None  # for those, once it has made them
     timestamps: dict[str, TimeKind] = field(default_factory=dict)
     plain_codes: bool = True  # the category 5003.0 is read as 5003
 
@@ -67,6 +74,23 @@ class FeatureColumns:
     @property
     def feature_names(self) -> list[str]:
         return [*self.features, *self.categories, *self.texts, *self.timestamps]
+
+    def with_text_as_vectors(self, width: int) -> Self:
+        """Returns these columns with `width` numbers in place of each text."""
+        return replace(self, features=self.features | dict.fromkeys(self.texts, width), encoded=self.texts, texts=[])
+
+    def with_vectors(self, batch: Batch) -> Batch:
+        """Replaces a batch's `encoded` columns with the leading values of their vectors. A missing text's are NaN."""
+        columns = dict(batch.columns)
+        for name in self.encoded:
+            assert self.text_vectors
+            width = self.features[name]
+            texts = read_text(batch, name).dictionary_encode()
+            vectors = np.full((len(texts.dictionary) + 1, width), np.nan, np.float32)
+            vectors[:-1] = self.text_vectors(texts.dictionary)[:, :width]
+            rows = vectors[texts.indices.fill_null(-1).to_numpy()]
+            columns[name] = pa.FixedSizeListArray.from_arrays(rows.ravel(), width)
+        return replace(batch, columns=columns)
 
     def only(self, name: str) -> "FeatureColumns":
         """Returns what it knows of one column, in any letter case, under that `name`."""
@@ -87,6 +111,7 @@ class FeatureColumns:
             "features": {name: width for name, width in self.features.items() if has_column(table, name)},
             "categories": [name for name in self.categories if has_column(table, name)],
             "texts": [name for name in self.texts if has_column(table, name)],
+            "encoded": [name for name in self.encoded if has_column(table, name)],
             "timestamps": {name: kind for name, kind in self.timestamps.items() if has_column(table, name)},
         }
 

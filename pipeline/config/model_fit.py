@@ -4,7 +4,7 @@ import pyarrow as pa
 
 from partitioning.formats.graph import Graph
 from partitioning.formats.manifest import GraphManifest, ModelManifest, TableSchema
-from partitioning.formats.types import NodeSchema, NodeType, RelationSchema
+from partitioning.formats.types import NodeSchema, NodeType, RelationSchema, TextModel
 from partitioning.io import Folder, InputError, fingerprint, listed
 from partitioning.io.settings import Names
 
@@ -56,6 +56,9 @@ def schema_differences(graph: TableSchema, model: ModelManifest) -> list[str]:
     model_relations = describe_relations(model.typed, model.relation_ends)
     if graph_relations != model_relations:
         return [f"the graph has {graph_relations}, and the model was trained with {model_relations}"]
+    if _revision(graph.text_model) != _revision(model.text_model):
+        has = _describe_text_model(graph.text_model)
+        return [f"the graph has {has}, and the model was trained with {_describe_text_model(model.text_model)}"]
     by_table = []
     for name, nodes in graph.node_types.items():
         trained = model.node_types[name]
@@ -120,6 +123,15 @@ def _describe_nodes(nodes: NodeSchema) -> dict[str, str]:
         "--text-columns": _describe_text(nodes.tables.text_columns),
         "--feature-columns of timestamps": f"the timestamps {timestamps}" if timestamps else "no timestamps",
     }
+
+
+def _revision(model: TextModel | None) -> str | None:
+    """Only this must agree, so a text model's folder may move."""
+    return model.revision if model else None
+
+
+def _describe_text_model(model: TextModel | None) -> str:
+    return f"--text-model {model.name}@{model.revision}" if model else "no --text-model"
 
 
 def _describe_text(columns: Names) -> str:

@@ -303,10 +303,15 @@ class StoreSettings(CacheSettings):
     )
 
 
-class WorkerSettings(StoreSettings):
-    """How each worker uses its machine. These may change when a run resumes."""
+class DeviceSettings(Settings):
+    """--device alone, which `partition` takes too, for a --text-model."""
 
     device: Literal["auto", "cpu", "cuda"] = setting("auto takes GPUs where there are any.", default="auto")
+
+
+class WorkerSettings(DeviceSettings, StoreSettings):
+    """How each worker uses its machine. These may change when a run resumes."""
+
     placement: Literal["auto", "device", "host"] = setting(
         "Where a GPU's graph lives. auto puts on it what fits, the edges first.", default="auto"
     )

@@ -35,7 +35,10 @@ class ColumnSchema:
     def of_nodes(cls, nodes: NodeSchema, future_dates: bool = False) -> Self:
         numbers = []
         for name, width in nodes.feature_columns.items():
-            numbers += [name] if width == 1 else [f"{name}[{place}]" for place in range(width)]
+            if width == 1 or name in nodes.tables.text_columns:  # one value of a text's vector means nothing
+                numbers += [name] * width
+            else:
+                numbers += [f"{name}[{place}]" for place in range(width)]
         return cls(
             numbers=numbers,
             categories=list(nodes.tables.categorical_columns),

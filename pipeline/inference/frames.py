@@ -1,5 +1,6 @@
 """Makes a graph of a user's data frames, alone or laid over a stored graph, and refuses those that misfit the model."""
 
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from partitioning.formats.types import NodeType
 from partitioning.io import Folder, InputError
 from partitioning.io.errors import Flag
 from pipeline.config.model_fit import check_label_type, schema_differences
+from pipeline.encoders.text_model import encode_texts
 
 
 class FrameGraph(NamedTuple):
@@ -39,8 +41,9 @@ def graph_of_frames(
         edges: Frames of edges, by relation.
         stored: A graph that fits the model, over which the rows are laid. Without it, they are the whole graph.
     """
+    encode = functools.partial(encode_texts, model.text_model) if model.text_model else None
     try:
-        rows, id_hashes = read_frames(model, nodes, edges, stored)
+        rows, id_hashes = read_frames(model, nodes, edges, stored, encode)
         _check_fit(rows, folder, model)
     except InputError as error:
         if any(isinstance(part, Flag) for part in error.parts):

@@ -8,7 +8,15 @@ from partitioning.formats.from_json import from_json
 from partitioning.formats.layout import Layout
 from partitioning.formats.manifest.base import Manifest
 from partitioning.formats.times import Timeline
-from partitioning.formats.types import EdgeType, NodeSchema, NodeType, NodeTypeStats, RelationSchema, RelationStats
+from partitioning.formats.types import (
+    EdgeType,
+    NodeSchema,
+    NodeType,
+    NodeTypeStats,
+    RelationSchema,
+    RelationStats,
+    TextModel,
+)
 from partitioning.io import TableSettings
 
 
@@ -47,6 +55,7 @@ class TableSchema(Manifest):
     node_types: Mapping[NodeType, NodeSchema]
     relations: Mapping[str, RelationSchema]
     timeline: Timeline | None = None  # if edges have times, or any feature is a timestamp
+    text_model: TextModel | None = None
     # The next three repeat that for a graph made without types. A typed one has only the command's flags here.
     tables: TableSettings
     feature_widths: list[int]
