@@ -41,6 +41,8 @@ def format_plan(plan: Result) -> str:
 def _value(name: str, value: Any) -> str:
     if value is None:
         return "not yet known"
+    if name == "recipes":
+        return "; ".join(f"{recipe}: {as_flags(flags) or 'no other flags'}" for recipe, flags in value.items())
     if name.endswith("_gb"):
         return f"{value:,.1f} GB"
     return in_words(value) if value else "none"

@@ -60,6 +60,10 @@ def _train(result: Result) -> str:
         lines.append(f"  precision among the top k test scores: {in_words(result['precision_at_k'])}")
     for split, scores in result.get("at_threshold", {}).items():
         lines.append(f"  from the threshold {result['threshold']:.4g}, on {split}: {in_words(scores)}")
+    trials = result.get("trials", [])
+    if trials and "recipe" in trials[0]:
+        lines.append(f"  recipe    {trials[0]['recipe']}, with {result['flags'] or 'no other flags'}")
+        lines.append("  others    " + ", ".join(f"{trial['recipe']} ({trial['status']})" for trial in trials[1:]))
     return "\n".join(lines)
 
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from jobs.cluster.connect import already_connected, attached, private_cluster
-from jobs.cluster.trials import TrialPool
+from jobs.cluster.trials import Pool, SerialPool, TrialPool
 from jobs.cluster.worker_group import Machine, WorkerGroup, plan_worker_group, total
 from jobs.common import LaunchSettings
 from partitioning.io import InputError, SagepipeError, handover, log
@@ -162,11 +162,19 @@ class Launcher(contextlib.ExitStack):
         if self._workers:
             self._workers.close()
 
-    def trial_pool(self, device: str, urls: list[str]) -> TrialPool:
+    def serial_pool(self, device: str, urls: list[str], useful_gpus: UsefulGpus | None = None) -> SerialPool:
+        """Returns a runner of trials, each on all the workers that `train` would have."""
+        return SerialPool(lambda function: self.run_on_workers(function, device, urls, "train", useful_gpus))
+
+    def trial_pool(self, device: str, urls: list[str]) -> Pool:
         """Returns a runner of trials, each on one worker.
 
-        By default there is one for each GPU, or for each two cores.
+        By default there is one for each GPU, or for each two cores. A single one is this process.
         """
+        if not self.on_cluster:
+            most_workers = self._wanted[1] if self._wanted else _local_gpus(device)
+            if most_workers == 1:
+                return self.serial_pool(device, urls)
         settings = self._settings
         environment = self._connect(self._wanted[1] if self._wanted else 1)
         from jobs.cluster import remote

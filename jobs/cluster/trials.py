@@ -1,4 +1,4 @@
-"""Runs the trials of a search side by side on Ray, and stops the poor ones early."""
+"""Runs the trials of a search side by side on Ray or one after another, and stops the poor ones early."""
 
 import functools
 import itertools
@@ -11,23 +11,27 @@ from typing import Any, Literal
 
 from jobs.cluster.connect import import_ray
 from jobs.cluster.rungs import Rungs
-from partitioning.io import SagepipeError, log
+from partitioning.io import InputError, SagepipeError, log
+from partitioning.io.errors import UnfitSettingsError
 from partitioning.io.events import listening
-from pipeline.training.events import EpochEnded
+from pipeline.training.events import EpochEnded, TrialEnded
 
 _NO_MERIT = -1e300  # in place of an undefined score; a record of JSON cannot hold minus infinity
 
 Trial = tuple[int, Callable[[], Any]]
 """A trial's number, and the function that trains it."""
 
+Status = Literal["finished", "stopped", "out of time", "failed", "skipped"]
+
 
 @dataclass
 class Outcome:
     """How one trial went."""
 
-    status: Literal["finished", "stopped", "failed"]
+    status: Status
     epochs: list[EpochEnded] = field(default_factory=list)
     error: BaseException | None = None
+    end: TrialEnded | None = None
 
     @property
     def best(self) -> EpochEnded | None:
@@ -68,19 +72,22 @@ def run_trial(train: Callable[[], Any], may_go_on: Callable[[int, float], bool])
         if not may_go_on(ended.steps, _merit(outcome.best or ended)):
             raise _Stopped
 
+    def on_end(end: TrialEnded) -> None:
+        outcome.end = end
+        if end.out_of_time:
+            outcome.status = "out of time"
+
     try:
-        with listening(EpochEnded, on_epoch):
+        with listening(EpochEnded, on_epoch), listening(TrialEnded, on_end):
             train()
     except _Stopped:
         outcome.status = "stopped"
-    except Exception as error:
-        return Outcome("failed", error=error)
     return outcome
 
 
 @dataclass(frozen=True)
 class _Referee:
-    """Decides for all workers which trials go on. It lives in an actor on the driver's machine."""
+    """Decides for all workers which trials go on. For a `TrialPool`, it lives in an actor on the driver's machine."""
 
     rungs: Rungs
     deadline: float
@@ -105,7 +112,43 @@ class _TrialWorker:
         log.setLevel(logging.INFO)
         log.propagate = False
         number, train = trial
-        return run_trial(train, lambda steps, merit: ray.get(referee.call.remote("may_go_on", number, steps, merit)))
+
+        def may_go_on(steps: int, merit: float) -> bool:
+            return bool(ray.get(referee.call.remote("may_go_on", number, steps, merit)))
+
+        try:
+            return run_trial(train, may_go_on)
+        except Exception as error:
+            return Outcome("failed", error=error)
+
+
+def _in_time(trials: Iterator[Trial], deadline: float) -> Iterator[Trial]:
+    """Yields the trials until the deadline, and the first in any case, since a search needs one."""
+    yield from itertools.islice(trials, 1)
+    yield from itertools.takewhile(lambda _: time.time() < deadline, trials)
+
+
+@dataclass(frozen=True)
+class SerialPool:
+    """Runs one trial after another, each on all of a job's workers. One worker is this process, without Ray."""
+
+    run_on_workers: Callable[[Callable[[], Outcome]], Outcome]
+
+    def run(
+        self, trials: Iterator[Trial], seconds: float | None, on_end: Callable[[int, Outcome], None], rungs: Rungs
+    ) -> None:
+        """Takes the arguments of `TrialPool.run`. `seconds` are only for one worker, since several would disagree.
+
+        Each worker gets a copy of the rungs. All see the same scores, so all stop a trial at the same epoch.
+        """
+        referee = _Referee(rungs, time.time() + (seconds or math.inf))
+        for number, train in _in_time(trials, referee.deadline):
+            may_go_on = functools.partial(referee.may_go_on, number)
+            try:
+                outcome = self.run_on_workers(functools.partial(run_trial, train, may_go_on))
+            except (InputError, UnfitSettingsError) as error:  # any other is no fault of the trial, and ends the job
+                outcome = Outcome("failed", error=error)
+            on_end(number, outcome)
 
 
 @dataclass(frozen=True)
@@ -135,8 +178,6 @@ class TrialPool:
         from jobs.cluster import remote
 
         deadline = time.time() + (seconds or math.inf)
-        in_time = itertools.takewhile(lambda _: time.time() < deadline, trials)
-        trials = itertools.chain(list(itertools.islice(trials, 1)), in_time)  # a search needs at least one
         make_referee = functools.partial(_Referee, rungs, deadline)
         referee = remote.start_actor(
             make_referee, self.environment, num_cpus=0, scheduling_strategy=remote.this_machine()
@@ -146,7 +187,7 @@ class TrialPool:
         options |= {"max_restarts": -1, "max_task_retries": self.max_restarts}
         workers = [remote.start_actor(make_worker, self.environment, **options) for _ in range(self.size)]
         try:
-            self._hand_out(trials, workers, referee, on_end)
+            self._hand_out(_in_time(trials, deadline), workers, referee, on_end)
         finally:
             for actor in (*workers, referee):
                 ray.kill(actor)
@@ -179,6 +220,9 @@ class TrialPool:
             future = worker.call.remote("run", trial, referee)
             awaited[future] = worker
             running[future] = trial[0]
+
+
+Pool = SerialPool | TrialPool
 
 
 def _require_started(future: Any) -> None:

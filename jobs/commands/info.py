@@ -123,6 +123,10 @@ def _describe(folder: Folder, verify: bool) -> Result:
         manifest.pop(key, None)
     for part in (manifest, *manifest.get("node_types", {}).values(), *manifest.get("relations", {}).values()):
         part |= {key: _without_secrets(part[key]) for key in _WITH_URLS if key in part}  # earlier releases stored them
+    recipes = _recipes(manifest)
+    if recipes:
+        manifest["recipe"] = next(iter(recipes))
+        manifest["recipes"] = recipes
     if "id_files" in manifest:
         manifest["id_files"] = {name: len(files) for name, files in manifest["id_files"].items()}
     if not manifest.get("typed", manifest.get("types")):
@@ -131,6 +135,16 @@ def _describe(folder: Folder, verify: bool) -> Result:
         if isinstance(manifest.get(key), list | dict):
             manifest[key] = len(manifest[key])
     return {"path": redacted(folder.url), **manifest, "verified": verify}
+
+
+def _recipes(manifest: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Returns how each recipe of --preset strong went, the winner first. Other manifests have none."""
+    recipes = {}
+    for trial in manifest.get("trials", []):
+        if "recipe" in trial:
+            metric = manifest["metric"]
+            recipes[trial["recipe"]] = {"status": trial["status"], f"val_{metric}": trial["val"].get(metric)}
+    return recipes
 
 
 def _without_secrets(value: Any) -> Any:

@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from jobs.cluster.launcher import Launcher
 from jobs.commands.dry_run import DryRunSettings, log_warnings, plan_result
 from jobs.commands.preflight import check_layer_and_sampler, check_on_hardware, check_outputs
+from jobs.commands.race import Race, each_warning_once, log_winner
+from jobs.commands.search import Record, search_result
 from jobs.common import LaunchSettings, OutputSettings, Result, job
 from jobs.output.produce import output_state, produce, shared_files
 from jobs.output.staging import StagingArea
 from partitioning.formats.layout import CHECKPOINTS
 from partitioning.formats.manifest import ModelManifest
-from partitioning.io import Folder, InputError, Location, listed, log, setting
+from partitioning.io import Folder, InputError, Location, fingerprint, listed, log, setting
 from partitioning.io.settings import flag
 from pipeline.config.registry import LOWER_IS_BETTER, METRICS
 from pipeline.config.run_settings import RunSettings
@@ -107,10 +109,6 @@ class Training:
         request.check_for(out)
         return cls(request, plan_run(request, Graph.open(graph_folder)))
 
-    def with_overrides(self, values: dict[str, Any]) -> Self:
-        """Returns it as if `values` had been given as flags too, with the defaults that follow for the rest."""
-        return dataclasses.replace(self, plan=self.plan.with_overrides(values))
-
     def log_plan(self, in_this_process: bool) -> None:
         """Logs the flags that have no effect, and what is kept from the model of --init-from."""
         log_warnings(self.plan.warnings(in_this_process))
@@ -120,10 +118,20 @@ class Training:
         if kept:
             log.info("Kept from --init-from: %s.", ", ".join(f"{name} {value}" for name, value in kept.items()))
 
+    @property
+    def made_from(self) -> dict[str, Any]:
+        """All that decides the model."""
+        from pipeline.config.recipes import raced_recipes
+
+        made_from = self.plan.made_from | self.request.changed(ThresholdSettings)
+        recipes = raced_recipes(self.plan)
+        if recipes:  # a flag at its default value is not among the above, but no recipe may change it
+            made_from["set of recipes"] = fingerprint(recipes)
+        return made_from
+
     def output_state(self, out: Folder) -> str:
         """Says what would become of the model's folder, or refuses it."""
-        made_from = self.plan.made_from | self.request.changed(ThresholdSettings)
-        return output_state(out, ModelManifest, made_from, self.request, _THRESHOLD_FLAGS)
+        return output_state(out, ModelManifest, self.made_from, self.request, _THRESHOLD_FLAGS)
 
     def dry_run(self, out: Folder, launcher: Launcher) -> Result:
         """Returns the plan as a command's result, or refuses what the job would."""
@@ -153,7 +161,31 @@ class Training:
     def make(
         self, out: Folder, launcher: Launcher, staging: StagingArea, next_stage: NextStage | None = None
     ) -> ModelManifest:
-        """Trains, and stages the model's files.
+        """Trains, after any race among the recipes of --preset strong, and stages the model's files."""
+        from pipeline.config.recipes import raced_recipes
+
+        check_layer_and_sampler(self.plan, launcher)
+        spec = self.spec(out, staging)
+        recipes = raced_recipes(self.plan)
+        if not recipes:
+            return self.finish(spec, [], out, launcher, staging, next_stage)
+        race = Race(self.plan, spec, recipes)
+        pool = launcher.serial_pool(self.request.device, self.urls(staging), self.plan.useful_gpus)
+        with each_warning_once():
+            trials = race.run(lambda: pool)
+            log_winner(trials[0])
+            return self.finish(race.spec_with(trials[0]["settings"]), trials, out, launcher, staging, next_stage)
+
+    def finish(
+        self,
+        spec: "TrainSpec",
+        trials: list[Record],
+        out: Folder,
+        launcher: Launcher,
+        staging: StagingArea,
+        next_stage: NextStage | None = None,
+    ) -> ModelManifest:
+        """Trains `spec` to its end, scores it, and stages the model's files. `trials` are those of any search for it.
 
         The baselines are fitted in this process, and no GPU waits for them: it runs any `next_stage`, or is released.
         """
@@ -161,16 +193,14 @@ class Training:
         from jobs.report.training import write_metrics, write_report
 
         request = self.request
-        check_layer_and_sampler(self.plan, launcher)
-        spec = self.spec(out, staging)
-        restarts_before = launcher.restarts
         function = functools.partial(_on_worker, spec, request.on_workers())
         model: ModelManifest
         with tracking(request.track, request.track_dir, out.url, spec.settings.values(TrainSettings)) as tracker:
             model, projection, baseline_rows = launcher.run_on_workers(
                 function, request.device, self.urls(staging), "train", self.plan.useful_gpus
             )
-            model = dataclasses.replace(model, restarts=launcher.restarts - restarts_before)
+            model = dataclasses.replace(model, restarts=launcher.restarts)
+            model = _with_trials(model, trials, spec.minutes)
             model = _with_threshold(model, spec.threshold)
             if not next_stage:
                 launcher.release_workers()
@@ -186,6 +216,17 @@ class Training:
         if projection:
             write_report(staging.staged, model, projection)
         return model
+
+
+def _with_trials(model: ModelManifest, trials: list[Record], minutes: float | None) -> ModelManifest:
+    """Adds a search's records and its time. If --minutes cut it short, more of them might give another model."""
+    if not trials:
+        return model
+    seconds = {"trials": round(sum(trial["seconds"] for trial in trials), 3)} | model.stage_seconds
+    model = dataclasses.replace(model, trials=trials, stage_seconds=seconds)
+    if any(trial["status"] == "out of time" for trial in trials):
+        model = dataclasses.replace(model, stopped_at_minutes=minutes)
+    return model
 
 
 def _with_threshold(model: ModelManifest, wanted: ThresholdSettings) -> ModelManifest:
@@ -214,9 +255,8 @@ def make_model(training: Training, out: Folder, launcher: Launcher, next_stage: 
     request = training.request
     training = dataclasses.replace(training, minutes=request.minutes)
     training.log_plan(launcher.runs_here(request.device))
-    made_from = training.plan.made_from | request.changed(ThresholdSettings)
     make = functools.partial(training.make, out, launcher, next_stage=next_stage)
-    model = produce(out, ModelManifest, made_from, request, make, _THRESHOLD_FLAGS)
+    model = produce(out, ModelManifest, training.made_from, request, make, _THRESHOLD_FLAGS)
     stopped_at = model.stopped_at_minutes
     if stopped_at is not None and (request.minutes is None or request.minutes > stopped_at):
         raise InputError(
@@ -225,6 +265,8 @@ def make_model(training: Training, out: Folder, launcher: Launcher, next_stage: 
         )
     if request.report and "report.html" not in model.contents:
         log.warning("%s was trained with --no-report. To get a report and baselines, give --overwrite.", out)
+    if model.trials:
+        return model_result(out, model) | search_result(model, request)
     return model_result(out, model)
 
 

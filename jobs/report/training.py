@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 
+from jobs.common.flags import as_flags
 from jobs.report.page import json_lines, page, section, table
 from partitioning.formats.layout import REPORT, REPORT_METRICS
 from partitioning.formats.manifest import ModelManifest
@@ -38,10 +39,22 @@ def write_report(out: Folder, model: ModelManifest, projection: Projection) -> N
         split = list(model.curves)[-1]  # the test, if there is one
         threshold = 0.5 if model.threshold is None else model.threshold
         sections.insert(2, figures.precision_recall(model.curves[split], split, threshold))
+    if model.trials and "recipe" in model.trials[0]:
+        lead += f" The recipe {model.trials[0]['recipe']} won the race of --preset strong."
+        sections.insert(2, _recipes(model))
     if model.typed:
         lead += f" The plot is of the type {model.target_type}."
         sections.insert(2, _types(model))
     out.write(REPORT, page(f"Model {model.fingerprint[:8]}", lead, sections))
+
+
+def _recipes(model: ModelManifest) -> str:
+    rows = [
+        [trial["recipe"], trial["val"].get(model.metric), trial["status"], trial["epochs"]] for trial in model.trials
+    ]
+    flags = as_flags(model.trials[0]["settings"]) or "no flags"
+    note = f"Each recipe's best epoch, with sampled neighbours. The winner adds {flags} to yours."
+    return section("Recipes", table(["", f"val {model.metric}", "status", "epochs"], rows), note)
 
 
 def _importance(model: ModelManifest) -> str:

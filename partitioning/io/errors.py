@@ -80,6 +80,10 @@ class DamagedError(InputError):
     """A file of a finished folder is missing, or is not as it was written."""
 
 
+class UnfitSettingsError(SagepipeError):
+    """Training failed in a way that other settings may avoid: it diverged, or the GPU's memory ran out."""
+
+
 class HeldBackError(SagepipeError):
     """A night failed its checks, and was not published."""
 
@@ -94,7 +98,8 @@ class BusyError(SagepipeError):
 
 def error_for(exit_status: int | None) -> type[SagepipeError]:
     """Returns the error class that has an exit status, for passing on the failure of a submitted job."""
-    return next((kind for kind in SagepipeError.__subclasses__() if kind.exit_status == exit_status), SagepipeError)
+    kinds = (InputError, HeldBackError, BusyError)
+    return next((kind for kind in kinds if kind.exit_status == exit_status), SagepipeError)
 
 
 def listed(names: list[str], most: int = 20) -> str:

@@ -8,9 +8,10 @@ from pipeline.config import refusals, resources
 from pipeline.config.embed_spec import EmbedSpec
 from pipeline.config.origins import Origin
 from pipeline.config.plan import RunPlan
+from pipeline.config.recipes import raced_recipes
 from pipeline.config.resources import Decision, Hardware
 from pipeline.config.run_settings import InferenceSettings
-from pipeline.config.settings import PRESETS, TrainSettings
+from pipeline.config.settings import TrainSettings
 
 
 def training_decisions(plan: RunPlan, hardware: Hardware) -> dict[str, Decision]:
@@ -28,6 +29,7 @@ def training_decisions(plan: RunPlan, hardware: Hardware) -> dict[str, Decision]
     return {
         "objective": _objective(plan),
         "metric": _metric(plan),
+        **_recipes(plan),
         "id_vectors": _id_vectors(plan),
         "clock": _clock(plan),
         "device": resources.decide_device(request.device, hardware),
@@ -110,8 +112,8 @@ def known_after_partition(graph: Graph, plan: RunPlan | None = None) -> list[str
         return unknown
     if plan.origins["batch_size"] == Origin.LINK:
         unknown.append("--batch-size, which goes by the number of edges")
-    if PRESETS[plan.settings.preset] and plan.predicts:
-        unknown.append("whether the preset takes its values for few examples, which goes by the training nodes")
+    if raced_recipes(plan) and plan.predicts:
+        unknown.append("whether the recipe for wide features is raced, since categories count towards the width")
     if len(plan.target_types) > 1:
         unknown.append("which type the ids of --targets are of, and so all that --static must name")
     return unknown
@@ -144,6 +146,15 @@ def _metric(plan: RunPlan) -> Decision:
     if plan.head == "classification" and "average_precision" in possible:
         return Decision("average_precision", "it picks the best epoch; with more than two classes, micro_f1 does")
     return Decision(possible[0] if possible else None, "the objective's default picks the best epoch")
+
+
+def _recipes(plan: RunPlan) -> dict[str, Decision]:
+    """Lists the recipes of a race, if there is one."""
+    recipes = raced_recipes(plan)
+    if not recipes:
+        return {}
+    reason = "they race on validation in this order, while the time lasts; the rest of this plan is the default's"
+    return {"recipes": Decision(recipes, reason)}
 
 
 def _id_vectors(plan: RunPlan) -> Decision:

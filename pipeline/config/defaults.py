@@ -6,21 +6,10 @@ from partitioning.formats.graph import Graph
 from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import NodeType
 from pipeline.config.origins import LayeredSettings, Origin
-from pipeline.config.registry import TASKS
-from pipeline.config.settings import PRESETS, TrainSettings
+from pipeline.config.settings import TrainSettings
 
 # A smaller model holds up better as times change.
 TARGETS_DEFAULTS: dict[str, Any] = {"dim": 64, "dropout": 0.3}
-# With fewer than two training nodes for each feature, residual blocks learn those by heart. A preset then has these.
-FEW_EXAMPLES: dict[str, Any] = {
-    "architecture": "paper",
-    "schedule": "constant",
-    "learning_rate": 0.002,
-    "degree_features": False,
-    "dim": 256,
-    "dropout": 0.5,
-    "input_dropout": 0.5,
-}
 # docs/recommendations.md says how these were found.
 LINK_DEFAULTS: dict[str, Any] = {"fanouts": (25,), "dim": 128, "temperature": 0.08, "id_dropout": 0.3, "patience": 2}
 TIMED_LINK_DEFAULTS: dict[str, Any] = {"negatives": 4}
@@ -43,26 +32,15 @@ def choose_objective(settings: TrainSettings, graph: Graph) -> str:
 
 
 def with_defaults(layered: LayeredSettings, graph: Graph, has_targets: bool) -> LayeredSettings:
-    """Applies the defaults of targets, the preset, few examples and link prediction. A later one wins."""
+    """Applies the defaults of targets and of link prediction. A later one wins."""
     if has_targets:
         layered = layered.with_fixed({"objective": "supervised"}, Origin.TARGETS)
         layered = layered.with_defaults(TARGETS_DEFAULTS, Origin.TARGETS)
     settings = layered.settings
     objective = choose_objective(settings, graph)
-    preset = PRESETS[settings.preset]
-    layered = layered.with_defaults(preset, Origin.PRESET)
-    if preset and TASKS[objective].from_labels and _has_few_examples(settings, graph):
-        layered = layered.with_defaults(FEW_EXAMPLES, Origin.FEW_EXAMPLES)
     if objective == "link":
         layered = layered.with_defaults(_link_defaults(settings, graph), Origin.LINK)
     return layered
-
-
-def _has_few_examples(settings: TrainSettings, graph: Graph) -> bool:
-    labelled = graph.labelled(settings.target_type)
-    if not labelled or not labelled.label_type:
-        return False
-    return graph.manifest.node_types[labelled.type].split["train"] < 2 * labelled.num_features
 
 
 def _link_defaults(settings: TrainSettings, graph: Graph) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from pipeline.config.registry import TASKS
 from pipeline.config.settings import ThresholdSettings, TrainSettings
 
 # These decide the tensors and their inputs, so no flag can change them. The fanouts may change, but not their number.
-_SHAPE: tuple[str, ...] = (
+SHAPE: tuple[str, ...] = (
     "aggregator",
     "architecture",
     "quantile_codes",
@@ -32,7 +32,7 @@ _SHAPE: tuple[str, ...] = (
 # The others are kept unless a flag names them. How long and how fast a run trains is never kept.
 _OF_ANY_MODEL = ("relation_fanouts", "precision")
 _OF_THE_OBJECTIVE = ("relation", "walk_loss", "walk_length", "temperature", "negatives", "id_dropout")
-_OF_THE_PRESET = ("dropout", "input_dropout", "weight_decay")
+_REGULARISATION = ("dropout", "input_dropout", "weight_decay")
 
 
 def inherited_settings(
@@ -49,8 +49,8 @@ def inherited_settings(
         names += _OF_THE_OBJECTIVE
         if not has_targets:
             names.append("inductive")
-        if "preset" not in named:
-            names += _OF_THE_PRESET
+        if "preset" not in named or settings.preset == "strong":  # whose first recipe is the run without it
+            names += _REGULARISATION
         if not model.predicts:
             names.append("metric")
     if TASKS[objective].from_labels and _has_same_labels(settings, model):
@@ -102,7 +102,7 @@ def inherited_shape(
     """Returns, by name, the settings of the model's architecture. Refuses one that the user `named` otherwise."""
     before = TrainSettings(**model.settings)
     inherited = {}
-    shape = _SHAPE
+    shape = SHAPE
     if before.layer:
         check_layer_named(settings.layer, folder, model)
         shape += ("layer_options",)

@@ -17,8 +17,6 @@ class Origin(enum.StrEnum):
     INIT_FROM = "--init-from"
     MODEL = "model"
     LINK = "link"
-    FEW_EXAMPLES = "few examples"
-    PRESET = "preset"
     TARGETS = "targets"
     BUILT_IN = "built-in"
 

@@ -22,7 +22,7 @@ from pipeline.config.origins import LayeredSettings, Origin
 from pipeline.config.registry import TASKS, label_kind_of_head
 from pipeline.config.resources import useful_training_gpus
 from pipeline.config.run_settings import RunSettings
-from pipeline.config.settings import PRESETS, ThresholdSettings, TrainSettings
+from pipeline.config.settings import ThresholdSettings, TrainSettings
 from pipeline.config.static import check_static
 from pipeline.config.train_spec import TrainSpec
 from pipeline.config.unused_flags import Job, unused_flags
@@ -105,7 +105,7 @@ class RunPlan(RunInputs):
         return useful_training_gpus(self.graph, self.settings, self.request, self.id_dims, memory)
 
     def warnings(self, in_this_process: bool = False) -> list[str]:
-        """Names the flags that have no effect, and a preset that may do harm."""
+        """Names the flags that have no effect."""
         job = Job(
             request=self.request,
             schema=self.graph.manifest,
@@ -114,11 +114,7 @@ class RunPlan(RunInputs):
             has_id_vectors=any(self.id_dims.values()),
             in_this_process=in_this_process,
         )
-        warnings = unused_flags(job, self.request.given)
-        preset = self.settings.preset
-        if PRESETS[preset] and not self.predicts:
-            warnings.append(f"--preset {preset} was chosen for learning from labels, and may do worse here.")
-        return warnings
+        return unused_flags(job, self.request.given)
 
     def spec(self, out: Folder, checkpoints: Folder, minutes: float | None = None) -> TrainSpec:
         """Returns what the workers get, to write the weights to `out` within any `minutes`."""

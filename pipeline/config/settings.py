@@ -1,5 +1,6 @@
 """The settings of the model, its training and its workers. This module imports no torch, so that `--help` is quick."""
 
+import math
 import os
 import re
 from dataclasses import replace
@@ -12,21 +13,8 @@ from pipeline.config.registry import AGGREGATORS, LABEL_HEADS, METRICS, STORES, 
 
 MAX_FANOUT = 100_000
 MAX_LAYERS = 100
-# docs/better-models.md says what these do, and how they were chosen.
-PRESETS: dict[str, dict[str, Any]] = {
-    "paper": {},
-    "strong": {
-        "architecture": "residual",
-        "dim": 64,
-        "dropout": 0.3,
-        "input_dropout": 0.3,
-        "quantile_codes": 16,
-        "degree_features": True,
-        "schedule": "cosine",
-        "learning_rate": 0.01,
-        "weight_decay": 0.01,
-    },
-}
+_COSINE_EPOCHS = 10  # a cosine schedule has at least so many epochs and steps, unless --epochs says otherwise
+_COSINE_STEPS = 300
 
 
 class LayerSettings(Settings):
@@ -103,10 +91,10 @@ class TrainSettings(BatchSettings, RelationSettings, TargetSettings, PrecisionSe
         default=None,
         choices=LABEL_HEADS,
     )
-    preset: str = setting(
-        "A set of flags, over which those given beside it win. strong scores better, and takes longer.",
+    preset: Literal["paper", "strong"] = setting(
+        "strong races a few recipes on validation and keeps the best, in up to four times as long. Flags beside it "
+        "stay fixed.",
         default="paper",
-        choices=PRESETS,
     )
     epochs: int | None = setting(
         "Run exactly this many. [default: until validation stops improving]", default=None, low=1
@@ -218,6 +206,10 @@ class TrainSettings(BatchSettings, RelationSettings, TargetSettings, PrecisionSe
             raise InputError("--layer takes the place of --aggregator. Give one, and any options in --layer-options.")
         if self.layer_options and not self.layer:
             raise InputError("--layer-options needs --layer.")
+
+    def cosine_epochs(self, steps_per_epoch: int) -> int:
+        """Returns the length of a cosine schedule."""
+        return self.epochs or max(_COSINE_EPOCHS, math.ceil(_COSINE_STEPS / steps_per_epoch))
 
     def fanouts_of(self, relation: str) -> tuple[int, ...]:
         """Returns the fanouts of a relation or its reverse, which goes by the relation's unless it has its own."""

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 import torch
 
-from partitioning.io import InputError, SagepipeError
+from partitioning.io import InputError
+from partitioning.io.errors import UnfitSettingsError
 from pipeline.config.sizing import Workload
 from pipeline.stores.worker import Worker
 
@@ -22,7 +23,7 @@ def explaining_out_of_memory(worker: Worker, advice: str) -> Iterator[None]:
         features_gb = 4 * workload.nodes * workload.in_feats / 1e9
         opening = "Please" if worker.settings.placement == "host" else "Use --placement host, or"
         torch_message = str(error).split(" If reserved")[0]  # without its advice on the allocator
-        raise SagepipeError(
+        raise UnfitSettingsError(
             f"The GPU ran out of memory. The graph's edges take {edges_gb:.2f} GB and its features {features_gb:.2f} "
             f"GB in float32. {opening} {advice}. torch said: {torch_message}"
         ) from None

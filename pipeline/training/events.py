@@ -1,4 +1,4 @@
-"""What training tells its listeners: tracking, Ray's dashboard and `tune`. It imports no torch."""
+"""What training tells its listeners: tracking, Ray's dashboard and searches. It imports no torch."""
 
 from dataclasses import dataclass
 
@@ -23,3 +23,18 @@ class EpochEnded(Event):
     epoch: Epoch
     metric: str
     merit: float | None
+
+
+@dataclass(frozen=True)
+class TrialEnded(Event):
+    """A trial of a search has been trained as far as it could be.
+
+    Args:
+        out_of_time: Whether --minutes ended it.
+        in_feats: The width of the average node's input.
+        nonzeros: How many of those values are stored, if any features are sparse.
+    """
+
+    out_of_time: bool
+    in_feats: float
+    nonzeros: float | None

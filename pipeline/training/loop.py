@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from partitioning.formats.checkpoint import LoopPosition
 from partitioning.formats.manifest import Epoch, Scores
-from partitioning.io import SagepipeError, log, track
+from partitioning.io import log, track
+from partitioning.io.errors import UnfitSettingsError
 from partitioning.io.events import emit
 from pipeline.config.registry import LOWER_IS_BETTER
 from pipeline.config.train_spec import TrainSpec
@@ -202,7 +203,7 @@ class TrainingLoop:
     def _check_finite(self) -> None:
         """Stops a run that has diverged. The loss is summed over the workers, so all of them stop together."""
         if not (self._optimizer.loss_sum.isfinite() and self._optimizer.weights.isfinite().all()):
-            raise SagepipeError(
+            raise UnfitSettingsError(
                 f"The loss is no longer finite, by step {self.position.step} of epoch {len(self.position.epochs) + 1}. "
                 "Lower --learning-rate or --weight-decay, or look for extreme features or weights, and run again with "
                 "--overwrite."

@@ -16,8 +16,6 @@ from pipeline.runtime.device import autocast
 from pipeline.runtime.process_group import ProcessGroup
 
 WARMUP_STEPS = 20  # of a scaled rate
-_COSINE_EPOCHS = 10  # a cosine schedule has at least so many epochs and steps, unless --epochs says otherwise
-_COSINE_STEPS = 300
 
 
 @dataclass(frozen=True)
@@ -54,8 +52,7 @@ def plan_schedule(settings: TrainSettings, default_rate: float, workers: int, nu
             warmup_steps = WARMUP_STEPS
     if settings.schedule == "cosine":
         steps = steps_per_epoch(settings, num_seeds, batch_size)
-        epochs = settings.epochs or max(_COSINE_EPOCHS, math.ceil(_COSINE_STEPS / steps))
-        decay_steps = steps * epochs
+        decay_steps = steps * settings.cosine_epochs(steps)
         warmup_steps = max(warmup_steps, decay_steps // 10)
     if settings.warmup_steps is not None:
         warmup_steps = settings.warmup_steps

@@ -1,16 +1,22 @@
-"""A worker's whole part in `train`, and in a trial of `tune`. Every step but the last is a collective."""
+"""A worker's whole part in `train`, and in a trial of a search. Every step but the last is a collective."""
 
 import functools
 from typing import TYPE_CHECKING, NamedTuple
 
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import InputError
+from partitioning.io.events import emit
 from pipeline.config.settings import WorkerSettings
 from pipeline.config.train_spec import TrainSpec
 from pipeline.nn.matmul_backends import fastest_backend, using_backend
+from pipeline.nn.model import Model
 from pipeline.reports.projection import Projection
+from pipeline.stores import Store
+from pipeline.stores.features import SparseFeatureTable
 from pipeline.stores.out_of_memory import explaining_out_of_memory
+from pipeline.training.events import TrialEnded
 from pipeline.training.fit import fit
+from pipeline.training.run import TrainingRun
 from pipeline.workflows.exact_scores import final_scores, score_exactly
 from pipeline.workflows.open_stores import OpenStores
 from pipeline.workflows.report import Findings, inspect_model, typical_inputs
@@ -55,12 +61,36 @@ def train(spec: TrainSpec, machine: WorkerSettings) -> Trained | None:
     return Trained(manifest, scores.projection, findings.baseline_rows)
 
 
-def try_settings(spec: TrainSpec, machine: WorkerSettings) -> None:
-    """Only trains, for a trial of `tune`. It logs each epoch, saves no model, and never scores the test."""
+def try_settings(spec: TrainSpec, machine: WorkerSettings, needs_validation: bool) -> None:
+    """Only trains, for a trial. It logs each epoch, saves no model, and never scores the test."""
     run = set_up(spec, machine)
-    if not run.task.split.validation:
+    if needs_validation and not run.task.split.validation:
         raise InputError(f"`tune` chooses by validation scores, and {spec.graph.folder} gives none. Check its split.")
     with explaining_out_of_memory(run.worker, _TO_SAVE_MEMORY):
         model = starting_model(run)
         stores = OpenStores(run, model)
-        fit(run, model, stores.in_view, functools.partial(score_exactly, run, model), logs_earlier_epochs=True)
+        score = functools.partial(score_exactly, run, model)
+        history = fit(run, model, stores.in_view, score, logs_earlier_epochs=True)
+    store, _ = stores.in_view(run.task.split.training_view, run.task.seeds[:0])
+    in_feats, nonzeros = _input_size(run, model, store)
+    emit(TrialEnded(history.stopped_at_minutes is not None, in_feats, nonzeros))
+
+
+def _input_size(run: TrainingRun, model: Model, store: Store) -> tuple[float, float | None]:
+    """Returns the width of the average node's input, and if any are sparse, its number of stored values."""
+    group = run.worker.group
+    graph = run.spec.graph
+    in_feats = 0.0
+    stored = 0.0
+    is_sparse = False
+    for node_type, nodes in graph.node_sets.items():
+        share = nodes.num_nodes / graph.manifest.nodes
+        width = model.encoders[node_type].out_feats
+        in_feats += share * width
+        table = store.features.get(node_type)
+        if isinstance(table, SparseFeatureTable):
+            is_sparse = True
+            stored += share * group.total(len(table.rows.values)) / max(group.total(len(table.rows)), 1)
+        else:
+            stored += share * width
+    return in_feats, stored if is_sparse else None

@@ -1,18 +1,19 @@
-"""The strong preset, label inputs and the report's analyses on GPUs give what they give on a CPU."""
+"""The residual recipe, label inputs and the report's analyses on GPUs give what they give on a CPU."""
 
 import numpy as np
 import pytest
 
+from pipeline.config.recipes import RESIDUAL
 from tests.gpu.test_jobs import PLACES, on_gpus
 from tests.pipeline.helpers import Sample, embed, manifest, train
 
-SETTINGS = {"preset": "strong", "label_inputs": True, "sampler": "keyed", "precision": "float32", "no_report": False}
+SETTINGS = RESIDUAL | {"label_inputs": True, "sampler": "keyed", "precision": "float32", "no_report": False}
 
 
 def test_train_and_embed(tmp_path, full, workers):
     sample = Sample(features=3)
     sample.labels = sample.labels == 0
-    graph, settings = sample.partition(tmp_path), SETTINGS | {"fanouts": "4,3", "batch_size": 64}
+    graph, settings = sample.partition(tmp_path), SETTINGS | {"dim": 16, "fanouts": "4,3", "batch_size": 64}
     expected = train(graph, model := tmp_path / "cpu", **settings)
     vectors = embed(graph, model, tmp_path / "vectors")["embedding"]
     for where, store in PLACES if full else [PLACES[3 * (workers - 1)]]:

@@ -124,7 +124,7 @@ class ModelManifest(TableSchema, reads="model"):
     graph: str  # the fingerprint of the training graph
     init_from: str | None
     restarts: int = 0
-    trials: list[dict[str, Any]] = field(default_factory=list)  # of `tune`, the best first
+    trials: list[dict[str, Any]] = field(default_factory=list)  # of `tune` or --preset strong, the best first
 
     @property
     def layer(self) -> str | None:

@@ -13,6 +13,7 @@ import pytest
 
 import sagepipe
 from jobs.cli.reference import GENERATED
+from pipeline.config.recipes import RESIDUAL
 from tests.graphs import ROOT, communities, read_embeddings, stored, write_tables
 from tests.pipeline.helpers import QUICK, train
 from tests.timed import SMALL, Bank, assert_same_rows, day, embedded
@@ -35,7 +36,7 @@ def lake(tmp_path_factory):
         {end: np.char.add("n", ids.astype(str)) for end, ids in edges.items()},
     )
     tables = write_tables(folder, nodes, edges)
-    sagepipe.run(**tables, out=folder / "out", preset="strong", predictions=True, **QUICK)
+    sagepipe.run(**tables, out=folder / "out", predictions=True, **RESIDUAL | QUICK)
     return {name: pq.read_table(url) for name, url in tables.items()}, folder / "out"
 
 
@@ -98,7 +99,7 @@ def test_info_compares_models(lake, tmp_path, command):
     assert compared[1]["test"] == result["test"] and [each["settings"]["dim"] for each in compared] == [16, 8]
     assert "seed" not in compared[0]["settings"]
     lines = [line.split() for line in command("info", lake[1], tmp_path / "other").stdout.splitlines()]
-    assert ["--preset", "strong", "paper"] in lines
+    assert ["--architecture", "residual", "paper"] in lines
 
 
 def test_mlflow_gets_the_run(lake, tmp_path, monkeypatch):

@@ -1,7 +1,6 @@
 """`tune`. Most tests run its trials in this process, one after another; tests/jobs/cluster has them on Ray."""
 
 import csv
-import functools
 import shlex
 from types import SimpleNamespace
 
@@ -10,7 +9,7 @@ import pytest
 
 import sagepipe
 from jobs.cluster.launcher import Launcher
-from jobs.cluster.trials import run_trial
+from jobs.cluster.trials import SerialPool
 from tests.pipeline.helpers import Sample, assert_same_weights, manifest
 
 SMALL = {"dim": 8, "batch_size": 8, "epochs": 6, "sampler": "keyed", "no_report": True, "threads": 1, "device": "cpu"}
@@ -21,11 +20,13 @@ def pool(monkeypatch):
     """Stands in for Ray. It notes the trials that have `ended`, and is cut off after the one in `cut_off_after`."""
 
     def run(trials, seconds, on_end, rungs):
-        for number, train in trials:
-            on_end(number, run_trial(train, functools.partial(rungs.may_go_on, number)))
+        def note(number, outcome):
+            on_end(number, outcome)
             pool.ended.append(number)
             if number == pool.cut_off_after:
                 raise KeyboardInterrupt
+
+        SerialPool(lambda function: function()).run(trials, seconds, note, rungs)
 
     pool = SimpleNamespace(run=run, ended=[], cut_off_after=None)
     monkeypatch.setattr(Launcher, "trial_pool", lambda *_: pool)
@@ -82,10 +83,13 @@ def test_its_flags_make_the_same_model_whatever_the_test_labels_are(pool, tmp_pa
     assert manifest(tmp_path / "config")["settings"] == manifest(out)["settings"]
 
 
-def test_the_lowest_error_wins_and_is_logged_as_it_is(pool, tmp_path, said):
+def test_the_lowest_error_wins_and_one_worker_needs_no_ray(tmp_path, said, monkeypatch):
+    monkeypatch.setattr("jobs.cluster.launcher.already_connected", lambda: False)  # another test may have started it
+    monkeypatch.delattr(Launcher, "_connect")
     sample = Sample()
     sample.labels = sample.labels + 0.5
-    result = sagepipe.tune(graph=sample.partition(tmp_path), out=tmp_path / "model", trials=2, **SMALL | {"epochs": 1})
+    settings = SMALL | {"epochs": 1, "workers": 1, "metric": "mae"}
+    result = sagepipe.tune(graph=sample.partition(tmp_path), out=tmp_path / "model", trials=2, **settings)
     best, worst = (trial["val"]["mae"] for trial in result["trials"])
     assert 0 < best < worst
     assert result["val"]["mae"] == pytest.approx(best, rel=0.05)

@@ -166,11 +166,12 @@ def test_the_command_prints_it_as_text_or_json_without_secrets(lake, tmp_path):
     command += ["--preset", "strong", "--lstm-dim", "8", "--address", "ray://me:hunter2@head:10001"]
     text = CliRunner().invoke(parser(), command).stdout
     lines = {line.split()[0]: line for line in text.splitlines() if line}
-    assert "--dim 64" in lines["preset"]
+    assert "default: no other flags; residual: --architecture residual --dim 64" in lines["recipes"]
     assert "--lstm-dim has no effect" in text
     assert "not yet known" in lines["device"]
     as_json = CliRunner().invoke(parser(), [*command, "--json"]).stdout
-    assert json.loads(as_json)["settings"]["dim"] == {"value": 64, "origin": "preset"}
+    assert json.loads(as_json)["settings"]["dim"] == {"value": 256, "origin": "built-in"}
+    assert json.loads(as_json)["recipes"]["value"]["residual"]["dim"] == 64
     assert "hunter2" not in text + as_json
 
 

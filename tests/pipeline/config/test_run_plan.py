@@ -33,11 +33,8 @@ def resolved(plan, *names):
     ("kind", "flags", "expected"),
     [
         ("classes", {}, {"dim": (256, "built-in")}),
-        ("classes", {"dim": 256, "preset": "strong"}, {"dim": (256, "flag"), "dropout": (0.3, "preset")}),
-        ("classes", {"preset": "strong", "no_degree_features": True}, {"degree_features": (False, "flag")}),
-        ("wide", {"preset": "strong"}, {"dropout": (0.5, "few examples"), "weight_decay": (0.01, "preset")}),
-        ("wide", {}, {"dropout": (0, "built-in")}),
-        ("two types", {"preset": "strong"}, {"dim": (128, "link"), "dropout": (0.3, "preset")}),
+        ("classes", {"dim": 256, "preset": "strong"}, {"dim": (256, "flag"), "dropout": (0, "built-in")}),
+        ("two types", {"preset": "strong"}, {"dim": (128, "link")}),
         ("two types", {}, {"batch_size": (128, "link"), "negatives": (20, "built-in")}),
         ("two types", {"batch_size_per_worker": 8}, {"batch_size": (512, "built-in")}),
         ("bank", {"relation": "paid"}, {"negatives": (4, "link"), "fanouts": ((25,), "link")}),
@@ -56,9 +53,9 @@ def test_a_flag_beats_a_config_file_which_beats_the_defaults_of_targets(lake, tm
 
 def test_overrides_bring_the_defaults_that_the_same_flags_would(lake):
     graph = lake.graph("classes")
-    tried = planned(graph, dim=8).with_overrides({"preset": "strong", "dropout": 0.1})
-    assert tried.settings == planned(graph, dim=8, preset="strong", dropout=0.1).settings
-    assert resolved(tried, "dim", "dropout", "schedule") == [(8, "flag"), (0.1, "tune"), ("cosine", "preset")]
+    tried = planned(graph, dim=8).with_overrides({"objective": "link", "dropout": 0.1})
+    assert tried.settings == planned(graph, dim=8, objective="link", dropout=0.1).settings
+    assert resolved(tried, "dim", "dropout", "patience") == [(8, "flag"), (0.1, "tune"), (2, "link")]
     assert tried.with_overrides({}).settings == planned(graph, dim=8).settings
 
 
@@ -214,12 +211,13 @@ def _fields(stats, schema):
     return {name: getattr(stats, name) for name in names}
 
 
-@pytest.mark.parametrize(("from_labels", "tries_presets"), [(True, True), (False, False)])
-def test_an_added_objective_has_settings_to_tune(monkeypatch, from_labels, tries_presets):
-    monkeypatch.setitem(TASKS, "mine", TaskEntry("mine:task", from_labels))
-    tried = list(zip(range(10), candidates("mine", fixed={"dim"}, seed=0), strict=False))
+@pytest.mark.parametrize(("from_labels", "tries_recipes"), [(True, True), (False, False)])
+def test_an_added_objective_has_settings_to_tune(lake, monkeypatch, from_labels, tries_recipes):
+    monkeypatch.setitem(TASKS, "both", TaskEntry("mine:task", from_labels))
+    plan = planned(lake.graph("classes"), objective="both", dim=8)
+    tried = list(zip(range(10), candidates(plan), strict=False))
     names = {name for _, flags in tried for name in flags}
-    assert ("preset" in names, "learning_rate" in names, "dim" in names) == (tries_presets, True, False)
+    assert ("architecture" in names, "learning_rate" in names, "dim" in names) == (tries_recipes, True, False)
 
 
 def test_a_refusal_by_the_plan_needs_no_torch(lake):

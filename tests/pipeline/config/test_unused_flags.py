@@ -27,7 +27,7 @@ OF_RUN = [
     ({"negatives": 3}, ("bank", {"relation": "owns"}), ("bank", {"relation": "paid"})),
     ({"target_type": "item"}, ("shop", {"objective": "link"}), ("shop", {})),
     ({"patience": 1}, ("classes", {"epochs": 3}), ("classes", {})),
-    ({"patience": 1}, ("classes", {"preset": "strong"}), ("wide", {"preset": "strong"})),
+    ({"patience": 1}, ("classes", {"schedule": "cosine"}), ("classes", {"preset": "strong"})),
     ({"batch_size": 512}, ("classes", {"batch_size_per_worker": 8}), ("classes", {})),
     ({"track_dir": "runs"}, ("classes", {}), ("classes", {"track": "tensorboard"})),
     ({"placement": "host", "no_cuda_graph": True}, ("classes", {"device": "cpu"}), ("classes", {})),

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import sagepipe
+from pipeline.config.recipes import RESIDUAL
 from tests.graphs import write_tables
 from tests.pipeline.helpers import embed, manifest, on, train
 from tests.timed import SMALL, Bank, day, embedded
@@ -43,7 +44,9 @@ def assert_complete(found):
     assert total(found, "features", "neighbour_features") == pytest.approx(change, abs=0.03 * abs(change) + 0.03)
 
 
-@pytest.mark.parametrize("settings", [{}, {"preset": "strong"}, {"aggregator": "pool"}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{}, RESIDUAL | {"dim": 16}, {"aggregator": "pool"}], ids=["mean", "residual", "pool"]
+)
 def test_planted_causes_come_first(planted, tmp_path, settings):
     graph, nodes, linked, frauds = planted
     train(

@@ -1,4 +1,4 @@
-"""--preset strong, and the flags that it sets."""
+"""The flags of the residual recipe."""
 
 import numpy as np
 import pytest
@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from sklearn.metrics import f1_score
 
 import sagepipe
+from pipeline.config.recipes import RESIDUAL
 from pipeline.config.settings import TrainSettings
 from pipeline.runtime.process_group import ALONE
 from pipeline.training.optimizer import DataParallelOptimizer, Schedule
@@ -24,25 +25,12 @@ from tests.pipeline.helpers import (
 )
 from tests.typed import SIZES, Shop, embed_types
 
-STRONG = {"preset": "strong", "sampler": "keyed", "precision": "float32"}
-
-
-def test_flags_beside_a_preset_win(graph, tmp_path):
-    train(graph, tmp_path, preset="strong", dropout=0, no_degree_features=True, epochs=1)
-    settings = manifest(tmp_path)["settings"]
-    assert (settings["dim"], settings["dropout"], settings["degree_features"]) == (16, 0, False)
-    assert (settings["architecture"], settings["schedule"]) == ("residual", "cosine")
-
-
-def test_with_few_examples_for_its_features_it_keeps_the_papers_layers(tmp_path):
-    train(Sample(features=150).partition(tmp_path), tmp_path / "model", preset="strong", epochs=1)
-    settings = manifest(tmp_path / "model")["settings"]
-    assert (settings["architecture"], settings["input_dropout"]) == ("paper", 0.5)
+RECIPE = RESIDUAL | {"dim": 16, "sampler": "keyed", "precision": "float32"}
 
 
 @pytest.mark.parametrize("aggregator", ["mean", "pool"])
 def test_embeddings_are_the_documented_formula(graph, tmp_path, aggregator):
-    result = train(graph, model := tmp_path / "model", **STRONG, aggregator=aggregator, no_degree_features=True)
+    result = train(graph, model := tmp_path / "model", **RECIPE | {"degree_features": False}, aggregator=aggregator)
     sample, tensors, dgl = Sample(), weights(model), sagepipe.import_dgl()
     codes = [
         np.interp(column, knots[at : at + 2], [0, 1])
@@ -72,7 +60,7 @@ def test_embeddings_are_the_documented_formula(graph, tmp_path, aggregator):
 
 def test_a_typed_model_exports(tmp_path):
     shop = Shop()
-    train(graph := shop.partition(tmp_path), model := tmp_path / "model", **STRONG)
+    train(graph := shop.partition(tmp_path), model := tmp_path / "model", **RECIPE)
     exported = sagepipe.load_model(model).to_dgl()(
         shop.dgl_graph(),
         {"item": torch.tensor(shop.tables["item"]["features"])},
@@ -83,12 +71,12 @@ def test_a_typed_model_exports(tmp_path):
 
 
 def test_it_resumes_goes_on_and_is_the_same_on_two_workers(graph, tmp_path):
-    alone = train(graph, tmp_path / "alone", **STRONG, batch_size=64)
-    train_until_its_first_checkpoint(graph, tmp_path / "resumed", **STRONG, batch_size=64)
-    train(graph, tmp_path / "resumed", **STRONG, batch_size=64)
+    alone = train(graph, tmp_path / "alone", **RECIPE, batch_size=64)
+    train_until_its_first_checkpoint(graph, tmp_path / "resumed", **RECIPE, batch_size=64)
+    train(graph, tmp_path / "resumed", **RECIPE, batch_size=64)
     assert_same_weights(tmp_path / "alone", tmp_path / "resumed")
     with on(2):
-        assert train(graph, tmp_path / "two", **STRONG, batch_size=64, store="partitioned")["losses"] == pytest.approx(
+        assert train(graph, tmp_path / "two", **RECIPE, batch_size=64, store="partitioned")["losses"] == pytest.approx(
             alone["losses"], abs=1e-4
         )
     assert manifest(tmp_path / "two")["encoding"] == manifest(tmp_path / "alone")["encoding"]
