@@ -4,13 +4,16 @@ Scores of the default settings on public graphs, beside those of DGL's own Graph
 DATA has a folder for each graph, with `nodes` and `edges` or a `schema.yaml`. Exits with 1 if one misses its reference.
 --as-workers N trains with the batch, rate and warm-up that --batch-size-per-worker 512 gives N workers. The steps are
 those that N workers would take.
+The seconds are of wall time, and the CPU seconds those of this process. `recipes` are the winners of --preset strong.
 Choose settings by the validation column alone.
 """
 
 import argparse
+import importlib
 import statistics
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +35,14 @@ REFERENCES = {
     "facebook": ("micro_f1", 0.948),
     "dblp": ("micro_f1", 0.931),  # of three plain layers on the whole graph
 }
+WITHOUT_REFERENCE = {"counties": "r2", "twitch/engb": "roc_auc", "twitch/ptbr": "roc_auc"}
+OWN_COLUMNS = {
+    "counties": {"feature_columns": "income,migration,birth,death,education,unemployment", "label_column": "election"}
+}
 OWN_SETTINGS = {"dblp": {"fanouts": "25,10,10"}}  # as deep as its reference
 TOLERANCE = 0.015
 COLUMNS = ["graph", "metric", "epochs", "validation", "test", "test, lowest to highest", "reference", "met", "seconds"]
+COLUMNS += ["CPU seconds", "recipes"]
 
 
 def train_seeds(
@@ -46,7 +54,7 @@ def train_seeds(
         inputs: dict[str, Any] = (
             {"schema": schema} if schema.exists() else {name: tables / name for name in ("nodes", "edges")}
         )
-        sagepipe.partition(**inputs, out=work / "graph", quiet=True)
+        sagepipe.partition(**inputs | OWN_COLUMNS.get(tables.name, {}), out=work / "graph", quiet=True)
         if as_workers:
             labelled = Graph.open(Folder(work / "graph")).labelled()
             training = int((labelled.read_column("split").to_numpy() == TRAIN).sum()) if labelled else 0
@@ -59,14 +67,19 @@ def train_seeds(
             "quiet": True,
             "report": False,
         } | settings
-        return [sagepipe.train(out=work / f"model-{seed}", seed=seed, **common) for seed in seeds]
+        runs = []
+        for seed in seeds:
+            started = time.process_time()
+            run = sagepipe.train(out=work / f"model-{seed}", seed=seed, **common)
+            runs.append(run | {"cpu_seconds": time.process_time() - started})
+        return runs
 
 
 def summarise(graph: str, runs: list[dict[str, Any]]) -> tuple[list[str], bool]:
     """The graph's row of the table, and whether it meets the reference."""
-    metric, reference = REFERENCES[graph]
+    metric, reference = REFERENCES.get(graph) or (WITHOUT_REFERENCE[graph], None)
     validation, test = ([run[split][metric] for run in runs] for split in ("val", "test"))
-    met = statistics.mean(test) >= reference - TOLERANCE
+    met = reference is None or statistics.mean(test) >= reference - TOLERANCE
     return [
         graph,
         metric,
@@ -74,9 +87,11 @@ def summarise(graph: str, runs: list[dict[str, Any]]) -> tuple[list[str], bool]:
         f"{statistics.mean(validation):.4f}",
         f"{statistics.mean(test):.4f}",
         f"{min(test):.3f} to {max(test):.3f}",
-        f"{reference:.3f}",
-        "yes" if met else "no",
+        "" if reference is None else f"{reference:.3f}",
+        "" if reference is None else {True: "yes", False: "no"}[met],
         f"{statistics.mean(run['seconds'] for run in runs):.0f}",
+        f"{statistics.mean(run['cpu_seconds'] for run in runs):.1f}",
+        ", ".join(run["trials"][0]["recipe"] for run in runs if "trials" in run),
     ], met
 
 
@@ -93,13 +108,14 @@ def main() -> int:
     arguments = parser.parse_args()
     graphs, seeds = arguments.graphs.split(","), [int(seed) for seed in arguments.seeds.split(",")]
     for graph in graphs:
-        if graph not in REFERENCES:
-            parser.error(f"{graph} has no reference. Choose from {', '.join(REFERENCES)}.")
+        if graph not in REFERENCES | WITHOUT_REFERENCE:
+            parser.error(f"{graph} is not known. Choose from {', '.join(REFERENCES | WITHOUT_REFERENCE)}.")
     settings: dict[str, Any] = {"workers": arguments.workers}
     for pair in arguments.set:
         name, _, value = pair.partition("=")
         settings[name.replace("-", "_")] = yaml.safe_load(value)
 
+    importlib.import_module("pipeline.workflows.train")  # or the first run would pay for importing torch
     results = [
         summarise(graph, train_seeds(arguments.data / graph, seeds, settings, arguments.as_workers)) for graph in graphs
     ]

@@ -98,10 +98,14 @@ def readme(session):
 
 
 def better_models(session):
-    settings = manifest("preset-model")["settings"]
-    assert [settings[name] for name in ("architecture", "dim", "schedule", "epochs")] == ["residual", 64, "cosine", 5]
+    raced = manifest("preset-model")
+    winner, *others = raced["trials"]
+    assert "default" in [trial["recipe"] for trial in raced["trials"]]
+    assert all(winner["val"]["micro_f1"] >= trial["val"].get("micro_f1", 0) for trial in others)
+    assert raced["settings"] | winner["settings"] | {"epochs": 5} == raced["settings"]
+    assert f"recipe    {winner['recipe']}, with --epochs 5" in session.printed("train")
     side_by_side = session.printed("info")
-    assert re.search(r"--dim\s+256\s+64", side_by_side)
+    assert re.search(r"--preset\s+paper\s+strong", side_by_side)
     assert "--aggregator" not in side_by_side  # in which they agree
     scores = re.search(r"test micro_f1\s+(\S+)\s+(\S+)", side_by_side).groups()
     expected = [manifest(model)["test"]["micro_f1"] for model in ("out/model", "preset-model")]
