@@ -36,7 +36,7 @@ REFERENCES = {
     "dblp": ("micro_f1", 0.931),  # of three plain layers on the whole graph
 }
 WITHOUT_REFERENCE = {"counties": "r2", "twitch/engb": "roc_auc", "twitch/ptbr": "roc_auc"}
-OWN_COLUMNS = {
+OWN_COLUMNS: dict[str, dict[str, Any]] = {
     "counties": {"feature_columns": "income,migration,birth,death,education,unemployment", "label_column": "election"}
 }
 OWN_SETTINGS = {"dblp": {"fanouts": "25,10,10"}}  # as deep as its reference

@@ -1,5 +1,6 @@
 """The recipes that --preset strong races, and that `tune` tries first. docs/better-models.md says what they do."""
 
+from dataclasses import replace
 from typing import Any
 
 from partitioning.io import InputError
@@ -51,7 +52,7 @@ def recipes_for(plan: RunPlan) -> dict[str, Flags]:
     A recipe is left out if it would be refused, or if the user's own flags make it the same as an earlier one.
     """
     names = list(RECIPES if plan.predicts else _WITHOUT_LABELS)
-    if plan.predicts and input_width(plan.graph, plan.settings) <= MAX_CODED_COLUMNS:
+    if plan.predicts and not _has_wide_features(plan):
         names.remove("wide")
     fixed = fixed_settings(plan)
     if not plan.predicts:  # the embeddings are the product, so they keep their width
@@ -69,6 +70,11 @@ def recipes_for(plan: RunPlan) -> dict[str, Flags]:
             seen.append(settings)
             recipes[name] = flags
     return recipes
+
+
+def _has_wide_features(plan: RunPlan) -> bool:
+    has_words = any(nodes.text_columns for nodes in plan.graph.node_sets.values())
+    return has_words or input_width(plan.graph, replace(plan.settings, quantile_codes=0)) > MAX_CODED_COLUMNS
 
 
 def raced_recipes(plan: RunPlan) -> dict[str, Flags]:

@@ -16,6 +16,7 @@ _PER_SPARSE_MULTIPLY_ADD = 0.15
 _PER_INPUT_MULTIPLY_ADD = 0.03  # the inputs need no gradient
 _PER_HIDDEN_MULTIPLY_ADD = 0.06
 _PER_DROPPED_INPUT = 3.0
+_PER_DENSIFIED_INPUT = 4.0
 _PER_HIDDEN_VALUE = 5.0  # for each of its activation, dropout and LayerNorm
 _PER_WEIGHT = 15.0  # its update, and its share of the checkpoints
 
@@ -59,6 +60,8 @@ def _input_cost(settings: TrainSettings, nodes: float, edges: float, in_feats: f
     cost += nodes * weights * _PER_INPUT_MULTIPLY_ADD
     if settings.input_dropout:
         cost += nodes * 2 * in_feats * _PER_DROPPED_INPUT
+    if nonzeros is not None:
+        cost += nodes * 2 * in_feats * _PER_DENSIFIED_INPUT
     return cost
 
 
