@@ -108,7 +108,10 @@ def _evaluate(result: Result) -> str:
 
 
 def _explain(result: Result) -> str:
-    verdict = f"{result['id']} is predicted {in_words(result['prediction'])}"
+    subject = f"The edge from {result['id']} to {result['dst']}" if "dst" in result else result["id"]
+    if "time" in result:
+        subject = f"{subject} at {result['time']}"
+    verdict = f"{subject} is predicted {in_words(result['prediction'])}"
     if "score" in result:
         verdict += f", with a score of {result['score']:.4f}"
     if "threshold" in result:

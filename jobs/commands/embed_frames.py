@@ -67,7 +67,7 @@ def embed_frames(
     distinct, places = np.unique(asked, return_inverse=True)
     ids = graph.take_nodes(node_type, distinct, None).read_column("id").take(places)
     columns = {"id": ids, "embedding": as_lists(vectors)}
-    if manifest.predicts and node_type == manifest.target_type:
+    if manifest.predicts and node_type == manifest.target_type and not manifest.labelled_relation:
         head = head_of(model)
         columns |= head.columns(head.predict(head(embeddings)).numpy())
     return pa.table(columns)

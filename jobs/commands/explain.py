@@ -1,6 +1,7 @@
-"""`sagepipe explain`: why a model predicts what it does for one node."""
+"""`sagepipe explain`: why a model predicts what it does for one node, or one pair."""
 
 import functools
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from jobs.common import JobSettings, Result, job
@@ -13,11 +14,14 @@ if TYPE_CHECKING:
 
 
 class ExplainRequest(JobSettings, CacheSettings, ThresholdSettings, LayerSettings):
-    id: str | int = setting("The node, of the type that the model predicts for.", kw_only=False)
+    id: str | int = setting("The node, of the type that the model predicts for, or an edge's source.", kw_only=False)
+    dst: str | int | None = setting("With labels on edges, the edge's destination.", default=None, metavar="ID")
     graph: Location = setting("What `partition` wrote. The model need not have seen it.", metavar="GRAPH")
     model: Location = setting("What `train` wrote, from labels.", metavar="MODEL")
     at: str | float | None = setting(
-        "As of this time, from the edges before it. [default: after the last]", default=None, metavar="TIME"
+        "As of this time, from the edges before it. [default: after the last; for a pair, its latest edge's]",
+        default=None,
+        metavar="TIME",
     )
     top: int = setting("How many of each list to show.", default=10, low=1, high=1_000_000)
 
@@ -29,29 +33,50 @@ def explain(request: ExplainRequest) -> Result:
     Examples:
       sagepipe explain --graph graph --model model 42
       sagepipe explain --graph graph --model model --at 2026-01-31 --top 3 --json 42
+      sagepipe explain --graph graph --model model --dst 7 42
     """
     from jobs.cluster.launcher import run_here
     from partitioning.formats.graph import Graph
     from partitioning.tables.ids import as_json, hash_named
     from pipeline.config.embed_plan import open_model, plan_embedding
+    from pipeline.config.pair_plan import time_of_pair
 
     settings = InferenceSettings(layer=request.layer, at=request.at, **request.values(ThresholdSettings))
     folder = Folder(request.model)
     spec = plan_embedding(settings, Graph.open(Folder(request.graph)), folder, open_model(settings, folder), folder)
     if not spec.model.predicts:
         raise InputError(f"{spec.model_folder} learnt from no labels, so it has no prediction to explain.")
-    node_set = spec.graph.node_sets[spec.model.target_type]
-    nodes = node_set.find(hash_named([str(request.id)]))
-    if nodes[0] < 0:
-        raise InputError(f"{spec.graph.folder} has no {node_set.type} with the id {request.id!r}. Check its spelling.")
-    explanation = run_here(functools.partial(_explain_node, request, spec, int(nodes[0])), None)
-    return {"path": spec.model_folder.url, "id": as_json(node_set.take(nodes, "id")[0]), **explanation}
+    relation = spec.model.labelled_relation
+    if relation and request.dst is None:
+        raise InputError(
+            f"{spec.model_folder} predicts for edges. Give the source as ID, and the destination as --dst."
+        )
+    if not relation and request.dst is not None:
+        raise InputError(f"{spec.model_folder} predicts for nodes, and not for edges. Leave out --dst.")
+
+    asked = {"id": (spec.model.target_type, request.id)}
+    if relation and request.dst is not None:
+        asked["dst"] = (spec.model.relations[relation].ends[1], request.dst)
+    result: Result = {"path": spec.model_folder.url}
+    nodes = []
+    for name, (node_type, node_id) in asked.items():
+        node_set = spec.graph.node_sets[node_type]
+        found = node_set.find(hash_named([str(node_id)]))
+        if found[0] < 0:
+            raise InputError(f"{spec.graph.folder} has no {node_type} with the id {node_id!r}. Check its spelling.")
+        nodes.append(int(found[0]))
+        result[name] = as_json(node_set.take(found, "id")[0])
+    if relation and request.at is None:
+        spec = replace(spec, at=time_of_pair(spec.graph, relation, nodes[0], nodes[1], spec.at))
+    if relation and spec.at is not None and spec.graph.manifest.timeline:
+        result["time"] = spec.graph.manifest.timeline.show(spec.at)
+    return result | run_here(functools.partial(_explain, request, spec, nodes), None)
 
 
-def _explain_node(request: ExplainRequest, spec: "EmbedSpec", node: int) -> dict[str, Any]:
+def _explain(request: ExplainRequest, spec: "EmbedSpec", nodes: list[int]) -> dict[str, Any]:
     """Imports torch, which takes seconds, so it is called only once the request is known to be right."""
     from partitioning.io.machine import machine_memory
-    from pipeline.explanations.explain import explain_node
+    from pipeline.explanations.explain import explain_node, explain_pair
     from pipeline.inference.id_files import SavedIdVectors
     from pipeline.inference.local import LocalSource
     from pipeline.inference.saved_model import load_saved_model
@@ -61,4 +86,6 @@ def _explain_node(request: ExplainRequest, spec: "EmbedSpec", node: int) -> dict
     model = load_saved_model(spec.model_folder, spec.model)
     scratch = Scratch(request.cache_folder, machine_memory() // 2, HOST)
     source = LocalSource.of_stored(spec.graph, SavedIdVectors(spec.model_folder, spec.model), scratch)
-    return explain_node(model, spec.model, source, spec.graph, node, spec.at, request.top)
+    if spec.model.labelled_relation:
+        return explain_pair(model, spec.model, source, spec.graph, (nodes[0], nodes[1]), spec.at, request.top)
+    return explain_node(model, spec.model, source, spec.graph, nodes[0], spec.at, request.top)

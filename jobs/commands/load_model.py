@@ -72,7 +72,7 @@ class TrainedModel:
         from pipeline.heads.head import head_of
         from pipeline.nn.export import DglModel
 
-        head = head_of(self._model).exported()
+        head = None if self._manifest.labelled_relation else head_of(self._model).exported()
         return DglModel(self._model, self._manifest, head, self._served.id_vectors.of_ids).eval()
 
 

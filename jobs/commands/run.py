@@ -194,9 +194,13 @@ class _Stages:
 
     def _plan_embedding(self, model_folder: Folder, model: ModelManifest) -> "EmbedSpec":
         from partitioning.formats.graph import Graph
-        from pipeline.config.embed_plan import plan_embedding
+        from pipeline.config.embed_plan import plan_embedding, with_pairs
 
-        return plan_embedding(self._request, Graph.open(self._graph), model_folder, model, self._embeddings)
+        request = self._request
+        spec = plan_embedding(request, Graph.open(self._graph), model_folder, model, self._embeddings)
+        if model.labelled_relation and request.predictions:
+            return with_pairs(spec, None if request.targets is None else str(request.targets), request.at is not None)
+        return spec
 
     def _embed(self, model_folder: Folder, model: ModelManifest) -> Result:
         started = time.monotonic()

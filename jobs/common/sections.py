@@ -51,7 +51,8 @@ SECTIONS = (
     Section(
         "results",
         "what is computed with a model",
-        "predictions at id only type types all align_to recommend k top include_linked approximate deepwalk max_nodes",
+        "predictions at id dst only type types all align_to recommend k top include_linked approximate "
+        "deepwalk max_nodes",
         classes=(ThresholdSettings,),
     ),
     Section("nights", "what `nightly` checks and keeps", "date keep force move_threshold", classes=(CheckSettings,)),

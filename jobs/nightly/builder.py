@@ -20,7 +20,7 @@ from partitioning.construct.profile import log_profile
 from partitioning.formats.embeddings import Embeddings, as_rows, part_file, write_part
 from partitioning.formats.findings import Alignment, ColumnChanges, NewRows, TypeFindings
 from partitioning.formats.graph import Graph, NodeSet
-from partitioning.formats.layout import CHANGES, RECOMMENDATIONS
+from partitioning.formats.layout import CHANGES, PREDICTIONS, RECOMMENDATIONS
 from partitioning.formats.manifest import EmbeddingsManifest, NightManifest
 from partitioning.formats.nights import Night
 from partitioning.formats.types import NodeType
@@ -32,8 +32,9 @@ from pipeline.config.clock import absent_on_a_night, embedding_time, log_absent
 from pipeline.config.embed_plan import precision_for
 from pipeline.config.embed_spec import EmbedSpec
 from pipeline.config.model_fit import check_fit
+from pipeline.config.pair_plan import pairs_of_a_night
 from pipeline.nights.alignment import align, mean_alignment
-from pipeline.nights.compare import CHANGE_KINDS, Comparison, compare, merged
+from pipeline.nights.compare import CHANGE_KINDS, Comparison, compare, merged, with_pair_predictions
 from pipeline.nights.feature_shift import feature_shift
 from pipeline.reports.projection import PROJECTED_NODES, Projection, project
 from pipeline.search.spec import SearchSpec
@@ -132,6 +133,13 @@ class NightBuilder(NightPlan):
             )
             for name, nodes in graph.node_sets.items()
         }
+        pair_files: dict[str, Digest] = {}
+        if self.request.predictions and self.model.labelled_relation:
+            predicted = self._predict_pairs(graph, at)
+            pair_files = {f"{PREDICTIONS}/{name}": digest for name, digest in predicted.manifest.contents.items()}
+            of_sources = findings[self.model.target_type]
+            measured = with_pair_predictions(of_sources.measured, predicted, self.model)
+            findings[self.model.target_type] = replace(of_sources, measured=measured)
         gone = set(self.past.follows.types) - findings.keys() if self.past.follows else set()
         if gone:
             log.warning("The model has no type %s, whose feed therefore ends.", " and ".join(sorted(gone)))
@@ -151,7 +159,7 @@ class NightBuilder(NightPlan):
                 measured = inspector.with_nodes(found.measured, graph.node_sets[name], absent.get(name))
                 findings[name] = replace(found, measured=measured)
         night = NightManifest(
-            **vars(replace(embedded, contents=embedded.contents | stages.written | samples | text_files))
+            **vars(replace(embedded, contents=embedded.contents | stages.written | samples | text_files | pair_files))
             | self._identity()
             | self._summed_up(findings),
             edges=graph.manifest.edges,
@@ -171,8 +179,28 @@ class NightBuilder(NightPlan):
         follows = self.past.follows.if_it_has(nodes.type) if self.past.follows else None
         comparable = previous if previous and previous.manifest.space == tonight.manifest.space else None
         threshold = None if self.past.backfill else self.request.move_threshold
-        predicting = self.model if self.request.predictions and nodes.type == self.model.target_type else None
+        has_predictions = self.request.predictions and not self.model.labelled_relation
+        predicting = self.model if has_predictions and nodes.type == self.model.target_type else None
         return Comparison(nodes, tonight.of_type(nodes.type), comparable, follows, threshold, predicting, absent)
+
+    def _predict_pairs(self, graph: Graph, at: float | None) -> Embeddings:
+        """Stages the predictions for tonight's edge rows."""
+        last_at = self.past.previous.manifest.at if self.past.previous else None
+        pairs = pairs_of_a_night(graph, self.model, at, last_at)
+        spec = EmbedSpec(
+            graph,
+            Folder(self.request.model),
+            self.model,
+            self.staging.staged / PREDICTIONS,
+            types=[pairs.node_type],
+            predictions=True,
+            precision=precision_for(self.request, self.model),
+            splits=False,
+            finite_only=False,
+            at=at,
+            targets=pairs,
+        )
+        return Embeddings(spec.out, write_embeddings(spec, self.request, self.launcher, self._urls))
 
     def _recommend(self, graph: Graph, tonight: Embeddings, night: NightManifest) -> NightManifest:
         """Stages what --recommend asks for, and returns the manifest with that."""

@@ -30,4 +30,7 @@ def nightly(request: NightlyRequest) -> Result:
         log_warnings(embedding_warnings(request, plan.model, launcher.runs_here(request.device)))
     folder, manifest = run_night(plan)
     optional = [name for name in ("types", "recommendations") if getattr(manifest, name)]
-    return {"path": folder.url, **manifest.as_json(*_SHOWN, *optional), "changes": manifest.measured.changes}
+    result = {"path": folder.url, **manifest.as_json(*_SHOWN, *optional), "changes": manifest.measured.changes}
+    if manifest.measured.predicted_pairs is not None:
+        result["predicted_edges"] = manifest.measured.predicted_pairs
+    return result

@@ -32,8 +32,10 @@ def write_report(out: Folder, night: NightManifest, model: ModelManifest, projec
     measured = night.measured
     lead = f"{night.nodes:,} nodes and {night.edges:,} edges, by model {night.model[:8]}. "
     lead += f"Change feed: {in_words(measured.changes)}."
+    if measured.predicted_pairs is not None:
+        lead += f" {measured.predicted_pairs:,} edges are scored."
     if measured.flagged is not None:
-        lead += f" {measured.flagged:,} nodes are flagged."
+        lead += f" {measured.flagged:,} {'nodes' if measured.predicted_pairs is None else 'of them'} are flagged."
     if night.recommendations:
         lead += " Recommendations: {rows:,} for {sources:,} sources.".format(**night.recommendations)
     alignment = night.alignment

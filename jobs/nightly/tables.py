@@ -37,6 +37,10 @@ def find_tables(request: NightlyRequest, model: ModelManifest) -> InputTables:
 
     nodes = {name: as_trained(source, model.node_types[name].tables) for name, source in schema.nodes.items()}
     edges = {name: as_trained(source, model.relations[name].tables) for name, source in schema.edges.items()}
+    for name, source in edges.items():  # a graph keeps the rows of a relation with labels, and only these are scored
+        is_scored = request.predictions and name == model.labelled_relation
+        label = (source.settings.edge_label_column or "label") if is_scored else None
+        edges[name] = replace(source, settings=replace(source.settings, edge_label_column=label))
     return InputTables.find(replace(schema, nodes=nodes, edges=edges))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from partitioning.construct.describe_times import describe_times
 from partitioning.construct.plan import BuildPlan, NodePlan, RelationPlan
 from partitioning.formats.graph import SPLITS
-from partitioning.formats.layout import shard_file, version_table
+from partitioning.formats.layout import edge_label_table, shard_file, version_table
 from partitioning.formats.manifest import GraphManifest, Shard, from_json
 from partitioning.formats.types import NODE_TYPE, RELATION, NodeType, NodeTypeStats, RelationStats
 from partitioning.io import redacted
@@ -111,6 +111,7 @@ def _relation_stats(relation: RelationPlan, shards: ShardCounts, dropped: dict[s
         split=dict(zip(SPLITS, split, strict=True)),
         dropped=dropped | {"duplicate": relation.table.rows - sum(dropped.values()) - distinct},
         inputs=redacted(relation.table.url),
+        **relation.label_stats(dropped["dangling"]),
     )
 
 
@@ -125,4 +126,7 @@ def _fingerprint(plan: BuildPlan, counts: dict[NodeType, ShardCounts], files: di
             tables.append(version_table(node_table))
         for shard in range(len(shards)):
             digests.append([files[shard_file(table, shard)]["sha256"][:32] for table in tables])
+    for relation in plan.relations:
+        for shard in range(relation.label_shards):
+            digests.append(files[shard_file(edge_label_table(relation.name), shard)]["sha256"][:32])
     return fingerprint(digests)

@@ -102,7 +102,12 @@ def _relation_stats(relation: RelationPlan) -> RelationStats:
     schema = relation.schema
     num_edges = 2 * relation.table.rows if schema.undirected else relation.table.rows
     return RelationStats(
-        **vars(schema), edges=num_edges, split=_split(num_edges), dropped={}, inputs=redacted(relation.table.url)
+        **vars(schema),
+        edges=num_edges,
+        split=_split(num_edges),
+        dropped={},
+        inputs=redacted(relation.table.url),
+        **relation.label_stats(0),
     )
 
 

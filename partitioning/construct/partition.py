@@ -17,6 +17,7 @@ from partitioning.construct.attributes import attribute_dtype
 from partitioning.construct.dangling import check_dropped
 from partitioning.construct.describe import ShardCounts, describe
 from partitioning.construct.dropped import DroppedEdges
+from partitioning.construct.edge_labels import write_edge_labels
 from partitioning.construct.edges import NodeIndex
 from partitioning.construct.moving import move_nodes, renumber
 from partitioning.construct.nodes import scatter_ends, scatter_nodes, sort_nodes
@@ -176,6 +177,9 @@ def _with_edges(
             runs[edge_type] = relation, [run for result in results for run in result["runs"][direction]]
     offsets = {name: _offsets(shards) for name, shards in nodes.items()}
     edges = {name: _write_edges(plan, name, stages, runs, offsets) for name in nodes}
+    for relation in plan.relations:
+        if relation.label_shards:
+            write_edge_labels(plan, relation, stages)
     plan.inputs.check_unchanged()
     shards = {name: list(map(operator.or_, nodes[name], edges[name])) for name in nodes}
     return describe(plan, shards, dropped, stages.written)

@@ -39,6 +39,7 @@ from partitioning.tables.zones import zone_of
 
 SHARD_BYTES = 24 << 20
 EDGE_ROWS_PER_SHARD = 1 << 22
+_LABEL_ROWS_PER_SHARD = 1 << 20
 _BYTES_BESIDE_FEATURES = 64
 _BYTES_OF_TEXT = 1024  # a guess
 _EDGE_ROWS_PER_NODE = 4  # a guess, where there is no node table
@@ -106,7 +107,9 @@ class InputTables:
     def refuse_overlap(self, out: Folder) -> None:
         """Refuses an output that lies in a table's folder, or the other way round."""
         for url in self.files:
-            if f"{out}/".startswith(f"{url}/") or f"{url}/".startswith((f"{out}/nodes/", f"{out}/edges/")):
+            if f"{out}/".startswith(f"{url}/") or f"{url}/".startswith(
+                (f"{out}/nodes/", f"{out}/edges/", f"{out}/labels/")
+            ):
                 raise InputError(f"The output {out} and the table {url} lie one in the other. Give another output.")
 
     def check_unchanged(self) -> None:
@@ -129,7 +132,7 @@ class RelationPlan:
     columns: roles.EdgeColumns
 
     @classmethod
-    def of(cls, name: str, inputs: InputTables, earlier: TableSchema | None) -> Self:
+    def of(cls, name: str, inputs: InputTables, earlier: TableSchema | None, task: str | None) -> Self:
         source = inputs.schema.edges[name]
         (url,) = source.urls
         pinned = earlier.relations[name].column_names if earlier else None
@@ -140,14 +143,32 @@ class RelationPlan:
             table = planned or inputs.open(url, options, pinned)
             if not earlier and not source.where:
                 source = _with_text_of_no_node(source, table, inputs)
-            columns = roles.edge_columns(table, source.settings, trained)
+            columns = roles.edge_columns(table, source.settings, trained, task)
             check_weights(table, columns)
         if not earlier and not source.table:  # the flags are the model's by then, and `tables` take none
             has_nodes = any(nodes.urls for nodes in inputs.schema.nodes.values())
             warn_about_edges(table, columns, inputs.schema.typed, has_nodes)
         if columns.split.names:
             source = replace(source, settings=replace(source.settings, edge_split_column=columns.split.names[0]))
+        settings = source.settings
+        if not earlier and columns.label and settings.src_type == settings.dst_type and not settings.directed:
+            source = replace(source, settings=replace(settings, both_directions=True))  # who rated whom matters
         return cls(name, source, table, columns)
+
+    @property
+    def label_shards(self) -> int:
+        """The number of files that keep its rows, which it has only with --edge-label-column."""
+        if not self.source.settings.edge_label_column:
+            return 0
+        return math.ceil(self.table.rows / _LABEL_ROWS_PER_SHARD)
+
+    def label_stats(self, dangling: int) -> dict[str, Any]:
+        """Returns the fields of `RelationStats` about those rows, given how many name no node."""
+        if not self.label_shards:
+            return {}
+        kind = self.columns.label_type
+        rows = self.table.rows - dangling
+        return {"label_type": str(kind) if kind else None, "label_rows": rows, "label_shards": self.label_shards}
 
     @property
     def schema(self) -> RelationSchema:
@@ -294,7 +315,7 @@ class BuildPlan:
         if settings.target_type:
             known_name(settings.target_type, list(inputs.schema.nodes), "--target-type", "the schema")
         inputs = inputs.with_database(earlier)
-        relations = [RelationPlan.of(name, inputs, earlier) for name in inputs.schema.edges]
+        relations = [RelationPlan.of(name, inputs, earlier, settings.task) for name in inputs.schema.edges]
         nodes = {name: NodePlan.of(name, inputs, relations, earlier, settings.task) for name in inputs.schema.nodes}
         plan = cls(inputs, settings, nodes, relations, earlier)
         plan.check_size({name: max((table.rows for table in nodes[name].tables), default=0) for name in nodes})

@@ -53,6 +53,7 @@ class Measurements:
     changes: dict[str, int] | None  # the counts of the change feed; a backfill has none
     predictions: list[int] | None = None  # a histogram of the scores or numbers, or the count of each class
     flagged: int | None = None  # of two classes, the nodes that are predicted positive
+    predicted_pairs: int | None = None  # with a model of pairs: how many edge rows those two are of
     columns: ColumnChanges | None = None
     added_rows: Finding | None = None  # how the nodes that are new tonight differ from what is usual
     table: str | None = None  # a fingerprint of the node table, if it has features

@@ -32,6 +32,7 @@ ROTATION = "_rotation.npy"
 CHANGES = "_changes"
 STATE = "_state"  # each vector as the change feed last reported it
 RECOMMENDATIONS = "_recommendations"
+PREDICTIONS = "_predictions"  # of a model of pairs
 EDGE_SAMPLE = "_edge_sample"
 NODE_SAMPLE = "_node_sample"
 NIGHT_REPORT = "_report"
@@ -73,6 +74,11 @@ class Layout:
 def version_table(node_table: str) -> str:
     """Returns the folder, or the file, that has all versions of the nodes in a `node_table` or one of its shards."""
     return node_table.replace("nodes", "versions", 1)
+
+
+def edge_label_table(relation: str) -> str:
+    """Returns the folder, within a graph, of the rows of a relation that has labels."""
+    return f"labels/{relation}"
 
 
 def shard_file(table: str, shard: int) -> str:

@@ -125,6 +125,9 @@ class RelationStats(RelationSchema):
     split: dict[str, int]  # of those
     dropped: dict[str, int]  # rows, by reason
     inputs: str
+    label_type: str | None = None  # this and the next two are set with --edge-label-column
+    label_rows: int = 0  # the rows that are kept for their labels, be those null or not
+    label_shards: int = 0
 
 
 def known_name(name: str, known: list[str], flag: str, where: object) -> str:

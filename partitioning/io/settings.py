@@ -275,6 +275,11 @@ class TableSettings(Settings):
         metavar="NAME",
     )
     dst_type: str | None = setting("The type of those where they end, such as item.", default=None, metavar="NAME")
+    edge_label_column: str | None = setting(
+        "Labels of the edges, to learn and predict. Within one type, this implies --both-directions.",
+        default=None,
+        metavar="NAME",
+    )
     edge_split_column: str | None = setting(
         "Marks edges train, val or test, and training sees only the first; '' ignores it. [default: as for nodes]",
         default=None,

@@ -32,7 +32,7 @@ _OUR_TIME = 1  # of every file that is saved here, by which it is told from the 
 _OUR_FOLDER = re.compile("[0-9a-f]{16}")
 _READ_BY_DEFAULT = {
     "nodes": ["features", "label", "split"],
-    "targets": ["id", "time", "label", "split"],
+    "targets": ["id", "src", "dst", "time", "label", "split"],
     "only": ["id"],
 }
 
@@ -86,9 +86,15 @@ def _names_read(argument: str, arguments: dict[str, Any]) -> set[str]:
         pinned += [table for nodes in stored.node_types.values() for table in nodes.column_names]
         names.update(name for positions in pinned for name in positions.values())
     elif arguments.get("schema"):
-        settings += [source.settings for source in read_schema(str(arguments["schema"]), flags).nodes.values()]
+        schema = read_schema(str(arguments["schema"]), flags)
+        settings += [source.settings for source in [*schema.nodes.values(), *schema.edges.values()]]
     if argument not in ("nodes", "edges"):
-        return {*_READ_BY_DEFAULT.get(argument, []), *(tables.id_column for tables in settings)}
+        names = {*_READ_BY_DEFAULT.get(argument, []), *(tables.id_column for tables in settings)}
+        for tables in settings if argument == "targets" else ():  # pairs may have the columns of the edge table
+            names.update(
+                filter(None, [tables.src_column, tables.dst_column, tables.time_column, tables.edge_label_column])
+            )
+        return names
     for tables in settings:
         for setting, value in vars(tables).items():
             if setting.endswith("_column") and value:

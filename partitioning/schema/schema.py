@@ -16,7 +16,7 @@ ONLY_RELATION = "to"  # the name of the relation of --src-type and --dst-type
 _OF_TEXT = ["header", "separator", "quoting"]
 _OF_NODES = ["id-column", "row-number-ids", "first-row-number", "feature-columns", "categorical-columns"]
 _OF_EDGES = ["src-type", "dst-type", "src-column", "dst-column", "weight-column", "edge-split-column"]
-_OF_EDGES += ["time-column", "edge-feature-columns", "edge-categorical-columns", "text-columns"]
+_OF_EDGES += ["time-column", "edge-label-column", "edge-feature-columns", "edge-categorical-columns", "text-columns"]
 _KEYS = {
     "nodes": ["path", *_OF_NODES, "text-columns", "label-column", "split-column", "time-column", "static", *_OF_TEXT],
     "edges": ["path", *_OF_EDGES, "directed", "both-directions", "max-dangling", "static", *_OF_TEXT],

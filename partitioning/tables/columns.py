@@ -64,10 +64,12 @@ class EdgeColumns(FeatureColumns):
     split: SplitColumns
     time: str | None
     time_kind: TimeKind | None  # None if the table has no rows
+    label: str | None = None
+    label_type: pa.DataType | None = None  # None if it is null in every row, or if a model needs only which are
 
     @property
     def names(self) -> list[str]:
-        roles = filter(None, [self.weight, *self.split.names, self.time])
+        roles = filter(None, [self.weight, *self.split.names, self.time, self.label])
         return list(dict.fromkeys([self.src, self.dst, *roles, *self.feature_names]))
 
 
@@ -94,6 +96,7 @@ def edge_read_options(settings: TableSettings, trained: FeatureColumns | None = 
         verbatim=tuple(filter(None, [settings.edge_split_column, *texts])),
         categories=(*settings.edge_categorical_columns, *(trained.categories if trained else ())),
         others=tuple(filter(None, others)),
+        label=settings.edge_label_column or "",
     )
 
 
@@ -225,8 +228,10 @@ def end_columns(table: Table, settings: TableSettings) -> tuple[IdColumn, IdColu
     return src, dst
 
 
-def edge_columns(table: Table, settings: TableSettings, trained: FeatureColumns | None = None) -> EdgeColumns:
-    """Finds the ends, weight, split, time and features in the edge table, and refuses a missing or mistyped one."""
+def edge_columns(
+    table: Table, settings: TableSettings, trained: FeatureColumns | None = None, task: str | None = None
+) -> EdgeColumns:
+    """Finds the columns of each role in the edge table, and refuses a missing or mistyped one."""
     if settings.src_column.casefold() == settings.dst_column.casefold():
         raise InputError(
             Flag("src_column"), " and ", Flag("dst_column"), f" are both '{settings.src_column}'. Name two columns."
@@ -242,7 +247,13 @@ def edge_columns(table: Table, settings: TableSettings, trained: FeatureColumns 
             refuse_unreadable_numbers(table, settings.weight_column)
             types_of(table, settings.weight_column, Flag("weight_column"), is_number, "numbers")
     time = settings.time_column or None
-    roles = list(filter(None, [settings.src_column, settings.dst_column, time]))
+    label = settings.edge_label_column or None
+    kind_of_label = None
+    if label and trained is None and table.rows:
+        kind_of_label = label_type(table, label, Flag("edge_label_column"), task)
+    elif label and not has_column(table, label):  # a model's later tables need no labels
+        label = None
+    roles = list(filter(None, [settings.src_column, settings.dst_column, time, label]))
     split = SplitColumns(words=settings.edge_split_column or None)
     if table.rows and (settings.edge_split_column or trained is None):  # a model's later tables are seen whole
         named = [
@@ -265,4 +276,6 @@ def edge_columns(table: Table, settings: TableSettings, trained: FeatureColumns 
         split=split,
         time=time,
         time_kind=row_time_kind(table, time, Flag("time_column")) if time and table.rows else None,
+        label=label,
+        label_type=kind_of_label,
     )

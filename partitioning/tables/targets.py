@@ -124,6 +124,15 @@ class Targets:
         )
 
     @property
+    def timed(self) -> bool:
+        """Whether its rows have times, which only those of pairs may lack."""
+        return True
+
+    @property
+    def num_rows(self) -> int:
+        return self.table.rows
+
+    @property
     def has_split(self) -> bool:
         return bool(self.split.names)
 
@@ -160,7 +169,7 @@ class Targets:
             names.append("label")
         for batch in read_batches(self.table.fragments, names, _ROWS_AT_ONCE):
             seconds = read_times(batch, "time", self.time_kind, required=True)
-            written = batch.columns["time"].cast(*types) if len(types) == 1 else self._in_one_type(seconds)
+            written = times_as_written(batch.columns["time"], types, seconds, self.time_kind)
             columns = {"seconds": self._on_the_graphs_clock(seconds), "time": written}
             if self.label_type:
                 columns["label"] = read_labels(batch, "label", self.label_type)
@@ -176,12 +185,15 @@ class Targets:
             return np.asarray(seconds + utc_offsets(self.zone, seconds))
         return seconds
 
-    def _in_one_type(self, seconds: np.ndarray) -> pa.Array:
-        """Returns the times of files that differ in their type, unit or zone."""
-        if self.time_kind == "number":
-            return pa.array(seconds)
-        microseconds = (seconds * 1e6).round().astype(np.int64)
-        return pa.array(microseconds, pa.timestamp("us", "UTC" if self.time_kind == "zoned" else None))
+
+def times_as_written(column: pa.Array, types: set[pa.DataType], seconds: np.ndarray, kind: TimeKind) -> pa.Array:
+    """Returns a column of times for an output. If its files differ in their `types`, it is made from the `seconds`."""
+    if len(types) == 1:
+        return column.cast(*types)
+    if kind == "number":
+        return pa.array(seconds)
+    microseconds = (seconds * 1e6).round().astype(np.int64)
+    return pa.array(microseconds, pa.timestamp("us", "UTC" if kind == "zoned" else None))
 
 
 def answers_a_question(url: str) -> bool:
@@ -215,7 +227,7 @@ def _require_columns(table: Table, id_name: str, labelled: bool) -> None:
             in_words = "id, time and label" if labelled else "id and time"
             raise InputError(
                 f"{table.url} has no column '{name}'. It has: {listed(table.fragments[0].schema.names)}. {FLAG} needs "
-                f"{in_words}: rename its columns."
+                f"{in_words}: rename its columns. If its rows are pairs, give `train` --relation."
             )
 
 

@@ -4,6 +4,7 @@ from partitioning.construct.outline import GraphOutline
 from partitioning.formats.graph import Graph
 from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.time_units import DAY
+from partitioning.tables.pairs import EdgeRows, PairTargets
 from pipeline.config import refusals, resources
 from pipeline.config.embed_spec import EmbedSpec
 from pipeline.config.origins import Origin
@@ -80,8 +81,8 @@ def selection_decisions(spec: EmbedSpec, at_is_given: bool) -> dict[str, Decisio
     columns = "embeddings and predictions" if spec.predictions else "embeddings"
     if spec.graph.typed:
         columns += f" of {', '.join(spec.types)}"
-    if spec.targets:
-        time = Decision("each row's time", "--targets gives it")
+    if spec.targets and spec.targets.timed:
+        time = Decision("each row's time", "its table gives it" if spec.pairs else "--targets gives it")
     else:
         time = time_decision(spec.graph, spec.at, "--at asks for it" if at_is_given else "the graph's end")
     return {"rows": Decision(rows, columns), "embed_as_of": time}
@@ -121,7 +122,9 @@ def known_after_partition(graph: Graph, plan: RunPlan | None = None) -> list[str
 
 def _objective(plan: RunPlan) -> Decision:
     origin = plan.origins["objective"]
-    if origin == Origin.TARGETS:
+    if isinstance(plan.targets, PairTargets):
+        reason = f"the pairs of {plan.targets.table.url} have labels"
+    elif origin == Origin.TARGETS:
         reason = "--targets has labels"
     elif origin == Origin.INIT_FROM:
         reason = "the model of --init-from has it"
@@ -163,6 +166,8 @@ def _id_vectors(plan: RunPlan) -> Decision:
         reason = "as in the model of --init-from"
     elif plan.settings.id_embeddings != "auto":
         reason = f"--id-embeddings is {plan.settings.id_embeddings}"
+    elif plan.targets and not plan.targets.timed:
+        reason = "for pairs without times, the types without features have them"
     elif plan.targets:
         reason = "they would show earlier targets their future"
     else:
@@ -173,8 +178,9 @@ def _id_vectors(plan: RunPlan) -> Decision:
 def _clock(plan: RunPlan) -> Decision:
     manifest = plan.graph.manifest
     timeline = manifest.timeline
-    if plan.targets:
-        reason = "each row of --targets sees only what came before it"
+    if plan.targets and plan.targets.timed:
+        rows = "edge" if isinstance(plan.targets, EdgeRows) else "row of --targets"
+        reason = f"each {rows} sees only what came before it"
         horizon = plan.targets.horizon
         # An outline knows no unit of plain numbers.
         if horizon is not None and plan.targets.timeline.kind != "number":

@@ -5,6 +5,7 @@ from typing import Any
 from partitioning.formats.graph import Graph
 from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import NodeType
+from partitioning.tables.targets import Targets
 from pipeline.config.origins import LayeredSettings, Origin
 from pipeline.config.settings import TrainSettings
 
@@ -55,7 +56,7 @@ def _link_defaults(settings: TrainSettings, graph: Graph) -> dict[str, Any]:
 
 
 def id_dims(
-    settings: TrainSettings, graph: Graph, has_targets: bool, init_from: ModelManifest | None
+    settings: TrainSettings, graph: Graph, targets: Targets | None, init_from: ModelManifest | None
 ) -> dict[NodeType, int]:
     """Returns, for each node type, the width of its learned id vectors, or 0 if it has none."""
     if init_from:
@@ -65,7 +66,8 @@ def id_dims(
         has_features = graph.manifest.node_types[name].has_features
         if settings.id_embeddings == "auto":
             # A vector that is trained on all rows of a targets table would show the earlier rows their future.
-            learned = graph.typed and not has_features and not has_targets
+            # Pairs without times have no such order, and often nothing but their ids to learn from.
+            learned = not has_features and (not targets.timed if targets else graph.typed)
         else:
             learned = settings.id_embeddings == "on"
         widths[name] = (settings.id_dim or settings.dim) if learned else 0

@@ -10,11 +10,13 @@ from partitioning.formats.nights import Night, Root
 from partitioning.formats.types import NodeType, choose_type
 from partitioning.io import Folder, InputError, fingerprint, listed
 from partitioning.tables.ids import hash_named, named_ids, refuse_absent
+from partitioning.tables.pairs import PairTargets
 from partitioning.tables.targets import Targets
 from pipeline.config.clock import absent_in_embeddings, embedding_time, parse_at
 from pipeline.config.embed_spec import EmbedSpec
 from pipeline.config.model_fit import check_fit, check_layer_named
 from pipeline.config.origins import Origin, origins_of
+from pipeline.config.pair_plan import asked_pairs
 from pipeline.config.plan import RunPlan
 from pipeline.config.run_settings import InferenceSettings, SelectionSettings
 from pipeline.config.settings import ThresholdSettings, TrainSettings
@@ -62,6 +64,8 @@ def check_before_training(request: InferenceSettings, plan: RunPlan) -> None:
             f"--predictions needs a model that learns from labels, and the objective is {plan.objective}{why}. Leave "
             "it out, or give labels and use --objective supervised or both."
         )
+    if request.predictions and isinstance(plan.targets, PairTargets) and plan.targets.timed:
+        _refuse_at(request.at is not None)
     if request.at is not None:
         at = parse_at(request.at, plan.graph)
         if not isinstance(plan.graph, GraphOutline):  # which cannot tell when its nodes appear
@@ -100,7 +104,7 @@ def embeddings_made_from(spec: EmbedSpec, at_is_given: bool) -> dict[str, Any]:
     timeline = spec.graph.manifest.timeline
     if spec.targets:
         inputs["targets table"] = spec.targets.version
-    elif at_is_given and spec.at is not None and timeline:
+    if at_is_given and spec.at is not None and timeline:
         inputs["--at"] = timeline.show(spec.at)
     return inputs
 
@@ -131,6 +135,14 @@ def embedding_settings(request: InferenceSettings, model: ModelManifest) -> dict
 
 def with_selection(spec: EmbedSpec, selection: SelectionSettings, at_is_given: bool) -> EmbedSpec:
     """Narrows a job to some types, nodes or targets, and rotates it, as the flags of `embed` ask."""
+    of_nodes = selection.only is not None or selection.type or selection.types
+    if spec.model.labelled_relation and (spec.predictions or (selection.targets is not None and not of_nodes)):
+        if of_nodes or selection.align_to is not None:
+            raise InputError(
+                f"{spec.model_folder} predicts for pairs, and --only, --type, --types and --align-to are for nodes. "
+                "Leave those out. To choose the pairs, give --targets a table of src and dst."
+            )
+        return with_pairs(spec, None if selection.targets is None else str(selection.targets), at_is_given)
     spec = replace(spec, types=_chosen_types(selection, spec))
     if selection.targets is not None:
         if at_is_given or selection.only is not None or (selection.types and len(spec.types) > 1):
@@ -144,6 +156,20 @@ def with_selection(spec: EmbedSpec, selection: SelectionSettings, at_is_given: b
         night = night_to_align_to(Folder(selection.align_to), spec.model_folder, spec.model)
         spec = replace(spec, rotations=night.rotations(), space=night.manifest.space)
     return spec
+
+
+def with_pairs(spec: EmbedSpec, url: str | None, at_is_given: bool) -> EmbedSpec:
+    """Makes a job predict for the pairs of a table, or without one for each row of the graph's labelled relation."""
+    pairs = asked_pairs(url, spec.graph, spec.model)
+    if pairs.timed:
+        _refuse_at(at_is_given)
+        _check_versions(spec.graph, spec.model)
+    return replace(spec, targets=pairs, types=[pairs.node_type], predictions=True)
+
+
+def _refuse_at(at_is_given: bool) -> None:
+    if at_is_given:
+        raise InputError("Each pair is predicted as of its own time. Leave out --at.")
 
 
 def night_to_align_to(root: Folder, model_folder: Folder, model: ModelManifest) -> Night:
@@ -191,15 +217,19 @@ def _with_targets(spec: EmbedSpec, url: str) -> EmbedSpec:
             f"{graph.folder} has no times on its edges, so each row of --targets would see all of it, its own "
             "future too. Partition with --time-column, or leave out --targets and join the embeddings by id."
         )
+    _check_versions(graph, model)
+    targets = Targets.open(url, graph, node_type, labelled=False)
+    predictions = model.predicts and node_type == model.target_type and not model.labelled_relation
+    return replace(spec, targets=targets, types=[node_type], predictions=predictions)
+
+
+def _check_versions(graph: Graph, model: ModelManifest) -> None:
     for name, trained in model.node_types.items():
         if trained.versioned and not graph.manifest.node_types[name].versioned:
             raise InputError(
                 f"The model learnt from the versions of {name}, and {graph.folder} has only today's, which "
                 "would show each row of --targets its future. Partition the versions, with --node-time-column."
             )
-    targets = Targets.open(url, graph, node_type, labelled=False)
-    predictions = model.predicts and node_type == model.target_type
-    return replace(spec, targets=targets, types=[node_type], predictions=predictions)
 
 
 def _with_only(spec: EmbedSpec, named: list[str]) -> EmbedSpec:

@@ -11,6 +11,7 @@ from partitioning.formats.inventory import PARTS
 from partitioning.formats.manifest import EmbeddingsManifest, ModelManifest
 from partitioning.formats.types import NodeType
 from partitioning.io import Digest, Folder
+from partitioning.tables.pairs import PairTargets
 from partitioning.tables.targets import Targets
 from pipeline.config.resources import useful_embedding_gpus
 from pipeline.config.settings import TrainSettings
@@ -46,11 +47,19 @@ class EmbedSpec:
         return part_file(shard, node_type if self.graph.typed else None)
 
     def predicts(self, node_type: NodeType) -> bool:
+        """Returns whether the rows of a type get predictions. With a model of pairs, only pairs do."""
+        if self.model.labelled_relation and not self.pairs:
+            return False
         return self.predictions and node_type == self.model.target_type
+
+    @property
+    def pairs(self) -> PairTargets | None:
+        """The `targets`, if their rows are pairs."""
+        return self.targets if isinstance(self.targets, PairTargets) else None
 
     def useful_gpus(self, memory: float) -> int:
         """Returns the most GPUs that make this job faster, on machines with `memory` bytes."""
-        rows = self.targets.table.rows if self.targets else self.graph.manifest.nodes
+        rows = self.targets.num_rows if self.targets else self.graph.manifest.nodes
         return useful_embedding_gpus(self.graph, TrainSettings(**self.model.settings), rows, memory)
 
     def manifest(self, contents: dict[str, Digest]) -> EmbeddingsManifest:
@@ -79,7 +88,7 @@ class EmbedSpec:
 
     def rows_written(self, node_type: NodeType) -> int:
         if self.targets:
-            return self.targets.table.rows
+            return self.targets.num_rows
         if self.only is not None:
             return len(self.only)
         return self.graph.node_sets[node_type].num_nodes - len(self.absent.get(node_type, ()))

@@ -12,13 +12,15 @@ from partitioning.formats.graph import Graph
 from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.time_units import DAY
 from partitioning.formats.types import NodeType
-from partitioning.io import Folder, fingerprint
+from partitioning.io import Folder, InputError, fingerprint
+from partitioning.tables.pairs import PairTargets
 from partitioning.tables.targets import Targets, answers_a_question
 from pipeline.config import refusals
 from pipeline.config.defaults import choose_objective, id_dims, with_defaults
 from pipeline.config.inheritance import inherited_settings, inherited_shape, inherited_threshold
 from pipeline.config.model_fit import check_fit
 from pipeline.config.origins import LayeredSettings, Origin
+from pipeline.config.pair_plan import labelled_relation, training_pairs
 from pipeline.config.registry import TASKS, label_kind_of_head
 from pipeline.config.resources import useful_training_gpus
 from pipeline.config.run_settings import RunSettings
@@ -97,7 +99,7 @@ class RunPlan(RunInputs):
         if self.request.horizon is None and self.targets and self.targets.horizon is not None:
             horizon = self.targets.horizon
             values["horizon"] = f"{horizon / DAY:g} days" if self.targets.timeline.unit else horizon
-            origins["horizon"] = Origin.TARGETS if self.targets.question else Origin.INIT_FROM
+            origins["horizon"] = Origin.INIT_FROM if self.init_from and not self.targets.question else Origin.TARGETS
         return {name: (values[name], origin) for name, origin in origins.items()}
 
     def useful_gpus(self, memory: float) -> int | None:
@@ -148,14 +150,30 @@ def plan_run(request: RunSettings, graph: Graph) -> RunPlan:
     """
     refusals.check_flags(request)
     inputs = RunInputs(request=request, graph=graph)
+    start = None
     if request.init_from is not None:
         folder = Folder(request.init_from)
-        model = ModelManifest.read(folder)
-        check_fit(graph, folder, model)
-        inherited = inherited_settings(request, graph, request.targets is not None, model)
-        inputs = replace(inputs, init_from=(folder, model), inherited=inherited)
-    if request.targets is not None:
+        start = ModelManifest.read(folder)
+        check_fit(graph, folder, start)
+        inputs = replace(inputs, init_from=(folder, start))
+    relation = labelled_relation(request, graph, start)
+    has_targets = request.targets is not None or relation is not None
+    if start:
+        inputs = replace(inputs, inherited=inherited_settings(request, graph, has_targets, start))
+    if relation and start and start.predicts and start.labelled_relation != relation:
+        raise InputError(
+            f"--init-from {request.init_from} learnt other labels than those of the pairs of {relation}, and has "
+            "other inputs. Leave --init-from out."
+        )
+    if relation:
+        pairs = training_pairs(request, graph, relation, request.task or inputs.inherited.get("task"))
+        inputs = replace(inputs, targets=pairs, target_types=(pairs.node_type,))
+    elif has_targets:
         inputs = _with_targets(inputs)
+    else:
+        refusals.check_without_targets(request)
+    if inputs.targets and request.horizon is None and not inputs.targets.question and start and start.target_split:
+        inputs = replace(inputs, targets=replace(inputs.targets, horizon=start.target_split.horizon))
     plan = _resolve(inputs, {})
     if plan.targets:
         refusals.check_horizon(plan.targets)
@@ -180,9 +198,6 @@ def _with_targets(inputs: RunInputs) -> RunInputs:
         task=label_kind_of_head(settings.task),
         horizon=request.horizon,
     )
-    earlier_split = inputs.init_from[1].target_split if inputs.init_from else None
-    if targets.horizon is None and earlier_split:
-        targets = replace(targets, horizon=earlier_split.horizon)
     return replace(inputs, targets=targets, target_types=possible_types or (targets.node_type,))
 
 
@@ -222,7 +237,7 @@ def _resolve(inputs: RunInputs, overrides: dict[str, Any]) -> RunPlan:
         threshold=threshold,
         objective=objective,
         head=head,
-        id_dims=id_dims(settings, graph, has_targets, start),
+        id_dims=id_dims(settings, graph, inputs.targets, start),
     )
 
 
@@ -231,13 +246,15 @@ def _check(inputs: RunInputs, settings: TrainSettings, objective: str) -> str | 
     request = inputs.request
     graph = inputs.graph
     targets = inputs.targets
-    refusals.check_objective(settings, objective)
+    refusals.check_objective(settings, objective, targets)
     if inputs.init_from:
         refusals.check_history(inputs.init_from[1], objective)
     refusals.check_relation_fanouts(settings, graph)
     refusals.check_label_inputs(settings, objective, graph, targets)
-    if targets:
+    if targets and targets.timed:
         check_static(graph, inputs.target_types, len(settings.fanouts), request.static)
+    if isinstance(targets, PairTargets) and targets.timed:
+        check_static(graph, [targets.dst_type], len(settings.fanouts), request.static)
     labels = refusals.find_labels(settings, objective, graph, targets)
     head = refusals.choose_head(settings, labels) if labels else None
     refusals.check_class_weight(settings, head)

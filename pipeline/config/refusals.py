@@ -10,9 +10,10 @@ from partitioning.formats.graph import TRAIN, WEIGHT, Graph, NodeSet
 from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import known_name
 from partitioning.io import InputError
+from partitioning.tables.pairs import PairTargets
 from partitioning.tables.targets import Targets
 from pipeline.config.registry import HEADS, TASKS, label_kind_of_head
-from pipeline.config.resources import why_not_dgl
+from pipeline.config.resources import PAIRS_NEED_TREES, why_not_dgl
 from pipeline.config.run_settings import RunSettings
 from pipeline.config.settings import TrainSettings
 from pipeline.config.thresholds import check_two_classes
@@ -39,15 +40,21 @@ _METRIC_NEEDS = {
 def check_flags(request: RunSettings) -> None:
     """Refuses flags that contradict each other, whatever the graph."""
     if request.targets is None:
-        if request.horizon is not None or request.static:
-            raise InputError("--horizon and --static are for --targets. Give that too, or leave them out.")
         return
-    if request.objective not in (None, "supervised") or request.relation:
-        raise InputError("--targets has labels to learn from. Leave out --objective and --relation, or else --targets.")
+    if request.objective not in (None, "supervised"):
+        raise InputError("--targets has labels to learn from. Leave out --objective, or else --targets.")
+    if request.relation and request.target_type:
+        raise InputError("The rows of --targets are pairs of a --relation, or nodes of a --target-type. Give one.")
     if request.inductive:
         raise InputError(
             "With --targets, training sees nothing after its last row, and nodes have no split. Leave out --inductive."
         )
+
+
+def check_without_targets(request: RunSettings) -> None:
+    """Refuses the flags for labels with times, in a run that has none."""
+    if request.horizon is not None or request.static:
+        raise InputError("--horizon and --static are for --targets. Give that too, or leave them out.")
 
 
 def check_horizon(targets: Targets) -> None:
@@ -68,9 +75,9 @@ def horizon_needed(targets: Targets) -> InputError:
     )
 
 
-def check_objective(settings: TrainSettings, objective: str) -> None:
+def check_objective(settings: TrainSettings, objective: str, targets: Targets | None) -> None:
     """Refuses flags that are for another objective."""
-    if settings.relation and objective == "supervised":
+    if settings.relation and objective == "supervised" and not isinstance(targets, PairTargets):
         raise InputError("--relation is for learning from edges. Leave it out, or give --objective link or both.")
     if TASKS[objective].from_labels:
         return
@@ -239,6 +246,8 @@ def has_edge_weights(graph: Graph) -> bool:
 
 def dgl_ruled_out(graph: Graph, targets: Targets | None, store: str | None) -> str | None:
     """Says what rules out DGL's sampler for a run with this store, if anything does."""
+    if isinstance(targets, PairTargets):
+        return PAIRS_NEED_TREES
     most_edges = max(edge_set.num_edges for edge_set in graph.edge_sets.values())
     return why_not_dgl(store == "partitioned", samples_in_time(graph, targets is not None), most_edges)
 

@@ -73,6 +73,9 @@ def useful_embedding_gpus(graph: Graph, settings: TrainSettings, rows: int, memo
     return math.ceil(size / min(_EMBEDDING_BYTES_PER_GPU, max(FRACTION_FOR_GRAPH * memory, 1)))
 
 
+PAIRS_NEED_TREES = "each labelled pair needs a neighbourhood of its own"
+
+
 def why_not_dgl(partitioned: bool, timed: bool, num_edges: int) -> str | None:
     """Says what rules out DGL's sampler, whichever DGL is installed. `num_edges` are those of the largest edge type."""
     if partitioned:

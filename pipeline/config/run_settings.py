@@ -18,7 +18,8 @@ class RunSettings(WorkerSettings, ThresholdSettings, TrainSettings):
         "Go on from this model's weights, with its shape, classes and threshold.", default=None, metavar="MODEL"
     )
     targets: Location | Frame | None = setting(
-        "A table of id, time, label and perhaps split. Each row sees only the edges before its time.",
+        "A table of id, time, label and perhaps split. Each row sees only the edges before its time. With "
+        "--relation, it has src and dst in place of id.",
         default=None,
         metavar="TABLE",
     )
@@ -39,7 +40,10 @@ class RunSettings(WorkerSettings, ThresholdSettings, TrainSettings):
 class InferenceSettings(WorkerSettings, ThresholdSettings, PrecisionSettings, LayerSettings):
     """The settings of embedding a graph."""
 
-    predictions: bool = setting("Add each node's predicted label and probabilities, or number.", default=False)
+    predictions: bool = setting(
+        "Add each node's predicted label and probabilities, or number. With labels on edges, write each edge's.",
+        default=False,
+    )
     at: str | float | None = setting(
         "Embed as of this time, from the edges before it. [default: after the last; for a night, its date]",
         default=None,
@@ -58,7 +62,8 @@ class SelectionSettings(Settings):
         "In a typed graph, write only these types. [default: all]", default=None, metavar="A,B"
     )
     targets: Location | Frame | None = setting(
-        "A table of id and time. Writes a row for each of its rows, as of that time, with any prediction.",
+        "A table of id and time, or of src, dst and time. Writes a row for each of its rows, as of that time, with "
+        "any prediction.",
         default=None,
         metavar="TABLE",
     )

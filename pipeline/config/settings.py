@@ -76,7 +76,8 @@ class RelationSettings(Settings):
     """--relation alone, which both training and recommending take."""
 
     relation: str | None = setting(
-        "The relation whose edges are predicted. [default: the only one, or the only one with a split]",
+        "The relation whose edges, or whose pairs' labels, are predicted. "
+        "[default: the only one, or the only one with labels or a split]",
         default=None,
         metavar="NAME",
     )

@@ -46,7 +46,7 @@ class TrainSpec:
     def id_dim(self, node_type: NodeType) -> int:
         """Returns the width of a type's learned id vectors, or 0 if it has none."""
         start = self.init_from[1] if self.init_from else None
-        return id_dims(self.settings, self.graph, self.targets is not None, start)[node_type]
+        return id_dims(self.settings, self.graph, self.targets, start)[node_type]
 
     def estimate_in_feats(self) -> int:
         """Estimates the width of the first layer's input."""

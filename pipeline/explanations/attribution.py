@@ -24,15 +24,18 @@ from pipeline.explanations.references import OUTPUT, Key, References, ScaledRun
 from pipeline.heads.head import head_of
 from pipeline.nn.model import Model
 from pipeline.sampling.minibatch import MiniBatch
+from pipeline.sampling.query import Query
+from pipeline.stores.seeds import PairSeeds
 
-SEED = -1  # in place of a neighbour, for a row that is the seed's own
+SEED = -1  # in place of a neighbour, for a row that is the seed's own, or its source's if it is a pair
+DESTINATION = -2  # and for a row of that pair's destination
 
 
 class Origins(NamedTuple):
     """For each row of an input, its seed, and the direct neighbour through which it reaches that."""
 
     seeds: Tensor
-    neighbours: Tensor  # the node times the number of types, plus its type's number; or `SEED`
+    neighbours: Tensor  # the node times the number of types, plus its type's number; or `SEED` or `DESTINATION`
 
     def take(self, rows: Tensor) -> "Origins":
         return Origins(self.seeds[rows], self.neighbours[rows])
@@ -61,9 +64,15 @@ class Attribution:
         others: dict[str, np.ndarray] = {}
         for key, values, origins in self.contributions():
             is_own = torch.zeros(len(values), dtype=torch.bool)
-            if key[0] in ("features", "history", "structure"):
-                is_own = origins.neighbours == SEED
-            self._add_rows(own, self._names(key, own=True), values[is_own], origins.seeds[is_own])
+            if key[0] in ("features", "history", "pair", "structure"):
+                is_own = origins.neighbours < 0
+            prefixes = {SEED: ""}
+            if isinstance(self.batch.seeds, PairSeeds) and key[0] in ("features", "history"):
+                prefixes = {SEED: "src.", DESTINATION: "dst."}
+            for end, prefix in prefixes.items():
+                rows = is_own & (origins.neighbours == end)
+                names = [prefix + name for name in self._names(key, own=True)]
+                self._add_rows(own, names, values[rows], origins.seeds[rows])
             self._add_rows(others, self._names(key, own=False), values[~is_own], origins.seeds[~is_own])
         return own, others
 
@@ -81,6 +90,9 @@ class Attribution:
             return ["(which edges exist)"]
         if key[0] == "labels":
             return ["(label)"] * self.shares[key].shape[1]
+        if key[0] == "pair":
+            assert self.model.pairs is not None and self.model.pairs.history is not None
+            return self.model.pairs.history.names
         if key[0] == "history":
             return self.model.encoders[key[1]].names(Stage.HISTORY)
         if key[0] in ("edges", "words", "count"):
@@ -160,10 +172,16 @@ def _trace(batch: MiniBatch, types: list[NodeType]) -> dict[Key, Origins]:
     for node_type, nodes in batch.input_nodes.items():
         of_nodes[node_type] = Origins(torch.zeros(len(nodes), dtype=torch.int64), torch.full((len(nodes),), SEED))
     num_seeds = len(batch.seeds)
-    of_nodes[batch.seeds.node_type].seeds[:num_seeds] = torch.arange(num_seeds)
     of_seeds = Origins(torch.arange(num_seeds), torch.full((num_seeds,), SEED))
-    origins: dict[Key, Origins] = {("labels",): of_seeds, ("structure",): of_seeds}
-    origins["history", batch.seeds.node_type] = of_seeds
+    origins: dict[Key, Origins] = {("labels",): of_seeds, ("pair",): of_seeds, ("structure",): of_seeds}
+    num_rows = dict.fromkeys(types, 0)  # of the ends, which come first in their types
+    for code, end in zip((SEED, DESTINATION), Query.of(batch.seeds).ends, strict=False):
+        of_type = of_nodes[end.node_type]
+        rows = torch.arange(num_seeds) + num_rows[end.node_type]
+        of_type.seeds[rows] = torch.arange(num_seeds)
+        of_type.neighbours[rows] = code
+        num_rows[end.node_type] += num_seeds
+        origins["history", end.node_type] = of_type.take(torch.arange(num_rows[end.node_type]))
 
     for depth in reversed(range(len(batch.blocks))):
         is_averaged = depth == 0 and batch.neighbour_means is not None
@@ -176,7 +194,7 @@ def _trace(batch: MiniBatch, types: list[NodeType]) -> dict[Key, Origins]:
             # A source reaches its seed through the same direct neighbour as its destination, or is that neighbour.
             sources = index if is_averaged else batch.input_nodes[src].cpu()[index]
             through = of_destinations.neighbours[:, None]
-            neighbours = through.where(through != SEED, sources * len(types) + types.index(src))
+            neighbours = through.where(through >= 0, sources * len(types) + types.index(src))
             of_places = Origins(of_destinations.seeds.repeat_interleave(index.shape[1]), neighbours.flatten())
             places = block.edge_places().cpu()
             of_edges = of_places.take(places)

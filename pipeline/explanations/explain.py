@@ -1,4 +1,4 @@
-"""Explains one node's prediction, from its own neighbourhood and in this process."""
+"""Explains the prediction for one node or pair, from its own neighbourhood and in this process."""
 
 import collections
 from collections.abc import Iterable, Mapping
@@ -14,7 +14,7 @@ from partitioning.formats.manifest import ModelManifest
 from partitioning.io import InputError, log
 from partitioning.tables.ids import as_json
 from pipeline import kernels
-from pipeline.explanations.attribution import SEED, Attribution, integrate
+from pipeline.explanations.attribution import Attribution, integrate
 from pipeline.heads.head import head_of
 from pipeline.inference.local import LocalSource
 from pipeline.inference.subgraph import Subgraph
@@ -24,10 +24,13 @@ from pipeline.runtime.process_group import ALONE
 from pipeline.sampling.batches import LocalBatch
 from pipeline.sampling.loader import NeighborLoader
 from pipeline.sampling.minibatch import MiniBatch
+from pipeline.sampling.query import Query
 from pipeline.sampling.samplers import KeyedSampler
 from pipeline.stores import HOST, Seeds
 from pipeline.stores.features import FeatureTable
+from pipeline.stores.pair_history import read_pair_history
 from pipeline.stores.replicated import ReplicatedStore
+from pipeline.stores.seeds import PairSeeds
 
 _STEPS = (32, 128, 512)  # of the integral, tried in turn
 _TOLERANCE = 0.02  # by which the contributions may miss the change in the output
@@ -50,18 +53,73 @@ def explain_node(
         top: How many of each list to keep.
     """
     name = manifest.target_type
-    head = head_of(model)
     # A `Predictor` takes these same two steps, but does not keep the subgraph, which is needed again below.
     near = source.subgraph(model, {name: np.array([node])}, time)
     embedding = near.embed(name, np.array([node]), source.device)
-    outputs = head(embedding)
-    (predicted,) = pa.table(head.columns(head.predict(outputs).numpy())).to_pylist()
+    outputs = head_of(model)(embedding)
     rows = torch.from_numpy(np.searchsorted(near.nodes[name], [node]))
     seeds = Seeds(name, rows, neighbour_labels=near.neighbour_labels(model.labels)[rows] if model.labels else None)
     if model.encoders[name].encoding.history:
         seeds = replace(seeds, history=near.history(name, rows))
-    loader = _loader(near, manifest.timed)
-    batch = _load_tree(model, loader, seeds)
+    return _explain(near, manifest, graph, _loader(near, manifest.timed), seeds, outputs, top)
+
+
+@torch.no_grad()
+def explain_pair(
+    model: Model,
+    manifest: ModelManifest,
+    source: LocalSource,
+    graph: Graph,
+    pair: tuple[int, int],
+    time: float | None,
+    top: int,
+) -> dict[str, Any]:
+    """Does as `explain_node`, for the source and the destination of a `pair` and a model of such."""
+    assert model.pairs is not None
+    edge_set = graph.edge_sets[model.pairs.edge_type]
+    src_type, _, dst_type = edge_set.type
+    wanted = {src_type: np.array(pair[:1]), dst_type: np.array(pair[1:])}
+    near = source.subgraph(model, {src_type: np.unique(pair)} if src_type == dst_type else wanted, time)
+    src = torch.from_numpy(np.searchsorted(near.nodes[src_type], pair[:1]))
+    dst = torch.from_numpy(np.searchsorted(near.nodes[dst_type], pair[1:]))
+    times = torch.tensor([near.at or 0.0], dtype=torch.float64)
+    seeds = PairSeeds(
+        src_type,
+        src,
+        times=times,
+        tree_keys=src,
+        history=near.history(src_type, src) if model.encoders[src_type].encoding.history else None,
+        dst_type=dst_type,
+        dst_nodes=dst,
+        dst_times=times,
+        dst_history=near.history(dst_type, dst) if model.encoders[dst_type].encoding.history else None,
+        exclude=() if edge_set.timed else edge_set.both_directions,
+    )
+    sums = model.pairs.sums
+    if sums:
+        directions = [(src, dst), (dst, src)][: len(sums.edges)]
+        edges = near.edges[edge_set.type]
+        parts = [read_pair_history(sums, edges, edge_set.delay, start, end, times) for start, end in directions]
+        seeds = replace(seeds, pair_history=torch.cat(parts, 1))
+    loader = _loader(near, samples=True)
+    outputs = head_of(model)(model.eval()(loader.load(LocalBatch(seeds, 1, 0))))
+    return _explain(near, manifest, graph, loader, seeds, outputs, top)
+
+
+def _explain(
+    near: Subgraph,
+    manifest: ModelManifest,
+    graph: Graph,
+    loader: NeighborLoader,
+    seeds: Seeds,
+    outputs: torch.Tensor,
+    top: int,
+) -> dict[str, Any]:
+    """Attributes the head's `outputs` for one seed, which is numbered as in `near`."""
+    model = near.model
+    head = head_of(model)
+    (predicted,) = pa.table(head.columns(head.predict(outputs).numpy())).to_pylist()
+    batch = model.with_all_inputs(_load_tree(model, loader, seeds))
     for steps in _STEPS:  # until the contributions add up
         found = integrate(graph, model, batch, manifest.references, steps)
         change = float(found.output - found.baseline)
@@ -83,8 +141,8 @@ def explain_node(
     }
 
 
-def _loader(near: Subgraph, timed: bool) -> NeighborLoader:
-    """Returns a loader of trees with the edges that inference reads."""
+def _loader(near: Subgraph, samples: bool) -> NeighborLoader:
+    """Returns a loader of trees with the edges that inference reads: all, unless that `samples` up to the fanouts."""
     model = near.model
     store = ReplicatedStore(
         {edge_type: KeyedSampler(edges) for edge_type, edges in near.edges.items()},
@@ -96,7 +154,7 @@ def _loader(near: Subgraph, timed: bool) -> NeighborLoader:
         delays=near.graph.delays,
     )
     loader = replace(model.layers.loader(store), disjoint=True, random=False)
-    if timed or loader.shuffles_neighbours:
+    if samples or loader.shuffles_neighbours:
         return loader
     fanouts = {edge_type: (max(degree, 1),) * loader.num_layers for edge_type, degree in store.max_degrees.items()}
     return replace(loader, fanouts=fanouts)
@@ -132,21 +190,23 @@ def _with_a_row(table: torch.Tensor) -> torch.Tensor:
 def _by_neighbour(found: Attribution, loader: NeighborLoader) -> Iterable[tuple[int, float]]:
     """Returns what each direct neighbour contributes, with all that reaches the seed through it."""
     types = list(found.graph.node_sets)
+    end_types = [end.node_type for end in Query.of(found.batch.seeds).ends]
     totals = collections.defaultdict[int, float](float)
     for key, values, (_, neighbours) in found.contributions():
         shares = values.sum(1)
-        if key[0] == "means" and (neighbours[:1] == SEED).any() and key[1][2] == found.batch.seeds.node_type:
-            # The first row is the seed's own mean, which is split among its neighbours.
+        num_ends = end_types.count(key[1][2]) if key[0] == "means" else 0
+        # The first rows are the means of the seed's own ends, which are split among their neighbours.
+        for row in (neighbours[:num_ends] < 0).nonzero().flatten().tolist():
             edge_type = key[1]
             src = edge_type[0]
             block = found.batch.blocks[0][edge_type]
-            of_sources = kernels.dense(loader.store.gather(src, block.index[0])[0]) @ found.gradients[key][0]
-            shares = torch.cat([shares, of_sources * kernels.mean_coefficients(block)[0]])
-            neighbours = torch.cat([neighbours, block.index[0] * len(types) + types.index(src)])
+            of_sources = kernels.dense(loader.store.gather(src, block.index[row])[0]) @ found.gradients[key][row]
+            shares = torch.cat([shares, of_sources * kernels.mean_coefficients(block)[row]])
+            neighbours = torch.cat([neighbours, block.index[row] * len(types) + types.index(src)])
         codes, places = neighbours.unique(return_inverse=True)
         for code, total in zip(codes.tolist(), places.bincount(shares).tolist(), strict=True):
             totals[code] += total
-    return ((code, total) for code, total in totals.items() if code != SEED)
+    return ((code, total) for code, total in totals.items() if code >= 0)
 
 
 def _neighbour(near: Subgraph, code: int) -> dict[str, Any]:

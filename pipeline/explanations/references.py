@@ -25,11 +25,12 @@ from pipeline.runtime.block import Block
 from pipeline.runtime.times import VISIBLE
 from pipeline.sampling.minibatch import MiniBatch
 from pipeline.stores import Seeds, Store, Worker
+from pipeline.stores.seeds import PairSeeds
 from pipeline.tasks.subsets import take_evenly
 
 Key = tuple[Any, ...]
-"""Names an input: ("labels",), ("features", node type), ("history", node type), ("means", edge type), or with an edge
-type and a depth "edges" for their numbers and ages, "words" for their categories, or "count"."""
+"""Names an input: ("labels",), ("pair",), ("features", node type), ("history", node type), ("means", edge type),
+or with an edge type and a depth "edges" for their numbers and ages, "words" for their categories, or "count"."""
 
 References = Mapping[str, list[float]]
 """By `name_of` a key. One that is absent, as all are in a model of format version 3, is 0."""
@@ -59,6 +60,8 @@ class ScaledRun:
         seeds = batch.seeds
         if seeds.neighbour_labels is not None:
             seeds = replace(seeds, neighbour_labels=self._scale(("labels",), seeds.neighbour_labels))
+        if isinstance(seeds, PairSeeds) and seeds.pair_history is not None:
+            seeds = replace(seeds, pair_history=self._scale(("pair",), seeds.pair_history))
         features = {name: self._scale(("features", name), dense(rows)) for name, rows in batch.features.items()}
         history = {name: self._scale(("history", name), rows) for name, rows in batch.history.items()}
         batch = replace(batch, seeds=seeds, features=dict(features), history=history)
@@ -75,7 +78,7 @@ class ScaledRun:
             for edge_type, encoder in edge_encoders.items():
                 hooks.enter_context(encoder.register_forward_hook(self._edge_hook(edge_type, batch)))
             assert model.head
-            outputs: Tensor = model.head(model.layers(batch)).float()
+            outputs: Tensor = model.head(model.embed(batch)).float()
         return outputs
 
     def reference(self, key: Key, like: Tensor) -> Tensor:

@@ -33,15 +33,15 @@ class ClassHead(LabelHead):
     unit = "log-odds"
     kind: Classes
 
-    def __init__(self, dim: int, classes: Classes, num_ends: int = 1) -> None:
-        super().__init__(dim, len(classes.names), num_ends)
+    def __init__(self, dim: int, classes: Classes) -> None:
+        super().__init__(dim, len(classes.names))
         self.kind = classes
         self._priors: Tensor | None = None  # each class's share of the training labels, if it was fitted to them
         self._is_calibrated = True
         self._class_weights: dict[torch.device, Tensor] = {}  # no buffer, since the manifest has them
 
     @classmethod
-    def fit(cls, labels: TrainingLabels, settings: TrainSettings, num_ends: int = 1) -> Self:
+    def fit(cls, labels: TrainingLabels, settings: TrainSettings) -> Self:
         classes = labels.kind
         assert isinstance(classes, Classes)
         num_classes = len(classes.names)
@@ -55,7 +55,7 @@ class ClassHead(LabelHead):
         if settings.class_weight == "balanced":
             weights = (1 - priors) / priors if classes.multilabel else total / (num_classes * sizes.clamp(min=1))
             classes = replace(classes, weights=weights.tolist())
-        head = cls(settings.dim, classes, num_ends)
+        head = cls(settings.dim, classes)
         head._priors = priors
         return head
 

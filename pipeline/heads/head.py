@@ -119,32 +119,28 @@ class TrainingLabels(NamedTuple):
 class LabelHead(Head):
     """A linear head that learns from labels.
 
-    For a pair it reads [z_src, z_dst, z_src * z_dst], so it can tell the ends apart and also compare them.
+    It reads one embedding: that of a node, or the one that `PairLayer` makes of a pair.
 
     Args:
         dim: The embeddings' width.
         num_outputs: K.
-        num_ends: 1 for labels of nodes, 2 for labels of pairs.
     """
 
     kind: LabelKind
 
-    def __init__(self, dim: int, num_outputs: int, num_ends: int = 1) -> None:
+    def __init__(self, dim: int, num_outputs: int) -> None:
         super().__init__()
-        in_features = dim if num_ends == 1 else 3 * dim
-        self.weight = nn.Parameter(torch.zeros(num_outputs, in_features))
+        self.weight = nn.Parameter(torch.zeros(num_outputs, dim))
         self.bias = nn.Parameter(torch.zeros(num_outputs))
 
     @classmethod
     @abc.abstractmethod
-    def fit(cls, labels: TrainingLabels, settings: TrainSettings, num_ends: int = 1) -> Self:
+    def fit(cls, labels: TrainingLabels, settings: TrainSettings) -> Self:
         """Builds a head for some training labels, or refuses labels that it cannot learn. A collective."""
 
     def forward(self, *ends: Tensor) -> Tensor:
-        if len(ends) == 1:
-            return F.linear(ends[0], self.weight, self.bias)
-        z_src, z_dst = ends
-        return F.linear(torch.cat([z_src, z_dst, z_src * z_dst], 1), self.weight, self.bias)
+        (z,) = ends
+        return F.linear(z, self.weight, self.bias)
 
     def reset_parameters(self) -> None:
         super().reset_parameters()

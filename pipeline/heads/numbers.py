@@ -31,14 +31,14 @@ class NumberHead(LabelHead):
     num_outputs: ClassVar[int] = 1
     kind: Numbers
 
-    def __init__(self, dim: int, label_scale: LabelScale, num_ends: int = 1) -> None:
-        super().__init__(dim, self.num_outputs, num_ends)
+    def __init__(self, dim: int, label_scale: LabelScale) -> None:
+        super().__init__(dim, self.num_outputs)
         self.kind = Numbers()
         self.label_scale = label_scale
 
     @classmethod
-    def fit(cls, labels: TrainingLabels, settings: TrainSettings, num_ends: int = 1) -> Self:
-        return cls(settings.dim, robust_scale(labels), num_ends)
+    def fit(cls, labels: TrainingLabels, settings: TrainSettings) -> Self:
+        return cls(settings.dim, robust_scale(labels))
 
     @classmethod
     def from_manifest(cls, manifest: ModelManifest) -> Self:

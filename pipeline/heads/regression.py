@@ -40,7 +40,7 @@ class RegressionHead(NumberHead):
     is_median = False
 
     @classmethod
-    def fit(cls, labels: TrainingLabels, settings: TrainSettings, num_ends: int = 1) -> Self:
+    def fit(cls, labels: TrainingLabels, settings: TrainSettings) -> Self:
         scale = robust_scale(labels)
         values = labels.values.numpy()
         is_median = settings.metric == "mae"
@@ -53,7 +53,7 @@ class RegressionHead(NumberHead):
                 f"A few labels of {labels.where} are so far from the usual {scale.center:.4g} that they decide the "
                 "mean. If they are mistakes, remove them. To predict a typical value, give --metric mae."
             )
-        head = cls(settings.dim, replace(scale, link=link), num_ends)
+        head = cls(settings.dim, replace(scale, link=link))
         head.is_median = is_median
         return head
 

@@ -5,18 +5,20 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from partitioning.formats.types import NodeType
 from partitioning.io import Digest, track
 from partitioning.io.tasks import finished
-from partitioning.tables.targets import Targets
+from partitioning.tables.pairs import PairTargets
 from pipeline.config.embed_spec import EmbedSpec
 from pipeline.config.settings import WorkerSettings
 from pipeline.inference.collapse import MIN_SPREAD, Spread
 from pipeline.inference.id_files import SavedIdVectors, load_id_tables
 from pipeline.inference.layer_files import LayerFiles
 from pipeline.inference.local import LocalSource
+from pipeline.inference.pair_files import pair_split, write_pairs
 from pipeline.inference.predictor import Predictor
 from pipeline.inference.saved_model import load_saved_model
 from pipeline.inference.scratch import Scratch
@@ -29,6 +31,7 @@ from pipeline.sampling.query import Query
 from pipeline.stores import HOST, Seeds, Worker
 from pipeline.stores.out_of_memory import explaining_out_of_memory
 from pipeline.tasks.examples import own_rows
+from pipeline.tasks.pairs import own_pairs
 
 Files = dict[str, Digest]
 
@@ -45,8 +48,11 @@ def embed(spec: EmbedSpec, settings: WorkerSettings) -> Files:
     with explaining_out_of_memory(worker, "add --workers"), using_backend(fastest_backend(worker, training=False)):
         if spec.only is not None:
             return _embed_a_few(spec, spec.only, worker, model)
-        if spec.targets:
-            own_files = _embed_targets(spec, spec.targets, worker, model)
+        if spec.pairs:
+            own_files = _embed_pairs(spec, spec.pairs, worker, model)
+        elif spec.targets:
+            seeds, asked, _ = own_rows(worker, spec.targets)
+            own_files = _embed_rows(spec, seeds, asked, worker, model)
         else:
             own_files = _embed_all(spec, worker, model)
     return {name: digest for files in worker.group.all_gather_object(own_files) for name, digest in files.items()}
@@ -61,16 +67,25 @@ def _embed_a_few(spec: EmbedSpec, nodes: np.ndarray, worker: Worker, model: Mode
     return write_file(spec, node_type, 0, nodes, pending_columns(spec, model, node_type, embeddings))
 
 
-def _embed_targets(spec: EmbedSpec, targets: Targets, worker: Worker, model: Model) -> Files:
-    """Writes the table's rows whose nodes the worker owns. The files are the same on any number of workers."""
-    node_type = targets.node_type
-    seeds, asked, _ = own_rows(worker, targets)
+def _embed_pairs(spec: EmbedSpec, targets: PairTargets, worker: Worker, model: Model) -> Files:
+    pairs = own_pairs(worker, targets, spec.at)
+    asked = pairs.columns.select(["src", "dst", "time"] if targets.timed else ["src", "dst"])
+    if spec.splits:
+        asked = asked.append_column("split", [pair_split(spec, targets, pairs, worker.group)])
+    return _embed_rows(spec, pairs.seeds, asked, worker, model)
+
+
+def _embed_rows(spec: EmbedSpec, seeds: Seeds, asked: pa.Table, worker: Worker, model: Model) -> Files:
+    """Writes a table's rows whose nodes the worker owns. The files are the same on any number of workers."""
+    node_type = seeds.node_type
     shard_bounds = np.searchsorted(seeds.nodes.numpy(), spec.graph.node_sets[node_type].offsets)
     rows_of_files = [
         slice(start, min(start + _TARGETS_PER_FILE, stop))
         for first, stop in itertools.pairwise(shard_bounds)
         for start in range(first, stop, _TARGETS_PER_FILE)
     ]
+    if not worker.group.total(len(seeds)) and worker.group.rank == 0:
+        rows_of_files = [slice(0, 0)]  # a night without new edges still has a file, for readers to open
     first_number, _ = worker.group.position(len(rows_of_files))
     files: Files = {}
     missing = []
@@ -82,12 +97,15 @@ def _embed_targets(spec: EmbedSpec, targets: Targets, worker: Worker, model: Mod
             missing.append((number, rows))
     model.id_tables = load_id_tables(spec.model_folder, spec.model, worker)
     prediction = Predictor(model, ShardedSource(worker, precision=spec.precision)).predict(Query((seeds,)))
-    no_file = (0, slice(0))
+    no_file = (-1, slice(0))
     for number, rows in worker.group.pad_to_longest(track(missing, "embed targets", len(missing)), no_file):
         embeddings = prediction.embeddings(rows)
-        if len(embeddings):
+        if number >= 0:
             columns = pending_columns(spec, model, node_type, embeddings)
-            files |= write_file(spec, node_type, number, seeds.nodes[rows].numpy(), columns, asked[rows])
+            if spec.pairs:
+                files |= write_pairs(spec, spec.pairs, number, columns, asked[rows])
+            else:
+                files |= write_file(spec, node_type, number, seeds.nodes[rows].numpy(), columns, asked[rows])
     return files
 
 

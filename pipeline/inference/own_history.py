@@ -11,6 +11,8 @@ from partitioning.formats.types import EdgeType
 from pipeline.nn.model import Model
 from pipeline.stores import Adjacency, Seeds, View, Worker
 from pipeline.stores.history import read_history
+from pipeline.stores.pair_history import read_pair_history
+from pipeline.stores.seeds import PairSeeds
 
 SeedsType = TypeVar("SeedsType", bound=Seeds)
 
@@ -36,7 +38,43 @@ class OwnHistory:
 
 def with_history(model: Model, worker: Worker, view: View, seeds: SeedsType) -> SeedsType:
     """Gives a worker's own seeds, which are on the host, their history if the model reads any. A collective."""
+    if isinstance(seeds, PairSeeds):
+        seeds = seeds.with_columns(_of_destinations_and_pairs(model, worker, view, seeds))
     history = model.encoders[seeds.node_type].encoding.history
     if history is None:
         return seeds
     return replace(seeds, history=OwnHistory(history, worker, view).read(seeds.nodes, seeds.times))
+
+
+def _of_destinations_and_pairs(model: Model, worker: Worker, view: View, pairs: PairSeeds) -> dict[str, Tensor]:
+    """Returns the columns "dst_history" and "pair_history", if the model reads them. A collective.
+
+    The edges from a source to a destination are in the destination's list, so its owner is asked for both.
+    """
+    history = model.encoders[pairs.dst_type].encoding.history
+    if history is None:
+        return {}
+    assert model.pairs is not None and pairs.times is not None
+    of_destinations = OwnHistory(history, worker, view)
+    sums = model.pairs.sums
+    edge_set = worker.graph.edge_sets[model.pairs.edge_type]
+    adjacency = worker.edges.held(edge_set, view)
+    pair_times = pairs.times.minimum(pairs.dst_times)  # they differ only where one end is new
+
+    def serve(question: list[Tensor]) -> list[list[Tensor]]:
+        dst, src, dst_times, times = question
+        reply = [of_destinations.read(dst.long(), dst_times)]
+        if sums:
+            reply.append(read_pair_history(sums, adjacency, edge_set.delay, src, dst.long(), times))
+        return [reply]
+
+    book = worker.books[pairs.dst_type]
+    question = book.to_owners(pairs.dst_nodes)
+    question.columns.extend([pairs.nodes, pairs.dst_times, pair_times])
+    (reply,) = book.exchange.request([question], serve)
+    if not sums:
+        return {"dst_history": reply[0]}
+    directions = [reply[1]]
+    if pairs.dst_type == pairs.node_type:
+        directions.append(read_pair_history(sums, adjacency, edge_set.delay, pairs.dst_nodes, pairs.nodes, pair_times))
+    return {"dst_history": reply[0], "pair_history": torch.cat(directions, 1)}

@@ -46,6 +46,7 @@ def load_saved_model(folder: Folder, manifest: ModelManifest, allow_edits: bool 
             load_head(manifest),
             manifest.target_type,
             label_fields=vars(manifest),
+            labelled_relation=manifest.labelled_relation,
         )
     try:
         model.load_stored_tensors(tensors)

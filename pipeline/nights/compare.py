@@ -6,7 +6,7 @@ The distance of two vectors is half their squared difference, which for unit vec
 import functools
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -93,6 +93,7 @@ def merged(of_types: list[Measurements]) -> Measurements:
         changes={kind: sum(counts[kind] for counts in changes) for kind in CHANGE_KINDS} if changes else None,
         flagged=next((measured.flagged for measured in of_types if measured.flagged is not None), None),
         predictions=next((measured.predictions for measured in of_types if measured.predictions), None),
+        predicted_pairs=next((measured.predicted_pairs for measured in of_types if measured.predictions), None),
     )
 
 
@@ -122,7 +123,9 @@ def _compare_shard(_name: str, comparison: Comparison, shard: int) -> dict[str, 
         "sum": (tonight.rows if finite.all() else tonight.rows[finite]).sum(0, np.float64).tolist(),
     }
     if comparison.model and len(expected):
-        result |= _count_predictions(comparison.tonight, shard, comparison.model)
+        result |= _count_predictions(
+            comparison.tonight, part_file(shard, comparison.tonight.node_type), comparison.model
+        )
     if comparison.previous:
         result |= _drift(tonight, read_vectors(comparison.previous, shard, shards))
     if comparison.threshold is not None:
@@ -130,11 +133,22 @@ def _compare_shard(_name: str, comparison: Comparison, shard: int) -> dict[str, 
     return result
 
 
-def _count_predictions(tonight: Embeddings, shard: int, model: ModelManifest) -> dict[str, Any]:
-    """Counts one shard's predictions: each class, or else a histogram of the log-odds or of the scaled numbers."""
+def with_pair_predictions(measured: Measurements, predicted: Embeddings, model: ModelManifest) -> Measurements:
+    """Adds the counts of a folder of predictions for pairs."""
+    counts = [_count_predictions(predicted, name, model) for name in predicted.files]
+    return replace(
+        measured,
+        predictions=np.sum([of_file["predictions"] for of_file in counts], axis=0).tolist(),
+        flagged=None if model.positive_class is None else sum(of_file["flagged"] for of_file in counts),
+        predicted_pairs=sum(len(predicted.read(name, ["src"])) for name in predicted.files),
+    )
+
+
+def _count_predictions(tonight: Embeddings, name: str, model: ModelManifest) -> dict[str, Any]:
+    """Counts one file's predictions: each class, or else a histogram of the log-odds or of the scaled numbers."""
     is_binary = model.positive_class is not None
     columns = ["prediction", "score"] if is_binary else ["prediction"]
-    table = tonight.read(part_file(shard, tonight.node_type), columns)
+    table = tonight.read(name, columns)
     predicted = table["prediction"].combine_chunks()
     scale = model.label_scale
     if scale:

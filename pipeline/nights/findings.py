@@ -12,6 +12,7 @@ _FEW = 5  # nodes or edges: in a tiny graph, so few are a large share and no sig
 _FEW_FLAGGED = 10
 STALE = "unchanged_days"
 _STANDARD_ERRORS = 3
+_KOLMOGOROV = 1.95  # two samples of one distribution lie further apart, in these units, once in a thousand times
 
 Found = dict[str, Finding]
 """Each check's finding, by the name of its setting."""
@@ -47,8 +48,11 @@ def node_findings(night: NightManifest, node_type: NodeType, last: NightManifest
 def _of_predictions(night: NightManifest, node_type: NodeType, last: NightManifest) -> Found:
     now = night.findings[node_type].measured
     then = last.findings[node_type].measured
-    nodes = _counts(night)[node_type]
-    earlier = _counts(last)[node_type]
+    of_pairs = now.predicted_pairs is not None
+    nodes = now.predicted_pairs if of_pairs else _counts(night)[node_type]
+    earlier = then.predicted_pairs if of_pairs else _counts(last)[node_type]
+    if not nodes or not earlier:
+        return {}
     found: Found = {}
     if (
         now.flagged is not None
@@ -57,6 +61,14 @@ def _of_predictions(night: NightManifest, node_type: NodeType, last: NightManife
     ):
         change = abs(math.log2((now.flagged + _FEW_FLAGGED) / (then.flagged * nodes / earlier + _FEW_FLAGGED)))
         problem = f"{now.flagged:,} nodes are flagged, where {last.date} had {then.flagged:,}"
+        if of_pairs:
+            # The nights have other rows, and other numbers of them. So both shares are taken of the smaller.
+            rows = min(nodes, earlier)
+            flagged = now.flagged * rows / nodes
+            change = abs(math.log2((flagged + _FEW_FLAGGED) / (then.flagged * rows / earlier + _FEW_FLAGGED)))
+            problem = (
+                f"{now.flagged:,} of {nodes:,} edges are flagged, where {last.date} had {then.flagged:,} of {earlier:,}"
+            )
         found["max_flagged_change"] = Finding(change, problem)
     if now.predictions and then.predictions and night.model == last.model:
         gaps = [
@@ -65,7 +77,8 @@ def _of_predictions(night: NightManifest, node_type: NodeType, last: NightManife
         ]
         ordered = night.regression or now.flagged is not None
         distance = max(map(abs, itertools.accumulate(gaps))) if ordered else sum(map(abs, gaps)) / 2
-        beyond_chance = max(distance - _FEW / min(nodes, earlier), 0.0)
+        by_chance = _KOLMOGOROV * math.sqrt(1 / nodes + 1 / earlier) if of_pairs else _FEW / min(nodes, earlier)
+        beyond_chance = max(distance - by_chance, 0.0)
         found["max_score_shift"] = Finding(
             beyond_chance, f"the predictions are distributed otherwise than on {last.date}"
         )

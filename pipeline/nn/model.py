@@ -22,10 +22,12 @@ from pipeline.nn.graphsage import GraphSAGE
 from pipeline.nn.history import HistoryLayer
 from pipeline.nn.id_table import IdTable
 from pipeline.nn.label_inputs import LabelInputs
+from pipeline.nn.pairs import PairLayer
 from pipeline.runtime.hashing import top_bits
 from pipeline.runtime.sparse import Rows
 from pipeline.sampling.minibatch import MiniBatch
 from pipeline.stores.features import Bags
+from pipeline.stores.seeds import PairSeeds
 
 MoreInputs = dict[NodeType | EdgeType, Tensor]
 """Columns to append to the features of some node types, and to the neighbour means of some edge types."""
@@ -41,6 +43,7 @@ class Model(nn.Module):
         head: The module that turns embeddings into predictions.
         edges: The weights for the edges' own features and ages, if they have any.
         labels: The weights for the neighbours' known labels, with --label-inputs.
+        pairs: The layer that joins the two ends of a pair, if the labels are of pairs.
 
     Attributes:
         id_tables: The learned id vectors of the nodes at hand. They are loaded for each graph, by its ids.
@@ -54,6 +57,7 @@ class Model(nn.Module):
         head: nn.Module | None = None,
         edges: EdgeInputs | None = None,
         labels: LabelInputs | None = None,
+        pairs: PairLayer | None = None,
     ) -> None:
         super().__init__()
         self.encoders = encoders
@@ -64,6 +68,7 @@ class Model(nn.Module):
         self.head = head
         self.edges = edges
         self.labels = labels
+        self.pairs = pairs
         # These are residual blocks, not sampled ones. Saved models have their weights under the name `blocks`.
         self.blocks = nn.ModuleList(_by_node_type(by_type) for by_type in layers.residuals)
         for kind, by_type in _timed_encoders(encoders).items():
@@ -81,13 +86,21 @@ class Model(nn.Module):
 
     def forward(self, batch: MiniBatch) -> Tensor:
         """Returns the embeddings [nodes, dim] of a loaded batch's query. With id vectors, this is a collective."""
-        embeddings: Tensor = self.layers(self.with_all_inputs(batch))
+        return self.embed(self.with_all_inputs(batch))
+
+    def embed(self, batch: MiniBatch) -> Tensor:
+        """Does the same for a batch that has all its inputs. Seeds that are pairs get one embedding each."""
+        embeddings: Tensor = self.layers(batch)
+        if self.pairs is not None and isinstance(batch.seeds, PairSeeds):
+            embeddings = self.pairs(embeddings, batch)
         return embeddings
 
     def with_all_inputs(self, batch: MiniBatch) -> MiniBatch:
         """Encodes a batch's history, and appends to its features what no store can hold: timed inputs, id vectors."""
         history = {node_type: self.encode_history(node_type, sums) for node_type, sums in batch.history.items()}
         batch = replace(batch, history=history)
+        if self.pairs is not None and isinstance(batch.seeds, PairSeeds):
+            batch = replace(batch, seeds=self.pairs.encode_history(batch.seeds))
         batch = _appended(batch, self._timed_inputs(batch))
         for node_type in self.id_tables:
             batch = _appended(batch, self._id_vectors(batch, node_type))
@@ -167,10 +180,12 @@ class Model(nn.Module):
     def start_from(self, earlier: "Model") -> None:
         """Copies the weights of the model of --init-from, but for its head's. It has the same shape."""
         for name, module in self.named_children():
-            if name not in ("head", "labels"):
+            if name not in ("head", "labels", "pairs"):
                 module.load_state_dict(earlier.get_submodule(name).state_dict())
         if self.labels is not None and earlier.labels is not None and self.labels.reads_the_same(earlier.labels):
             self.labels.load_state_dict(earlier.labels.state_dict())
+        if self.pairs is not None and earlier.pairs is not None:
+            self.pairs.load_state_dict(earlier.pairs.state_dict())
 
 
 def new_model(
@@ -182,6 +197,7 @@ def new_model(
     target_type: NodeType,
     *,
     label_fields: dict[str, Any],
+    labelled_relation: str | None = None,
 ) -> Model:
     """Builds a model with random weights.
 
@@ -192,6 +208,7 @@ def new_model(
         head: The model's head. Its weights are drawn anew, with the rest.
         target_type: The type that the head is for.
         label_fields: The fields of `ModelManifest` that describe the labels, such as `classes`.
+        labelled_relation: The relation whose pairs the head is for, if it is not for nodes.
     """
     in_feats = {node_type: encoder.out_feats for node_type, encoder in encoders.items()}
     layers = GraphSAGE(in_feats, settings, schema.edge_types)
@@ -202,7 +219,11 @@ def new_model(
     labels = None
     if settings.label_inputs:
         labels = LabelInputs(schema, target_type, settings.dim, label_fields)
-    return Model(encoders, layers, head, edges, labels)
+    pairs = None
+    if labelled_relation:
+        edge_type = schema.relations[labelled_relation].edge_types(labelled_relation)[0]
+        pairs = PairLayer(edge_type, encoders, settings)
+    return Model(encoders, layers, head, edges, labels, pairs)
 
 
 def _timed_encoders(encoders: Mapping[NodeType, NodeEncoder]) -> dict[str, dict[NodeType, nn.Module]]:

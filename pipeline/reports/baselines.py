@@ -21,6 +21,7 @@ from pipeline.reports.evaluate import raw_features
 from pipeline.reports.probe import Probe, probe_of
 from pipeline.reports.trees import TreeBaseline
 from pipeline.stores import Seeds, Store, Worker
+from pipeline.stores.seeds import PairSeeds
 from pipeline.tasks.labels import Labels
 
 _MOST_LINEAR_CLASSES = 200
@@ -89,7 +90,7 @@ def _linear_rows(
     if not probe.possible:
         return None, None
     multilabel = isinstance(labels.kind, Classes) and labels.kind.multilabel
-    if not width or num_classes > _MOST_LINEAR_CLASSES or multilabel:
+    if not width or isinstance(labels.rows, PairSeeds) or num_classes > _MOST_LINEAR_CLASSES or multilabel:
         return probe, None
     own = torch.from_numpy(raw_features(worker.graph, node_set, nodes, encoder))
     return probe, worker.group.all_gather(own.double()).numpy()

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from partitioning.formats.graph import TEST, TRAIN, VAL
 from partitioning.formats.manifest import Scores
+from partitioning.formats.types import EdgeType
 from pipeline import kernels
 from pipeline.encoders.column_encoder import Stage
 from pipeline.heads.labels import LabelKind, Numbers
@@ -23,8 +24,10 @@ from pipeline.reports.budget import Budget
 from pipeline.reports.thinning import thin, unthinned
 from pipeline.runtime.times import VISIBLE
 from pipeline.sampling.batches import Batches
-from pipeline.sampling.minibatch import MiniBatch
+from pipeline.sampling.minibatch import MiniBatch, RandomKeys
+from pipeline.sampling.query import Query
 from pipeline.stores import Seeds, Store, Worker
+from pipeline.stores.seeds import PairSeeds
 from pipeline.tasks.subsets import NumberedSeeds, take_evenly
 
 _FEWEST_ROWS = 2000  # of a split, however wide they are
@@ -56,7 +59,8 @@ class TreeBaseline:
         in_feats = max(len(encoder.baseline_columns()) for encoder in model.encoders.values()) or 1
         totals = {split: group.total(len(seeds)) for split, (_, seeds) in splits.items()}
         history_width = sum(encoder.width(Stage.HISTORY) for encoder in model.encoders.values())
-        counts = _affordable_rows(kind, totals, in_feats * (1 + num_edge_types) + history_width, budget)
+        num_ends = 2 if model.pairs else 1
+        counts = _affordable_rows(kind, totals, num_ends * (in_feats * (1 + num_edge_types) + history_width), budget)
         seconds_per_edge = _SECONDS_PER_EDGE + _SECONDS_PER_READ_VALUE * in_feats
         affordable_fanout = int(budget.neighbour_means / (sum(counts.values()) * num_edge_types * seconds_per_edge))
         fanout = min(max(affordable_fanout, _FEWEST_NEIGHBOURS), _MOST_NEIGHBOURS)
@@ -72,7 +76,7 @@ class TreeBaseline:
             else:
                 places, class_factors[split] = thin(seeds.known_labels, kind, counts[split], group)
             chosen = seeds[places]
-            rows[split] = _read_rows(worker, model, store, chosen, fanout)[kept]
+            rows[split] = _read_examples(worker, model, store, chosen, fanout)[kept]
             truth[split] = group.all_gather(chosen.known_labels).numpy()[kept]
         return cls(kind, rows, truth, budget, class_factors.get(TRAIN), model.layers.settings.metric == "mae")
 
@@ -106,7 +110,19 @@ def _affordable_rows(kind: LabelKind, totals: dict[int, int], width: int, budget
     return {TRAIN: num_train, VAL: num_val, TEST: min(totals[TEST], most)}
 
 
-def _read_rows(worker: Worker, model: Model, store: Store, seeds: Seeds, fanout: int) -> np.ndarray:
+def _read_examples(worker: Worker, model: Model, store: Store, seeds: Seeds, fanout: int) -> np.ndarray:
+    """Returns a row for each of all workers' seeds. A pair's has those of its two ends, and its own history."""
+    if not isinstance(seeds, PairSeeds):
+        return _read_rows(worker, model, store, seeds, fanout)
+    parts = [_read_rows(worker, model, store, end, fanout, seeds.exclude) for end in seeds.ends()]
+    if seeds.pair_history is not None:
+        parts.append(worker.group.all_gather(seeds.pair_history).numpy())
+    return np.hstack(parts)
+
+
+def _read_rows(
+    worker: Worker, model: Model, store: Store, seeds: Seeds, fanout: int, exclude: tuple[EdgeType, ...] = ()
+) -> np.ndarray:
     """Returns the rows of all workers' seeds, in their order. A collective."""
     first, _ = worker.group.position(len(seeds))
     seeds = NumberedSeeds(**vars(seeds), numbers=torch.arange(first, first + len(seeds)))
@@ -118,6 +134,11 @@ def _read_rows(worker: Worker, model: Model, store: Store, seeds: Seeds, fanout:
     loader = replace(
         loader, fanouts=fanouts, averages_outer_hop=True, shuffles_neighbours=False, drops_empty_rows=False
     )
+
+    def without_own_edges(_store: Store, ends: Seeds, _keys: RandomKeys) -> Query:
+        return Query((replace(ends.bare(), excluded_edges=ends.excluded_edges),), exclude=exclude)
+
+    loader = replace(loader, nodes_to_embed=without_own_edges)
     batches = Batches(store, seeds, 512, ("trees",), shuffle=False)
     found = [_columns(model, loader.load(batches[step])) for step in range(len(batches))]
     assert isinstance(batches.seeds, NumberedSeeds)

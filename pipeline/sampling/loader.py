@@ -151,7 +151,7 @@ class NeighborLoader:
         if self.nodes_to_embed:
             query = self.nodes_to_embed(self.store, batch.seeds, keys)
         else:
-            query = Query((batch.seeds.bare(),))
+            query = Query.of(batch.seeds)
         ends = query.nodes_by_type()
         history = {node_type: seeds.history for node_type, seeds in ends.items() if seeds.history is not None}
         frontier = {node_type: replace(seeds, history=None) for node_type, seeds in ends.items()}

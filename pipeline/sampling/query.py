@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 
 from partitioning.formats.types import EdgeType, NodeType
-from pipeline.stores.seeds import Seeds, concatenate
+from pipeline.stores.seeds import PairSeeds, Seeds, concatenate
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,13 @@ class Query:
     time: float | None = None
     exclude: tuple[EdgeType, ...] = ()
     seeds: Seeds | None = None
+
+    @classmethod
+    def of(cls, seeds: Seeds) -> "Query":
+        """Returns the query for just the nodes of some seeds, or for both ends of some pairs."""
+        if isinstance(seeds, PairSeeds):
+            return cls(seeds.ends(), exclude=seeds.exclude)
+        return cls((seeds.bare(),))
 
     def nodes_by_type(self) -> dict[NodeType, Seeds]:
         """Returns the ends by their types. Two ends of one type are joined."""

@@ -44,13 +44,19 @@ def edge_splits(view: View, edge_set: EdgeSet, books: Mapping[NodeType, Partitio
         if edges is padding:
             continue
         dst = dst_tags[edges.dst - first_dst]
-        lower_hashes = np.minimum(src, dst) >> 1
-        higher_hashes = np.maximum(src, dst) >> 1
-        hashes = mix((lower_hashes << 32 | higher_hashes).view(np.uint64))
+        hashes = pair_hashes(src >> 1, dst >> 1)
         split = _split_of_edges(view, edge_set, edges, hashes)
         has_hidden_end = (src | dst) & 1 == 1
         split[has_hidden_end] = UNUSED
         yield SplitEdges(edges, split, hashes, src >> 1)
+
+
+def pair_hashes(src: np.ndarray, dst: np.ndarray) -> np.ndarray:
+    """Returns a hash that is the same in both directions, from the lower 32 bits of two ends' id hashes."""
+    src = src.astype(np.uint32)
+    dst = dst.astype(np.uint32)
+    lower = np.minimum(src, dst).astype(np.uint64)
+    return mix(lower << np.uint64(32) | np.maximum(src, dst))
 
 
 def _split_of_edges(view: View, edge_set: EdgeSet, edges: Edges, hashes: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from partitioning.formats.types import NodeType
+from partitioning.formats.types import EdgeType, NodeType
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,33 @@ class Seeds:
     def bare(self) -> "Seeds":
         """Returns only what their embeddings depend on: the nodes, and any times and history."""
         return Seeds(self.node_type, self.nodes, times=self.times, tree_keys=self.tree_keys, history=self.history)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairSeeds(Seeds):
+    """Pairs of nodes, each of which gets one embedding. The inherited columns are those of the sources."""
+
+    dst_type: NodeType
+    dst_nodes: Tensor
+    dst_times: Tensor
+    dst_history: Tensor | None = None
+    pair_history: Tensor | None = None  # of the edges between the two
+    exclude: tuple[EdgeType, ...] = ()  # a pair does not see its own edges of these types, at any hop
+
+    def ends(self) -> tuple[Seeds, Seeds]:
+        """Returns the sources and the destinations, with all that their embeddings depend on."""
+        assert self.tree_keys is not None
+        excluded_edges = torch.stack([self.nodes, self.dst_nodes], 1) if self.exclude else None
+        sources = replace(self.bare(), excluded_edges=excluded_edges)
+        destinations = Seeds(
+            self.dst_type,
+            self.dst_nodes,
+            times=self.dst_times,
+            tree_keys=self.tree_keys + 1,
+            excluded_edges=excluded_edges,
+            history=self.dst_history,
+        )
+        return sources, destinations
 
 
 def concatenate(lists: Sequence[Seeds]) -> Seeds:

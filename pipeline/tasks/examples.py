@@ -36,6 +36,11 @@ class Examples:
     id_hashes: np.ndarray | None = None
     target_split: TargetSplit | None = None
 
+    @property
+    def trained_name(self) -> str:
+        """The name under which a model lists those of them that it was trained on."""
+        return f"nodes/{self.node_type}"
+
 
 def labelled_nodes(worker: Worker, settings: TrainSettings) -> Examples:
     """Returns the worker's nodes of the labelled type."""
@@ -87,7 +92,7 @@ def own_rows(worker: Worker, targets: Targets) -> OwnRows:
     own = pa.concat_tables(tables).sort_by([("row", "ascending"), ("seconds", "ascending")])
     rows = torch.tensor(own["row"].to_numpy())
     times = torch.tensor(own["seconds"].to_numpy())
-    _check_times(worker, targets, Timeline(targets.time_kind, min(extreme_times), max(extreme_times)), times.numpy())
+    check_times(worker, targets, Timeline(targets.time_kind, min(extreme_times), max(extreme_times)), times.numpy())
     seeds = Seeds(node_set.type, rows + worker.books[node_set.type].own_span.start)
     if graph.manifest.timeline:
         seeds = replace(seeds, times=times, tree_keys=tree_keys(hashes[rows.numpy()], times))
@@ -99,7 +104,8 @@ def tree_keys(id_hashes: np.ndarray, times: Tensor) -> Tensor:
     return torch.from_numpy(mix(id_hashes ^ times.numpy().view(np.uint64)).view(np.int64))
 
 
-def _check_times(worker: Worker, targets: Targets, asked: Timeline, own: np.ndarray) -> None:
+def check_times(worker: Worker, targets: Targets, asked: Timeline, own: np.ndarray) -> None:
+    """Refuses times that cannot be compared with the graph's. `own` are this worker's. A collective."""
     graph = worker.graph
     url = targets.table.url
     timeline = graph.manifest.timeline

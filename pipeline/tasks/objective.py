@@ -35,7 +35,7 @@ class Objective(abc.ABC, Generic[HeadType, SeedsType]):
             seeds: This worker's part of the batch, on the device.
             keys: The step's random keys, for any draws.
         """
-        return Query((seeds.bare(),))
+        return Query.of(seeds)
 
     @abc.abstractmethod
     def loss(self, head: HeadType, z: Tensor, seeds: SeedsType, loss_weights: Tensor) -> Tensor:

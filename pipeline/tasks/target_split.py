@@ -11,6 +11,7 @@ from partitioning.formats.id_hashes import mix
 from partitioning.formats.manifest import TargetSplit
 from partitioning.formats.times import just_after
 from partitioning.io import InputError, log
+from partitioning.tables.pairs import EdgeRows, PairTargets
 from partitioning.tables.targets import Targets
 from partitioning.tables.values import split_by_hash
 from pipeline.runtime.process_group import ProcessGroup
@@ -97,13 +98,17 @@ class TargetSplitter:
         """A split may cut across times only if labels do not look ahead, and no node is on both sides of it."""
         earlier = self.id_hashes[self.labelled & (given == SPLITS[name])]
         later = self.id_hashes[self.labelled & (given > SPLITS[name]) & (given != UNUSED)]
-        if self.targets.horizon == 0 and not self.group.total(len(np.intersect1d(earlier, later))):
+        of_pairs = isinstance(self.targets, PairTargets)  # a later pair would see the edges of held-out ones
+        if self.targets.horizon == 0 and not of_pairs and not self.group.total(len(np.intersect1d(earlier, later))):
             return
         show = self.targets.timeline.show
+        way_out = "drop that column and give --horizon"
+        if isinstance(self.targets, EdgeRows):
+            way_out = "give --edge-split-column '', which does that"
         raise InputError(
             f"The column '{self.targets.split.names[0]}' of {self.targets.table.url} is not in order of time: it has a "
             f"{name} row at {show(last)}, and a row of a later split at {show(start)}. The model would be scored on "
-            "a time that it has learnt from. Split the rows by time, or drop that column and give --horizon."
+            f"a time that it has learnt from. Split the rows by time, or {way_out}."
         )
 
     def _no_training_rows(self, start: float) -> InputError:

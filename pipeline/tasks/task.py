@@ -14,6 +14,7 @@ from partitioning.formats.types import NodeType
 from partitioning.io import log
 from pipeline.heads.head import Head
 from pipeline.stores import Seeds, View
+from pipeline.stores.seeds import PairSeeds
 from pipeline.tasks.evaluator import Evaluator
 from pipeline.tasks.labels import Labels
 from pipeline.tasks.objective import Objective
@@ -58,6 +59,7 @@ class Task:
         metric: The validation score that picks the best epoch. --metric takes its place, if that is given.
         labels: The labels of all splits, if it learns from any. Baselines and explanations start from them.
         relation: The relation whose two ends it trains to be compared, if any.
+        labelled_relation: The relation whose pairs its seeds are, if its labels are of pairs.
     """
 
     seeds: Seeds
@@ -67,10 +69,13 @@ class Task:
     metric: str
     labels: Labels | None = None
     relation: str | None = None
+    labelled_relation: str | None = None
 
     @property
     def types_with_history(self) -> tuple[NodeType, ...]:
         """The node types whose seeds come with their history, if they have times. A step's random draws cannot."""
+        if isinstance(self.seeds, PairSeeds):
+            return self.seeds.node_type, self.seeds.dst_type
         return (self.seeds.node_type,) if self.labels is not None else ()
 
 

@@ -56,11 +56,11 @@ class KeySample:
 
 
 def trained_nodes(folder: Folder, model: ModelManifest) -> KeySample:
-    """Returns the nodes whose labels a model has learnt from. One of an older release lists none."""
+    """Returns the nodes, or the pairs, whose labels a model has learnt from. One of an older release lists none."""
     if TRAINED_ON not in model.contents:
         return KeySample()
     arrays = safetensors.numpy.load(model.inventory(folder).read(TRAINED_ON))
-    name = f"nodes/{model.target_type}"
+    name = f"pairs/{model.labelled_relation}" if model.labelled_relation else f"nodes/{model.target_type}"
     return KeySample(arrays[f"{name}/keys"], arrays[f"{name}/until"]) if f"{name}/keys" in arrays else KeySample()
 
 

@@ -34,7 +34,7 @@ _MOST_RECURRING = 0.1  # of held-out edges. In a moving window of purchases, som
 class TrainedOn:
     """The training examples of a chain of models, the same on every worker. Methods that take one are collectives."""
 
-    samples: dict[str, KeySample] = field(default_factory=dict)  # under "nodes/TYPE" and "edges/RELATION"
+    samples: dict[str, KeySample] = field(default_factory=dict)  # under "nodes/TYPE", "edges/NAME" or "pairs/NAME"
     last_time: float = -math.inf  # of any example
     until: float = -math.inf  # their labels tell of the times before this
     folder: Folder | None = None  # of the chain's last model
@@ -67,7 +67,7 @@ class TrainedOn:
         if not self.folder:
             return examples
         group = worker.group
-        sample = self.samples.get(f"nodes/{examples.node_type}", KeySample())
+        sample = self.samples.get(examples.trained_name, KeySample())
         keys = _node_keys(worker, examples)
         seen = sample.has(keys, -math.inf if examples.times is None else examples.times)
         judged = keys <= sample.limit
@@ -95,7 +95,7 @@ class TrainedOn:
         """Returns it with this run's training labels. A node's own label has no time, and so tells of all times."""
         rows = _labelled(examples, TRAIN)
         keys = _node_keys(worker, examples)[rows]
-        name = f"nodes/{examples.node_type}"
+        name = examples.trained_name
         if examples.times is None or targets is None:
             timeline = worker.graph.manifest.timeline
             last_time = timeline.latest if timeline and worker.graph.manifest.timed else -math.inf

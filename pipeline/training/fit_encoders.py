@@ -15,6 +15,7 @@ from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sampling.batches import Batches
 from pipeline.sampling.minibatch import SampledBatch
 from pipeline.stores import Store
+from pipeline.stores.seeds import PairSeeds
 from pipeline.tasks.subsets import take_evenly
 from pipeline.tasks.task import Task
 
@@ -30,9 +31,12 @@ def fit_to_batches(model: Model, task: Task, store: Store, batch_size: int, grou
     edge_samples: dict[EdgeType, list[dict[str, Tensor]]] = collections.defaultdict(list)
     age_samples: dict[NodeType, list[Tensor]] = collections.defaultdict(list)
     history_samples: dict[NodeType, list[Tensor]] = collections.defaultdict(list)
+    pair_samples: list[Tensor] = []
     for batch in _sample(model, task, store, batch_size, group):
         for node_type, sums in batch.history.items():
             history_samples[node_type].append(sums)
+        if isinstance(batch.seeds, PairSeeds) and batch.seeds.pair_history is not None:
+            pair_samples.append(batch.seeds.pair_history)
         for blocks in batch.blocks:
             for edge_type, block in blocks.items():
                 if edge_type in edge_encoders:
@@ -51,6 +55,8 @@ def fit_to_batches(model: Model, task: Task, store: Store, batch_size: int, grou
         model.encoders[node_type].fit(Columns(ages=torch.cat(sampled_ages)), group, Stage.TIMED)
     for node_type, sampled_sums in history_samples.items():
         model.encoders[node_type].fit(Columns(history=torch.cat(sampled_sums)), group, Stage.HISTORY)
+    if model.pairs is not None and model.pairs.history is not None:
+        model.pairs.history.fit(Columns(history=torch.cat(pair_samples)), group)
 
 
 def _sample(model: Model, task: Task, store: Store, batch_size: int, group: ProcessGroup) -> Iterator[SampledBatch]:

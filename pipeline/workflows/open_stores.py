@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from partitioning.io import log
+from pipeline.config.resources import PAIRS_NEED_TREES
 from pipeline.inference.known_labels import neighbour_labels
 from pipeline.inference.own_history import with_history
 from pipeline.nn.model import Model
@@ -23,6 +24,8 @@ class OpenStores:
         most_edges = max(edge_set.num_edges for edge_set in worker.graph.edge_sets.values())
         timed = run.has_own_times or worker.graph.manifest.timed
         self.sampler = choose_sampler(settings.sampler, worker.device, most_edges, worker.partitioned, timed)
+        if run.task.labelled_relation:
+            self.sampler = self.sampler._replace(reason=PAIRS_NEED_TREES)
         log.info("Sampler: %s, because %s.", *self.sampler)
         self._worker = worker
         self._model = model

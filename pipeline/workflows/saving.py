@@ -84,6 +84,7 @@ def describe(run: TrainingRun, model: Model, saved: SavedFiles, **results: Any) 
         encoding=model.encoders[task.seeds.node_type].encoding,
         target_type=task.seeds.node_type,
         relation=task.relation,
+        labelled_relation=task.labelled_relation,
         trained_until=task.split.training_view.before,
         target_split=task.split.target_split,
         question=spec.targets.question if spec.targets else None,

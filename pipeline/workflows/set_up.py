@@ -4,12 +4,14 @@ from dataclasses import replace
 
 from partitioning.formats.checkpoint import CheckpointFiles
 from partitioning.io import InputError, Stopwatch, fingerprint
+from partitioning.tables.pairs import PairTargets
 from pipeline.config.registry import TASKS
 from pipeline.config.settings import WorkerSettings
 from pipeline.config.train_spec import TrainSpec
 from pipeline.nn.layer_edits import import_digests, source_digest
 from pipeline.stores import Worker
-from pipeline.tasks.examples import labelled_nodes, target_examples
+from pipeline.tasks.examples import Examples, labelled_nodes, target_examples
+from pipeline.tasks.pairs import PairExamples, pair_examples, with_pair_views
 from pipeline.tasks.task import Task
 from pipeline.tasks.trained_on import TrainedOn
 from pipeline.training.checkpoints import Checkpoints
@@ -60,9 +62,10 @@ def _new_task(worker: Worker, spec: TrainSpec) -> tuple[Task, TrainedOn]:
     if spec.init_from:
         trained_on = TrainedOn.read(*spec.init_from, spec.graph.manifest.fingerprint)
     if entry.from_labels:
-        examples = target_examples(worker, spec.targets) if spec.targets else labelled_nodes(worker, spec.settings)
-        examples = trained_on.without_seen(worker, examples)
+        examples = trained_on.without_seen(worker, _examples(worker, spec))
         task = entry.load()(worker, spec.settings, examples)
+        if isinstance(examples, PairExamples):
+            task = with_pair_views(task, examples)
         target_split = examples.target_split
         if target_split and spec.init_from:
             target_split = trained_on.extended(target_split, spec.init_from[1].target_split)
@@ -76,6 +79,14 @@ def _new_task(worker: Worker, spec: TrainSpec) -> tuple[Task, TrainedOn]:
         view = task.split.training_view
         trained_on = trained_on.with_edges(worker, edge_set, view, scores_edges=not entry.from_labels)
     return task, trained_on
+
+
+def _examples(worker: Worker, spec: TrainSpec) -> Examples:
+    if isinstance(spec.targets, PairTargets):
+        return pair_examples(worker, spec.targets)
+    if spec.targets:
+        return target_examples(worker, spec.targets)
+    return labelled_nodes(worker, spec.settings)
 
 
 def _with_flags_honoured(task: Task, spec: TrainSpec) -> Task:

@@ -32,6 +32,7 @@ def starting_model(run: TrainingRun) -> Model:
             task.head,
             task.seeds.node_type,
             label_fields=label_fields,
+            labelled_relation=task.labelled_relation,
         )
     task.objective.init_layers(model)
     task.head.init_weights(head_of(earlier) if earlier else None)

@@ -82,6 +82,7 @@ class ModelManifest(TableSchema, reads="model"):
     encoding: Encoding  # that of the target type, again
     target_type: NodeType = NODE_TYPE  # whose nodes were the seeds, and which the head is for
     relation: str | None = None  # whose edges were predicted or walked along
+    labelled_relation: str | None = None  # if the head is for its pairs, of which the sources are the target type
     id_files: dict[NodeType, dict[str, list[int]]] = field(default_factory=dict)  # each with its range of id hashes
     classes: list[Any] | None = None
     multilabel: bool = False

@@ -31,14 +31,14 @@ LABELS = {
 Z = F.normalize(torch.randn(60, 8, generator=torch.Generator().manual_seed(0)))
 
 
-def fitted(labels, head_class=None, num_ends=1, **settings):
+def fitted(labels, head_class=None, **settings):
     """A head with random weights for some labels, and those as a tensor."""
     column = LabelColumn(pa.array(labels), "the table")
     is_number = pa.types.is_floating(column.values.type)
     kind = Numbers() if is_number else Classes.fit(column, np.ones(len(labels), bool))
     values = kind.encode(column)
     head_class = head_class or (RegressionHead if is_number else ClassHead)
-    head = head_class.fit(TrainingLabels(kind, values, "the table"), TrainSettings(dim=8, **settings), num_ends)
+    head = head_class.fit(TrainingLabels(kind, values, "the table"), TrainSettings(dim=8, **settings))
     torch.manual_seed(0)
     head.reset_parameters()
     return head, values
@@ -156,21 +156,6 @@ def test_a_threshold_decides_the_prediction():
     head.kind = replace(head.kind, threshold=threshold)
     columns = columns_of(head, Z)
     assert [label == "bad" for label in columns["prediction"]] == [score >= threshold for score in columns["score"]]
-
-
-@pytest.mark.parametrize("as_numbers", [False, True])
-def test_a_head_of_pairs_learns_what_neither_end_says_alone(as_numbers):
-    generator = torch.Generator().manual_seed(0)
-    z_src, z_dst = torch.randn(2, 200, 8, generator=generator)
-    agree = z_src[:, 0] * z_dst[:, 0]
-    head, values = fitted(agree.tolist() if as_numbers else (agree > 0).tolist(), num_ends=2)
-    optimizer = torch.optim.Adam(head.parameters(), 0.1)
-    for _ in range(60):
-        optimizer.zero_grad()
-        head.loss(head(z_src, z_dst), values).mean().backward()
-        optimizer.step()
-    scores = head.metrics(head.predict(head(z_src, z_dst)).detach().numpy(), values.numpy())
-    assert scores["r2" if as_numbers else "roc_auc"] > 0.97
 
 
 def test_similarity_is_the_cosine_and_its_loss_a_softmax_without_false_negatives():
