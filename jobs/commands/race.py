@@ -45,16 +45,11 @@ class Race(Search):
 
     def _begin(self, number: int) -> "Flags | None":
         flags = self._candidates[number]
-        if self._records:
-            if self._is_out_of_time():
-                self._skip(number, "out of time", "--minutes are over")
-                return None
-            if self._default["merit"] is None:
-                self._skip(number, "skipped", "there is no validation score to compare")
-                return None
+        if self._records:  # the default has run
             epochs = self._affordable_epochs(number)
-            if not epochs:
-                self._skip(number, "skipped", "it would make the race too long")
+            obstacle = self._obstacle(epochs)
+            if obstacle:
+                self._skip(number, *obstacle)
                 return None
             if epochs != self._planned_epochs(flags):
                 flags = flags | {"epochs": epochs}
@@ -66,10 +61,17 @@ class Race(Search):
         log.info("%s is left out, because %s.", self._title(number), reason)
         self._records.append(self._new_record(number, self._candidates[number], Outcome(status)))
 
-    def _is_out_of_time(self) -> bool:
+    def _obstacle(self, epochs: int) -> tuple[Status, str] | None:
+        """Returns the status of a recipe that cannot run for its affordable `epochs`, and the reason."""
         if any(record["status"] == "out of time" for record in self._records):
-            return True
-        return self._spec.ends_at is not None and time.time() >= self._spec.ends_at
+            return "out of time", "--minutes are over"
+        if self._default["merit"] is None:
+            return "skipped", "there is no validation score to compare"
+        if not epochs:
+            return "skipped", "it would make the race too long"
+        if self._spec.ends_at is not None and time.time() >= self._spec.ends_at:
+            return "out of time", "--minutes are over"
+        return None
 
     def _affordable_epochs(self, number: int) -> int:
         """Returns how many epochs a recipe gets of what is left of the budget, or 0 if those are too few."""

@@ -20,6 +20,7 @@ from pipeline.config.recipes import RESIDUAL, raced_recipes
 from pipeline.training.events import EpochEnded, TrialEnded
 from tests.pipeline.config.test_run_plan import planned
 from tests.pipeline.helpers import Sample, assert_same_weights, manifest, on, train, train_until_its_first_checkpoint
+from tests.timed import Bank
 
 SMALL = {"batch_size": 64, "epochs": 3, "sampler": "keyed", "precision": "float32", "threads": 1}
 STRONG = SMALL | {"preset": "strong"}
@@ -218,3 +219,19 @@ def test_test_labels_decide_nothing_and_the_report_names_the_winner(raced, tmp_p
     assert_same_weights(raced[0], tmp_path / "model")
     winner = raced[1]["trials"][0]["recipe"]
     assert f"The recipe {winner} won" in (tmp_path / "model" / "report.html").read_text()
+
+
+@pytest.mark.long
+def test_it_races_on_targets_on_links_and_from_an_earlier_model(graph, raced, tmp_path):
+    bank = Bank()
+    timed = {"targets": bank.targets, "horizon": 0, "static": "all"}
+    jobs = {
+        "targets": (bank.partition(tmp_path)[0], timed),
+        "link": (graph, {"objective": "link", "max_steps": 3}),
+        "again": (graph, {"init_from": raced[0]}),
+    }
+    for name, (its_graph, flags) in jobs.items():
+        result = train(its_graph, tmp_path / name, **STRONG | flags)
+        assert sum(trial["epochs"] > 0 for trial in result["trials"]) >= 2
+        train(its_graph, tmp_path / f"{name} alone", **SMALL | flags | result["settings"])
+        assert_same_weights(tmp_path / name, tmp_path / f"{name} alone")
