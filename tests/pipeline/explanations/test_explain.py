@@ -44,9 +44,10 @@ def assert_complete(found):
     assert total(found, "features", "neighbour_features") == pytest.approx(change, abs=0.03 * abs(change) + 0.03)
 
 
-@pytest.mark.parametrize(
-    "settings", [{}, RESIDUAL | {"dim": 16}, {"aggregator": "pool"}], ids=["mean", "residual", "pool"]
-)
+RECIPE = {name: value for name, value in RESIDUAL.items() if name != "dim"}
+
+
+@pytest.mark.parametrize("settings", [{}, RECIPE, {"aggregator": "pool"}], ids=["mean", "residual", "pool"])
 def test_planted_causes_come_first(planted, tmp_path, settings):
     graph, nodes, linked, frauds = planted
     train(
