@@ -34,6 +34,7 @@ from jobs.commands.partition import partition  # noqa: E402
 from jobs.commands.plan import plan  # noqa: E402
 from jobs.commands.recommend import recommend  # noqa: E402
 from jobs.commands.run import run  # noqa: E402
+from jobs.commands.schema import schema  # noqa: E402
 from jobs.commands.similar import similar  # noqa: E402
 from jobs.commands.submit import submit  # noqa: E402
 from jobs.commands.targets import targets  # noqa: E402
@@ -62,6 +63,7 @@ __all__ = [
     "plan",
     "recommend",
     "run",
+    "schema",
     "similar",
     "submit",
     "targets",

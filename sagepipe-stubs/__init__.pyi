@@ -144,6 +144,20 @@ def run(
 ) -> dict[str, Any]:
     """Partition, train and embed: from two tables to every node's embedding."""
 
+def schema(
+    folder: str | PathLike[str],
+    *,
+    out: str | PathLike[str],
+    config: str | PathLike[str] | None = None,
+    verbose: bool = False,
+    quiet: bool = False,
+    overwrite: bool = False,
+    no_verbose: bool = False,
+    no_quiet: bool = False,
+    no_overwrite: bool = False,
+) -> dict[str, Any]:
+    """Draft a schema for the tables in FOLDER: keys, references, times and features, with the reason for each guess."""
+
 def targets(
     *,
     schema: str | PathLike[str],

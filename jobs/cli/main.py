@@ -25,6 +25,7 @@ from jobs.commands.partition import partition
 from jobs.commands.plan import plan
 from jobs.commands.recommend import recommend
 from jobs.commands.run import run
+from jobs.commands.schema import schema
 from jobs.commands.similar import similar
 from jobs.commands.submit import submit
 from jobs.commands.targets import targets
@@ -37,6 +38,7 @@ from partitioning.io import SagepipeError
 
 COMMANDS: tuple[Callable[..., Result], ...] = (
     run,
+    schema,
     targets,
     partition,
     train,

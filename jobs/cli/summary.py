@@ -38,6 +38,12 @@ def _dataset(result: Result) -> str:
     return "tables      {path}: {nodes:,} nodes, {edges:,} edge rows ({seconds:.1f} s)".format(**result)
 
 
+def _schema(result: Result) -> str:
+    lines = [f"schema      {result['path']}: {', '.join(result['tables'])} ({result['seconds']:.1f} s)"]
+    lines += [f"  left out of {name}: {', '.join(columns)}" for name, columns in result["left_out"].items()]
+    return "\n".join([*lines, "Next, check the guesses in that file, and add a question."])
+
+
 def _targets(result: Result) -> str:
     line = "targets     {path}: {rows:,} rows for {task} ({seconds:.1f} s)"
     return "\n".join([line.format(**result), *_details(result, "split")])
@@ -214,6 +220,7 @@ _FORMATS: dict[str, Callable[[Result], str]] = {
     "run": _run,
     "demo": _demo,
     "dataset": _dataset,
+    "schema": _schema,
     "targets": _targets,
     "partition": _partition,
     "train": _train,

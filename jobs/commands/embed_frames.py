@@ -12,6 +12,7 @@ from partitioning.formats.embeddings import as_lists
 from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import NodeType, choose_type, known_name
 from partitioning.io import Folder, InputError, Location, listed
+from partitioning.schema.as_graph import joined_tables
 from partitioning.schema.frames import as_table
 from pipeline.config.clock import on_models_clock
 from pipeline.config.embed_plan import night_to_align_to
@@ -45,6 +46,7 @@ def embed_frames(
     """
     manifest = served.manifest
     model = served.model
+    _refuse_joined_tables(served)
     node_type = choose_type(node_type or manifest.target_type, list(manifest.node_types), "type", served.folder)
     node_frames = _by_name(nodes, list(manifest.node_types), "nodes", node_type)
     edge_frames = _by_name(edges, list(manifest.relations), "edges", None)
@@ -71,6 +73,15 @@ def embed_frames(
         head = head_of(model)
         columns |= head.columns(head.predict(head(embeddings)).numpy())
     return pa.table(columns)
+
+
+def _refuse_joined_tables(served: ServedModel) -> None:
+    joined = joined_tables(served.manifest)
+    if joined:
+        raise InputError(
+            f"{served.folder} follows the `references` of {listed(joined)}, which data frames do not stand in for. "
+            "Write the rows to their tables, and use `partition --schema` and `embed --only`, or `nightly --schema`."
+        )
 
 
 def _time(served: ServedModel, at: Any) -> float | None:

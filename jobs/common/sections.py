@@ -32,7 +32,7 @@ SECTIONS = (
         "paths",
         "what is read and written",
         "nodes edges schema graph model embeddings targets init_from from_ name path out root config overwrite "
-        "dry_run verify",
+        "folder dry_run verify",
     ),
     Section("tables", "how tables become a graph", classes=(PartitionSettings,)),
     Section(

@@ -11,6 +11,7 @@ from jobs.commands.encode_texts import with_encoded_texts
 from jobs.commands.recommend import write_recommendations
 from jobs.nightly.inputs import InputInspector
 from jobs.nightly.plan import NightPlan
+from jobs.nightly.question import inactive_nodes, narrowing_question
 from jobs.nightly.tables import open_tables
 from jobs.output.produce import shared_files
 from jobs.output.staging import StagingArea
@@ -120,6 +121,7 @@ class NightBuilder(NightPlan):
             at = embedding_time(self.made_from.get("--at"), graph, self.model)
             absent = absent_on_a_night(graph, at)
             log_absent(graph, at, absent)
+            absent = self._with_inactive(graph, at, absent)
             embedded, alignments = self._embed(graph, at, absent)
         self.clock.lap("embed")
         tonight = Embeddings(self.staging.staged, embedded)
@@ -173,6 +175,17 @@ class NightBuilder(NightPlan):
         plotted = graph.node_sets[self.model.target_type]
         projection = _projection(plotted, tonight.of_type(plotted.type), absent.get(plotted.type))
         return self._recommend(graph, tonight, night), projection
+
+    def _with_inactive(
+        self, graph: Graph, at: float | None, absent: dict[NodeType, np.ndarray]
+    ) -> dict[NodeType, np.ndarray]:
+        """Adds to the nodes that are left out those that the model's question does not apply to."""
+        question = narrowing_question(self.request, self.model, self.inputs)
+        if not question or at is None:
+            return absent
+        name = self.model.target_type
+        inactive = inactive_nodes(question, self.model, self.inputs, graph, at)
+        return absent | {name: np.union1d(absent.get(name, inactive), inactive)}
 
     def _comparison(self, nodes: NodeSet, tonight: Embeddings, absent: np.ndarray | None) -> Comparison:
         previous = self.past.previous.if_it_has(nodes.type) if self.past.previous else None

@@ -4,6 +4,7 @@ import datetime
 from dataclasses import dataclass, replace
 from typing import Any
 
+from jobs.nightly.question import narrowing_question
 from jobs.nightly.settings import NightlyRequest
 from jobs.nightly.tables import find_tables
 from jobs.output.produce import refuse_if_different
@@ -71,6 +72,7 @@ def plan_night(request: NightlyRequest) -> NightPlan:
     request.check_recommend(model)
     at = request.time_for(model)
     inputs = find_tables(request, model)
+    narrowing_question(request, model, inputs)
     root = Folder(request.root)
     inputs.refuse_overlap(root)
     if root.is_file():

@@ -17,6 +17,8 @@ from pipeline.encoders.text_model import check_text_model
 def find_tables(request: NightlyRequest, model: ModelManifest) -> InputTables:
     """Lists tonight's tables. They take the model's settings, unless a --schema has others, and have no splits."""
     schema = request.read_schema(model.tables if request.schema is None else TableSettings())
+    known = {name: source for name, source in schema.edges.items() if not source.is_shortcut or name in model.relations}
+    schema = replace(schema, edges=known)  # a question that was added since training changes nothing
     if schema.typed:
         has = describe_relations(True, {name: schema.ends(name) for name in schema.edges})
         had = describe_relations(model.typed, model.relation_ends)

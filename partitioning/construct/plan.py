@@ -73,6 +73,8 @@ class InputTables:
                 categories[str(source.table)] += earlier.node_types[name].tables.categorical_columns
             for name, source in self.schema.edges.items():
                 categories[str(source.table)] += earlier.relations[name].categorical_columns
+        for source in (*self.schema.nodes.values(), *self.schema.edges.values()):  # a night has the model's flags
+            database = database.with_reading(str(source.table), source.settings)
         opened = OpenDatabase(database, self.files, categories, has_local_times(earlier))
         entries = [entry for entry in database.tables.values() if entry.url]
         return replace(self, extended={entry.name: ExtendedTable(opened, entry) for entry in entries})
@@ -181,6 +183,7 @@ class RelationPlan:
             categorical_columns=slots,
             timestamp_columns=list(self.columns.timestamps),
             static=self.source.static,
+            entry=self.source.table,
             plain_codes=self.columns.plain_codes,
         )
 
@@ -270,6 +273,7 @@ class NodePlan:
             plain_codes=columns.plain_codes,
             column_names=[table.fragments[0].pinned for table in self.tables],
             static=self.source.static,
+            entry=self.source.table,
         )
 
     @property

@@ -31,6 +31,7 @@ class NodeSchema:
     timestamp_columns: list[str] = field(default_factory=list)  # the rest of those
     column_names: list[dict[str, str]]  # for each table, of the columns that were given by position
     static: bool = False  # the schema says that its table never changes
+    entry: str | None = None  # of a schema's `tables`, if it comes from one
     delay: float = 0  # from a version's time until it is visible
     plain_codes: bool = False  # the category 5003.0 was read as 5003, which earlier releases did not do
 
@@ -79,6 +80,7 @@ class RelationSchema:
     categorical_columns: dict[str, int] = field(default_factory=dict)
     timestamp_columns: list[str] = field(default_factory=list)
     static: bool = False  # the schema says that its edges never change
+    entry: str | None = None  # as in `NodeSchema`
     delay: float = 0  # from an edge's time until it is visible: a day, if edges are dated by the day
     plain_codes: bool = False  # as in `NodeSchema`
 

@@ -9,23 +9,35 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from partitioning.formats.manifest import TableSchema
 from partitioning.formats.types import REVERSE
 from partitioning.io import InputError, TableSettings
-from partitioning.schema.database import Database, Link, TableEntry
+from partitioning.schema.database import Database, Link, TableEntry, reading_of
 from partitioning.schema.entries import as_name
 from partitioning.schema.schema import Schema, Source
 
 ROW_ID = "id of the row"  # a column that is added to a table without a key, and another name for any other's key
+_TIME_FROM = "time from "
 
 
 def time_name(entry: TableEntry) -> str | None:
     """Returns the column of a table's times, which for `time-from` is one that is added."""
-    return f"time from {entry.time_from}" if entry.time_from else entry.time_column
+    return _TIME_FROM + entry.time_from if entry.time_from else entry.time_column
 
 
 def shortcut_name(way: list[Link]) -> str:
     """Returns the added column that has the key at the end of several links."""
     return f"{way[-1].target} by {way[0].column}"
+
+
+def joined_tables(graph: TableSchema) -> list[str]:
+    """Returns the entries of `tables` that a graph or a model reads as more than one plain table of nodes or edges."""
+    entries = [part.entry for part in (*graph.node_types.values(), *graph.relations.values()) if part.entry]
+    joined = {name for name in entries if entries.count(name) > 1}
+    for relation in graph.relations.values():
+        if relation.entry and (relation.tables.time_column or "").startswith(_TIME_FROM):
+            joined.add(relation.entry)
+    return sorted(joined)
 
 
 def shortcuts(database: Database) -> dict[str, list[Link]]:
@@ -119,7 +131,7 @@ def _relation(entry: TableEntry, src: Link, dst: Link, is_whole_row: bool = Fals
 
 
 def _source(entry: TableEntry, roles: dict[str, Any]) -> Source:
-    reading = {name: getattr(entry.settings, name) for name in ("header", "separator", "quoting", "max_dangling")}
+    reading = reading_of(entry.settings)
     keys = roles | {name: value for name, value in reading.items() if value != getattr(TableSettings, name)}
     urls = [entry.url] if entry.url else []
     return Source(urls, TableSettings(**keys), entry.where, keys, entry.static, table=entry.name)

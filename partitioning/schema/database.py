@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 from partitioning.formats.manifest import Question
@@ -32,6 +32,11 @@ def explaining(where: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise error.within(where, SPELLINGS) from None
+
+
+def reading_of(settings: TableSettings) -> dict[str, Any]:
+    """Returns those settings that say how a table is read, and not what its columns are."""
+    return {name: getattr(settings, name) for name in (key.replace("-", "_") for key in _OF_READING)}
 
 
 @dataclass(frozen=True)
@@ -98,6 +103,12 @@ class Database:
             with explaining(entry.where):
                 database._check_links(entry)
         return database
+
+    def with_reading(self, name: str, settings: TableSettings) -> Self:
+        """Returns the database with one table read as `settings` say. The roles of its columns stay."""
+        entry = self.tables[name]
+        entry = replace(entry, settings=replace(entry.settings, **reading_of(settings)))
+        return replace(self, tables=self.tables | {name: entry})
 
     def table(self, name: str, key: str) -> TableEntry:
         """Returns the table that the schema's `key` names."""

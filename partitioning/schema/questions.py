@@ -16,7 +16,7 @@ from partitioning.formats.graph import SPLITS
 from partitioning.formats.layout import part_file
 from partitioning.formats.manifest import Question, TargetsManifest
 from partitioning.formats.time_units import to_seconds
-from partitioning.formats.times import Timeline
+from partitioning.formats.times import Timeline, utc_offset
 from partitioning.io import Folder, InputError, log
 from partitioning.schema.added import check_timeless
 from partitioning.schema.database import explaining
@@ -71,8 +71,10 @@ def write_targets(opened: OpenDatabase, question: Question, out: Folder) -> Targ
 def active_entities(opened: OpenDatabase, question: Question, time: float, timeline: Timeline) -> pa.Array:
     """Returns the ids, as text, that have an event in a question's `active` span before `time`."""
     assert question.active
+    if timeline.zone and opened.time_kind(question.events) == "date":  # dates are stored as midnights in UTC
+        time += utc_offset(timeline.zone, time)
+        timeline = replace(timeline, zone=None)
     with explaining(opened.database.where(question)):
-        opened.database.way_to_entity(question)
         start = Span.parse(question.active, "active", timeline).after(time, -1)
     with open_session() as session:
         _Events(session, opened, question, None)

@@ -71,7 +71,7 @@ class EventTimes(NamedTuple):
     """What is known of the times of a question's events."""
 
     timeline: Timeline  # whose `latest` is not that of a stray row
-    count: int  # type: ignore[assignment]
+    rows: int
     by_day: bool  # they are dated by the day
 
 
@@ -138,7 +138,10 @@ def _span(text: str, key: str, events: EventTimes) -> Span:
 
 
 def _time(text: str, key: str, events: EventTimes) -> float:
-    return events.timeline.parse(text, f"`{key}`", "the events' table")
+    time = events.timeline.parse(text, f"`{key}`", "the events' table")
+    if events.timeline.kind == "date" and time % DAY:
+        raise InputError(f"`{key}` is {text!r}, and the events are dated by the day. Give a day without a time.")
+    return time
 
 
 def _until(question: Question, horizon: Span, events: EventTimes) -> float:
@@ -149,7 +152,7 @@ def _until(question: Question, horizon: Span, events: EventTimes) -> float:
         return last
     until = _time(question.until, "until", events)
     length = horizon.after(last) - last
-    usual_gap = min(_MEAN_GAPS * (last - timeline.earliest) / events.count, length / 2)
+    usual_gap = min(_MEAN_GAPS * (last - timeline.earliest) / events.rows, length / 2)
     one_day = timeline.shifted(last, DAY) - last if timeline.unit else 1
     if until <= last + max(usual_gap, one_day if one_day <= length else 0):
         return until

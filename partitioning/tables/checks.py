@@ -18,9 +18,9 @@ _EDGE_ROWS = 1 << 18
 _SPLIT_WORDS = {"split", "set", "subset", "fold", "kfold", "mask"}
 _TIME_WORDS = {"time", "timestamp", "ts", "t", "date", "datetime", "at", "epoch", "unixtime", "created", "updated"}
 _LABEL_WORDS = {"label", "labels", "target", "y", "class", "outcome", "truth"}
-_PEOPLE = {"user", "customer", "client", "member", "buyer", "shopper", "visitor", "account"}
-_GOODS = {"item", "product", "sku", "stock", "asin", "isbn", "movie", "book", "song", "track", "video", "article", "ad"}
-_GOODS |= {"shop", "store", "merchant", "business", "restaurant", "hotel", "game", "course", "artist"}
+PEOPLE = {"user", "customer", "client", "member", "buyer", "shopper", "visitor", "account"}
+GOODS = {"item", "product", "sku", "stock", "asin", "isbn", "movie", "book", "song", "track", "video", "article", "ad"}
+GOODS |= {"shop", "store", "merchant", "business", "restaurant", "hotel", "game", "course", "artist"}
 _ROLE = re.compile(r"src|dst|source|target|dest(ination)?|from|to|start|end|head|tail|node|vertex|ids?|\b[a-z]\b|\d")
 
 
@@ -108,8 +108,8 @@ def _is_person_and_thing(first: str, second: str) -> bool:
     """Returns whether two column names are like user_id and item_id, and unlike user_id and merchant_user_id."""
     first_words = _words_of(first)
     second_words = _words_of(second)
-    is_person = first_words & _PEOPLE and not first_words & _GOODS
-    is_thing = second_words & _GOODS and not second_words & _PEOPLE
+    is_person = first_words & PEOPLE and not first_words & GOODS
+    is_thing = second_words & GOODS and not second_words & PEOPLE
     return bool(is_person and is_thing)
 
 

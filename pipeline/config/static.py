@@ -43,6 +43,14 @@ def check_static(graph: Graph, target_types: Collection[NodeType], layers: int, 
     if not problems:
         return
     undeclared, tables, flags = zip(*problems, strict=True)
+    parts = [manifest.node_types.get(name) or manifest.relations[name] for name in undeclared]
+    entries = {part.entry: f"tables.{part.entry}" for part in parts if part.entry}
+    if entries:
+        raise InputError(
+            f"The targets are of past times, and {' and '.join(entries.values())} of the schema would show them "
+            "today's features or references, since no column says when those became true. Give such a table a "
+            "`time-column` or `time-from`. Or, if it never changes, say so with `static: true`."
+        )
     with_times = " and ".join(dict.fromkeys(flags))
     raise InputError(
         f"The targets are of past times, and {' and '.join(tables)} would show them today's values, since no column "
