@@ -113,6 +113,17 @@ def better_models(session):
     assert manifest("label-model")["settings"]["label_inputs"]
 
 
+def databases(session):
+    assert "# Left out: total_orders" in Path("draft.yaml").read_text()
+    assert set(manifest("churn/graph")["relations"]) == {"lines", "orders_customer_id", "lines_of_customers"}
+    assert len(rows("churn/embeddings/type=customers")["score"].dropna()) == 300
+    assert manifest("churn/model")["test"]["roc_auc"] > 0.6
+    assert list(pd.read_parquet("spend")) == ["id", "time", "label", "split"]
+    orders = session.variables["orders"]
+    active = orders[orders["at"].between("2025-09-27", "2025-12-26", inclusive="left")]["customer_id"]
+    assert set(rows(latest_night("churn-nights") / "type=customers").index) == set(active)
+
+
 def explaining(session):
     contributions = listed(session.printed("explain"))
     assert len(contributions) == 9  # the top three of its own features, its neighbours' features, and its neighbours
@@ -247,6 +258,7 @@ def training(session):
 CLAIMS = {
     "README.md": readme,
     "better-models.md": better_models,
+    "databases.md": databases,
     "explaining.md": explaining,
     "jobs.md": jobs,
     "layers.md": layers,

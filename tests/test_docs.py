@@ -25,7 +25,7 @@ from tests.graphs import ROOT, communities, write_tables
 
 README = ROOT / "README.md"
 PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
-LONG_PAGES = {"recommendations.md", "risk-scores.md"}  # these train to the end, on tables of their own
+LONG_PAGES = {"databases.md", "recommendations.md", "risk-scores.md"}  # these train to the end, on tables of their own
 
 
 def blocks(page):
@@ -73,6 +73,8 @@ def assert_output_is_finished(words):
         folder = words[words.index(flag) + 1]
         if "--dry-run" in words:
             assert not Path(folder).exists()
+        elif words[0] == "schema":
+            assert Path(folder).is_file()
         else:
             sagepipe.info(folder, verify=True)  # it raises unless every file is there and whole
 

@@ -32,8 +32,9 @@ def shortcut_name(way: list[Link]) -> str:
 
 def joined_tables(graph: TableSchema) -> list[str]:
     """Returns the entries of `tables` that a graph or a model reads as more than one plain table of nodes or edges."""
-    entries = [part.entry for part in (*graph.node_types.values(), *graph.relations.values()) if part.entry]
-    joined = {name for name in entries if entries.count(name) > 1}
+    entries = [nodes.entry for nodes in graph.node_types.values()]
+    entries += [relation.entry for relation in graph.relations.values()]
+    joined = {name for name in entries if name and entries.count(name) > 1}
     for relation in graph.relations.values():
         if relation.entry and (relation.tables.time_column or "").startswith(_TIME_FROM):
             joined.add(relation.entry)

@@ -50,7 +50,8 @@ class Joins:
         if not entry.time_from:
             return loaded
         times = self.first_times(entry.references[entry.time_from])
-        return self._create(f'SELECT own.*, time AS "#time" FROM {loaded} own LEFT JOIN {times} ON "#clock" = key')
+        joined = f'{loaded} own LEFT JOIN {times} parent ON own."#clock" = parent.key'
+        return self._create(f'SELECT own.*, parent.time AS "#time" FROM {joined}')
 
     def first_times(self, name: str) -> str:
         """Makes `key` and `time`, from which each row of a table exists. Without times, that is minus infinity."""

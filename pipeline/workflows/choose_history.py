@@ -38,7 +38,7 @@ def choose_history(run: TrainingRun, node_type: NodeType) -> History | None:
         name = edge_set.relation if graph.typed else "edges"
         if src == dst and direction != edge_set.relation:
             name += " (outgoing)"
-        amounts = _amounts(relation, targets.label_products)
+        amounts = _amounts(relation, targets.label_products if targets else ())
         common_values = _common_values(relation, run.worker.edges.own(edge_set, view), run.worker.group)
         edges.append(EdgeHistory(name, list(edge_set.type), amounts, common_values))
 

@@ -14,7 +14,6 @@ from partitioning.schema.draft.profiles import ColumnProfile, TableProfile
 from partitioning.schema.sql import Session
 from partitioning.tables.columns import row_time_kind
 from partitioning.tables.features import NODE_FEATURES, feature_columns, holds_times
-from partitioning.tables.finding import PANDAS_INDEX
 from partitioning.tables.fragments import read_batches
 from partitioning.tables.times import read_times
 from partitioning.tables.types import is_moment, is_number, is_text
@@ -66,8 +65,8 @@ def guess_feature(table: TableProfile, column: ColumnProfile, is_event: bool) ->
     """`is_event` says that a row records something that happened, and so is not kept up to date as a customer's is."""
     cells = column.sample.drop_null()
     words = set(column.words)
-    if column.name in PANDAS_INDEX or not len(cells):
-        return Guess(None, "it is empty, or only counts the rows")
+    if not len(cells):
+        return Guess(None, "it is empty in its first rows")
     if words & _LATER or (words & _TOTALS and not is_event):
         return Guess(None, "it looks like today's total or state, which would leak the future into past rows")
     if _holds_dates(column):

@@ -1,5 +1,6 @@
 """Guesses each table's key, and the columns that refer to one: by their names, and by their values."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -74,8 +75,14 @@ def is_id(column: ColumnProfile) -> bool:
     return bool(ID_WORDS.intersection(column.words[-1:])) or _stem(column) != "".join(column.words)
 
 
+def _is_amount(column: ColumnProfile) -> bool:
+    """Is true of integers such as total_orders or items, which name a table and only count its rows."""
+    is_plural = bool(column.words) and not column.name.casefold().endswith(column.words[-1])
+    return column.lowest is not None and not is_id(column) and (is_plural or bool(_MEASURES.intersection(column.words)))
+
+
 def guess_key(table: TableProfile, tables: list[TableProfile]) -> Key | None:
-    unique = [column for column in table.columns if table.is_unique(column)]
+    unique = [column for column in table.columns if table.is_unique(column) and not _is_amount(column)]
     for column in unique:
         if column.words == ["id"] or _names_table(column, table):
             return Key(column, "it is unique, and its name says so")
@@ -84,7 +91,7 @@ def guess_key(table: TableProfile, tables: list[TableProfile]) -> Key | None:
             return Key(column, "it is unique, and is named like an id")
     elsewhere = [column.words for other in tables if other is not table for column in other.columns]
     for column in unique:
-        if column is table.columns[0] and not _MEASURES.intersection(column.words):
+        if column is table.columns[0]:
             return Key(column, "it is unique, and comes first")
         if column.lowest is None and column.words in elsewhere:
             return Key(column, "it is unique, and another table has a column of that name")
@@ -101,7 +108,7 @@ def guess_references(
     overlaps = {(own, key): _Overlap(values, rows) for own, key, values, rows in session.run(query, numbers)}
     found: dict[TableProfile, list[Reference]] = {table: [] for table in tables}
     for table in tables:
-        for column in table.columns:
+        for column in itertools.filterfalse(_is_amount, table.columns):
             ranked = []
             for target, key in keys.items():
                 overlap = overlaps.get((column.number, key.column.number))
@@ -142,7 +149,7 @@ def _is_no_chance(table: TableProfile, column: ColumnProfile, key: ColumnProfile
     """Small integers lie among the keys 1 to n whatever they mean. So they must span those, and be no measure."""
     if key.lowest is None or key.highest is None or column.lowest is None or column.highest is None:
         return column.distinct >= min(_FEWEST_VALUES, key.distinct)
-    if column.distinct < _FEWEST_VALUES or (_MEASURES | KIND_WORDS).intersection(column.words):
+    if column.distinct < _FEWEST_VALUES or KIND_WORDS.intersection(column.words):
         return False
     span = key.highest - key.lowest + 1
     if key.distinct < _SPARSE * span:

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from partitioning.io import Folder, InputError, log
 from partitioning.schema.entries import as_name
 from partitioning.schema.sql import Session
+from partitioning.tables.finding import PANDAS_INDEX
 from partitioning.tables.fragments import Batch, ReadOptions, read_batches
 from partitioning.tables.listing import list_files
 from partitioning.tables.table import Table
@@ -100,6 +101,7 @@ def _profile(session: Session, name: str, url: str, first_number: int) -> TableP
     if not table.rows:
         raise InputError(f"{url} has no rows.")
     names = [name for name in table.fragments[0].readable_names if all(part.find(name) for part in table.fragments)]
+    names = [name for name in names if name not in PANDAS_INDEX]
     sample = next(read_batches(table.fragments, names, _SAMPLED_ROWS))
     columns = [ColumnProfile(name, sample.columns[name], number) for number, name in enumerate(names, first_number)]
     counted = {column.number: column for column in columns if _could_hold_keys(sample, column.name)}
