@@ -245,6 +245,13 @@ def tables(session):
     assert "2 nodes, 2 edges, 1,433 features" in session.printed("partition --nodes cora")
 
 
+def text(session):
+    words = {"the", "folding", "of", "protein"}
+    names = [feature["name"] for feature in session.variables["reasons"]["features"]]
+    assert {f"title: {word}" for word in words} & set(names)
+    assert len(manifest("papers/model")["encoding"]["other_kinds"]["text"]["title"]["words"]) == 8
+
+
 def training(session):
     printed = session.printed("train --graph out/graph --out walk-model")
     scores = manifest("walk-model")["test"]
@@ -269,5 +276,6 @@ CLAIMS = {
     "risk-scores.md": risk_scores,
     "sizing.md": sizing,
     "tables.md": tables,
+    "text.md": text,
     "training.md": training,
 }

@@ -11,6 +11,7 @@ from jobs.common import Result, in_words
 from partitioning.io.settings import flag
 
 _LONGEST_LINE = 90  # of an outline's values; a longer mapping gets a line for each key
+_CLEARLY_BETTER = 0.05
 _PARTS_OF_AN_EXPLANATION = {
     "features": "Its own features",
     "neighbour_features": "Its edges' and neighbours' features",
@@ -58,9 +59,10 @@ def _train(result: Result) -> str:
     kept = f"epoch {result['best_epoch']} of {len(result['losses'])}"
     lines = [f"model       {result['path']}: {kept} ({result['seconds']:.1f} s)"]
     lines += _details(result, "val", "test")
-    for line in _details(result["baselines"], "trees"):
-        rows = result["report_rows"].get("trees")  # the time budget may have cut them
-        lines.append(f"{line} (fitted on {rows['train']:,} rows)" if rows else line)
+    lines += _baseline(result, "trees", "trees")
+    trees, linear = (result["baselines"].get(name, {}).get("micro_f1") for name in ("trees", "raw_features"))
+    if trees is not None and linear is not None and linear > trees + _CLEARLY_BETTER:  # as it is on words
+        lines += _baseline(result, "raw_features", "linear")
     lines += _details(result["baselines"], "popularity", "item_cosine")
     if result.get("precision_at_k"):
         lines.append(f"  precision among the top k test scores: {in_words(result['precision_at_k'])}")
@@ -71,6 +73,13 @@ def _train(result: Result) -> str:
         lines.append(f"  recipe    {trials[0]['recipe']}, with {result['flags'] or 'no other flags'}")
         lines.append("  others    " + ", ".join(f"{trial['recipe']} ({trial['status']})" for trial in trials[1:]))
     return "\n".join(lines)
+
+
+def _baseline(result: Result, name: str, label: str) -> list[str]:
+    """Returns the line of one baseline, if it was fitted."""
+    rows = result["report_rows"].get(name)  # the time budget may have cut them
+    lines = _details({label: result["baselines"].get(name)}, label)
+    return [f"{line} (fitted on {rows['train']:,} rows)" if rows else line for line in lines]
 
 
 def _tune(result: Result) -> str:

@@ -78,7 +78,7 @@ class ColumnEncoder(nn.Module, abc.ABC):
     is_derived: ClassVar[bool] = False
 
     names: list[str]  # for each output, what explanations and reports call it. Several may share a name.
-    is_standardized = True  # or else the stored inputs of nodes keep the scale that it gives them
+    is_sparse = False  # its outputs are many and nearly all zeros. Those of nodes are not standardised.
 
     @classmethod
     @abc.abstractmethod

@@ -21,7 +21,7 @@ from pipeline.encoders.column_encoder import ColumnEncoder, Stage, TrainingTable
 from pipeline.encoders.columns import Columns, ColumnSchema
 from pipeline.encoders.scaler import Moments, Scaler
 from pipeline.encoders.table_encoder import TableEncoder, choose_encoding, join_columns
-from pipeline.runtime.sparse import Rows
+from pipeline.runtime.sparse import Rows, SparseTable, background_of
 from pipeline.runtime.times import ages_at
 from pipeline.stores import Adjacency, total_degrees
 
@@ -52,7 +52,7 @@ class NodeEncoder(TableEncoder):
 
     def fit_scaler(self, table: TrainingTable, in_edges: list[Adjacency]) -> None:
         """Fits the scaler to the training rows. A collective. Any degrees come from `in_edges`."""
-        encoders = [encoder for encoder in self.encoders(Stage.STORED) if encoder.is_standardized]
+        encoders = [encoder for encoder in self.encoders(Stage.STORED) if not encoder.is_sparse]
         width = sum(len(encoder.names) for encoder in encoders)
         if not width:
             return
@@ -64,8 +64,12 @@ class NodeEncoder(TableEncoder):
                     rows = rows[mask[places]]
                 moments += Moments.of(rows)
         fitted = Scaler.from_moments(sum(table.group.all_gather_object(moments), no_rows))
-        is_fitted = [encoder.is_standardized for encoder in self.encoders(Stage.STORED) for _ in encoder.names]
-        self.scaler = fitted.spread(torch.tensor(is_fitted))
+        self.scaler = fitted.spread(~self.sparse_mask())
+
+    def sparse_mask(self) -> Tensor:
+        """Returns which stored inputs are those of sparse encoders."""
+        flags = [encoder.is_sparse for encoder in self.encoders(Stage.STORED) for _ in encoder.names]
+        return torch.tensor(flags, dtype=torch.bool)
 
     @property
     def out_feats(self) -> int:
@@ -101,8 +105,12 @@ class NodeEncoder(TableEncoder):
         chunks = [slice(start, start + step) for start in range(0, len(node_set.span(shard)), step)]
         return ((rows, join_columns([encoder(columns[rows]) for encoder in encoders])) for rows in chunks)
 
-    def all_inputs(self, columns: Columns) -> Tensor:
-        """Returns the first layer's whole input for some rows."""
+    def all_inputs(self, columns: Columns, num_rows: int) -> Rows:
+        """Returns the first layer's whole input for some rows. With the words of texts, it is sparse."""
+        if self.sparse_mask().any() and not self.width(Stage.TIMED, Stage.LEARNED):
+            step = max(_VALUES_AT_ONCE // self.width(Stage.STORED), 1)
+            chunks = (self.stored_inputs(columns[start : start + step]) for start in range(0, num_rows, step))
+            return SparseTable.of_chunks(chunks, background_of(self.standardized_zeros())).all_rows()
         parts = []
         if self.width(Stage.STORED):
             parts.append(self.stored_inputs(columns))

@@ -70,7 +70,7 @@ class TextEncoder(ColumnEncoder):
                 self.names += [name] * self._components[name].shape[1]
             else:
                 self.names += [f"{name}: {word}" for word in vocabulary["words"]]
-        self.is_standardized = bool(self._components)  # that would undo the weights of words
+        self.is_sparse = not self._components  # standardising would undo the weights of words
 
     def forward(self, columns: Columns) -> Tensor:
         parts = []
@@ -134,7 +134,8 @@ def _sample_texts(table: TrainingTable, name: str) -> list[str]:
 
 def _fit(table: TrainingTable, samples: dict[str, list[str]]) -> dict[str, Vocabulary]:
     """Fits each column's vocabulary, and reduces them all unless the rows are sparse or narrow."""
-    num_stored = float(len(table.schema.numbers) + len(table.schema.categories))  # the values in a sparse row
+    num_numbers = len(table.schema.numbers) * (1 + table.settings.quantile_codes)
+    num_stored = float(num_numbers + len(table.schema.categories))  # the values in a sparse row
     vocabularies = {}
     for name, texts in samples.items():
         vocabularies[name], words_per_text = _fit_vocabulary(texts, MAX_WORDS // len(samples))

@@ -21,13 +21,14 @@ from pipeline.inference.subgraph import Subgraph
 from pipeline.nn.footprint import Footprint
 from pipeline.nn.model import Model
 from pipeline.runtime.process_group import ALONE
+from pipeline.runtime.sparse import Rows, SparseRows
 from pipeline.sampling.batches import LocalBatch
 from pipeline.sampling.loader import NeighborLoader
 from pipeline.sampling.minibatch import MiniBatch
 from pipeline.sampling.query import Query
 from pipeline.sampling.samplers import KeyedSampler
 from pipeline.stores import HOST, Seeds
-from pipeline.stores.features import FeatureTable
+from pipeline.stores.features import FeatureTable, SparseFeatureTable
 from pipeline.stores.pair_history import read_pair_history
 from pipeline.stores.replicated import ReplicatedStore
 from pipeline.stores.seeds import PairSeeds
@@ -146,7 +147,7 @@ def _loader(near: Subgraph, samples: bool) -> NeighborLoader:
     model = near.model
     store = ReplicatedStore(
         {edge_type: KeyedSampler(edges) for edge_type, edges in near.edges.items()},
-        {name: FeatureTable(_with_a_row(near.inputs(name)), HOST) for name in near.nodes},
+        {name: _feature_table(near.inputs(name)) for name in near.nodes},
         near.books,
         {edge_type: edges.max_degree() for edge_type, edges in near.edges.items()},
         HOST,
@@ -182,9 +183,11 @@ def _load_tree(model: Model, loader: NeighborLoader, seeds: Seeds) -> MiniBatch:
     return loader.fetch_features(sampled)
 
 
-def _with_a_row(table: torch.Tensor) -> torch.Tensor:
-    """A block's padding must have a row to point at."""
-    return table if len(table) else table.new_zeros(1, table.shape[1])
+def _feature_table(rows: Rows) -> FeatureTable | SparseFeatureTable:
+    """It has at least one row, which a block's padding can point at."""
+    if isinstance(rows, SparseRows):
+        return SparseFeatureTable(rows.table, HOST)
+    return FeatureTable(rows if len(rows) else rows.new_zeros(1, rows.shape[1]), HOST)
 
 
 def _by_neighbour(found: Attribution, loader: NeighborLoader) -> Iterable[tuple[int, float]]:

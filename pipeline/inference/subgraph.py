@@ -20,6 +20,7 @@ from pipeline.inference.scratch import Scratch
 from pipeline.nn.label_inputs import LabelInputs
 from pipeline.nn.model import Model
 from pipeline.runtime.process_group import ALONE
+from pipeline.runtime.sparse import Rows
 from pipeline.runtime.times import ages_at
 from pipeline.stores import Adjacency, PartitionBook, as_tensor
 from pipeline.stores.history import read_history
@@ -103,7 +104,7 @@ class Subgraph:
     def id_hashes(self, node_type: NodeType) -> Tensor:
         return as_tensor(self.node_sets[node_type].read_column(ID_HASH).to_numpy().view(np.int64))
 
-    def inputs(self, node_type: NodeType) -> Tensor:
+    def inputs(self, node_type: NodeType) -> Rows:
         """Reads the first layer's whole input, for the nodes of one type."""
         encoder = self.model.encoders[node_type]
         node_set = self.node_sets[node_type]
@@ -120,7 +121,7 @@ class Subgraph:
             vectors = torch.zeros(node_set.num_nodes, encoder.encoding.id_dim)
             self.id_vectors.fill(node_type, self.id_hashes(node_type).numpy().view(np.uint64), vectors)
             columns = replace(columns, id_vectors=vectors)
-        return encoder.all_inputs(columns)
+        return encoder.all_inputs(columns, node_set.num_nodes)
 
     def history(self, node_type: NodeType, rows: Tensor) -> Tensor:
         """Returns the history of some rows of `nodes`, for a type that has any. Only those it was read around count."""

@@ -7,18 +7,17 @@ that no GPU waits for scikit-learn.
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
+import scipy.sparse
 import torch
 
 from partitioning.formats.graph import TEST, TRAIN
 from partitioning.formats.manifest import Scores
-from pipeline.encoders.column_encoder import Stage
 from pipeline.encoders.node_encoder import NodeEncoder
 from pipeline.heads.labels import Classes
 from pipeline.nn.model import Model
 from pipeline.reports.budget import Budget
-from pipeline.reports.evaluate import raw_features
 from pipeline.reports.probe import Probe, probe_of
+from pipeline.reports.raw_features import RawFeatures, raw_features
 from pipeline.reports.trees import TreeBaseline
 from pipeline.stores import Seeds, Store, Worker
 from pipeline.stores.seeds import PairSeeds
@@ -30,6 +29,7 @@ _FEWEST_LINEAR_ROWS = 500  # this and the next three are of a split
 _MOST_LINEAR_ROWS = 5000
 _MOST_LINEAR_VALUES = 1 << 22
 _MOST_TESTED_ROWS = 100_000
+_SPARSE_VALUES = 200  # dense ones that cost about as much as the words of a text
 _SECONDS_PER_VALUE = 1.5e-7  # this and the next are of a linear model, for each training row
 _SECONDS_PER_WEIGHT = 5e-9
 
@@ -40,7 +40,7 @@ class BaselineRows:
 
     trees: TreeBaseline | None
     probe: Probe | None  # the labels of the nodes that random guesses and the linear model get
-    features: np.ndarray | None  # of those nodes
+    features: RawFeatures | None  # of those nodes
 
     @classmethod
     def gather(
@@ -60,7 +60,7 @@ class BaselineRows:
         if self.probe:
             scores |= self.probe.score_guesses(0)
             if self.features is not None:
-                scores["raw_features"] = self.probe.score_vectors(self.features)
+                scores["raw_features"] = self.probe.score_vectors(*self.features)
             split = self.probe.split
             for name in scores:
                 sizes[name] = {"train": int((split == TRAIN).sum()), "test": int((split == TEST).sum())}
@@ -77,11 +77,12 @@ def _num_classes(labels: Labels) -> int:
 
 def _linear_rows(
     worker: Worker, labels: Labels, encoder: NodeEncoder, budget: Budget
-) -> tuple[Probe | None, np.ndarray | None]:
+) -> tuple[Probe | None, RawFeatures | None]:
     """Each worker reads the raw features of its own nodes in a sample. A collective."""
     node_set = worker.graph.node_sets[labels.node_type]
     num_classes = _num_classes(labels)
-    width = encoder.width(Stage.STORED)
+    is_sparse = encoder.sparse_mask()
+    width = int((~is_sparse).sum()) + min(int(is_sparse.sum()), _SPARSE_VALUES)
     seconds_per_row = max(width, 1) * (_SECONDS_PER_VALUE + _SECONDS_PER_WEIGHT * num_classes)
     affordable = min(int(budget.linear_model / seconds_per_row), _MOST_LINEAR_VALUES // max(width, 1))
     most = min(max(affordable, _FEWEST_LINEAR_ROWS), _MOST_LINEAR_ROWS)
@@ -92,5 +93,7 @@ def _linear_rows(
     multilabel = isinstance(labels.kind, Classes) and labels.kind.multilabel
     if not width or isinstance(labels.rows, PairSeeds) or num_classes > _MOST_LINEAR_CLASSES or multilabel:
         return probe, None
-    own = torch.from_numpy(raw_features(worker.graph, node_set, nodes, encoder))
-    return probe, worker.group.all_gather(own.double()).numpy()
+    own = raw_features(worker.graph, node_set, nodes, encoder)
+    dense = worker.group.all_gather(torch.from_numpy(own.dense).double()).numpy()
+    sparse = scipy.sparse.vstack(worker.group.all_gather_object(own.sparse), format="csr")
+    return probe, RawFeatures(dense, sparse)

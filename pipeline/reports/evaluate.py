@@ -11,19 +11,17 @@ from partitioning.formats.graph import ID_HASH, TEST, Graph, NodeSet
 from partitioning.formats.id_hashes import HashIndex, hash_ids
 from partitioning.formats.manifest import Scores
 from partitioning.io import InputError, log, track
-from partitioning.io.tasks import read_ahead
 from pipeline.config.settings import TrainSettings
-from pipeline.encoders.column_encoder import Stage, TrainingTable
-from pipeline.encoders.columns import Columns, ColumnSchema
+from pipeline.encoders.column_encoder import TrainingTable
+from pipeline.encoders.columns import ColumnSchema
 from pipeline.encoders.node_encoder import NodeEncoder, choose_node_encoding
 from pipeline.heads.labels import Classes, Numbers
 from pipeline.reports.deepwalk import DeepWalk, homogeneous
 from pipeline.reports.probe import probe_of
+from pipeline.reports.raw_features import raw_features
 from pipeline.stores import Cache
 from pipeline.tasks.examples import Examples, node_examples
 from pipeline.tasks.labels import fit_label_kind, read_labels
-
-_READERS = 2  # of shards
 
 
 def evaluate(
@@ -62,13 +60,16 @@ def evaluate(
             f"{graph.folder} needs labelled test nodes, and training nodes of two classes. Check its split."
         )
     features = raw_features(graph, node_set, nodes, _default_encoder(graph, node_set))
-    vectors = {"embeddings": _rows_of(embeddings, "embedding", node_set, nodes), "raw_features": features}
+    vectors = {"embeddings": _rows_of(embeddings, "embedding", node_set, nodes), "raw_features": features.dense}
+    words = dict.fromkeys(["raw_features", "deepwalk_features"], features.sparse)
     if walker:
         adjacency, firsts = homogeneous(graph, cache)
         walker.fit(adjacency, torch.arange(adjacency.num_nodes))
         walked = walker.vectors(nodes + firsts[node_set.type])
-        vectors |= {"deepwalk": walked, "deepwalk_features": np.hstack([walked, features])}
-    scores = {name: probe.score_vectors(vectors[name]) for name in track(list(vectors), "fit", len(vectors))}
+        vectors |= {"deepwalk": walked, "deepwalk_features": np.hstack([walked, features.dense])}
+    scores = {}
+    for name in track(list(vectors), "fit", len(vectors)):
+        scores[name] = probe.score_vectors(vectors[name], words.get(name))
     own_scores = _own_predictions(examples, node_set, embeddings, nodes[probe.split == TEST])
     return own_scores | scores | probe.score_guesses(seed)
 
@@ -85,19 +86,6 @@ def _default_encoder(graph: Graph, node_set: NodeSet) -> NodeEncoder:
         fit_mask=lambda shard: np.ones(node_set.shard_sizes[shard], bool),
     )
     return NodeEncoder(schema, choose_node_encoding(table, node_set.type))
-
-
-def raw_features(graph: Graph, node_set: NodeSet, nodes: Tensor, encoder: NodeEncoder) -> np.ndarray:
-    """Returns the encoded but unscaled features of sorted `nodes`."""
-    shards = list(node_set.by_shard(nodes.numpy()))
-
-    def read(number: int) -> np.ndarray:
-        shard, rows = shards[number]
-        degrees = torch.from_numpy(graph.in_degrees(node_set.type, shard)) if encoder.encoding.degrees else None
-        return encoder.encode(Stage.STORED, Columns.of_shard(node_set, shard, degrees)[rows]).numpy()
-
-    no_rows = np.empty((0, encoder.width(Stage.STORED)), np.float32)
-    return np.concatenate([no_rows, *read_ahead(read, range(len(shards)), _READERS)])
 
 
 def _own_predictions(examples: Examples, node_set: NodeSet, embeddings: Embeddings, test: Tensor) -> dict[str, Scores]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.sparse import csr_array, hstack
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import log_loss
@@ -27,6 +28,7 @@ from pipeline.tasks.subsets import take_evenly
 
 _STRENGTHS = (0.01, 0.1, 1.0)  # scikit-learn's C
 _UNTUNED = 0.1
+_WORD_SCALE = 4.0  # a row of TF-IDF has unit length, which those strengths would hold back too much
 _LABELS_TUNED_ON = 4  # of a multi-label target, the most common
 _ROWS_AT_ONCE = 4096
 
@@ -44,8 +46,8 @@ class Probe(abc.ABC):
         return bool((self.split == TEST).any()) and len(np.unique(self._truth_of(TRAIN), axis=0)) > 1
 
     @abc.abstractmethod
-    def score_vectors(self, vectors: np.ndarray) -> Scores:
-        """Fits the regression to a vector for each node, and returns its test scores."""
+    def score_vectors(self, vectors: np.ndarray, words: csr_array | None = None) -> Scores:
+        """Fits the regression to a vector for each node and any TF-IDF of its `words`, and returns its test scores."""
 
     @abc.abstractmethod
     def score_guesses(self, seed: int) -> dict[str, Scores]:
@@ -59,19 +61,23 @@ class Probe(abc.ABC):
     def _strengths(self) -> list[float]:
         return list(_STRENGTHS) if (self.split == VAL).any() else [_UNTUNED]
 
-    def _scaled(self, vectors: np.ndarray) -> list[np.ndarray]:
-        """Returns the vectors of train, val and test, standardised by those of train."""
+    def _scaled(self, vectors: np.ndarray, words: csr_array | None) -> list[Any]:
+        """Returns the vectors of train, val and test, standardised by those of train, and then their words."""
         parts = [torch.from_numpy(vectors[self.split == split]) for split in (TRAIN, VAL, TEST)]
         moments = sum(map(Moments.of, parts[0].split(_ROWS_AT_ONCE)), Moments.of(parts[0][:0]))
         scaler = Scaler.from_moments(moments)
-        return [scaler.standardize(part).numpy() for part in parts]
+        scaled = [scaler.standardize(part).numpy() for part in parts]
+        if words is None or not words.shape[1]:
+            return scaled
+        word_parts = [_WORD_SCALE * words[self.split == split] for split in (TRAIN, VAL, TEST)]
+        return [hstack([csr_array(part), more], format="csr") for part, more in zip(scaled, word_parts, strict=True)]
 
 
 class NumberProbe(Probe):
     """Ridge regression, tuned for the mean absolute error."""
 
-    def score_vectors(self, vectors: np.ndarray) -> Scores:
-        x_train, x_val, x_test = self._scaled(vectors)
+    def score_vectors(self, vectors: np.ndarray, words: csr_array | None = None) -> Scores:
+        x_train, x_val, x_test = self._scaled(vectors, words)
         y_train = self._truth_of(TRAIN)
         y_val = self._truth_of(VAL)
         fits = _in_parallel(lambda strength: Ridge(1 / strength).fit(x_train, y_train), self._strengths)
@@ -93,9 +99,9 @@ class ClassProbe(Probe):
     classes: Classes
     class_factors: np.ndarray | None = None  # if the training nodes were thinned by class, which these undo
 
-    def score_vectors(self, vectors: np.ndarray) -> Scores:
+    def score_vectors(self, vectors: np.ndarray, words: csr_array | None = None) -> Scores:
         fit_and_predict = self._each_label if self.classes.multilabel else self._one_class
-        probabilities = fit_and_predict(*self._scaled(vectors))
+        probabilities = fit_and_predict(*self._scaled(vectors, words))
         return self.classes.scores(unthinned(probabilities, self.class_factors), self._truth_of(TEST))
 
     def score_guesses(self, seed: int) -> dict[str, Scores]:
@@ -116,7 +122,7 @@ class ClassProbe(Probe):
         best = fits[0]
         if len(fits) > 1:
             best = max(fits, key=lambda fit: self._validation_score(fit.predict_proba(x_val)))
-        probabilities = np.zeros((len(x_test), len(self.classes.names)))
+        probabilities = np.zeros((x_test.shape[0], len(self.classes.names)))
         probabilities[:, best.classes_] = best.predict_proba(x_test)
         return probabilities
 
@@ -140,7 +146,7 @@ class ClassProbe(Probe):
                 total += log_loss(y_val[:, label], probabilities, labels=[0, 1])
             return total
 
-        best = _STRENGTHS[np.argmin(_in_parallel(validation_loss, _STRENGTHS))] if len(x_val) else _UNTUNED
+        best = _STRENGTHS[np.argmin(_in_parallel(validation_loss, _STRENGTHS))] if len(y_val) else _UNTUNED
         columns = _in_parallel(
             lambda label: _binary_probabilities(x_train, y_train[:, label], best, x_test), range(num_classes)
         )
@@ -183,6 +189,6 @@ def _fit(x: np.ndarray, y: np.ndarray, strength: float) -> LogisticRegression:
 def _binary_probabilities(x: np.ndarray, flags: np.ndarray, strength: float, asked: np.ndarray) -> np.ndarray:
     """Fits one label of a multi-label target, and returns its probability for the rows `asked`."""
     if flags.min() == flags.max():
-        return np.full(len(asked), float(flags[0]))
+        return np.full(asked.shape[0], float(flags[0]))
     probabilities: np.ndarray = _fit(x, flags, strength).predict_proba(asked)[:, 1]
     return probabilities

@@ -6,11 +6,30 @@ standardised to, and a layer multiplies the background only once.
 Shapes: N rows, K the rows of the table that each is a sum of, W their width.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+
+def background_of(zeros: Tensor) -> Tensor:
+    """Takes the row that zeros are standardised to, and returns it with 0 for any column that is far from its mean.
+
+    Most values of such a column are stored anyway, and subtracting a large background would cost them precision.
+    """
+    return zeros.where(zeros.abs() <= 1, 0)
+
+
+def compressed(rows: Tensor, background: Tensor) -> dict[str, np.ndarray]:
+    """Returns the "lengths", "columns" and "values" of some dense rows, which it overwrites."""
+    differences = rows.sub_(background).numpy().ravel()
+    nonzeros = np.flatnonzero(differences != 0)
+    row_numbers, columns = np.divmod(nonzeros, len(background))
+    lengths = np.bincount(row_numbers, minlength=len(rows))
+    return {"lengths": lengths, "columns": columns.astype(np.int32), "values": differences[nonzeros]}
 
 
 @dataclass(frozen=True)
@@ -29,6 +48,13 @@ class SparseTable:
         longest = int(lengths.max()) if len(lengths) else 0
         indptr = F.pad(lengths.cumsum(0), (1, 0))
         return cls(indptr, columns, values, background, longest)
+
+    @classmethod
+    def of_chunks(cls, chunks: Iterable[Tensor], background: Tensor) -> "SparseTable":
+        """Builds a table from dense rows that come a few at a time."""
+        pieces = [compressed(rows, background) for rows in chunks]
+        arrays = {name: torch.from_numpy(np.concatenate([piece[name] for piece in pieces])) for name in pieces[0]}
+        return cls.of_lengths(arrays["lengths"], arrays["columns"], arrays["values"], background)
 
     def __len__(self) -> int:
         return len(self.indptr) - 1

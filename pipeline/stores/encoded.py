@@ -13,7 +13,7 @@ from partitioning.formats.graph import NodeSet
 from partitioning.formats.manifest import Encoding
 from partitioning.io import track
 from partitioning.io.tasks import read_ahead
-from pipeline.runtime.sparse import SparseTable
+from pipeline.runtime.sparse import SparseTable, background_of, compressed
 from pipeline.stores.adjacency import Adjacency
 from pipeline.stores.cache import Cache, Chunks
 
@@ -92,24 +92,14 @@ class EncodedFeatures:
         background = self._background()
 
         def build() -> Chunks:
-            for rows in self._encode(shards):
-                differences = rows.sub_(background).numpy().ravel()
-                nonzeros = np.flatnonzero(differences != 0)
-                row_numbers, columns = np.divmod(nonzeros, self.width)
-                lengths = np.bincount(row_numbers, minlength=len(rows))
-                yield {"lengths": lengths, "columns": columns.astype(np.int32), "values": differences[nonzeros]}
+            return (compressed(rows, background) for rows in self._encode(shards))
 
         size = int(8 * MOST_SPARSE_DENSITY * len(self.node_set.span(shards)) * self.width)
         arrays = self.cache.get(self._cache_key(shards, "sparse"), size, build)
         return SparseTable.of_lengths(arrays["lengths"], arrays["columns"], arrays["values"], background)
 
     def _background(self) -> Tensor:
-        """Returns the row that zeros are standardised to, with 0 for any column whose zero is far from its mean.
-
-        Most values of such a column are stored anyway, and subtracting a large background would cost them precision.
-        """
-        zeros = self.encoder.standardized_zeros()
-        return zeros.where(zeros.abs() <= 1, 0)
+        return background_of(self.encoder.standardized_zeros())
 
     def _encode_shard(self, shard: int) -> Iterator[Tensor]:
         return self.encoder.encode_shard(self.node_set, shard, self.in_edges)

@@ -11,6 +11,7 @@ import sagepipe
 from partitioning.formats.graph import Graph
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder
+from partitioning.tables import features
 from partitioning.tables.words import words_of
 from pipeline.encoders.columns import Columns, ColumnSchema
 from pipeline.encoders.text import TextEncoder
@@ -88,6 +89,14 @@ def test_the_model_learns_from_words_and_explains_by_them(trained):
     assert f"title: {TOPICS[nodes['label'][9]]}" in json.dumps(explained["features"][:2])
 
 
+def test_baselines_read_the_words(trained, tmp_path):
+    out, _, _, _ = trained
+    evaluated = sagepipe.evaluate(graph=out / "graph", embeddings=out / "embeddings")
+    assert evaluated["scores"]["raw_features"]["micro_f1"] > 0.95
+    baselines = sagepipe.train(graph=out / "graph", out=tmp_path / "model", epochs=1, dim=8)["baselines"]
+    assert min(baselines[name]["micro_f1"] for name in ("raw_features", "trees")) > 0.95
+
+
 def test_frames_get_the_embeddings_of_the_job(trained):
     out, nodes, edges, _ = trained
     found = sagepipe.load_model(out / "model").embed(nodes, edges)
@@ -108,6 +117,25 @@ def test_a_night_notices_text_that_is_gone_or_foreign(trained, tmp_path, change)
     nodes["title"] = None if change == "emptied" else titles([0] * len(nodes), filler="fremd")
     with pytest.raises(sagepipe.HeldBackError, match="title"):  # the comparison of each node with itself is off
         sagepipe.nightly(**written(tmp_path, nodes, edges), max_column_change=100, max_model_drift=9, **night)
+
+
+def test_a_csv_file_gives_the_same_graph(trained, tmp_path):
+    out, nodes, _, _ = trained
+    nodes.to_csv(tmp_path / "nodes.csv", index=False)
+    tables = {"nodes": tmp_path / "nodes.csv", "edges": out.parent / "edges.parquet"}
+    sagepipe.partition(**tables, text_columns="title", parts=1, out=tmp_path / "graph")
+    assert Graph.open(Folder(tmp_path / "graph")).nodes.read(0) == Graph.open(Folder(out / "graph")).nodes.read(0)
+
+
+def test_a_model_that_read_free_text_as_a_category_goes_on(tmp_path, monkeypatch):
+    nodes, edges = papers(100)
+    tables = written(tmp_path, nodes.assign(size=nodes["id"] % 7), edges)
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(features, "is_free_text", lambda cells: False)
+        sagepipe.run(**tables, feature_columns="size,title", epochs=1, out=tmp_path / "out", **QUICK)
+    sagepipe.nightly(**tables, model=tmp_path / "out" / "model", root=tmp_path / "root")
+    sagepipe.partition(**tables, feature_columns="size", categorical_columns="title", out=tmp_path / "graph", parts=1)
+    sagepipe.embed(graph=tmp_path / "graph", model=tmp_path / "out" / "model", out=tmp_path / "embedded")
 
 
 def test_words_of_other_scripts():
