@@ -206,10 +206,13 @@ def row_time_kind(table: Table, name: str, flag: Flag) -> TimeKind:
 def columns_of_ends(ends: list[IdColumn], settings: TableSettings) -> NodeColumns:
     """Returns the node columns of a type with no node table, whose nodes are the ids in some `ends` of edges."""
     roles = filter(None, [settings.label_column, settings.node_time_column])
-    named = [*(settings.feature_columns or []), *settings.categorical_columns, *settings.text_columns, *roles]
+    named = [*(settings.feature_columns or []), *settings.categorical_columns, *roles]
     no_table = "there is no node table. Give one with ", Flag("nodes"), "."
     if named:
         raise InputError(f"Column '{named[0]}' is needed, and ", *no_table)
+    if settings.text_columns:
+        missing = f" names '{settings.text_columns[0]}', which the edge table lacks, and "
+        raise InputError(Flag("text_columns"), missing, *no_table)
     if settings.row_number_ids:
         raise InputError(Flag("row_number_ids"), " numbers the rows of a node table, and ", *no_table)
     filled = [end for end in ends if end.table.rows]

@@ -139,7 +139,7 @@ def feature_columns(
         table = table_with(tables, name)
         known = trained.only(name) if trained else FeatureColumns()
         if name in texts:
-            column = _text(table, name, categorical, rules)
+            column = _text(table, name, categorical, rules, known)
         elif (
             name in categorical or known.categories or (not known.feature_names and _is_declared_category(table, name))
         ):
@@ -164,13 +164,19 @@ def _category(name: str, is_a_list: bool) -> FeatureColumns:
     return FeatureColumns(categories=[name], lists=[name] if is_a_list else [])
 
 
-def _text(table: Table, name: str, categorical: Collection[str], rules: FeatureRules) -> FeatureColumns:
+def _text(
+    table: Table, name: str, categorical: Collection[str], rules: FeatureRules, known: FeatureColumns
+) -> FeatureColumns:
     if name in categorical:
         raise InputError(
             f"Column '{name}' is in both ", rules.text_flag, " and ", rules.categorical_flag, ". Keep it in one."
         )
-    # Numbers pass, because a few cells of a text file, or a frame's column of NaN, may look like those.
-    types_of(table, name, rules.text_flag, lambda kind: is_text(kind) or is_number(kind), "text")
+    types = types_of(table, name, rules.text_flag, lambda kind: is_text(kind) or is_number(kind), "text")
+    # A model's later tables may have few cells, which look like numbers. So does an empty column of pandas.
+    if not known.texts and all(map(is_number, types)) and len(first_values(table.fragments, name, 1)):
+        raise InputError(
+            f"{table.url}: column '{name}' holds numbers. Move it from ", rules.text_flag, " to ", rules.flag, "."
+        )
     return FeatureColumns(texts=[name])
 
 

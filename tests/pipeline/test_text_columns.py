@@ -160,6 +160,8 @@ def test_free_text_is_no_category(tmp_path):
         sagepipe.run(**plan, edge_feature_columns="review")
     with pytest.raises(sagepipe.InputError, match="in both --text-columns and --categorical-columns"):
         sagepipe.run(**plan, text_columns="title", categorical_columns="title")
+    with pytest.raises(sagepipe.InputError, match="'id' holds numbers"):
+        sagepipe.run(**plan, text_columns="id")
     with pytest.raises(sagepipe.InputError, match=r"has no column 'titel'.*--text-columns"):
         sagepipe.run(**plan, text_columns="titel")
     sagepipe.run(**plan, feature_columns="country", edge_feature_columns="product", categorical_columns="title")
