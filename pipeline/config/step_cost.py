@@ -10,6 +10,7 @@ from pipeline.config.settings import TrainSettings
 
 # Nanoseconds on one CPU core, forward and backward. Only their ratios matter.
 _PER_LAYER = 2e6
+_PER_RESIDUAL_BLOCK = 1e6
 _PER_EDGE = 60.0
 _PER_GATHERED_VALUE = 0.3
 _PER_SPARSE_MULTIPLY_ADD = 0.15
@@ -40,7 +41,7 @@ def step_cost(plan: RunPlan, in_feats: float, nonzeros: float | None) -> float:
         cost += _PER_LAYER + edges * _PER_EDGE
         cost += computed * dim * (1 + is_residual + bool(settings.dropout)) * _PER_HIDDEN_VALUE
         if is_residual:
-            cost += computed * dim * dim * _PER_HIDDEN_MULTIPLY_ADD
+            cost += _PER_RESIDUAL_BLOCK + computed * dim * dim * _PER_HIDDEN_MULTIPLY_ADD
         if depth:
             cost += edges * dim * _PER_GATHERED_VALUE
             cost += computed * 2 * dim * dim * _PER_HIDDEN_MULTIPLY_ADD
