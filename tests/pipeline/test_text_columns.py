@@ -13,8 +13,8 @@ from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder
 from partitioning.tables import features
 from partitioning.tables.words import words_of
+from pipeline.encoders import text
 from pipeline.encoders.columns import Columns, ColumnSchema
-from pipeline.encoders.text import TextEncoder
 from pipeline.inference.saved_model import load_saved_model
 from tests.worker_group import on_worker_group
 
@@ -213,14 +213,28 @@ def test_timed_text_is_reduced_and_knows_no_later_version(tmp_path):
     state = text_state(tmp_path / "out" / "model", "product")
     assert "graph" in state["title"]["words"]
     assert "recalled" not in state["title"]["words"]
-    assert TextEncoder(ColumnSchema(texts=["title"]), state).names == ["title"] * 64
+    assert text.TextEncoder(ColumnSchema(texts=["title"]), state).names == ["title"] * 64
+
+
+def test_a_sampled_vocabulary_does_not_depend_on_the_shards(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "_MOST_TEXTS", 100)
+    tables = written(tmp_path, *papers())
+    for parts in (1, 3):
+        settings = QUICK | {"parts": parts, "epochs": 1}
+        sagepipe.run(**tables, text_columns="title", out=tmp_path / str(parts), **settings)
+    state = text_state(tmp_path / "1" / "model")
+    assert state == text_state(tmp_path / "3" / "model")
+    assert 20 < len(state["title"]["words"]) < 150  # all texts would give about 500
 
 
 @pytest.mark.long
 def test_two_workers_fit_the_same_vocabulary(tmp_path):
     shop = timed_shop(tmp_path / "shop", "recalled")
-    settings = QUICK | {"parts": 4, "epochs": 1}
-    sagepipe.run(**shop, out=tmp_path / "one", **settings | {"parts": 1})
-    with on_worker_group(2):
-        sagepipe.run(**shop, out=tmp_path / "two", **settings)
-    assert text_state(tmp_path / "one" / "model", "product") == text_state(tmp_path / "two" / "model", "product")
+    plain = written(tmp_path, *papers()) | {"text_columns": "title", "report": True}
+    for node_type, tables in {"product": shop, "node": plain}.items():
+        out = tmp_path / node_type
+        one = sagepipe.run(**QUICK | tables, epochs=1, out=out / "one")
+        with on_worker_group(2):
+            two = sagepipe.run(**QUICK | tables | {"parts": 4}, epochs=1, store="partitioned", out=out / "two")
+        assert text_state(out / "one" / "model", node_type) == text_state(out / "two" / "model", node_type)
+    assert two["train"]["baselines"]["raw_features"] == one["train"]["baselines"]["raw_features"]
