@@ -10,7 +10,7 @@ import sagepipe
 from jobs.cluster.launcher import Launcher
 from jobs.cluster.rungs import Rungs
 from jobs.cluster.trials import SerialPool
-from jobs.commands.race import Race
+from jobs.commands.race import BUDGET, Race
 from jobs.common.flags import parse
 from partitioning.formats.manifest import Epoch
 from partitioning.io import Folder
@@ -24,6 +24,14 @@ from tests.timed import Bank
 
 SMALL = {"batch_size": 64, "epochs": 3, "sampler": "keyed", "precision": "float32", "threads": 1}
 STRONG = SMALL | {"preset": "strong"}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_for_all_recipes():
+    """A tiny graph's step is all overhead, so few recipes would fit. `scripted_race` has the real budget."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("jobs.commands.race.BUDGET", 10)
+        yield
 
 
 def banded():
@@ -61,6 +69,7 @@ def scripted_race(graph, out, monkeypatch, score, default_epochs=30, sparse=Fals
         emit(TrialEnded(False, 10_000 if sparse else 9, 10 if sparse else None))
 
     monkeypatch.setattr("jobs.commands.search._on_worker", try_settings)
+    monkeypatch.setattr("jobs.commands.race.BUDGET", BUDGET)
     plan = planned(graph, preset="strong", **flags)
     race = Race(plan, plan.spec(Folder(out), Folder(out)), raced_recipes(plan))
     return {trial["recipe"]: trial for trial in race.run(lambda: SerialPool(lambda function: function()))}
@@ -69,7 +78,7 @@ def scripted_race(graph, out, monkeypatch, score, default_epochs=30, sparse=Fals
 def test_the_best_on_validation_wins_and_its_flags_make_the_same_model(graph, raced, tmp_path):
     out, result = raced
     ran = [trial for trial in result["trials"] if trial["epochs"]]
-    assert len(ran) >= 3
+    assert len(ran) == 4
     scores = {}
     for trial in ran:
         alone = tmp_path / trial["recipe"]
