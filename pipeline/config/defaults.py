@@ -5,12 +5,15 @@ from typing import Any
 from partitioning.formats.graph import Graph
 from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import NodeType
+from partitioning.tables.pairs import PairTargets
 from partitioning.tables.targets import Targets
 from pipeline.config.origins import LayeredSettings, Origin
 from pipeline.config.settings import TrainSettings
 
 # A smaller model holds up better as times change.
 TARGETS_DEFAULTS: dict[str, Any] = {"dim": 64, "dropout": 0.3}
+# A pair reads the neighbours of both its ends, and a second layer scored worse on validation at three times the cost.
+PAIR_DEFAULTS: dict[str, Any] = {"fanouts": (25,), "schedule": "cosine"}
 # docs/recommendations.md says how these were found.
 LINK_DEFAULTS: dict[str, Any] = {"fanouts": (25,), "dim": 128, "temperature": 0.08, "id_dropout": 0.3, "patience": 2}
 TIMED_LINK_DEFAULTS: dict[str, Any] = {"negatives": 4}
@@ -32,11 +35,13 @@ def choose_objective(settings: TrainSettings, graph: Graph) -> str:
     return "unsupervised"
 
 
-def with_defaults(layered: LayeredSettings, graph: Graph, has_targets: bool) -> LayeredSettings:
+def with_defaults(layered: LayeredSettings, graph: Graph, targets: Targets | None) -> LayeredSettings:
     """Applies the defaults of targets and of link prediction. A later one wins."""
-    if has_targets:
+    if targets:
         layered = layered.with_fixed({"objective": "supervised"}, Origin.TARGETS)
         layered = layered.with_defaults(TARGETS_DEFAULTS, Origin.TARGETS)
+    if isinstance(targets, PairTargets):
+        layered = layered.with_defaults(PAIR_DEFAULTS, Origin.TARGETS)
     settings = layered.settings
     objective = choose_objective(settings, graph)
     if objective == "link":

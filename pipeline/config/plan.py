@@ -205,13 +205,12 @@ def _resolve(inputs: RunInputs, overrides: dict[str, Any]) -> RunPlan:
     """Lays the defaults beneath the flags and the `overrides`, and checks the result."""
     request = inputs.request
     graph = inputs.graph
-    has_targets = inputs.targets is not None
     start = inputs.init_from[1] if inputs.init_from else None
 
     layered = LayeredSettings.from_request(request)
     layered = layered.with_fixed(inputs.inherited, Origin.INIT_FROM)
     layered = layered.with_fixed(overrides, Origin.TUNE)
-    layered = with_defaults(layered, graph, has_targets)
+    layered = with_defaults(layered, graph, inputs.targets)
     if inputs.init_from:
         shape = inherited_shape(layered.settings, layered.fixed, *inputs.init_from)
         layered = layered.with_fixed(shape, Origin.INIT_FROM)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from partitioning.formats.history import History
 from partitioning.formats.types import EdgeType, NodeType
 from pipeline.config.settings import TrainSettings
+from pipeline.encoders.column_encoder import Stage
 from pipeline.encoders.columns import Columns, ColumnSchema
 from pipeline.encoders.history import HistoryEncoder
 from pipeline.encoders.node_encoder import NodeEncoder
@@ -19,7 +20,9 @@ from pipeline.stores.seeds import PairSeeds
 
 
 class PairLayer(nn.Module):
-    """z(u, v) = gelu(W [z(u), z(v), z(u) * z(v), x(u, v)] + b), where x(u, v) is the pair's encoded history.
+    """z(u, v) = gelu(W [z(u), z(v), z(u) * z(v), x(u), x(v), x(u, v)] + b), with dropout before and after.
+
+    x is the encoded history of an end, or of the pair. The ends' is in z too, but there it has lost its size.
 
     Attributes:
         edge_type: The labelled relation, from its sources to its destinations.
@@ -36,6 +39,7 @@ class PairLayer(nn.Module):
         self.history = HistoryEncoder(ColumnSchema(), sums) if sums else None
         self.sums = sums
         history_width = len(self.history.names) if self.history else 0
+        history_width += encoders[edge_type[0]].width(Stage.HISTORY) + encoders[edge_type[2]].width(Stage.HISTORY)
         self.fc_hidden = nn.Linear(3 * settings.dim + history_width, settings.dim)
 
     def encode_history(self, pairs: PairSeeds) -> PairSeeds:
@@ -52,12 +56,19 @@ class PairLayer(nn.Module):
         z_src = z[: len(pairs)]
         z_dst = z[len(pairs) :]
         inputs = [z_src, z_dst, z_src * z_dst]
+        for history in batch.history.values():  # within one type, it has the rows of both ends
+            inputs += [history[: len(pairs)], history[len(pairs) :]] if pairs.node_type == pairs.dst_type else [history]
         if pairs.pair_history is not None:
             inputs.append(pairs.pair_history)
-        hidden = F.gelu(self.fc_hidden(torch.cat(inputs, 1))).float()
-        if self.training and self.dropout:
-            return keyed_dropout(hidden, ~pairs.tree_keys, batch.keys.dropout[-1], self.dropout)
-        return hidden
+        key = batch.keys.dropout[-1]
+        # The tree keys of the two ends are these plus 0 and 1, so all four masks differ.
+        dropped = self._dropout(torch.cat(inputs, 1).float(), pairs.tree_keys + 2, key)
+        return self._dropout(F.gelu(self.fc_hidden(dropped)).float(), pairs.tree_keys + 3, key)
+
+    def _dropout(self, rows: Tensor, row_keys: Tensor, key: Tensor) -> Tensor:
+        if not self.training or not self.dropout:
+            return rows
+        return keyed_dropout(rows, row_keys, key, self.dropout)
 
 
 def _pair_history(edge_type: EdgeType, of_destinations: History | None) -> History | None:

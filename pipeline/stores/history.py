@@ -46,6 +46,8 @@ def history_names(history: History) -> list[str]:
 def _in_words(window: float, unit: str | None) -> str:
     if not unit:
         return f"{window:.3g}"
+    if window < 3600:
+        return f"{window / 60:.3g} minutes"
     if window < DAY:
         return f"{window / 3600:.3g} hours"
     return f"{window / DAY:.4g} days"

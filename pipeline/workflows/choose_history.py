@@ -15,6 +15,8 @@ from pipeline.training.run import TrainingRun
 
 _WINDOWS = (0.25, 1, 3, 12)  # in horizons
 _HORIZONS_IN_TRAINING = 50  # where labels have no horizon, so many would fit in the training period
+# In training periods, for an edge whose label is known at once. Such events come in bursts, of minutes or of months.
+_WINDOWS_OF_EVENTS = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
 _MOST_AMOUNTS = 24  # of a relation
 _MOST_MULTIPLIED = 3  # with up to so many numeric columns, every product of two is an amount too
 _COMMON_VALUES = 4  # of a categorical column
@@ -46,6 +48,8 @@ def choose_history(run: TrainingRun, node_type: NodeType) -> History | None:
     span = view.before - timeline.earliest
     if unit:
         span = to_seconds(view.before, unit) - to_seconds(timeline.earliest, unit)
+    if run.task.labelled_relation and not (targets and targets.horizon):
+        return History([max(span, 1.0) * share for share in _WINDOWS_OF_EVENTS], unit, edges)
     return History(_windows(targets.horizon if targets else None, span), unit, edges)
 
 
