@@ -114,6 +114,7 @@ class RunPlan(RunInputs):
             settings=self.settings,
             objective=self.objective,
             has_id_vectors=any(self.id_dims.values()),
+            has_targets=self.targets is not None,
             in_this_process=in_this_process,
         )
         return unused_flags(job, self.request.given)

@@ -28,6 +28,7 @@ class Job:
         settings: Those of the model, with all defaults.
         objective: What the model learns, or has learnt.
         has_id_vectors: Whether any type has learned id vectors.
+        has_targets: Whether it learns from timed targets or pairs, whose last layer has hidden values too.
         model: The finished model, unless the job trains one.
         in_this_process: Whether it surely runs without Ray.
     """
@@ -38,6 +39,7 @@ class Job:
     settings: TrainSettings = field(default_factory=TrainSettings)
     objective: str | None = None
     has_id_vectors: bool = False
+    has_targets: bool = False
     model: ModelManifest | None = None
     in_this_process: bool = False
 
@@ -93,7 +95,7 @@ RULES = (
     Rule("lstm_dim", lambda job: job.settings.aggregator != "lstm", "the aggregator is not lstm"),
     Rule(
         "dropout",
-        lambda job: len(job.settings.fanouts) == 1 and job.settings.architecture == "paper",
+        lambda job: len(job.settings.fanouts) == 1 and job.settings.architecture == "paper" and not job.has_targets,
         "a model of one layer has no hidden values. See --fanouts and --input-dropout",
     ),
     Rule(

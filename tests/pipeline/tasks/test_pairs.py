@@ -210,3 +210,47 @@ def test_a_pattern_never_takes_the_label_and_a_dry_run_writes_nothing(tmp_path):
     assert list(
         pd.read_json(tmp_path / "graph/_manifest.json", typ="series")["relations"]["edge"]["feature_columns"]
     ) == ["rating"]
+
+
+@pytest.mark.long
+def test_a_schema_of_text_files_with_dates_through_every_command(tmp_path):
+    random = np.random.default_rng(0)
+    rows = pd.DataFrame(random.integers([40, 10, 60], size=(600, 3)), columns=["card", "shop", "day"])
+    rows["outcome"] = np.where(rows["shop"] < 3, "fraud", "fine")
+    rows["day"] = (START + pd.to_timedelta(rows["day"], "D")).dt.date
+    rows["card"] = "c" + rows["card"].astype(str)
+    rows.loc[0, "card"] = None
+    rows.loc[1, "shop"] = 77  # which the table of shops lacks
+    rows.loc[2, "outcome"] = None
+    rows.to_csv(tmp_path / "paid.csv", index=False)
+    pd.DataFrame({"id": range(10), "risk": np.arange(10) < 3}).to_parquet(tmp_path / "shops.parquet")
+    schema = tmp_path / "schema.yaml"
+    schema.write_text(
+        "nodes: {shop: {path: shops.parquet, feature-columns: [risk], static: true}}\n"
+        "edges: {paid: {path: paid.csv, src-type: card, dst-type: shop, src-column: card, dst-column: shop,\n"
+        "  time-column: day, edge-label-column: outcome}}"
+    )
+    out = tmp_path / "out"
+    settings = SMALL | {"epochs": 8, "aggregator": "attention", "report": True, "class_weight": "balanced"}
+    result = sagepipe.run(schema=schema, predictions=True, threshold="auto", parts=2, out=out, **settings)
+    predicted = pd.read_parquet(out / "embeddings")
+    assert result["embed"]["rows"] == len(predicted) == len(rows) - 2
+    assert ((predicted["prediction"] == "fraud") == (predicted["dst"] < 3)).mean() > 0.95
+    row = predicted.sort_values("time").iloc[-1]
+    why = sagepipe.explain(row["src"], dst=row["dst"], graph=out / "graph", model=out / "model")
+    assert why["score"] == pytest.approx(row["score"], abs=1e-4) and why["features"][0]["name"] == "dst.risk"
+
+    graph = {"graph": out / "graph", "report": False}
+    more = sagepipe.train(init_from=out / "model", epochs=1, learning_rate=1e-9, out=tmp_path / "more", **graph)
+    assert more["test"] == pytest.approx(result["train"]["test"], abs=1e-3)
+    sagepipe.embed(graph=out / "graph", model=out / "model", out=tmp_path / "nodes")
+    assert len(pd.read_parquet(tmp_path / "nodes/type=shop")) == 10
+
+    rows.drop(columns="outcome").to_csv(tmp_path / "paid.csv", index=False)
+    night = {"schema": schema, "model": out / "model", "root": tmp_path / "nights", "predictions": True, "force": True}
+    assert sagepipe.nightly(date="2025-02-20", **night)["predicted_edges"] == 0
+    assert pd.read_parquet(tmp_path / "nights/date=2025-02-20/_predictions").empty
+    sagepipe.nightly(date="2025-02-21", **night)
+    scored = pd.read_parquet(tmp_path / "nights/date=2025-02-21/_predictions")
+    expected = predicted[predicted["time"].astype(str) == "2025-02-20"]
+    assert len(scored) and sorted(scored["score"]) == pytest.approx(sorted(expected["score"]), abs=1e-4)
