@@ -42,9 +42,12 @@ def log_profile(graph: Graph, for_training: bool = True) -> None:
         skipped = ", ".join(f"{count:,} {why}" for why, count in rows["skipped"].items())
         if skipped:
             log.info(f"Rows of the {table}' files: {rows['read']:,} read. Skipped: {skipped}.")
+    has_edge_labels = any(relation.label_shards for relation in facts.relations.values())
     for nodes in node_sets:
-        _log_nodes(graph, nodes, for_training)
+        _log_nodes(graph, nodes, for_training, has_edge_labels)
     for name, relation in facts.relations.items():
+        if relation.label_type:
+            log.info("The labels of %s are in '%s'.", relation.inputs, relation.tables.edge_label_column)
         if graph.typed or relation.tables.edge_split_column:
             split = ""
             if relation.tables.edge_split_column:
@@ -72,7 +75,7 @@ def _features(nodes: NodeSet) -> str:
     return text
 
 
-def _log_nodes(graph: Graph, nodes: NodeSet, for_training: bool) -> None:
+def _log_nodes(graph: Graph, nodes: NodeSet, for_training: bool, has_edge_labels: bool) -> None:
     counts, about_labels = _classes(nodes)
     if for_training:
         split = graph.manifest.node_types[nodes.type].split
@@ -80,7 +83,7 @@ def _log_nodes(graph: Graph, nodes: NodeSet, for_training: bool) -> None:
     if graph.typed:
         ending = f" {about_labels}" if nodes.label_type else ""
         log.info("Type %s: %s nodes, %s.%s", nodes.type, f"{nodes.num_nodes:,}", _features(nodes), ending)
-    else:
+    elif nodes.label_type or not has_edge_labels:
         log.info("%s", about_labels)
     _warn_about_classes(counts)
     _warn_about_categories(nodes)

@@ -9,6 +9,7 @@ from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.times import just_after, visible_before
 from partitioning.io import InputError, listed
 from partitioning.tables.pairs import EdgeRows, PairTargets, edge_rows, open_pairs
+from partitioning.tables.targets import Targets
 from pipeline.config.registry import label_kind_of_head
 from pipeline.config.run_settings import RunSettings
 
@@ -43,6 +44,13 @@ def training_pairs(request: RunSettings, graph: Graph, relation: str, task: str 
     if not rows.label_type or not rows.num_rows:
         raise InputError(f"{rows.table.url}: no edge has a label in column '{rows.label}'. Fill it.")
     return rows
+
+
+def degrees_would_leak(graph: Graph, targets: Targets | None) -> bool:
+    """Returns whether only some of the labelled pairs may be edges, which the degrees of their ends would count."""
+    if not isinstance(targets, PairTargets) or isinstance(targets, EdgeRows):
+        return False
+    return not graph.predicted(targets.relation).timed
 
 
 def asked_pairs(url: str | None, graph: Graph, model: ModelManifest) -> PairTargets:

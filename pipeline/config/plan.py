@@ -20,7 +20,7 @@ from pipeline.config.defaults import choose_objective, id_dims, with_defaults
 from pipeline.config.inheritance import inherited_settings, inherited_shape, inherited_threshold
 from pipeline.config.model_fit import check_fit
 from pipeline.config.origins import LayeredSettings, Origin
-from pipeline.config.pair_plan import labelled_relation, training_pairs
+from pipeline.config.pair_plan import degrees_would_leak, labelled_relation, training_pairs
 from pipeline.config.registry import TASKS, label_kind_of_head
 from pipeline.config.resources import useful_training_gpus
 from pipeline.config.run_settings import RunSettings
@@ -208,6 +208,8 @@ def _resolve(inputs: RunInputs, overrides: dict[str, Any]) -> RunPlan:
     graph = inputs.graph
     start = inputs.init_from[1] if inputs.init_from else None
 
+    if degrees_would_leak(graph, inputs.targets):  # no recipe or trial may add them
+        overrides = {name: value for name, value in overrides.items() if name != "degree_features"}
     layered = LayeredSettings.from_request(request)
     layered = layered.with_fixed(inputs.inherited, Origin.INIT_FROM)
     layered = layered.with_fixed(overrides, Origin.TUNE)
@@ -249,6 +251,11 @@ def _check(inputs: RunInputs, settings: TrainSettings, objective: str) -> str | 
     refusals.check_objective(settings, objective, targets)
     if inputs.init_from:
         refusals.check_history(inputs.init_from[1], objective)
+    if settings.degree_features and degrees_would_leak(graph, targets):
+        raise InputError(
+            "Without times, a node's degree counts the very edge that a row of --targets asks about, and so shows "
+            "whether that exists. Leave out --degree-features, or partition with --time-column."
+        )
     refusals.check_relation_fanouts(settings, graph)
     refusals.check_label_inputs(settings, objective, graph, targets)
     if targets and targets.timed:

@@ -111,10 +111,10 @@ def _threads(size: TreeSize) -> int:
 def _fit(estimator: Any, column_test: Any, x: BySplit, y: BySplit, size: TreeSize) -> tuple[Any, np.ndarray]:
     """Returns trees of as many rounds as did well on validation, and the columns that they read."""
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-        columns = np.arange(x[TRAIN].shape[1])
+        columns = np.flatnonzero(~np.isnan(x[TRAIN]).all(0))  # scikit-learn cannot bin one without any value
         if len(columns) > size.columns:
-            strengths, _ = column_test(np.nan_to_num(x[TRAIN]), y[TRAIN])
-            columns = np.sort(np.argsort(-np.nan_to_num(strengths), kind="stable")[: size.columns])
+            strengths, _ = column_test(np.nan_to_num(x[TRAIN][:, columns]), y[TRAIN])
+            columns = np.sort(columns[np.argsort(-np.nan_to_num(strengths), kind="stable")[: size.columns]])
         validation = {}
         if VAL in x and len(x[VAL]):
             validation = {"X_val": x[VAL][:, columns], "y_val": y[VAL]}

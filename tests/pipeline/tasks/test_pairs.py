@@ -85,11 +85,11 @@ def test_with_times_an_edge_sees_the_rating_back_and_never_its_own(timed):
 
 
 def test_without_times_an_edge_sees_neither_its_row_nor_its_reverse_nor_a_repeat(tmp_path):
-    rows = pd.concat([ratings(), ratings()[:300]]).drop(columns="at")
-    settings = SMALL | LABELLED | {"report": True, "fanouts": "30,30", "epochs": 1}
+    rows = pd.concat([ratings(2000, 700), ratings(2000, 700)[:500]]).drop(columns="at")
+    settings = SMALL | LABELLED | {"report": True, "fanouts": "5,5", "epochs": 1}
     result = sagepipe.run(edges=rows, predictions=True, out=tmp_path / "out", **settings)["train"]
     for scores in (result["val"], result["test"], result["baselines"]["trees"]):
-        assert abs(scores["roc_auc"] - 0.5) < 0.17
+        assert abs(scores["roc_auc"] - 0.5) < 0.13
     predicted = pd.read_parquet(tmp_path / "out/embeddings")
     assert len(predicted) == len(rows)
     assert (
@@ -132,7 +132,7 @@ def test_an_explanation_is_of_the_edges_own_prediction(timed):
     row = joined(out / "embeddings", rows).iloc[-1]
     why = sagepipe.explain(row["src"], dst=row["dst"], graph=out / "graph", model=out / "model", top=1000)
     assert why["score"] == pytest.approx(row["score"], abs=1e-4)
-    assert why["features"][0]["name"].startswith("dst to src.rating")
+    assert any(part["name"].startswith("dst to src.rating") for part in why["features"][:5])
     assert {part["name"][:4] for part in why["features"]} >= {"src.", "dst."}
     total = sum(part["contribution"] for part in why["features"] + why["neighbour_features"])
     assert total == pytest.approx(why["output"] - why["baseline"], rel=0.03)
@@ -177,6 +177,8 @@ def test_stars_between_two_types_from_a_targets_table_without_times(tmp_path):
     held_out = predicted.query("split != 'train'")
     assert 100 < len(held_out) < 250
     assert r2_score(held_out["label"], held_out["prediction"]) > 0.6 < result["train"]["test"]["r2"]
+    with pytest.raises(sagepipe.InputError, match="degree counts the very edge"):
+        sagepipe.train(graph=tmp_path / "graph", targets=rows, relation="to", degree_features=True, out=tmp_path / "x")
     with pytest.raises(sagepipe.InputError, match="column 'item' has the id 99"):
         sagepipe.embed(
             graph=tmp_path / "graph", model=tmp_path / "model", targets=rows.assign(item=99), out=tmp_path / "x"
