@@ -12,6 +12,15 @@ from pipeline.config.settings import TrainSettings
 
 # A smaller model holds up better as times change.
 TARGETS_DEFAULTS: dict[str, Any] = {"dim": 64, "dropout": 0.3}
+# For targets with a history, which does most of the work, so that few neighbours are enough. A score that only ranks
+# would often pick one of the first epochs, whose probabilities are still far off.
+FORECAST_DEFAULTS: dict[str, Any] = {
+    "fanouts": (5, 10),
+    "schedule": "averaged",
+    "learning_rate": 0.003,
+    "patience": 2,
+    "metric": "loss",
+}
 # A pair reads the neighbours of both its ends, and a second layer scored worse on validation at three times the cost.
 PAIR_DEFAULTS: dict[str, Any] = {"fanouts": (25,), "schedule": "cosine"}
 # docs/recommendations.md says how these were found.
@@ -42,6 +51,8 @@ def with_defaults(layered: LayeredSettings, graph: Graph, targets: Targets | Non
         layered = layered.with_defaults(TARGETS_DEFAULTS, Origin.TARGETS)
     if isinstance(targets, PairTargets):
         layered = layered.with_defaults(PAIR_DEFAULTS, Origin.TARGETS)
+    elif targets and graph.manifest.timed and layered.settings.history:
+        layered = layered.with_defaults(FORECAST_DEFAULTS, Origin.TARGETS)
     settings = layered.settings
     objective = choose_objective(settings, graph)
     if objective == "link":

@@ -12,7 +12,7 @@ from partitioning.formats.types import known_name
 from partitioning.io import InputError
 from partitioning.tables.pairs import PairTargets
 from partitioning.tables.targets import Targets
-from pipeline.config.registry import HEADS, TASKS, label_kind_of_head
+from pipeline.config.registry import HEADS, LOSS, TASKS, label_kind_of_head
 from pipeline.config.resources import PAIRS_NEED_TREES, why_not_dgl
 from pipeline.config.run_settings import RunSettings
 from pipeline.config.settings import TrainSettings
@@ -24,6 +24,7 @@ _LISTS = "list"
 _RANKING_METRICS = ("recall_at_20", "ndcg_at_20", "mrr")
 _NEXT_EDGE_METRICS = ("average_precision", "roc_auc")  # which link prediction has only with times
 _METRIC_NEEDS = {
+    "loss": "labels",
     "micro_f1": "labels",
     "macro_f1": "labels",
     "roc_auc": "two classes",
@@ -221,7 +222,7 @@ def possible_metrics(
         timed = graph.predicted(settings.relation).timed
         return [*_NEXT_EDGE_METRICS, *_RANKING_METRICS] if timed else list(_RANKING_METRICS)
     if head and not TASKS[objective].metrics:
-        metrics = list(HEADS[head].metrics)
+        metrics = [*HEADS[head].metrics, LOSS]
         if labels and labels.fewest_classes > 2:
             return [name for name in metrics if _METRIC_NEEDS.get(name) != "two classes"]
         return metrics

@@ -80,7 +80,8 @@ STORES = {
 }
 
 LABEL_HEADS = tuple(name for name, head in HEADS.items() if head.labels)
-METRICS = {name: best for head in HEADS.values() for name, best in head.metrics.items()}
+LOSS = "loss"  # on validation. It may pick the best epoch of any head that learns from labels.
+METRICS = {name: best for head in HEADS.values() for name, best in head.metrics.items()} | {LOSS: "min"}
 LOWER_IS_BETTER = tuple(name for name, best in METRICS.items() if best == "min")
 
 

@@ -167,8 +167,9 @@ class TrainSettings(BatchSettings, RelationSettings, TargetSettings, PrecisionSe
     warmup_steps: int | None = setting(
         "Raise the rate evenly over this many steps. [default: 0, unless the rate is scaled]", default=None, low=0
     )
-    schedule: Literal["constant", "cosine"] = setting(
-        "cosine lets the rate rise and then fall to zero, over --epochs or else 10 epochs and at least 300 steps.",
+    schedule: Literal["constant", "cosine", "averaged"] = setting(
+        "cosine lets the rate rise and then fall to zero, over --epochs or else 10 epochs and at least 300 steps. "
+        "averaged keeps the rate, and takes a running average of the weights.",
         default="constant",
     )
     dropout: float = setting("Share of hidden values dropped in training.", default=0.0, low=0, high=0.95)
@@ -177,7 +178,7 @@ class TrainSettings(BatchSettings, RelationSettings, TargetSettings, PrecisionSe
     metric: str | None = setting(
         "What picks the best epoch. [default: micro_f1; average_precision for two classes; mrr if unsupervised; "
         "recall_at_20 for link, and average_precision with times; rmse for regression, where mae "
-        "predicts the median in place of the mean]",
+        "predicts the median in place of the mean; loss for targets with a history]",
         default=None,
         choices=METRICS,
     )

@@ -92,6 +92,9 @@ class Head(nn.Module, abc.ABC):
         if earlier is not None and type(earlier) is type(self):
             self.load_state_dict(earlier.state_dict())
 
+    def calibrate(self, scores: Scores, labels: Tensor, group: ProcessGroup) -> None:
+        """Adapts a trained head to the latest period, from its `scores` on that period's `labels`. A collective."""
+
     def exported(self) -> nn.Module | None:
         """Returns a plain torch module for `to_dgl`, or None if there are no weights to export."""
         return None

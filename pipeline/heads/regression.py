@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from partitioning.formats.manifest import LabelLink, LabelScale, ModelManifest
+from partitioning.formats.manifest import LabelLink, LabelScale, ModelManifest, Scores
 from partitioning.io import log
 from pipeline.config.settings import TrainSettings
 from pipeline.heads.head import Head, TrainingLabels
@@ -95,6 +95,24 @@ class RegressionHead(NumberHead):
         earlier_link = earlier.label_scale.link
         if link and earlier_link and _are_alike(link, earlier_link):
             self.label_scale = replace(self.label_scale, link=earlier_link)
+
+    def calibrate(self, scores: Scores, labels: Tensor, group: ProcessGroup) -> None:
+        """Scales the predictions toward that period's total, since a business grows or shrinks after training.
+
+        The less surely the totals differ, the smaller the step. So one large order moves no forecast much.
+        """
+        link = self.label_scale.link
+        ratio = scores.get("total_ratio")
+        rmse = scores.get("rmse")
+        if self.is_median or link is None or not ratio or ratio < 0 or not rmse:
+            return
+        mean = mean_over_workers(labels.numpy(), group) or 0.0
+        squared_error = ((ratio - 1) * mean) ** 2
+        squared_noise = rmse**2 / group.total(len(labels))
+        factor = 1 + (1 / ratio - 1) * squared_error / (squared_error + squared_noise)
+        scaled = replace(link, positive=factor * link.positive, negative=factor * link.negative)
+        self.label_scale = replace(self.label_scale, link=scaled)
+        log.info("Predictions are scaled by %.3f, toward the total of the validation period.", factor)
 
     @torch.no_grad()
     def exported(self) -> nn.Module:

@@ -10,12 +10,15 @@ from torch import Tensor
 from partitioning.formats.graph import SPLITS, TEST, TRAIN, VAL
 from partitioning.formats.manifest import Scores
 from partitioning.io import InputError, log
-from pipeline.config.registry import HEADS
+from pipeline.config.registry import HEADS, LOSS
 from pipeline.config.settings import TrainSettings
 from pipeline.heads.head import LabelHead
 from pipeline.heads.labels import Classes
+from pipeline.heads.metrics import mean_over_workers
+from pipeline.nn.model import Model
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.stores import Seeds, View, Worker
+from pipeline.stores.seeds import PairSeeds
 from pipeline.tasks.evaluator import Computed, Evaluator
 from pipeline.tasks.examples import Examples
 from pipeline.tasks.labels import Labels, default_head, fit_label_kind, read_labels
@@ -25,6 +28,9 @@ from pipeline.tasks.task import Evaluation, Split, Task, warn_of_no_validation
 
 _MAX_VALIDATION_NODES = 200_000  # after each epoch; the final scores are of all
 _MANY_CLASSES = 10
+_RECENCY = 2.0
+_OFFSET = 16.0
+_NARROWEST_FOR_OFFSET = 16
 
 
 class LabelObjective(Objective[LabelHead, Seeds]):
@@ -33,6 +39,46 @@ class LabelObjective(Objective[LabelHead, Seeds]):
     def loss(self, head: LabelHead, z: Tensor, seeds: Seeds, loss_weights: Tensor) -> Tensor:
         outputs = head(z[: len(seeds)])
         return (head.loss(outputs, seeds.known_labels) * loss_weights).sum()
+
+
+class ForecastObjective(LabelObjective):
+    """The same for nodes with a history, whose model is asked about later times than it has learnt from.
+
+    A row counts for more the later it is: the last for about seven times as much as the first.
+
+    Args:
+        times: Those of this worker's training rows.
+        group: The workers. Making one is a collective.
+    """
+
+    def __init__(self, times: Tensor, group: ProcessGroup) -> None:
+        first = min(group.all_gather_object(float(times.numpy().min(initial=math.inf))))
+        self._last = max(group.all_gather_object(float(times.numpy().max(initial=-math.inf))))
+        self._rate = _RECENCY / (self._last - first) if self._last > first else 0.0
+        self._mean_weight = mean_over_workers(self._weights(times).numpy(), group) or 1.0
+
+    def _weights(self, times: Tensor) -> Tensor:
+        return (self._rate * (times - self._last)).clamp(max=0).exp()
+
+    @torch.no_grad()
+    def init_layers(self, model: Model) -> None:
+        """Starts the model where its output is about linear in the encoded history.
+
+        The embedding is normalised, which would bend a large customer's forecast toward an ordinary one's. So its first
+        value starts far larger than the rest, and nearly fixes its length. The head starts larger by as much.
+        """
+        if not model.history_layers or model.layers.is_residual or model.layers.dim < _NARROWEST_FOR_OFFSET:
+            return
+        assert isinstance(model.head, LabelHead)
+        for layer in model.history_layers.values():
+            layer.get_parameter("fc_out.bias")[0] = _OFFSET
+        model.head.weight.mul_(_OFFSET)
+        model.head.weight[:, 0] = 0
+
+    def loss(self, head: LabelHead, z: Tensor, seeds: Seeds, loss_weights: Tensor) -> Tensor:
+        assert seeds.times is not None
+        recency = (self._weights(seeds.times) / self._mean_weight).float()
+        return super().loss(head, z, seeds, loss_weights * recency)
 
 
 @dataclass(frozen=True)
@@ -61,6 +107,10 @@ def supervised_task(worker: Worker, settings: TrainSettings, examples: Examples)
     task = label_task(labels, settings, head_name)
     if isinstance(kind, Classes):
         _log_odd_classes(kind, labels, could_be_numbers=not settings.task and examples.labels.type == pa.int64())
+    times = task.seeds.times
+    has_history = settings.history and worker.graph.manifest.timed
+    if has_history and times is not None and not isinstance(task.seeds, PairSeeds):
+        task = replace(task, objective=ForecastObjective(times, worker.group))
     assert isinstance(task.head, LabelHead)
     return replace(task, split=label_split(worker, settings, labels, task.head))
 
@@ -68,7 +118,7 @@ def supervised_task(worker: Worker, settings: TrainSettings, examples: Examples)
 def label_task(labels: Labels, settings: TrainSettings, head_name: str = "classification") -> Task:
     """Returns the task of learning some labels, with nothing hidden and nothing scored. A collective."""
     head = HEADS[head_name].load().fit(labels.for_training(), settings)
-    if settings.metric and settings.metric not in head.metric_names:
+    if settings.metric and settings.metric not in (*head.metric_names, LOSS):
         raise InputError(
             f"--metric {settings.metric} needs two classes. With these labels, use {' or '.join(head.metric_names)}."
         )

@@ -119,7 +119,9 @@ class TrainingLoop:
         loss = float(self._optimizer.loss_sum) / position.step
         self._optimizer.broadcast_buffers()
         started = time.perf_counter()
-        scores = self._validate() if self._validate else None
+        with self._optimizer.weights_to_keep():
+            scores = self._validate() if self._validate else None
+            weights = self._optimizer.snapshot()
         self._deadline.reserved_seconds = time.perf_counter() - started
         position.epochs.append(Epoch(loss, position.seconds, scores))
         position.step = 0
@@ -128,7 +130,7 @@ class TrainingLoop:
         number = len(position.epochs)
         if not position.best_epoch or not scores or self._sort_key(number) > self._sort_key(position.best_epoch):
             position.best_epoch = number
-            self._best_weights = self._optimizer.snapshot()
+            self._best_weights = weights
             for name, table in self._id_tables.items():
                 self._best_ids[name].copy_(table.vectors)
         self.log_epoch(number)

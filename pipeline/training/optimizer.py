@@ -1,7 +1,8 @@
 """Data-parallel AdamW: from each worker's loss to new weights that are the same on all, and its learning rate."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +17,7 @@ from pipeline.runtime.device import autocast
 from pipeline.runtime.process_group import ProcessGroup
 
 WARMUP_STEPS = 20  # of a scaled rate
+_AVERAGING_POWER = 3  # step t counts in the average in proportion to about t to the power of one less
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Schedule:
     learning_rate: float
     warmup_steps: int = 0  # over which the rate rises linearly to `learning_rate`
     decay_steps: int = 0  # if set, it is also multiplied by half a wave of a cosine, which ends there at zero
+    averages_weights: bool = False  # a running average of the weights is validated and kept, and not the last ones
 
 
 def plan_schedule(settings: TrainSettings, default_rate: float, workers: int, num_seeds: int) -> Schedule:
@@ -58,7 +61,7 @@ def plan_schedule(settings: TrainSettings, default_rate: float, workers: int, nu
         warmup_steps = settings.warmup_steps
     if per_worker:
         log.info("A batch is %d seeds, at a rate of %.3g after %d steps of warm-up.", batch_size, rate, warmup_steps)
-    return Schedule(batch_size, rate, warmup_steps, decay_steps)
+    return Schedule(batch_size, rate, warmup_steps, decay_steps, settings.schedule == "averaged")
 
 
 def steps_per_epoch(settings: TrainSettings, num_seeds: int, batch_size: int) -> int:
@@ -97,11 +100,15 @@ class DataParallelOptimizer:
         self._bfloat16 = bfloat16
         self._moments = {name: torch.zeros_like(self.weights) for name in ("exp_avg", "exp_avg_sq")}
         self._steps = self.weights.new_zeros(())
+        self._average = self.weights.clone() if schedule.averages_weights else None
 
     def state_dict(self) -> dict[str, Tensor]:
         """Returns the tensors that a step changes, themselves and not copies."""
         buffers = {f"buffer.{name}": tensor for name, tensor in self.model.stored_buffers().items()}
-        return {"weights": self.weights, "loss_sum": self.loss_sum, "step": self._steps, **self._moments, **buffers}
+        state = {"weights": self.weights, "loss_sum": self.loss_sum, "step": self._steps, **self._moments, **buffers}
+        if self._average is not None:
+            state["average"] = self._average
+        return state
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         for name, tensor in self.state_dict().items():
@@ -115,6 +122,19 @@ class DataParallelOptimizer:
         tensors = [self.weights, *self.model.trained_buffers()]
         for tensor, values in zip(tensors, snapshot.split([tensor.numel() for tensor in tensors]), strict=True):
             tensor.copy_(values.view_as(tensor))
+
+    @contextlib.contextmanager
+    def weights_to_keep(self) -> Iterator[None]:
+        """Within it, the model has the running average of its weights, if the schedule takes one."""
+        if self._average is None:
+            yield
+            return
+        latest = self.weights.clone()
+        self.weights.copy_(self._average)
+        try:
+            yield
+        finally:
+            self.weights.copy_(latest)
 
     def broadcast_buffers(self) -> None:
         """Gives every worker the first one's buffers, as `DistributedDataParallel` does. A collective."""
@@ -170,6 +190,8 @@ class DataParallelOptimizer:
             rate = (self._steps * (math.pi / 2 / decay)).cos_().square_().mul_(rate)
         state = AdamState(self.weights, self.gradient, steps=self._steps, **self._moments)
         kernels.on(self.weights.device).adamw(state, rate, self._weight_decay)
+        if self._average is not None:
+            self._average.lerp_(self.weights, _AVERAGING_POWER / (self._steps + (_AVERAGING_POWER - 1)))
         self.loss_sum += self._batch_loss
 
 

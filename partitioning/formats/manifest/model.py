@@ -113,6 +113,7 @@ class ModelManifest(TableSchema, reads="model"):
     learning_rate: float | None = None
     warmup_steps: int | None = None
     decay_steps: int = 0  # after which a cosine schedule's rate is zero
+    averages_weights: bool = False  # the weights are a running average over the steps
     sampler: str
     cuda_graph: bool = False
     products: str | None = None  # how a CPU multiplied: torch, onednn or bfloat16
