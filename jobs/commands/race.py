@@ -80,12 +80,15 @@ class Race(Search):
         spent = sum(record["epochs"] * self._relative_cost(record["settings"]) for record in earlier)
         left = BUDGET * self._default["epochs"] - spent
         planned = self._planned_epochs(flags)
-        if planned and not earlier and len(self._names) > 2 and not self._plan.settings.epochs:
-            left /= 2  # a shorter cosine schedule loses little, and the next recipe gets its turn
-        affordable = math.floor(left / self._relative_cost(flags))
         usual = planned or self._default["epochs"]  # early stopping would set no bound on the cost
-        fewest = usual if self._plan.settings.epochs else _SHORTEST_SHARE * usual
-        return min(usual, affordable) if affordable >= fewest else 0
+        fewest = usual if self._plan.settings.epochs else math.ceil(_SHORTEST_SHARE * usual)
+        affordable = math.floor(left / self._relative_cost(flags))
+        if affordable < fewest:
+            return 0
+        if planned and not earlier and len(self._names) > 2:
+            # A shorter cosine schedule loses little, and leaves some of the budget to the next recipe.
+            affordable = max(affordable // 2, fewest)
+        return int(min(usual, affordable))
 
     def _planned_epochs(self, flags: "Flags") -> int | None:
         """Returns the length of a run with these flags, or None if early stopping decides it."""

@@ -208,8 +208,6 @@ def _resolve(inputs: RunInputs, overrides: dict[str, Any]) -> RunPlan:
     graph = inputs.graph
     start = inputs.init_from[1] if inputs.init_from else None
 
-    if degrees_would_leak(graph, inputs.targets):  # no recipe or trial may add them
-        overrides = {name: value for name, value in overrides.items() if name != "degree_features"}
     layered = LayeredSettings.from_request(request)
     layered = layered.with_fixed(inputs.inherited, Origin.INIT_FROM)
     layered = layered.with_fixed(overrides, Origin.TUNE)

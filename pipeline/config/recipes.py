@@ -5,6 +5,7 @@ from typing import Any
 
 from partitioning.io import InputError
 from pipeline.config.inheritance import SHAPE
+from pipeline.config.pair_plan import degrees_would_leak
 from pipeline.config.plan import RunPlan
 from pipeline.config.resources import input_width
 from pipeline.config.sizing import MAX_CODED_COLUMNS
@@ -43,6 +44,8 @@ def fixed_settings(plan: RunPlan) -> set[str]:
         fixed.update(SHAPE)
     if plan.settings.relation_fanouts:
         fixed.add("fanouts")
+    if degrees_would_leak(plan.graph, plan.targets):
+        fixed.add("degree_features")
     return fixed
 
 

@@ -171,7 +171,7 @@ def test_a_cosine_schedule_is_not_stopped_for_a_slow_start(graph, tmp_path, monk
     ]
 
 
-@pytest.mark.parametrize("default_epochs", [3, 11, 20, 40])
+@pytest.mark.parametrize("default_epochs", [3, 7, 11, 20, 40])
 def test_the_other_recipes_take_less_than_three_times_the_defaults_steps(graph, tmp_path, monkeypatch, default_epochs):
     trials = scripted_race(graph, tmp_path, monkeypatch, lambda *_: 0.5, default_epochs)
     assert next(iter(trials)) == "default"  # which wins a tie
@@ -179,7 +179,8 @@ def test_the_other_recipes_take_less_than_three_times_the_defaults_steps(graph, 
     for name, trial in trials.items():
         if name != "default" and 0 < trial["epochs"] < 30:
             assert trial["settings"]["epochs"] == trial["epochs"] >= 10
-    assert (trials["deep"]["status"] == "skipped") == (default_epochs == 3)
+    assert (trials["residual"]["status"] == "skipped") == (default_epochs == 3)
+    assert default_epochs < 20 or trials["deep"]["status"] == "finished"
 
 
 def test_a_recipe_that_would_make_sparse_features_dense_is_too_dear(graph, tmp_path, monkeypatch):
