@@ -5,6 +5,8 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.t
 
 # Each lane of tests is one process with one thread. There are more lanes than cores, so the cores stay busy to the end.
 LANES := OMP_NUM_THREADS=1 $(MAKE) --no-print-directory --keep-going
+# These take about as long as tests/jobs, and as all the rest.
+PIPELINE_LANE := $(addprefix tests/pipeline/,inference nn stores tasks training)
 # The tests start many Python processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -47,10 +49,10 @@ test-jobs: install
 	$(BIN)/pytest -q tests/jobs
 
 test-pipeline: install
-	$(BIN)/pytest -q tests/pipeline
+	$(BIN)/pytest -q $(PIPELINE_LANE)
 
 test-rest: install
-	$(BIN)/pytest -q $(addprefix --ignore tests/,jobs pipeline multi_host gpu)
+	$(BIN)/pytest -q $(addprefix --ignore ,tests/jobs tests/multi_host tests/gpu $(PIPELINE_LANE))
 
 test-slow: install .venv/seaweedfs .venv/azurite
 	+$(LANES) --jobs 2 test-multi-host test-gpu test-long test-lowest

@@ -18,7 +18,7 @@ FORECAST_DEFAULTS: dict[str, Any] = {
     "fanouts": (5, 10),
     "schedule": "averaged",
     "learning_rate": 0.003,
-    "patience": 2,
+    "patience": 4,
     "metric": "loss",
 }
 # A pair reads the neighbours of both its ends, and a second layer scored worse on validation at three times the cost.
