@@ -119,7 +119,7 @@ def test_a_new_task_and_layer_train_save_load_and_embed(found, folder):
 
 def test_a_sagepipe_without_the_new_column_refuses_its_model(found, folder, tmp_path):
     with pytest.raises(sagepipe.InputError, match="'round', which this sagepipe does not have"):
-        sagepipe.embed(graph=folder / "out" / "graph", model=folder / "tuned task", out=tmp_path / "out")
+        sagepipe.embed(graph=folder / "out" / "graph", model=folder / "plain", out=tmp_path / "out")
 
 
 def one_epoch(graph, store_name):

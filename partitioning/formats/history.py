@@ -9,6 +9,7 @@ class Amount:
 
     name: str
     factors: list[int]  # places among the relation's numeric values
+    is_sign: bool = False  # in place of the value, it is 1 where that is negative and 0 elsewhere
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ FORECAST_DEFAULTS: dict[str, Any] = {
 }
 # A pair reads the neighbours of both its ends, and a second layer scored worse on validation at three times the cost.
 PAIR_DEFAULTS: dict[str, Any] = {"fanouts": (25,), "schedule": "cosine"}
+TIMED_PAIR_DEFAULTS: dict[str, Any] = FORECAST_DEFAULTS | {"fanouts": (10,)}
 # docs/recommendations.md says how these were found.
 LINK_DEFAULTS: dict[str, Any] = {"fanouts": (25,), "dim": 128, "temperature": 0.08, "id_dropout": 0.3, "patience": 2}
 TIMED_LINK_DEFAULTS: dict[str, Any] = {"negatives": 4}
@@ -49,10 +50,11 @@ def with_defaults(layered: LayeredSettings, graph: Graph, targets: Targets | Non
     if targets:
         layered = layered.with_fixed({"objective": "supervised"}, Origin.TARGETS)
         layered = layered.with_defaults(TARGETS_DEFAULTS, Origin.TARGETS)
-    if isinstance(targets, PairTargets):
-        layered = layered.with_defaults(PAIR_DEFAULTS, Origin.TARGETS)
-    elif targets and graph.manifest.timed and layered.settings.history:
-        layered = layered.with_defaults(FORECAST_DEFAULTS, Origin.TARGETS)
+        has_history = targets.timed and graph.manifest.timed and layered.settings.history
+        if isinstance(targets, PairTargets):
+            layered = layered.with_defaults(TIMED_PAIR_DEFAULTS if has_history else PAIR_DEFAULTS, Origin.TARGETS)
+        elif has_history:
+            layered = layered.with_defaults(FORECAST_DEFAULTS, Origin.TARGETS)
     settings = layered.settings
     objective = choose_objective(settings, graph)
     if objective == "link":

@@ -184,6 +184,8 @@ def _amounts(adjacency: Adjacency, amount: Amount, edges: Tensor) -> Tensor:
     values = torch.ones(edges.shape, dtype=torch.float64)
     for factor in amount.factors:
         values *= _gather(adjacency, FEATURES, edges, factor)
+    if amount.is_sign:
+        return (values < 0).double().where(values.isfinite(), torch.nan)
     return values
 
 

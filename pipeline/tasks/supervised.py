@@ -18,7 +18,6 @@ from pipeline.heads.metrics import mean_over_workers
 from pipeline.nn.model import Model
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.stores import Seeds, View, Worker
-from pipeline.stores.seeds import PairSeeds
 from pipeline.tasks.evaluator import Computed, Evaluator
 from pipeline.tasks.examples import Examples
 from pipeline.tasks.labels import Labels, default_head, fit_label_kind, read_labels
@@ -42,7 +41,7 @@ class LabelObjective(Objective[LabelHead, Seeds]):
 
 
 class ForecastObjective(LabelObjective):
-    """The same for nodes with a history, whose model is asked about later times than it has learnt from.
+    """The same for rows with a history, whose model is asked about later times than it has learnt from.
 
     A row counts for more the later it is: the last for about seven times as much as the first.
 
@@ -67,7 +66,9 @@ class ForecastObjective(LabelObjective):
         The embedding is normalised, which would bend a large customer's forecast toward an ordinary one's. So its first
         value starts far larger than the rest, and nearly fixes its length. The head starts larger by as much.
         """
-        if not model.history_layers or model.layers.is_residual or model.layers.dim < _NARROWEST_FOR_OFFSET:
+        if model.pairs or model.layers.is_residual:  # the history then takes another path to the head
+            return
+        if not model.history_layers or model.layers.dim < _NARROWEST_FOR_OFFSET:
             return
         assert isinstance(model.head, LabelHead)
         for layer in model.history_layers.values():
@@ -109,7 +110,7 @@ def supervised_task(worker: Worker, settings: TrainSettings, examples: Examples)
         _log_odd_classes(kind, labels, could_be_numbers=not settings.task and examples.labels.type == pa.int64())
     times = task.seeds.times
     has_history = settings.history and worker.graph.manifest.timed
-    if has_history and times is not None and not isinstance(task.seeds, PairSeeds):
+    if has_history and times is not None:
         task = replace(task, objective=ForecastObjective(times, worker.group))
     assert isinstance(task.head, LabelHead)
     return replace(task, split=label_split(worker, settings, labels, task.head))

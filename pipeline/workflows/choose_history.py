@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 
-from partitioning.formats.graph import CATEGORIES
+from partitioning.formats.graph import CATEGORIES, FEATURES
 from partitioning.formats.history import Amount, CommonValue, EdgeHistory, History
 from partitioning.formats.time_units import to_seconds
 from partitioning.formats.types import NodeType, RelationSchema
@@ -41,7 +41,9 @@ def choose_history(run: TrainingRun, node_type: NodeType) -> History | None:
         if src == dst and direction != edge_set.relation:
             name += " (outgoing)"
         amounts = _amounts(relation, targets.label_products if targets else ())
-        common_values = _common_values(relation, run.worker.edges.own(edge_set, view), run.worker.group)
+        own_edges = run.worker.edges.own(edge_set, view)
+        amounts += _signs(amounts, own_edges, run.worker.group)
+        common_values = _common_values(relation, own_edges, run.worker.group)
         edges.append(EdgeHistory(name, list(edge_set.type), amounts, common_values))
 
     unit = timeline.unit
@@ -76,6 +78,19 @@ def _amounts(relation: RelationSchema, label_products: Iterable[Sequence[str]]) 
     distinct = dict.fromkeys(tuple(sorted(names, key=places.__getitem__)) for names in products)
     amounts = [Amount(" * ".join(names), [places[name] for name in names]) for names in distinct]
     return amounts[:_MOST_AMOUNTS]
+
+
+def _signs(amounts: list[Amount], own_edges: Adjacency, group: ProcessGroup) -> list[Amount]:
+    """Returns the sign of each column in which negative values, such as refunds, are neither rare nor usual."""
+    num_edges = group.total(len(own_edges.indices))
+    signs = []
+    for amount in amounts:
+        if len(amount.factors) > 1:
+            continue
+        num_negative = group.total(int((own_edges.edata[FEATURES][:, amount.factors[0]] < 0).sum()))
+        if num_negative and _RAREST_SHARE <= num_negative / num_edges <= 1 - _RAREST_SHARE:
+            signs.append(Amount(f"{amount.name} < 0", amount.factors, is_sign=True))
+    return signs
 
 
 def _common_values(relation: RelationSchema, own_edges: Adjacency, group: ProcessGroup) -> list[CommonValue]:

@@ -64,7 +64,12 @@ def train(spec: TrainSpec, machine: WorkerSettings) -> Trained | None:
 
 
 def _calibrate(run: TrainingRun, history: History) -> None:
-    """Where validation is a later period than training, lets the head adapt to it. A collective."""
+    """Where validation is a later period than training, lets the head adapt to it. A collective.
+
+    Validation has no say in a run of one epoch, which so stays a function of the training rows alone.
+    """
+    if len(history.epochs) == 1:
+        return
     labels = run.task.labels
     split = run.task.split.target_split
     scores = history.epochs[history.best_epoch - 1].val

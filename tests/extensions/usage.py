@@ -59,6 +59,7 @@ except sagepipe.SagepipeError as error:
     found["held"] = str(error)
 
 QUICK = TRAINING | {"graph": "out/graph", "epochs": 3, "report": False}
+sagepipe.train(out="plain", **QUICK | {"epochs": 1})
 found["tuned head"] = sagepipe.tune(task="quantiles", trials=2, out="tuned head", **QUICK)
 found["tuned task"] = sagepipe.tune(objective="squared", trials=2, out="tuned task", **QUICK)
 found["task"] = sagepipe.train(objective="squared", aggregator="contrast", out="task", **QUICK | {"epochs": 15})

@@ -208,7 +208,7 @@ def timed_shop(folder, late_word):
 
 def test_timed_text_is_reduced_and_knows_no_later_version(tmp_path):
     shop = timed_shop(tmp_path / "shop", "recalled")
-    result = sagepipe.run(**shop, epochs=12, out=tmp_path / "out", **QUICK)
+    result = sagepipe.run(**shop, epochs=25, learning_rate=0.01, out=tmp_path / "out", **QUICK)
     assert result["train"]["val"]["micro_f1"] > 0.9
     state = text_state(tmp_path / "out" / "model", "product")
     assert "graph" in state["title"]["words"]

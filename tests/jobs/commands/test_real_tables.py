@@ -133,6 +133,7 @@ def test_limits(tmp_path, nodes, message):
         sagepipe.run(**tables, out=tmp_path / "out", **QUICK)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("options", "words", "status", "message"),
     [

@@ -129,6 +129,7 @@ TIMES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", TIMES)
 def test_nights_hold_a_frozen_export_and_a_bad_day(tmp_path, kind):
     table = payments(LAST + 3, rows_a_day=50, weekdays=[1] * 7)

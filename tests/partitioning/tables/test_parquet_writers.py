@@ -135,6 +135,7 @@ def test_a_range_index_is_the_id_unless_another_column_could_be(edges):
         sagepipe.partition(nodes="n", overwrite=True, **edges)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "flags"),
     [

@@ -81,6 +81,7 @@ def test_planted_causes_come_first(planted, tmp_path, settings):
             assert frauds[node, found["neighbours"][0]["id"]] and found["neighbours"][0]["contribution"] > 0
 
 
+@pytest.mark.long
 def test_importance_and_trees_are_the_same_on_two_workers(planted, tmp_path):
     settings = {"no_report": False, "sampler": "keyed", "precision": "float32"}
     alone = train(planted[0], tmp_path / "alone", **settings)
@@ -120,7 +121,9 @@ def test_a_number_as_of_a_time(tmp_path):
         each["name"] for each in found["neighbour_features"]
     }
     own = {each["name"] for each in found["features"]}
-    assert "income" in own <= {"income", "opened", "tags", "(which edges exist)"}
+    history = {name for name in own if name.startswith(("paid", "sent"))}
+    assert {"paid (count, all time)", "paid.amount (sum, all time)", "sent (outgoing) (age of the last)"} <= history
+    assert "income" in own - history <= {"income", "opened", "tags", "(which edges exist)"}
 
 
 @pytest.mark.parametrize(

@@ -124,6 +124,7 @@ def test_dropout_and_buffers_resume_and_leave_the_callers_generator_alone(graph,
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("settings", [{}, {"objective": "unsupervised"}])
 def test_an_empty_share_and_nodes_with_no_neighbours(tmp_path, settings):
     graph = Sample(edges=0 if not settings else 30).partition(tmp_path, parts=1)

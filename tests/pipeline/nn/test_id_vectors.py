@@ -52,6 +52,7 @@ def test_a_graph_without_features_learns_its_communities(tmp_path):
     assert embed(graph, tmp_path / "on", tmp_path / "out")["embedding"].shape == (600, 16)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("before", "after", "seconds"), [(1, 1, 300), (2, 2, 0), (2, 3, 0)])
 def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path, said, before, after, seconds):
     graph, settings = Shop().partition(tmp_path), LINK | {"max_steps": 3, "checkpoint_seconds": seconds}

@@ -65,6 +65,7 @@ def test_training_and_embedding_are_those_of_padded_blocks(shop, tmp_path, monke
         np.testing.assert_allclose(vectors[name], rows, atol=1e-5)
 
 
+@pytest.mark.long
 def test_two_workers_with_parts_of_the_graph_give_what_dgl_does(shop, tmp_path):
     settings = STEPS | {"aggregator": "pool", "no_report": False}
     one = train(shop, tmp_path / "one", **settings)
@@ -78,6 +79,7 @@ def test_two_workers_with_parts_of_the_graph_give_what_dgl_does(shop, tmp_path):
         np.testing.assert_allclose(written[name], rows, atol=1e-5)
 
 
+@pytest.mark.long
 def test_a_timed_model_encodes_few_places_without_an_edge_and_learns_and_explains_the_same(tmp_path, monkeypatch):
     bank = Bank()
     payments = bank.tables.pop("paid")

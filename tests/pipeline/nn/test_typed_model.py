@@ -72,6 +72,7 @@ CASES += [{"objective": "unsupervised", "walk_loss": "paper"}, {"objective": "bo
 CASES += [{"id_embeddings": "off", "inductive": True, "relation_fanouts": {"bought": [2, 1], "rev_has": [1, 3]}}]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("settings", CASES, ids=str)
 def test_several_workers_and_both_stores_give_what_one_does(shop, tmp_path, settings):
     store = ["partitioned", "replicated"][CASES.index(settings) in (0, 9)]
@@ -101,8 +102,9 @@ def test_dgls_sampler_draws_what_ours_does_where_every_neighbour_is_taken(shop, 
 def test_a_relations_own_fanouts_bound_its_sample(shop, tmp_path, monkeypatch):
     sample, widths = ReplicatedStore.sample, {}
 
-    def noting(store, edge_type, *given):
-        widths.setdefault(edge_type[1], set()).add((block := sample(store, edge_type, *given)).index.shape[1])
+    def noting(store, edge_type, *given, **named):
+        block = sample(store, edge_type, *given, **named)
+        widths.setdefault(edge_type[1], set()).add(block.index.shape[1])
         return block
 
     monkeypatch.setattr(ReplicatedStore, "sample", noting)

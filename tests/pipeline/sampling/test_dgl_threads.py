@@ -3,10 +3,13 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.graphs import ROOT
 
 SAMPLE_IN_FORKS = """
-import os
+import osimport pytest
+
 import sagepipe, torch
 from pipeline.sampling.dgl_import import import_dgl
 from pipeline.sampling.samplers import DglSampler
@@ -23,6 +26,7 @@ for _ in range(12):
 """
 
 
+@pytest.mark.long
 def test_a_key_gives_the_same_sample_in_every_process():
     result = subprocess.run([sys.executable, "-c", SAMPLE_IN_FORKS], cwd=ROOT, capture_output=True, text=True)
     samples = result.stdout.splitlines()

@@ -17,7 +17,10 @@ START = 1_700_006_400  # a midnight
 FIRST_NODE = 100
 NODES = 30
 EDGES = EdgeHistory(
-    "paid", list(EDGE_TYPE), [Amount("price", [1]), Amount("units * price", [0, 1])], [CommonValue("tags", [0, 1], 7)]
+    "paid",
+    list(EDGE_TYPE),
+    [Amount("price", [1]), Amount("units * price", [0, 1]), Amount("units < 0", [0], is_sign=True)],
+    [CommonValue("tags", [0, 1], 7)],
 )
 HISTORY = History([2.5 * DAY, 10 * DAY], "epoch seconds", [EDGES])
 
@@ -49,7 +52,7 @@ def read(table, nodes, times, history=HISTORY, delay=0):
 
 
 def brute_force(table, node, time, delay=0):
-    table = table.assign(**{"units * price": table["units"] * table["price"]})
+    table = table.assign(**{"units * price": table["units"] * table["price"], "units < 0": table["units"] < 0})
     is_visible = table["time"] + delay <= time if delay else table["time"] < time
     before = table[(table["node"] == node) & is_visible]
     latest = before[before["time"] == before["time"].max()]
@@ -62,7 +65,7 @@ def brute_force(table, node, time, delay=0):
         row[f"paid (count, {span})"] = len(rows)
         row[f"paid (distinct days, {span})"] = (rows["time"] // DAY).nunique()
         row[f"paid.tags (shares, {span})"] = ((rows["tag"] == 7) | (rows["other_tag"] == 7)).mean()
-        for name in ("price", "units * price"):
+        for name in ("price", "units * price", "units < 0"):
             row[f"paid.{name} (sum, {span})"] = rows[name].sum()
             row[f"paid.{name} (mean, {span})"] = rows[name].mean()
             row[f"paid.{name} (last)"] = latest[name].mean()

@@ -79,6 +79,7 @@ def test_rewriting_the_test_period_changes_no_weight_and_no_validation_score(tmp
     assert results[0]["val"]["average_precision"] == pytest.approx(results[1]["val"]["average_precision"], abs=1e-4)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("relation", "store"), [("paid", "partitioned"), ("sent", "replicated"), ("owns", "partitioned")]
 )

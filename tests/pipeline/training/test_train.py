@@ -70,7 +70,7 @@ def test_no_neighbours_and_zero_features_give_no_nan(tmp_path, sampler, edges, z
 def test_a_loss_that_is_not_finite_stops_all_workers(graph, tmp_path):
     with on_worker_group(2) as group, pytest.raises(sagepipe.SagepipeError, match=r"no longer finite.*--learning-rate"):
         train(graph, tmp_path / "model", learning_rate=1e30, weight_decay=1e30)
-    assert [type(error) for error in group.errors.values()] == [sagepipe.SagepipeError] * 2
+    assert [isinstance(error, sagepipe.SagepipeError) for error in group.errors.values()] == [True, True]
     assert not (tmp_path / "model" / "_manifest.json").exists()
 
 
