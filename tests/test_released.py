@@ -3,13 +3,16 @@
 Each was made from `communities(40, 120, features=3)`, and holds a graph, a model, that model's run cut off after the
 first of its two epochs, and a root with one night. From version 3, `typed` has the same for `Shop()` and a link model,
 `timed` for `Bank()` and its targets, and `strong` a model of two classes with --preset strong and --label-inputs.
-In version 4, `timed` has versions of its accounts.
+In version 4, `timed` has versions of its accounts. In version 3, `regression` is a model of numbers,
+with its predictions and a cut-off run. In version 4, `forecast` is a question with history and text, and `pairs`
+has labels on edges.
 """
 
 import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -102,3 +105,23 @@ def test_a_strong_model_keeps_its_threshold_and_its_root_takes_another_night(tmp
     assert night["checks"]["edge_turnover"]["value"] == night["checks"]["flagged_change"]["value"] == 0
     assert_same_rows(*(rows_in(old / "root" / f"date=2026-01-0{day}") for day in (1, 2)))
     assert sagepipe.info(old / "model", verify=True)["threshold"] == 0.25
+
+
+def test_a_regression_without_a_link_function_predicts_what_it_did_and_resumes(tmp_path, capfd):
+    old = shutil.copytree(Path(__file__).parent / "released" / "version-3" / "regression", tmp_path / "old")
+    sagepipe.train(graph=old / "graph", out=old / "cut-off", **SETTINGS)
+    assert "Resuming at epoch 2" in capfd.readouterr().err
+    expected = rows_in(old / "rows")["prediction"]
+    for model, tolerance in {"model": 1e-4, "cut-off": 0.1}.items():  # the second epoch has today's loss
+        rows = embedded(old / "graph", old / model, tmp_path / model, predictions=True)
+        np.testing.assert_allclose(rows["prediction"], expected, atol=tolerance)
+
+
+@pytest.mark.parametrize("name", ["forecast", "pairs"])
+def test_a_model_with_history_gives_the_predictions_that_it_gave(tmp_path, name):
+    old = Path(__file__).parent / "released" / "version-4" / name
+    sagepipe.embed(graph=old / "graph", model=old / "model", targets=old / "asked.parquet", out=tmp_path)
+    found, expected = (pd.read_parquet(folder) for folder in (tmp_path, old / "rows"))
+    assert len(expected) == len(pd.read_parquet(old / "asked.parquet"))
+    np.testing.assert_allclose(np.stack(found["embedding"]), np.stack(expected["embedding"]), atol=1e-5)
+    np.testing.assert_allclose(found["prediction"], expected["prediction"], rtol=1e-4)

@@ -97,7 +97,7 @@ def _how_scored(model: ModelManifest) -> list[str]:
             sentences.append("Ranks are as of the split's start. The other scores set each edge against a random one.")
         return sentences
     if "trees" in model.baselines:
-        sentences.append("The trees are boosted ones, on a node's features and its neighbours' means.")
+        sentences.append("The trees are boosted ones, on a node's features, any history, and its neighbours' means.")
     if "raw_features" in model.baselines:
         sentences.append("Raw features go into a linear model, which sagepipe evaluate fits on more rows.")
     return sentences

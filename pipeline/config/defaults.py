@@ -45,12 +45,17 @@ def choose_objective(settings: TrainSettings, graph: Graph) -> str:
     return "unsupervised"
 
 
+def reads_history(settings: TrainSettings, graph: Graph, targets: Targets | None) -> bool:
+    """Returns whether a new model gets the history of its targets."""
+    return settings.history and targets is not None and targets.timed and graph.manifest.timed
+
+
 def with_defaults(layered: LayeredSettings, graph: Graph, targets: Targets | None) -> LayeredSettings:
     """Applies the defaults of targets and of link prediction. A later one wins."""
     if targets:
         layered = layered.with_fixed({"objective": "supervised"}, Origin.TARGETS)
         layered = layered.with_defaults(TARGETS_DEFAULTS, Origin.TARGETS)
-        has_history = targets.timed and graph.manifest.timed and layered.settings.history
+        has_history = reads_history(layered.settings, graph, targets)
         if isinstance(targets, PairTargets):
             layered = layered.with_defaults(TIMED_PAIR_DEFAULTS if has_history else PAIR_DEFAULTS, Origin.TARGETS)
         elif has_history:

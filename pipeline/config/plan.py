@@ -16,7 +16,7 @@ from partitioning.io import Folder, InputError, fingerprint
 from partitioning.tables.pairs import PairTargets
 from partitioning.tables.targets import Targets, answers_a_question
 from pipeline.config import refusals
-from pipeline.config.defaults import choose_objective, id_dims, with_defaults
+from pipeline.config.defaults import choose_objective, id_dims, reads_history, with_defaults
 from pipeline.config.inheritance import inherited_settings, inherited_shape, inherited_threshold
 from pipeline.config.model_fit import check_fit
 from pipeline.config.origins import LayeredSettings, Origin
@@ -86,6 +86,9 @@ class RunPlan(RunInputs):
             "--init-from": self.init_from[1].fingerprint if self.init_from else None,
         }
         inputs |= self.settings.changed(TrainSettings)
+        inputs.pop("--history", None)  # only its effect counts, so --no-history resumes a run that had no such flag
+        if reads_history(self.settings, self.graph, self.targets):
+            inputs["--history"] = True
         if self.targets:
             inputs["targets table"] = self.targets.version
         if self.targets and self.targets.horizon:

@@ -44,6 +44,20 @@ def test_the_fused_update_is_adamw_with_a_linear_warm_up(warmup):
     torch.testing.assert_close(optimizer.weights, theirs)
 
 
+def test_the_average_counts_later_steps_for_more_and_leaves_training_its_own_weights():
+    schedule = Schedule(1, 0.02, averages_weights=True)
+    optimizer = DataParallelOptimizer(new_model(TrainSettings(dim=8), 5, 3), schedule, 0, ProcessGroup())
+    steps = []
+    for seed in range(6):
+        optimizer.gradient.normal_(generator=torch.Generator().manual_seed(seed))
+        optimizer.update()
+        steps.append(optimizer.weights.clone())
+    shares = torch.tensor([float(step * (step + 1)) for step in range(1, 7)])
+    with optimizer.weights_to_keep():
+        torch.testing.assert_close(optimizer.weights, shares @ torch.stack(steps) / shares.sum())
+    assert torch.equal(optimizer.weights, steps[-1])
+
+
 def test_two_workers_take_the_steps_of_one_with_their_batch_and_rate(graph, tmp_path):
     with on_worker_group(2):
         two = train(graph, tmp_path / "two", batch_size_per_worker=16, **SETTINGS)
