@@ -62,6 +62,8 @@ def explain(request: ExplainRequest) -> Result:
     for name, (node_type, node_id) in asked.items():
         node_set = spec.graph.node_sets[node_type]
         found = node_set.find(hash_named([str(node_id)]))
+        if found[0] < 0:  # a table may spell the id 17850 as 17850.0
+            found = node_set.find(hash_named([str(node_id).removesuffix(".0")]))
         if found[0] < 0:
             raise InputError(f"{spec.graph.folder} has no {node_type} with the id {node_id!r}. Check its spelling.")
         nodes.append(int(found[0]))

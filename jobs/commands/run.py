@@ -16,7 +16,17 @@ from jobs.commands.train import Training, TrainJobSettings, make_model
 from jobs.common import Result, job, timed
 from jobs.output.produce import output_state
 from partitioning.formats.manifest import EmbeddingsManifest, GraphManifest, ModelManifest, is_finished
-from partitioning.io import Folder, InputError, Location, PartitionSettings, SagepipeError, handover, log, setting
+from partitioning.io import (
+    Folder,
+    InputError,
+    Location,
+    PartitionSettings,
+    SagepipeError,
+    handover,
+    listed,
+    log,
+    setting,
+)
 from pipeline.config.registry import label_kind_of_head
 
 if TYPE_CHECKING:
@@ -58,6 +68,19 @@ def _with_question(request: RunRequest) -> RunRequest:
         raise InputError("--question makes the targets, and has its own horizon. Leave out --targets and --horizon.")
     predictions = request.predictions or "predictions" not in request.given
     return request.with_values(targets=(Folder(request.out) / "targets").url, predictions=predictions)
+
+
+def _check_no_question_is_meant(request: RunRequest, partitioning: Partitioning) -> None:
+    """Refuses a schema with questions if nothing else says what to learn. Other scores would be taken for theirs."""
+    database = partitioning.inputs.schema.database
+    if not database or not database.questions:
+        return
+    has_labels = any(entry.settings.label_column for entry in database.tables.values())
+    if not (has_labels or request.objective or request.relation or request.targets or request.init_from):
+        raise InputError(
+            f"Choose one of the questions of {request.schema} with --question: {listed(list(database.questions))}. To "
+            "predict links instead, give --objective link."
+        )
 
 
 class _Stages:
@@ -172,6 +195,7 @@ class _Stages:
     def _labelling(self, partitioning: Partitioning) -> Labelling | None:
         request = self._request
         if request.question is None:
+            _check_no_question_is_meant(request, partitioning)
             return None
         return Labelling(partitioning.inputs, request.schema, request.question, self._out / "targets", request)
 

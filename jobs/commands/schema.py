@@ -34,6 +34,11 @@ def schema(request: SchemaRequest) -> Result:
     static = [name for name, entry in draft.entries.items() if entry.values.get("static")]
     if static:
         log.warning("These have no time, and are marked `static`: %s. Check that they never change.", listed(static))
+    for table, entry in draft.entries.items():
+        for column, reason in entry.left_out.items():
+            log.info("Column '%s' of %s is left out: %s.", column, table, reason)
+    if not any("time-column" in entry.values for entry in draft.entries.values()):
+        log.warning("No table has a time, and a question needs one. Times in text must be written as 2026-01-31 08:30.")
     return {
         "path": out.url,
         "tables": {name: entry.values for name, entry in draft.entries.items()},

@@ -32,7 +32,10 @@ def check_dropped(
             f"{dropped.zero_weight:,} of {rows:,} edge rows have a weight of 0, which is no link. They are dropped."
         )
     if relation.source.table and dropped.no_id:  # in a database, that is a row without this link
-        log.info(f"{dropped.no_id:,} of {rows:,} rows of '{relation.source.table}' have no link for {relation.name}.")
+        log.info(
+            f"{dropped.no_id:,} of {rows:,} rows of '{relation.source.table}' have an empty reference, and so make no "
+            f"edge of the relation {relation.name}. They are counted as dangling, but no limit applies to them."
+        )
         dropped = replace(dropped, no_id=0, no_id_example=None)
     if not dropped.dangling:
         return

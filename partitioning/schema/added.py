@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from partitioning.io import Folder, InputError, log
 from partitioning.io.storage import SCRATCH
 from partitioning.io.tasks import once
-from partitioning.schema.as_graph import ROW_ID, shortcut_name, shortcuts, time_name
+from partitioning.schema.as_graph import ROW_ID, shortcut_name, shortcut_time_name, shortcuts, time_name
 from partitioning.schema.database import Link, TableEntry
 from partitioning.schema.joins import Joins
 from partitioning.schema.opened import OpenDatabase
@@ -41,6 +41,12 @@ class ExtendedTable:
         return [way for way in shortcuts(self.opened.database).values() if way[0].table == self.entry.name]
 
     @property
+    def _shortcut_times(self) -> dict[int, str]:
+        """The columns of the shortcuts that have times of their own, by their number among `_ways`."""
+        names = (shortcut_time_name(self.opened.database, way) for way in self._ways)
+        return {number: name for number, name in enumerate(names) if name}
+
+    @property
     def _added(self) -> pa.Schema:
         name = self.entry.name
         types = {ROW_ID: pa.int64()} if self._needs_ids else {}
@@ -48,6 +54,8 @@ class ExtendedTable:
             types[str(time_name(self.entry))] = time_type(self.opened.time_kind(name), self.opened.zone(name))
         for way in self._ways:
             types[shortcut_name(way)] = self.opened.id_type(way[-1].table, way[-1].column)
+        for column in self._shortcut_times.values():
+            types[column] = time_type(self.opened.time_kind(name), self.opened.zone(name))
         return pa.schema(types)
 
     def planned(self) -> Table:
@@ -93,6 +101,9 @@ class ExtendedTable:
                     columns.append(times_as(times, schema[len(columns)].type))
                     np.add.at(timeless, np.searchsorted(ends, batch["#row"].to_numpy()[np.isnan(times)], "right"), 1)
                 columns += [batch[f"end_{number}"] for number in range(len(self._ways))]
+                for number, column in self._shortcut_times.items():
+                    known = batch[f"known_{number}"].to_numpy(zero_copy_only=False)
+                    columns.append(times_as(known, schema.field(column).type))
                 writer.write_table(pa.table(columns, schema.names).cast(schema), AddedColumns.ROWS_PER_GROUP)
         return list(timeless.tolist())
 
@@ -112,6 +123,7 @@ class ExtendedTable:
         for number, way in enumerate(self._ways):
             tables.append(f"LEFT JOIN {joins.ends(way[1:])} way_{number} ON start_{number} = way_{number}.key")
             selected.append(f"way_{number}.target AS end_{number}")
+            selected.append(f'greatest(own."#time", way_{number}.time) AS known_{number}')
         return f'SELECT {", ".join(selected)} FROM {" ".join(tables)} ORDER BY "#row"'
 
     def _hashes(self, batch: Batch) -> dict[str, pa.Array]:

@@ -30,6 +30,14 @@ def shortcut_name(way: list[Link]) -> str:
     return f"{way[-1].target} by {way[0].column}"
 
 
+def shortcut_time_name(database: Database, way: list[Link]) -> str | None:
+    """Returns the added column that says from when a shortcut is known, if that may be after its event's own time."""
+    clocks = {link.target for link in database.way_to_time(way[0].table)}
+    if all(link.table in clocks or not database.tables[link.table].timed for link in way[1:]):
+        return None
+    return _TIME_FROM + shortcut_name(way)
+
+
 def joined_tables(graph: TableSchema) -> list[str]:
     """Returns the entries of `tables` that a graph or a model reads as more than one plain table of nodes or edges."""
     entries = [nodes.entry for nodes in graph.node_types.values()]
@@ -78,7 +86,8 @@ def _shortcut_relations(database: Database) -> Iterator[tuple[str, Source]]:
         entry = database.tables[way[0].table]
         src = way[0] if database.is_relation(entry.name) else _own_key(entry)
         dst = Link(entry.name, shortcut_name(way), way[-1].target)
-        yield name, replace(_relation(entry, src, dst), is_shortcut=True)
+        source = _relation(entry, src, dst, time=shortcut_time_name(database, way))
+        yield name, replace(source, is_shortcut=True)
 
 
 def _add(edges: dict[str, Source], name: str, source: Source) -> None:
@@ -111,7 +120,7 @@ def _node_type(entry: TableEntry) -> Source:
     return _source(entry, keys)
 
 
-def _relation(entry: TableEntry, src: Link, dst: Link, is_whole_row: bool = False) -> Source:
+def _relation(entry: TableEntry, src: Link, dst: Link, is_whole_row: bool = False, time: str | None = None) -> Source:
     """The links of an event have its features too, since an entity's history sums those of its edges."""
     settings = entry.settings
     keys: dict[str, Any] = {
@@ -120,7 +129,7 @@ def _relation(entry: TableEntry, src: Link, dst: Link, is_whole_row: bool = Fals
         "dst_column": dst.column,
         "dst_type": dst.target,
         "both_directions": src.target == dst.target,
-        "time_column": time_name(entry),
+        "time_column": time or time_name(entry),
         "edge_split_column": "",
     }
     if is_whole_row or entry.timed:

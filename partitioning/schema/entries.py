@@ -36,6 +36,8 @@ def read_keys(section: str, entry: Any, known: list[str]) -> dict[str, Any]:
             raise InputError("'fanouts' belong to a model. Give them to `train`, with --relation-fanouts.")
         if key not in known:
             advice = suggestion(key, known, f"They are: {listed(known)}.")
+            if ")" in key:
+                advice = 'Between { and }, a comma ends a value. Put a label that has one in "quotation marks".'
             raise InputError(f"'{key}' is no key of {section}. {advice}")
     return {key.replace("-", "_"): value for key, value in entry.items()}
 

@@ -64,12 +64,16 @@ class Joins:
         return self._made[name]
 
     def ends(self, way: list[Link]) -> str:
-        """Makes `key`, of the first link's table, and `target`, the key that the last link leads to from there."""
+        """Makes `key`, of the first link's table, and `target`, the key that the last link leads to from there.
+
+        Its `time` is from when all rows on that way exist. Before that, nobody knew where the key leads.
+        """
         if tuple(way) not in self._made:
             ends = self._one_link(way[0])
             if len(way) > 1:
                 rest = self.ends(way[1:])
-                ends = self._create(f"SELECT a.key, b.target FROM {ends} a JOIN {rest} b ON a.target = b.key")
+                selected = "a.key, b.target, greatest(a.time, b.time) AS time"
+                ends = self._create(f"SELECT {selected} FROM {ends} a JOIN {rest} b ON a.target = b.key")
             self._made[tuple(way)] = ends
         return self._made[tuple(way)]
 
@@ -77,7 +81,8 @@ class Joins:
         entry = self._database.tables[link.table]
         assert entry.key
         rows = self.rows(link.table, {"key": entry.key, "target": link.column})
-        pairs = self._create(f"SELECT DISTINCT key, target FROM {rows}")
+        time = '"#time"' if entry.timed else "'-inf'::DOUBLE"
+        pairs = self._create(f"SELECT key, target, min({time}) AS time FROM {rows} GROUP BY key, target")
         repeated = self._session.value(
             f"SELECT min(key) FROM (SELECT key FROM {pairs} GROUP BY key HAVING count(*) > 1)"
         )

@@ -15,12 +15,13 @@ from partitioning.tables.finding import first_values, time_kind, type_clash, typ
 from partitioning.tables.fragments import Batch
 from partitioning.tables.table import Table
 from partitioning.tables.times import read_times, time_type, times_as
-from partitioning.tables.types import is_moment, is_text
+from partitioning.tables.types import is_moment, is_number, is_text
 from partitioning.tables.values import read_ids
 from partitioning.tables.zones import zone_of
 
 _FLAG = Flag("feature_columns")
 _SAMPLED_CELLS = 1000
+_MOST_DECIMALS = 9  # with more, a product of a few might not fit in 38 digits
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,10 @@ class LabelColumns:
             return read_ids(batch, name, required=False).cast(kind)
         if name in self.times:
             return _on_own_clock(times_as(read_times(batch, name, self.times[name], required=False), kind))
-        cells = batch.columns[name].cast(kind, safe=False)
+        cells = batch.columns[name]
+        if pa.types.is_decimal(cells.type):  # Arrow's own cast to a float may miss the nearest one
+            cells = cells.cast(pa.string())
+        cells = cells.cast(kind, safe=False)
         return pc.if_else(pc.is_nan(cells), None, cells) if kind == pa.float64() else cells
 
 
@@ -92,7 +96,9 @@ def _widest_type(table: Table, name: str) -> pa.DataType:
     types = {_widened(kind) for kind in found}
     if len(types) > 1 and all(map(is_moment, types)):
         return types.pop()
-    if not types or types == {pa.int64(), pa.float64()}:
+    if types and all(map(pa.types.is_decimal, types)):
+        return max(types, key=lambda kind: kind.scale)
+    if not types or (len(types) > 1 and all(map(is_number, types))):
         return pa.float64()
     if len(types) > 1:
         raise type_clash(name, found)
@@ -100,6 +106,8 @@ def _widest_type(table: Table, name: str) -> pa.DataType:
 
 
 def _widened(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_decimal128(kind) and 0 <= kind.scale <= _MOST_DECIMALS:  # money stays exact
+        return pa.decimal128(38, kind.scale)
     if kind == pa.uint64() or pa.types.is_floating(kind) or pa.types.is_decimal(kind):
         return pa.float64()
     if pa.types.is_integer(kind):

@@ -79,7 +79,7 @@ def active_entities(opened: OpenDatabase, question: Question, time: float, timel
     with open_session() as session:
         _Events(session, opened, question, None)
         session.run(
-            'CREATE TABLE active AS SELECT DISTINCT "#entity" AS id FROM events WHERE "#time" >= ? AND "#time" < ?',
+            'CREATE TABLE active AS SELECT DISTINCT "#entity" AS id FROM events WHERE "#known" >= ? AND "#known" < ?',
             *(start, time),
         )
         pieces = [batch["id"].cast(pa.large_string()) for batch in session.batches("SELECT id FROM active")]
@@ -87,7 +87,10 @@ def active_entities(opened: OpenDatabase, question: Question, time: float, timel
 
 
 class _Events:
-    """Loads a question's events as the table `events`, with "#entity", "#time" and the columns of any label."""
+    """Loads a question's events as the table `events`, with "#entity", "#time" and the columns of any label.
+
+    "#known" is from when an event is known to be its entity's. That is later if a row on the way is.
+    """
 
     def __init__(
         self, session: Session, opened: OpenDatabase, question: Question, columns: LabelColumns | None
@@ -107,10 +110,12 @@ class _Events:
             check_timeless(session, self._rows, database.tables[question.events])
         tables = f"{self._rows} own"
         key = 'own."#key"'
+        known = 'own."#time"'
         if len(way) > 1:
             tables += f" JOIN {joins.ends(way[1:])} way ON {key} = way.key"
             key = "way.target"
-        selected = f'own.*, {key} AS "#entity"'
+            known = 'greatest(own."#time", way.time)'
+        selected = f'own.*, {key} AS "#entity", {known} AS "#known"'
         session.run(
             f'CREATE VIEW events AS SELECT {selected} FROM {tables} WHERE {key} IS NOT NULL AND "#time" IS NOT NULL'
         )
@@ -151,7 +156,7 @@ class _Events:
             f'SELECT "#entity" AS entity, "#window" AS number, {label.sql} AS label FROM in_windows GROUP BY 1, 2'
         )
         if self._question.active:
-            copies = self._copies("active", active_from, times)
+            copies = self._copies("active", active_from, times, by="#known")
             active = f'SELECT DISTINCT "#entity" AS entity, "#window" AS number FROM {copies}'
             of_nothing = f"SELECT {label.sql} FROM in_windows WHERE false"
             labelled = (
@@ -163,7 +168,7 @@ class _Events:
             query += f" JOIN {self._entities} born ON entity = born.key AND born.time < windows.time"
         session.run(f"CREATE TABLE labels AS {query} WHERE label IS NOT NULL")
 
-    def _copies(self, name: str, starts: np.ndarray, ends: np.ndarray) -> str:
+    def _copies(self, name: str, starts: np.ndarray, ends: np.ndarray, by: str = "#time") -> str:
         """Returns a subquery with a copy of each event for each range [start, end) that has it, as "#window"."""
         bounds = np.unique(np.concatenate([starts, ends]))
         first = np.searchsorted(ends, bounds, "right")
@@ -171,7 +176,7 @@ class _Events:
         self._session.load(f"{name}_bounds", [pa.table({"#from": bounds, "#first": first, "#stop": stop})])
         return (
             f'(SELECT events.*, unnest(range("#first", "#stop")) AS "#window" '
-            f'FROM events ASOF JOIN {name}_bounds ON "#time" >= "#from")'
+            f'FROM events ASOF JOIN {name}_bounds ON {quoted(by)} >= "#from")'
         )
 
 
@@ -194,7 +199,7 @@ def _label_type(session: Session, question: Question, label: Label, columns: Lab
 def _check_labels(
     session: Session, question: Question, windows: list[Window], timeline: Timeline, label_type: pa.DataType
 ) -> dict[str, int]:
-    """Returns the rows of each split. Refuses a split without any, and infinite labels."""
+    """Returns the rows of each split. Refuses a split without any, infinite labels, and labels that never vary."""
     if label_type == pa.float64():
         session.run("DELETE FROM labels WHERE isnan(label::DOUBLE)")
         entity = session.value("SELECT min(entity) FROM labels WHERE isinf(label::DOUBLE)")
@@ -213,7 +218,27 @@ def _check_labels(
                 f"{timeline.show(windows[numbers[-1]].end)}, has no row: no '{question.entity}' has events and a label "
                 "there. Check `label` and `references`, or choose other times with `val-from` and `test-from`."
             )
+    ((least, most),) = session.run("SELECT min(label), max(label) FROM labels")
+    if least == most:
+        advice = "Check the label: SQL compares text with its letter case."
+        if not question.active:
+            advice += (
+                f" Without `active`, only those of '{question.entity}' that have events in a window get a row. To ask "
+                "about those without, give it, as in `active: 90 days`."
+            )
+        raise InputError(f"The label `{question.label}` is {least!r} in every row. {advice}")
+    _log_labels(session, label_type)
     return counts
+
+
+def _log_labels(session: Session, label_type: pa.DataType) -> None:
+    if label_type == pa.float64():
+        query = "SELECT min(label::DOUBLE), avg(label::DOUBLE), max(label::DOUBLE) FROM labels"
+        ((least, mean, most),) = session.run(query)
+        log.info(f"The labels run from {least:.4g} to {most:.4g}, with a mean of {mean:.4g}.")
+        return
+    query = "SELECT label, count(*) / sum(count(*)) OVER () FROM labels GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT 6"
+    log.info("The most common labels: %s.", ", ".join(f"{label!r} {share:.1%}" for label, share in session.run(query)))
 
 
 def _rows(session: Session, windows: list[Window], schema: pa.Schema) -> Iterator[pa.Table]:

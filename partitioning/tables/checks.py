@@ -8,12 +8,14 @@ import pyarrow.compute as pc
 from partitioning.io import Flag, InputError, TableSettings, listed, log
 from partitioning.tables.columns import EdgeColumns, NodeColumns
 from partitioning.tables.features import holds_times
-from partitioning.tables.finding import PANDAS_INDEX
+from partitioning.tables.finding import PANDAS_INDEX, first_values
 from partitioning.tables.splits import SAMPLED_ROWS, split_of_flag
 from partitioning.tables.table import Table
 from partitioning.tables.types import is_moment, is_number, is_text, is_vector, plain
 from partitioning.tables.values import MIN_WEIGHT, as_float64
+from partitioning.tables.words import is_free_text
 
+_TEXT_ROWS = 1000
 _EDGE_ROWS = 1 << 18
 _SPLIT_WORDS = {"split", "set", "subset", "fold", "kfold", "mask"}
 _TIME_WORDS = {"time", "timestamp", "ts", "t", "date", "datetime", "at", "epoch", "unixtime", "created", "updated"}
@@ -30,6 +32,9 @@ def warn_about_nodes(tables: list[Table], columns: NodeColumns, settings: TableS
     if unused:
         advice = "See" if columns.label else "If one is the label, give it as --label-column. For the others, see"
         log.warning("Numeric columns that are not used as features: %s. %s --feature-columns.", listed(unused), advice)
+    texts = [name for table in tables for name in _unused_free_text(table, columns.names)]
+    if texts:
+        log.warning("Text columns that are not used as features: %s. See --text-columns.", listed(texts))
     names = [name for table in tables for name in table.fragments[0].schema.names if name not in columns.names]
     splits = [name for name in names if split_of_flag(name) is not None or name.casefold() in _SPLIT_WORDS]
     if splits and not columns.split.names and settings.split_column is None:
@@ -138,6 +143,11 @@ def _unused_times(table: Table, names: list[str]) -> list[str]:
     found = [name for name, kind in types.items() if is_moment(kind)]
     found += [name for name, cells in first_rows.items() if holds_times(cells)]
     return found + [name for name in types if name not in found and _words_of(name) & _TIME_WORDS]
+
+
+def _unused_free_text(table: Table, names: list[str]) -> list[str]:
+    texts = [name for name, kind in _unused_types(table, names).items() if is_text(kind)]
+    return [name for name in texts if is_free_text(first_values(table.fragments, name, _TEXT_ROWS))]
 
 
 def _unused_numbers(table: Table, names: list[str]) -> list[str]:

@@ -92,8 +92,15 @@ class Head(nn.Module, abc.ABC):
         if earlier is not None and type(earlier) is type(self):
             self.load_state_dict(earlier.state_dict())
 
-    def calibrate(self, scores: Scores, labels: Tensor, group: ProcessGroup) -> None:
-        """Adapts a trained head to the latest period, from its `scores` on that period's `labels`. A collective."""
+    def calibrate(self, scores: Scores, labels: Tensor, period_variance: float, group: ProcessGroup) -> None:
+        """Adapts a trained head to the latest period. A collective.
+
+        Args:
+            scores: The head's scores on that period.
+            labels: This worker's labels of it.
+            period_variance: By how much the mean label has varied from one period to the next in training.
+            group: The workers.
+        """
 
     def exported(self) -> nn.Module | None:
         """Returns a plain torch module for `to_dgl`, or None if there are no weights to export."""

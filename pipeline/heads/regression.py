@@ -31,6 +31,7 @@ _LARGEST_EXPONENT = 40.0
 _MEDIAN_EXPONENT = 12.0  # a median of zero is learnt as so small a number
 _MEDIAN_REACH = 10  # of labels, in robust scales from their median, for fitting a median's link
 _STRAIGHTENING = 16
+_FARTHEST_LEVEL = 1.5
 _WILD = 1000  # times the robust scale, as a mean deviation
 
 
@@ -96,19 +97,26 @@ class RegressionHead(NumberHead):
         if link and earlier_link and _are_alike(link, earlier_link):
             self.label_scale = replace(self.label_scale, link=earlier_link)
 
-    def calibrate(self, scores: Scores, labels: Tensor, group: ProcessGroup) -> None:
+    def calibrate(self, scores: Scores, labels: Tensor, period_variance: float, group: ProcessGroup) -> None:
         """Scales the predictions toward that period's total, since a business grows or shrinks after training.
 
-        The less surely the totals differ, the smaller the step. So one large order moves no forecast much.
+        The less surely the totals differ, the smaller the step. So neither one large order nor a season moves a
+        forecast much. A period that is far off, as after a holiday or a gap in the data, is not followed at all.
         """
         link = self.label_scale.link
         ratio = scores.get("total_ratio")
         rmse = scores.get("rmse")
         if self.is_median or link is None or not ratio or ratio < 0 or not rmse:
             return
+        if not 1 / _FARTHEST_LEVEL < ratio < _FARTHEST_LEVEL:
+            log.warning(
+                f"On validation the predictions add up to {ratio:.3g} times the labels. If that period is usual, the "
+                "totals of later ones will be as far off. Then train on more recent times."
+            )
+            return
         mean = mean_over_workers(labels.numpy(), group) or 0.0
         squared_error = ((ratio - 1) * mean) ** 2
-        squared_noise = rmse**2 / group.total(len(labels))
+        squared_noise = rmse**2 / group.total(len(labels)) + period_variance
         factor = 1 + (1 / ratio - 1) * squared_error / (squared_error + squared_noise)
         scaled = replace(link, positive=factor * link.positive, negative=factor * link.negative)
         self.label_scale = replace(self.label_scale, link=scaled)

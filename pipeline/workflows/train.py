@@ -3,7 +3,6 @@
 import functools
 from typing import TYPE_CHECKING, NamedTuple
 
-from partitioning.formats.graph import VAL
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import InputError
 from partitioning.io.events import emit
@@ -16,8 +15,9 @@ from pipeline.stores import Store
 from pipeline.stores.features import SparseFeatureTable
 from pipeline.stores.out_of_memory import explaining_out_of_memory
 from pipeline.training.events import TrialEnded
-from pipeline.training.fit import History, fit
+from pipeline.training.fit import fit
 from pipeline.training.run import TrainingRun
+from pipeline.workflows.calibration import calibrate
 from pipeline.workflows.exact_scores import final_scores, score_exactly
 from pipeline.workflows.open_stores import OpenStores
 from pipeline.workflows.report import Findings, inspect_model, typical_inputs
@@ -47,7 +47,7 @@ def train(spec: TrainSpec, machine: WorkerSettings) -> Trained | None:
         model = starting_model(run)
         stores = OpenStores(run, model)
         history = fit(run, model, stores.in_view, functools.partial(score_exactly, run, model))
-        _calibrate(run, history)
+        calibrate(run, history)
         saved = save(run, model)
 
         # These two sample neighbours, so they come while the stores that training opened are still there.
@@ -61,20 +61,6 @@ def train(spec: TrainSpec, machine: WorkerSettings) -> Trained | None:
     results = history.manifest_fields() | findings.manifest_fields() | scores.manifest_fields()
     manifest = describe(run, model, saved, sampler=stores.sampler.name, references=references, **results)
     return Trained(manifest, scores.projection, findings.baseline_rows)
-
-
-def _calibrate(run: TrainingRun, history: History) -> None:
-    """Where validation is a later period than training, lets the head adapt to it. A collective.
-
-    Validation has no say in a run of one epoch, which so stays a function of the training rows alone.
-    """
-    if len(history.epochs) == 1:
-        return
-    labels = run.task.labels
-    split = run.task.split.target_split
-    scores = history.epochs[history.best_epoch - 1].val
-    if labels is not None and scores and split and not split.by_id:
-        run.task.head.calibrate(scores, labels.values_of(labels.of_split(VAL)), run.worker.group)
 
 
 def try_settings(spec: TrainSpec, machine: WorkerSettings, needs_validation: bool) -> None:

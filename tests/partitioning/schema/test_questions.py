@@ -1,9 +1,14 @@
 """A question's labels, against pandas, and what is refused."""
 
+from decimal import Decimal
+
+import numpy as np
 import pandas as pd
 import pytest
 
 import sagepipe
+from partitioning.formats.graph import TIME, Graph
+from partitioning.io import Folder
 from partitioning.schema.label import Label
 from partitioning.schema.sql import SqlError, open_session
 from sagepipe import InputError
@@ -65,8 +70,9 @@ def test_a_label_may_read_columns_of_any_name(tmp_path):
     frames = shop(orders=100)
     names = ["time", "key", "target", "entity", "number", "label", 'a" b']
     frames["lines"][names] = 1
-    label = 'sum(time + key + target + entity + number + label + "a"" b") - 7 * count(*)'
-    assert set(targets(tmp_path, frames, label=label, active="30 days")["label"]) == {0}
+    label = 'sum(time + key + target + entity + number + label + "a"" b")'
+    counts = targets(tmp_path, frames, label="count(*)", active="30 days")["label"]
+    assert targets(tmp_path, frames, label=label, active="30 days")["label"].equals(7 * counts)
 
 
 def test_no_window_reaches_past_the_events(tmp_path):
@@ -186,3 +192,44 @@ def test_targets_are_reused_until_their_own_tables_or_question_change(tmp_path):
 def test_public_databases_have_their_known_rows(tmp_path, data, question, rows):
     result = sagepipe.targets(schema=SHARED / data / "schema.yaml", question=question, out=tmp_path / "out")
     assert list(result["split"].values()) == rows
+
+
+def test_money_in_decimals_is_compared_exactly(tmp_path):
+    frames = shop(orders=200)
+    lines = frames["lines"]
+    lines["amount"] = np.where(lines["sku"] == "a", Decimal("16.99"), Decimal("0.10"))
+    expected = targets(tmp_path, frames, label="count(*) FILTER (WHERE sku = 'a')")
+    pd.testing.assert_frame_equal(targets(tmp_path, frames, label="count(*) FILTER (WHERE amount = 16.99)"), expected)
+    label = "(sum(amount) - 0.10 * count(*)) / 16.89"
+    np.testing.assert_allclose(targets(tmp_path, frames, label=label)["label"], expected["label"])
+
+
+def test_a_label_that_never_varies_is_refused_with_the_key_that_it_lacks(tmp_path):
+    with pytest.raises(InputError, match=r"is False in every row.*`active: 90 days`"):
+        targets(tmp_path, shop(orders=200), label="count(*) = 0")
+
+
+def test_a_cart_is_no_customers_until_its_order_exists(tmp_path):
+    frames = shop(orders=200)
+    frames["lines"]["added"] = frames["lines"].merge(frames["orders"], how="left")["at"].to_numpy() - 10 * DAY
+    frames["lines"] = frames["lines"].dropna(subset="added")
+    lines = {name: value for name, value in TABLES["lines"].items() if name != "time-from"}
+    question = {"label": "count(*)", "active": "30 days"}
+    asked = targets(tmp_path, frames, TABLES | {"lines": lines | {"time-column": "added"}}, **question)
+    schema = tmp_path / "shop" / "schema.yaml"
+    sagepipe.partition(schema=schema, out=tmp_path / "graph", parts=1)
+    shortcut = Graph.open(Folder(tmp_path / "graph")).predicted("lines_of_customers")
+    times = np.concatenate([edges.edata[TIME] for shard in shortcut.dst.shards for edges in shortcut.read(shard)])
+    assert len(times) > 100
+    assert set(pd.to_datetime(times, unit="s").round("s")) <= set(frames["orders"]["at"].dt.round("s"))
+
+    by_orders = targets(tmp_path, frames, **question).query("split != 'train'")
+    held_out = asked[asked["time"].isin(by_orders["time"])]
+    assert len(held_out)
+    assert set(by_id_and_time(held_out)) <= set(by_id_and_time(by_orders))
+
+
+def test_run_asks_for_the_question(tmp_path):
+    schema = write(tmp_path / "shop", shop(orders=50), TABLES, label="count(*)")
+    with pytest.raises(InputError, match="with --question: q"):
+        sagepipe.run(schema=schema, out=tmp_path / "out")

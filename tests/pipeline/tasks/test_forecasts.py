@@ -8,10 +8,10 @@ import torch
 import sagepipe
 from partitioning.formats.types import NODE_TYPE
 from pipeline.heads.labels import Numbers
-from pipeline.heads.regression import RegressionHead
 from pipeline.runtime.process_group import ALONE
 from pipeline.stores import Seeds
 from pipeline.tasks.supervised import ForecastObjective
+from pipeline.workflows.calibration import period_variance
 from tests.pipeline.heads.test_heads import fitted
 from tests.pipeline.helpers import assert_same_weights, manifest, train_until_its_first_checkpoint
 from tests.timed import day
@@ -82,11 +82,19 @@ def test_the_last_row_counts_e_squared_times_as_much_as_the_first():
     np.testing.assert_allclose(weights, np.exp([0, 1, 2]) / np.exp([0, 1, 2]).mean(), rtol=1e-5)
 
 
-@pytest.mark.parametrize(("cause", "low", "high"), [("growth", 1.45, 1.5), ("one large order", 1.2, 1.3)])
-def test_calibration_follows_a_sure_change_further_than_a_chance_one(cause, low, high):
+@pytest.mark.parametrize(
+    ("labels", "swing", "low", "high"),
+    [
+        (np.full(100, 13.0), 0, 1.29, 1.3),
+        (10 + 300.0 * (np.arange(100) == 0), 0, 1.1, 1.2),
+        (np.full(100, 13.0), 3, 1.05, 1.12),
+        (np.full(100, 2.0), 0, 0.999, 1.001),
+    ],
+    ids=["growth", "one large order", "a season like earlier ones", "a holiday"],
+)
+def test_calibration_follows_only_a_sure_and_moderate_change(labels, swing, low, high):
     head, _ = fitted([5.0, 15.0])
-    assert isinstance(head, RegressionHead)
-    predicted = np.full(100, 10.0)
-    labels = predicted * 1.5 if cause == "growth" else predicted + 500 * (np.arange(100) == 0)
-    head.calibrate(Numbers().scores(predicted, labels), torch.from_numpy(labels), ALONE)
+    months = np.arange(12.0)
+    variance = period_variance(months, 10 + swing * (-1) ** months, ALONE)
+    head.calibrate(Numbers().scores(np.full(100, 10.0), labels), torch.from_numpy(labels), variance, ALONE)
     assert low < float(head.predict(torch.zeros(1, 1))) / 10 < high
