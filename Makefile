@@ -10,7 +10,7 @@ PIPELINE_LANE := $(addprefix tests/pipeline/,inference nn stores tasks training)
 # The tests start many Python processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo lint test test-jobs test-pipeline test-rest test-slow test-long test-gpu test-lowest test-multi-host
+.PHONY: install demo lint test test-jobs test-pipeline test-rest test-slow test-slow-pipeline test-slow-rest test-gpu test-lowest test-multi-host
 
 install: .venv/.installed
 
@@ -46,20 +46,23 @@ test: install .venv/seaweedfs
 
 # Of the three lanes, only this one starts a Ray cluster.
 test-jobs: install
-	$(BIN)/pytest -q tests/jobs
+	$(BIN)/pytest -q -m 'not slow' tests/jobs
 
 test-pipeline: install
-	$(BIN)/pytest -q $(PIPELINE_LANE)
+	$(BIN)/pytest -q -m 'not slow' $(PIPELINE_LANE)
 
 test-rest: install
-	$(BIN)/pytest -q $(addprefix --ignore ,tests/jobs tests/multi_host tests/gpu $(PIPELINE_LANE))
+	$(BIN)/pytest -q -m 'not slow' $(addprefix --ignore ,tests/jobs tests/multi_host tests/gpu $(PIPELINE_LANE))
 
 test-slow: install .venv/seaweedfs .venv/azurite
-	+$(LANES) --jobs 2 test-multi-host test-gpu test-long test-lowest
+	+$(LANES) --jobs 3 test-slow-pipeline test-slow-rest test-multi-host test-gpu test-lowest
 
-# What the three lanes of `test` skip: long matrices, long simulations and repeated kills.
-test-long: install
-	$(BIN)/pytest -q -m long --ignore tests/multi_host --ignore tests/gpu
+# What the three lanes of `test` leave out: matrices of settings, and most jobs that go through several commands on disk.
+test-slow-pipeline: install
+	$(BIN)/pytest -q -m slow tests/pipeline
+
+test-slow-rest: install
+	$(BIN)/pytest -q -m slow $(addprefix --ignore tests/,pipeline multi_host gpu)
 
 # Each host is a network namespace, which needs root.
 test-multi-host: install

@@ -51,9 +51,8 @@ def full(request):
 
 
 def pytest_runtest_setup(item):
-    asked_for = item.config.getoption("--full") or item.config.getoption("markexpr") == "long"
-    if item.get_closest_marker("long") and not asked_for:
-        pytest.skip("it runs with -m long or --full")
+    if item.get_closest_marker("long") and not item.config.getoption("--full"):
+        pytest.skip("it runs with --full")
 
 
 @pytest.hookimpl(trylast=True)

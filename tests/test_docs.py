@@ -105,7 +105,7 @@ def readme_session(readers_folder):
 
 @pytest.mark.parametrize(
     "page",
-    [pytest.param(page, marks=[pytest.mark.long] if page.name in LONG_PAGES else []) for page in PAGES_TO_RUN],
+    [pytest.param(page, marks=[pytest.mark.slow] if page.name in LONG_PAGES else []) for page in PAGES_TO_RUN],
     ids=lambda page: page.name,
 )
 def test_a_page_prints_and_writes_what_it_says(readme_session, page):

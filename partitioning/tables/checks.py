@@ -147,6 +147,7 @@ def _unused_times(table: Table, names: list[str]) -> list[str]:
 
 def _unused_free_text(table: Table, names: list[str]) -> list[str]:
     texts = [name for name, kind in _unused_types(table, names).items() if is_text(kind)]
+    texts = [name for name in texts if name not in table.fragments[0].unsaved]  # as a frame's unused columns are
     return [name for name in texts if is_free_text(first_values(table.fragments, name, _TEXT_ROWS))]
 
 

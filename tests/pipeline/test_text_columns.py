@@ -227,7 +227,7 @@ def test_a_sampled_vocabulary_does_not_depend_on_the_shards(tmp_path, monkeypatc
     assert 20 < len(state["title"]["words"]) < 150  # all texts would give about 500
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_two_workers_fit_the_same_vocabulary(tmp_path):
     shop = timed_shop(tmp_path / "shop", "recalled")
     plain = written(tmp_path, *papers()) | {"text_columns": "title", "report": True}

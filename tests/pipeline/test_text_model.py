@@ -66,7 +66,7 @@ def titles_vectors(graph):
     return nodes.take_features(everyone)[np.argsort(nodes.take(everyone, "id").to_numpy()), -384:]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_graph_has_the_librarys_vectors(trained, downloaded):
     from sentence_transformers import SentenceTransformer
 
@@ -85,7 +85,7 @@ def test_the_graph_has_the_librarys_vectors(trained, downloaded):
     assert result["train"]["test"]["micro_f1"] == 1
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_frames_and_nights_agree_and_a_night_encodes_only_new_texts(trained, tmp_path, encoded):
     out, _ = trained
     nodes, edges = things()
@@ -105,7 +105,7 @@ def test_frames_and_nights_agree_and_a_night_encodes_only_new_texts(trained, tmp
     assert not (tmp_path / "root" / "date=2026-03-01").exists()
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_run_resumes_and_two_workers_share_it(trained, tmp_path, encoded, monkeypatch):
     monkeypatch.setattr(texts, "TEXTS_PER_FILE", 10)
     job = written(tmp_path, *things()) | {"text_columns": "title", "text_model": NAME, "parts": 2}
@@ -128,7 +128,7 @@ def test_a_run_resumes_and_two_workers_share_it(trained, tmp_path, encoded, monk
         np.testing.assert_allclose(titles_vectors(tmp_path / graph), titles_vectors(trained[0] / "graph"), atol=1e-3)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_another_text_model_is_refused(trained, downloaded, tmp_path):
     folder = shutil.copytree(downloaded, tmp_path / "copy")
     tables = written(tmp_path, *things())

@@ -47,8 +47,8 @@ def install(folder, source):
     return home / "bin", packages
 
 
-@pytest.mark.long
-@pytest.mark.parametrize(("source", "workers"), [("wheel", 2), ("git", 1)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("source", "workers"), [("wheel", 2), pytest.param("git", 1, marks=pytest.mark.long)])
 def test_an_installed_copy_runs_beside_the_users_own_modules(tmp_path_factory, tables, source, workers):
     scripts, packages = install(tmp_path_factory.mktemp("install"), source)
     Path("jobs").mkdir()

@@ -23,7 +23,7 @@ def write_schema(path):
     Path("mine.yaml").write_text(f"edges: {{bought: {{path: '{path}', src-type: user, dst-type: item}}}}")
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("given", ["--schema mine.yaml", "--config=job.yaml", "--schema={folder}/mine.yaml"])
 def test_a_local_schema_travels_with_the_job(tmp_path, given):
     write_schema("orders.csv" if "{folder}" in given else tmp_path / "orders.csv")

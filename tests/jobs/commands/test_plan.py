@@ -11,7 +11,7 @@ from tests.worker_group import on_worker_group
 PAPERS = {"num_nodes": 111_000_000, "num_edges": 3_200_000_000, "num_features": 128, "disk_gb": 1000}
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("memory_gb", [1, 1e-4])
 def test_the_store_and_the_disk_are_those_of_a_real_job(tmp_path, memory_gb):
     graph = Sample(nodes=3000, edges=20_000, features=50).partition(tmp_path)

@@ -49,7 +49,7 @@ def test_rewriting_the_future_changes_no_earlier_label_weight_or_prediction(fold
     assert [name for name in learnt if not weights[0][name].equal(weights[1][name])] == []
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_night_scores_only_the_active(folder, tmp_path):
     frames = shop()
     model = folder / "out" / "model"

@@ -210,7 +210,7 @@ def test_a_trial_may_have_rungs_of_its_own():
     assert [steps for steps in range(1, 1000) if not rungs.may_go_on(2, steps, 0.1)] == [500]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_each_recipe_has_all_workers_of_a_partitioned_store(graph, raced, tmp_path):
     with on(2):
         result = train(graph, tmp_path, **STRONG, store="partitioned")
@@ -219,7 +219,7 @@ def test_each_recipe_has_all_workers_of_a_partitioned_store(graph, raced, tmp_pa
     assert result["losses"] == pytest.approx(raced[1]["losses"], abs=1e-3)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_test_labels_decide_nothing_and_the_report_names_the_winner(raced, tmp_path, monkeypatch):
     monkeypatch.setattr("jobs.cluster.launcher.already_connected", lambda: False)  # another test may have started Ray
     monkeypatch.delattr(Launcher, "_connect")
@@ -231,7 +231,7 @@ def test_test_labels_decide_nothing_and_the_report_names_the_winner(raced, tmp_p
     assert f"The recipe {winner} won" in (tmp_path / "model" / "report.html").read_text()
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_it_races_on_targets_on_links_and_from_an_earlier_model(graph, raced, tmp_path):
     bank = Bank()
     timed = {"targets": bank.targets, "horizon": 0, "static": "all"}

@@ -18,6 +18,8 @@ from partitioning.formats.id_hashes import hash_ids
 from tests.graphs import communities, read_embeddings, stored, write_tables
 from tests.pipeline.helpers import QUICK, manifest
 
+pytestmark = pytest.mark.slow
+
 
 def test_node_tables_are_joined_on_the_id(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -133,7 +135,6 @@ def test_limits(tmp_path, nodes, message):
         sagepipe.run(**tables, out=tmp_path / "out", **QUICK)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("options", "words", "status", "message"),
     [

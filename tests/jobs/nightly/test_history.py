@@ -7,6 +7,8 @@ import sagepipe
 from tests.graphs import communities
 from tests.timed import SMALL, START, Bank
 
+pytestmark = pytest.mark.slow
+
 OPEN = {"max_drift": 2}  # so that only the check in question can hold the night
 
 

@@ -14,6 +14,8 @@ from pipeline.nights.timed_new_rows import Period, check_new_rows, count_before
 from tests.graphs import ROOT
 from tests.jobs.nightly.payments import FAULTS, READ, changed, day, on_day, payments
 
+pytestmark = pytest.mark.slow
+
 LAST = 79  # a Wednesday
 
 
@@ -129,7 +131,6 @@ TIMES = {
 }
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("kind", TIMES)
 def test_nights_hold_a_frozen_export_and_a_bad_day(tmp_path, kind):
     table = payments(LAST + 3, rows_a_day=50, weekdays=[1] * 7)

@@ -10,6 +10,8 @@ from partitioning.io import Folder
 from pipeline.nights.check_settings import CheckSettings
 from pipeline.nights.node_columns import NodeRows, NodeSample, column_changes
 
+pytestmark = pytest.mark.slow
+
 NODES = 1000
 TODAY = pd.Timestamp("2026-03-01")
 COLUMNS = "income,visits,is_rare,plan,signup,last_seen"

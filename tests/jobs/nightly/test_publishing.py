@@ -67,7 +67,7 @@ def start(lake, root, day, *flags):
     )
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_second_run_is_refused_and_a_paused_one_cannot_publish(lake):
     lake.night(1)
     lake.change()

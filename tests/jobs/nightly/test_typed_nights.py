@@ -9,6 +9,8 @@ from tests.graphs import write_tables
 from tests.pipeline.helpers import train
 from tests.typed import SIZES, Shop, assert_top_k, embed_types, vectors_by_type
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def models(two_parts, tmp_path_factory):

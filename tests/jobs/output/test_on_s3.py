@@ -30,7 +30,7 @@ def assert_as_local(remote, tmp_path):
     np.testing.assert_array_equal(*(read_embeddings(tmp_path / name)[1] for name in ("fetched", "local/embeddings")))
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_whole_job(remote, tmp_path):
     out = Folder(remote["out"])
     sagepipe.run(**remote, **SETTINGS | {"report": True}, method="metis")

@@ -6,8 +6,9 @@ from partitioning.construct import metis, plan, propagation
 from tests.graphs import shared
 from tests.pipeline.helpers import Sample, embed, train
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.long
+
 def test_both_methods_cut_less_stay_balanced_and_change_no_embedding(tmp_path):
     graphs, described = {method: tmp_path / method for method in ("hash", "metis", "propagation")}, {}
     for method, graph in graphs.items():

@@ -36,6 +36,9 @@ def test_the_layout_names_the_folders_of_a_graph(path):
     for name, nodes in manifest.node_types.items():
         if nodes.versioned:
             tables.append(layout.version_table(manifest.layout.node_table(name)))
+    for name, relation in manifest.relations.items():
+        if relation.tables.edge_label_column:
+            tables.append(layout.edge_label_table(name))
     assert {path / layout.shard_file(table, 0) for table in tables} == set(path.rglob("shard-00000.parquet"))
 
 

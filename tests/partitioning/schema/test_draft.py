@@ -70,7 +70,7 @@ def test_tables_without_links_are_refused(tmp_path):
         sagepipe.schema(tmp_path, out=tmp_path / "schema.yaml")
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.skipif(not SHARED.exists(), reason="needs ../shared/data")
 @pytest.mark.parametrize("data", ["retail", "ergast"])
 def test_public_databases_get_the_links_and_times_of_their_own_schemas(tmp_path, data):

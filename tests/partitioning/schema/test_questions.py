@@ -178,7 +178,7 @@ def test_targets_are_reused_until_their_own_tables_or_question_change(tmp_path):
         sagepipe.targets(**arguments)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.skipif(not SHARED.exists(), reason="needs ../shared/data")
 @pytest.mark.parametrize(
     ("data", "question", "rows"),

@@ -49,7 +49,7 @@ def rows(table, feature="x"):
     return sorted(zip(*(table[name].to_pylist() for name in ("id", feature, "label")), strict=True))
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("mapping", ["none", "name"])
 @pytest.mark.parametrize("store", ["local", "s3"])
 def test_a_delta_table_is_read_at_its_current_version(request, tmp_path, store, mapping):

@@ -14,6 +14,8 @@ import pytest
 import sagepipe
 from tests.graphs import ROOT, read_embeddings, shared, stored
 
+pytestmark = pytest.mark.slow
+
 COLUMNS = {"feature_columns": "f0,f1,f2,city"}
 
 
@@ -135,7 +137,6 @@ def test_a_range_index_is_the_id_unless_another_column_could_be(edges):
         sagepipe.partition(nodes="n", overwrite=True, **edges)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "flags"),
     [

@@ -20,7 +20,7 @@ OF_RUN = [
     ({"quantile_codes": 4}, ("wide", {}), ("classes", {})),
     ({"feature_transform": "log"}, ("edges only", {}), ("edges only", {"edge_feature_columns": "weight"})),
     ({"neighbours": "uniform"}, ("classes", {}), ("counted", {})),
-    ({"history": False}, ("classes", {}), ("counted", {})),
+    ({"history": True}, ("classes", {}), ("counted", {})),
     ({"walk_loss": "paper", "walk_length": 2}, ("two types", {}), ("unlabelled", {})),
     ({"temperature": 0.1}, ("classes", {}), ("two types", {})),
     ({"temperature": 0.1}, ("unlabelled", {"walk_loss": "paper"}), ("classes", {"objective": "both"})),

@@ -11,6 +11,8 @@ from tests.pipeline.helpers import embed, manifest, on, train
 from tests.timed import SMALL, Bank, day, embedded
 from tests.typed import Shop
 
+pytestmark = pytest.mark.slow
+
 NODES = 1200
 COLUMNS = ["age", "debt", "fraud", "visits"]
 
@@ -81,7 +83,6 @@ def test_planted_causes_come_first(planted, tmp_path, settings):
             assert frauds[node, found["neighbours"][0]["id"]] and found["neighbours"][0]["contribution"] > 0
 
 
-@pytest.mark.long
 def test_importance_and_trees_are_the_same_on_two_workers(planted, tmp_path):
     settings = {"no_report": False, "sampler": "keyed", "precision": "float32"}
     alone = train(planted[0], tmp_path / "alone", **settings)

@@ -92,7 +92,7 @@ CASES = [
 CASES += [{"aggregator": "attention"}, {"layer": "dgl.nn:SAGEConv", "layer_options": {"aggregator_type": "mean"}}]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", CASES, ids=str)
 def test_targets_at_only_workers_and_stores_agree(bank, tmp_path, settings):
     (graph, targets, _), model, named = bank, tmp_path / "model", {"layer": settings.get("layer")}
@@ -140,7 +140,7 @@ def test_rewriting_the_future_changes_no_weight_embedding_or_prediction(tmp_path
     assert np.abs(np.stack(found[0][2]["embedding"]) - np.stack(found[1][2]["embedding"])).max() > 0.01
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_rewriting_the_future_of_f1_changes_no_prediction(tmp_path):
     data, cut = shared("f1")["nodes"].removesuffix("nodes"), pd.Timestamp("2008-01-01")
     schema, targets = yaml.safe_load(Path(data, "schema.yaml").read_text()), f"{data}targets-position.parquet"

@@ -12,6 +12,8 @@ from pipeline.sampling.loader import NeighborLoader
 from tests.pipeline.helpers import manifest
 from tests.timed import SMALL, assert_same_rows, day, embedded, rows_in
 
+pytestmark = pytest.mark.slow
+
 TODAY = pd.Timestamp.now().normalize()
 ONE_EDGE = pd.DataFrame({"src": [0], "dst": [1]})
 QUICK = SMALL | {"epochs": 10, "dim": 16, "fanouts": "5"}

@@ -50,7 +50,7 @@ def aggregate_on_a_grid(folder, columns, named):
     return group.total(group.bytes_sent)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_every_grid_gives_the_dense_product_and_columns_or_naming_send_less(tmp_path):
     with on_worker_group(4) as group:
         sent = {

@@ -99,7 +99,7 @@ def test_attention_is_one_head_of_gat():
     torch.testing.assert_close(layer(h, h[:12], block), layer.fc_self(h[:12]) + layer.fc_neigh(attended))
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("aggregator", AGGREGATORS)
 def test_workers_and_parts_change_nothing(graph, tmp_path, aggregator):
     settings = {"aggregator": aggregator, "sampler": "keyed", "batch_size": 89, "fanouts": "4,3", "lstm_dim": 8}

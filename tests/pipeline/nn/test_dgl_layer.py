@@ -30,6 +30,8 @@ from tests.pipeline.helpers import (
 from tests.pipeline.own_layers import Mixer
 from tests.worker_group import on_worker_group
 
+pytestmark = pytest.mark.slow
+
 dgl = import_dgl()
 SAGE_CONV = {"layer": "dgl.nn:SAGEConv", "layer_options": "{aggregator_type: mean}"}
 MIXER = {"layer": "tests.pipeline.own_layers:Mixer", "layer_options": {"dropout": 0.3}}
@@ -124,7 +126,6 @@ def test_dropout_and_buffers_resume_and_leave_the_callers_generator_alone(graph,
     )
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("settings", [{}, {"objective": "unsupervised"}])
 def test_an_empty_share_and_nodes_with_no_neighbours(tmp_path, settings):
     graph = Sample(edges=0 if not settings else 30).partition(tmp_path, parts=1)

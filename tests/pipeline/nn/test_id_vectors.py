@@ -21,6 +21,8 @@ from tests.pipeline.helpers import (
 )
 from tests.typed import SIZES, TASTES, Shop, embed_types
 
+pytestmark = pytest.mark.slow
+
 LINK = {"objective": "link", "sampler": "keyed", "id_embeddings": "on"}
 
 
@@ -52,7 +54,6 @@ def test_a_graph_without_features_learns_its_communities(tmp_path):
     assert embed(graph, tmp_path / "on", tmp_path / "out")["embedding"].shape == (600, 16)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(("before", "after", "seconds"), [(1, 1, 300), (2, 2, 0), (2, 3, 0)])
 def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path, said, before, after, seconds):
     graph, settings = Shop().partition(tmp_path), LINK | {"max_steps": 3, "checkpoint_seconds": seconds}

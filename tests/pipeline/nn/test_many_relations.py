@@ -14,6 +14,8 @@ from tests.timed import SMALL, Bank
 from tests.typed import SIZES, Shop, embed_types
 from tests.worker_group import on_worker_group
 
+pytestmark = pytest.mark.slow
+
 STEPS = {"sampler": "keyed", "batch_size": 20, "max_steps": 2, "epochs": 1, "fanouts": "4,3", "dim": 8, "lstm_dim": 4}
 
 
@@ -65,7 +67,6 @@ def test_training_and_embedding_are_those_of_padded_blocks(shop, tmp_path, monke
         np.testing.assert_allclose(vectors[name], rows, atol=1e-5)
 
 
-@pytest.mark.long
 def test_two_workers_with_parts_of_the_graph_give_what_dgl_does(shop, tmp_path):
     settings = STEPS | {"aggregator": "pool", "no_report": False}
     one = train(shop, tmp_path / "one", **settings)
@@ -79,7 +80,6 @@ def test_two_workers_with_parts_of_the_graph_give_what_dgl_does(shop, tmp_path):
         np.testing.assert_allclose(written[name], rows, atol=1e-5)
 
 
-@pytest.mark.long
 def test_a_timed_model_encodes_few_places_without_an_edge_and_learns_and_explains_the_same(tmp_path, monkeypatch):
     bank = Bank()
     payments = bank.tables.pop("paid")

@@ -72,7 +72,7 @@ CASES += [{"objective": "unsupervised", "walk_loss": "paper"}, {"objective": "bo
 CASES += [{"id_embeddings": "off", "inductive": True, "relation_fanouts": {"bought": [2, 1], "rev_has": [1, 3]}}]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", CASES, ids=str)
 def test_several_workers_and_both_stores_give_what_one_does(shop, tmp_path, settings):
     store = ["partitioned", "replicated"][CASES.index(settings) in (0, 9)]

@@ -26,7 +26,7 @@ for _ in range(12):
 """
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_key_gives_the_same_sample_in_every_process():
     result = subprocess.run([sys.executable, "-c", SAMPLE_IN_FORKS], cwd=ROOT, capture_output=True, text=True)
     samples = result.stdout.splitlines()

@@ -45,7 +45,7 @@ def test_the_replicated_stores_losses_and_embeddings(graph, tmp_path, settings):
     assert_as_replicated(graph, tmp_path, 2, **settings)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize(("parts", "method"), [(1, "hash"), (2, "metis"), (7, "hash")])
 def test_three_workers_on_any_number_of_parts_with_weights(tmp_path, parts, method):
     sample = Sample()
@@ -53,7 +53,7 @@ def test_three_workers_on_any_number_of_parts_with_weights(tmp_path, parts, meth
     assert_as_replicated(sample.partition(tmp_path, parts=parts, method=method), tmp_path, 3)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_reports_baselines_are_those_of_one_worker(graph, tmp_path):
     assert_as_replicated(graph, tmp_path, 3, no_report=False)
     parted, whole = (manifest(tmp_path / name)["baselines"] for name in ("parted", "whole"))

@@ -8,6 +8,8 @@ from pipeline.kernels import cpu
 from pipeline.stores import node_tables
 from tests.pipeline.helpers import Sample, bag_of_words, embed, manifest, on, train, weights
 
+pytestmark = pytest.mark.slow
+
 EXACT = {"precision": "float32", "sampler": "keyed", "batch_size": 64}
 CASES = [
     {},

@@ -8,6 +8,8 @@ import sagepipe
 from tests.timed import SMALL, Bank, assert_same_rows, day, embedded
 from tests.worker_group import on_worker_group
 
+pytestmark = pytest.mark.slow
+
 HOUR = pd.Timedelta(hours=1)
 
 

@@ -24,6 +24,8 @@ from tests.graphs import write_tables
 from tests.pipeline.helpers import Sample, manifest, on, train
 from tests.typed import SIZES, Shop
 
+pytestmark = pytest.mark.slow
+
 LINK = {"objective": "link", "id_embeddings": "on"}
 
 

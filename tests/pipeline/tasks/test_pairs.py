@@ -153,7 +153,7 @@ def test_a_night_scores_the_new_and_the_unlabelled_rows(timed, tmp_path):
     assert result["checks"]["score_shift"]["passed"]
 
 
-@pytest.mark.parametrize("store", ["partitioned", pytest.param("replicated", marks=pytest.mark.long)])
+@pytest.mark.parametrize("store", ["partitioned", pytest.param("replicated", marks=pytest.mark.slow)])
 def test_two_workers_give_what_one_does(timed, tmp_path, store):
     out, rows, one = timed
     with on_worker_group(2):
@@ -214,7 +214,7 @@ def test_a_pattern_never_takes_the_label_and_a_dry_run_writes_nothing(tmp_path):
     ) == ["rating"]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_schema_of_text_files_with_dates_through_every_command(tmp_path):
     random = np.random.default_rng(0)
     rows = pd.DataFrame(random.integers([40, 10, 60], size=(600, 3)), columns=["card", "shop", "day"])

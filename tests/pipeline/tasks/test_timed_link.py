@@ -10,6 +10,8 @@ from tests.pipeline.helpers import manifest, weights
 from tests.timed import SMALL, Bank, day, rows_in
 from tests.worker_group import on_worker_group
 
+pytestmark = pytest.mark.slow
+
 LINK = SMALL | {"objective": "link", "fanouts": "5"}
 
 
@@ -79,7 +81,6 @@ def test_rewriting_the_test_period_changes_no_weight_and_no_validation_score(tmp
     assert results[0]["val"]["average_precision"] == pytest.approx(results[1]["val"]["average_precision"], abs=1e-4)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("relation", "store"), [("paid", "partitioned"), ("sent", "replicated"), ("owns", "partitioned")]
 )
