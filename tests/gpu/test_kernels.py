@@ -17,6 +17,7 @@ from tests.gpu import standin
 from tests.graphs import ROOT
 from tests.pipeline.helpers import adjacency_of
 from tests.pipeline.kernels.test_kernels import (  # noqa: F401
+    test_a_sum_of_no_rows_is_zero,
     test_accumulate,
     test_adagrad_rows_is_row_wise_adagrad,
     test_adamw_is_torchs,

@@ -39,6 +39,8 @@ def sum_rows(table: Tensor, index: Tensor, coefficients: Tensor, out: Tensor | N
     width = table.shape[1]
     if out is None:
         out = empty(len(index), width)
+    if not index.numel():  # the kernel writes a row only as it adds to it
+        return out.zero_()
     # `out` may be some columns of a wider matrix. The kernel needs a contiguous array, so it gets that whole matrix.
     matrix = out.as_strided((len(out), max(out.stride(0), width)), out.stride(), 0)
     first_column = out.storage_offset()

@@ -43,12 +43,13 @@ def sum_rows(table: Tensor, index: Tensor, coefficients: Tensor, out: Tensor | N
     width = table.shape[1]
     if out is None:
         out = torch.empty(num_nodes, width, dtype=torch.float32, device=table.device)
-    if num_nodes:
-        constants = row_constants(width)
-        constants["ROWS"] = min(constants["ROWS"], triton.next_power_of_2(fanout))
-        grid = (num_nodes, triton.cdiv(width, constants["COLUMNS"]))
-        inputs = table.contiguous(), index.contiguous(), coefficients.contiguous()
-        sum_rows_kernel[grid](out, *inputs, STRIDE=out.stride(0), FANOUT=fanout, **constants)
+    if not index.numel():
+        return out.zero_()
+    constants = row_constants(width)
+    constants["ROWS"] = min(constants["ROWS"], triton.next_power_of_2(fanout))
+    grid = (num_nodes, triton.cdiv(width, constants["COLUMNS"]))
+    inputs = table.contiguous(), index.contiguous(), coefficients.contiguous()
+    sum_rows_kernel[grid](out, *inputs, STRIDE=out.stride(0), FANOUT=fanout, **constants)
     return out
 
 

@@ -65,6 +65,13 @@ def test_sum_rows(kernels, dtype, count, fanout, width):
     torch.testing.assert_close(kernels.sum_rows(table, index, coefficients), expected.float())
 
 
+def test_a_sum_of_no_rows_is_zero(kernels):
+    """Max pooling asks for one when a worker's batch has no node with an edge of some relation."""
+    out = torch.full((3, 5), torch.nan)
+    kernels.sum_rows(torch.ones(4, 5), torch.zeros(3, 0, dtype=torch.int64), torch.zeros(3, 0), out)
+    assert torch.equal(out, torch.zeros(3, 5))
+
+
 def test_sum_rows_fills_only_its_columns_of_a_matrix(kernels):
     torch.manual_seed(0)
     table, index, coefficients = torch.randn(50, 67).half(), torch.randint(50, (9, 25)), torch.rand(9, 25)
