@@ -227,7 +227,7 @@ def risk_scores(session):
 
     assert len(rows("one-day/type=account")) == 300
     scores = rows("bank-nights/date=2026-03-30/type=account")["score"]
-    assert f"{scores.max():.3f}"[:-1] in session.python_output
+    assert f"{scores.max():.6f}"[:-2] in session.python_output
     explained = re.search(r"17 is predicted \w+, with a score of ([\d.]+\d)", session.printed("explain"))
     assert float(explained[1]) == pytest.approx(scores[17], abs=1e-3)
 

@@ -104,7 +104,7 @@ def test_a_graph_without_validation_is_refused(pool, tmp_path):
     assert len(pool.ended) <= 3
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_search_for_links_on_ray(cluster, tmp_path):
     settings = SMALL | {"epochs": 1, "max_steps": 5, "objective": "link", "workers": 1}
     result = sagepipe.tune(graph=Sample().partition(tmp_path), out=tmp_path / "model", trials=2, **settings)

@@ -8,7 +8,7 @@ import pytest
 from tests.graphs import ROOT
 
 SAMPLE_IN_FORKS = """
-import osimport pytest
+import os
 
 import sagepipe, torch
 from pipeline.sampling.dgl_import import import_dgl

@@ -233,7 +233,7 @@ def test_a_schema_of_text_files_with_dates_through_every_command(tmp_path):
         "  time-column: day, edge-label-column: outcome}}"
     )
     out = tmp_path / "out"
-    settings = SMALL | {"epochs": 8, "aggregator": "attention", "report": True, "class_weight": "balanced"}
+    settings = SMALL | {"epochs": 14, "aggregator": "attention", "report": True, "class_weight": "balanced"}
     result = sagepipe.run(schema=schema, predictions=True, threshold="auto", parts=2, out=out, **settings)
     predicted = pd.read_parquet(out / "embeddings")
     assert result["embed"]["rows"] == len(predicted) == len(rows) - 2

@@ -82,7 +82,12 @@ def test_rewriting_the_test_period_changes_no_weight_and_no_validation_score(tmp
 
 
 @pytest.mark.parametrize(
-    ("relation", "store"), [("paid", "partitioned"), ("sent", "replicated"), ("owns", "partitioned")]
+    ("relation", "store"),
+    [
+        ("paid", "partitioned"),
+        pytest.param("sent", "replicated", marks=pytest.mark.long),
+        pytest.param("owns", "partitioned", marks=pytest.mark.long),
+    ],
 )
 def test_two_workers_give_what_one_does(tmp_path, relation, store):
     graph, settings = Bank().partition(tmp_path)[0], LINK | {"relation": relation, "fanouts": "3,2"}
