@@ -14,12 +14,12 @@ _COLUMNS = "id_column feature_columns text_columns label_column src_column dst_c
 _SEARCH = "approximate workers device overwrite config as_json"
 # What `--help` shows, in this order. A command that is not here has so few flags that it shows them all.
 COMMON_FLAGS = {
-    "run": f"nodes edges schema question out {_COLUMNS} preset predictions dry_run",
+    "run": f"nodes edges schema question out {_COLUMNS} preset predictions recommend dry_run",
     "partition": f"nodes edges schema out {_COLUMNS} src_type dst_type time_column directed",
     "train": "graph out preset objective targets horizon epochs minutes dim workers device config dry_run",
     "tune": "graph out trials minutes objective targets horizon metric workers device config",
     "embed": "graph model out predictions threshold only at workers device overwrite config dry_run",
-    "recommend": f"graph embeddings out k only relation include_linked {_SEARCH}",
+    "recommend": f"graph embeddings model out k only candidates include_linked {_SEARCH}",
     "nightly": "nodes edges schema model root date keep predictions recommend force workers config dry_run",
     "similar": f"embeddings top type all out {_SEARCH}",
     "plan": "graph num_nodes num_edges num_features workers memory_gb disk_gb gpus gpu_memory_gb dim fanouts as_json",

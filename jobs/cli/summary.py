@@ -12,6 +12,7 @@ from partitioning.io.settings import flag
 
 _LONGEST_LINE = 90  # of an outline's values; a longer mapping gets a line for each key
 _CLEARLY_BETTER = 0.05
+_RANKING_COLUMNS = ("recall_at_20", "ndcg_at_20", "precision_at_10", "repeat_recall_at_20", "new_recall_at_20")
 _PARTS_OF_AN_EXPLANATION = {
     "features": "Its own features",
     "neighbour_features": "Its edges' and neighbours' features",
@@ -28,7 +29,9 @@ def summary(command: str, result: Result) -> str:
 
 def _run(result: Result) -> str:
     labelled = [_targets(result["targets"])] if "targets" in result else []
-    return "\n".join([*labelled, _partition(result["partition"]), _train(result["train"]), _embed(result["embed"])])
+    recommended = [_recommend(result["recommend"])] if "recommend" in result else []
+    stages = [_partition(result["partition"]), _train(result["train"]), _embed(result["embed"])]
+    return "\n".join([*labelled, *stages, *recommended])
 
 
 def _demo(result: Result) -> str:
@@ -58,21 +61,40 @@ def _partition(result: Result) -> str:
 def _train(result: Result) -> str:
     kept = f"epoch {result['best_epoch']} of {len(result['losses'])}"
     lines = [f"model       {result['path']}: {kept} ({result['seconds']:.1f} s)"]
+    if "ranked_by" in result:
+        return "\n".join([*lines, *_ranking_table(result), *_race(result)])
     lines += _details(result, "val", "test")
     lines += _baseline(result, "trees", "trees")
     trees, linear = (result["baselines"].get(name, {}).get("micro_f1") for name in ("trees", "raw_features"))
     if trees is not None and linear is not None and linear > trees + _CLEARLY_BETTER:  # as it is on words
         lines += _baseline(result, "raw_features", "linear")
-    lines += _details(result["baselines"], "popularity", "item_cosine")
     if result.get("precision_at_k"):
         lines.append(f"  precision among the top k test scores: {in_words(result['precision_at_k'])}")
     for split, scores in result.get("at_threshold", {}).items():
         lines.append(f"  from the threshold {result['threshold']:.4g}, on {split}: {in_words(scores)}")
+    return "\n".join([*lines, *_race(result)])
+
+
+def _race(result: Result) -> list[str]:
     trials = result.get("trials", [])
-    if trials and "recipe" in trials[0]:
-        lines.append(f"  recipe    {trials[0]['recipe']}, with {result['flags'] or 'no other flags'}")
-        lines.append("  others    " + ", ".join(f"{trial['recipe']} ({trial['status']})" for trial in trials[1:]))
-    return "\n".join(lines)
+    if not trials or "recipe" not in trials[0]:
+        return []
+    return [
+        f"  recipe    {trials[0]['recipe']}, with {result['flags'] or 'no other flags'}",
+        "  others    " + ", ".join(f"{trial['recipe']} ({trial['status']})" for trial in trials[1:]),
+    ]
+
+
+def _ranking_table(result: Result) -> list[str]:
+    """Returns the scores of a recommender and of its baselines, which are of the last split."""
+    splits = [split for split in ("val", "test") if result[split]]
+    if not splits:
+        return []
+    scores = {f"model, {split}": result[split] for split in splits}
+    scores |= {f"{name}, {splits[-1]}": of_baseline for name, of_baseline in result["baselines"].items()}
+    metrics = [metric for metric in _RANKING_COLUMNS if metric in result[splits[-1]]]
+    rows = [[name, *(in_words(own.get(metric)) for metric in metrics)] for name, own in scores.items()]
+    return [f"  ranked by {result['ranked_by']}", textwrap.indent(text_table(rows, header=["", *metrics]), "  ")]
 
 
 def _baseline(result: Result, name: str, label: str) -> list[str]:
@@ -95,7 +117,11 @@ def _embed(result: Result) -> str:
 
 def _recommend(result: Result) -> str:
     line = "top {k:<8}{path}: {rows:,} rows for {sources:,} nodes ({seconds:.1f} s)"
-    return "\n".join([line.format(**result), *_details(result, "approximate")])
+    lines = [line.format(**result)]
+    if result["include_linked"] is not None:
+        repeats = "with" if result["include_linked"] else "without"
+        lines.append(f"  ranked by {result['ranked_by']}, {repeats} repeats; {result['cold_start']:,} cold starts")
+    return "\n".join([*lines, *_details(result, "approximate")])
 
 
 def _similar(result: Result) -> str:

@@ -1,6 +1,7 @@
-"""`sagepipe recommend`: each source's top destinations, from their embeddings."""
+"""`sagepipe recommend`: each source's top destinations."""
 
 import functools
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -8,11 +9,13 @@ from jobs.cluster.launcher import Launcher, run_here
 from jobs.common import LaunchSettings, OutputSettings, Result, job
 from jobs.output.produce import produce, shared_files
 from jobs.output.staging import StagingArea
-from partitioning.formats.manifest import RecommendationsManifest
-from partitioning.io import Folder, Location, fingerprint, setting
+from partitioning.formats.layout import PAIR_HEAD
+from partitioning.formats.manifest import ModelManifest, RecommendationsManifest, TableSchema
+from partitioning.io import Folder, InputError, Location, Settings, fingerprint, log, setting
 from pipeline.config.settings import RelationSettings, WorkerSettings
 
 if TYPE_CHECKING:
+    from partitioning.formats.embeddings import Embeddings
     from partitioning.formats.graph import Graph
     from pipeline.search.spec import SearchSpec
 
@@ -25,15 +28,59 @@ class SearchSettings(LaunchSettings, OutputSettings, WorkerSettings):
     approximate: bool = setting("For a large catalogue: search a faiss index, and report its recall.", default=False)
 
 
-class RecommendRequest(SearchSettings, RelationSettings):
+class RankingSettings(Settings):
+    """What may be recommended, in `recommend`, `run` and `nightly`."""
+
+    candidates: Location | None = setting(
+        "Recommend only the ids in this table's column id, such as what is in stock.", default=None, metavar="TABLE"
+    )
+    include_linked: bool | None = setting(
+        "Also recommend what a source is linked to already. [default: if pairs recur]", default=None
+    )
+
+    def stock(self, schema: TableSchema, relation: str) -> list[str] | None:
+        """Reads the ids of --candidates."""
+        from partitioning.tables.ids import listed_ids
+
+        if self.candidates is None:
+            return None
+        return listed_ids(str(self.candidates), schema.relations[relation].tables.dst_column, "--candidates")
+
+
+class RankingRequest(SearchSettings, RankingSettings):
+    """All settings of a search along a relation."""
+
+
+class RecommendStageSettings(RankingRequest):
+    """The settings by which `run` and `nightly` recommend too."""
+
+    recommend: int | None = setting(
+        "Write so many recommendations for each source too.", default=None, low=1, high=MAX_K, metavar="K"
+    )
+
+    def check_recommend_is_given(self) -> None:
+        """Refuses the flags that would otherwise be ignored."""
+        from pipeline.search.spec import check_approximate
+
+        given = [*self.changed(RankingSettings), *(["--approximate"] if self.approximate else [])]
+        if given and not self.recommend:
+            raise InputError(f"{given[0]} is for --recommend. Give that too, or leave it out.")
+        check_approximate(self.approximate)
+
+
+class RecommendRequest(RankingRequest, RelationSettings):
     graph: Location = setting("Has the relation, and the pairs that it links already.", metavar="GRAPH")
     embeddings: Location = setting("What `embed` wrote, or a root of `nightly`.", metavar="EMBEDDINGS")
-    out: Location = setting("Gets Parquet files of src, dst, rank and score.", metavar="DIR")
+    out: Location = setting("Gets Parquet files of src, dst, rank, score and reason.", metavar="DIR")
+    model: Location | None = setting(
+        "The model that made the embeddings. Its pair head ranks. [default: the cosine does]",
+        default=None,
+        metavar="MODEL",
+    )
     k: int = setting("How many for each source.", default=20, low=1, high=MAX_K)
     only: Location | tuple[str | int, ...] | list[Any] | None = setting(
         "Just these sources: a,b,c, or a table of ids, or a .txt of one a line.", default=None, metavar="IDS"
     )
-    include_linked: bool = setting("Also recommend what a source is linked to already.", default=False)
 
 
 @job(RecommendRequest)
@@ -41,68 +88,132 @@ def recommend(request: RecommendRequest) -> Result:
     """Write each source's top destinations along a relation, such as each user's next items.
 
     Examples:
-      sagepipe recommend --graph out/graph --embeddings out/embeddings --out top
-      sagepipe recommend --graph out/graph --embeddings out/embeddings --out few --k 5 --only 17,42
+      sagepipe recommend --graph out/graph --embeddings out/embeddings --model out/model --out top
+      sagepipe recommend --graph out/graph --embeddings out/embeddings --model out/model --out few --k 5 --only 17,42
       sagepipe recommend --graph out/graph --embeddings out/embeddings --out top --approximate --workers 4
     """
     from partitioning.formats.graph import Graph
     from partitioning.formats.nights import open_embeddings
-    from pipeline.search.spec import SearchSpec
 
     graph = Graph.open(Folder(request.graph))
     embeddings = open_embeddings(Folder(request.embeddings))
-    spec = SearchSpec.along(
-        graph, embeddings, request.relation, k=request.k, out=Folder(request.out), approximate=request.approximate
-    )
+    model = None
+    if request.model is not None:
+        model = (Folder(request.model), ModelManifest.read(Folder(request.model)))
+    spec = plan_search(request, graph, embeddings, model, request.relation, request.k, Folder(request.out))
+    spec = with_stock(spec, request.stock(graph.manifest, str(spec.relation)))
     if isinstance(request.only, tuple):
         spec = _with_only(spec, graph, [str(name) for name in request.only])
-    if request.include_linked:
-        spec = replace(spec, linked_in=None)
-    return make_recommendations(spec, request)
+    with Launcher(request) as launcher:
+        return make_recommendations(spec, request, launcher)
+
+
+def plan_search(
+    request: RankingRequest,
+    graph: "Graph",
+    embeddings: "Embeddings",
+    model: tuple[Folder, ModelManifest] | None,
+    relation: str | None,
+    k: int,
+    out: Folder,
+) -> "SearchSpec":
+    """Returns the search for every source's recommendations, or refuses it."""
+    from pipeline.search.spec import SearchSpec
+
+    spec = SearchSpec.along(
+        graph,
+        embeddings,
+        relation,
+        k=k,
+        out=out,
+        include_linked=request.include_linked,
+        approximate=request.approximate,
+    )
+    return spec.ranked_by(*model) if model else spec
+
+
+def with_stock(spec: "SearchSpec", stock: list[str] | None) -> "SearchSpec":
+    return spec if stock is None else spec.in_stock(stock, "--candidates")
 
 
 def _with_only(spec: "SearchSpec", graph: "Graph", only: list[str]) -> "SearchSpec":
-    """Returns the search for just the sources that --only names. Refuses one that has no embedding."""
-    import numpy as np
+    """Returns the search for just the sources that --only names. One that has no embedding gets what is popular."""
+    import pyarrow as pa
 
     from partitioning.formats.id_hashes import hash_ids
-    from partitioning.tables.ids import hash_named, named_ids, refuse_absent
+    from partitioning.tables.ids import hash_named, named_ids
+    from pipeline.search.spec import has_embeddings
 
     ids = named_ids(only, graph.manifest.relations[str(spec.relation)].tables.src_column)
     hashes = hash_named(ids)
-    sources = spec.sources
-    is_found = np.zeros(len(hashes), bool)
-    for name in sources.files:
-        stored_ids = sources.read(name, ["id"])[0].combine_chunks()
-        is_found |= np.isin(hashes, hash_ids(stored_ids))
-    where = f"the type {sources.node_type} of {sources.folder}" if graph.typed else str(sources.folder)
-    refuse_absent(ids, is_found, where)
-    return replace(spec, only=hashes)
+    is_found = has_embeddings(spec.sources, hashes)
+    if is_found.all():
+        return replace(spec, only=hashes)
+
+    names = pa.array(ids).filter(~is_found)
+    for name in names.to_pylist():
+        if name in only and name.lower().endswith((".csv", ".tsv", ".txt", ".parquet")):
+            raise InputError(f"--only: {name} does not exist. Check the path.")
+    id_type = spec.sources.read(spec.sources.files[0], ["id"])["id"].type
+    try:
+        unknown = names.cast(id_type)
+    except pa.ArrowException as error:
+        raise InputError(
+            f"--only: the ids of {spec.sources.folder} are {id_type}, and one of these is not. {error}"
+        ) from None
+    is_respelt = hash_ids(unknown) != hashes[~is_found]
+    if is_respelt.any():
+        place = int(is_respelt.argmax())
+        raise InputError(f"--only: the ids are {id_type}, so write {names[place].as_py()!r} as {unknown[place]}.")
+    log.warning(
+        f"--only: {len(names):,} of {len(ids):,} ids have no embedding, such as {names[0].as_py()!r}. They get what is "
+        "popular, and are marked in the column cold_start."
+    )
+    return replace(spec, only=hashes, unknown=unknown)
 
 
-def make_recommendations(spec: "SearchSpec", request: SearchSettings) -> Result:
+def ranking_inputs(
+    model: ModelManifest | None, include_linked: bool | None, stock: Iterable[Any] | None
+) -> dict[str, Any]:
+    """Returns the entries of `made_from` for how results are ranked. Each is absent at its default."""
+    inputs: dict[str, Any] = {}
+    if model and model.ranking:
+        inputs["pair head"] = fingerprint([model.contents.get(PAIR_HEAD), model.as_json("ranking")])
+    if include_linked is not None:
+        inputs["--include-linked" if include_linked else "--no-include-linked"] = True
+    if stock is not None:
+        inputs["set of --candidates"] = fingerprint(list(stock))
+    return inputs
+
+
+def make_recommendations(spec: "SearchSpec", request: SearchSettings, launcher: Launcher) -> Result:
     """Produces the folder of a search, and returns the command's result."""
     embeddings = spec.sources
-    graph = spec.linked_in
     made_from: dict[str, Any] = {
         "set of embeddings": fingerprint([embeddings.manifest.made_from, embeddings.manifest.contents]),
-        "graph": graph.manifest.fingerprint if graph else None,
+        "graph": spec.graph.manifest.fingerprint if spec.graph else None,
         "set of --only ids": None if spec.only is None else fingerprint(spec.only.tolist()),
         "--type": embeddings.node_type,
         "--relation": spec.relation,
-        "--include-linked": not graph,
+        "--include-linked": not spec.graph,
         "--k": spec.k,
         "--approximate": spec.approximate,
     }
+    stock = None if spec.stock is None else spec.stock.tolist()
+    made_from |= ranking_inputs(spec.model[1] if spec.model else None, spec.include_linked, stock)
+    inputs = [embeddings.folder]
+    if spec.graph:
+        inputs.append(spec.graph.folder)
+    if spec.model:
+        inputs.append(spec.model[0])
 
     def make(staging: StagingArea) -> RecommendationsManifest:
-        inputs = [embeddings.folder, graph.folder] if graph else [embeddings.folder]
-        urls = shared_files(staging, *inputs)
-        with Launcher(request) as launcher:
-            return write_recommendations(replace(spec, out=staging.staged), request, launcher, urls)
+        return write_recommendations(
+            replace(spec, out=staging.staged), request, launcher, shared_files(staging, *inputs)
+        )
 
     manifest = produce(spec.out, RecommendationsManifest, made_from, request, make)
-    return {"path": spec.out.url, **manifest.as_json("sources", "rows", "k", "relation", "approximate")}
+    return {"path": spec.out.url, **manifest.summary()}
 
 
 def write_recommendations(

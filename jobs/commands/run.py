@@ -11,11 +11,19 @@ from jobs.commands.dry_run import DryRunSettings, plan_result
 from jobs.commands.embed import EmbedSettings, make_embeddings
 from jobs.commands.partition import Partitioning, TableInputs, make_graph
 from jobs.commands.preflight import check_layer_and_sampler, check_on_hardware
+from jobs.commands.recommend import RecommendStageSettings, make_recommendations, plan_search, with_stock
 from jobs.commands.targets import Labelling
 from jobs.commands.train import Training, TrainJobSettings, make_model
 from jobs.common import Result, job, timed
 from jobs.output.produce import output_state
-from partitioning.formats.manifest import EmbeddingsManifest, GraphManifest, ModelManifest, is_finished
+from partitioning.formats.manifest import (
+    EmbeddingsManifest,
+    GraphManifest,
+    Manifest,
+    ModelManifest,
+    RecommendationsManifest,
+    is_finished,
+)
 from partitioning.io import (
     Folder,
     InputError,
@@ -34,7 +42,9 @@ if TYPE_CHECKING:
     from pipeline.config.embed_spec import EmbedSpec
 
 
-class RunRequest(DryRunSettings, EmbedSettings, TrainJobSettings, PartitionSettings, TableInputs):
+class RunRequest(
+    DryRunSettings, EmbedSettings, RecommendStageSettings, TrainJobSettings, PartitionSettings, TableInputs
+):
     out: Location = setting("Gets the folders graph, model and embeddings.", metavar="DIR")
     question: str | None = setting(
         "One of the schema's `questions`, to learn and to predict. Its labels go to DIR/targets.",
@@ -50,7 +60,7 @@ def run(request: RunRequest) -> Result:
     Examples:
       sagepipe run --nodes lake/nodes --edges lake/edges --out out
       sagepipe run --nodes lake/nodes --edges lake/edges --out out --workers 2 --predictions
-      sagepipe run --edges orders --src-type user --dst-type item --out out
+      sagepipe run --edges orders --src-type user --dst-type item --out out --recommend 10
       sagepipe run --schema schema.yaml --question churn --out out
     """
     if request.question is not None:
@@ -93,7 +103,10 @@ class _Stages:
         self._graph = self._out / "graph"
         self._model = self._out / "model"
         self._embeddings = self._out / "embeddings"
+        self._recommendations = self._out / "recommendations"
         self._embedded: Result | None = None
+        self._stock: list[str] | None = None
+        request.check_recommend_is_given()
         request.check_for(self._model)
         launcher.check_device(request.device)
 
@@ -126,7 +139,10 @@ class _Stages:
             trained = timed(trained, started + (self._embedded["seconds"] if self._embedded else 0))
 
             embedded = self._embedded or self._embed(self._model, ModelManifest.read(self._model))
-        return {"path": self._out.url, **labelled, "partition": partitioned, "train": trained, "embed": embedded}
+        result = {"path": self._out.url, **labelled, "partition": partitioned, "train": trained, "embed": embedded}
+        if request.recommend:
+            result["recommend"] = self._recommend(request.recommend)
+        return result
 
     def dry_run(self) -> Result:
         partitioning = self._partitioning()
@@ -200,9 +216,12 @@ class _Stages:
         return Labelling(partitioning.inputs, request.schema, request.question, self._out / "targets", request)
 
     def _output_states(self, partitioning: Partitioning) -> dict[str, str]:
-        """Refuses a folder that may not be written. What the last two are made from is not known yet."""
+        """Refuses a folder that may not be written. What all but the graph are made from is not known yet."""
         states = {self._graph.url: partitioning.output_state()}
-        for folder, kind in [(self._model, ModelManifest), (self._embeddings, EmbeddingsManifest)]:
+        outputs: dict[type[Manifest], Folder] = {ModelManifest: self._model, EmbeddingsManifest: self._embeddings}
+        if self._request.recommend:
+            outputs[RecommendationsManifest] = self._recommendations
+        for kind, folder in outputs.items():
             state = output_state(folder, kind, None, self._request)
             states[folder.url] = state if state in ("new", "replaced") else "present"
         return states
@@ -214,6 +233,12 @@ class _Stages:
 
         plan = plan_run(self._request.with_values(targets=targets.url) if targets else self._request, graph)
         check_before_training(self._request, plan)
+        if self._request.recommend:
+            if plan.objective != "link":
+                raise InputError(
+                    f"--recommend needs a model of links, and the objective is {plan.objective}. Give --objective link."
+                )
+            self._stock = self._request.stock(graph.manifest, graph.predicted(plan.settings.relation).relation)
         return Training(self._request, plan)
 
     def _plan_embedding(self, model_folder: Folder, model: ModelManifest) -> "EmbedSpec":
@@ -230,6 +255,16 @@ class _Stages:
         started = time.monotonic()
         spec = self._plan_embedding(model_folder, model)
         return timed(make_embeddings(spec, self._request, self._launcher), started)
+
+    def _recommend(self, k: int) -> Result:
+        from partitioning.formats.graph import Graph
+        from partitioning.formats.nights import open_embeddings
+
+        started = time.monotonic()
+        model = (self._model, ModelManifest.read(self._model))
+        embeddings = open_embeddings(self._embeddings)
+        spec = plan_search(self._request, Graph.open(self._graph), embeddings, model, None, k, self._recommendations)
+        return timed(make_recommendations(with_stock(spec, self._stock), self._request, self._launcher), started)
 
     def _embed_beside_baselines(self, staged: Folder, model: ModelManifest) -> None:
         with contextlib.suppress(SagepipeError):  # the model is finished first, and the next try says what is wrong

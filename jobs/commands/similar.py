@@ -1,5 +1,6 @@
 """`sagepipe similar`: the nodes whose embeddings are nearest to one node's, or to each node's."""
 
+from jobs.cluster.launcher import Launcher
 from jobs.commands.recommend import MAX_K, SearchSettings, make_recommendations
 from jobs.common import Result, job
 from partitioning.io import Folder, InputError, Location, setting
@@ -50,4 +51,5 @@ def similar(request: SimilarRequest) -> Result:
         out=Folder(request.out),
         approximate=request.approximate,
     )
-    return make_recommendations(spec, request)
+    with Launcher(request) as launcher:
+        return make_recommendations(spec, request, launcher)

@@ -296,6 +296,8 @@ def model_result(out: Folder, model: ModelManifest) -> Result:
         "report_rows": model.report_rows,
         "stage_seconds": model.stage_seconds,
     }
+    if model.objective == "link":
+        result["ranked_by"] = model.ranking.rule if model.ranking else "cosine"
     if "test" in model.curves:
         result["precision_at_k"] = precision_at_top(model.curves["test"])
     threshold = model.threshold
@@ -306,33 +308,21 @@ def model_result(out: Folder, model: ModelManifest) -> Result:
 
 
 def _warn_if_beaten(model: ModelManifest) -> None:
-    """Warns of each baseline that does better than the model on the same split, and names every such metric."""
+    """Warns if the trees do better on the same split, and names every such metric."""
     scores = model.test or model.val or {}
-    for name, baseline in model.baselines.items():
-        if model.objective != "link" and name != "trees":
+    trees = model.baselines.get("trees", {})
+    losses = []
+    for metric in sorted(METRICS, key=lambda metric: metric != model.metric):
+        ours = scores.get(metric)
+        theirs = trees.get(metric)
+        if ours is None or theirs is None:
             continue
-        losses = []
-        for metric in sorted(METRICS, key=lambda metric: metric != model.metric):
-            ours = scores.get(metric)
-            theirs = baseline.get(metric)
-            if ours is None or theirs is None:
-                continue
-            is_beaten = ours > theirs if metric in LOWER_IS_BETTER else ours < theirs
-            if is_beaten:
-                losses.append(f"its {metric} is {ours:.4f}, against {theirs:.4f}")
-        if losses:
-            log.warning(
-                f"The model loses to the {name} baseline: {'; '.join(losses)}. Try {_how_to_improve(model)}, or use "
-                "that baseline."
-            )
-
-
-def _how_to_improve(model: ModelManifest) -> str:
-    if model.objective != "link":
-        return "`sagepipe tune`" if model.settings.get("preset") == "strong" else "--preset strong or `sagepipe tune`"
-    if all(encoding.id_dim for encoding in model.encodings.values()):
-        return "another --temperature or more --epochs"
-    return "--id-embeddings on, another --temperature or more --epochs"
+        is_beaten = ours > theirs if metric in LOWER_IS_BETTER else ours < theirs
+        if is_beaten:
+            losses.append(f"its {metric} is {ours:.4f}, against {theirs:.4f}")
+    if losses:
+        advice = "`sagepipe tune`" if model.settings.get("preset") == "strong" else "--preset strong or `sagepipe tune`"
+        log.warning(f"The model loses to the trees baseline: {'; '.join(losses)}. Try {advice}, or use that baseline.")
 
 
 def _on_worker(*arguments: Any) -> Any:

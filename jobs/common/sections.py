@@ -51,7 +51,7 @@ SECTIONS = (
     Section(
         "results",
         "what is computed with a model",
-        "predictions at id dst only type types all align_to recommend k top include_linked approximate "
+        "predictions at id dst only type types all align_to recommend k top candidates include_linked approximate "
         "deepwalk max_nodes",
         classes=(ThresholdSettings,),
     ),

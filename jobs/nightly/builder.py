@@ -8,7 +8,7 @@ import numpy as np
 from jobs.cluster.launcher import Launcher
 from jobs.commands.embed import write_embeddings
 from jobs.commands.encode_texts import with_encoded_texts
-from jobs.commands.recommend import write_recommendations
+from jobs.commands.recommend import plan_search, with_stock, write_recommendations
 from jobs.nightly.inputs import InputInspector
 from jobs.nightly.plan import NightPlan
 from jobs.nightly.question import inactive_nodes, narrowing_question
@@ -38,7 +38,6 @@ from pipeline.nights.alignment import align, mean_alignment
 from pipeline.nights.compare import CHANGE_KINDS, Comparison, compare, merged, with_pair_predictions
 from pipeline.nights.feature_shift import feature_shift
 from pipeline.reports.projection import PROJECTED_NODES, Projection, project
-from pipeline.search.spec import SearchSpec
 
 
 @dataclass(frozen=True)
@@ -221,14 +220,13 @@ class NightBuilder(NightPlan):
         if not request.recommend:
             return night
         out = self.staging.staged / RECOMMENDATIONS
-        spec = SearchSpec.along(
-            graph, tonight, request.relation, k=request.recommend, out=out, approximate=request.approximate
-        )
+        model = (Folder(request.model), self.model)
+        spec = plan_search(request, graph, tonight, model, request.relation, request.recommend, out)
+        spec = with_stock(spec, self.stock)
         found = write_recommendations(spec, request, self.launcher, self._urls)
         self.clock.lap("recommend")
         files = {f"{RECOMMENDATIONS}/{name}": digest for name, digest in found.contents.items()}
-        counts = found.as_json("sources", "rows", "k", "relation", "approximate")
-        return replace(night, contents=night.contents | files, recommendations=counts)
+        return replace(night, contents=night.contents | files, recommendations=found.summary())
 
     @property
     def _urls(self) -> list[str]:

@@ -4,6 +4,7 @@ import datetime
 from dataclasses import dataclass, replace
 from typing import Any
 
+from jobs.commands.recommend import ranking_inputs
 from jobs.nightly.question import narrowing_question
 from jobs.nightly.settings import NightlyRequest
 from jobs.nightly.tables import find_tables
@@ -47,6 +48,7 @@ class NightPlan:
     date: str
     made_from: dict[str, Any]
     past: EarlierNights
+    stock: list[str] | None  # the ids of --candidates
 
     @property
     def night_id(self) -> str:
@@ -83,11 +85,14 @@ def plan_night(request: NightlyRequest) -> NightPlan:
     made_from["--move-threshold"] = request.move_threshold
     if at is not None:
         made_from["--at"] = at
+    stock = None
     if request.recommend:
+        stock = request.stock(model, request.relation or model.relation or next(iter(model.relations)))
+        made_from |= ranking_inputs(model, request.include_linked, stock)
         made_from["--recommend"] = request.recommend
         made_from["--relation"] = request.relation
         made_from["--approximate"] = request.approximate
-    return NightPlan(request, model, inputs, date, made_from, EarlierNights())
+    return NightPlan(request, model, inputs, date, made_from, EarlierNights(), stock)
 
 
 def refuse_future_nights(root: Root) -> None:

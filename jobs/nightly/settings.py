@@ -5,7 +5,7 @@ import datetime
 from jobs.commands.dry_run import DryRunSettings
 from jobs.commands.embed import EmbedSettings
 from jobs.commands.partition import TableInputs
-from jobs.commands.recommend import MAX_K, SearchSettings
+from jobs.commands.recommend import RecommendStageSettings
 from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import known_name
 from partitioning.io import InputError, Location, setting
@@ -17,7 +17,9 @@ def today() -> str:
     return datetime.datetime.now(datetime.UTC).date().isoformat()
 
 
-class NightlyRequest(DryRunSettings, EmbedSettings, SearchSettings, RelationSettings, CheckSettings, TableInputs):
+class NightlyRequest(
+    DryRunSettings, EmbedSettings, RecommendStageSettings, RelationSettings, CheckSettings, TableInputs
+):
     model: Location = setting("What `train` wrote. It says how to read the tables.", metavar="MODEL")
     root: Location = setting("Gets a folder date=... each night, and _latest.json.", metavar="DIR")
     date: str | None = setting(
@@ -31,20 +33,14 @@ class NightlyRequest(DryRunSettings, EmbedSettings, SearchSettings, RelationSett
     max_dangling: float | None = setting(
         "Share of edge rows that may name unknown nodes. [default: the model's]", default=None, low=0, high=1
     )
-    recommend: int | None = setting(
-        "Publish so many recommendations for each source too, in _recommendations.",
-        default=None,
-        low=1,
-        high=MAX_K,
-        metavar="K",
-    )
 
     def check_recommend(self, model: ModelManifest) -> None:
         """Refuses, before any work, recommendations that could not be made."""
-        from pipeline.search.spec import check_approximate, why_not_comparable
+        from pipeline.search.spec import why_not_comparable
 
-        if not self.recommend and (self.relation or self.approximate):
-            raise InputError("--relation and --approximate are for --recommend. Give that too, or leave them out.")
+        self.check_recommend_is_given()
+        if self.relation and not self.recommend:
+            raise InputError("--relation is for --recommend. Give that too, or leave it out.")
         if self.relation:
             known_name(self.relation, list(model.relations), "--relation", self.model)
         elif self.recommend and not model.relation and len(model.relations) > 1:
@@ -54,7 +50,6 @@ class NightlyRequest(DryRunSettings, EmbedSettings, SearchSettings, RelationSett
             untrained = why_not_comparable(name, relation.ends, model.shared_space)
             if untrained:
                 raise InputError(untrained)
-        check_approximate(self.approximate)
 
     def time_for(self, model: ModelManifest) -> str | None:
         """Returns what a night takes for --at: the flag, or else the start of its date."""

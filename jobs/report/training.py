@@ -90,11 +90,13 @@ def _how_scored(model: ModelManifest) -> list[str]:
         return ["On edges that training did not see."]
     sentences = []
     if model.objective == "link":
-        sentences.append(
-            f"On edges of {model.relation} that training did not see, ranked among all their possible destinations."
-        )
-        if model.trained_until is not None:
-            sentences.append("Ranks are as of the split's start. The other scores set each edge against a random one.")
+        rule = model.ranking.rule if model.ranking else "cosine"
+        sentences.append(f"Lists ranked by {rule}, scored on edges of {model.relation} that training did not see.")
+        sentences.append("The row 'embeddings' ranks by their cosine alone.")
+        if model.trained_until is None:
+            sentences.append("The edges have no times. Scores on a later period are usually lower than these.")
+        else:
+            sentences.append("Lists are as of the split's start. The other scores set each edge against a random one.")
         return sentences
     if "trees" in model.baselines:
         sentences.append("The trees are boosted ones, on a node's features, any history, and its neighbours' means.")

@@ -21,7 +21,7 @@ from partitioning.schema.added import ExtendedTable
 from partitioning.schema.opened import OpenDatabase
 from partitioning.schema.schema import Schema, Source
 from partitioning.tables import columns as roles
-from partitioning.tables.checks import check_weights, warn_about_edges, warn_about_nodes
+from partitioning.tables.checks import check_weights, warn_about_edges, warn_about_nodes, warn_of_unused_times
 from partitioning.tables.features import TextLookup
 from partitioning.tables.files import TableFile, changed_mid_job
 from partitioning.tables.finding import has_column
@@ -150,6 +150,8 @@ class RelationPlan:
         if not earlier and not source.table:  # the flags are the model's by then, and `tables` take none
             has_nodes = any(nodes.urls for nodes in inputs.schema.nodes.values())
             warn_about_edges(table, columns, inputs.schema.typed, has_nodes)
+        elif not earlier and not source.static and not source.is_shortcut:
+            warn_of_unused_times(table, columns, "time-column: ")
         if columns.split.names:
             source = replace(source, settings=replace(source.settings, edge_split_column=columns.split.names[0]))
         settings = source.settings

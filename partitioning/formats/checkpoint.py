@@ -42,6 +42,7 @@ class LoopPosition:
     seconds: float = 0.0  # spent on those steps
     best_epoch: int = 0  # counted from 1
     workers: int = 1  # at the run's start, which is what --batch-size-per-worker is multiplied by
+    pretrained: bool = False  # the id vectors were, which makes for short epochs at a low rate
     products: Literal["torch", "onednn", "bfloat16"] = "onednn"  # how a CPU multiplies; version 1 had only this way
 
 

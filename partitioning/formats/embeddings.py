@@ -33,7 +33,7 @@ def write_part(folder: Folder, name: str, table: pa.Table) -> None:
             path,
             row_group_size=max(_VALUES_AT_ONCE // width, 1),
             compression="none",
-            use_dictionary=["prediction", "change", "split"],
+            use_dictionary=["prediction", "change", "split", "reason"],
             write_statistics=["id", "prediction", "score"],
             write_page_checksum=True,
         )

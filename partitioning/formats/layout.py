@@ -16,6 +16,7 @@ LOCK = "_lock"
 
 # In a model
 WEIGHTS = "model.safetensors"
+PAIR_HEAD = "pair_head.safetensors"
 TRAINED_ON = "trained_on.safetensors"
 CHECKPOINTS = "_checkpoints"
 REPORT = "report.html"

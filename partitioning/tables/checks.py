@@ -71,17 +71,20 @@ def warn_about_edges(table: Table, columns: EdgeColumns, typed: bool, has_nodes:
         )
     if not table.rows:
         return
-    times = [] if columns.time else _unused_times(table, columns.names)
-    if times:
-        log.warning(
-            "%s has times in '%s', which no flag names, so every label sees all edges, later ones too. To predict what "
-            "happens after some moment, give --time-column %s, and the labels with their times in --targets.",
-            table.url,
-            times[0],
-            times[0],
-        )
+    warn_of_unused_times(table, columns, "--time-column ")
     if not typed:
         _check_one_kind_of_node(table, columns, has_nodes)
+
+
+def warn_of_unused_times(table: Table, columns: EdgeColumns, how_to_name: str) -> None:
+    """`how_to_name` is what a column's name follows in the advice: a flag, or a schema's key."""
+    times = [] if columns.time or not table.rows else _unused_times(table, columns.names)
+    if times:
+        log.warning(
+            f"{table.url} has times in '{times[0]}', which no flag names, so every label sees all edges, later ones "
+            "too, and recommendations are scored on a random holdout, which flatters them. To predict what happens "
+            f"next, give {how_to_name}{times[0]}, and any labels with their times in --targets."
+        )
 
 
 def _check_one_kind_of_node(table: Table, columns: EdgeColumns, has_nodes: bool) -> None:

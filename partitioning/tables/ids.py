@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from partitioning.formats.id_hashes import hash_ids
-from partitioning.io import Folder, InputError, is_local
+from partitioning.io import Folder, InputError, is_local, listed
 from partitioning.tables.cells import CellStats, convert, without_point_zero
 from partitioning.tables.fragments import Batch, Origin, ReadOptions
 from partitioning.tables.listing import list_files
@@ -41,6 +41,26 @@ def named_ids(given: Sequence[str], id_column: str) -> list[str]:
                 name = fragment.find(id_column) or fragment.find("id") or fragment.schema.names[0]
                 for batch in fragment.batches([name], 1 << 16):
                     ids += read_ids(batch, name).cast(pa.string()).to_pylist()
+    return _distinct(ids)
+
+
+def listed_ids(url: str, id_column: str, flag: str) -> list[str]:
+    """Returns the distinct ids of a table's column `id`, or else of `id_column`, or of its only column."""
+    ids: list[str] = []
+    options = ReadOptions(("id",), verbatim=(id_column, "1"))
+    for fragment in Table.open(url, list_files(url), options).fragments:
+        names = fragment.schema.names
+        name = fragment.find("id") or fragment.find(id_column) or (names[0] if len(names) == 1 else None)
+        if name is None:
+            raise InputError(f"{flag}: {url} has no column 'id' or '{id_column}'. It has: {listed(names)}.")
+        for batch in fragment.batches([name], 1 << 16):
+            ids += read_ids(batch, name, required=False).drop_null().cast(pa.string()).to_pylist()
+    if not ids:
+        raise InputError(f"{flag}: {url} lists no ids.")
+    return _distinct(ids)
+
+
+def _distinct(ids: list[str]) -> list[str]:
     cells = pa.array(ids, pa.string())
     if CellStats.of(cells).integral:
         ids = without_point_zero(cells).to_pylist()

@@ -87,7 +87,9 @@ def id_dims(
     widths = {}
     for name in graph.node_sets:
         has_features = graph.manifest.node_types[name].has_features
-        if settings.id_embeddings == "auto":
+        if settings.id_embeddings == "auto" and graph.typed and choose_objective(settings, graph) == "link":
+            learned = True  # a price does not say which item it is
+        elif settings.id_embeddings == "auto":
             # A vector that is trained on all rows of a targets table would show the earlier rows their future.
             # Pairs without times have no such order, and often nothing but their ids to learn from.
             learned = not has_features and (not targets.timed if targets else graph.typed)

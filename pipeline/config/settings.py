@@ -151,13 +151,16 @@ class TrainSettings(BatchSettings, RelationSettings, TargetSettings, PrecisionSe
         "Give a timed target the exact counts, sums and means of its earlier edges, over several windows.", default=True
     )
     id_embeddings: Literal["auto", "on", "off"] = setting(
-        "Learn a vector for each id. auto does for a typed graph's types that have no features.", default="auto"
+        "Learn a vector for each id. auto does in a typed graph: to predict links, and for types without features.",
+        default="auto",
     )
     id_dim: int | None = setting("The width of those vectors. [default: --dim]", default=None, low=1, high=16_384)
     id_dropout: float = setting(
         "Share of nodes that lack their own in a step, as a new node will.", default=0.5, low=0, high=1
     )
-    id_learning_rate: float = setting("Their rate, for row-wise Adagrad.", default=0.03, low=0, high=1e30)
+    id_learning_rate: float = setting(
+        "Their rate, for row-wise Adagrad. Pretrained ones get a fifth of it.", default=0.03, low=0, high=1e30
+    )
     feature_transform: Literal["none", "log"] = setting(
         "log takes sign(x) log(1 + |x|) before scaling, for amounts and counts.", default="none"
     )

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.adamw import adamw as torch_adamw
 
+from pipeline.kernels.plain_products import product_at, top_of_product  # noqa: F401
 from pipeline.runtime.block import Block
 from pipeline.runtime.hashing import below, mix
 from pipeline.runtime.sparse import SparseRows

@@ -32,7 +32,7 @@ class IdTable:
         self.vectors = vectors
         self.squares = vectors.new_zeros(len(vectors))  # Adagrad's sum of each row's squared gradients
         self._book = book
-        self._rate = learning_rate
+        self.learning_rate = learning_rate
         self.looked_up: list[Tensor] = []  # the results of this step's lookup, to be differentiated
         self._reads: SortedReads | None = None
 
@@ -74,7 +74,7 @@ class IdTable:
             nodes, table = book.exchange.send(Addressed(book.owners(nodes), [nodes, sums]))
             own_rows = Bags(nodes[:, None] - book.own_span.start, table.new_ones(len(nodes), 1))
             reads = _sorted_reads([own_rows], padded=False)
-        kernels.on(table.device).adagrad_rows(self.vectors, self.squares, reads, table, self._rate)
+        kernels.on(table.device).adagrad_rows(self.vectors, self.squares, reads, table, self.learning_rate)
 
 
 def _sorted_reads(bags: list[Bags], padded: bool) -> SortedReads:

@@ -17,10 +17,12 @@ from torch import Tensor
 
 from partitioning.io.machine import cpu_name
 from pipeline.nn.matmul import Bfloat16Linear, OneDnnLinear, TorchLinear
+from pipeline.stores.cache import Cache
 from pipeline.stores.worker import Worker
 
 MatmulBackend = Literal["torch", "onednn", "bfloat16"]
 MEASURED_NODES = 50_000  # a smaller graph takes seconds, so it stays with torch's backend and with float32
+_MEASURED_PAIRS = 100_000_000
 _WORTHWHILE = 1.08  # how much faster a backend must be than the one before it
 _FUNCTIONS: dict[MatmulBackend, Any] = {"torch": TorchLinear, "onednn": OneDnnLinear, "bfloat16": Bfloat16Linear}
 _backend: contextvars.ContextVar[MatmulBackend] = contextvars.ContextVar("backend", default="torch")
@@ -46,9 +48,18 @@ def fastest_backend(worker: Worker, training: bool, bfloat16: bool = False) -> M
     """Returns the fastest backend for training or for inference. It is measured once on a machine, and cached there."""
     if worker.device.type != "cpu" or worker.graph.manifest.nodes < MEASURED_NODES:
         return "torch"
+    return _measured_backend(worker.cache, training, bfloat16)
+
+
+def backend_for_pairs(num_pairs: int, cache: Cache, bfloat16: bool = False) -> MatmulBackend:
+    """Does the same for work that grows with the pairs of a source and a destination, as a search does."""
+    return _measured_backend(cache, False, bfloat16) if num_pairs >= _MEASURED_PAIRS else "torch"
+
+
+def _measured_backend(cache: Cache, training: bool, bfloat16: bool) -> MatmulBackend:
     backends = [backend for backend in _backends() if bfloat16 or backend != "bfloat16"]
     cache_key = ["routes", cpu_name(), torch.__version__, backends, training]  # caches on disk have this key
-    seconds = worker.cache.get(cache_key, 0, lambda: [{"seconds": _time(backends, training)}])["seconds"]
+    seconds = cache.get(cache_key, 0, lambda: [{"seconds": _time(backends, training)}])["seconds"]
     return backends[int((seconds * _WORTHWHILE ** torch.arange(len(backends))).argmin())]
 
 

@@ -23,7 +23,6 @@ from pipeline.nn.history import HistoryLayer
 from pipeline.nn.id_table import IdTable
 from pipeline.nn.label_inputs import LabelInputs
 from pipeline.nn.pairs import PairLayer
-from pipeline.runtime.hashing import top_bits
 from pipeline.runtime.sparse import Rows
 from pipeline.sampling.minibatch import MiniBatch
 from pipeline.stores.features import Bags
@@ -31,7 +30,6 @@ from pipeline.stores.seeds import PairSeeds
 
 MoreInputs = dict[NodeType | EdgeType, Tensor]
 """Columns to append to the features of some node types, and to the neighbour means of some edge types."""
-_DRAW_BITS = 24
 
 
 class Model(nn.Module):
@@ -47,6 +45,7 @@ class Model(nn.Module):
 
     Attributes:
         id_tables: The learned id vectors of the nodes at hand. They are loaded for each graph, by its ids.
+        has_pretrained_ids: Whether this run has given those a start that leaves training little to do.
         fingerprint: The hash of the model's saved files, or None unless its weights are the ones in those files.
     """
 
@@ -62,6 +61,7 @@ class Model(nn.Module):
         super().__init__()
         self.encoders = encoders
         self.id_tables: dict[NodeType, IdTable] = {}
+        self.has_pretrained_ids = False
         self.fingerprint: str | None = None
         # A checkpoint has all weights in one vector, so the order of these modules is part of its format.
         self.layers = layers
@@ -128,8 +128,7 @@ class Model(nn.Module):
             nodes = batch.input_nodes[node_type]
             # Some nodes lose their own vector, so that the model also learns to embed a node that has none.
             rate = self.layers.settings.id_dropout if self.training else 0.0
-            hashes = kernels.on(nodes.device).mix(batch.node_keys[node_type] ^ batch.keys.id_dropout)
-            is_kept = top_bits(hashes, _DRAW_BITS) >= rate * 2**_DRAW_BITS
+            is_kept = batch.keys.keeps_id(batch.node_keys[node_type], rate)
             bags[node_type] = Bags(nodes[:, None], is_kept.float()[:, None])
         if batch.neighbour_means is not None:
             for edge_type, block in batch.blocks[0].items():

@@ -1,12 +1,13 @@
 """What a batch knows of time: when each of its nodes is asked about, and how old its edges and timestamps are then."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from partitioning.formats.graph import TIME, TIMESTAMPS
-from partitioning.formats.time_units import DAY
+from partitioning.formats.time_units import DAY, YYYYMMDD
 
 AGES = "ages"  # an edge attribute: its own age if it has a time, and then those of its timestamp features
 VISIBLE = "visible"  # an attribute of a sampled, timed edge: how many edges its destination had at the time
@@ -53,3 +54,13 @@ def with_ages(edata: dict[str, Tensor], times: Tensor | float) -> dict[str, Tens
     attributes = {name: values for name, values in edata.items() if name not in (TIME, TIMESTAMPS)}
     attributes[AGES] = torch.cat(ages, -1) if len(ages) > 1 else ages[0]  # `cat` would copy even a single tensor
     return attributes
+
+
+def converted(convert: Callable[[float, str], float], times: Tensor, unit: str | None) -> Tensor:
+    """Applies `to_seconds` or `from_seconds` to some times. Those without a unit stay as they are."""
+    if not unit:
+        return times
+    if unit != YYYYMMDD:
+        return times * convert(1.0, unit)
+    distinct, places = times.nan_to_num(19700101).unique(return_inverse=True)
+    return times.new_tensor([convert(time, unit) for time in distinct.tolist()])[places]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_GROUP_SIZE = 32
+_GROUP_SIZE = 16
 
 
 def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -14,6 +14,7 @@ from torch import Tensor
 from partitioning.formats.types import EdgeType, NodeType
 from pipeline import kernels
 from pipeline.runtime.block import Block, expand, relabel, unroll
+from pipeline.runtime.times import VISIBLE
 from pipeline.sampling.minibatch import KEY_STRIDE, Hop
 from pipeline.stores import Seeds
 
@@ -77,6 +78,15 @@ def without_excluded_edges(block: Block, dst: Seeds, predicted: EdgeType) -> Blo
             is_this_end = dst.nodes == dst.excluded_edges[:, end]
             other_ends = torch.where(is_this_end, dst.excluded_edges[:, 1 - end], other_ends)
     return block.without(block.select(other_ends))
+
+
+def without_edges_of(block: Block, is_emptied: Tensor) -> Block:
+    """Removes all edges of some destinations, given a boolean for each. The shapes stay the same."""
+    is_kept = ~block.select(is_emptied)
+    edata = dict(block.edata)
+    if VISIBLE in edata:
+        edata[VISIBLE] = edata[VISIBLE] * is_kept[:, None]
+    return replace(block, counts=block.counts * is_kept, edata=edata)
 
 
 def node_keys(nodes: Seeds) -> Tensor:

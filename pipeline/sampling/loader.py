@@ -17,7 +17,7 @@ from pipeline.runtime.block import Block
 from pipeline.runtime.sparse import Rows
 from pipeline.runtime.times import When
 from pipeline.sampling.batches import LocalBatch
-from pipeline.sampling.frontier import Frontier, next_frontier, node_keys, without_excluded_edges
+from pipeline.sampling.frontier import Frontier, next_frontier, node_keys, without_edges_of, without_excluded_edges
 from pipeline.sampling.minibatch import KEY_STRIDE, Hop, MiniBatch, RandomKeys, SampledBatch, SeedBatch
 from pipeline.sampling.query import Query
 from pipeline.sampling.temporal import feature_rows_and_ages, query_times, with_edge_ages
@@ -209,11 +209,14 @@ class NeighborLoader:
         """Removes any predicted edges from a sampled hop, and makes its sources the subgraph's new frontier."""
         frontier = subgraph.frontier
         excluded_types = subgraph.query.exclude
+        cold_start = subgraph.query.cold_start
         for edge_type, block in hop.items():
             _, _, dst_type = edge_type
             dst = frontier[dst_type]
             if edge_type in excluded_types:
                 block = without_excluded_edges(block, dst, excluded_types[0])
+            if cold_start and edge_type == cold_start.edge_type:
+                block = without_edges_of(block, ~subgraph.keys.keeps_id(node_keys(dst), cold_start.rate))
             if self.shuffles_neighbours:
                 block = block.shuffle(block.select(dst.nodes), subgraph.keys.shuffle[layer])
             hop[edge_type] = block

@@ -8,6 +8,7 @@ from torch import Tensor
 from partitioning.formats.types import EdgeType, NodeType
 from pipeline import kernels
 from pipeline.runtime.block import Block
+from pipeline.runtime.hashing import top_bits
 from pipeline.runtime.sparse import Rows
 from pipeline.stores import Seeds
 
@@ -15,6 +16,7 @@ Hop = dict[EdgeType, Block]
 """The sampled edges that one layer aggregates over: a block for each edge type."""
 
 KEY_STRIDE = 0x2545F4914F6CDD1D >> 10  # an arbitrary large distance between the random keys of two edge types
+_DRAW_BITS = 24
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,11 @@ class RandomKeys:
     @property
     def dropout(self) -> Tensor:
         return self.table[1:, 2]
+
+    def keeps_id(self, node_keys: Tensor, rate: float) -> Tensor:
+        """Returns which nodes are spared by a dropout of ids. Those that a lower rate drops, a higher one drops too."""
+        hashes = kernels.on(node_keys.device).mix(node_keys ^ self.id_dropout)
+        return top_bits(hashes, _DRAW_BITS) >= rate * 2**_DRAW_BITS
 
     @property
     def id_dropout(self) -> Tensor:

@@ -1,9 +1,20 @@
 """What a model is asked: about nodes, or about pairs of them."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple
 
 from partitioning.formats.types import EdgeType, NodeType
 from pipeline.stores.seeds import PairSeeds, Seeds, concatenate
+
+
+class ColdStart(NamedTuple):
+    """Some destinations of an edge type lose all those edges, so that the model learns to place a new one.
+
+    They are picked by the draws of --id-dropout, and `rate` is no higher than that. So they lose their id vectors too.
+    """
+
+    edge_type: EdgeType
+    rate: float
 
 
 @dataclass(frozen=True)
@@ -18,6 +29,7 @@ class Query:
         time: The time at which nodes without `times` are embedded. None is the time of the graph that answers.
         exclude: If an edge is being predicted, its edge type and any reverse. Each row's `excluded_edges` is then left
             out at every hop from that row, so that the answer is not among the inputs.
+        cold_start: In training, which nodes are embedded as if they were new.
         seeds: In training, the seeds that the loss gets, if it needs more columns than the batch came with.
     """
 
@@ -25,6 +37,7 @@ class Query:
     _: KW_ONLY
     time: float | None = None
     exclude: tuple[EdgeType, ...] = ()
+    cold_start: ColdStart | None = None
     seeds: Seeds | None = None
 
     @classmethod

@@ -50,7 +50,7 @@ class ApproximateIndex:
         measured_half = slice(0, None, 2)
 
         def recall(rows: slice) -> float:
-            found = self.search(sources, excluded).candidates[rows]
+            found = self.search(sources, excluded, self._k).candidates[rows]
             row_numbers = torch.arange(len(found))[:, None]
             is_found = torch.isin(_pack(row_numbers, exact.candidates[rows]), _pack(row_numbers, found))
             is_found = is_found[exact.scores[rows].isfinite()]
@@ -70,9 +70,9 @@ class ApproximateIndex:
             "lists_searched": index.nprobe,
         }
 
-    def search(self, sources: Tensor, excluded: Tensor) -> TopK:
+    def search(self, sources: Tensor, excluded: Tensor, k: int) -> TopK:
         """Like `exact_top_k`. A source for which the index finds too few candidates is searched exactly."""
-        k = self._k
+        k = min(k, len(self._candidates))
         best = TopK.empty(sources, k)
         excluded_pairs = _pack(excluded[:, 0], excluded[:, 1])
         # faiss cannot exclude pairs, so each source fetches that many more. Powers of two make for few distinct calls.

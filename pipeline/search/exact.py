@@ -9,10 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pipeline.nn.linear import linear
 from pipeline.runtime.top_k import top_k
 from pipeline.stores import release
 
-_BLOCK_SHAPES = {"cpu": (256, 1 << 14), "cuda": (2048, 1 << 16)}  # sources and candidates
+_BLOCK_SHAPES = {"cpu": (1024, 1 << 16), "cuda": (2048, 1 << 16)}  # sources and candidates
 
 
 class TopK(NamedTuple):
@@ -50,7 +51,7 @@ def exact_top_k(sources: Tensor, candidates: Tensor, excluded: Tensor, k: int, d
 
         for first_source in range(0, len(sources), sources_per_block):
             rows = slice(first_source, first_source + sources_per_block)
-            scores = (sources[rows] @ block.T).nan_to_num_(-math.inf)
+            scores = linear(sources[rows], block, None).nan_to_num_(-math.inf)
 
             first_pair, end_pair = torch.searchsorted(excluded_sources, torch.tensor([rows.start, rows.stop])).tolist()
             excluded_rows = excluded_sources[first_pair:end_pair] - first_source

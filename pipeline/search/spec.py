@@ -3,13 +3,16 @@
 import importlib.util
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 
 from partitioning.formats.embeddings import Embeddings
 from partitioning.formats.graph import Graph
+from partitioning.formats.id_hashes import hash_ids
+from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import NodeType
 from partitioning.io import Folder, InputError, log
 from pipeline.config.sizing import allowed_memory, describe_allowed, room
@@ -17,12 +20,12 @@ from pipeline.config.sizing import allowed_memory, describe_allowed, room
 # Either takes a GPU about as long as starting Ray and further workers would.
 _SCORES_PER_GPU = 5e11
 _BYTES_PER_GPU = 8e9
-_BYTES_PER_RESULT = 100  # its score, rank and two ids, in the search and in the table that is written
+_BYTES_PER_RESULT = 160  # its score, rank, reason and ids, in the search and in the table that is written
 
 
 @dataclass(frozen=True, kw_only=True)
 class SearchSpec:
-    """Asks, for each source, for the `k` candidates whose embeddings have the largest dot product with its own.
+    """Asks for each source's best `k` candidates: along a relation, or else the nearest of its own type.
 
     Attributes:
         sources: The embeddings of the nodes that get results.
@@ -30,8 +33,12 @@ class SearchSpec:
         k: The number of results for each source.
         out: Where the results are written.
         relation: The relation whose new edges are searched for, if any.
-        linked_in: The pairs that `relation` links in this graph are left out.
+        graph: Has that relation's known edges.
+        model: The folder and the manifest of the model whose `ranking` orders the results. Without it, the cosine does.
+        include_linked: Whether a source may get what it is linked to. None leaves that to whether pairs recur.
+        stock: The id hashes of the candidates, if not all may be results.
         only: The id hashes of the sources, if not all are wanted.
+        unknown: The ids of further sources, which have no embedding.
         approximate: Whether to search a faiss index, and not all candidates.
     """
 
@@ -40,8 +47,12 @@ class SearchSpec:
     k: int
     out: Folder
     relation: str | None = None
-    linked_in: Graph | None = None
+    graph: Graph | None = None
+    model: tuple[Folder, ModelManifest] | None = None
+    include_linked: bool | None = None
+    stock: np.ndarray | None = None
     only: np.ndarray | None = None
+    unknown: pa.Array | None = None
     approximate: bool = False
 
     def __post_init__(self) -> None:
@@ -79,7 +90,44 @@ class SearchSpec:
             raise InputError(problem)
         if problem:  # the user has named this relation, and may know better
             log.warning("%s", problem)
-        return cls(sources=sources, candidates=candidates, relation=edge_set.relation, linked_in=graph, **fields)
+        return cls(sources=sources, candidates=candidates, relation=edge_set.relation, graph=graph, **fields)
+
+    def ranked_by(self, folder: Folder, model: ModelManifest) -> Self:
+        """Returns the search with a model's ranking, if it has one for the relation."""
+        if model.fingerprint != self.sources.manifest.model:
+            raise InputError(
+                f"{self.sources.folder} was made by another model than {folder}, whose pair head fits only its own "
+                "embeddings. Give the model that made them, or embed again."
+            )
+        if model.ranking and model.relation == self.relation:
+            return replace(self, model=(folder, model))
+        log.warning(
+            f"{folder} has no pair head for {self.relation}, so the cosine ranks. For better recommendations, train "
+            "a model with --objective link."
+        )
+        return self
+
+    def in_stock(self, ids: list[str], flag: str) -> Self:
+        """Returns the search among just some candidates. One that has no embedding is left out."""
+        hashes = hash_ids(pa.array(ids, pa.string()))
+        is_found = has_embeddings(self.candidates, hashes)
+        what = f"the type {self.candidates.node_type}" if self.candidates.node_type else "the embeddings"
+        if not is_found.any():
+            raise InputError(f"{flag}: none of its ids is in {what}, such as {ids[0]!r}. Check its column 'id'.")
+        if not is_found.all():
+            log.warning(
+                f"{flag}: {int((~is_found).sum()):,} of its {len(ids):,} ids are not in {what}, such as "
+                f"{ids[int(is_found.argmin())]!r}, and are left out. List new ones with features in a node table."
+            )
+        return replace(self, stock=hashes[is_found])
+
+
+def has_embeddings(embeddings: Embeddings, id_hashes: np.ndarray) -> np.ndarray:
+    """Returns which of some ids have an embedding."""
+    is_found = np.zeros(len(id_hashes), bool)
+    for name in embeddings.files:
+        is_found |= np.isin(id_hashes, hash_ids(embeddings.read(name, ["id"])["id"].combine_chunks()))
+    return is_found
 
 
 def why_not_comparable(

@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from partitioning.formats.graph import TRAIN, Edges, EdgeSet
+from partitioning.formats.graph import TIME, TRAIN, Edges, EdgeSet, Graph
 from partitioning.formats.types import NodeType
 from partitioning.io import track
 from pipeline.stores.adjacency import Adjacency
@@ -51,6 +53,27 @@ def load_adjacency(
     num_edges = sum(edge_set.shard_sizes[shards.start : shards.stop])
     size = 8 * len(span) + edge_set.bytes_per_edge * num_edges
     return _from_arrays(span.start, cache.get(cache_key, size, build))
+
+
+def load_both_directions(graph: Graph, edge_set: EdgeSet, view: View, cache: Cache) -> tuple[Adjacency, Adjacency]:
+    """Returns the lists of all a relation's sources, and those of all its destinations. It is no collective."""
+    in_edges = load_adjacency(edge_set, view, cache)
+    if edge_set.reverse:
+        return load_adjacency(graph.edge_sets[edge_set.reverse], view, cache), in_edges
+
+    def build() -> Chunks:
+        destinations = torch.repeat_interleave(in_edges.degrees()).int()
+        order = torch.arange(len(destinations))
+        if edge_set.timed:
+            order = in_edges.edata[TIME].argsort(stable=True)
+        order = order[in_edges.indices[order].argsort(stable=True)]
+        degrees = in_edges.indices.bincount(minlength=edge_set.src.num_nodes)
+        arrays = {"indptr": F.pad(degrees.cumsum(0), (1, 0)), "indices": destinations[order]}
+        arrays |= {name: values[order] for name, values in in_edges.edata.items()}
+        yield {name: array.numpy() for name, array in arrays.items()}
+
+    cache_key = ["out-edges", edge_set.type, edge_set.fingerprint, view.cache_key(edge_set)]
+    return _from_arrays(0, cache.get(cache_key, in_edges.nbytes, build)), in_edges
 
 
 def _from_arrays(first_node: int, arrays: dict[str, Tensor]) -> Adjacency:

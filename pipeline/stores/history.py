@@ -9,7 +9,7 @@ edges, and so let the future change an earlier prediction.
 Shapes: R rows, each a node at a time; W windows, of which the last is all time.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -17,9 +17,10 @@ from torch import Tensor
 
 from partitioning.formats.graph import CATEGORIES, FEATURES, TIME
 from partitioning.formats.history import Amount, CommonValue, EdgeHistory, History
-from partitioning.formats.time_units import DAY, YYYYMMDD, from_seconds, to_seconds
+from partitioning.formats.time_units import DAY, from_seconds, to_seconds
 from partitioning.formats.times import visible_before
 from partitioning.formats.types import EdgeType
+from pipeline.runtime.times import converted
 from pipeline.stores.adjacency import Adjacency
 
 _EDGES_AT_ONCE = 1 << 20
@@ -69,19 +70,22 @@ def read_history(
         nodes: [R] in any order, and with any repeats.
         times: [R] float64. A row reads only the edges before its time.
     """
-    rows = torch.empty(len(nodes), len(history_names(history)))
-    first_column = 0
+    parts = []
     for edges in history.edges:
         src, relation, dst = edges.edge_type
         adjacency = adjacencies[src, relation, dst]
         delay = delays.get((src, relation, dst), 0)
-        width = len(history_names(History(history.windows, history.unit, [edges])))
+        rows = torch.empty(len(nodes), _num_columns(edges, len(history.windows) + 1))
         for chosen in _similar_degrees(adjacency, nodes):
             windows = _find_windows(history, adjacency, delay, nodes[chosen], times[chosen])
             columns = _summarize(history, edges, adjacency, windows, times[chosen])
-            rows[chosen, first_column : first_column + width] = columns.clamp(-_LARGEST, _LARGEST).float()
-        first_column += width
-    return rows
+            rows[chosen] = columns.clamp(-_LARGEST, _LARGEST).float()
+        parts.append(rows)
+    return torch.cat(parts, 1)
+
+
+def _num_columns(edges: EdgeHistory, num_spans: int) -> int:
+    return 2 * num_spans + 2 + len(edges.amounts) * (2 * num_spans + 1) + len(edges.common_values) * num_spans
 
 
 def _similar_degrees(adjacency: Adjacency, nodes: Tensor) -> Iterator[Tensor]:
@@ -120,10 +124,10 @@ class _Windows(NamedTuple):
 def _find_windows(history: History, adjacency: Adjacency, delay: float, nodes: Tensor, times: Tensor) -> _Windows:
     distinct, lists = nodes.unique(return_inverse=True)
     stops = adjacency.count_visible(nodes, visible_before(times, delay))
-    seconds = _converted(to_seconds, times, history.unit)
+    seconds = converted(to_seconds, times, history.unit)
     starts = []
     for window in history.windows:
-        begins = _converted(from_seconds, seconds - window, history.unit)
+        begins = converted(from_seconds, seconds - window, history.unit)
         starts.append(adjacency.count_visible(nodes, begins).minimum(stops))
     starts.append(torch.zeros_like(stops))
     longest = max(int(stops.max()), 1)
@@ -135,8 +139,8 @@ def _find_windows(history: History, adjacency: Adjacency, delay: float, nodes: T
 def _summarize(history: History, edges: EdgeHistory, adjacency: Adjacency, windows: _Windows, times: Tensor) -> Tensor:
     """Returns float64 [R, columns] of one edge type, in the order of `history_names`."""
     counts = (windows.stops - windows.starts).double()
-    edge_seconds = _converted(to_seconds, _gather(adjacency, TIME, windows.edges), history.unit)
-    seconds = _converted(to_seconds, times, history.unit)[:, None]
+    edge_seconds = converted(to_seconds, _gather(adjacency, TIME, windows.edges), history.unit)
+    seconds = converted(to_seconds, times, history.unit)[:, None]
     last = windows.stops - 1
     columns = [
         counts,
@@ -202,13 +206,3 @@ def _gather(adjacency: Adjacency, attribute: str, edges: Tensor, column: int | N
         return torch.full(edges.shape, torch.nan, dtype=torch.float64)
     values = adjacency.edata[attribute]
     return values[edges] if column is None else values[edges, column]
-
-
-def _converted(convert: Callable[[float, str], float], times: Tensor, unit: str | None) -> Tensor:
-    """Applies `to_seconds` or `from_seconds` to some times. Those without a unit stay as they are."""
-    if not unit:
-        return times
-    if unit != YYYYMMDD:
-        return times * convert(1.0, unit)
-    distinct, places = times.nan_to_num(19700101).unique(return_inverse=True)
-    return times.new_tensor([convert(time, unit) for time in distinct.tolist()])[places]

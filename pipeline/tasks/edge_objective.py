@@ -3,17 +3,20 @@
 import torch
 from torch import nn
 
-from partitioning.formats.graph import EdgeSet
+from partitioning.formats.graph import EdgeSet, Graph
 from partitioning.io import InputError
 from pipeline.config.settings import TrainSettings
 from pipeline.heads.similarity import SimilarityHead
 from pipeline.nn.mean import MeanLayer
 from pipeline.nn.model import Model
 from pipeline.runtime.process_group import ProcessGroup
+from pipeline.sampling.query import ColdStart
 from pipeline.stores import View, Worker
 from pipeline.tasks.objective import Objective, SeedsType
 
+OWN_WEIGHT = 0.3  # of a node's own id vector beside its neighbours' mean, at the start and between two types
 _HELD_OUT_FRACTION = 0.1
+_COLD_SHARE = 1 / 3  # of the destinations that lose their id vector
 _FEATURE_SCALE = 0.03  # of the features' random weights, which would otherwise drown the small id vectors
 
 
@@ -22,10 +25,11 @@ class EdgeObjective(Objective[SimilarityHead, SeedsType]):
 
     min_spread = 0.02
 
-    def __init__(self, edge_set: EdgeSet, group: ProcessGroup) -> None:
+    def __init__(self, edge_set: EdgeSet, group: ProcessGroup, cold_start: ColdStart | None = None) -> None:
         self.edge_set = edge_set
         self.one_type = edge_set.src is edge_set.dst
         self.group = group
+        self.cold_start = cold_start
 
     @torch.no_grad()
     def init_layers(self, model: Model) -> None:
@@ -36,6 +40,7 @@ class EdgeObjective(Objective[SimilarityHead, SeedsType]):
         id_dims = {node_type: encoder.encoding.id_dim for node_type, encoder in model.encoders.items()}
         if not any(id_dims.values()):
             return
+        own_weight = 1.0 if self.one_type else OWN_WEIGHT
         for depth, layers in enumerate(model.layers.stack):
             widths = dict.fromkeys(id_dims, model.layers.dim) if depth else id_dims
             for edge_type, layer in layers.items():
@@ -47,13 +52,20 @@ class EdgeObjective(Objective[SimilarityHead, SeedsType]):
                     model.edges.stack[depth][edge_type].fc_edges.weight.mul_(_FEATURE_SCALE)
                 num_self_terms = sum(other[2] == dst for other in layers)  # each edge type adds the node's own row
                 _pass_through(layer.fc_neigh, widths[src], 1.0)
-                _pass_through(layer.fc_self, widths[dst], 1 / num_self_terms)
+                _pass_through(layer.fc_self, widths[dst], (1.0 if depth else own_weight) / num_self_terms)
 
 
 def _pass_through(linear: nn.Linear, width: int, scale: float) -> None:
     """Makes a map hand on its last `width` inputs times `scale`, and shrinks the weights of the others."""
     linear.weight.mul_(_FEATURE_SCALE)
     linear.weight[:, linear.in_features - width :] = scale * torch.eye(linear.out_features, width)
+
+
+def cold_start(graph: Graph, edge_set: EdgeSet, settings: TrainSettings) -> ColdStart | None:
+    """Returns how training poses some destinations as new ones, if anything but the relation could place those."""
+    if edge_set.src is edge_set.dst or not graph.describes_without(edge_set):
+        return None
+    return ColdStart(edge_set.type, _COLD_SHARE * settings.id_dropout)
 
 
 def link_view(edge_set: EdgeSet, settings: TrainSettings) -> View:

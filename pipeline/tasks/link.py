@@ -11,12 +11,12 @@ from pipeline.heads.in_batch_softmax import in_batch_bytes
 from pipeline.heads.similarity import SimilarityHead
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.sampling.minibatch import RandomKeys
-from pipeline.sampling.query import Query
+from pipeline.sampling.query import ColdStart, Query
 from pipeline.stores import Adjacency, Seeds, Store, View, Worker
-from pipeline.tasks.edge_objective import EdgeObjective, link_view, refuse_no_edges
+from pipeline.tasks.edge_objective import EdgeObjective, cold_start, link_view, refuse_no_edges
 from pipeline.tasks.negatives import ContrastiveSeeds, in_batch_mask
-from pipeline.tasks.ranking import RANKING_METRICS, ranking_evaluators
-from pipeline.tasks.task import Evaluation, Split, Task, warn_of_no_validation
+from pipeline.tasks.ranking import RANKING_METRICS, held_out_pairs, ranking_validation
+from pipeline.tasks.task import Split, Task, warn_of_no_validation
 from pipeline.tasks.timed_link import timed_link_task
 
 
@@ -36,8 +36,8 @@ class LinkObjective(EdgeObjective[LinkSeeds]):
     rank first.
     """
 
-    def __init__(self, edge_set: EdgeSet, out_edges: Adjacency, group: ProcessGroup) -> None:
-        super().__init__(edge_set, group)
+    def __init__(self, edge_set: EdgeSet, out_edges: Adjacency, group: ProcessGroup, cold: ColdStart | None) -> None:
+        super().__init__(edge_set, group, cold)
         self._out_edges = out_edges
         self.capturable = edge_set.reverse is not None  # or else the store has no out-edges to keep on a GPU
 
@@ -53,6 +53,7 @@ class LinkObjective(EdgeObjective[LinkSeeds]):
         return Query(
             (Seeds(src_type, src, excluded_edges=edges), Seeds(dst_type, dst, excluded_edges=edges)),
             exclude=self.edge_set.both_directions,
+            cold_start=self.cold_start,
             seeds=replace(seeds, false_negative_mask=mask),
         )
 
@@ -74,17 +75,14 @@ def link_task(worker: Worker, settings: TrainSettings) -> Task:
     view = link_view(edge_set, settings)
     out_edges = worker.edges.out_edges(edge_set, view)
     seeds = _training_edges(worker, edge_set, view, out_edges)
-    rankings = ranking_evaluators(worker, edge_set, view)
-    validation = None
-    if "val" in rankings:
-        validation = Evaluation("val", rankings["val"].for_each_epoch(), view)
-    else:
+    held_out = held_out_pairs(worker, edge_set, view)
+    validation = ranking_validation(worker, edge_set, held_out)
+    if validation is None:
         warn_of_no_validation()
-    final = [Evaluation(split, ranking, view) for split, ranking in rankings.items()]
     return Task(
         seeds=seeds,
-        split=Split(training_view=view, evaluation_view=view, validation=validation, final=final),
-        objective=LinkObjective(edge_set, out_edges, worker.group),
+        split=Split(training_view=view, evaluation_view=view, validation=validation, held_out=held_out),
+        objective=LinkObjective(edge_set, out_edges, worker.group, cold_start(worker.graph, edge_set, settings)),
         head=SimilarityHead(settings.temperature),
         metric=RANKING_METRICS[0],
         relation=edge_set.relation,

@@ -1,4 +1,4 @@
-"""Scores link prediction as recommenders are scored: for each source, all destinations are ranked.
+"""The held-out pairs of link prediction, and each epoch's score: for each source, all destinations ranked by cosine.
 
 Every worker has the scored sources, whose number is bounded, and ranks the destinations that it owns.
 
@@ -6,17 +6,16 @@ Shapes: Q scored sources, B some of them, N the destinations that this worker ow
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from partitioning.formats.graph import SPLITS, UNUSED, EdgeSet
+from partitioning.formats.graph import SPLITS, EdgeSet
 from partitioning.formats.manifest import Scores
 from partitioning.formats.types import EdgeType, NodeType
+from pipeline.nn.linear import linear
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.runtime.top_k import top_k
 from pipeline.stores import PartitionBook, Seeds, View, Worker
@@ -24,16 +23,16 @@ from pipeline.stores.edge_splits import edge_splits
 from pipeline.tasks.evaluator import Computed, Evaluator
 from pipeline.tasks.repeated_relations import refuse_repeated_relations
 from pipeline.tasks.subsets import own_seeds
+from pipeline.tasks.task import Evaluation, HeldOut
 
 K = 20
 RANKING_METRICS = ("recall_at_20", "ndcg_at_20", "mrr")
-# All sources are scored, unless their number times that of the edges, which is the work of the item-cosine baseline,
-# is above this. Then a sample of them is, within the next two bounds.
-_MOST_WORK = 1e11
+# All sources are scored, unless their number times that of the destinations is above this. Then a sample of them is,
+# within the next two bounds.
+_MOST_WORK = 6e9
 _FEWEST_SOURCES = 2048
 _MOST_SOURCES = 100_000
-_MOST_SOURCES_EACH_EPOCH = 16_384
-_EDGES_PER_DESTINATION = 16  # that ranking one costs about as much as
+_MOST_SOURCES_EACH_EPOCH = 4_096
 _SCORES_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 27}
 
 
@@ -48,48 +47,34 @@ class RankingEvaluator(Evaluator):
     needs_exact_inference = True
 
     edge_type: EdgeType
-    split: int
     sources: Tensor  # [Q], sorted
-    edges: Tensor  # [src, dst, split] of theirs that lead to this worker's nodes, sorted by source
+    edges: Tensor  # [src, dst, is held out] of theirs that lead to this worker's nodes, sorted by source
     books: dict[NodeType, PartitionBook]
     device: torch.device
-    view: View  # the edges that the ranking, and so any baseline, may know
 
     def seed_lists(self) -> list[Seeds]:
         src, _, dst = self.edge_type
         span = self.books[dst].own_span
         return [own_seeds(src, self.sources, self.books[src].own_span), Seeds(dst, torch.arange(span.start, span.stop))]
 
-    def of_at_most(self, count: int) -> Self:
-        """Returns it for at most `count` evenly spaced sources."""
-        sources = self.sources[:: math.ceil(len(self.sources) / count)].contiguous()
-        return replace(self, sources=sources, edges=self.edges[torch.isin(self.edges[:, 0], sources)])
-
-    def for_each_epoch(self) -> Self:
-        return self.of_at_most(_MOST_SOURCES_EACH_EPOCH)
-
     def score(self, computed: list[Computed], group: ProcessGroup) -> Scores:
         z_src = group.all_gather(computed[0].outputs).to(self.device)
         z_dst = computed[1].outputs.to(self.device)
-        return self.rank(lambda rows: z_src[rows] @ z_dst.T, group)
-
-    def edges_of(self, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns the edges of some of the sources, as their rows and columns in [B, N], and their splits."""
-        sources = self.sources[rows]
-        start, stop = np.searchsorted(self.edges[:, 0].numpy(), [int(sources[0]), int(sources[-1]) + 1])
-        src, dst, split = self.edges[start:stop].T.contiguous()
-        return torch.searchsorted(sources, src), dst - self._dst_book.own_span.start, split
-
-    def rank(self, scores_of: Callable[[slice], Tensor], group: ProcessGroup) -> Scores:
-        """Returns the metrics of a function from some of the sources to their scores [B, N]. A collective."""
         src, _, dst = self.edge_type
         widest = max(len(span) for span in [*self.books[src].spans, *self.books[dst].spans])
         step = max(_SCORES_AT_ONCE[self.device.type] // widest, 16)
         totals = torch.zeros(len(RANKING_METRICS), dtype=torch.float64)
         for start in range(0, len(self.sources), step):
             rows = slice(start, start + step)
-            totals += self._sums(scores_of(rows), rows, group)
+            totals += self._sums(linear(z_src[rows], z_dst, None).float(), rows, group)
         return dict(zip(RANKING_METRICS, (totals / len(self.sources)).tolist(), strict=True))
+
+    def _edges_of(self, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the edges of some of the sources, as their rows and columns in [B, N], and which are held out."""
+        sources = self.sources[rows]
+        start, stop = np.searchsorted(self.edges[:, 0].numpy(), [int(sources[0]), int(sources[-1]) + 1])
+        src, dst, is_held_out = self.edges[start:stop].T.contiguous()
+        return torch.searchsorted(sources, src), dst - self._dst_book.own_span.start, is_held_out.bool()
 
     @property
     def _dst_book(self) -> PartitionBook:
@@ -97,15 +82,15 @@ class RankingEvaluator(Evaluator):
 
     def _sums(self, scores: Tensor, rows: slice, group: ProcessGroup) -> Tensor:
         """Returns the sum of each metric over some of the sources. It overwrites their `scores` [B, N]."""
-        row, column, split = (part.to(scores.device) for part in self.edges_of(rows))
-        is_known = split < self.split
+        row, column, is_held_out = (part.to(scores.device) for part in self._edges_of(rows))
+        is_known = ~is_held_out
         scores[row[is_known], column[is_known]] = -math.inf
         if self.edge_type[0] == self.edge_type[2]:  # no node is recommended to itself
             own_columns = self.sources[rows].to(scores.device) - self._dst_book.own_span.start
             owned = ((own_columns >= 0) & (own_columns < scores.shape[1])).nonzero().flatten()
             scores[owned, own_columns[owned]] = -math.inf
-        row = row[split == self.split]
-        column = column[split == self.split]
+        row = row[is_held_out]
+        column = column[is_held_out]
 
         hits = _hits_at_top(scores, row, column, group)
         own_lead = _lead_over_best(scores, row, column, group)
@@ -143,41 +128,50 @@ def _lead_over_best(scores: Tensor, row: Tensor, column: Tensor, group: ProcessG
     return scores.sub_(best.to(scores.device)).sign_().sum(1).cpu().double()
 
 
-def ranking_evaluators(worker: Worker, edge_set: EdgeSet, view: View) -> dict[str, RankingEvaluator]:
-    """Returns an evaluator for the validation edges and one for the test edges, where there are any. A collective."""
+def held_out_pairs(worker: Worker, edge_set: EdgeSet, view: View) -> dict[str, HeldOut]:
+    """Returns those of validation and of the test, where there are any. A collective."""
     refuse_repeated_relations(worker.graph, edge_set)
     hash_limit = _share_of_sources(edge_set, view) * 2**32
     found = [np.empty((0, 3), np.int64)]
     for edges, splits, _, src_hashes in edge_splits(view, edge_set, worker.books):
         found.append(np.stack([edges.src, edges.dst, splits], 1)[src_hashes < hash_limit])
-    own_edges = torch.from_numpy(np.concatenate(found))
-    if edge_set.repeats:
-        own_edges = _in_earliest_split(own_edges)
-    own_edges = own_edges[own_edges[:, 0].argsort(stable=True)]
-    evaluators = {}
+    src, dst, splits = torch.from_numpy(np.concatenate(found)).T
+    pairs = src << 32 | dst
+    held_out = {}
     for split in ("val", "test"):
-        own_sources = own_edges[own_edges[:, 2] == SPLITS[split], 0].unique()
-        sources = worker.group.all_gather(own_sources).unique()
+        own_pairs = pairs[splits == SPLITS[split]].unique()
+        earlier_pairs = pairs[splits < SPLITS[split]].unique()
+        if not edge_set.timed:  # a pair that is in several splits counts in the earliest
+            own_pairs = own_pairs[~torch.isin(own_pairs, earlier_pairs)]
+        sources = worker.group.all_gather((own_pairs >> 32).unique())
         if len(sources):
-            their_edges = own_edges[torch.isin(own_edges[:, 0], sources)]
-            evaluators[split] = RankingEvaluator(
-                edge_set.type, SPLITS[split], sources, their_edges, worker.books, worker.device, view
-            )
-    return evaluators
+            held_out[split] = HeldOut(view, own_pairs, earlier_pairs[torch.isin(earlier_pairs >> 32, sources)])
+    return held_out
+
+
+def ranking_validation(worker: Worker, edge_set: EdgeSet, splits: dict[str, HeldOut]) -> Evaluation | None:
+    """Returns each epoch's scoring of the new pairs of validation, or None if there are none. A collective."""
+    if "val" not in splits:
+        return None
+    held_out = splits["val"]
+    new_pairs = held_out.pairs[~torch.isin(held_out.pairs, held_out.earlier_pairs)]
+    sources = worker.group.all_gather((new_pairs >> 32).unique()).unique()
+    if not len(sources):
+        return None
+    sources = sources[:: math.ceil(len(sources) / _MOST_SOURCES_EACH_EPOCH)].contiguous()
+    pairs = torch.cat([held_out.earlier_pairs, new_pairs])
+    is_held_out = torch.arange(len(pairs)) >= len(held_out.earlier_pairs)
+    edges = torch.stack([pairs >> 32, pairs.int().long(), is_held_out], 1)[pairs.argsort()]
+    edges = edges[torch.isin(edges[:, 0], sources)]
+    return Evaluation(
+        "val", RankingEvaluator(edge_set.type, sources, edges, worker.books, worker.device), held_out.view
+    )
 
 
 def _share_of_sources(edge_set: EdgeSet, view: View) -> float:
     """Returns the share of the sources that is scored. Above 1 it means all."""
-    work_per_source = max(edge_set.num_edges, _EDGES_PER_DESTINATION * edge_set.dst.num_nodes)
-    affordable = min(max(_MOST_WORK / work_per_source, _FEWEST_SOURCES), _MOST_SOURCES)
+    affordable = min(max(_MOST_WORK / edge_set.dst.num_nodes, _FEWEST_SOURCES), _MOST_SOURCES)
     marked = edge_set.split or {}
     num_val = marked.get("val") or view.fraction * edge_set.num_edges
     num_held_out = max(num_val, marked.get("test", 0), 1)
     return affordable / min(edge_set.src.num_nodes, num_held_out)
-
-
-def _in_earliest_split(edges: Tensor) -> Tensor:
-    """Keeps one of the rows [src, dst, split] of each pair, with the earliest of their splits."""
-    pairs, places = (edges[:, 0] << 32 | edges[:, 1]).unique(return_inverse=True)
-    splits = torch.full_like(pairs, UNUSED).scatter_reduce_(0, places, edges[:, 2], "amin")
-    return torch.stack([pairs >> 32, pairs & (2**32 - 1), splits], 1)

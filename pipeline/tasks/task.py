@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from partitioning.formats.manifest import TargetSplit
 from partitioning.formats.types import NodeType
 from partitioning.io import log
@@ -28,6 +30,14 @@ class Evaluation(NamedTuple):
     view: View
 
 
+class HeldOut(NamedTuple):
+    """The held-out edges of one split, of the sources that are scored. A pair is `source << 32 | destination`."""
+
+    view: View  # what is known when they are recommended
+    pairs: Tensor  # sorted, of the destinations that this worker owns. With times, some may repeat earlier pairs.
+    earlier_pairs: Tensor  # likewise, of the same sources in the earlier splits
+
+
 @dataclass(frozen=True, kw_only=True)
 class Split:
     """What training may see, and how the rest is scored.
@@ -37,6 +47,7 @@ class Split:
         evaluation_view: The graph on which the finished model is looked at, as for the report's plot.
         validation: Scores each epoch, for early stopping. Without it the last epoch is kept.
         final: Score the finished model. The scores of several that have the same split are merged.
+        held_out: In link prediction, the pairs of "val" and "test" that recommendations are scored on.
         target_split: When each split lay, if the examples are the rows of a targets table.
     """
 
@@ -44,6 +55,7 @@ class Split:
     evaluation_view: View = field(default_factory=View)
     validation: Evaluation | None = None
     final: Sequence[Evaluation] = ()
+    held_out: dict[str, HeldOut] = field(default_factory=dict)
     target_split: TargetSplit | None = None
 
 

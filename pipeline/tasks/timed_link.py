@@ -22,14 +22,14 @@ from pipeline.runtime.hashing import below
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.runtime.quantiles import start_of_latest
 from pipeline.sampling.minibatch import RandomKeys
-from pipeline.sampling.query import Query
+from pipeline.sampling.query import ColdStart, Query
 from pipeline.stores import Seeds, Store, View, Worker
 from pipeline.stores.view import WHOLE_GRAPH
-from pipeline.tasks.edge_objective import EdgeObjective, link_view, refuse_no_edges
+from pipeline.tasks.edge_objective import EdgeObjective, cold_start, link_view, refuse_no_edges
 from pipeline.tasks.examples import tree_keys
 from pipeline.tasks.negatives import ContrastiveSeeds, NodePool
 from pipeline.tasks.next_edges import NEXT_EDGE_METRICS, held_out_events, next_edge_evaluators
-from pipeline.tasks.ranking import RANKING_METRICS, ranking_evaluators
+from pipeline.tasks.ranking import RANKING_METRICS, held_out_pairs, ranking_validation
 from pipeline.tasks.task import Evaluation, Split, Task, warn_of_no_validation
 
 _LARGE_POOL = 10_000  # of destinations, from which on the in-batch softmax counts in full
@@ -57,8 +57,10 @@ class TimedLinkObjective(EdgeObjective[TimedLinkSeeds]):
 
     draws_negatives = True
 
-    def __init__(self, edge_set: EdgeSet, pool: NodePool, num_negatives: int, group: ProcessGroup) -> None:
-        super().__init__(edge_set, group)
+    def __init__(
+        self, edge_set: EdgeSet, pool: NodePool, num_negatives: int, group: ProcessGroup, cold: ColdStart | None
+    ) -> None:
+        super().__init__(edge_set, group, cold)
         self._pool = pool
         self._num_negatives = num_negatives
 
@@ -87,7 +89,7 @@ class TimedLinkObjective(EdgeObjective[TimedLinkSeeds]):
         in_batch_mask.diagonal(own_rows.start).fill_(False)
         drawn_mask = self._are_ends(negatives, src, dst)
         masked = replace(seeds, false_negative_mask=in_batch_mask, drawn_false_negative_mask=drawn_mask)
-        return Query((sources, candidates), seeds=masked)
+        return Query((sources, candidates), cold_start=self.cold_start, seeds=masked)
 
     def _are_ends(self, candidates: Tensor, src: Tensor, dst: Tensor) -> Tensor:
         """Returns, for each edge, which of the candidates are its own ends."""
@@ -117,7 +119,9 @@ def timed_link_task(worker: Worker, settings: TrainSettings, edge_set: EdgeSet) 
     return Task(
         seeds=_training_edges(worker, edge_set, view),
         split=_split(worker, edge_set, view, head, metric),
-        objective=TimedLinkObjective(edge_set, pool, settings.negatives, worker.group),
+        objective=TimedLinkObjective(
+            edge_set, pool, settings.negatives, worker.group, cold_start(worker.graph, edge_set, settings)
+        ),
         head=head,
         metric=metric,
         relation=edge_set.relation,
@@ -164,19 +168,18 @@ def _split(worker: Worker, edge_set: EdgeSet, view: View, head: SimilarityHead, 
         split: Evaluation(split, evaluator, WHOLE_GRAPH)
         for split, evaluator in next_edge_evaluators(worker, edge_set, head, events, starts).items()
     }
-    rankings = ranking_evaluators(worker, edge_set, view)
     _refuse_unless_in_order(worker, edge_set, [view.before or 0.0, *map(just_after, starts.values())])
-    for split, ranking in rankings.items():
-        rankings[split] = replace(ranking, view=replace(WHOLE_GRAPH, before=starts[split], at=starts[split]))
-    validation = None
-    if metric not in RANKING_METRICS:
-        validation = next_edges.get("val")
-    elif "val" in rankings:
-        validation = Evaluation("val", rankings["val"].for_each_epoch(), rankings["val"].view)
+    held_out = {
+        split: pairs._replace(view=replace(WHOLE_GRAPH, before=starts[split], at=starts[split]))
+        for split, pairs in held_out_pairs(worker, edge_set, view).items()
+    }
+    validation = next_edges.get("val")
+    if metric in RANKING_METRICS:
+        validation = ranking_validation(worker, edge_set, held_out)
     if validation is None:
         warn_of_no_validation()
-    final = [*next_edges.values(), *(Evaluation(split, ranking, ranking.view) for split, ranking in rankings.items())]
-    return Split(training_view=view, evaluation_view=WHOLE_GRAPH, validation=validation, final=final)
+    final = list(next_edges.values())
+    return Split(training_view=view, evaluation_view=WHOLE_GRAPH, validation=validation, final=final, held_out=held_out)
 
 
 def _refuse_unless_in_order(worker: Worker, edge_set: EdgeSet, split_times: list[float]) -> None:

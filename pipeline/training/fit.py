@@ -13,7 +13,7 @@ from partitioning.formats.manifest import Epoch, Scores
 from partitioning.io import handover, log
 from partitioning.io.machine import return_freed_memory
 from pipeline.config.registry import TASKS
-from pipeline.nn.matmul_backends import fastest_backend, using_backend
+from pipeline.nn.matmul_backends import backend_for_pairs, fastest_backend, using_backend
 from pipeline.nn.model import Model
 from pipeline.runtime.device import has_bfloat16
 from pipeline.runtime.memory import reusing_memory
@@ -27,6 +27,8 @@ from pipeline.training.run import TrainingRun
 from pipeline.training.runners import can_capture
 from pipeline.training.step import TrainStep
 from pipeline.training.validation import Validation
+
+_RATE_AFTER_PRETRAINING = 0.2  # of the usual rates, whose noise would undo some of it
 
 OpenView = Callable[[View, Seeds], tuple[Store, Seeds]]
 """Returns a view's store, and the seeds with any further inputs that the model needs of them there."""
@@ -74,8 +76,12 @@ def fit(
     store, seeds = open_view(run.task.split.training_view, run.task.seeds)
     task = replace(run.task, seeds=seeds)
     # A resumed run keeps the batch size and the matrix multiplication that it began with, whatever its workers are now.
-    position = run.checkpoint.position if run.checkpoint else _starting_position(run)
+    position = run.checkpoint.position if run.checkpoint else _starting_position(run, model)
     default_rate = TASKS[spec.objective].learning_rate
+    if position.pretrained:
+        default_rate *= _RATE_AFTER_PRETRAINING
+        for table in model.id_tables.values():
+            table.learning_rate *= _RATE_AFTER_PRETRAINING
     schedule = plan_schedule(settings, default_rate, position.workers, worker.group.total(len(seeds)))
     check_batches(worker, model, store, seeds, schedule.batch_size, task)
     if not run.checkpoint and not spec.init_from:
@@ -122,11 +128,16 @@ def fit(
     return history
 
 
-def _starting_position(run: TrainingRun) -> LoopPosition:
+def _starting_position(run: TrainingRun, model: Model) -> LoopPosition:
     """All workers multiply matrices in the way that is fastest on the first."""
     group = run.worker.group
-    backend = fastest_backend(run.worker, training=True, bfloat16=run.spec.settings.precision == "auto")
-    return LoopPosition(workers=group.size, products=group.all_gather_object(backend)[0])
+    bfloat16 = run.spec.settings.precision == "auto"
+    backend = fastest_backend(run.worker, training=True, bfloat16=bfloat16)
+    if backend == "torch" and model.has_pretrained_ids and run.worker.device.type == "cpu":
+        edge_set = run.spec.graph.predicted(run.task.relation)
+        backend = backend_for_pairs(edge_set.src.num_nodes * edge_set.dst.num_nodes, run.worker.cache, bfloat16)
+    products = group.all_gather_object(backend)[0]
+    return LoopPosition(workers=group.size, pretrained=model.has_pretrained_ids, products=products)
 
 
 def _sampled_validation(

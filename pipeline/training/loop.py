@@ -23,6 +23,10 @@ from pipeline.training.step import TrainStep
 MAX_EPOCHS = 500
 PATIENCE_STEPS = 100  # an epoch of a small graph is a few steps, too few to tell that learning has ended
 EPOCHS_WITHOUT_VALIDATION = 10
+# Pretrained id vectors leave little to learn. So validation comes more often, and a small gain is no reason to go on.
+_SHORT_EPOCH_STEPS = 50
+_SHORT_EPOCHS_PER_PASS = 16
+_MIN_GAIN_AFTER_PRETRAINING = 0.02  # as a share of the score
 _STEPS_BETWEEN_CHECKS = 100  # reading the loss makes the host wait for a GPU
 
 
@@ -63,6 +67,12 @@ class TrainingLoop:
 
         num_seeds = self._group.total(len(step.task.seeds))
         self.steps_per_epoch = steps_per_epoch(self._settings, num_seeds, self._batch_size)
+        self._min_gain = 0.0
+        if position.pretrained and not (self._settings.epochs or self._optimizer.schedule.decay_steps):
+            self._min_gain = _MIN_GAIN_AFTER_PRETRAINING
+            if not self._settings.max_steps:
+                short_epoch = max(_SHORT_EPOCH_STEPS, self.steps_per_epoch // _SHORT_EPOCHS_PER_PASS)
+                self.steps_per_epoch = min(self.steps_per_epoch, short_epoch)
         self.position = position
         self._deadline = Deadline(spec.ends_at, self._group)
         self.out_of_time = False  # whether --minutes have ended training before it was finished
@@ -167,6 +177,13 @@ class TrainingLoop:
         score = self._score(number)
         return self._score(number, "loss") if score is None else score
 
+    def _is_as_good(self, number: int, best: int) -> bool:
+        score = self._watched(number)
+        best_score = self._watched(best)
+        if score is None or best_score is None:
+            return score == best_score
+        return abs(best_score - score) <= self._min_gain * abs(best_score)
+
     def _finished(self) -> bool:
         return len(self.position.epochs) >= self._last_epoch()
 
@@ -182,7 +199,7 @@ class TrainingLoop:
             return max(EPOCHS_WITHOUT_VALIDATION, enough_steps)
         # A better loss at the same score makes a better epoch, but is no reason to go on.
         best = self.position.best_epoch
-        as_good = (number for number in range(1, best + 1) if self._watched(number) == self._watched(best))
+        as_good = (number for number in range(1, best + 1) if self._is_as_good(number, best))
         first_as_good = next(as_good, 1)
         return min(first_as_good + max(self._settings.patience, enough_steps), MAX_EPOCHS)
 

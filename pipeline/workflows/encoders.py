@@ -105,17 +105,20 @@ def edge_encodings(spec: TrainSpec) -> dict[str, Encoding]:
     return encodings
 
 
-def new_id_tables(spec: TrainSpec, worker: Worker, view: View) -> dict[NodeType, IdTable]:
+def new_id_tables(
+    spec: TrainSpec, worker: Worker, view: View, encoders: dict[NodeType, NodeEncoder]
+) -> dict[NodeType, IdTable]:
     """Returns the vectors of the worker's own nodes: those of --init-from, and for other ids random ones. A collective.
 
     A node that has no edge in `view` could learn nothing. It gets zeros, and so counts as new when it is embedded.
     """
     tables = {}
     for node_type, nodes in spec.graph.node_sets.items():
-        if not spec.id_dim(node_type):
+        id_dim = encoders[node_type].encoding.id_dim
+        if not id_dim:
             continue
         id_hashes = worker.read_column(nodes, ID_HASH)
-        vectors = new_vectors(id_hashes, spec.id_dim(node_type), spec.settings.seed)
+        vectors = new_vectors(id_hashes, id_dim, spec.settings.seed)
         vectors[~worker.edges.has_edges(nodes, view)] = 0
         if spec.init_from:
             read_id_vectors(*spec.init_from, node_type, id_hashes.numpy().view(np.uint64), vectors)

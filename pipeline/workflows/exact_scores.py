@@ -63,7 +63,7 @@ def final_scores(run: TrainingRun, model: Model) -> FinalScores:
     node_set = worker.graph.node_sets[run.task.seeds.node_type]
     shared = [evaluation for evaluation in split.final if evaluation.view == split.evaluation_view]
     requests = [_Request.of(evaluation) for evaluation in shared]
-    plotted = node_set.sample(PROJECTED_NODES) if run.spec.report else None
+    plotted = node_set.sample(PROJECTED_NODES) if run.spec.report or not shared else None
     if plotted is not None:
         own_plotted = own_seeds(node_set.type, torch.from_numpy(plotted), worker.books[node_set.type].own_span)
         requests.append(_Request([own_plotted], lambda z, _seeds: z))
@@ -73,7 +73,7 @@ def final_scores(run: TrainingRun, model: Model) -> FinalScores:
     projection = None
     if plotted is not None:
         embeddings = worker.group.all_gather(results.pop()[0].outputs)
-        if worker.group.rank == 0:
+        if worker.group.rank == 0 and run.spec.report:
             projection = project(node_set, plotted, embeddings.numpy())
     by_split: dict[str, Scores] = {}
     for evaluation, computed in zip(shared, results, strict=True):

@@ -6,15 +6,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from partitioning.formats.graph import SPLITS, TEST, TRAIN, VAL
-from partitioning.formats.manifest import Scores
 from pipeline.explanations.references import References, measure_references
 from pipeline.nn.model import Model
 from pipeline.reports.budget import Budget
 from pipeline.reports.importance import feature_importance
-from pipeline.reports.link_baselines import link_baselines
 from pipeline.stores import Seeds, Store
 from pipeline.tasks.labels import Labels
-from pipeline.tasks.ranking import RankingEvaluator
 from pipeline.training.fit import History
 from pipeline.training.run import TrainingRun
 from pipeline.workflows.open_stores import OpenStores
@@ -25,15 +22,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Findings:
-    """What the report shows beside the model's own scores. The first three are fields of `ModelManifest`."""
+    """What the report shows beside the model's own scores. The first two are fields of `ModelManifest`."""
 
-    baselines: dict[str, Scores] = field(default_factory=dict)
     importance: dict[str, dict[str, float]] = field(default_factory=dict)
     report_rows: dict[str, dict[str, int]] = field(default_factory=dict)
     baseline_rows: "BaselineRows | None" = None  # for the baselines that the driver fits
 
     def manifest_fields(self) -> dict[str, Any]:
-        return {"baselines": self.baselines, "importance": self.importance, "report_rows": self.report_rows}
+        return {"importance": self.importance, "report_rows": self.report_rows}
 
 
 def typical_inputs(run: TrainingRun, model: Model, stores: OpenStores) -> dict[str, list[float]]:
@@ -48,18 +44,9 @@ def inspect_model(
     run: TrainingRun, model: Model, stores: OpenStores, history: History, references: References
 ) -> Findings:
     """Does the report's work on baselines and feature importance, within a budget that follows from training's cost."""
-    budget = _budget(run, model, stores, history)
-    if run.task.labels is not None:
-        return _inspect_labels(run, run.task.labels, model, stores, references, budget)
-    rankings = {
-        split: evaluator for split, evaluator, _ in run.task.split.final if isinstance(evaluator, RankingEvaluator)
-    }
-    if not rankings:
+    if run.task.labels is None:
         return Findings()
-    stores.close()  # these baselines sample nothing, and need the memory
-    baselines, num_sources = link_baselines(run.worker, rankings.get("test") or rankings["val"], budget)
-    run.clock.lap("baselines")
-    return Findings(baselines=baselines, report_rows={name: {"test": num_sources} for name in baselines})
+    return _inspect_labels(run, run.task.labels, model, stores, references, _budget(run, model, stores, history))
 
 
 def _budget(run: TrainingRun, model: Model, stores: OpenStores, history: History) -> Budget:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from partitioning.formats.layout import WEIGHTS, edge_profile_tensor, input_tensor
+from partitioning.formats.layout import PAIR_HEAD, WEIGHTS, edge_profile_tensor, input_tensor
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Digest, fingerprint, log
 from pipeline.config.clock import model_timeline
@@ -16,6 +16,7 @@ from pipeline.nights.feature_shift import edge_profile, node_profile
 from pipeline.nights.training_profile import training_profile
 from pipeline.nn.layer_edits import layer_outputs
 from pipeline.nn.model import Model
+from pipeline.search.pair_head import PairHead
 from pipeline.training.run import TrainingRun
 
 
@@ -38,6 +39,15 @@ def save(run: TrainingRun, model: Model) -> SavedFiles:
         digests |= record
     log.info("The weights are saved, and are now scored as `embed` would use them.")
     return SavedFiles(id_files, digests)
+
+
+def with_pair_head(run: TrainingRun, saved: SavedFiles, head: PairHead | None) -> SavedFiles:
+    """Writes any pair head. It is no part of the fingerprint, since it changes no embedding."""
+    if head is None:
+        return saved
+    with run.spec.out.recording() as record:
+        run.spec.out.write(PAIR_HEAD, head.to_bytes())
+    return saved._replace(digests=saved.digests | record)
 
 
 def _fingerprint(run: TrainingRun, model: Model, digests: dict[str, Digest]) -> str:

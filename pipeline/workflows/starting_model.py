@@ -11,6 +11,7 @@ from pipeline.heads.numbers import NumberHead
 from pipeline.inference.saved_model import load_saved_model
 from pipeline.nn.layer_edits import edited_modules
 from pipeline.nn.model import Model, new_model
+from pipeline.training.pretraining.id_vectors import can_pretrain_ids, pretrain_ids
 from pipeline.training.run import TrainingRun
 from pipeline.workflows.encoders import edge_encodings, new_id_tables, node_encoders
 
@@ -44,7 +45,9 @@ def starting_model(run: TrainingRun) -> Model:
         except RuntimeError as error:
             raise InputError(f"The tensors of --init-from do not fit --layer. {error}") from None
     model.to(run.worker.device)
-    model.id_tables = new_id_tables(spec, run.worker, task.split.training_view)
+    model.id_tables = new_id_tables(spec, run.worker, task.split.training_view, encoders)
+    if not run.checkpoint and can_pretrain_ids(run, model):
+        pretrain_ids(run, model)
     return model
 
 

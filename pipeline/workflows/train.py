@@ -20,8 +20,9 @@ from pipeline.training.run import TrainingRun
 from pipeline.workflows.calibration import calibrate
 from pipeline.workflows.exact_scores import final_scores, score_exactly
 from pipeline.workflows.open_stores import OpenStores
+from pipeline.workflows.ranking import fit_ranking
 from pipeline.workflows.report import Findings, inspect_model, typical_inputs
-from pipeline.workflows.saving import describe, save
+from pipeline.workflows.saving import describe, save, with_pair_head
 from pipeline.workflows.set_up import set_up
 from pipeline.workflows.starting_model import starting_model
 
@@ -56,9 +57,12 @@ def train(spec: TrainSpec, machine: WorkerSettings) -> Trained | None:
         stores.close()
 
         scores = final_scores(run, model)
+        ranking = fit_ranking(run, model)
     if run.worker.group.rank:
         return None
     results = history.manifest_fields() | findings.manifest_fields() | scores.manifest_fields()
+    results = ranking.added_to(results)
+    saved = with_pair_head(run, saved, ranking.head)
     manifest = describe(run, model, saved, sampler=stores.sampler.name, references=references, **results)
     return Trained(manifest, scores.projection, findings.baseline_rows)
 

@@ -75,6 +75,11 @@ class Graph:
         """Returns the edge sets along which nodes of one type get messages."""
         return [edge_set for edge_set in self.edge_sets.values() if edge_set.dst.type == node_type]
 
+    def describes_without(self, edge_set: EdgeSet) -> bool:
+        """Returns whether the destinations of an edge set have features, or get messages along any other."""
+        node_type = edge_set.dst.type
+        return self.manifest.node_types[node_type].has_features or len(self.edges_into(node_type)) > 1
+
     def edges_from(
         self, edge_set: EdgeSet, nodes: np.ndarray, before: float | None = None
     ) -> tuple[np.ndarray, np.ndarray]:

@@ -11,7 +11,16 @@ from partitioning.formats.manifest.base import Manifest
 from partitioning.formats.manifest.claim import STAGING_NAMES, Claim
 from partitioning.formats.manifest.embeddings import EmbeddingsManifest, NightManifest, RecommendationsManifest
 from partitioning.formats.manifest.graph import GraphManifest, Shard, TableSchema, TablesManifest
-from partitioning.formats.manifest.model import Curve, Epoch, LabelLink, LabelScale, ModelManifest, Scores, TargetSplit
+from partitioning.formats.manifest.model import (
+    Curve,
+    Epoch,
+    LabelLink,
+    LabelScale,
+    ModelManifest,
+    Ranking,
+    Scores,
+    TargetSplit,
+)
 from partitioning.formats.manifest.stored import FORMAT_VERSIONS, is_finished, read_stored_manifest
 from partitioning.formats.manifest.targets import Question, TargetsManifest
 from partitioning.io import fingerprint

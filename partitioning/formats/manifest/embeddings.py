@@ -97,3 +97,11 @@ class RecommendationsManifest(Manifest, reads="recommendations"):
     src_type: NodeType | None
     dst_type: NodeType | None
     approximate: dict[str, Any] | None  # the index that was searched, and its recall on a sample
+    ranked_by: str = "cosine"  # a rule of the model's `Ranking`
+    include_linked: bool | None = None  # whether a source may get what it is linked to; not before version 4
+    cold_start: int = 0  # the sources that got what is popular
+
+    def summary(self) -> dict[str, Any]:
+        """Returns what a command's result says of them."""
+        names = ("sources", "rows", "k", "relation", "approximate", "ranked_by", "include_linked", "cold_start")
+        return self.as_json(*names)

@@ -67,6 +67,18 @@ class Curve:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Ranking:
+    """How a model of links ranks a source's candidates. A rule is a name in `pipeline.search.ranker.RULES`."""
+
+    rule: str  # the best on validation
+    rule_for_new: str  # the same, where pairs that are linked already are left out
+    popular_rule: str  # for a source with no edges
+    repeat_share: float  # of the training edges, those that repeat an earlier pair
+    span: float  # of the training edges' times, by which their ages are measured
+    val: dict[str, Scores] = field(default_factory=dict)  # of each rule; the pair head's are cross-validated
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelManifest(TableSchema, reads="model"):
     """Describes a trained model: its architecture, its inputs and classes, and how its training went."""
 
@@ -82,6 +94,7 @@ class ModelManifest(TableSchema, reads="model"):
     encoding: Encoding  # that of the target type, again
     target_type: NodeType = NODE_TYPE  # whose nodes were the seeds, and which the head is for
     relation: str | None = None  # whose edges were predicted or walked along
+    ranking: Ranking | None = None  # of --objective link
     labelled_relation: str | None = None  # if the head is for its pairs, of which the sources are the target type
     id_files: dict[NodeType, dict[str, list[int]]] = field(default_factory=dict)  # each with its range of id hashes
     classes: list[Any] | None = None
