@@ -5,16 +5,13 @@ boosted trees that the same run fits to the same rows and history. It starts wit
 """
 
 import argparse
-import json
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.measure import ROOT
+from benchmarks.measure import timed_command
 from benchmarks.tables import table
 
 
@@ -44,14 +41,10 @@ def run(task: Task, data: Path, seed: int) -> dict[str, Any]:
     """Returns the result of training, with the "seconds" of the whole command."""
     with tempfile.TemporaryDirectory() as work:
         flags = [word.format(data=data) for word in task.flags.split()]
-        flags += ["--seed", str(seed), "--out", f"{work}/out", "--cache-dir", f"{work}/cache", "--json"]
-        started = time.perf_counter()
-        child = subprocess.run([sys.executable, "-m", "sagepipe", "run", *flags], capture_output=True, cwd=ROOT)
-        seconds = time.perf_counter() - started
-    if child.returncode:
-        raise RuntimeError(f"`sagepipe run` exited with {child.returncode}:\n{child.stderr[-4000:].decode()}")
-    result: dict[str, Any] = json.loads(child.stdout)["train"]
-    return result | {"seconds": seconds}
+        result, seconds = timed_command(
+            "run", *flags, "--seed", seed, "--out", f"{work}/out", "--cache-dir", f"{work}/cache"
+        )
+    return {**result["train"], "seconds": seconds}
 
 
 def row(name: str, metric: str, results: list[dict[str, Any]]) -> list[str]:

@@ -51,14 +51,31 @@ def measure(command: Sequence[object], cap_bytes: int | None = None) -> Measurem
     words = [str(word) for word in command]
     with new_cgroup(cap_bytes) as cgroup:
         inside = ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', str(cgroup), *words]
-        start = time.perf_counter()
-        child = subprocess.run(inside, capture_output=True, text=True, errors="replace", cwd=ROOT)
-        seconds, peak = time.perf_counter() - start, int((cgroup / _PEAK).read_text())
+        child, seconds = _run(inside)
+        peak = int((cgroup / _PEAK).read_text())
     if cap_bytes and child.returncode == -signal.SIGKILL:
         return Measurement(math.inf, peak, {})
+    return Measurement(seconds, peak, _output(words, child))
+
+
+def timed_command(*words: object) -> tuple[dict[str, Any], float]:
+    """Returns the result and the wall time of a sagepipe command. It needs no cgroup."""
+    command = [sys.executable, "-m", "sagepipe", *map(str, words), "--json"]
+    child, seconds = _run(command)
+    return _output(command, child), seconds
+
+
+def _run(words: list[str]) -> tuple[subprocess.CompletedProcess[str], float]:
+    started = time.perf_counter()
+    child = subprocess.run(words, capture_output=True, text=True, errors="replace", cwd=ROOT)
+    return child, time.perf_counter() - started
+
+
+def _output(words: list[str], child: subprocess.CompletedProcess[str]) -> dict[str, Any]:
     if child.returncode:
         raise RuntimeError(f"`{shlex.join(words)}` exited with {child.returncode}:\n{child.stderr[-4000:]}")
-    return Measurement(seconds, peak, json.loads(child.stdout.strip() or "{}"))
+    output: dict[str, Any] = json.loads(child.stdout.strip() or "{}")
+    return output
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """python -m benchmarks.recommenders scores|cold SCHEMA
 
-scores: link prediction with default settings, beside the ALS of the package `implicit` on the same cores.
+scores: a whole `run --recommend 20` with default settings and three seeds, beside the ALS of the package `implicit`.
 cold: a tenth of the sources are left out of training, and are then embedded from their training edges alone.
 SCHEMA has one relation with a column `split`, in Parquet with the default column names.
 """
@@ -8,11 +8,10 @@ SCHEMA has one relation with a column `split`, in Parquet with the default colum
 import argparse
 import functools
 import itertools
-import json
-import sys
+import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,7 @@ from scipy import sparse
 from threadpoolctl import threadpool_limits
 
 import sagepipe
-from benchmarks.measure import measure
+from benchmarks.measure import timed_command
 from benchmarks.tables import table
 from partitioning.formats.embeddings import as_rows
 from partitioning.io.machine import cores
@@ -39,6 +38,7 @@ class Interactions:
     """The split relation of a schema, with its ids as rows and columns."""
 
     def __init__(self, schema: Path) -> None:
+        self.path = schema.resolve()
         self.schema = yaml.safe_load(schema.read_text())
         for entry in (*self.schema.get("nodes", {}).values(), *self.schema["edges"].values()):
             entry["path"] = str(schema.resolve().parent / entry["path"])
@@ -74,10 +74,8 @@ class Interactions:
         return out
 
 
-def command(name: str, work: Path, *flags: object) -> dict[str, Any]:
-    return measure(
-        [sys.executable, "-m", "sagepipe", name, *flags, "--device", "cpu", "--cache-dir", work / "cache", "--json"]
-    ).output
+def command(name: str, work: Path, *flags: object) -> tuple[dict[str, Any], float]:
+    return timed_command(name, *flags, "--device", "cpu", "--cache-dir", work / "cache")
 
 
 def fit_als(data: Interactions) -> tuple[float, float, float, dict[str, int]]:
@@ -104,36 +102,27 @@ def _products(of_src: np.ndarray, of_dst: np.ndarray, rows: np.ndarray) -> np.nd
 
 
 def scores(data: Interactions, work: Path) -> str:
-    graph = data.partition(np.ones(len(data.src), bool), work / "graph")
-    result = command("train", work, "--graph", graph, "--out", work / "model")
-    epochs = json.loads((work / "model" / "_manifest.json").read_text())["epochs"]
-    clock, rows = np.cumsum(result["epoch_seconds"]), []
-    for number, (epoch, seconds) in enumerate(zip(epochs, clock, strict=True), 1):
-        rows.append([f"after epoch {number}", f"{epoch['val']['recall_at_20']:.4f}", "", "", f"{seconds:.0f}"])
-    found = [result["val"]["recall_at_20"], result["test"]["recall_at_20"], result["test"]["ndcg_at_20"]]
-    rows.append(["the whole command", *(f"{each:.4f}" for each in found), f"{result['seconds']:.0f}"])
-    rows += [
-        [name, "", f"{each['recall_at_20']:.4f}", f"{each['ndcg_at_20']:.4f}", ""]
-        for name, each in result["baselines"].items()
-    ]
-    val, test, seconds, settings = fit_als(data)
-    rows.append([f"ALS, {settings}", f"{val:.4f}", f"{test:.4f}", "", f"{seconds:.0f}"])
-    command("embed", work, "--graph", graph, "--model", work / "model", "--out", work / "embeddings")
-    for flags in ([], ["--approximate"]):
-        top = command(
-            "recommend",
-            work,
-            "--graph",
-            graph,
-            "--embeddings",
-            work / "embeddings",
-            "--out",
-            work / "top",
-            "--overwrite",
-            *flags,
+    results = []
+    times = []
+    for seed in range(3):
+        own = work / str(seed)
+        result, seconds = command(
+            "run", own, "--schema", data.path, "--out", own / "out", "--recommend", K, "--seed", seed
         )
-        rows.append([f"recommend, {top['approximate'] or 'exact'}", "", "", "", f"{top['seconds']:.1f}"])
-    return table(["", "validation recall@20", "test recall@20", "test NDCG@20", "seconds"], rows)
+        results.append(result["train"])
+        times.append(seconds)
+    val, test, als_seconds, settings = fit_als(data)
+
+    def recall(scores: Iterable[dict[str, float]]) -> str:
+        return f"{statistics.mean(of_seed['recall_at_20'] for of_seed in scores):.4f}"
+
+    seconds = statistics.median(times)
+    timing = f"{seconds:.0f}, or {seconds / als_seconds:.1f} times ALS's"
+    rows = [["sagepipe", *(recall(result[split] for result in results) for split in ("val", "test")), timing]]
+    for name in results[0]["baselines"]:
+        rows.append([name, "", recall(result["baselines"][name] for result in results), ""])
+    rows.append([f"ALS, {settings}", f"{val:.4f}", f"{test:.4f}", f"{als_seconds:.1f}"])
+    return table(["", "validation recall@20", "test recall@20", "seconds"], rows)
 
 
 def cold(data: Interactions, work: Path) -> str:
@@ -142,7 +131,7 @@ def cold(data: Interactions, work: Path) -> str:
         data.partition(~np.isin(data.src, left_out), work / "early"),
         data.partition(data.split == "train", work / "later"),
     )
-    command("train", work, "--graph", early, "--out", work / "model", "--epochs", 2, "--no-report")
+    command("train", work, "--graph", early, "--out", work / "model", "--no-report")
     command("embed", work, "--graph", later, "--model", work / "model", "--out", work / "embeddings")
 
     def vectors(end: str, ids: np.ndarray) -> np.ndarray:

@@ -159,7 +159,7 @@ class TrainSettings(BatchSettings, RelationSettings, TargetSettings, PrecisionSe
         "Share of nodes that lack their own in a step, as a new node will.", default=0.5, low=0, high=1
     )
     id_learning_rate: float = setting(
-        "Their rate, for row-wise Adagrad. Pretrained ones get a fifth of it.", default=0.03, low=0, high=1e30
+        "Their rate, for row-wise Adagrad. Pretrained ones get 3% of it.", default=0.03, low=0, high=1e30
     )
     feature_transform: Literal["none", "log"] = setting(
         "log takes sign(x) log(1 + |x|) before scaling, for amounts and counts.", default="none"

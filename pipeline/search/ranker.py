@@ -86,7 +86,9 @@ class Ranker:
         elif rule == ITEM_COSINE:
             scores = self._or_else_popular(candidates, candidates.two_hop.sums)
         else:
-            scores = self._or_else_popular(candidates, candidates.history[:, :, BUY_AGAIN.index(rule)])
+            counts = candidates.history[:, :, BUY_AGAIN.index(rule)]
+            tie_breakers = 1 + 1e-3 * self._popularity(candidates).log1p()  # for the items of one basket
+            scores = self._or_else_popular(candidates, counts * tie_breakers)
         scores = scores.where(candidates.is_valid, -math.inf)
         if self.places_new and (candidates.is_valid & candidates.is_new).any():
             # Having no edges yet says nothing against a destination. So it keeps the place that its cosine gives it.

@@ -8,7 +8,6 @@ Shapes: N the rows of the catalogue, D the embeddings' width, B sources, C candi
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -104,6 +103,7 @@ class Retriever:
         self._k = min(k, len(catalogue.nodes))
         self._include_linked = include_linked
         self._cosine_only = cosine_only
+        self._cooccurrence = None if cosine_only else interactions.cooccurrence
         # The node -1 lands in one extra entry at the end, which is then reset.
         self._row_of_node = torch.full((interactions.in_edges.num_nodes + 1,), -1)
         self._row_of_node[catalogue.nodes] = torch.arange(len(catalogue.nodes))
@@ -116,11 +116,8 @@ class Retriever:
         self._popularity = shares[catalogue.nodes] * is_in_graph
         repeat_rates = interactions.of_destinations["repeats"] / (counts[:, -1] + 1)
         self._repeat_rates = repeat_rates[catalogue.nodes] * is_in_graph[:, 0]
-
-    @cached_property
-    def _popular_rows(self) -> Tensor:
         count = min(max(self._k, _POPULAR), len(self._popularity))
-        return self._popularity.argsort(dim=0, descending=True, stable=True)[:count].unique()
+        self._popular_rows = self._popularity.argsort(dim=0, descending=True, stable=True)[:count].unique()
 
     def __call__(self, sources: Sources) -> Iterator[tuple[slice, Candidates]]:
         """Yields the candidates of some of the sources at a time."""
@@ -157,11 +154,9 @@ class Retriever:
         products = kernels.on(HOST)
 
         lists = [nearest, self._popular_rows.expand(len(sources), -1)]
-        if not self._cosine_only:
+        if self._cooccurrence is not None:
             count = max(self._k, _COOCCURRING)
-            _, nodes = products.top_of_product(
-                recent, self._interactions.cooccurrence, partners, self._is_stocked, count
-            )
+            _, nodes = products.top_of_product(recent, self._cooccurrence, partners, self._is_stocked, count)
             lists.append(self._row_of_node[nodes])
         if self._include_linked:
             in_stock = partners.where(self._is_stocked[partners.indices])
@@ -172,10 +167,10 @@ class Retriever:
 
         nodes = self._catalogue.nodes[rows]
         two_hop = ProductEntries(torch.zeros(rows.shape), torch.zeros(rows.shape), torch.full_like(rows, -1))
-        if not self._cosine_only:
+        if self._cooccurrence is not None:
             num_nodes = len(self._is_stocked)  # which stands for any candidate that the graph lacks
             columns = nodes.where(nodes >= 0, num_nodes)
-            two_hop = products.product_at(recent, self._interactions.cooccurrence, columns, num_nodes + 1)
+            two_hop = products.product_at(recent, self._cooccurrence, columns, num_nodes + 1)
         own_counts = torch.zeros(len(sources), len(HALF_LIVES)).index_add_(0, partners.rows(), pairs.counts)
         candidates = Candidates(
             rows=rows,
@@ -199,8 +194,8 @@ class Retriever:
 
 
 def _distinct(rows: Tensor) -> Tensor:
-    """Returns each source's distinct rows, the highest first, with as little padding of -1 as will do."""
-    ordered = rows.sort(descending=True).values
+    """Returns each source's distinct rows, the lowest first, with as little padding of -1 as will do."""
+    ordered = rows.sort().values
     is_first = ordered >= 0
     is_first[:, 1:] &= ordered[:, 1:] != ordered[:, :-1]
     found = ordered[is_first]

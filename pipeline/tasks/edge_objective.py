@@ -14,7 +14,7 @@ from pipeline.sampling.query import ColdStart
 from pipeline.stores import View, Worker
 from pipeline.tasks.objective import Objective, SeedsType
 
-OWN_WEIGHT = 0.3  # of a node's own id vector beside its neighbours' mean, at the start and between two types
+OWN_WEIGHT = 0.2  # of a node's own id vector beside its neighbours' mean, at the start and between two types
 _HELD_OUT_FRACTION = 0.1
 _COLD_SHARE = 1 / 3  # of the destinations that lose their id vector
 _FEATURE_SCALE = 0.03  # of the features' random weights, which would otherwise drown the small id vectors
@@ -38,6 +38,8 @@ class EdgeObjective(Objective[SimilarityHead, SeedsType]):
         A user's neighbours are then in the items' space from the first step on, as in LightGCN.
         """
         id_dims = {node_type: encoder.encoding.id_dim for node_type, encoder in model.encoders.items()}
+        if not id_dims[self.edge_set.dst.type]:  # its features then have all the work, for new nodes and old
+            self.cold_start = None
         if not any(id_dims.values()):
             return
         own_weight = 1.0 if self.one_type else OWN_WEIGHT

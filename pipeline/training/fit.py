@@ -28,7 +28,9 @@ from pipeline.training.runners import can_capture
 from pipeline.training.step import TrainStep
 from pipeline.training.validation import Validation
 
-_RATE_AFTER_PRETRAINING = 0.2  # of the usual rates, whose noise would undo some of it
+# Shares of the usual rates, whose noise would undo some of the pretraining.
+_RATE_AFTER_PRETRAINING = 0.2
+_ID_RATE_AFTER_PRETRAINING = 0.03
 
 OpenView = Callable[[View, Seeds], tuple[Store, Seeds]]
 """Returns a view's store, and the seeds with any further inputs that the model needs of them there."""
@@ -79,9 +81,10 @@ def fit(
     position = run.checkpoint.position if run.checkpoint else _starting_position(run, model)
     default_rate = TASKS[spec.objective].learning_rate
     if position.pretrained:
-        default_rate *= _RATE_AFTER_PRETRAINING
-        for table in model.id_tables.values():
-            table.learning_rate *= _RATE_AFTER_PRETRAINING
+        if not run.has_own_times:  # what times say is still all to learn
+            default_rate *= _RATE_AFTER_PRETRAINING
+        for node_type in worker.graph.manifest.relation_ends[str(task.relation)]:
+            model.id_tables[node_type].learning_rate *= _ID_RATE_AFTER_PRETRAINING
     schedule = plan_schedule(settings, default_rate, position.workers, worker.group.total(len(seeds)))
     check_batches(worker, model, store, seeds, schedule.batch_size, task)
     if not run.checkpoint and not spec.init_from:

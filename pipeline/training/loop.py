@@ -24,7 +24,7 @@ MAX_EPOCHS = 500
 PATIENCE_STEPS = 100  # an epoch of a small graph is a few steps, too few to tell that learning has ended
 EPOCHS_WITHOUT_VALIDATION = 10
 # Pretrained id vectors leave little to learn. So validation comes more often, and a small gain is no reason to go on.
-_SHORT_EPOCH_STEPS = 50
+_SHORT_EPOCH_STEPS = 32
 _SHORT_EPOCHS_PER_PASS = 16
 _MIN_GAIN_AFTER_PRETRAINING = 0.02  # as a share of the score
 _STEPS_BETWEEN_CHECKS = 100  # reading the loss makes the host wait for a GPU
@@ -68,8 +68,10 @@ class TrainingLoop:
         num_seeds = self._group.total(len(step.task.seeds))
         self.steps_per_epoch = steps_per_epoch(self._settings, num_seeds, self._batch_size)
         self._min_gain = 0.0
+        self._patience_steps = PATIENCE_STEPS
         if position.pretrained and not (self._settings.epochs or self._optimizer.schedule.decay_steps):
             self._min_gain = _MIN_GAIN_AFTER_PRETRAINING
+            self._patience_steps = 2 * _SHORT_EPOCH_STEPS
             if not self._settings.max_steps:
                 short_epoch = max(_SHORT_EPOCH_STEPS, self.steps_per_epoch // _SHORT_EPOCHS_PER_PASS)
                 self.steps_per_epoch = min(self.steps_per_epoch, short_epoch)
@@ -194,7 +196,7 @@ class TrainingLoop:
         decay_steps = self._optimizer.schedule.decay_steps
         if decay_steps:  # the best epochs of such a schedule are its last
             return math.ceil(decay_steps / self.steps_per_epoch)
-        enough_steps = math.ceil(PATIENCE_STEPS / self.steps_per_epoch)
+        enough_steps = math.ceil(self._patience_steps / self.steps_per_epoch)
         if not self._validate:
             return max(EPOCHS_WITHOUT_VALIDATION, enough_steps)
         # A better loss at the same score makes a better epoch, but is no reason to go on.

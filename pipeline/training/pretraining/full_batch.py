@@ -20,10 +20,10 @@ from pipeline.training.pretraining.lists import NeighbourLists
 from pipeline.training.pretraining.negatives import Blocks
 
 _SUBSPACE_ITERATIONS = 2  # more would leave little but the graph's communities
-_RATE = 1.0  # the length of a vector's first step. It falls to zero in a line.
+_RATE = 1.5  # the length of a vector's first step. It falls to zero in a line.
 _BETAS = (0.7, 0.9)  # Adam's
 _STEPS_PER_GROUPING = 4
-_BLOCKS_AT_ONCE = {"cpu": 4, "cuda": 64}
+_BLOCKS_AT_ONCE = {"cpu": 8, "cuda": 64}
 
 
 @dataclass(frozen=True)

@@ -20,10 +20,11 @@ from pipeline.training.run import TrainingRun
 
 _COPIES = 10  # of all vectors, in memory at once
 _BYTES_PER_EDGE = 80
+_LENGTH = 0.5  # of a typical vector afterwards. Beside longer ones, features and times would be slow to count.
 # Sources with few edges are soon learnt by heart. So they get fewer steps, and a higher temperature.
-_STEPS = 40
+_STEPS = 50
 _TEMPERATURE_FACTOR = 1.125  # times --temperature
-_TYPICAL_DEGREE = 30  # from which on those two hold
+_TYPICAL_DEGREE = 25  # from which on those two hold
 _MOST_SPARSITY = 5 / 3  # by which they are divided and multiplied
 
 
@@ -88,9 +89,10 @@ def _fit(run: TrainingRun, edge_set: EdgeSet, random_dst: Tensor, device: torch.
     start = random_dst[in_edges.degrees() > 0].to(device)
     found = full_batch.fit(start, round(_STEPS / sparsity), settings.seed, run.spec.ends_at)
 
+    scale = _LENGTH / float(found[1].norm(dim=1).mean().clamp(min=1e-6))
     tables = []
     for vectors, edges in zip(found, (out_edges, in_edges), strict=True):
         table = torch.zeros(edges.num_nodes, vectors.shape[1])
-        table[edges.degrees() > 0] = vectors.cpu()
+        table[edges.degrees() > 0] = scale * vectors.cpu()
         tables.append(table)
     return tables

@@ -15,8 +15,8 @@ from torch import Tensor
 from pipeline.runtime.ragged import entries_of_rows
 from pipeline.training.pretraining.lists import NeighbourLists
 
-_SOURCES_PER_BLOCK = 512
-_CLUSTERS = 64
+_SOURCES_PER_BLOCK = 256
+_CLUSTERS = 256
 _NEAR_NEGATIVES = 720  # from the block's own edges
 _RANDOM_NEGATIVES = 304  # by the square root of popularity
 

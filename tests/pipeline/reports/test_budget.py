@@ -63,7 +63,6 @@ def test_asking_for_the_report_of_a_model_that_has_none_says_so(graph, tmp_path,
 
 
 def test_no_report_ranks_no_link_baseline_and_embeds_no_plot(tmp_path, monkeypatch):
-    for name in ("report.link_baselines", "exact_scores.project"):
-        monkeypatch.setattr(f"pipeline.workflows.{name}", lambda *_: pytest.fail("work was done for a report"))
+    monkeypatch.setattr("pipeline.workflows.exact_scores.project", lambda *_: pytest.fail("work was done for a report"))
     result = train(Shop().partition(tmp_path), tmp_path / "model", objective="link", epochs=1, no_report=True)
     assert result["baselines"] == {} and result["test"]["recall_at_20"] > 0

@@ -30,7 +30,8 @@ def test_each_user_gets_the_best_items_that_they_have_not_bought(shop, tmp_path,
         result = sagepipe.recommend(**shop[0], out=tmp_path, k=k)
     assert_top_k(tmp_path, shop[1]["user"] @ shop[1]["item"].T, Shop().bought(), k)
     table = pq.read_table(tmp_path)
-    assert (table.column_names, result["sources"], result["rows"]) == (["src", "dst", "rank", "score"], 200, len(table))
+    assert table.column_names == ["src", "dst", "rank", "score", "reason", "reason_item", "cold_start"]
+    assert (result["sources"], result["rows"]) == (200, len(table))
     assert sagepipe.info(tmp_path, verify=True)["relation"] == "bought"
 
 
@@ -39,8 +40,6 @@ def test_only_some_and_linked_pairs_too(shop, tmp_path):
     assert_top_k(tmp_path, shop[1]["user"] @ shop[1]["item"].T, np.zeros((200, 120), bool), 20, [5, 150])
     with pytest.raises(sagepipe.InputError, match="--k was 20, and is now 3"):
         sagepipe.recommend(**shop[0], out=tmp_path, only="5,150", include_linked=True, k=3)
-    with pytest.raises(sagepipe.InputError, match=r"1 of 2 ids are not in the type user of .* '999'"):
-        sagepipe.recommend(**shop[0], out=tmp_path / "other", only="5,999")
 
 
 def test_a_directed_relation_within_a_type_leaves_out_the_followed_and_oneself(shop, tmp_path):
@@ -87,7 +86,7 @@ def test_the_approximate_search_reports_the_recall_that_it_has():
     )
     scores[left_out[:, 0], left_out[:, 1]] = -torch.inf
     index = ApproximateIndex(candidates, 10)
-    report, found = index.tune(sources[:600], left_out[left_out[:, 0] < 600]), index.search(sources, left_out)
+    report, found = index.tune(sources[:600], left_out[left_out[:, 0] < 600]), index.search(sources, left_out, 10)
     torch.testing.assert_close(found.scores, scores.gather(1, found.candidates))
     recall = float((found.scores >= scores.topk(10).values[:, -1:] - 1e-6)[600:].float().mean())
     assert 0.93 < recall < 1

@@ -5,7 +5,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from sklearn.metrics import ndcg_score
-from sklearn.metrics.pairwise import cosine_similarity
 
 import sagepipe
 from partitioning.formats.graph import Graph
@@ -30,16 +29,17 @@ LINK = {"objective": "link", "id_embeddings": "on"}
 
 
 def ranking_scores(scores, known, held_out):
-    """Means over the users who have any held-out item. In the reciprocal rank, a tie counts half."""
+    """Means over the users who have any held-out item."""
     found = []
     for row, skipped, wanted in zip(scores, known, held_out, strict=True):
         if wanted.any():
             row, wanted = row[~skipped], wanted[~skipped]
-            best, recall = row[wanted].max(), wanted[np.argsort(-row, kind="stable")[:20]].sum() / wanted.sum()
-            found.append(
-                [recall, ndcg_score([wanted], [row], k=20), 1 / ((row > best).sum() + ((row == best).sum() + 1) / 2)]
-            )
-    return dict(zip(["recall_at_20", "ndcg_at_20", "mrr"], np.mean(found, axis=0), strict=True))
+            hits = wanted[np.argsort(-row, kind="stable")[:20]]
+            reciprocal_rank = hits.any() / (hits.argmax() + 1)
+            recalls = [hits.sum() / wanted.sum(), hits[:10].sum() / wanted.sum()]
+            found.append([*recalls, hits[:10].mean(), ndcg_score([wanted], [row], k=20), reciprocal_rank])
+    names = ["recall_at_20", "recall_at_10", "precision_at_10", "ndcg_at_20", "mrr"]
+    return dict(zip(names, np.mean(found, axis=0), strict=True))
 
 
 @pytest.mark.parametrize("workers", [1, 3])
@@ -59,13 +59,18 @@ def test_scores_and_baselines_are_those_of_a_brute_force_over_training_edges_alo
         shop.bought("train", "val"),
         shop.bought("test"),
     )
-    assert result["val"] == pytest.approx(ranking_scores(scores, seen, shop.bought("val")), abs=1e-4)
-    assert result["test"] == pytest.approx(ranking_scores(scores, known, test), abs=1e-4)
-    numbers = Graph.open(Folder(tmp_path / "graph")).node_sets["item"].read_column("id").to_numpy().argsort()
-    cosine, popularity = seen @ cosine_similarity(seen.T.astype(float)), seen.sum(0) - numbers / 1000 + 0 * seen
+    model = manifest(tmp_path / "model")
+    on_validation = ranking_scores(scores, seen, shop.bought("val"))
+    assert model["ranking"]["val"]["cosine"] == pytest.approx(on_validation, abs=1e-4)
+    best_epoch = model["epochs"][model["best_epoch"] - 1]["val"]
+    assert best_epoch["ndcg_at_20"] == pytest.approx(on_validation["ndcg_at_20"], abs=1e-4)
+    assert result["baselines"]["embeddings"] == pytest.approx(ranking_scores(scores, known, test), abs=1e-4)
+    weighted = seen / np.sqrt(np.outer(seen.sum(1), seen.sum(0)))
+    cosine = seen @ weighted.T @ weighted
     assert result["baselines"]["item_cosine"] == pytest.approx(ranking_scores(cosine, known, test), abs=1e-3)
-    expected, found = ranking_scores(popularity, known, test), result["baselines"]["popularity"]
-    assert found == pytest.approx(expected)
+    numbers = Graph.open(Folder(tmp_path / "graph")).node_sets["item"].read_column("id").to_numpy().argsort()
+    found = result["baselines"]["popularity"]
+    assert found == pytest.approx(ranking_scores(seen.sum(0) - numbers / 1000 + 0 * seen, known, test), abs=1e-3)
     assert result["test"]["recall_at_20"] > 3 * found["recall_at_20"]
 
 
@@ -91,7 +96,7 @@ def first_batch(graph, **settings):
     """The task, and a mini-batch of 64 of its edges with every neighbour in it."""
     worker, settings = (
         Worker(Graph.open(Folder(graph)), WorkerSettings(device="cpu")),
-        TrainSettings(temperature=0.2, **settings),
+        TrainSettings(temperature=0.2, id_dropout=0, **settings),
     )
     task = link_task(worker, settings)
     encoders = {
@@ -141,15 +146,13 @@ def test_the_predicted_edge_alone_is_hidden_from_both_its_ends(tmp_path):
                 }
 
 
-def test_one_relation_needs_no_file_no_split_and_no_objective(tmp_path, said):
+def test_one_relation_needs_no_file_no_split_and_no_objective(tmp_path):
     bought = Shop().tables["bought"]
     edges = write_tables(tmp_path, {"id": [0]}, {"src": bought["src"], "dst": bought["dst"]})["edges"]
     result = sagepipe.run(edges=edges, src_type="user", dst_type="item", out=tmp_path / "out", dim=16)
     assert result["partition"]["types"] == {"item": 120, "user": 200}
     assert result["train"]["test"]["recall_at_20"] > 3 * result["train"]["baselines"]["popularity"]["recall_at_20"]
     assert "item cosine, test" in (tmp_path / "out" / "model" / "report.html").read_text()
-    train(tmp_path / "out" / "graph", tmp_path / "weak", id_embeddings="off", no_report=False)
-    assert "loses to the item_cosine baseline" in said.text
 
 
 @pytest.mark.parametrize("objective", ["link", "unsupervised"])

@@ -56,10 +56,11 @@ def test_rankings_are_those_of_the_embeddings_when_the_split_begins(tmp_path):
     known, new = (np.zeros(scores.shape, bool) for _ in range(2))
     known[tuple(paid[paid["split"] != "test"][["src", "dst"]].to_numpy().T)] = True
     new[tuple(paid[paid["split"] == "test"][["src", "dst"]].to_numpy().T)] = True
-    new &= ~known
+    new &= ~known & known.any(1, keepdims=True)
     hits = np.take_along_axis(new, np.where(known, -9, scores).argsort(1)[:, -20:], 1).sum(1)
-    assert result["test"]["recall_at_20"] == pytest.approx((hits[new.any(1)] / new.sum(1)[new.any(1)]).mean(), abs=1e-6)
-    assert set(result["baselines"]) == {"popularity", "item_cosine"}
+    expected = (hits[new.any(1)] / new.sum(1)[new.any(1)]).mean()
+    assert result["baselines"]["embeddings"]["recall_at_20"] == pytest.approx(expected, abs=1e-6)
+    assert set(result["baselines"]) == {"embeddings", "popularity", "item_cosine"}
 
 
 @pytest.mark.parametrize("relation", ["paid", "sent"])
