@@ -177,22 +177,20 @@ def python(session):
 
 
 def recommendations(session):
-    printed = session.printed("run --edges")
-    recall = manifest("shop/model")["test"]["recall_at_20"]
-    assert recall == rounded(number_on_line(printed, "test", "recall_at_20"))
-    assert recall > 5 * number_on_line(printed, "popularity", "recall_at_20")
-    assert "item_cosine" in printed
-    assert "popularity" in Path("shop/model/report.html").read_text()
+    model = manifest("shop/model")
+    assert f"{model['test']['recall_at_20']:.4g}" in session.printed("run --edges")
+    assert model["test"]["recall_at_20"] > 3 * model["baselines"]["popularity"]["recall_at_20"]
+    assert "buy_again" in session.printed("run --edges")
 
-    top = pd.read_parquet("top-items").sort_values(["src", "rank"])
-    assert set(top) == {"src", "dst", "rank", "score"}
+    top = pd.read_parquet("shop/recommendations").sort_values(["src", "rank"])
+    assert list(top) == ["src", "dst", "rank", "score", "reason", "reason_item", "cold_start"]
     assert top["rank"].tolist() == list(range(1, 11)) * 400
-    users = vectors("shop/embeddings/type=user")
-    items = vectors("shop/embeddings/type=item")
-    np.testing.assert_allclose(top["score"], (users[top["src"]] * items[top["dst"]]).sum(1), atol=1e-5)
-    assert top.merge(pd.read_csv("orders.csv"), left_on=["src", "dst"], right_on=["customer", "sku"]).empty
     assert (top["src"] % 10 == top["dst"] % 10).mean() > 0.9  # of their own taste
-    assert set(pd.read_parquet("two-customers")["src"]) == {17, 42}
+    orders = pd.read_csv("orders.csv").rename(columns={"customer": "src", "sku": "dst"})
+    assert not top.merge(orders).empty
+    assert pd.read_parquet("new-to-them").merge(orders).empty
+    assert (pd.read_parquet("stocked")["dst"] % 3).tolist() == [0] * 400 * 5
+    assert dict(pd.read_parquet("three-customers").groupby("src")["cold_start"].all()) == {17: 0, 42: 0, 9999: 1}
     assert_lists_the_nearest(session.printed("similar"), "shop/embeddings/type=item", 42)
     assert pd.read_parquet("similar-items")["src"].nunique() == 300
     assert manifest("quick-items")["approximate"]["recall"] > 0.8

@@ -12,6 +12,7 @@ from jobs.output.staging import StagingArea
 from partitioning.formats.layout import PAIR_HEAD
 from partitioning.formats.manifest import ModelManifest, RecommendationsManifest, TableSchema
 from partitioning.io import Folder, InputError, Location, Settings, fingerprint, log, setting
+from partitioning.io.settings import Frame
 from pipeline.config.settings import RelationSettings, WorkerSettings
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ class SearchSettings(LaunchSettings, OutputSettings, WorkerSettings):
 class RankingSettings(Settings):
     """What may be recommended, in `recommend`, `run` and `nightly`."""
 
-    candidates: Location | None = setting(
+    candidates: Location | Frame | None = setting(
         "Recommend only the ids in this table's column id, such as what is in stock.", default=None, metavar="TABLE"
     )
     include_linked: bool | None = setting(

@@ -90,6 +90,8 @@ def _names_read(argument: str, arguments: dict[str, Any]) -> set[str]:
         settings += [source.settings for source in [*schema.nodes.values(), *schema.edges.values()]]
     if argument not in ("nodes", "edges"):
         names = {*_READ_BY_DEFAULT.get(argument, []), *(tables.id_column for tables in settings)}
+        if argument == "candidates":
+            names = {"id", *(tables.dst_column for tables in settings)}
         for tables in settings if argument == "targets" else ():  # pairs may have the columns of the edge table
             names.update(
                 filter(None, [tables.src_column, tables.dst_column, tables.time_column, tables.edge_label_column])

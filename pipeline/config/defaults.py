@@ -24,7 +24,7 @@ FORECAST_DEFAULTS: dict[str, Any] = {
 # A pair reads the neighbours of both its ends, and a second layer scored worse on validation at three times the cost.
 PAIR_DEFAULTS: dict[str, Any] = {"fanouts": (25,), "schedule": "cosine"}
 TIMED_PAIR_DEFAULTS: dict[str, Any] = FORECAST_DEFAULTS | {"fanouts": (10,)}
-# docs/recommendations.md says how these were found.
+# docs/ranking.md says how these were found.
 LINK_DEFAULTS: dict[str, Any] = {"fanouts": (25,), "dim": 128, "temperature": 0.08, "id_dropout": 0.3, "patience": 2}
 TIMED_LINK_DEFAULTS: dict[str, Any] = {"negatives": 4}
 # Link prediction takes the largest of these batches that leaves an epoch so many steps.

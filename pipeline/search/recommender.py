@@ -49,7 +49,10 @@ class Recommender:
         self._ranker = Ranker(ranking, head, edge_set.timed, places_new=graph.describes_without(edge_set))
         self._k = min(spec.k, len(catalogue.nodes))
         self._has_model = spec.model is not None
-        self.include_linked = pairs_recur(ranking) if spec.include_linked is None else spec.include_linked
+        # Without times, the embeddings know the links by heart, and the cosine alone would list little else.
+        self.include_linked = pairs_recur(ranking) and (self._has_model or edge_set.timed)
+        if spec.include_linked is not None:
+            self.include_linked = spec.include_linked
         self.rule = self._ranker.rule(self.include_linked)
         self.retriever = Retriever(catalogue, self._interactions, spec.k, self.include_linked, self.rule == COSINE)
 

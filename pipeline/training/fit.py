@@ -81,8 +81,7 @@ def fit(
     position = run.checkpoint.position if run.checkpoint else _starting_position(run, model)
     default_rate = TASKS[spec.objective].learning_rate
     if position.pretrained:
-        if not run.has_own_times:  # what times say is still all to learn
-            default_rate *= _RATE_AFTER_PRETRAINING
+        default_rate *= _RATE_AFTER_PRETRAINING
         for node_type in worker.graph.manifest.relation_ends[str(task.relation)]:
             model.id_tables[node_type].learning_rate *= _ID_RATE_AFTER_PRETRAINING
     schedule = plan_schedule(settings, default_rate, position.workers, worker.group.total(len(seeds)))

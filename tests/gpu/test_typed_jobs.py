@@ -1,6 +1,7 @@
 """Typed graphs, id vectors, link prediction and `recommend` on GPUs give what they give on a CPU."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import sagepipe
@@ -60,6 +61,12 @@ def test_mixed_precision_and_recommend(shop, tmp_path, workers):
         )
         z = embed_types(shop, tmp_path / "model", tmp_path / "out")
         sagepipe.recommend(graph=shop, embeddings=tmp_path / "out", out=tmp_path / "top", **machine)
+        ranked = {"graph": shop, "embeddings": tmp_path / "out", "model": tmp_path / "model"}
+        sagepipe.recommend(**ranked, out=tmp_path / "ranked", **machine)
+    sagepipe.recommend(**ranked, out=tmp_path / "ranked on a cpu", device="cpu")
+    pd.testing.assert_frame_equal(
+        *(pd.read_parquet(tmp_path / name) for name in ("ranked", "ranked on a cpu")), atol=1e-4
+    )
     assert result["test"]["recall_at_20"] > 2 * result["baselines"]["popularity"]["recall_at_20"]
     assert_top_k(tmp_path / "top", z["user"] @ z["item"].T, Shop().bought(), 20)
 
