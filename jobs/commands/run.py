@@ -86,7 +86,8 @@ def _check_no_question_is_meant(request: RunRequest, partitioning: Partitioning)
     if not database or not database.questions:
         return
     has_labels = any(entry.settings.label_column for entry in database.tables.values())
-    if not (has_labels or request.objective or request.relation or request.targets or request.init_from):
+    asks_for_links = request.objective or request.relation or request.recommend
+    if not (has_labels or asks_for_links or request.targets or request.init_from):
         raise InputError(
             f"Choose one of the questions of {request.schema} with --question: {listed(list(database.questions))}. To "
             "predict links instead, give --objective link."
@@ -107,6 +108,11 @@ class _Stages:
         self._embedded: Result | None = None
         self._stock: list[str] | None = None
         request.check_recommend_is_given()
+        if request.overwrite and not request.recommend and is_finished(self._recommendations):
+            raise InputError(
+                f"{self._recommendations} is of the model that --overwrite would replace. Give --recommend to renew "
+                "it too, or delete that folder."
+            )
         request.check_for(self._model)
         launcher.check_device(request.device)
 

@@ -91,7 +91,7 @@ def _how_scored(model: ModelManifest) -> list[str]:
     sentences = []
     if model.objective == "link":
         rule = model.ranking.rule if model.ranking else "cosine"
-        sentences.append(f"Lists ranked by {rule}, scored on edges of {model.relation} that training did not see.")
+        sentences.append(f"Lists ranked by {rule}, scored on edges that training did not see.")
         sentences.append("The row 'embeddings' ranks by their cosine alone.")
         if model.trained_until is None:
             sentences.append("The edges have no times. Scores on a later period are usually lower than these.")

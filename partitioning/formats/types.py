@@ -1,5 +1,6 @@
 """What manifests record of a graph's node types and relations. A graph made without types has one of each."""
 
+import re
 from dataclasses import dataclass, field
 
 from partitioning.io import InputError, TableSettings, listed
@@ -11,6 +12,8 @@ NODE_TYPE = "node"  # this and the next are those of a graph made without types
 RELATION = "edge"
 EDGE_TYPE: EdgeType = (NODE_TYPE, RELATION, NODE_TYPE)
 REVERSE = "rev_"  # before a relation's name, as in PyG
+
+_QUANTITY = re.compile("quantity|qty|units|amount", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,14 @@ class RelationSchema:
     def column_of_each_value(self) -> list[str]:
         """For each of an edge's numeric values, the name of its column."""
         return [name for name, width in self.feature_columns.items() for _ in range(width)]
+
+    @property
+    def quantity_place(self) -> int | None:
+        """Which of an edge's numeric values is named as a quantity, and so marks a return if it is negative."""
+        for place, name in enumerate(self.column_of_each_value):
+            if self.feature_columns[name] == 1 and _QUANTITY.search(name):
+                return place
+        return None
 
     @property
     def has_features(self) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from partitioning.formats.graph import TIME, EdgeSet, Graph
+from partitioning.formats.graph import FEATURES, TIME, EdgeSet, Graph
 from partitioning.formats.time_units import to_seconds
 from partitioning.io import track
 from pipeline import kernels
@@ -85,9 +85,12 @@ class Interactions:
     def _pairs(self, edges: Adjacency, nodes: Tensor) -> Pairs:
         known = (nodes >= 0).nonzero().flatten()
         positions, degrees = entries_of_rows(edges.indptr, nodes[known])
-        keys, pair_of_edge = (known.repeat_interleave(degrees) << 32 | edges.indices[positions]).unique(
-            return_inverse=True
-        )
+        rows = known.repeat_interleave(degrees)
+        if self._relation.quantity_place is not None:  # a return is no purchase
+            is_return = edges.edata[FEATURES][positions, self._relation.quantity_place] < 0
+            positions = positions[~is_return]
+            rows = rows[~is_return]
+        keys, pair_of_edge = (rows << 32 | edges.indices[positions]).unique(return_inverse=True)
         ages = torch.zeros(len(positions))
         if self.edge_set.timed:
             ages = ((self._now - converted(to_seconds, edges.edata[TIME][positions], self._unit)) / self.span).float()

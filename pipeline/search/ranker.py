@@ -25,8 +25,8 @@ POPULARITY = tuple(f"popularity ({memory})" for memory in _MEMORIES)
 BUY_AGAIN = tuple(f"buy again ({memory})" for memory in _MEMORIES)
 RULES = (PAIR_HEAD, COSINE, ITEM_COSINE, *POPULARITY, *BUY_AGAIN)
 
-REASONS = ("bought before", "bought with", "similar customers", "popular")
-BOUGHT_BEFORE, BOUGHT_WITH, SIMILAR_CUSTOMERS, POPULAR = range(len(REASONS))
+REASONS = ("bought before", "bought with", "similar customers", "popular", "new item", "filler")
+BOUGHT_BEFORE, BOUGHT_WITH, SIMILAR_CUSTOMERS, POPULAR, NEW_ITEM, FILLER = range(len(REASONS))
 
 
 class TopList(NamedTuple):
@@ -89,13 +89,20 @@ class Ranker:
             counts = candidates.history[:, :, BUY_AGAIN.index(rule)]
             tie_breakers = 1 + 1e-3 * self._popularity(candidates).log1p()  # for the items of one basket
             scores = self._or_else_popular(candidates, counts * tie_breakers)
-        scores = scores.where(candidates.is_valid, -math.inf)
-        if self.places_new and (candidates.is_valid & candidates.is_new).any():
-            # Having no edges yet says nothing against a destination. So it keeps the place that its cosine gives it.
-            is_unlinked = candidates.is_valid & ~candidates.is_linked
-            places = _places(candidates.cosines.where(is_unlinked, -math.inf))
-            scores = _at_places(scores, candidates.is_valid & candidates.is_new, places, is_unlinked)
-        return scores
+        return scores.where(candidates.is_valid, -math.inf)
+
+    def with_new_placed(self, scores: Tensor, candidates: Candidates) -> Tensor:
+        """Gives a destination without edges the place that its cosine earns it, within the ranking's `new_spacing`."""
+        spacing = self.ranking.new_spacing
+        is_new = candidates.is_valid & candidates.is_new
+        if not spacing or not self.places_new or not is_new.any():
+            return scores
+        is_unlinked = candidates.is_valid & ~candidates.is_linked
+        places = _places(candidates.cosines.where(is_unlinked, -math.inf))
+        earliest_places = spacing * (_places(candidates.cosines.where(is_new, -math.inf)) + 1) - 1
+        scores = _at_places(scores, is_new, places.maximum(earliest_places), is_unlinked)
+        has_only_new = (is_new == candidates.is_valid).all(1, keepdim=True)
+        return scores.where(~(is_new & has_only_new), candidates.cosines)
 
     def _or_else_popular(self, candidates: Candidates, scores: Tensor) -> Tensor:
         """Puts the candidates whose score is 0 below 0, in the order of their popularity."""
@@ -107,29 +114,31 @@ class Ranker:
     def top_k(self, candidates: Candidates, k: int, include_linked: bool, is_cold: Tensor) -> TopList:
         """Returns the best `k` of each source by the chosen rule, or for those that are `is_cold` the most popular."""
         rule = self.rule(include_linked)
-        scores = self.scores(candidates, rule)
+        scores = self.with_new_placed(self.scores(candidates, rule), candidates)
         if include_linked and not self.timed and self.ranking.val and pairs_recur(self.ranking):
             scores = _with_share_of_repeats(scores, candidates, self.ranking.repeat_share)
         popularity = self._popularity(candidates).where(candidates.is_valid, -math.inf)
         scores = popularity.where(is_cold[:, None], scores)
         scores, best = best_first(scores, k)
-        reasons = self._reasons(candidates, rule).masked_fill(is_cold[:, None], POPULAR).gather(1, best)
+        reasons = (
+            self._reasons(candidates, rule).masked_fill(is_cold[:, None] & ~candidates.is_new, POPULAR).gather(1, best)
+        )
         reason_nodes = candidates.two_hop.largest_from.gather(1, best).where(reasons == BOUGHT_WITH, -1)
         return TopList(candidates.rows.gather(1, best), scores, reasons, reason_nodes, is_cold)
 
     def _reasons(self, candidates: Candidates, rule: str) -> Tensor:
-        """Returns [B, C]. Of the signals that the rule reads, the one that puts a candidate highest is its reason."""
+        """Returns [B, C]. Of the signals that speak for a candidate, the one that ranks it highest is its reason."""
         is_unlinked = candidates.is_valid & ~candidates.is_linked
-        sums = candidates.two_hop.sums
-        reasons = torch.full_like(candidates.rows, SIMILAR_CUSTOMERS if rule == COSINE else POPULAR)
-        if rule == ITEM_COSINE:
-            reasons[sums > 0] = BOUGHT_WITH
-        elif rule == PAIR_HEAD:
-            signals = [sums, candidates.cosines, self._popularity(candidates)]  # in the order of `REASONS`
+        # Each signal in the order of `REASONS`, less the value up to which it says nothing for a candidate.
+        signals = torch.stack([candidates.two_hop.sums, candidates.cosines, self._popularity(candidates) - 1])
+        if rule == PAIR_HEAD:
             places = torch.stack([_places(signal.where(is_unlinked, -math.inf)) for signal in signals])
-            places[0].masked_fill_(sums == 0, places.shape[2])
-            reasons = BOUGHT_WITH + places.min(0).indices
-        reasons[candidates.is_new] = SIMILAR_CUSTOMERS
+        else:
+            order = {ITEM_COSINE: [0, 2, 1], COSINE: [2, 0, 1]}.get(rule, [1, 2, 0])
+            places = torch.tensor(order)[:, None, None].expand_as(signals)
+        reasons = BOUGHT_WITH + places.where(signals > 0, 2**31).min(0).indices
+        reasons[~(signals > 0).any(0)] = FILLER
+        reasons[candidates.is_new] = NEW_ITEM
         reasons[candidates.is_linked] = BOUGHT_BEFORE
         return reasons
 

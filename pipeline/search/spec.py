@@ -111,13 +111,14 @@ class SearchSpec:
         """Returns the search among just some candidates. One that has no embedding is left out."""
         hashes = hash_ids(pa.array(ids, pa.string()))
         is_found = has_embeddings(self.candidates, hashes)
-        what = f"the type {self.candidates.node_type}" if self.candidates.node_type else "the embeddings"
+        what = f"the type {self.candidates.node_type}" if self.candidates.node_type else str(self.candidates.folder)
         if not is_found.any():
             raise InputError(f"{flag}: none of its ids is in {what}, such as {ids[0]!r}. Check its column 'id'.")
         if not is_found.all():
             log.warning(
-                f"{flag}: {int((~is_found).sum()):,} of its {len(ids):,} ids are not in {what}, such as "
-                f"{ids[int(is_found.argmin())]!r}, and are left out. List new ones with features in a node table."
+                f"{flag}: {int((~is_found).sum()):,} of its {len(ids):,} ids have no embedding in {what}, such as "
+                f"{ids[int(is_found.argmin())]!r}, and are left out. List new ones with features in a node table. "
+                "A past night lacks those whose first edge came later."
             )
         return replace(self, stock=hashes[is_found])
 

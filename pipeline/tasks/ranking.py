@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from partitioning.formats.graph import SPLITS, EdgeSet
+from partitioning.formats.graph import FEATURES, SPLITS, EdgeSet
 from partitioning.formats.manifest import Scores
 from partitioning.formats.types import EdgeType, NodeType
 from pipeline.nn.linear import linear
@@ -132,9 +132,13 @@ def held_out_pairs(worker: Worker, edge_set: EdgeSet, view: View) -> dict[str, H
     """Returns those of validation and of the test, where there are any. A collective."""
     refuse_repeated_relations(worker.graph, edge_set)
     hash_limit = _share_of_sources(edge_set, view) * 2**32
+    quantity_place = worker.graph.manifest.relations[edge_set.relation].quantity_place
     found = [np.empty((0, 3), np.int64)]
     for edges, splits, _, src_hashes in edge_splits(view, edge_set, worker.books):
-        found.append(np.stack([edges.src, edges.dst, splits], 1)[src_hashes < hash_limit])
+        is_scored = src_hashes < hash_limit
+        if quantity_place is not None:  # a return is no purchase
+            is_scored &= ~(edges.edata[FEATURES][:, quantity_place] < 0)
+        found.append(np.stack([edges.src, edges.dst, splits], 1)[is_scored])
     src, dst, splits = torch.from_numpy(np.concatenate(found)).T
     pairs = src << 32 | dst
     held_out = {}

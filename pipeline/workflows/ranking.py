@@ -1,39 +1,34 @@
 """Makes a recommender of a trained link model: fits its pair head, chooses the best rule, and scores it as served.
 
-Every worker has all destinations' embeddings, and takes a part of the sources. Every function is a collective.
+Every function is a collective.
 """
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from partitioning.formats.graph import ID_HASH
 from partitioning.formats.manifest import Ranking, Scores
 from partitioning.io import log
-from pipeline.inference.predictor import Predictor
-from pipeline.inference.shards import ShardedSource
 from pipeline.nn.matmul_backends import backend_for_pairs, using_backend
 from pipeline.nn.model import Model
-from pipeline.reports.recommendation_scores import LONGEST_LIST, NEW_RECALL, RECALL, Outcome, Tally
-from pipeline.runtime.hashing import below, mix
-from pipeline.sampling.query import Query
+from pipeline.reports.recommendation_scores import NEW_RECALL, RECALL, Tally
 from pipeline.search import ranker as rules
-from pipeline.search.exact import TopK, exact_top_k
 from pipeline.search.interactions import Interactions
 from pipeline.search.pair_head import FOLDS, Lists, PairHead, pair_inputs
 from pipeline.search.ranker import Ranker, default_ranking, pairs_recur
-from pipeline.search.retrieval import Candidates, Catalogue, Retriever, Sources
-from pipeline.stores import Seeds
-from pipeline.tasks.subsets import own_seeds
-from pipeline.tasks.task import HeldOut
 from pipeline.training.run import TrainingRun
+from pipeline.workflows.held_out_lists import ScoredBatch, held_out_batches, scores_repeats
 
 _MOST_VALIDATION_SOURCES = 8_192  # whose candidates are all in memory at once
 _FEWEST_SOURCES_PER_FOLD = 10  # with a hit among their candidates; with fewer, no head is fitted
+# Of `Ranking.new_spacing`, the preferred first. The last puts destinations without edges after all others.
+_SPACINGS = (5, 10, 20, 1, 100_000)
+_COST_OF_NEW = 0.02  # the share of recall that may be given up, so that such a destination can get its first edges
+_SERVED = "served"
+_SERVED_NEW = "served without repeats"
 
 
 @dataclass(frozen=True)
@@ -53,10 +48,8 @@ class FittedRanking:
         return fields | scores | {"ranking": self.ranking, "baselines": self.baselines, "report_rows": rows}
 
 
-class _Batch(NamedTuple):
-    candidates: Candidates
-    outcome: Outcome
-    folds: Tensor
+Scorer = Callable[[ScoredBatch], Tensor]
+"""Gives the scores [sources, candidates] of a batch."""
 
 
 @torch.no_grad()
@@ -69,114 +62,38 @@ def fit_ranking(run: TrainingRun, model: Model) -> FittedRanking:
     training_view = held_out["val"].view if "val" in held_out else run.task.split.training_view
     ranking = default_ranking(Interactions(worker.graph, edge_set, training_view, worker.cache))
     ranker = Ranker(ranking, None, edge_set.timed, places_new=worker.graph.describes_without(edge_set))
+    if edge_set.timed and "test" in held_out:
+        before_test = Interactions(worker.graph, edge_set, held_out["test"].view, worker.cache, ranking.span)
+        ranker = replace(ranker, ranking=replace(ranking, repeat_share=before_test.repeat_share))
     by_rule: dict[str, Scores] = {}
     by_split: dict[str, Scores] = {}
     num_sources = 0
     with using_backend(backend_for_pairs(edge_set.src.num_nodes * edge_set.dst.num_nodes, worker.cache)):
         if "val" in held_out:
-            batches = list(_batches(run, model, ranker, held_out["val"], _MOST_VALIDATION_SOURCES))
-            ranker = replace(ranker, head=_fit_head(run, batches, edge_set.timed))
-            ranker, by_rule, num_sources = _choose_rules(run, ranker, batches)
-            del batches
+            batches = list(held_out_batches(run, model, ranker, held_out["val"], _MOST_VALIDATION_SOURCES))
+            num_sources = worker.group.total(sum(len(batch.folds) for batch in batches))
             if num_sources:
-                by_split["val"] = _as_served(ranker.ranking, by_rule)
+                ranker = replace(ranker, head=_fit_head(run, batches, edge_set.timed))
+                ranker = _choose_rules(run, ranker, batches)
+                ranker, by_split["val"] = _choose_spacing(run, ranker, batches)
+                by_rule = ranker.ranking.val
+            del batches
             run.clock.lap("pair head")
         baselines = _baseline_rules(ranker) if run.spec.report else {}
         if "test" in held_out:
-            wanted = {ranker.ranking.rule, ranker.ranking.rule_for_new, *baselines.values()}
-            tested, num_tested = _score(run, ranker, _batches(run, model, ranker, held_out["test"]), sorted(wanted))
+            scorers = _as_served(ranker) | _of_rules(ranker, baselines.values())
+            tested, num_tested = _score(run, ranker, held_out_batches(run, model, ranker, held_out["test"]), scorers)
             if num_tested:
                 by_rule = tested
                 num_sources = num_tested
-                by_split["test"] = _as_served(ranker.ranking, by_rule)
+                by_split["test"] = _served_scores(tested)
             run.clock.lap("recommendations")
     _log_choice(ranker)
     baseline_scores = {name: by_rule[rule] for name, rule in baselines.items() if num_sources}
     return FittedRanking(ranker.ranking, ranker.head, by_split, baseline_scores, num_sources)
 
 
-def _scores_repeats(ranker: Ranker) -> bool:
-    """Without times, nothing says which of a pair's edges came later, so only new pairs can be held out."""
-    return ranker.timed and pairs_recur(ranker.ranking)
-
-
-def _batches(
-    run: TrainingRun, model: Model, ranker: Ranker, held_out: HeldOut, most_sources: float = math.inf
-) -> Iterator[_Batch]:
-    """Yields this worker's part of the scored sources, with the candidates that `recommend` would have had for them.
-
-    A source that has no edge by then is not scored, since nobody would have known of it.
-    """
-    worker = run.worker
-    group = worker.group
-    edge_set = worker.graph.predicted(run.task.relation)
-    interactions = Interactions(worker.graph, edge_set, held_out.view, worker.cache, ranker.ranking.span)
-    pairs = group.all_gather(held_out.pairs).sort().values
-    earlier_pairs = group.all_gather(held_out.earlier_pairs).sort().values
-    is_repeat = _is_among(pairs, earlier_pairs)
-    if not _scores_repeats(ranker):
-        pairs = pairs[~is_repeat]
-        is_repeat = is_repeat[~is_repeat]
-    nodes = (pairs >> 32).unique()
-    nodes = nodes[interactions.source_degrees(nodes) > 0]
-    nodes = nodes[:: max(math.ceil(len(nodes) / most_sources), 1)].contiguous()
-    sources, catalogue, id_hashes = _embed(run, model, held_out, nodes)
-
-    own = slice(len(nodes) * group.rank // group.size, len(nodes) * (group.rank + 1) // group.size)
-    sources = sources[own]
-    folds = below(mix(id_hashes[own]), FOLDS)
-    num_new = _count_by_source(pairs[~is_repeat], sources.nodes)
-    num_repeats = _count_by_source(pairs[is_repeat], sources.nodes)
-    retrieve = Retriever(catalogue, interactions, LONGEST_LIST, include_linked=_scores_repeats(ranker))
-    for rows, candidates in retrieve(sources):
-        keys = sources.nodes[rows, None] << 32 | catalogue.nodes[candidates.rows]
-        if not edge_set.timed:  # the test's sources have had their validation pairs too
-            candidates = candidates.only(~_is_among(keys, earlier_pairs))
-        is_hit = _is_among(keys, pairs) & candidates.is_valid
-        yield _Batch(candidates, Outcome(is_hit, num_new[rows], num_repeats[rows]), folds[rows])
-
-
-def _embed(run: TrainingRun, model: Model, held_out: HeldOut, nodes: Tensor) -> tuple[Sources, Catalogue, Tensor]:
-    """Returns some sorted sources, the destinations that could be recommended by then, and the sources' id hashes."""
-    worker = run.worker
-    group = worker.group
-    edge_set = worker.graph.predicted(run.task.relation)
-    src_span = worker.books[edge_set.src.type].own_span
-    dst_span = worker.books[edge_set.dst.type].own_span
-    # A destination that is known by its edges alone would be in the graph only because it is about to get one.
-    exists = worker.edges.has_edges(edge_set.dst, held_out.view)
-    if worker.graph.manifest.node_types[edge_set.dst.type].has_features:
-        exists[:] = True
-    own_sources = own_seeds(edge_set.src.type, nodes, src_span)
-    own_destinations = Seeds(edge_set.dst.type, exists.nonzero().flatten() + dst_span.start)
-
-    predictor = Predictor(model, ShardedSource(worker, held_out.view, run.spec.settings.precision))
-    prediction = predictor.predict(Query((own_sources,)), Query((own_destinations,)))
-    z_src = group.all_gather(prediction.embeddings(end_index=0).float().cpu())
-    z_dst = group.all_gather(prediction.embeddings(end_index=1).float().cpu())
-    destinations = group.all_gather(own_destinations.nodes)
-    id_hashes = group.all_gather(worker.read_column(edge_set.src, ID_HASH)[own_sources.nodes - src_span.start])
-
-    def search(vectors: Tensor, excluded: Tensor, k: int) -> TopK:
-        return exact_top_k(vectors, z_dst, excluded, k, worker.device)
-
-    own_rows = torch.full_like(nodes, -1)
-    if edge_set.src is edge_set.dst:
-        own_rows = torch.searchsorted(destinations, nodes)
-    return Sources(z_src, nodes, own_rows), Catalogue(z_dst, destinations, search), id_hashes
-
-
-def _is_among(keys: Tensor, sorted_keys: Tensor) -> Tensor:
-    if not len(sorted_keys):
-        return torch.zeros_like(keys, dtype=torch.bool)
-    return sorted_keys[torch.searchsorted(sorted_keys, keys).clamp_(max=len(sorted_keys) - 1)] == keys
-
-
-def _count_by_source(sorted_pairs: Tensor, sources: Tensor) -> Tensor:
-    return torch.searchsorted(sorted_pairs, (sources + 1) << 32) - torch.searchsorted(sorted_pairs, sources << 32)
-
-
-def _fit_head(run: TrainingRun, batches: list[_Batch], timed: bool) -> PairHead | None:
+def _fit_head(run: TrainingRun, batches: list[ScoredBatch], timed: bool) -> PairHead | None:
     """The first worker fits it to all workers' sources that have a hit."""
     own_lists = []
     for candidates, outcome, folds in batches:
@@ -195,20 +112,34 @@ def _fit_head(run: TrainingRun, batches: list[_Batch], timed: bool) -> PairHead 
     return PairHead.from_bytes(group.all_gather_object(data)[0])
 
 
-def _choose_rules(run: TrainingRun, ranker: Ranker, batches: list[_Batch]) -> tuple[Ranker, dict[str, Scores], int]:
-    """Returns the ranker with the rules that are best on validation, every rule's scores, and the number of sources."""
-    by_rule, num_sources = _score(run, ranker, batches, rules.POPULARITY if ranker.timed else rules.POPULARITY[-1:])
-    if not num_sources:
-        return ranker, {}, 0
+def _choose_rules(run: TrainingRun, ranker: Ranker, batches: list[ScoredBatch]) -> Ranker:
+    """Returns the ranker with the rules that are best on validation, and with every rule's scores."""
+    popular = rules.POPULARITY if ranker.timed else rules.POPULARITY[-1:]
+    by_rule, _ = _score(run, ranker, batches, _of_rules(ranker, popular))
     # The other baselines fill up their lists with what is popular.
     ranker = replace(ranker, ranking=replace(ranker.ranking, popular_rule=_best(by_rule, RECALL)))
-    others = [rules.COSINE, rules.ITEM_COSINE, *(rules.BUY_AGAIN if _scores_repeats(ranker) else ())]
+    others = [rules.COSINE, rules.ITEM_COSINE, *(rules.BUY_AGAIN if scores_repeats(ranker) else ())]
     if ranker.head:
         others.insert(0, rules.PAIR_HEAD)
-    by_rule = _score(run, ranker, batches, others, is_validation=True)[0] | by_rule
-    rule_for_new = _best(by_rule, NEW_RECALL if _scores_repeats(ranker) else RECALL)
+    by_rule = _score(run, ranker, batches, _of_rules(ranker, others, is_validation=True))[0] | by_rule
+    rule_for_new = _best(by_rule, NEW_RECALL if scores_repeats(ranker) else RECALL)
     ranking = replace(ranker.ranking, rule=_best(by_rule, RECALL), rule_for_new=rule_for_new, val=by_rule)
-    return replace(ranker, ranking=ranking), by_rule, num_sources
+    return replace(ranker, ranking=ranking)
+
+
+def _choose_spacing(run: TrainingRun, ranker: Ranker, batches: list[ScoredBatch]) -> tuple[Ranker, Scores]:
+    """Decides how many places may go to destinations without edges. Also returns the scores as it will be served."""
+    has_new = any(bool((batch.candidates.is_new & batch.candidates.is_valid).any()) for batch in batches)
+    spacings = _SPACINGS if ranker.places_new and run.worker.group.total(has_new) else _SPACINGS[:1]
+    tried = []
+    for spacing in spacings:
+        spaced = replace(ranker, ranking=replace(ranker.ranking, new_spacing=spacing))
+        found, _ = _score(run, spaced, batches, _as_served(spaced, is_validation=True))
+        tried.append((spaced, _served_scores(found)))
+    recalls = [scores[RECALL] or 0 for _, scores in tried]
+    of_baselines = [scores[RECALL] or 0 for rule, scores in ranker.ranking.val.items() if rule != rules.PAIR_HEAD]
+    enough = min(max((1 - _COST_OF_NEW) * max(recalls), *of_baselines), max(recalls))
+    return next(found for found, recall in zip(tried, recalls, strict=True) if recall >= enough)
 
 
 def _best(by_rule: dict[str, Scores], metric: str) -> str:
@@ -216,25 +147,46 @@ def _best(by_rule: dict[str, Scores], metric: str) -> str:
     return max(by_rule, key=lambda rule: (round(by_rule[rule][metric] or 0, 9), by_rule[rule]["ndcg_at_20"] or 0))
 
 
+def _of_rules(ranker: Ranker, names: Iterable[str], is_validation: bool = False) -> dict[str, Scorer]:
+    """On its own validation, the pair head scores each source by the network that has not seen it."""
+
+    def scorer(rule: str) -> Scorer:
+        return lambda batch: ranker.scores(batch.candidates, rule, batch.folds if is_validation else None)
+
+    return {rule: scorer(rule) for rule in names}
+
+
+def _as_served(ranker: Ranker, is_validation: bool = False) -> dict[str, Scorer]:
+    """Returns the scorer of the published lists, and if that is another, of those without repeats."""
+
+    def scorer(rule: str) -> Scorer:
+        of_rule = _of_rules(ranker, [rule], is_validation)[rule]
+        return lambda batch: ranker.with_new_placed(of_rule(batch), batch.candidates)
+
+    scorers = {_SERVED: scorer(ranker.ranking.rule)}
+    if ranker.ranking.rule_for_new != ranker.ranking.rule:
+        scorers[_SERVED_NEW] = scorer(ranker.ranking.rule_for_new)
+    return scorers
+
+
+def _served_scores(by_name: dict[str, Scores]) -> Scores:
+    if _SERVED_NEW in by_name:
+        return by_name[_SERVED] | {NEW_RECALL: by_name[_SERVED_NEW][NEW_RECALL]}
+    return by_name[_SERVED]
+
+
 def _score(
-    run: TrainingRun, ranker: Ranker, batches: Iterable[_Batch], names: Sequence[str], is_validation: bool = False
+    run: TrainingRun, ranker: Ranker, batches: Iterable[ScoredBatch], scorers: dict[str, Scorer]
 ) -> tuple[dict[str, Scores], int]:
-    """Returns the scores of some rules, and the number of sources."""
-    tallies = {rule: Tally(_scores_repeats(ranker)) for rule in names}
+    """Returns the metrics of each scorer, and the number of sources."""
+    tallies = {name: Tally(scores_repeats(ranker)) for name in scorers}
     num_sources = 0
-    for candidates, outcome, folds in batches:
-        num_sources += len(folds)
-        for rule, tally in tallies.items():
-            tally.add(ranker.scores(candidates, rule, folds if is_validation else None), candidates, outcome)
+    for batch in batches:
+        num_sources += len(batch.folds)
+        for name, scorer in scorers.items():
+            tallies[name].add(scorer(batch), batch.candidates, batch.outcome)
     group = run.worker.group
-    return {rule: tally.scores(group) for rule, tally in tallies.items()}, group.total(num_sources)
-
-
-def _as_served(ranking: Ranking, by_rule: dict[str, Scores]) -> Scores:
-    scores = dict(by_rule[ranking.rule])
-    if NEW_RECALL in scores:
-        scores[NEW_RECALL] = by_rule[ranking.rule_for_new][NEW_RECALL]
-    return scores
+    return {name: tally.scores(group) for name, tally in tallies.items()}, group.total(num_sources)
 
 
 def _baseline_rules(ranker: Ranker) -> dict[str, str]:

@@ -73,7 +73,8 @@ class Ranking:
     rule: str  # the best on validation
     rule_for_new: str  # the same, where pairs that are linked already are left out
     popular_rule: str  # for a source with no edges
-    repeat_share: float  # of the training edges, those that repeat an earlier pair
+    new_spacing: int = 0  # one place in so many may go to a destination without edges; 0 leaves those to the rule
+    repeat_share: float  # of the edges before the test, those that repeat an earlier pair
     span: float  # of the training edges' times, by which their ages are measured
     val: dict[str, Scores] = field(default_factory=dict)  # of each rule; the pair head's are cross-validated
 

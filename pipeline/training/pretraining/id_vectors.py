@@ -20,6 +20,7 @@ from pipeline.training.run import TrainingRun
 
 _COPIES = 10  # of all vectors, in memory at once
 _BYTES_PER_EDGE = 80
+_SHARE_OF_MEMORY = 0.5
 _LENGTH = 0.5  # of a typical vector afterwards. Beside longer ones, features and times would be slow to count.
 # Sources with few edges are soon learnt by heart. So they get fewer steps, and a higher temperature.
 _STEPS = 50
@@ -37,7 +38,7 @@ def can_pretrain_ids(run: TrainingRun, model: Model) -> bool:
     if edge_set.src is edge_set.dst or not {edge_set.src.type, edge_set.dst.type} <= model.id_tables.keys():
         return False
     needed = _bytes(edge_set, spec.id_dim(edge_set.src.type))
-    if needed > min(run.worker.group.all_gather_int(run.worker.memory)):
+    if needed > _SHARE_OF_MEMORY * min(run.worker.group.all_gather_int(run.worker.memory)):
         log.info(f"The id vectors start at random, since a better start needs {needed / 1e9:.1f} GB on one worker.")
         return False
     return True

@@ -16,6 +16,7 @@ from pipeline.runtime.ragged import Ragged
 from pipeline.search import interactions
 from pipeline.stores import HOST, WHOLE_GRAPH, Cache
 from tests.pipeline.helpers import manifest
+from tests.typed import vectors_by_type
 from tests.worker_group import on_worker_group
 
 TASTES = 6
@@ -141,7 +142,7 @@ def test_only_what_is_in_stock_with_k_rows_for_everyone(shop, tmp_path, said):
     assert set(rows["dst"]) <= set(stock)
     assert not is_among(rows, ORDERS).any()
     assert rows.groupby("src")["dst"].nunique().tolist() == [15] * CUSTOMERS
-    assert "1 of its 31 ids are not in the type item, such as '9999'" in said.text
+    assert "1 of its 31 ids have no embedding in the type item, such as '9999'" in said.text
     with pytest.raises(sagepipe.InputError, match="none of its ids"):
         recommend(shop, tmp_path / "none", candidates=pd.DataFrame({"id": ["x"]}))
 
@@ -170,6 +171,43 @@ def test_a_night_places_new_items_by_their_features_and_follows_the_stock(shop, 
     rows = read(published)
     assert len(rows) == 2 * CUSTOMERS
     assert (rows["dst"] % TASTES == rows["src"] % TASTES).mean() > 4 / TASTES
+
+
+@pytest.mark.slow
+def test_items_that_never_sell_change_no_baseline_and_take_few_places(shop, tmp_path):
+    result = sagepipe.run(schema=write_shop(tmp_path / "tables", ORDERS, 5000), out=tmp_path, recommend=10, **SMALL)
+    without = shop[1]["train"]
+    for name in ("popularity", "item_cosine", "buy_again"):
+        assert result["train"]["baselines"][name] == pytest.approx(without["baselines"][name], abs=0.01)
+    assert result["train"]["test"]["recall_at_20"] > 0.95 * without["test"]["recall_at_20"]
+    rows = read(tmp_path / "recommendations")
+    assert ((rows["reason"] == "new item") == ~rows["dst"].isin(ORDERS["dst"])).all()
+
+
+def test_an_item_that_merely_fills_a_list_is_not_said_to_suit(shop, tmp_path):
+    rare = ITEMS - 1
+    rows = recommend(shop, tmp_path, candidates=pd.DataFrame({"id": [rare]})).set_index("src")
+    z = vectors_by_type(shop[0] / "embeddings")
+    cosines = pd.Series(z["user"] @ z["item"][rare])
+    assert (cosines[rows["reason"] == "similar customers"] > 0).all()
+    assert "filler" in set(rows["reason"])
+    assert "popular" not in set(rows["reason"])
+
+
+@pytest.mark.slow
+def test_a_return_is_no_purchase(tmp_path):
+    returns = ORDERS[::7].assign(dst=lambda rows: (rows["dst"] + TASTES) % ITEMS, Qty=-1)
+    lines = pd.concat([ORDERS.assign(Qty=2), returns])
+    settings = {"src_type": "user", "dst_type": "item", "time_column": "at", "edge_feature_columns": "Qty"}
+    sagepipe.run(edges=lines, out=tmp_path, recommend=40, epochs=1, **settings, **SMALL)
+    rows = read(tmp_path / "recommendations")
+    assert (is_among(rows, returns) & ~is_among(rows, ORDERS)).any()
+    assert ((rows["reason"] == "bought before") == is_among(rows, ORDERS)).all()
+
+
+def test_a_run_leaves_no_lists_of_the_model_that_it_replaces(shop):
+    with pytest.raises(sagepipe.InputError, match="Give --recommend to renew"):
+        sagepipe.run(schema=shop[0] / "tables" / "schema.yaml", out=shop[0], overwrite=True)
 
 
 def test_embeddings_of_another_model_are_refused(shop, tmp_path):
