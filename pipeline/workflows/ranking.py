@@ -3,12 +3,11 @@
 Every function is a collective.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from partitioning.formats.manifest import Ranking, Scores
 from partitioning.io import log
@@ -27,8 +26,6 @@ _FEWEST_SOURCES_PER_FOLD = 10  # with a hit among their candidates; with fewer, 
 # Of `Ranking.new_spacing`, the preferred first. The last puts destinations without edges after all others.
 _SPACINGS = (5, 10, 20, 1, 100_000)
 _COST_OF_NEW = 0.02  # the share of recall that may be given up, so that such a destination can get its first edges
-_SERVED = "served"
-_SERVED_NEW = "served without repeats"
 
 
 @dataclass(frozen=True)
@@ -46,10 +43,6 @@ class FittedRanking:
         scores = {split: scores | (fields[split] or {}) for split, scores in self.by_split.items()}
         rows = {name: {"test": self.num_sources} for name in self.baselines} | fields["report_rows"]
         return fields | scores | {"ranking": self.ranking, "baselines": self.baselines, "report_rows": rows}
-
-
-Scorer = Callable[[ScoredBatch], Tensor]
-"""Gives the scores [sources, candidates] of a batch."""
 
 
 @torch.no_grad()
@@ -81,12 +74,12 @@ def fit_ranking(run: TrainingRun, model: Model) -> FittedRanking:
             run.clock.lap("pair head")
         baselines = _baseline_rules(ranker) if run.spec.report else {}
         if "test" in held_out:
-            scorers = _as_served(ranker) | _of_rules(ranker, baselines.values())
-            tested, num_tested = _score(run, ranker, held_out_batches(run, model, ranker, held_out["test"]), scorers)
+            test_batches = held_out_batches(run, model, ranker, held_out["test"])
+            (served,), tested, num_tested = _served_scores(run, [ranker], test_batches, baselines=baselines.values())
             if num_tested:
                 by_rule = tested
                 num_sources = num_tested
-                by_split["test"] = _served_scores(tested)
+                by_split["test"] = served
             run.clock.lap("recommendations")
     _log_choice(ranker)
     baseline_scores = {name: by_rule[rule] for name, rule in baselines.items() if num_sources}
@@ -115,13 +108,13 @@ def _fit_head(run: TrainingRun, batches: list[ScoredBatch], timed: bool) -> Pair
 def _choose_rules(run: TrainingRun, ranker: Ranker, batches: list[ScoredBatch]) -> Ranker:
     """Returns the ranker with the rules that are best on validation, and with every rule's scores."""
     popular = rules.POPULARITY if ranker.timed else rules.POPULARITY[-1:]
-    by_rule, _ = _score(run, ranker, batches, _of_rules(ranker, popular))
+    by_rule = _validation_scores(run, ranker, batches, popular)
     # The other baselines fill up their lists with what is popular.
     ranker = replace(ranker, ranking=replace(ranker.ranking, popular_rule=_best(by_rule, RECALL)))
     others = [rules.COSINE, rules.ITEM_COSINE, *(rules.BUY_AGAIN if scores_repeats(ranker) else ())]
     if ranker.head:
         others.insert(0, rules.PAIR_HEAD)
-    by_rule = _score(run, ranker, batches, _of_rules(ranker, others, is_validation=True))[0] | by_rule
+    by_rule = _validation_scores(run, ranker, batches, others) | by_rule
     rule_for_new = _best(by_rule, NEW_RECALL if scores_repeats(ranker) else RECALL)
     ranking = replace(ranker.ranking, rule=_best(by_rule, RECALL), rule_for_new=rule_for_new, val=by_rule)
     return replace(ranker, ranking=ranking)
@@ -131,11 +124,8 @@ def _choose_spacing(run: TrainingRun, ranker: Ranker, batches: list[ScoredBatch]
     """Decides how many places may go to destinations without edges. Also returns the scores as it will be served."""
     has_new = any(bool((batch.candidates.is_new & batch.candidates.is_valid).any()) for batch in batches)
     spacings = _SPACINGS if ranker.places_new and run.worker.group.total(has_new) else _SPACINGS[:1]
-    tried = []
-    for spacing in spacings:
-        spaced = replace(ranker, ranking=replace(ranker.ranking, new_spacing=spacing))
-        found, _ = _score(run, spaced, batches, _as_served(spaced, is_validation=True))
-        tried.append((spaced, _served_scores(found)))
+    rankers = [replace(ranker, ranking=replace(ranker.ranking, new_spacing=spacing)) for spacing in spacings]
+    tried = list(zip(rankers, _served_scores(run, rankers, batches, is_validation=True)[0], strict=True))
     recalls = [scores[RECALL] or 0 for _, scores in tried]
     of_baselines = [scores[RECALL] or 0 for rule, scores in ranker.ranking.val.items() if rule != rules.PAIR_HEAD]
     enough = min(max((1 - _COST_OF_NEW) * max(recalls), *of_baselines), max(recalls))
@@ -147,46 +137,50 @@ def _best(by_rule: dict[str, Scores], metric: str) -> str:
     return max(by_rule, key=lambda rule: (round(by_rule[rule][metric] or 0, 9), by_rule[rule]["ndcg_at_20"] or 0))
 
 
-def _of_rules(ranker: Ranker, names: Iterable[str], is_validation: bool = False) -> dict[str, Scorer]:
-    """On its own validation, the pair head scores each source by the network that has not seen it."""
-
-    def scorer(rule: str) -> Scorer:
-        return lambda batch: ranker.scores(batch.candidates, rule, batch.folds if is_validation else None)
-
-    return {rule: scorer(rule) for rule in names}
+def _validation_scores(
+    run: TrainingRun, ranker: Ranker, batches: list[ScoredBatch], names: Iterable[str]
+) -> dict[str, Scores]:
+    """Returns the metrics of some rules, as they are."""
+    return _served_scores(run, [ranker], batches, is_validation=True, baselines=names)[1]
 
 
-def _as_served(ranker: Ranker, is_validation: bool = False) -> dict[str, Scorer]:
-    """Returns the scorer of the published lists, and if that is another, of those without repeats."""
+def _served_scores(
+    run: TrainingRun,
+    rankers: list[Ranker],
+    batches: Iterable[ScoredBatch],
+    is_validation: bool = False,
+    baselines: Iterable[str] = (),
+) -> tuple[list[Scores], dict[str, Scores], int]:
+    """Scores the published lists of some rankers, which differ only in their spacing, and any `baselines` as they are.
 
-    def scorer(rule: str) -> Scorer:
-        of_rule = _of_rules(ranker, [rule], is_validation)[rule]
-        return lambda batch: ranker.with_new_placed(of_rule(batch), batch.candidates)
-
-    scorers = {_SERVED: scorer(ranker.ranking.rule)}
-    if ranker.ranking.rule_for_new != ranker.ranking.rule:
-        scorers[_SERVED_NEW] = scorer(ranker.ranking.rule_for_new)
-    return scorers
-
-
-def _served_scores(by_name: dict[str, Scores]) -> Scores:
-    if _SERVED_NEW in by_name:
-        return by_name[_SERVED] | {NEW_RECALL: by_name[_SERVED_NEW][NEW_RECALL]}
-    return by_name[_SERVED]
-
-
-def _score(
-    run: TrainingRun, ranker: Ranker, batches: Iterable[ScoredBatch], scorers: dict[str, Scorer]
-) -> tuple[dict[str, Scores], int]:
-    """Returns the metrics of each scorer, and the number of sources."""
-    tallies = {name: Tally(scores_repeats(ranker)) for name in scorers}
+    Returns:
+        The metrics of each ranker, those of each baseline's rule, and the number of sources.
+    """
+    ranking = rankers[0].ranking
+    served_rules = list(dict.fromkeys([ranking.rule, ranking.rule_for_new]))
+    has_repeats = scores_repeats(rankers[0])
+    served = [{rule: Tally(has_repeats) for rule in served_rules} for _ in rankers]
+    plain = {rule: Tally(has_repeats) for rule in baselines}
     num_sources = 0
-    for batch in batches:
-        num_sources += len(batch.folds)
-        for name, scorer in scorers.items():
-            tallies[name].add(scorer(batch), batch.candidates, batch.outcome)
+    for candidates, outcome, folds in batches:
+        num_sources += len(folds)
+        for rule in dict.fromkeys([*served_rules, *plain]):
+            # On its own validation, the pair head scores each source by the network that has not seen it.
+            scores = rankers[0].scores(candidates, rule, folds if is_validation else None)
+            if rule in plain:
+                plain[rule].add(scores, candidates, outcome)
+            for ranker, tallies in zip(rankers, served, strict=True):
+                if rule in tallies:
+                    tallies[rule].add(ranker.with_new_placed(scores, candidates), candidates, outcome)
+
     group = run.worker.group
-    return {name: tally.scores(group) for name, tally in tallies.items()}, group.total(num_sources)
+    of_rankers = []
+    for tallies in served:
+        metrics = tallies[ranking.rule].scores(group)
+        if has_repeats:
+            metrics[NEW_RECALL] = tallies[ranking.rule_for_new].scores(group).get(NEW_RECALL)
+        of_rankers.append(metrics)
+    return of_rankers, {rule: tally.scores(group) for rule, tally in plain.items()}, group.total(num_sources)
 
 
 def _baseline_rules(ranker: Ranker) -> dict[str, str]:
