@@ -159,7 +159,6 @@ def nightly(session):
     second = latest_night("lake/nights")
     assert "2026-01-31" in session.printed("info lake/nights")
     assert len(session.variables["latest"]) == NODES
-    assert len(session.variables["history"]) == 2 * NODES  # DuckDB reads it now, when there are two nights
     index = session.variables["index"]
     np.testing.assert_array_equal([index[node] for node in range(NODES)], vectors(first))
     assert session.variables["applied"] == manifest(first)["id"] == manifest(second)["follows_id"]

@@ -133,7 +133,7 @@ def _similar(result: Result) -> str:
 def _nightly(result: Result) -> str:
     line = "night       {path}: {nodes:,} nodes, {dim} wide ({seconds:.1f} s)".format(**result)
     feed = f"feed: {in_words(result['changes'])}" if result["changes"] else "a backfill"
-    return "\n".join([f"{line}; {feed}", *_details(result, "types", "recommendations")])
+    return "\n".join([f"{line}; {feed}", *_details(result, "types", "recommendations", "retrain")])
 
 
 def _submit(result: Result) -> str:

@@ -9,9 +9,11 @@ from jobs.cluster.launcher import Launcher
 from jobs.commands.embed import write_embeddings
 from jobs.commands.encode_texts import with_encoded_texts
 from jobs.commands.recommend import plan_search, with_stock, write_recommendations
+from jobs.nightly.grading import Grader
 from jobs.nightly.inputs import InputInspector
 from jobs.nightly.plan import NightPlan
 from jobs.nightly.question import inactive_nodes, narrowing_question
+from jobs.nightly.reasons import find_reasons
 from jobs.nightly.tables import open_tables
 from jobs.output.produce import shared_files
 from jobs.output.staging import StagingArea
@@ -21,7 +23,7 @@ from partitioning.construct.profile import log_profile
 from partitioning.formats.embeddings import Embeddings, as_rows, part_file, write_part
 from partitioning.formats.findings import Alignment, ColumnChanges, NewRows, TypeFindings
 from partitioning.formats.graph import Graph, NodeSet
-from partitioning.formats.layout import CHANGES, PREDICTIONS, RECOMMENDATIONS
+from partitioning.formats.layout import CHANGES, PREDICTIONS, RECOMMENDATIONS, SCORES
 from partitioning.formats.manifest import EmbeddingsManifest, NightManifest
 from partitioning.formats.nights import Night
 from partitioning.formats.types import NodeType
@@ -37,6 +39,7 @@ from pipeline.config.pair_plan import pairs_of_a_night
 from pipeline.nights.alignment import align, mean_alignment
 from pipeline.nights.compare import CHANGE_KINDS, Comparison, compare, merged, with_pair_predictions
 from pipeline.nights.feature_shift import feature_shift
+from pipeline.nights.score_table import read_reasons, write_score_table
 from pipeline.reports.projection import PROJECTED_NODES, Projection, project
 
 
@@ -70,11 +73,17 @@ class NightBuilder(NightPlan):
     def _repeat(self, last: Night) -> NightManifest:
         """Copies the last night's files, and writes an empty change feed."""
         log.info("The tables and the model are those of %s, whose files are reused.", last.manifest.date)
-        names = [name for name in last.manifest.contents if not name.startswith((f"{CHANGES}/", "_report/"))]
+        names = [
+            name for name in last.manifest.contents if not name.startswith((f"{CHANGES}/", f"{SCORES}/", "_report/"))
+        ]
         for_each(lambda name: last.folder.copy(name, self.staging.staged), names)
         with self.staging.staged.recording() as files:
             for feed in (f"{CHANGES}/{part_file(0, last.of_type(name).node_type)}" for name in last.types):
                 write_part(self.staging.staged, feed, last.read(feed).slice(0, 0))
+            if self._scores_nodes:
+                scored = last.of_type(self.model.target_type)
+                copied = Embeddings(self.staging.staged, last.manifest, scored.node_type)
+                write_score_table(copied, scored.shards, scored, read_reasons(last))
         files |= {name: last.inventory.digest(name) for name in names}
         unmoved: dict[str, Any] = {
             "drift": 0.0,
@@ -173,7 +182,26 @@ class NightBuilder(NightPlan):
         self.clock.lap("checks and feed")
         plotted = graph.node_sets[self.model.target_type]
         projection = _projection(plotted, tonight.of_type(plotted.type), absent.get(plotted.type))
-        return self._recommend(graph, tonight, night), projection
+        night = self._with_score_table(graph, tonight, night)
+        night = self._recommend(graph, tonight, night)
+        return Grader(self, graph, self.staging.staged).graded(night), projection
+
+    @property
+    def _scores_nodes(self) -> bool:
+        return self.request.predictions and not self.model.labelled_relation
+
+    def _with_score_table(self, graph: Graph, tonight: Embeddings, night: NightManifest) -> NightManifest:
+        if not self._scores_nodes:
+            return night
+        node_type = self.model.target_type
+        scored = tonight.of_type(node_type)
+        last = self.past.previous.if_it_has(node_type) if self.past.previous else None
+        self.launcher.wait_for_imports()
+        reasons = find_reasons(self, graph, scored)
+        with self.staging.staged.recording() as files:
+            write_score_table(scored, len(graph.node_sets[node_type].shards), last, reasons)
+        self.clock.lap("scores and reasons")
+        return replace(night, contents=night.contents | files)
 
     def _with_inactive(
         self, graph: Graph, at: float | None, absent: dict[NodeType, np.ndarray]
@@ -191,8 +219,7 @@ class NightBuilder(NightPlan):
         follows = self.past.follows.if_it_has(nodes.type) if self.past.follows else None
         comparable = previous if previous and previous.manifest.space == tonight.manifest.space else None
         threshold = None if self.past.backfill else self.request.move_threshold
-        has_predictions = self.request.predictions and not self.model.labelled_relation
-        predicting = self.model if has_predictions and nodes.type == self.model.target_type else None
+        predicting = self.model if self._scores_nodes and nodes.type == self.model.target_type else None
         return Comparison(nodes, tonight.of_type(nodes.type), comparable, follows, threshold, predicting, absent)
 
     def _predict_pairs(self, graph: Graph, at: float | None) -> Embeddings:

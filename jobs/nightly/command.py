@@ -29,8 +29,10 @@ def nightly(request: NightlyRequest) -> Result:
             return describe_night(plan, launcher)
         log_warnings(embedding_warnings(request, plan.model, launcher.runs_here(request.device)))
     folder, manifest = run_night(plan)
-    optional = [name for name in ("types", "recommendations") if getattr(manifest, name)]
+    optional = [name for name in ("types", "recommendations", "retrain") if getattr(manifest, name)]
     result = {"path": folder.url, **manifest.as_json(*_SHOWN, *optional), "changes": manifest.measured.changes}
+    if manifest.new_grades():
+        result["grades"] = manifest.new_grades()
     if manifest.measured.predicted_pairs is not None:
         result["predicted_edges"] = manifest.measured.predicted_pairs
     return result

@@ -24,6 +24,8 @@ def metrics_of(night: NightManifest) -> dict[str, Any]:
         "unchanged": "reuse" in night.stage_seconds,
         "column_changes": column_change_values(night),
         "tables": table_fingerprints(night),
+        "grades": night.new_grades(),
+        "retrain": night.retrain,
     }
 
 
@@ -50,6 +52,10 @@ def write_report(out: Folder, night: NightManifest, model: ModelManifest, projec
     if problems:
         problems += f" {advice(night.checks)}"
     sections = [section("Checks", table(["", "value", "limit", ""], rows), problems)]
+    for metric in dict.fromkeys(grade.published.metric for grade in night.grades):
+        sections.append(figures.grades([grade for grade in night.grades if grade.published.metric == metric]))
+    if night.retrain:
+        lead = f"{night.retrain} {lead}"
     if measured.histogram:
         sections.append(figures.drift(measured.histogram, DRIFT_BINS, night.made_from["--move-threshold"]))
     if projection:

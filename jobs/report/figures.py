@@ -2,6 +2,7 @@
 
 import collections
 import io
+import math
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from matplotlib.figure import Figure
 from jobs.common.console import in_words
 from jobs.report.page import legend, section, table
 from partitioning.formats.manifest import Curve, ModelManifest
+from partitioning.formats.manifest.grades import Grade
 from pipeline.config.thresholds import at_threshold, precision_and_recall, precision_at_top
 from pipeline.reports.projection import Projection
 
@@ -108,6 +110,23 @@ def drift(counts: list[int], bins: np.ndarray, threshold: float) -> str:
     axes.set(xlabel="cosine distance from the night before", ylabel="nodes")
     axes.set_xticks(range(-6, 1), ["≤ 1e-6", "1e-5", "1e-4", "0.001", "0.01", "0.1", "1"])
     return section("Drift", _svg(figure), "The dashed line is the change feed's threshold.")
+
+
+def grades(graded: list[Grade]) -> str:
+    """Returns the section with how some nights turned out in one metric, beside what their models had promised."""
+    metric = graded[0].published.metric
+    dates = np.array([grade.published.date for grade in graded], "datetime64[D]")
+    scores = np.array([grade.score for grade in graded], float)
+    promises = np.array([grade.published.promised for grade in graded], float)
+    figure, axes = _figure(2.6)
+    axes.errorbar(dates, scores, [2 * grade.error for grade in graded], fmt="o-", color=_BLUE, ecolor=_GREY)
+    axes.plot(dates, promises, "_--", color=_INK, drawstyle="steps-mid", markersize=12)
+    axes.set(xlabel="the night that was graded", ylabel=metric, xlim=(dates[0] - 1, dates[-1] + 1))
+    axes.set_xticks(dates[:: math.ceil(len(dates) / 4)], dates[:: math.ceil(len(dates) / 4)].astype(str))
+    latest = graded[-1]
+    note = "The dots are what happened, within two standard errors. The dashed line is what training had promised. "
+    note += f"The night of {latest.published.date}, on {latest.rows:,} rows: {in_words(latest.scores)}."
+    return section("How earlier nights turned out", _svg(figure), note)
 
 
 def times(seconds: dict[str, float]) -> str:

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from partitioning.formats.graph import SPLITS
+from partitioning.formats.graph import SPLITS, TEST
 from partitioning.formats.layout import part_file
 from partitioning.formats.manifest import Question, TargetsManifest
 from partitioning.formats.time_units import to_seconds
@@ -25,7 +25,7 @@ from partitioning.schema.label import Label
 from partitioning.schema.label_columns import LabelColumns
 from partitioning.schema.opened import OpenDatabase
 from partitioning.schema.sql import Session, SqlError, open_session, quoted
-from partitioning.schema.windows import EventTimes, Span, Window, windows_of
+from partitioning.schema.windows import EventTimes, Span, Window, reaches, windows_of
 from partitioning.tables.clock import TimeColumn, sketch
 from partitioning.tables.times import time_type, times_as
 from partitioning.tables.types import is_number, is_text
@@ -71,9 +71,7 @@ def write_targets(opened: OpenDatabase, question: Question, out: Folder) -> Targ
 def active_entities(opened: OpenDatabase, question: Question, time: float, timeline: Timeline) -> pa.Array:
     """Returns the ids, as text, that have an event in a question's `active` span before `time`."""
     assert question.active
-    if timeline.zone and opened.time_kind(question.events) == "date":  # dates are stored as midnights in UTC
-        time += utc_offset(timeline.zone, time)
-        timeline = replace(timeline, zone=None)
+    time, timeline = _on_events_clock(opened, question, time, timeline)
     with explaining(opened.database.where(question)):
         start = Span.parse(question.active, "active", timeline).after(time, -1)
     with open_session() as session:
@@ -84,6 +82,48 @@ def active_entities(opened: OpenDatabase, question: Question, time: float, timel
         )
         pieces = [batch["id"].cast(pa.large_string()) for batch in session.batches("SELECT id FROM active")]
     return pa.chunked_array(pieces, pa.large_string()).combine_chunks()
+
+
+def outcomes(opened: OpenDatabase, question: Question, times: list[float], timeline: Timeline) -> dict[float, pa.Table]:
+    """Returns the `id`, as text, and the `label` at those of some sorted times whose horizon the events cover."""
+    with open_session() as session, explaining(opened.database.where(question)):
+        opened.database.way_to_entity(question)
+        label = Label.parse(session, question.label, question.events, zero_of_nothing=bool(question.active))
+        columns = LabelColumns.of(opened, question.events, opened.table(question.events), label)
+        label_type = _label_type(session, question, label, columns)
+        events = _Events(session, opened, question, columns)
+        event_times = events.times()
+        windows = {}
+        for time in times:
+            start, own_timeline = _on_events_clock(opened, question, time, timeline)
+            horizon = Span.parse(question.horizon, "horizon", own_timeline)
+            active_from = (
+                Span.parse(question.active, "active", own_timeline).after(start, -1) if question.active else start
+            )
+            if reaches(event_times, horizon, horizon.after(start)):
+                windows[time] = Window(start, horizon.after(start), active_from, TEST)
+        if not windows:
+            return {}
+        try:
+            events.make_labels(label, list(windows.values()))
+        except SqlError as error:
+            raise InputError(f"The label `{question.label}` fails on the events: {error}.") from None
+        schema = pa.schema({"id": pa.large_string(), "label": label_type})
+        column = "label::DOUBLE" if label_type == pa.float64() else "label"
+        found = {}
+        for number, time in enumerate(windows):
+            batches = session.batches(f"SELECT entity, {column} FROM labels WHERE number = {number}")
+            tables = [pa.table(batch.columns, schema.names).cast(schema) for batch in batches]
+            found[time] = pa.concat_tables([schema.empty_table(), *tables])
+    return found
+
+
+def _on_events_clock(
+    opened: OpenDatabase, question: Question, time: float, timeline: Timeline
+) -> tuple[float, Timeline]:
+    if timeline.zone and opened.time_kind(question.events) == "date":  # dates are stored as midnights in UTC
+        return time + utc_offset(timeline.zone, time), replace(timeline, zone=None)
+    return time, timeline
 
 
 class _Events:

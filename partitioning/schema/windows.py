@@ -144,6 +144,16 @@ def _time(text: str, key: str, events: EventTimes) -> float:
     return time
 
 
+def reaches(events: EventTimes, horizon: Span, time: float) -> bool:
+    """Returns whether the events go on until `time`, but for a usual pause."""
+    timeline = events.timeline
+    last = timeline.latest
+    length = horizon.after(last) - last
+    usual_gap = min(_MEAN_GAPS * (last - timeline.earliest) / events.rows, length / 2)
+    one_day = timeline.shifted(last, DAY) - last if timeline.unit else 1
+    return time <= last + max(usual_gap, one_day if one_day <= length else 0)
+
+
 def _until(question: Question, horizon: Span, events: EventTimes) -> float:
     """A window that goes on after the tables end would count events that are not in them yet as none."""
     timeline = events.timeline
@@ -151,10 +161,7 @@ def _until(question: Question, horizon: Span, events: EventTimes) -> float:
     if not question.until:
         return last
     until = _time(question.until, "until", events)
-    length = horizon.after(last) - last
-    usual_gap = min(_MEAN_GAPS * (last - timeline.earliest) / events.rows, length / 2)
-    one_day = timeline.shifted(last, DAY) - last if timeline.unit else 1
-    if until <= last + max(usual_gap, one_day if one_day <= length else 0):
+    if reaches(events, horizon, until):
         return until
     log.warning(
         "`until` is %s, but the events end at %s. No window goes beyond that.", question.until, timeline.show(last)

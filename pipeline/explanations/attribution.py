@@ -27,6 +27,7 @@ from pipeline.sampling.minibatch import MiniBatch
 from pipeline.sampling.query import Query
 from pipeline.stores.seeds import PairSeeds
 
+STRUCTURE = "(which edges exist)"
 SEED = -1  # in place of a neighbour, for a row that is the seed's own, or its source's if it is a pair
 DESTINATION = -2  # and for a row of that pair's destination
 
@@ -87,7 +88,7 @@ class Attribution:
 
     def _names(self, key: Key, own: bool) -> list[str]:
         if key[0] == "structure":
-            return ["(which edges exist)"]
+            return [STRUCTURE]
         if key[0] == "labels":
             return ["(label)"] * self.shares[key].shape[1]
         if key[0] == "pair":

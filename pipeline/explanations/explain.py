@@ -11,6 +11,7 @@ import torch
 
 from partitioning.formats.graph import Graph
 from partitioning.formats.manifest import ModelManifest
+from partitioning.formats.types import NodeType
 from partitioning.io import InputError, log
 from partitioning.tables.ids import as_json
 from pipeline import kernels
@@ -58,11 +59,18 @@ def explain_node(
     near = source.subgraph(model, {name: np.array([node])}, time)
     embedding = near.embed(name, np.array([node]), source.device)
     outputs = head_of(model)(embedding)
-    rows = torch.from_numpy(np.searchsorted(near.nodes[name], [node]))
-    seeds = Seeds(name, rows, neighbour_labels=near.neighbour_labels(model.labels)[rows] if model.labels else None)
-    if model.encoders[name].encoding.history:
-        seeds = replace(seeds, history=near.history(name, rows))
-    return _explain(near, manifest, graph, _loader(near, manifest.timed), seeds, outputs, top)
+    seeds = seeds_in(near, name, np.array([node]))
+    return _explain(near, manifest, graph, tree_loader(near, manifest.timed), seeds, outputs, top)
+
+
+def seeds_in(near: Subgraph, node_type: NodeType, nodes: np.ndarray) -> Seeds:
+    """Returns some of the nodes that a subgraph was read around, in its numbers and with all their inputs."""
+    model = near.model
+    rows = torch.from_numpy(np.searchsorted(near.nodes[node_type], nodes))
+    seeds = Seeds(node_type, rows, neighbour_labels=near.neighbour_labels(model.labels)[rows] if model.labels else None)
+    if model.encoders[node_type].encoding.history:
+        seeds = replace(seeds, history=near.history(node_type, rows))
+    return seeds
 
 
 @torch.no_grad()
@@ -102,7 +110,7 @@ def explain_pair(
         edges = near.edges[edge_set.type]
         parts = [read_pair_history(sums, edges, edge_set.delay, start, end, times) for start, end in directions]
         seeds = replace(seeds, pair_history=torch.cat(parts, 1))
-    loader = _loader(near, samples=True)
+    loader = tree_loader(near, samples=True)
     outputs = head_of(model)(model.eval()(loader.load(LocalBatch(seeds, 1, 0))))
     return _explain(near, manifest, graph, loader, seeds, outputs, top)
 
@@ -142,7 +150,7 @@ def _explain(
     }
 
 
-def _loader(near: Subgraph, samples: bool) -> NeighborLoader:
+def tree_loader(near: Subgraph, samples: bool) -> NeighborLoader:
     """Returns a loader of trees with the edges that inference reads: all, unless that `samples` up to the fanouts."""
     model = near.model
     store = ReplicatedStore(

@@ -39,14 +39,19 @@ def read_state(night: Embeddings, shard: int, shards: int) -> Vectors:
     return _read(night, shard, shards, f"{STATE}/", unpack_rows)
 
 
-def _read(
-    night: Embeddings, shard: int, shards: int, folder: str, unpack: Callable[[pa.ChunkedArray], np.ndarray]
-) -> Vectors:
+def files_of_shard(night: Embeddings, shard: int, shards: int) -> list[str]:
+    """Returns the night's files that may have nodes of `shard`, of so many `shards`."""
     # Tonight's embeddings are not a `Night` yet, and have the shards of tonight's graph.
     stored_shards = night.shards if isinstance(night, Night) else shards
     names = {part_file(number, night.node_type) for number in _overlapping(shard, shards, stored_shards)}
+    return sorted(names & set(night.files))
+
+
+def _read(
+    night: Embeddings, shard: int, shards: int, folder: str, unpack: Callable[[pa.ChunkedArray], np.ndarray]
+) -> Vectors:
     pieces = []
-    for name in sorted(names & set(night.files)):
+    for name in files_of_shard(night, shard, shards):
         table = night.read(folder + name, ["id", "embedding"])
         ids = table["id"].combine_chunks()
         rows = unpack(table["embedding"])

@@ -32,7 +32,8 @@ def refuse_repeated_relations(graph: Graph, predicted: EdgeSet) -> None:
             edges = other.into(nodes)
             _refuse_if_among(_pairs(edges.dst, edges.src), own_pairs, other, predicted, "")
         if other.src is predicted.dst:
-            _refuse_if_among(_pairs(*graph.edges_from(other, nodes)), own_pairs, other, predicted, ", turned round")
+            edges = graph.edges_from(other, nodes)
+            _refuse_if_among(_pairs(edges.src, edges.dst), own_pairs, other, predicted, ", turned round")
 
 
 def _pairs(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from partitioning.formats.manifest import Ranking, Scores
+from partitioning.formats.time_units import to_seconds
 from partitioning.io import log
 from pipeline.nn.matmul_backends import backend_for_pairs, using_backend
 from pipeline.nn.model import Model
@@ -54,6 +55,7 @@ def fit_ranking(run: TrainingRun, model: Model) -> FittedRanking:
     held_out = run.task.split.held_out
     training_view = held_out["val"].view if "val" in held_out else run.task.split.training_view
     ranking = default_ranking(Interactions(worker.graph, edge_set, training_view, worker.cache))
+    ranking = replace(ranking, period=_last_period(run) if edge_set.timed else 0.0)
     ranker = Ranker(ranking, None, edge_set.timed, places_new=worker.graph.describes_without(edge_set))
     if edge_set.timed and "test" in held_out:
         before_test = Interactions(worker.graph, edge_set, held_out["test"].view, worker.cache, ranking.span)
@@ -84,6 +86,17 @@ def fit_ranking(run: TrainingRun, model: Model) -> FittedRanking:
     _log_choice(ranker)
     baseline_scores = {name: by_rule[rule] for name, rule in baselines.items() if num_sources}
     return FittedRanking(ranker.ranking, ranker.head, by_split, baseline_scores, num_sources)
+
+
+def _last_period(run: TrainingRun) -> float:
+    """Returns how long the period is that the test scores are of, or else those of validation."""
+    timeline = run.spec.graph.manifest.timeline
+    starts = [pairs.view.before for pairs in run.task.split.held_out.values() if pairs.view.before is not None]
+    if not timeline or not starts:
+        return 0.0
+    if not timeline.unit:
+        return timeline.end - max(starts)
+    return to_seconds(timeline.end, timeline.unit) - to_seconds(max(starts), timeline.unit)
 
 
 def _fit_head(run: TrainingRun, batches: list[ScoredBatch], timed: bool) -> PairHead | None:

@@ -5,11 +5,10 @@ from typing import Self
 
 import numpy as np
 
-from partitioning.formats.graph.columns import TIME, edge_columns_dtype
+from partitioning.formats.graph.columns import edge_columns_dtype
 from partitioning.formats.graph.edge_set import Edges, EdgeSet
 from partitioning.formats.graph.node_set import NodeSet
 from partitioning.formats.manifest import GraphManifest
-from partitioning.formats.times import visible_before
 from partitioning.formats.types import EdgeType, NodeType, known_name
 from partitioning.io import Folder, InputError, listed
 
@@ -80,18 +79,13 @@ class Graph:
         node_type = edge_set.dst.type
         return self.manifest.node_types[node_type].has_features or len(self.edges_into(node_type)) > 1
 
-    def edges_from(
-        self, edge_set: EdgeSet, nodes: np.ndarray, before: float | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Reads the sources and destinations of all edges that leave some sorted nodes, perhaps `before` a time."""
+    def edges_from(self, edge_set: EdgeSet, nodes: np.ndarray) -> Edges:
+        """Reads all edges that leave some sorted nodes, in no particular order."""
         if edge_set.reverse:
             found = self.edge_sets[edge_set.reverse].into(nodes)
-        else:
-            batches = (edges for shard in edge_set.shards for edges in edge_set.read(shard))
-            found = Edges.joined([edge_set.empty(), *(edges.where(np.isin(edges.src, nodes)) for edges in batches)])
-        if before is not None and edge_set.timed:
-            found = found.where(found.edata[TIME] < visible_before(before, edge_set.delay))
-        return (found.dst, found.src) if edge_set.reverse else (found.src, found.dst)
+            return Edges(found.src, found.dst, found.edata)
+        batches = (edges for shard in edge_set.shards for edges in edge_set.read(shard))
+        return Edges.joined([edge_set.empty(), *(edges.where(np.isin(edges.src, nodes)) for edges in batches)])
 
     def in_degrees(self, node_type: NodeType, shard: int) -> np.ndarray:
         """Counts the edges, of all splits and of the relations without times, that lead to each node of one shard."""

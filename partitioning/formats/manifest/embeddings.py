@@ -6,6 +6,7 @@ from typing import Any
 from partitioning.formats.findings import Alignment, Check, EdgeFindings, FeatureShift, Measurements, TypeFindings
 from partitioning.formats.layout import Layout
 from partitioning.formats.manifest.base import Manifest
+from partitioning.formats.manifest.grades import Awaiting, Grade
 from partitioning.formats.types import NODE_TYPE, NodeType
 
 
@@ -65,6 +66,9 @@ class NightManifest(EmbeddingsManifest, reads="night"):
     edges_by_relation: dict[str, int] = field(default_factory=dict)
     edge_findings: dict[str, EdgeFindings] = field(default_factory=dict)  # by relation, be the graph typed or not
     recommendations: dict[str, Any] | None = None  # the counts and settings of --recommend
+    awaiting: list[Awaiting] = field(default_factory=list)
+    grades: list[Grade] = field(default_factory=list)  # of earlier nights, the oldest first
+    retrain: str | None = None  # why the grades say that it is time to train again
     checks: dict[str, Check] = field(default_factory=dict)
     status: str = "unchecked"  # and then passed, forced or held back
     stage_seconds: dict[str, float] = field(default_factory=dict)
@@ -78,6 +82,11 @@ class NightManifest(EmbeddingsManifest, reads="night"):
             shards=self.shards, alignment=self.alignment, measured=self.measured, feature_shift=self.feature_shift
         )
         return {NODE_TYPE: only}
+
+    def new_grades(self) -> list[dict[str, Any]]:
+        """Returns the grades that this night has found, as flat JSON objects."""
+        found = [grade for grade in self.grades if grade.graded_on == self.date]
+        return [vars(grade.published) | {"rows": grade.rows, "error": grade.error} | grade.scores for grade in found]
 
     def _how_to_mend(self) -> str:
         return f"Restore it, or make that night again with --date {self.date}, or delete its folder to withdraw it."

@@ -76,6 +76,7 @@ class Ranking:
     new_spacing: int = 0  # one place in so many may go to a destination without edges; 0 leaves those to the rule
     repeat_share: float  # of the edges before the test, those that repeat an earlier pair
     span: float  # of the training edges' times, by which their ages are measured
+    period: float = 0.0  # with times, the length of the last held-out period, in seconds if they have a unit
     val: dict[str, Scores] = field(default_factory=dict)  # of each rule; the pair head's are cross-validated
 
 
