@@ -5,8 +5,9 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.t
 
 # Each lane of tests is one process with one thread. There are more lanes than cores, so the cores stay busy to the end.
 LANES := OMP_NUM_THREADS=1 $(MAKE) --no-print-directory --keep-going
-# These take about as long as tests/jobs, and as all the rest.
-PIPELINE_LANE := $(addprefix tests/pipeline/,inference nn stores tasks training)
+# The lanes take about equally long.
+JOBS_LANE := tests/jobs tests/pipeline/stores
+PIPELINE_LANE := $(addprefix tests/pipeline/,inference nn tasks training)
 # The tests start many Python processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -46,16 +47,16 @@ test: install .venv/seaweedfs
 
 # Of the three lanes, only this one starts a Ray cluster.
 test-jobs: install
-	$(BIN)/pytest -q -m 'not slow' tests/jobs
+	$(BIN)/pytest -q -m 'not slow' $(JOBS_LANE)
 
 test-pipeline: install
 	$(BIN)/pytest -q -m 'not slow' $(PIPELINE_LANE)
 
 test-rest: install
-	$(BIN)/pytest -q -m 'not slow' $(addprefix --ignore ,tests/jobs tests/multi_host tests/gpu $(PIPELINE_LANE))
+	$(BIN)/pytest -q -m 'not slow' $(addprefix --ignore ,$(JOBS_LANE) tests/multi_host tests/gpu $(PIPELINE_LANE))
 
 test-slow: install .venv/seaweedfs .venv/azurite
-	+$(LANES) --jobs 3 test-slow-pipeline test-slow-rest test-multi-host test-gpu test-lowest
+	+$(LANES) --jobs 3 test-slow-pipeline test-slow-rest test-gpu test-multi-host test-lowest
 
 # What the three lanes of `test` leave out: matrices of settings, and most jobs that go through several commands on disk.
 test-slow-pipeline: install

@@ -14,7 +14,7 @@ _COLUMNS = "id_column feature_columns text_columns label_column src_column dst_c
 _SEARCH = "approximate workers device overwrite config as_json"
 # What `--help` shows, in this order. A command that is not here has so few flags that it shows them all.
 COMMON_FLAGS = {
-    "run": f"nodes edges schema question out {_COLUMNS} preset predictions recommend dry_run",
+    "run": f"nodes edges schema question out {_COLUMNS} predictions recommend dry_run",
     "partition": f"nodes edges schema out {_COLUMNS} src_type dst_type time_column directed",
     "train": "graph out preset objective targets horizon epochs minutes dim workers device config dry_run",
     "tune": "graph out trials minutes objective targets horizon metric workers device config",

@@ -14,7 +14,6 @@ from pipeline.sampling.query import ColdStart
 from pipeline.stores import View, Worker
 from pipeline.tasks.objective import Objective, SeedsType
 
-OWN_WEIGHT = 0.2  # of a node's own id vector beside its neighbours' mean, at the start and between two types
 _HELD_OUT_FRACTION = 0.1
 _COLD_SHARE = 1 / 3  # of the destinations that lose their id vector
 _FEATURE_SCALE = 0.03  # of the features' random weights, which would otherwise drown the small id vectors
@@ -42,7 +41,7 @@ class EdgeObjective(Objective[SimilarityHead, SeedsType]):
             self.cold_start = None
         if not any(id_dims.values()):
             return
-        own_weight = 1.0 if self.one_type else OWN_WEIGHT
+        first_own_weight = own_weight(self.edge_set)
         for depth, layers in enumerate(model.layers.stack):
             widths = dict.fromkeys(id_dims, model.layers.dim) if depth else id_dims
             for edge_type, layer in layers.items():
@@ -54,13 +53,21 @@ class EdgeObjective(Objective[SimilarityHead, SeedsType]):
                     model.edges.stack[depth][edge_type].fc_edges.weight.mul_(_FEATURE_SCALE)
                 num_self_terms = sum(other[2] == dst for other in layers)  # each edge type adds the node's own row
                 _pass_through(layer.fc_neigh, widths[src], 1.0)
-                _pass_through(layer.fc_self, widths[dst], (1.0 if depth else own_weight) / num_self_terms)
+                _pass_through(layer.fc_self, widths[dst], (1.0 if depth else first_own_weight) / num_self_terms)
 
 
 def _pass_through(linear: nn.Linear, width: int, scale: float) -> None:
     """Makes a map hand on its last `width` inputs times `scale`, and shrinks the weights of the others."""
     linear.weight.mul_(_FEATURE_SCALE)
     linear.weight[:, linear.in_features - width :] = scale * torch.eye(linear.out_features, width)
+
+
+def own_weight(edge_set: EdgeSet) -> float:
+    """Returns how much a node's own id vector counts at the start, beside the mean of its neighbours'.
+
+    With times that mean is of the latest few, and would move an embedding too much from one night to the next.
+    """
+    return 1.0 if edge_set.timed or edge_set.src is edge_set.dst else 0.2
 
 
 def cold_start(graph: Graph, edge_set: EdgeSet, settings: TrainSettings) -> ColdStart | None:

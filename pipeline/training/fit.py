@@ -22,6 +22,7 @@ from pipeline.tasks.task import Evaluation
 from pipeline.training.fit_encoders import fit_to_batches
 from pipeline.training.loop import TrainingLoop
 from pipeline.training.optimizer import DataParallelOptimizer, Schedule, plan_schedule
+from pipeline.training.pretraining.features import start_feature_weights
 from pipeline.training.refusals import check_batches
 from pipeline.training.run import TrainingRun
 from pipeline.training.runners import can_capture
@@ -88,6 +89,9 @@ def fit(
     check_batches(worker, model, store, seeds, schedule.batch_size, task)
     if not run.checkpoint and not spec.init_from:
         fit_to_batches(model, task, store, schedule.batch_size, worker.group)
+    if model.has_pretrained_ids:
+        edge_type = worker.graph.predicted(task.relation).type
+        start_feature_weights(model, task, edge_type, store, schedule.batch_size, worker.group)
 
     seeds_per_worker = math.ceil(schedule.batch_size / worker.group.size)
     capture = spec.cuda_graph and can_capture(model, task, store, seeds_per_worker)

@@ -32,7 +32,7 @@ def fit_to_batches(model: Model, task: Task, store: Store, batch_size: int, grou
     age_samples: dict[NodeType, list[Tensor]] = collections.defaultdict(list)
     history_samples: dict[NodeType, list[Tensor]] = collections.defaultdict(list)
     pair_samples: list[Tensor] = []
-    for batch in _sample(model, task, store, batch_size, group):
+    for batch in sample_batches(model, task, store, batch_size, group, _FITTED_SEEDS):
         for node_type, sums in batch.history.items():
             history_samples[node_type].append(sums)
         if isinstance(batch.seeds, PairSeeds) and batch.seeds.pair_history is not None:
@@ -59,9 +59,12 @@ def fit_to_batches(model: Model, task: Task, store: Store, batch_size: int, grou
         model.pairs.history.fit(Columns(history=torch.cat(pair_samples)), group)
 
 
-def _sample(model: Model, task: Task, store: Store, batch_size: int, group: ProcessGroup) -> Iterator[SampledBatch]:
+def sample_batches(
+    model: Model, task: Task, store: Store, batch_size: int, group: ProcessGroup, num_seeds: int
+) -> Iterator[SampledBatch]:
+    """Samples around some evenly spaced training seeds. A collective."""
     loader = replace(model.layers.loader(store), nodes_to_embed=task.objective.nodes_to_embed)
-    chosen = take_evenly(torch.arange(len(task.seeds)), _FITTED_SEEDS, group)
+    chosen = take_evenly(torch.arange(len(task.seeds)), num_seeds, group)
     batches = Batches(store, task.seeds[chosen], batch_size, ("fit",), shuffle=False)
     num_edges = 0
     for step in range(len(batches)):

@@ -125,7 +125,8 @@ def drill(tmp_path_factory):
         yield drill
 
 
-@pytest.mark.parametrize("number", [0, *(pytest.param(at, marks=pytest.mark.long) for at in range(1, len(RUNS)))])
+@pytest.mark.long
+@pytest.mark.parametrize("number", range(len(RUNS)))
 def test_a_broken_run_ends_as_an_unbroken_one(drill, tmp_path, number):
     for job, victims in RUNS[number].items():
         drill.run(job, tmp_path, victims)

@@ -1,4 +1,4 @@
-"""Fits the id vectors e of two types to z(v) = normalize(OWN_WEIGHT e(v) + the mean of its neighbours' e).
+"""Fits the id vectors e of two types to z(v) = normalize(own_weight e(v) + the mean of its neighbours' e).
 
 That is the function that the model starts as, and the loss is its softmax too. But a mini-batch pays for 50 vectors and
 a row of the softmax for each edge. Here an edge is one term of a sparse product, and a source's edges share one row.
@@ -15,7 +15,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from partitioning.io import track
-from pipeline.tasks.edge_objective import OWN_WEIGHT
 from pipeline.training.pretraining.lists import NeighbourLists
 from pipeline.training.pretraining.negatives import Blocks
 
@@ -32,6 +31,7 @@ class FullBatch:
 
     of_src: NeighbourLists
     of_dst: NeighbourLists
+    own_weight: float
     temperature: float
     dtype: torch.dtype
 
@@ -46,16 +46,16 @@ class FullBatch:
         for step in track(range(steps), "pretrain ids", steps):
             if ends_at is not None and time.time() > ends_at:
                 break
-            z_src, src_norms = _embed(of_src, e_src, e_dst)
-            z_dst, dst_norms = _embed(of_dst, e_dst, e_src)
+            z_src, src_norms = _embed(of_src, e_src, e_dst, self.own_weight)
+            z_dst, dst_norms = _embed(of_dst, e_dst, e_src, self.own_weight)
             if step % _STEPS_PER_GROUPING == 0:
                 blocks = Blocks(z_src, of_src, of_dst, generator)
             grad_src, grad_dst = self._gradients(z_src, z_dst, blocks)
             grad_src = _through_normalize(grad_src, z_src, src_norms)
             grad_dst = _through_normalize(grad_dst, z_dst, dst_norms)
             rate = _RATE * (1 - step / steps)
-            src_optimizer.step(of_src.sum(grad_dst / of_dst.degrees).add_(grad_src, alpha=OWN_WEIGHT), rate)
-            dst_optimizer.step(of_dst.sum(grad_src / of_src.degrees).add_(grad_dst, alpha=OWN_WEIGHT), rate)
+            src_optimizer.step(of_src.sum(grad_dst / of_dst.degrees).add_(grad_src, alpha=self.own_weight), rate)
+            dst_optimizer.step(of_dst.sum(grad_src / of_src.degrees).add_(grad_dst, alpha=self.own_weight), rate)
         return e_src, e_dst
 
     def _gradients(self, z_src: Tensor, z_dst: Tensor, blocks: Blocks) -> tuple[Tensor, Tensor]:
@@ -84,9 +84,9 @@ def _add_rows(table: Tensor, index: Tensor, rows: Tensor) -> None:
         table.index_put_((index.flatten(),), rows, accumulate=True)
 
 
-def _embed(lists: NeighbourLists, e_own: Tensor, e_other: Tensor) -> tuple[Tensor, Tensor]:
+def _embed(lists: NeighbourLists, e_own: Tensor, e_other: Tensor, own_weight: float) -> tuple[Tensor, Tensor]:
     """Returns one end's embeddings, and their lengths before they were normalised."""
-    h = lists.sum(e_other).div_(lists.degrees).add_(e_own, alpha=OWN_WEIGHT)
+    h = lists.sum(e_other).div_(lists.degrees).add_(e_own, alpha=own_weight)
     norms = h.norm(dim=1, keepdim=True).clamp_(min=1e-12)
     return h.div_(norms), norms
 

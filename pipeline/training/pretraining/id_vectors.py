@@ -14,6 +14,7 @@ from partitioning.io import log
 from pipeline.nn.matmul_backends import backend_for_pairs
 from pipeline.nn.model import Model
 from pipeline.stores.cached_edges import load_both_directions
+from pipeline.tasks.edge_objective import own_weight
 from pipeline.training.pretraining.full_batch import FullBatch
 from pipeline.training.pretraining.lists import NeighbourLists
 from pipeline.training.run import TrainingRun
@@ -86,7 +87,8 @@ def _fit(run: TrainingRun, edge_set: EdgeSet, random_dst: Tensor, device: torch.
     if device.type == "cpu" and settings.precision == "auto":
         num_pairs = len(of_src.degrees) * len(of_dst.degrees)
         dtype = torch.bfloat16 if backend_for_pairs(num_pairs, worker.cache, bfloat16=True) == "bfloat16" else dtype
-    full_batch = FullBatch(of_src, of_dst, settings.temperature * _TEMPERATURE_FACTOR * sparsity, dtype)
+    temperature = settings.temperature * _TEMPERATURE_FACTOR * sparsity
+    full_batch = FullBatch(of_src, of_dst, own_weight(edge_set), temperature, dtype)
     start = random_dst[in_edges.degrees() > 0].to(device)
     found = full_batch.fit(start, round(_STEPS / sparsity), settings.seed, run.spec.ends_at)
 

@@ -27,7 +27,7 @@ def scores_of(night):
     return pd.read_parquet(f"{night['path']}/_scores").set_index("id").sort_index()
 
 
-@pytest.mark.parametrize("label", ["count(*) < 6", pytest.param("sum(quantity * price)", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("label", ["count(*) < 6", pytest.param("sum(quantity * price)", marks=pytest.mark.long)])
 def test_a_night_is_graded_once_its_horizon_has_passed_even_if_it_was_removed(tmp_path, label):
     function, metric, score = QUESTIONS[label]
     schema = write(tmp_path, shop(), label=label, active="20 days")
@@ -59,7 +59,7 @@ def test_a_night_is_graded_once_its_horizon_has_passed_even_if_it_was_removed(tm
     assert read["prediction"].count() == manifest["types"]["customers"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_late_export_is_not_graded_as_if_nothing_had_happened(tmp_path):
     schema = write(tmp_path, shop(), label="count(*) < 6", active="20 days")
     model = sagepipe.run(schema=schema, question="q", out=tmp_path / "out", **QUICK)["train"]["path"]

@@ -6,7 +6,7 @@ import pytest
 
 import sagepipe
 from tests.graphs import write_tables
-from tests.pipeline.helpers import train
+from tests.pipeline.helpers import manifest, train
 from tests.typed import SIZES, Shop, assert_top_k, embed_types, vectors_by_type
 
 pytestmark = pytest.mark.slow
@@ -43,12 +43,14 @@ def test_feed_and_recommendations(models, tmp_path):
     z, expected = vectors_by_type(second), embed_types(models / "graph", model, tmp_path / "plain")
     for name in SIZES:
         np.testing.assert_allclose(z[name], expected[name], atol=1e-5)
-    assert_top_k(second / "_recommendations", z["user"] @ z["item"].T, Shop().bought(), 5)
+    assert result["recommendations"]["ranked_by"] == manifest(model)["ranking"]["rule"]
     result, third = night(tmp_path, None, 3, model, recommend=5, keep=1)
     assert (feed(third, "user"), result["recommendations"]["rows"]) == ({}, 1000)
     assert sagepipe.info(tmp_path / "root", verify=True)["nights"] == ["2026-03-03"]
     sagepipe.recommend(graph=models / "graph", embeddings=tmp_path / "root", out=tmp_path / "top", k=5)
-    assert pq.read_table(tmp_path / "top")["rank"] == pq.read_table(third / "_recommendations")["rank"]
+    assert_top_k(tmp_path / "top", z["user"] @ z["item"].T, Shop().bought(), 5)
+    sagepipe.recommend(graph=models / "graph", embeddings=tmp_path / "root", model=model, out=tmp_path / "ranked", k=5)
+    assert pq.read_table(tmp_path / "ranked")["dst"] == pq.read_table(third / "_recommendations")["dst"]
 
 
 def test_a_new_models_rotation_keeps_users_and_items_comparable(models, tmp_path):

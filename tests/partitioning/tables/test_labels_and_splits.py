@@ -135,5 +135,5 @@ def test_no_hint_or_pattern_makes_a_feature_of_a_label_a_split_or_a_time(said):
     partitioned(nodes, edges, label_column="")
     assert "not used as features: age." in said.text
     assert "To use amount, give" in said.text
-    assert "give --time-column day, and the labels with their times in --targets" in said.text
+    assert "give --time-column day, and any labels with their times in --targets" in said.text
     assert partitioned(nodes.drop(columns="fold"), label_column="", feature_columns="*")["features"] == [[5], [6]]

@@ -67,7 +67,7 @@ def test_overrides_bring_the_defaults_that_the_same_flags_would(lake):
         ("numbers", {"objective": "both"}, "both", "regression", []),
         ("unlabelled", {}, "unsupervised", None, []),
         ("two types", {}, "link", None, ["item", "user"]),
-        ("shop", {"relation": "bought"}, "link", None, ["tag", "user"]),
+        ("shop", {"relation": "bought"}, "link", None, ["item", "tag", "user"]),
         ("shop", {"id_embeddings": "off"}, "supervised", "classification", []),
     ],
     ids=str,

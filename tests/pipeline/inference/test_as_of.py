@@ -185,6 +185,7 @@ def test_a_night_is_as_of_its_date_and_recommends_from_what_was_known(bank, tmp_
             predictions=True,
             recommend=12,
             relation="paid",
+            include_linked=False,
         )
         assert_same_rows(
             rows_in(root / f"date={date}" / "type=account"),

@@ -34,6 +34,8 @@ def formula(shop, model):
     h["item"] = (torch.from_numpy(shop.tables["item"]["features"]) - tensors["input.item.mean"]) / tensors[
         "input.item.scale"
     ]
+    if settings["objective"] == "link":
+        h["item"] = torch.cat([h["item"], id_vectors(model, "item")], 1)
     for depth in range(count := len(settings["fanouts"])):
         layers = {}
         for src, relation, dst in graph.canonical_etypes:

@@ -165,15 +165,15 @@ def test_a_night_places_new_items_by_their_features_and_follows_the_stock(shop, 
     published = tmp_path / "root" / "date=2026-03-22" / "_recommendations"
     new = read(published).query("dst in @NEW_ITEMS")
     assert set(new["dst"]) == set(NEW_ITEMS)
-    assert (new["dst"] % TASTES == new["src"] % TASTES).mean() > 4 / TASTES
+    assert (new["dst"] % TASTES == new["src"] % TASTES).mean() > 0.9
 
     sagepipe.nightly(**night, recommend=2, candidates=pd.DataFrame({"id": NEW_ITEMS}), overwrite=True, device="cpu")
     rows = read(published)
     assert len(rows) == 2 * CUSTOMERS
-    assert (rows["dst"] % TASTES == rows["src"] % TASTES).mean() > 4 / TASTES
+    assert (rows["dst"] % TASTES == rows["src"] % TASTES).mean() > 0.9
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_items_that_never_sell_change_no_baseline_and_take_few_places(shop, tmp_path):
     result = sagepipe.run(schema=write_shop(tmp_path / "tables", ORDERS, 5000), out=tmp_path, recommend=10, **SMALL)
     without = shop[1]["train"]

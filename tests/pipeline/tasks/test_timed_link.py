@@ -59,8 +59,8 @@ def test_rankings_are_those_of_the_embeddings_when_the_split_begins(tmp_path):
     new &= ~known & known.any(1, keepdims=True)
     hits = np.take_along_axis(new, np.where(known, -9, scores).argsort(1)[:, -20:], 1).sum(1)
     expected = (hits[new.any(1)] / new.sum(1)[new.any(1)]).mean()
-    assert result["baselines"]["embeddings"]["recall_at_20"] == pytest.approx(expected, abs=1e-6)
-    assert set(result["baselines"]) == {"embeddings", "popularity", "item_cosine"}
+    assert result["baselines"]["embeddings"]["new_recall_at_20"] == pytest.approx(expected, abs=1e-6)
+    assert set(result["baselines"]) == {"embeddings", "popularity", "item_cosine", "buy_again"}
 
 
 @pytest.mark.parametrize("relation", ["paid", "sent"])

@@ -24,6 +24,6 @@ def test_the_sampled_gradient_is_that_of_the_softmax_over_all_destinations(monke
     of_src, of_dst = lists_of(linked), lists_of(linked.T)
     with torch.no_grad():
         blocks = negatives.Blocks(z_src, of_src, of_dst, generator)
-        found = FullBatch(of_src, of_dst, 0.2, torch.float32)._gradients(z_src, z_dst, blocks)
+        found = FullBatch(of_src, of_dst, 1.0, 0.2, torch.float32)._gradients(z_src, z_dst, blocks)
     for gradient, wanted in zip(found, expected, strict=True):
         assert (gradient - wanted).norm() < 0.02 * wanted.norm()
