@@ -18,11 +18,11 @@ from pipeline.kernels.plain import AdamState, adamw
 from pipeline.search.retrieval import Candidates
 
 FOLDS = 3
-_HIDDEN = 24
-_STEPS = 150
+_HIDDEN_PER_INPUT = 3
+_STEPS = 250
 _SOURCES_PER_STEP = 64
 _RATE = 0.03
-_WEIGHT_DECAY = 0.1
+_WEIGHT_DECAY = 1.0
 _SAMPLED_SOURCES = 2048  # to standardise the inputs
 _FARTHEST = 6.0  # standard deviations
 _MASKED_LOGIT = -1e4
@@ -86,11 +86,12 @@ class PairHead(nn.Module):
 
     def __init__(self, in_feats: int) -> None:
         super().__init__()
+        hidden = _HIDDEN_PER_INPUT * in_feats
         self.register_buffer("mean", torch.zeros(in_feats))
         self.register_buffer("scale", torch.zeros(in_feats))
-        self.hidden_weight = nn.Parameter(torch.zeros(FOLDS, _HIDDEN, in_feats))
-        self.hidden_bias = nn.Parameter(torch.zeros(FOLDS, _HIDDEN, 1))
-        self.out_weight = nn.Parameter(torch.zeros(FOLDS, 1, _HIDDEN))
+        self.hidden_weight = nn.Parameter(torch.zeros(FOLDS, hidden, in_feats))
+        self.hidden_bias = nn.Parameter(torch.zeros(FOLDS, hidden, 1))
+        self.out_weight = nn.Parameter(torch.zeros(FOLDS, 1, hidden))
         self.skip_weight = nn.Parameter(torch.zeros(FOLDS, 1, in_feats))
 
     def forward(self, inputs: Tensor, folds: Tensor | None = None) -> Tensor:
