@@ -22,7 +22,7 @@ _HIDDEN_PER_INPUT = 3
 _STEPS = 250
 _SOURCES_PER_STEP = 64
 _RATE = 0.03
-_WEIGHT_DECAY = 1.0
+_FEW_SOURCES = 500  # up to so many, the weight decay is 1. With more it falls in proportion.
 _SAMPLED_SOURCES = 2048  # to standardise the inputs
 _FARTHEST = 6.0  # standard deviations
 _MASKED_LOGIT = -1e4
@@ -128,6 +128,7 @@ class PairHead(nn.Module):
         nn.utils.vector_to_parameters(weights, head.parameters())
         gradient, exp_avg, exp_avg_sq = torch.zeros(3, len(weights))
         state = AdamState(weights, gradient, exp_avg=exp_avg, exp_avg_sq=exp_avg_sq, steps=torch.zeros(()))
+        weight_decay = min(_FEW_SOURCES / len(rows), 1.0)
         size = (_SOURCES_PER_STEP,)
         for step in range(_STEPS):
             draws = [rows_seen[torch.randint(len(rows_seen), size, generator=generator)] for rows_seen in seen]
@@ -135,7 +136,7 @@ class PairHead(nn.Module):
             log_chances = (head._logits(rows[batch]) + offsets[batch]).log_softmax(2)
             loss = -(log_chances * lists.gains[batch]).sum()
             gradient.copy_(nn.utils.parameters_to_vector(torch.autograd.grad(loss, list(head.parameters()))))
-            adamw(state, _RATE * (1 - step / _STEPS), _WEIGHT_DECAY)
+            adamw(state, _RATE * (1 - step / _STEPS), weight_decay)
         return head.requires_grad_(False)
 
     def to_bytes(self) -> bytes:
