@@ -4,8 +4,8 @@ Each was made from `communities(40, 120, features=3)`, and holds a graph, a mode
 first of its two epochs, and a root with one night. From version 3, `typed` has the same for `Shop()` and a link model,
 `timed` for `Bank()` and its targets, and `strong` a model of two classes with --preset strong and --label-inputs.
 In version 4, `timed` has versions of its accounts. In version 3, `regression` is a model of numbers,
-with its predictions and a cut-off run. In version 4, `forecast` is a question with history and text, and `pairs`
-has labels on edges.
+with its predictions and a cut-off run. In version 4, `forecast` is a question with history and text, `pairs`
+has labels on edges, and `ranked` a pair head with its recommendations.
 """
 
 import shutil
@@ -125,3 +125,10 @@ def test_a_model_with_history_gives_the_predictions_that_it_gave(tmp_path, name)
     assert len(expected) == len(pd.read_parquet(old / "asked.parquet"))
     np.testing.assert_allclose(np.stack(found["embedding"]), np.stack(expected["embedding"]), atol=1e-5)
     np.testing.assert_allclose(found["prediction"], expected["prediction"], rtol=1e-4)
+
+
+def test_a_pair_head_gives_the_lists_that_it_gave(tmp_path):
+    old = Path(__file__).parent / "released" / "version-4" / "ranked"
+    inputs = {name: old / name for name in ("graph", "embeddings", "model")}
+    assert sagepipe.recommend(**inputs, out=tmp_path, k=3)["ranked_by"] == "pair head"
+    pd.testing.assert_frame_equal(pd.read_parquet(tmp_path), pd.read_parquet(old / "recommendations"), atol=1e-5)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from partitioning.formats.manifest import Ranking, Scores
-from partitioning.formats.time_units import to_seconds
+from partitioning.formats.time_units import DAY, to_seconds
 from partitioning.io import log
 from pipeline.nn.matmul_backends import backend_for_pairs, using_backend
 from pipeline.nn.model import Model
@@ -94,9 +94,11 @@ def _last_period(run: TrainingRun) -> float:
     starts = [pairs.view.before for pairs in run.task.split.held_out.values() if pairs.view.before is not None]
     if not timeline or not starts:
         return 0.0
+    last = min(timeline.latest, timeline.end)
+    delay = run.spec.graph.predicted(run.task.relation).delay  # of an edge that is dated by the day
     if not timeline.unit:
-        return timeline.end - max(starts)
-    return to_seconds(timeline.end, timeline.unit) - to_seconds(max(starts), timeline.unit)
+        return last + delay - max(starts)
+    return to_seconds(last, timeline.unit) - to_seconds(max(starts), timeline.unit) + (DAY if delay else 0)
 
 
 def _fit_head(run: TrainingRun, batches: list[ScoredBatch], timed: bool) -> PairHead | None:
