@@ -1,7 +1,7 @@
 """GraphSAGE for graphs that live in Parquet.
 
-Each function but `load_model` and `import_dgl` is the command of the same name: it takes the flags as keyword
-arguments, and returns what `--json` prints. The packages `jobs`, `pipeline` and `partitioning` are private.
+Each function but `load_model`, `import_dgl` and `ray_serve_app` is the command of the same name: it takes the flags as
+keyword arguments, and returns what `--json` prints. The packages `jobs`, `pipeline` and `partitioning` are private.
 """
 
 import importlib
@@ -41,6 +41,7 @@ from jobs.commands.targets import targets  # noqa: E402
 from jobs.commands.train import train  # noqa: E402
 from jobs.commands.tune import tune  # noqa: E402
 from jobs.nightly.command import nightly  # noqa: E402
+from jobs.serve.command import ray_serve_app, serve  # noqa: E402
 from partitioning.io.errors import BusyError, HeldBackError, InputError, SagepipeError  # noqa: E402
 from pipeline.sampling.dgl_import import import_dgl  # noqa: E402
 
@@ -61,9 +62,11 @@ __all__ = [
     "nightly",
     "partition",
     "plan",
+    "ray_serve_app",
     "recommend",
     "run",
     "schema",
+    "serve",
     "similar",
     "submit",
     "targets",

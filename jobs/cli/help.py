@@ -21,6 +21,7 @@ COMMON_FLAGS = {
     "embed": "graph model out predictions threshold only at workers device overwrite config dry_run",
     "recommend": f"graph embeddings model out k only candidates include_linked {_SEARCH}",
     "nightly": "nodes edges schema model root date keep predictions recommend force workers config dry_run",
+    "serve": "root graph model host port address replicas threshold config",
     "similar": f"embeddings top type all out {_SEARCH}",
     "plan": "graph num_nodes num_edges num_features workers memory_gb disk_gb gpus gpu_memory_gb dim fanouts as_json",
     "demo": "out workers device overwrite as_json",

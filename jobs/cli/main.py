@@ -34,6 +34,7 @@ from jobs.commands.tune import tune
 from jobs.common import Result, printable
 from jobs.common.flags import arguments
 from jobs.nightly.command import nightly
+from jobs.serve.command import serve
 from partitioning.io import SagepipeError
 
 COMMANDS: tuple[Callable[..., Result], ...] = (
@@ -47,6 +48,7 @@ COMMANDS: tuple[Callable[..., Result], ...] = (
     explain,
     recommend,
     nightly,
+    serve,
     evaluate,
     similar,
     dataset,

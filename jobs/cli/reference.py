@@ -16,6 +16,7 @@ from jobs.cli.main import COMMANDS
 from jobs.commands.load_model import TrainedModel, load_model
 from jobs.common.flags import parameters
 from jobs.common.request import REQUESTS, settings_by_argument
+from jobs.serve.command import ray_serve_app
 from partitioning.io.settings import choices, repeatable
 
 _NOTE = "generated from the code by `python -m jobs.cli.reference`"
@@ -26,6 +27,7 @@ from typing import Any, Literal
 
 from jobs.cli.main import main as main
 from jobs.commands.load_model import load_model as load_model
+from jobs.serve.command import ray_serve_app as ray_serve_app
 from partitioning.io.errors import BusyError as BusyError
 from partitioning.io.errors import HeldBackError as HeldBackError
 from partitioning.io.errors import InputError as InputError
@@ -54,7 +56,7 @@ def manual() -> str:
         text, _, examples = (inspect.getdoc(command) or "").partition("Examples:\n")
         paragraphs += [f"## {command.__name__}", text.strip(), f"```text\n{textwrap.dedent(examples)}\n```"]
         paragraphs += _flag_tables(command.__name__, described_at)
-    for function in (load_model, TrainedModel.embed, TrainedModel.to_dgl):
+    for function in (load_model, TrainedModel.predict, TrainedModel.embed, TrainedModel.to_dgl, ray_serve_app):
         arguments = ", ".join(name for name in inspect.signature(function).parameters if name != "self")
         call = f"`{function.__name__}({arguments})`"
         paragraphs += [f"## {function.__qualname__}", call, _with_listed_args(inspect.getdoc(function) or "")]

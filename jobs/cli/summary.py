@@ -264,6 +264,7 @@ _FORMATS: dict[str, Callable[[Result], str]] = {
     "recommend": _recommend,
     "similar": _similar,
     "nightly": _nightly,
+    "serve": "The server at {url} has stopped.".format_map,
     "submit": _submit,
     "evaluate": _evaluate,
     "explain": _explain,

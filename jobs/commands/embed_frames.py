@@ -1,6 +1,6 @@
-"""`TrainedModel.embed`: a few data frames become a graph in memory, and a `Predictor` is asked about their nodes."""
+"""`TrainedModel.embed` and `predict`: a few data frames are a graph in memory, or are laid over one."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from partitioning.construct.linked_rows import table_names
 from partitioning.formats.embeddings import as_lists
 from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import NodeType, choose_type, known_name
@@ -23,11 +24,13 @@ from pipeline.inference.local import LocalSource
 from pipeline.inference.predictor import Predictor
 from pipeline.nn.model import Model
 from pipeline.sampling.query import Query
+from pipeline.serving.request import Request
+from pipeline.serving.served import ServedGraph
 from pipeline.stores import Seeds
 
 
 @dataclass(frozen=True)
-class ServedModel:
+class LoadedModel:
     """A loaded model, with what it keeps from one call to the next."""
 
     folder: Folder
@@ -38,33 +41,33 @@ class ServedModel:
 
 @torch.no_grad()
 def embed_frames(
-    served: ServedModel, nodes: Any, edges: Any, node_type: NodeType | None, at: Any, align_to: Location | None
+    loaded: LoadedModel, nodes: Any, edges: Any, node_type: NodeType | None, at: Any, align_to: Location | None
 ) -> pa.Table:
     """Returns a row for each node of one type, in the order of its frame if it has one.
 
     `TrainedModel.embed` describes the arguments.
     """
-    manifest = served.manifest
-    model = served.model
-    _refuse_joined_tables(served)
-    node_type = choose_type(node_type or manifest.target_type, list(manifest.node_types), "type", served.folder)
+    manifest = loaded.manifest
+    model = loaded.model
+    _refuse_joined_tables(loaded)
+    node_type = choose_type(node_type or manifest.target_type, list(manifest.node_types), "type", loaded.folder)
     node_frames = _by_name(nodes, list(manifest.node_types), "nodes", node_type)
     edge_frames = _by_name(edges, list(manifest.relations), "edges", None)
     if node_type not in node_frames and not any(map(len, edge_frames.values())):
         raise InputError("Give `nodes`, `edges` or both.")
     _check_no_edges_are_forgotten(manifest, edge_frames)
-    time = _time(served, at)
+    time = _time(loaded, at)
 
-    graph, nodes_by_type = graph_of_frames(served.folder, manifest, node_frames, edge_frames)
+    graph, nodes_by_type = graph_of_frames(loaded.folder, manifest, node_frames, edge_frames)
     if node_type not in nodes_by_type:
         raise InputError(f"The frames name no {node_type}. Give `nodes` of that type, or choose another `type`.")
     asked = nodes_by_type[node_type]
     query = Query((Seeds(node_type, torch.from_numpy(asked)),), time=time)
-    embeddings = Predictor(model, LocalSource(graph, served.id_vectors)).predict(query).embeddings()
+    embeddings = Predictor(model, LocalSource(graph, loaded.id_vectors)).predict(query).embeddings()
 
     vectors = embeddings.numpy()
     if align_to is not None:
-        rotations = night_to_align_to(Folder(align_to), served.folder, manifest).rotations()
+        rotations = night_to_align_to(Folder(align_to), loaded.folder, manifest).rotations()
         vectors = vectors @ rotations[node_type] if rotations else vectors
     distinct, places = np.unique(asked, return_inverse=True)
     ids = graph.take_nodes(node_type, distinct, None).read_column("id").take(places)
@@ -75,28 +78,51 @@ def embed_frames(
     return pa.table(columns)
 
 
-def _refuse_joined_tables(served: ServedModel) -> None:
-    joined = joined_tables(served.manifest)
+def predict_frames(
+    served: ServedGraph, ids: Any, nodes: Any, edges: Any, node_type: NodeType | None, at: Any
+) -> pa.Table:
+    """`TrainedModel.predict` describes the arguments."""
+    node_names, edge_names = table_names(served.spec.graph.manifest)
+    if isinstance(ids, str) or not isinstance(ids, Iterable | None):
+        raise InputError(f"`ids` must be a list, as in ids=[{ids!r}].")
+    if isinstance(ids, pa.Array | pa.ChunkedArray):
+        ids = ids.to_pylist()
+    elif hasattr(ids, "columns"):
+        raise InputError("`ids` is a data frame. Give its column of ids, or a list of pairs.")
+    elif ids is not None and hasattr(ids, "tolist"):
+        ids = ids.tolist()
+    request = Request(
+        ids=None if ids is None else list(ids),
+        node_type=node_type,
+        nodes=_by_name(nodes, node_names, "nodes", node_type or served.spec.model.target_type),
+        edges=_by_name(edges, edge_names, "edges", None),
+        at=at,
+    )
+    return served.predict(request)
+
+
+def _refuse_joined_tables(loaded: LoadedModel) -> None:
+    joined = joined_tables(loaded.manifest)
     if joined:
         raise InputError(
-            f"{served.folder} follows the `references` of {listed(joined)}, which data frames do not stand in for. "
-            "Write the rows to their tables, and use `partition --schema` and `embed --only`, or `nightly --schema`."
+            f"{loaded.folder} follows the `references` of {listed(joined)}, which data frames do not stand in for. "
+            "Load the model with its `graph`, and call `predict`."
         )
 
 
-def _time(served: ServedModel, at: Any) -> float | None:
+def _time(loaded: LoadedModel, at: Any) -> float | None:
     """Returns `at` as the model takes it. The frames cannot stand in for it, as each call would have its own now."""
-    timeline = served.manifest.timeline
+    timeline = loaded.manifest.timeline
     if not timeline:
         if at is not None:
-            raise InputError(f"`at` needs times, and {served.folder} was trained without. Leave it out.")
+            raise InputError(f"`at` needs times, and {loaded.folder} was trained without. Leave it out.")
         return None
     if at is None:
         raise InputError(
-            f"{served.folder} reads how long ago things happened, so it needs the time at which you ask. Give `at`, as "
+            f"{loaded.folder} reads how long ago things happened, so it needs the time at which you ask. Give `at`, as "
             f"in at='{timeline.show(timeline.latest)}'."
         )
-    return on_models_clock(timeline.parse(str(at), "at", served.folder), served.manifest, None)
+    return on_models_clock(timeline.parse(str(at), "at", loaded.folder), loaded.manifest, None)
 
 
 def _check_no_edges_are_forgotten(manifest: ModelManifest, given: dict[str, pa.Table]) -> None:

@@ -13,17 +13,56 @@ if TYPE_CHECKING:
     from pipeline.config.embed_spec import EmbedSpec
 
 
-class ExplainRequest(JobSettings, CacheSettings, ThresholdSettings, LayerSettings):
+class SourceSettings(CacheSettings, ThresholdSettings, LayerSettings):
+    """The graph and the model that answer about single nodes, which `serve` has too."""
+
+    root: Location | None = setting(
+        "What `nightly` wrote. Its latest night answers, in place of --graph and --model.", default=None, metavar="ROOT"
+    )
+    graph: Location | None = setting(
+        "What `partition` wrote. The model need not have seen it.", default=None, metavar="GRAPH"
+    )
+    model: Location | None = setting("What `train` wrote.", default=None, metavar="MODEL")
+
+    def check_source(self) -> None:
+        has_both = self.graph is not None and self.model is not None
+        has_neither = self.graph is None and self.model is None
+        if not (has_both if self.root is None else has_neither):
+            raise InputError("Give either --root, or both --graph and --model.")
+
+    def inference_settings(self, at: str | float | None = None) -> InferenceSettings:
+        return InferenceSettings(layer=self.layer, at=at, **self.values(ThresholdSettings))
+
+    def plan(self, at: str | float | None = None) -> "EmbedSpec":
+        """Opens the graph and the model, and refuses them if they do not fit."""
+        from partitioning.formats.graph import Graph
+        from partitioning.formats.nights import Root
+        from pipeline.config.embed_plan import open_model, plan_embedding, plan_of_night
+
+        settings = self.inference_settings(at)
+        if self.root is not None:
+            root = Root(Folder(self.root))
+            return plan_of_night(settings, root, root.latest())
+        folder = Folder(str(self.model))
+        return plan_embedding(
+            settings, Graph.open(Folder(str(self.graph))), folder, open_model(settings, folder), folder
+        )
+
+
+class ExplainRequest(JobSettings, SourceSettings):
     id: str | int = setting("The node, of the type that the model predicts for, or an edge's source.", kw_only=False)
     dst: str | int | None = setting("With labels on edges, the edge's destination.", default=None, metavar="ID")
-    graph: Location = setting("What `partition` wrote. The model need not have seen it.", metavar="GRAPH")
-    model: Location = setting("What `train` wrote, from labels.", metavar="MODEL")
     at: str | float | None = setting(
-        "As of this time, from the edges before it. [default: after the last; for a pair, its latest edge's]",
+        "As of this time, from the edges before it. "
+        "[default: after the last, or the night's; for a pair, its latest edge's]",
         default=None,
         metavar="TIME",
     )
     top: int = setting("How many of each list to show.", default=10, low=1, high=1_000_000)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_source()
 
 
 @job(ExplainRequest)
@@ -32,18 +71,15 @@ def explain(request: ExplainRequest) -> Result:
 
     Examples:
       sagepipe explain --graph graph --model model 42
+      sagepipe explain --root nights 42
       sagepipe explain --graph graph --model model --at 2026-01-31 --top 3 --json 42
       sagepipe explain --graph graph --model model --dst 7 42
     """
     from jobs.cluster.launcher import run_here
-    from partitioning.formats.graph import Graph
     from partitioning.tables.ids import as_json, hash_named
-    from pipeline.config.embed_plan import open_model, plan_embedding
     from pipeline.config.pair_plan import time_of_pair
 
-    settings = InferenceSettings(layer=request.layer, at=request.at, **request.values(ThresholdSettings))
-    folder = Folder(request.model)
-    spec = plan_embedding(settings, Graph.open(Folder(request.graph)), folder, open_model(settings, folder), folder)
+    spec = request.plan(request.at)
     if not spec.model.predicts:
         raise InputError(f"{spec.model_folder} learnt from no labels, so it has no prediction to explain.")
     relation = spec.model.labelled_relation

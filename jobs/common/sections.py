@@ -67,6 +67,7 @@ SECTIONS = (
         "the graph and the machines that `plan` assumes",
         "num_nodes num_edges num_features num_scored disk_gb gpus gpu_memory_gb",
     ),
+    Section("serving", "how `serve` listens", "host port replicas poll_seconds"),
     Section("submit", "a job on a Ray cluster", "command job_id deadline_seconds detach status logs stop"),
     Section("logging", "what is shown and recorded", "verbose quiet as_json report track track_dir"),
     OTHER,

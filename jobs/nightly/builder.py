@@ -11,6 +11,7 @@ from jobs.commands.encode_texts import with_encoded_texts
 from jobs.commands.recommend import plan_search, with_stock, write_recommendations
 from jobs.nightly.grading import Grader
 from jobs.nightly.inputs import InputInspector
+from jobs.nightly.kept_inputs import stage_copy, staged_input
 from jobs.nightly.plan import NightPlan
 from jobs.nightly.question import inactive_nodes, narrowing_question
 from jobs.nightly.reasons import find_reasons
@@ -23,9 +24,9 @@ from partitioning.construct.profile import log_profile
 from partitioning.formats.embeddings import Embeddings, as_rows, part_file, write_part
 from partitioning.formats.findings import Alignment, ColumnChanges, NewRows, TypeFindings
 from partitioning.formats.graph import Graph, NodeSet
-from partitioning.formats.layout import CHANGES, PREDICTIONS, RECOMMENDATIONS, SCORES
+from partitioning.formats.layout import CANDIDATES, CHANGES, PREDICTIONS, RECOMMENDATIONS, SCORES
 from partitioning.formats.manifest import EmbeddingsManifest, NightManifest
-from partitioning.formats.nights import Night
+from partitioning.formats.nights import Night, Root
 from partitioning.formats.types import NodeType
 from partitioning.formats.versions import as_of
 from partitioning.io import Digest, Folder, InputError, Stopwatch, for_each, handover, log
@@ -77,6 +78,8 @@ class NightBuilder(NightPlan):
             name for name in last.manifest.contents if not name.startswith((f"{CHANGES}/", f"{SCORES}/", "_report/"))
         ]
         for_each(lambda name: last.folder.copy(name, self.staging.staged), names)
+        graph_folder, _ = Root(Folder(self.request.root)).inputs_of(last)
+        stage_copy(graph_folder, self.staging, "graph")
         with self.staging.staged.recording() as files:
             for feed in (f"{CHANGES}/{part_file(0, last.of_type(name).node_type)}" for name in last.types):
                 write_part(self.staging.staged, feed, last.read(feed).slice(0, 0))
@@ -253,6 +256,10 @@ class NightBuilder(NightPlan):
         found = write_recommendations(spec, request, self.launcher, self._urls)
         self.clock.lap("recommend")
         files = {f"{RECOMMENDATIONS}/{name}": digest for name, digest in found.contents.items()}
+        if self.stock is not None:  # a server recommends among the same
+            with self.staging.staged.recording() as candidates:
+                self.staging.staged.write_json(CANDIDATES, self.stock)
+            files |= candidates
         return replace(night, contents=night.contents | files, recommendations=found.summary())
 
     @property
@@ -267,7 +274,7 @@ class NightBuilder(NightPlan):
 
         It also returns the files of any text model's vectors, which the night keeps for the next.
         """
-        out = self.staging.folder / "graph"
+        out = staged_input(self.staging, "graph").staged
         tables = None
         text_files: dict[str, Digest] = {}
         if self.model.text_model:

@@ -4,6 +4,7 @@ import dataclasses
 
 from jobs.cluster.launcher import Launcher
 from jobs.nightly.builder import NightBuilder
+from jobs.nightly.kept_inputs import keep_inputs, remove_older_inputs, stage_copy
 from jobs.nightly.plan import NightPlan, after_earlier_nights, is_published, refuse_future_nights
 from jobs.nightly.publisher import HELD_BACK, Publisher
 from jobs.nightly.report import write_report
@@ -34,6 +35,7 @@ def run_night(plan: NightPlan) -> tuple[Folder, NightManifest]:
             _make_and_publish(root, after_earlier_nights(plan, root, replacing=published))
         manifest = root.open(date).manifest
         root.record(manifest)
+        remove_older_inputs(lease)
         if request.keep:
             root.prune(request.keep, except_date=date)
         tidy(lease)
@@ -57,6 +59,9 @@ def _make_and_publish(root: Publisher, plan: NightPlan) -> None:
         night = dataclasses.replace(night, checks=checks, status=status, stage_seconds=builder.clock.laps)
         with staging.staged.recording() as reports:
             write_report(staging.staged, night, plan.model, projection)
+        if status != HELD_BACK and not plan.past.backfill:
+            stage_copy(Folder(request.model), staging, "model")
+            keep_inputs(root.lease, staging, night.id)
         manifest = staging.seal(dataclasses.replace(night, contents=night.contents | reports), NIGHT_CLAIM)
         if status != HELD_BACK:
             if problems:

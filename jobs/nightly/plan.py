@@ -10,7 +10,7 @@ from jobs.nightly.settings import NightlyRequest
 from jobs.nightly.tables import find_tables
 from jobs.output.produce import refuse_if_different
 from partitioning.construct.plan import InputTables
-from partitioning.formats.manifest import FORMAT_VERSIONS, ModelManifest
+from partitioning.formats.manifest import FORMAT_VERSIONS, GraphManifest, ModelManifest
 from partitioning.formats.nights import Night, Root
 from partitioning.io import DamagedError, Folder, InputError, fingerprint, log
 from partitioning.io.versions import change_times
@@ -29,6 +29,7 @@ class EarlierNights:
     latest: Night | None = None  # whose space it is to be in
     same_model: Night | None = None  # whose rotation is in force
     backfill: bool = False
+    has_whole_graph: bool = False  # the root has kept the graph of `latest`, and tonight's tables are the same
 
     @property
     def follows(self) -> Night | None:
@@ -60,7 +61,7 @@ class NightPlan:
         """The last night, if tonight has the same tables and model, and so may copy its files."""
         last = self.past.follows
         if last and last.manifest.date != self.date and last.manifest.made_from == self.made_from:
-            return last
+            return last if self.past.has_whole_graph else None
         return None
 
 
@@ -137,7 +138,17 @@ def after_earlier_nights(plan: NightPlan, root: Root, replacing: bool) -> NightP
     used = [previous] if backfill else [previous, latest]
     for night in {night.folder.url: night for night in used if night}.values():
         night.inventory.check(digests=True)
-    return replace(plan, past=EarlierNights(previous, latest, same_model, backfill))
+    has_whole_graph = latest is not None and latest.manifest.made_from == plan.made_from and _has_graph(root, latest)
+    return replace(plan, past=EarlierNights(previous, latest, same_model, backfill, has_whole_graph))
+
+
+def _has_graph(root: Root, night: Night) -> bool:
+    try:
+        folder, _ = root.inputs_of(night)
+        GraphManifest.read(folder).inventory(folder).check(digests=True)
+    except InputError:
+        return False
+    return True
 
 
 def _is_intact(root: Root, date: str) -> bool:

@@ -167,7 +167,7 @@ def _read_edges(
     def where_nodes_are(node_type: NodeType) -> str:
         places = [plan.nodes[node_type].where] if node_type in plan.nodes else []
         if stored:
-            places.append(str(stored.graph.folder))
+            places.append(stored.name)
         return " or ".join(places)
 
     schema = relation.schema

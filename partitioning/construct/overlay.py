@@ -7,7 +7,8 @@ Nothing here takes time in proportion to the stored graph, and that graph is nev
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -16,8 +17,8 @@ import pyarrow.compute as pc
 from partitioning.construct.attributes import attribute_dtype, stored_arrays
 from partitioning.construct.edges import HashedEdges
 from partitioning.construct.runs import sort_and_merge
-from partitioning.formats.graph import ID_HASH, TIME, Edges, NodeSet, category_column
-from partitioning.formats.lookup import GraphLookup
+from partitioning.formats.graph import ID_HASH, SPLIT, TIME, Edges, NodeSet, category_column
+from partitioning.formats.lookup import GraphLookup, Latest
 from partitioning.formats.manifest import TableSchema
 from partitioning.formats.nodes_in_memory import NodesInMemory
 from partitioning.formats.times import visible_before
@@ -38,13 +39,13 @@ class GraphRows:
 
 
 @dataclass(frozen=True)
-class _Numbering:
+class Numbering:
     """Numbers the nodes of one type: the new ones are put among the stored ones, in the order of their id hashes."""
 
     id_hashes: np.ndarray  # of the new nodes, sorted
     next_stored: np.ndarray  # for each of them, the stored node that it comes before
 
-    @property
+    @cached_property
     def new_nodes(self) -> np.ndarray:
         nodes: np.ndarray = self.next_stored + np.arange(len(self.next_stored))
         return nodes
@@ -55,6 +56,8 @@ class _Numbering:
 
     def to_stored(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the stored numbers of those of some nodes that are stored, and a mask that picks those nodes."""
+        if not len(self.id_hashes):
+            return nodes, np.ones(len(nodes), bool)
         new_before = np.searchsorted(self.new_nodes, nodes)
         is_stored = new_before == np.searchsorted(self.new_nodes, nodes, "right")
         return (nodes - new_before)[is_stored], is_stored
@@ -66,6 +69,11 @@ class Overlay:
     Args:
         stored: A stored graph. Without `rows`, nodes keep its numbers.
         rows: Nodes and edges in memory. Without `stored`, they are the whole graph.
+
+    Attributes:
+        numberings: For each node type, how its numbers differ from the stored graph's.
+        own_nodes: For each node type that has rows in memory, the node of each of those.
+        own_edges: For each edge type, the edges in memory.
     """
 
     def __init__(self, stored: GraphLookup | None = None, rows: GraphRows | None = None) -> None:
@@ -75,9 +83,10 @@ class Overlay:
         self.schema = stored.graph.manifest if stored else rows.schema
         self._stored = stored
         self._node_rows = rows.nodes
-        self._numberings = {node_type: self._number_nodes(node_type) for node_type in self.schema.node_types}
+        self.numberings = {node_type: self._number_nodes(node_type) for node_type in self.schema.node_types}
+        self.own_nodes = {name: self.find(name, table[ID_HASH].to_numpy()) for name, table in rows.nodes.items()}
         self._relations: dict[EdgeType, RelationSchema] = {}
-        self._edges: dict[EdgeType, Edges] = {}
+        self.own_edges: dict[EdgeType, Edges] = {}
         for name, relation in self.schema.relations.items():
             self._add_relation(name, relation, rows.edges.get(name))
 
@@ -87,9 +96,25 @@ class Overlay:
         relations = self._relations.items()
         return {edge_type: relation.delay for edge_type, relation in relations if relation.tables.time_column}
 
+    @property
+    def has_rows(self) -> bool:
+        """Whether anything is laid over the stored graph."""
+        return bool(self.own_nodes) or any(len(edges.dst) for edges in self.own_edges.values())
+
+    def last_own_times(self) -> list[tuple[float, float]]:
+        """Returns the last time of each table in memory that has times, with that table's delay."""
+        found = []
+        for edge_type, delay in self.delays.items():
+            if len(self.own_edges[edge_type].dst):
+                found.append((float(self.own_edges[edge_type].edata[TIME].max()), delay))
+        for node_type, rows in self._node_rows.items():
+            if TIME in rows.column_names:
+                found.append((float(rows[TIME].to_numpy().max()), self.schema.node_types[node_type].delay))
+        return found
+
     def find(self, node_type: NodeType, id_hashes: np.ndarray) -> np.ndarray:
         """Returns the node that has each id hash, or -1."""
-        numbering = self._numberings[node_type]
+        numbering = self.numberings[node_type]
         stored_nodes, is_stored = self._locate(node_type, id_hashes)
         nodes = np.where(is_stored, numbering.from_stored(stored_nodes), -1)
         places = np.searchsorted(numbering.id_hashes, id_hashes)
@@ -100,13 +125,13 @@ class Overlay:
     def take_nodes(self, node_type: NodeType, nodes: np.ndarray, time: float | None) -> NodeSet:
         """Returns some nodes as a node set of one shard. Of versions, it has those at `time`, or else the last."""
         schema = self.schema.node_types[node_type]
-        stored_nodes, is_stored = self._numberings[node_type].to_stored(nodes)
+        stored_nodes, is_stored = self.numberings[node_type].to_stored(nodes)
         tables = self._stored.node_rows(node_type, stored_nodes) if self._stored else []
         row_nodes = [nodes[is_stored][_node_of_each_row(tables)]]
         if node_type in self._node_rows:
             own = self._node_rows[node_type]
-            own_nodes = self.find(node_type, own[ID_HASH].to_numpy())
-            is_wanted = np.isin(own_nodes, nodes)
+            own_nodes = self.own_nodes[node_type]
+            is_wanted = _is_among(own_nodes, nodes)
             row_nodes.append(own_nodes[is_wanted])
             tables = _with_same_types(tables, own.filter(is_wanted), schema.tables.categorical_columns)
         table = pa.concat_tables(tables or [_NO_NODES], promote_options="permissive")
@@ -114,33 +139,47 @@ class Overlay:
         return NodesInMemory.of(node_type, schema, _last_rows(table, np.concatenate(row_nodes), before))
 
     def in_edges(self, edge_type: EdgeType, nodes: np.ndarray) -> Edges:
-        """Returns all edges that lead to some nodes, sorted by destination and then by source."""
-        own = self._edges[edge_type]
-        own = own.where(np.isin(own.dst, nodes))
+        """Returns all edges that lead to some nodes, sorted by destination and then by time, or else by source."""
+        edges, _ = self.latest_in_edges(edge_type, nodes, None)
+        return edges
+
+    def latest_in_edges(
+        self, edge_type: EdgeType, nodes: np.ndarray, latest: Latest | None
+    ) -> tuple[Edges, np.ndarray]:
+        """Does the same, but may leave out edges that are older than the `latest`. It counts those for each node."""
+        own = self.own_edges[edge_type]
+        if len(own.dst):
+            own = own.where(_is_among(own.dst, nodes))
+        num_left_out = np.zeros(len(nodes), np.int64)
         if not self._stored:
-            return own
-        of_sources = self._numberings[edge_type[0]]
-        of_destinations = self._numberings[edge_type[2]]
-        stored_nodes, _ = of_destinations.to_stored(nodes)
-        found = self._stored.in_edges(edge_type, stored_nodes)
+            return own.in_time_order(), num_left_out
+        of_sources = self.numberings[edge_type[0]]
+        of_destinations = self.numberings[edge_type[2]]
+        stored_nodes, is_stored = of_destinations.to_stored(nodes)
+        found = self._stored.in_edges(edge_type, stored_nodes, latest)
+        if latest:
+            num_found = found.dst.searchsorted(stored_nodes, "right") - found.dst.searchsorted(stored_nodes)
+            num_left_out[is_stored] = self._stored.in_degrees(edge_type, stored_nodes) - num_found
         edata = {name: found.edata[name] for name in own.edata}
-        stored = Edges(of_destinations.from_stored(found.dst), of_sources.from_stored(found.src), edata)
-        if not len(own.dst):
-            return stored
-        return _merged(Edges.joined([stored, own]), _record_type(self._relations[edge_type]))
+        edges = Edges(of_destinations.from_stored(found.dst), of_sources.from_stored(found.src), edata)
+        if len(own.dst) and TIME in edata:  # each is an event of its own
+            edges = Edges.joined([edges, own]).in_time_order()
+        elif len(own.dst):
+            edges = _merged(Edges.joined([edges, own]), _record_type(self._relations[edge_type]))
+        return edges, num_left_out
 
     def in_degrees(self, node_type: NodeType, nodes: np.ndarray) -> np.ndarray:
         """Counts the edges that lead to each of some nodes, over all relations without times."""
-        stored_nodes, is_stored = self._numberings[node_type].to_stored(nodes)
+        stored_nodes, is_stored = self.numberings[node_type].to_stored(nodes)
         total = np.zeros(len(nodes), np.int64)
-        for edge_type, own in self._edges.items():
+        for edge_type, own in self.own_edges.items():
             if edge_type[2] != node_type or TIME in own.edata:
                 continue
             degrees = np.zeros(len(nodes), np.int64)
             if self._stored:
                 degrees[is_stored] = self._stored.in_degrees(edge_type, stored_nodes)
             # An added edge may repeat a stored one, so the nodes that have any are counted afresh.
-            is_changed = np.isin(nodes, own.dst)
+            is_changed = _is_among(nodes, own.dst)
             if is_changed.any():
                 _, degrees[is_changed] = np.unique(self.in_edges(edge_type, nodes[is_changed]).dst, return_counts=True)
             total += degrees
@@ -151,10 +190,10 @@ class Overlay:
             return self._stored.locate(node_type, id_hashes)
         return np.zeros(len(id_hashes), np.int64), np.zeros(len(id_hashes), bool)
 
-    def _number_nodes(self, node_type: NodeType) -> _Numbering:
+    def _number_nodes(self, node_type: NodeType) -> Numbering:
         id_hashes = np.unique(self._node_rows.get(node_type, _NO_NODES)[ID_HASH].to_numpy())
         stored_nodes, is_stored = self._locate(node_type, id_hashes)
-        return _Numbering(id_hashes[~is_stored], stored_nodes[~is_stored])
+        return Numbering(id_hashes[~is_stored], stored_nodes[~is_stored])
 
     def _add_relation(self, name: str, relation: RelationSchema, rows: HashedEdges | None) -> None:
         """Numbers the edges in memory of one relation, for each direction in which messages pass."""
@@ -169,12 +208,19 @@ class Overlay:
             directions = [Edges.joined(directions)]
         for edge_type, edges in zip(relation.edge_types(name), directions, strict=False):
             self._relations[edge_type] = relation
-            self._edges[edge_type] = _merged(edges, dtype)
+            self.own_edges[edge_type] = _merged(edges, dtype)
+
+
+def _is_among(nodes: np.ndarray, sorted_nodes: np.ndarray) -> np.ndarray:
+    """Does as `np.isin`, several times as fast for a few nodes."""
+    found: np.ndarray = sorted_nodes.searchsorted(nodes, "right") > sorted_nodes.searchsorted(nodes)
+    return found
 
 
 def _record_type(relation: RelationSchema) -> np.dtype:
     """Returns the type of an edge's attributes. Its split is not among them, since a prediction sees all edges."""
-    return attribute_dtype(replace(relation, tables=replace(relation.tables, edge_split_column=None)))
+    dtype = attribute_dtype(relation)
+    return np.dtype([(name, dtype[name]) for name in dtype.names or () if name != SPLIT])
 
 
 def _merged(edges: Edges, dtype: np.dtype) -> Edges:

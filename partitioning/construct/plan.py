@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 import pyarrow as pa
@@ -174,7 +175,7 @@ class RelationPlan:
         rows = self.table.rows - dangling
         return {"label_type": str(kind) if kind else None, "label_rows": rows, "label_shards": self.label_shards}
 
-    @property
+    @cached_property
     def schema(self) -> RelationSchema:
         slots = {name: MAX_LIST if name in self.columns.lists else 1 for name in self.columns.categories}
         slots |= dict.fromkeys(self.columns.texts, MAX_EDGE_WORDS)
@@ -257,7 +258,7 @@ class NodePlan:
             columns = replace(columns, label=settings.label_column, label_type=input_labels)
         return cls(name, source, tables, columns, relations)
 
-    @property
+    @cached_property
     def schema(self) -> NodeSchema:
         columns = self.columns
         tables = replace(

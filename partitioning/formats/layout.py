@@ -40,11 +40,13 @@ EDGE_SAMPLE = "_edge_sample"
 NODE_SAMPLE = "_node_sample"
 NIGHT_REPORT = "_report"
 TEXT_VECTORS = "_text"
+CANDIDATES = f"{RECOMMENDATIONS}/_candidates.json"  # the ids of --candidates
 
 # In a root of nights
 LATEST = "_latest.json"
 METRICS = "_metrics.jsonl"
 HELD = "_held"
+INPUTS = "_inputs"  # the graph and the model of the latest night, in a folder that is named by its id
 NIGHT_PREFIX = "date="
 
 

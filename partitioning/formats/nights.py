@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Self
 
 from partitioning.formats.embeddings import Embeddings
-from partitioning.formats.layout import CLAIM, HELD, LATEST, MANIFEST, NIGHT_PREFIX
+from partitioning.formats.layout import CLAIM, HELD, INPUTS, LATEST, MANIFEST, NIGHT_PREFIX
 from partitioning.formats.manifest import Claim, EmbeddingsManifest, NightManifest, is_finished
 from partitioning.formats.types import NODE_TYPE, NodeType
 from partitioning.io import DamagedError, Folder, InputError, is_local
 
 NIGHT_CLAIM = Claim("night", {})
+INPUT_KINDS = ("graph", "model")
 _DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")  # a user's copy, such as date=2026-01-31.bak, is no night
 _UNREADABLE = FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError
 
@@ -92,6 +93,29 @@ class Root:
 
     def open(self, date: str) -> Night:
         return Night(self.folder_of(date), NightManifest.read(self.folder_of(date)))
+
+    def latest(self) -> Night:
+        """Returns the night that `_latest.json` points at."""
+        date = self.latest_date()
+        if not date:
+            raise InputError(f"{self.folder} has no published night. Check the path, or run `sagepipe nightly` first.")
+        return self.open(date)
+
+    def input_folder(self, night_id: str, kind: str) -> Folder:
+        """Returns where one of the `INPUT_KINDS` of a night is kept, while that is the latest."""
+        return self.folder / f"{INPUTS}/{night_id}/{kind}"
+
+    def has_inputs(self, night: Night) -> bool:
+        return all(is_finished(self.input_folder(night.manifest.id, kind)) for kind in INPUT_KINDS)
+
+    def inputs_of(self, night: Night) -> tuple[Folder, Folder]:
+        """Returns the folders of the graph and the model that made the latest night."""
+        if not self.has_inputs(night):
+            raise InputError(
+                f"{self.folder} has not kept the graph and the model of {night.manifest.date}: an earlier release made "
+                "that night, or a later one was withdrawn. Run `sagepipe nightly`, for that date with --overwrite."
+            )
+        return self.input_folder(night.manifest.id, "graph"), self.input_folder(night.manifest.id, "model")
 
     def newest_by_model(self, model: str) -> Night | None:
         """Returns the newest night that a model made in the current space. It has the rotation for that model."""

@@ -1,5 +1,7 @@
 """How working code says what it is doing: sentences go to the log, and counts are `Progress` events."""
 
+import contextlib
+import contextvars
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +15,7 @@ T = TypeVar("T")
 
 log = logging.getLogger("sagepipe")
 _SECONDS_BETWEEN_EVENTS = 0.25
+_is_muted = contextvars.ContextVar("is muted", default=False)
 
 
 def _redact(record: logging.LogRecord) -> bool:
@@ -22,7 +25,18 @@ def _redact(record: logging.LogRecord) -> bool:
     return True
 
 
+log.addFilter(lambda _record: not _is_muted.get())
 log.addFilter(_redact)
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """Drops what this thread logs while the block runs."""
+    token = _is_muted.set(True)
+    try:
+        yield
+    finally:
+        _is_muted.reset(token)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ type and bounds are checked when the dataclass is built.
 """
 
 import dataclasses
+import functools
 import json
 import numbers
 import os
@@ -18,6 +19,7 @@ from partitioning.io.errors import Flag, InputError, flag
 
 MAX_PARTS = 4096
 _LARGEST = {int: 2**63 - 1, float: 1e290}  # of a setting that has no bound of its own
+_PLAIN_TYPES = {type(None), bool, int, float, str}
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 S = TypeVar("S", bound="Settings")
 Location = str | os.PathLike[str]
@@ -112,7 +114,9 @@ class Settings:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            object.__setattr__(self, field.name, _checked(field, getattr(self, field.name)))
+            value = getattr(self, field.name)
+            is_plain = type(value) in _PLAIN_TYPES or (type(value) is tuple and not value)
+            object.__setattr__(self, field.name, (_checked_once if is_plain else _checked)(field, value))
 
     def values(self, group: type["Settings"]) -> dict[str, Any]:
         """Returns the settings that the class `group` declares, as JSON values."""
@@ -150,6 +154,12 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
         if get_origin(kind) is tuple:
             return tuple(_one_of(field, alternatives(get_args(kind)[0]), item) for item in _items(field, value))
     return _one_of(field, kinds, value)
+
+
+# A server copies a table's settings several times for each request.
+@functools.lru_cache(4096, typed=True)
+def _checked_once(field: dataclasses.Field[Any], value: Any) -> Any:
+    return _checked(field, value)
 
 
 def _mapping(field: dataclasses.Field[Any], value: Any) -> dict[str, Any] | None:

@@ -22,7 +22,7 @@ from partitioning.schema.row_ids import content_columns, content_hashes, row_ids
 from partitioning.schema.sql import Session, open_session
 from partitioning.tables.fragments import AddedColumns, Batch
 from partitioning.tables.table import Table
-from partitioning.tables.times import time_type, times_as
+from partitioning.tables.times import read_times, time_type, times_as
 
 
 @dataclass(frozen=True)
@@ -127,8 +127,11 @@ class ExtendedTable:
         return f'SELECT {", ".join(selected)} FROM {" ".join(tables)} ORDER BY "#row"'
 
     def _hashes(self, batch: Batch) -> dict[str, pa.Array]:
-        kind = self.opened.time_kind(self.entry.name) if self.entry.time_column else None
-        return {"hash": pa.array(content_hashes(batch, self.entry, kind))}
+        entry = self.entry
+        times = None
+        if entry.time_column:
+            times = read_times(batch, entry.time_column, self.opened.time_kind(entry.name), required=True)
+        return {"hash": pa.array(content_hashes(batch, content_columns(entry), entry.references, times))}
 
 
 def check_timeless(session: Session, rows: str, entry: TableEntry) -> None:

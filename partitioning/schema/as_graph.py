@@ -17,17 +17,21 @@ from partitioning.schema.entries import as_name
 from partitioning.schema.schema import Schema, Source
 
 ROW_ID = "id of the row"  # a column that is added to a table without a key, and another name for any other's key
-_TIME_FROM = "time from "
+TIME_FROM = "time from "
 
 
 def time_name(entry: TableEntry) -> str | None:
     """Returns the column of a table's times, which for `time-from` is one that is added."""
-    return _TIME_FROM + entry.time_from if entry.time_from else entry.time_column
+    return TIME_FROM + entry.time_from if entry.time_from else entry.time_column
 
 
 def shortcut_name(way: list[Link]) -> str:
     """Returns the added column that has the key at the end of several links."""
-    return f"{way[-1].target} by {way[0].column}"
+    return shortcut_column(way[-1].target, way[0].column)
+
+
+def shortcut_column(last_table: str, first_column: str) -> str:
+    return f"{last_table} by {first_column}"
 
 
 def shortcut_time_name(database: Database, way: list[Link]) -> str | None:
@@ -35,7 +39,7 @@ def shortcut_time_name(database: Database, way: list[Link]) -> str | None:
     clocks = {link.target for link in database.way_to_time(way[0].table)}
     if all(link.table in clocks or not database.tables[link.table].timed for link in way[1:]):
         return None
-    return _TIME_FROM + shortcut_name(way)
+    return TIME_FROM + shortcut_name(way)
 
 
 def joined_tables(graph: TableSchema) -> list[str]:
@@ -44,7 +48,7 @@ def joined_tables(graph: TableSchema) -> list[str]:
     entries += [relation.entry for relation in graph.relations.values()]
     joined = {name for name in entries if name and entries.count(name) > 1}
     for relation in graph.relations.values():
-        if relation.entry and (relation.tables.time_column or "").startswith(_TIME_FROM):
+        if relation.entry and (relation.tables.time_column or "").startswith(TIME_FROM):
             joined.add(relation.entry)
     return sorted(joined)
 

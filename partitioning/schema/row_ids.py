@@ -1,14 +1,14 @@
 """Ids for the rows of a table without a key. They depend on a row's content, not on its place or other rows."""
 
+from collections.abc import Collection, Sequence
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from partitioning.formats.id_hashes import hash_ids, mix
-from partitioning.formats.times import TimeKind
 from partitioning.schema.database import TableEntry
 from partitioning.tables.fragments import Batch
-from partitioning.tables.times import read_times
 from partitioning.tables.types import is_list, is_moment
 from partitioning.tables.values import category_names, hash_ends
 
@@ -19,13 +19,19 @@ def content_columns(entry: TableEntry) -> list[str]:
     return sorted({*entry.references, *entry.features, *labels})
 
 
-def content_hashes(batch: Batch, entry: TableEntry, kind: TimeKind | None) -> np.ndarray:
-    """Returns a hash of each row. A later null, which turns integers into floats, does not change it."""
-    hashes = np.zeros(batch.rows, np.uint64)
-    if entry.time_column and kind:
-        hashes = mix(read_times(batch, entry.time_column, kind, required=True).view(np.uint64))
-    for name in content_columns(entry):
-        cells = hash_ends(batch, name) if name in entry.references else _cell_hashes(batch.columns[name])
+def content_hashes(
+    batch: Batch, columns: Sequence[str], references: Collection[str], times: np.ndarray | None
+) -> np.ndarray:
+    """Returns a hash of each row. A later null, which turns integers into floats, does not change it.
+
+    Args:
+        columns: The table's `content_columns`.
+        references: Those of them that hold keys.
+        times: The rows' own times, if they have any.
+    """
+    hashes = np.zeros(batch.rows, np.uint64) if times is None else mix(times.view(np.uint64))
+    for name in columns:
+        cells = hash_ends(batch, name) if name in references else _cell_hashes(batch.columns[name])
         hashes = mix(hashes + cells)
     return hashes
 

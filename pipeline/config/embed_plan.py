@@ -56,6 +56,17 @@ def plan_embedding(
     )
 
 
+def plan_of_night(request: InferenceSettings, root: Root, night: Night) -> EmbedSpec:
+    """Returns the job that embeds a root's latest night again, from the graph and the model that the root has kept."""
+    graph_folder, model_folder = root.inputs_of(night)
+    model = open_model(request, model_folder)
+    if night.manifest.classes and not request.changed(ThresholdSettings):
+        model = replace(model, threshold=night.manifest.threshold)
+    spec = plan_embedding(request, Graph.open(graph_folder), model_folder, model, model_folder)
+    at = night.manifest.at if request.at is None else spec.at
+    return replace(spec, at=at, precision=night.manifest.made_from.get("--precision", spec.precision))
+
+
 def check_before_training(request: InferenceSettings, plan: RunPlan) -> None:
     """Refuses what would be refused once the planned model is to embed its own graph."""
     if request.predictions and not plan.predicts:

@@ -69,7 +69,7 @@ def schema_differences(graph: TableSchema, model: ModelManifest) -> list[str]:
     return [f"for {name}, {text}" if graph.typed else text for name, found in by_table for text in found]
 
 
-def check_label_type(found: str | None, where: object, folder: Folder, model: ModelManifest) -> None:
+def check_label_type(found: str | None, where: object, folder: object, model: ModelManifest) -> None:
     """Refuses the type of labels that was `found` in `where`, unless a model with --label-inputs can read it."""
     trained_type = pa.array(model.classes or [0.0]).type
     if model.multilabel:

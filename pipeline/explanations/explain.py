@@ -11,7 +11,6 @@ import torch
 
 from partitioning.formats.graph import Graph
 from partitioning.formats.manifest import ModelManifest
-from partitioning.formats.types import NodeType
 from partitioning.io import InputError, log
 from partitioning.tables.ids import as_json
 from pipeline import kernels
@@ -19,20 +18,15 @@ from pipeline.explanations.attribution import Attribution, integrate
 from pipeline.heads.head import head_of
 from pipeline.inference.local import LocalSource
 from pipeline.inference.subgraph import Subgraph
+from pipeline.inference.subgraph_trees import pairs_in_subgraph, seeds_in, tree_loader
 from pipeline.nn.footprint import Footprint
 from pipeline.nn.model import Model
 from pipeline.runtime.process_group import ALONE
-from pipeline.runtime.sparse import Rows, SparseRows
 from pipeline.sampling.batches import LocalBatch
 from pipeline.sampling.loader import NeighborLoader
 from pipeline.sampling.minibatch import MiniBatch
 from pipeline.sampling.query import Query
-from pipeline.sampling.samplers import KeyedSampler
-from pipeline.stores import HOST, Seeds
-from pipeline.stores.features import FeatureTable, SparseFeatureTable
-from pipeline.stores.pair_history import read_pair_history
-from pipeline.stores.replicated import ReplicatedStore
-from pipeline.stores.seeds import PairSeeds
+from pipeline.stores import Seeds
 
 _STEPS = (32, 128, 512)  # of the integral, tried in turn
 _TOLERANCE = 0.02  # by which the contributions may miss the change in the output
@@ -63,16 +57,6 @@ def explain_node(
     return _explain(near, manifest, graph, tree_loader(near, manifest.timed), seeds, outputs, top)
 
 
-def seeds_in(near: Subgraph, node_type: NodeType, nodes: np.ndarray) -> Seeds:
-    """Returns some of the nodes that a subgraph was read around, in its numbers and with all their inputs."""
-    model = near.model
-    rows = torch.from_numpy(np.searchsorted(near.nodes[node_type], nodes))
-    seeds = Seeds(node_type, rows, neighbour_labels=near.neighbour_labels(model.labels)[rows] if model.labels else None)
-    if model.encoders[node_type].encoding.history:
-        seeds = replace(seeds, history=near.history(node_type, rows))
-    return seeds
-
-
 @torch.no_grad()
 def explain_pair(
     model: Model,
@@ -84,32 +68,7 @@ def explain_pair(
     top: int,
 ) -> dict[str, Any]:
     """Does as `explain_node`, for the source and the destination of a `pair` and a model of such."""
-    assert model.pairs is not None
-    edge_set = graph.edge_sets[model.pairs.edge_type]
-    src_type, _, dst_type = edge_set.type
-    wanted = {src_type: np.array(pair[:1]), dst_type: np.array(pair[1:])}
-    near = source.subgraph(model, {src_type: np.unique(pair)} if src_type == dst_type else wanted, time)
-    src = torch.from_numpy(np.searchsorted(near.nodes[src_type], pair[:1]))
-    dst = torch.from_numpy(np.searchsorted(near.nodes[dst_type], pair[1:]))
-    times = torch.tensor([near.at or 0.0], dtype=torch.float64)
-    seeds = PairSeeds(
-        src_type,
-        src,
-        times=times,
-        tree_keys=src,
-        history=near.history(src_type, src) if model.encoders[src_type].encoding.history else None,
-        dst_type=dst_type,
-        dst_nodes=dst,
-        dst_times=times,
-        dst_history=near.history(dst_type, dst) if model.encoders[dst_type].encoding.history else None,
-        exclude=() if edge_set.timed else edge_set.both_directions,
-    )
-    sums = model.pairs.sums
-    if sums:
-        directions = [(src, dst), (dst, src)][: len(sums.edges)]
-        edges = near.edges[edge_set.type]
-        parts = [read_pair_history(sums, edges, edge_set.delay, start, end, times) for start, end in directions]
-        seeds = replace(seeds, pair_history=torch.cat(parts, 1))
+    near, seeds = pairs_in_subgraph(model, source, np.array(pair[:1]), np.array(pair[1:]), time)
     loader = tree_loader(near, samples=True)
     outputs = head_of(model)(model.eval()(loader.load(LocalBatch(seeds, 1, 0))))
     return _explain(near, manifest, graph, loader, seeds, outputs, top)
@@ -150,25 +109,6 @@ def _explain(
     }
 
 
-def tree_loader(near: Subgraph, samples: bool) -> NeighborLoader:
-    """Returns a loader of trees with the edges that inference reads: all, unless that `samples` up to the fanouts."""
-    model = near.model
-    store = ReplicatedStore(
-        {edge_type: KeyedSampler(edges) for edge_type, edges in near.edges.items()},
-        {name: _feature_table(near.inputs(name)) for name in near.nodes},
-        near.books,
-        {edge_type: edges.max_degree() for edge_type, edges in near.edges.items()},
-        HOST,
-        at=near.at,
-        delays=near.graph.delays,
-    )
-    loader = replace(model.layers.loader(store), disjoint=True, random=False)
-    if samples or loader.shuffles_neighbours:
-        return loader
-    fanouts = {edge_type: (max(degree, 1),) * loader.num_layers for edge_type, degree in store.max_degrees.items()}
-    return replace(loader, fanouts=fanouts)
-
-
 def _load_tree(model: Model, loader: NeighborLoader, seeds: Seeds) -> MiniBatch:
     """Loads the tree of one seed. If that is too large, it takes a sample, with the largest fanouts cut first."""
     wanted = [max(of_layer) for of_layer in zip(*loader.fanouts.values(), strict=True)]
@@ -189,13 +129,6 @@ def _load_tree(model: Model, loader: NeighborLoader, seeds: Seeds) -> MiniBatch:
     if caps != wanted:
         log.info("The neighbourhood is large, so the contributions are those of a sample of it.")
     return loader.fetch_features(sampled)
-
-
-def _feature_table(rows: Rows) -> FeatureTable | SparseFeatureTable:
-    """It has at least one row, which a block's padding can point at."""
-    if isinstance(rows, SparseRows):
-        return SparseFeatureTable(rows.table, HOST)
-    return FeatureTable(rows if len(rows) else rows.new_zeros(1, rows.shape[1]), HOST)
 
 
 def _by_neighbour(found: Attribution, loader: NeighborLoader) -> Iterable[tuple[int, float]]:

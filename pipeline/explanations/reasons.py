@@ -17,9 +17,9 @@ from partitioning.io import track
 from pipeline.encoders.column_encoder import Stage
 from pipeline.encoders.columns import Columns
 from pipeline.explanations.attribution import STRUCTURE, integrate
-from pipeline.explanations.explain import seeds_in, tree_loader
 from pipeline.inference.local import LocalSource
 from pipeline.inference.subgraph import Subgraph
+from pipeline.inference.subgraph_trees import seeds_in, tree_loader
 from pipeline.nn.footprint import sample_in_pieces
 from pipeline.nn.model import Model
 from pipeline.runtime.process_group import ALONE

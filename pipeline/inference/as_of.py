@@ -34,13 +34,13 @@ def edges_by_layer(
     for edge_type, edges in own.items():
         before = visible_before(at, delays.get(edge_type, 0))
         fanouts = layers.fanouts[edge_type]
-        by_fanout = {fanout: _as_of(edges, before, fanout, layers.recent) for fanout in set(fanouts)}
+        by_fanout = {fanout: edges_as_of(edges, before, fanout, layers.recent) for fanout in set(fanouts)}
         for of_layer, fanout in zip(by_layer, fanouts, strict=True):
             of_layer[edge_type] = by_fanout[fanout]
     return list(by_layer)
 
 
-def _as_of(edges: Adjacency, at: float, fanout: int, recent: bool) -> Adjacency:
+def edges_as_of(edges: Adjacency, at: float, fanout: int, recent: bool) -> Adjacency:
     """Returns the edges that the sampler takes at one time, with each list sorted by source."""
     sampler = KeyedSampler(edges)
     fanout = min(fanout, max(edges.max_degree(), 1))

@@ -12,7 +12,7 @@ from partitioning.construct.overlay import GraphRows, Overlay
 from partitioning.formats.lookup import GraphLookup
 from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.types import NodeType
-from partitioning.io import Folder, InputError
+from partitioning.io import InputError
 from partitioning.io.errors import Flag
 from pipeline.config.model_fit import check_label_type, schema_differences
 from pipeline.encoders.text_model import encode_texts
@@ -26,7 +26,7 @@ class FrameGraph(NamedTuple):
 
 
 def graph_of_frames(
-    folder: Folder,
+    where: object,
     model: ModelManifest,
     nodes: Mapping[NodeType, pa.Table],
     edges: Mapping[str, pa.Table],
@@ -35,7 +35,7 @@ def graph_of_frames(
     """Reads frames for a model. Nothing is written anywhere.
 
     Args:
-        folder: The model's folder, for messages.
+        where: Names the model in messages, as its folder does.
         model: The model's manifest.
         nodes: Frames by node type, as `as_table` gives them. A type may have none.
         edges: Frames of edges, by relation.
@@ -44,7 +44,7 @@ def graph_of_frames(
     encode = functools.partial(encode_texts, model.text_model) if model.text_model else None
     try:
         rows, id_hashes = read_frames(model, nodes, edges, stored, encode)
-        _check_fit(rows, folder, model)
+        _check_fit(rows, where, model)
     except InputError as error:
         if any(isinstance(part, Flag) for part in error.parts):
             advice = "Change the frames to match the tables that the model was trained on."
@@ -54,13 +54,13 @@ def graph_of_frames(
     return FrameGraph(graph, {node_type: graph.find(node_type, hashes) for node_type, hashes in id_hashes.items()})
 
 
-def _check_fit(rows: GraphRows, folder: Folder, model: ModelManifest) -> None:
+def _check_fit(rows: GraphRows, where: object, model: ModelManifest) -> None:
     differences = schema_differences(rows.schema, model)
     if differences:
-        raise InputError(f"The model {folder} does not fit the frames: {'; '.join(differences)}.")
+        raise InputError(f"The model {where} does not fit the frames: {'; '.join(differences)}.")
     if model.settings.get("label_inputs") and model.target_type in rows.nodes:
         labelled = rows.nodes[model.target_type]
         found = str(labelled["label"].type) if "label" in labelled.column_names else None
-        check_label_type(found, "`nodes`", folder, model)
+        check_label_type(found, "`nodes`", where, model)
     if rows.schema.timeline and model.timeline:
-        rows.schema.timeline.check_comparable("the frames", model.timeline, f"the graph that {folder} was trained on")
+        rows.schema.timeline.check_comparable("the frames", model.timeline, f"the graph that {where} was trained on")

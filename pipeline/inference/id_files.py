@@ -62,6 +62,12 @@ class SavedIdVectors:
         self._manifest = manifest
         self._read_file = functools.cache(functools.partial(_read_file, folder, manifest))
 
+    def read_all(self) -> None:
+        """Reads every file now, so that no later call needs the model's folder."""
+        for files in self._manifest.id_files.values():
+            for name in files:
+                self._read_file(name)
+
     def fill(self, node_type: NodeType, id_hashes: np.ndarray, out: Tensor) -> None:
         """Overwrites the rows of `out` whose distinct `id_hashes` the model has a vector for."""
         _fill(self._manifest.id_files[node_type], self._read_file, id_hashes, out)

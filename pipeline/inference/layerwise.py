@@ -155,6 +155,15 @@ class LayerwiseInference:
             handover.offer(self.handover_key, h, sum(table.nbytes for table in h.values()))
         return embeddings
 
+    @torch.no_grad()
+    def all_layers(self) -> list[dict[NodeType, Tensor]]:
+        """Returns the tables of the inputs and of every layer, all at once in memory. A collective."""
+        self.layers.eval()
+        tables = [self._input_rows()]
+        for depth, hop in enumerate(self.hops):
+            tables.append({name: self._hidden_layer(depth, name, tables[-1]) for name in hop.dst_rows})
+        return tables
+
     def _start(self, files: LayerFiles | None) -> tuple[int, dict[NodeType, Tensor]]:
         """Returns how many layers are done already, and the tables that the next one reads."""
         tables = handover.take(self.handover_key) if self.handover_key else None
@@ -166,7 +175,10 @@ class LayerwiseInference:
                 name: files.load(done, name, self.scratch.zeros(len(rows), self.layers.dim))
                 for name, rows in self.hops[done].src_rows.items()
             }
-        return 0, {name: self._select(self.inputs(name), rows) for name, rows in self.hops[0].src_rows.items()}
+        return 0, self._input_rows()
+
+    def _input_rows(self) -> dict[NodeType, Tensor]:
+        return {name: self._select(self.inputs(name), rows) for name, rows in self.hops[0].src_rows.items()}
 
     def _hidden_layer(self, depth: int, node_type: NodeType, h: dict[NodeType, Tensor]) -> Tensor:
         """Computes one type's table. The tables that the layer worked in are freed when this returns."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from partitioning.construct.overlay import Overlay
-from partitioning.formats.graph import ID_HASH, MAX_NODES, TIE, Edges, NodeSet
+from partitioning.formats.graph import ID_HASH, TIE, Edges, NodeSet
 from partitioning.formats.types import EdgeType, NodeType
 from pipeline.encoders.columns import Columns
 from pipeline.inference.as_of import edges_by_layer
@@ -67,7 +67,7 @@ class Subgraph:
         adjacencies = {}
         for edge_type, found in edges.items():
             src_type, _, dst_type = edge_type
-            adjacencies[edge_type] = _renumbered(found.in_time_order(), nodes[src_type], nodes[dst_type])
+            adjacencies[edge_type] = _renumbered(found, nodes[src_type], nodes[dst_type])
         node_sets = {node_type: graph.take_nodes(node_type, numbers, at) for node_type, numbers in nodes.items()}
         return cls(graph, model, id_vectors, scratch, at, nodes, node_sets, adjacencies)
 
@@ -106,22 +106,8 @@ class Subgraph:
 
     def inputs(self, node_type: NodeType) -> Rows:
         """Reads the first layer's whole input, for the nodes of one type."""
-        encoder = self.model.encoders[node_type]
         node_set = self.node_sets[node_type]
-        if not node_set.num_nodes:  # such a set has no columns
-            return torch.zeros(0, encoder.out_feats)
-        degrees = None
-        if encoder.encoding.degrees:
-            degrees = torch.from_numpy(self.graph.in_degrees(node_type, self.nodes[node_type]))
-        columns = Columns.of_shard(node_set, 0, degrees)
-        if encoder.schema.ages:
-            timestamps = torch.tensor(node_set.read_timestamps(node_set.shards))
-            columns = replace(columns, ages=ages_at(self.at or 0.0, timestamps))
-        if encoder.encoding.id_dim:
-            vectors = torch.zeros(node_set.num_nodes, encoder.encoding.id_dim)
-            self.id_vectors.fill(node_type, self.id_hashes(node_type).numpy().view(np.uint64), vectors)
-            columns = replace(columns, id_vectors=vectors)
-        return encoder.all_inputs(columns, node_set.num_nodes)
+        return read_inputs(self.model, self.id_vectors, self.graph, self.nodes[node_type], node_set, self.at)
 
     def history(self, node_type: NodeType, rows: Tensor) -> Tensor:
         """Returns the history of some rows of `nodes`, for a type that has any. Only those it was read around count."""
@@ -146,9 +132,34 @@ class Subgraph:
         return inputs.summarize(known_labels(inputs, node_set, node_set.shards, "the nodes"), total)
 
 
+def read_inputs(
+    model: Model, id_vectors: SavedIdVectors, graph: Overlay, nodes: np.ndarray, node_set: NodeSet, at: float | None
+) -> Rows:
+    """Returns the first layer's whole input for some `nodes`. `node_set` has their columns, from `take_nodes`."""
+    encoder = model.encoders[node_set.type]
+    if not len(nodes):  # such a set has no columns
+        return torch.zeros(0, encoder.out_feats)
+    degrees = None
+    if encoder.encoding.degrees:
+        degrees = torch.from_numpy(graph.in_degrees(node_set.type, nodes))
+    columns = Columns.of_shard(node_set, 0, degrees)
+    if encoder.schema.ages:
+        timestamps = torch.tensor(node_set.read_timestamps(node_set.shards))
+        columns = replace(columns, ages=ages_at(at or 0.0, timestamps))
+    if encoder.encoding.id_dim:
+        vectors = torch.zeros(len(nodes), encoder.encoding.id_dim)
+        id_vectors.fill(node_set.type, node_set.read_column(ID_HASH).to_numpy(), vectors)
+        columns = replace(columns, id_vectors=vectors)
+    return encoder.all_inputs(columns, len(nodes))
+
+
+def neighbour_lists(edges: Edges, destinations: np.ndarray) -> Adjacency:
+    """Returns a list for each of some sorted destinations. The sources keep their numbers."""
+    indptr = np.append(edges.dst.searchsorted(destinations), len(edges.dst))
+    edata = {name: torch.from_numpy(values) for name, values in edges.edata.items() if name != TIE}
+    return Adjacency(0, torch.from_numpy(indptr), torch.from_numpy(edges.src.astype(np.int32)), edata)
+
+
 def _renumbered(edges: Edges, sources: np.ndarray, destinations: np.ndarray) -> Adjacency:
     """Returns edges as neighbour lists, in which a node's number is its place among some sorted nodes."""
-    indptr = np.searchsorted(edges.dst, np.append(destinations, MAX_NODES))
-    indices = np.searchsorted(sources, edges.src).astype(np.int32)
-    edata = {name: torch.from_numpy(values) for name, values in edges.edata.items() if name != TIE}
-    return Adjacency(0, torch.from_numpy(indptr), torch.from_numpy(indices), edata)
+    return neighbour_lists(edges._replace(src=np.searchsorted(sources, edges.src)), destinations)

@@ -217,6 +217,10 @@ class GraphSAGE(nn.ModuleList):
             return dropout(h)
         return h
 
+    def edge_term(self, depth: int, edge_type: EdgeType) -> EdgeTerm | None:
+        """Returns the term for the features and ages of one type's edges, if they have any."""
+        return self._edge_terms.get((depth, edge_type))
+
     def reads_labels(self, depth: int, node_type: NodeType) -> bool:
         return (depth, node_type) in self._label_terms
 

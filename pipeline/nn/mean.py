@@ -5,7 +5,7 @@ from torch import Tensor
 from pipeline.config.settings import TrainSettings
 from pipeline.nn.aggregation import Neighbours, Terms
 from pipeline.nn.layer import AdditiveLayer, AveragingLayer, FullGraph, InFeats, LazyRows
-from pipeline.nn.linear import Linear, sum_of_linears
+from pipeline.nn.linear import Linear
 from pipeline.runtime.sparse import Rows
 
 
@@ -14,8 +14,8 @@ class MeanLayer(AveragingLayer, AdditiveLayer):
 
     Training calls `gather`, which takes the means, and then `add_to`. That only lists the two linear terms, so that
     `Terms.total` can compute those of all edge types in one fused matrix multiplication. Layer-wise inference calls
-    `infer_neighbours`. Neither calls `forward`, or the `combine` behind it: that is the plain reference, which only
-    tests call. It is training's path that tests compare with DGL and PyG.
+    `infer_neighbours`, and a server calls `combine`. `forward` is the plain reference, which only tests call. It is
+    training's path that tests compare with DGL and PyG.
     """
 
     takes_sparse_rows = True
@@ -26,7 +26,8 @@ class MeanLayer(AveragingLayer, AdditiveLayer):
         self.fc_self = Linear(in_feats.dst, self.out_feats)
 
     def combine(self, h_dst: Rows, mean: Rows, counts: Tensor) -> Tensor:
-        return sum_of_linears([(self.fc_self, h_dst), (self.fc_neigh, mean)])
+        out: Tensor = self.fc_self(h_dst) + self.fc_neigh(mean)
+        return out
 
     def add_to(self, terms: Terms, h_dst: Rows, neighbours: Neighbours) -> None:
         terms.add_linear(self.fc_self, h_dst)

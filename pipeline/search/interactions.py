@@ -94,6 +94,7 @@ class Interactions:
         ages = torch.zeros(len(positions))
         if self.edge_set.timed:
             ages = ((self._now - converted(to_seconds, edges.edata[TIME][positions], self._unit)) / self.span).float()
+            ages = ages.clamp(min=0)  # a request to a server may bring later edges
         weights = (-ages[:, None] / torch.tensor(HALF_LIVES)).exp2().clamp(min=_FAINTEST)
         counts = torch.zeros(len(keys), len(HALF_LIVES)).index_add_(0, pair_of_edge, weights)
         first = torch.zeros(len(keys)).scatter_reduce_(0, pair_of_edge, ages, "amax", include_self=False)

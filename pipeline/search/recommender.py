@@ -9,62 +9,77 @@ import pyarrow as pa
 import torch
 import torch.nn.functional as F
 
+from partitioning.formats.graph import Graph
 from partitioning.formats.layout import PAIR_HEAD
+from partitioning.formats.manifest import ModelManifest
 from partitioning.formats.times import visible_before
+from partitioning.io import Folder
 from pipeline.search.interactions import Interactions
 from pipeline.search.pair_head import PairHead
 from pipeline.search.ranker import COSINE, REASONS, Ranker, TopList, default_ranking, pairs_recur
 from pipeline.search.retrieval import Catalogue, Retriever, Sources
-from pipeline.search.spec import SearchSpec
 from pipeline.stores import WHOLE_GRAPH, Cache
 
 
 class Recommender:
     """Knows the edges of all splits, up to the time that the embeddings are as of.
 
+    Args:
+        graph: Has the known edges.
+        relation: Along which it recommends.
+        at: The time of the embeddings.
+        model: As in `SearchSpec`, as is `include_linked`.
+        cache: This machine's cache.
+
     Attributes:
         include_linked: Whether a source may get what it is linked to.
         rule: What orders the results.
-        retriever: What finds their candidates.
     """
 
-    def __init__(self, spec: SearchSpec, catalogue: Catalogue, cache: Cache) -> None:
-        graph = spec.graph
-        assert graph is not None
-        edge_set = graph.predicted(spec.relation)
+    def __init__(
+        self,
+        graph: Graph,
+        relation: str | None,
+        at: float | None,
+        model: tuple[Folder, ModelManifest] | None,
+        include_linked: bool | None,
+        cache: Cache,
+    ) -> None:
+        edge_set = graph.predicted(relation)
         view = WHOLE_GRAPH
-        at = spec.sources.manifest.at
         if at is not None and edge_set.timed:
             view = replace(view, before=visible_before(at, edge_set.delay))
 
         ranking = None
         head = None
-        if spec.model:
-            folder, model = spec.model
-            ranking = model.ranking
-            if PAIR_HEAD in model.contents:
-                head = PairHead.from_bytes(model.inventory(folder).read(PAIR_HEAD))
+        if model:
+            folder, manifest = model
+            ranking = manifest.ranking
+            if PAIR_HEAD in manifest.contents:
+                head = PairHead.from_bytes(manifest.inventory(folder).read(PAIR_HEAD))
         self._interactions = Interactions(graph, edge_set, view, cache, ranking.span if ranking else None)
         ranking = ranking or default_ranking(self._interactions)
         self._ranker = Ranker(ranking, head, edge_set.timed, places_new=graph.describes_without(edge_set))
-        self._k = min(spec.k, len(catalogue.nodes))
-        self._has_model = spec.model is not None
+        self._has_model = model is not None
         # Without times, the embeddings know the links by heart, and the cosine alone would list little else.
         self.include_linked = pairs_recur(ranking) and (self._has_model or edge_set.timed)
-        if spec.include_linked is not None:
-            self.include_linked = spec.include_linked
+        if include_linked is not None:
+            self.include_linked = include_linked
         self.rule = self._ranker.rule(self.include_linked)
-        self.retriever = Retriever(catalogue, self._interactions, spec.k, self.include_linked, self.rule == COSINE)
 
-    def top_k(self, sources: Sources, is_embedded: bool) -> TopList:
+    def retriever(self, catalogue: Catalogue, k: int) -> Retriever:
+        """Returns what finds the candidates for lists of `k`."""
+        return Retriever(catalogue, self._interactions, k, self.include_linked, self.rule == COSINE)
+
+    def top_k(self, retriever: Retriever, sources: Sources, is_embedded: bool) -> TopList:
         """Returns the results of some sources, all or none of which have an embedding."""
         is_cold = torch.full((len(sources),), not is_embedded)
         if self._has_model:  # its ranking was chosen on sources with edges
-            is_cold |= self._interactions.source_degrees(sources.nodes) == 0
+            is_cold |= retriever.interactions.source_degrees(sources.nodes) == 0
         parts = []
-        for rows, candidates in self.retriever(sources):
-            top = self._ranker.top_k(candidates, self._k, self.include_linked, is_cold[rows])
-            padding = (0, self._k - top.rows.shape[1])
+        for rows, candidates in retriever(sources):
+            top = self._ranker.top_k(candidates, retriever.k, self.include_linked, is_cold[rows])
+            padding = (0, retriever.k - top.rows.shape[1])
             parts.append(
                 top._replace(
                     rows=F.pad(top.rows, padding),

@@ -5,6 +5,7 @@ They are its nearest embeddings, its own history, what co-occurs with that, and 
 Shapes: N the rows of the catalogue, D the embeddings' width, B sources, C candidates, H the half-lives.
 """
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -19,7 +20,7 @@ from pipeline.kernels.plain_products import ProductEntries
 from pipeline.runtime.ragged import Ragged
 from pipeline.search.exact import TopK
 from pipeline.search.interactions import HALF_LIVES, MOST_PARTNERS, Interactions, Pairs, chunks_by_edges
-from pipeline.stores import HOST
+from pipeline.stores import HOST, Adjacency
 
 _NEAREST = 64  # this and the next three are for each source, or k if that is more
 _COOCCURRING = 64
@@ -99,8 +100,8 @@ class Retriever:
         self, catalogue: Catalogue, interactions: Interactions, k: int, include_linked: bool, cosine_only: bool = False
     ) -> None:
         self._catalogue = catalogue
-        self._interactions = interactions
-        self._k = min(k, len(catalogue.nodes))
+        self.interactions = interactions
+        self.k = min(k, len(catalogue.nodes))
         self._include_linked = include_linked
         self._cosine_only = cosine_only
         self._cooccurrence = None if cosine_only else interactions.cooccurrence
@@ -116,14 +117,21 @@ class Retriever:
         self._popularity = shares[catalogue.nodes] * is_in_graph
         repeat_rates = interactions.of_destinations["repeats"] / (counts[:, -1] + 1)
         self._repeat_rates = repeat_rates[catalogue.nodes] * is_in_graph[:, 0]
-        count = min(max(self._k, _POPULAR), len(self._popularity))
+        count = min(max(self.k, _POPULAR), len(self._popularity))
         self._popular_rows = self._popularity.argsort(dim=0, descending=True, stable=True)[:count].unique()
+
+    def with_out_edges(self, out_edges: Adjacency) -> "Retriever":
+        """Returns a retriever for sources that are numbered as the lists of `out_edges`, which are their history."""
+        other = copy.copy(self)
+        other.interactions = copy.copy(self.interactions)
+        other.interactions.out_edges = out_edges
+        return other
 
     def __call__(self, sources: Sources) -> Iterator[tuple[slice, Candidates]]:
         """Yields the candidates of some of the sources at a time."""
-        widest = 2 * max(self._k, _FROM_HISTORY) + 2 * max(self._k, _NEAREST) + len(self._popular_rows)
+        widest = 2 * max(self.k, _FROM_HISTORY) + 2 * max(self.k, _NEAREST) + len(self._popular_rows)
         at_once = min(max(_VALUES_AT_ONCE // (32 * widest), 1), _SOURCES_AT_ONCE)
-        degrees = self._interactions.source_degrees(sources.nodes)
+        degrees = self.interactions.source_degrees(sources.nodes)
         chunks = list(chunks_by_edges(degrees, _SOURCES_PER_SEARCH))
         for outer in track(chunks, "rank", len(chunks)):
             searched = sources[outer]
@@ -136,18 +144,18 @@ class Retriever:
         """Returns the (source, row) pairs that the search for the nearest leaves out, sorted by source."""
         pairs = torch.stack([torch.arange(len(sources)), sources.own_rows], 1)
         if not (self._include_linked and self._cosine_only):  # or else the history brings those, and adds to the rest
-            partners = self._interactions.of_sources(sources.nodes).partners
+            partners = self.interactions.of_sources(sources.nodes).partners
             pairs = torch.cat([pairs, torch.stack([partners.rows(), self._row_of_node[partners.indices]], 1)])
         pairs = pairs[pairs[:, 1] >= 0]
         return pairs[pairs[:, 0].argsort(stable=True)]
 
     def _nearest(self, sources: Sources) -> Tensor:
-        count = self._k if self._cosine_only else max(self._k, _NEAREST)
+        count = self.k if self._cosine_only else max(self.k, _NEAREST)
         found = self._catalogue.search(sources.vectors, self.excluded_pairs(sources), count)
         return found.candidates.where(found.scores.isfinite(), -1)
 
     def _candidates(self, sources: Sources, nearest: Tensor) -> Candidates:
-        pairs = self._interactions.of_sources(sources.nodes)
+        pairs = self.interactions.of_sources(sources.nodes)
         partners = pairs.partners
         recent = partners.largest(MOST_PARTNERS)
         recent = replace(recent, values=recent.values.sqrt())  # ten orders of one item are not ten items
@@ -155,12 +163,12 @@ class Retriever:
 
         lists = [nearest, self._popular_rows.expand(len(sources), -1)]
         if self._cooccurrence is not None:
-            count = max(self._k, _COOCCURRING)
+            count = max(self.k, _COOCCURRING)
             _, nodes = products.top_of_product(recent, self._cooccurrence, partners, self._is_stocked, count)
             lists.append(self._row_of_node[nodes])
         if self._include_linked:
             in_stock = partners.where(self._is_stocked[partners.indices])
-            lists.append(self._row_of_node[in_stock.largest(max(self._k, _FROM_HISTORY)).padded()])
+            lists.append(self._row_of_node[in_stock.largest(max(self.k, _FROM_HISTORY)).padded()])
         rows = _distinct(torch.cat(lists, 1))
         is_valid = (rows >= 0) & (rows != sources.own_rows[:, None])
         rows = rows.clamp(min=0)

@@ -82,7 +82,9 @@ class Searcher:
         self.recommender = None
         if spec.graph:
             catalogue = Catalogue(self._stored.vectors, self._stored.nodes, self._nearest)
-            self.recommender = Recommender(spec, catalogue, cache)
+            at = spec.sources.manifest.at
+            self.recommender = Recommender(spec.graph, spec.relation, at, spec.model, spec.include_linked, cache)
+            self._retriever = self.recommender.retriever(catalogue, spec.k)
 
         self._index = None
         self.approximation = None
@@ -108,7 +110,7 @@ class Searcher:
         num_cold = 0
         more_columns: dict[str, Any] = {}
         if self.recommender:
-            top = self.recommender.top_k(sources, is_embedded)
+            top = self.recommender.top_k(self._retriever, sources, is_embedded)
             best = TopK(top.scores, top.rows)
             more_columns = self.recommender.reason_columns(top)
             num_cold = int(top.is_cold.sum())
@@ -149,7 +151,7 @@ class Searcher:
 
     def _excluded_pairs(self, sources: Sources) -> Tensor:
         if self.recommender:
-            return self.recommender.retriever.excluded_pairs(sources)
+            return self._retriever.excluded_pairs(sources)
         return torch.stack([torch.arange(len(sources)), sources.own_rows], 1)
 
     def _nearest(self, vectors: Tensor, excluded_pairs: Tensor, k: int) -> TopK:

@@ -110,7 +110,7 @@ def _with_nodes(
     table = table.append_column(f"{end}_hash", [hashes]).append_column(f"{end}_node", [nodes])
     if isinstance(targets, EdgeRows):  # partitioning has counted these rows as dangling
         return table.filter(nodes >= 0)
-    if (nodes < 0).any() and not _is_known_by_timed_edges_alone(worker.graph, node_type):
+    if (nodes < 0).any() and not is_known_by_timed_edges_alone(worker.graph, node_type):
         raise InputError(
             f"{targets.table.url}: column '{targets.id if end == 'src' else targets.dst}' has the id "
             f"{ids[int(nodes.argmin())].as_py()!r}, and {worker.graph.folder} has no such {node_type}. Check its "
@@ -123,7 +123,7 @@ def _with_nodes(
     return table
 
 
-def _is_known_by_timed_edges_alone(graph: Graph, node_type: NodeType) -> bool:
+def is_known_by_timed_edges_alone(graph: Graph, node_type: NodeType) -> bool:
     """Returns whether an id that the graph lacks is as good as a node whose edges are yet to come."""
     has_table = bool(graph.manifest.node_types[node_type].column_names)
     return graph.manifest.timed and not has_table and all(edges.timed for edges in graph.edges_into(node_type))

@@ -1,0 +1,1 @@
+"""`sagepipe serve`: an HTTP application around `pipeline.serving`, on uvicorn or on Ray Serve."""
