@@ -31,7 +31,7 @@ from partitioning.io import Folder
 
 NEW_EDGES = 10
 CLIENTS = 8
-_TIMED = 2000
+_TIMED = 1000
 _PEER_SECONDS = 10
 
 
@@ -89,7 +89,6 @@ def request_bodies(graph: Graph) -> tuple[list[bytes], list[bytes]]:
 def peer_rows(out: Path, graph: Graph) -> list[list[str]]:
     """Times DGL on a known node: with all its neighbours as we read them, and with the sample of training."""
     dgl = sagepipe.import_dgl()
-    dgl.use_libxsmm(False)  # it aborts on blocks of many thousand sources
     edges = Edges.joined([piece for shard in graph.edges.shards for piece in graph.edges.read(shard)])
     num_nodes = graph.nodes.num_nodes
     indptr = torch.from_numpy(edges.dst.searchsorted(np.arange(num_nodes + 1, dtype=edges.dst.dtype))).int()
@@ -99,7 +98,7 @@ def peer_rows(out: Path, graph: Graph) -> list[list[str]]:
     module = sagepipe.load_model(out / "model").to_dgl()
     rows = []
     for name, fanouts in {"DGL, all neighbours": [-1, -1], "DGL, a sample of (25, 10)": [25, 10]}.items():
-        sampler = dgl.dataloading.NeighborSampler(fanouts)
+        sampler = dgl.dataloading.NeighborSampler(fanouts, fused=False)  # the fused one crashes on a single seed
 
         @torch.no_grad()
         def embed(node: int, sampler: Any = sampler) -> None:

@@ -20,7 +20,7 @@ COPY recipes recipes
 
 FROM base AS cpu
 RUN pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu \
-    && pip install -c constraints.txt '.[s3,metis]' boto3
+    && pip install -c constraints.txt '.[s3,metis,ray-serve]' boto3
 USER 1000
 ENV HOME=/home/ray
 WORKDIR /home/ray
@@ -31,7 +31,7 @@ ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib PATH=/usr/local/nvidia/bin:$PATH
 # DGL's CUDA builds end at torch 2.4.0.
 RUN sed -i -E '/^(torch|dgl|triton)==/d' constraints.txt \
-    && pip install -c constraints.txt torch==2.4.0 dgl==2.4.0+cu121 '.[s3,metis]' boto3 \
+    && pip install -c constraints.txt torch==2.4.0 dgl==2.4.0+cu121 '.[s3,metis,ray-serve]' boto3 \
        -f https://data.dgl.ai/wheels/torch-2.4/cu121/repo.html
 USER 1000
 ENV HOME=/home/ray

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from jobs.cli.main import main as main
 from jobs.commands.load_model import load_model as load_model
+from jobs.serve.command import ray_serve_app as ray_serve_app
 from partitioning.io.errors import BusyError as BusyError
 from partitioning.io.errors import HeldBackError as HeldBackError
 from partitioning.io.errors import InputError as InputError
@@ -472,14 +473,15 @@ def embed(
 def explain(
     id: str | int,
     *,
-    graph: str | PathLike[str],
-    model: str | PathLike[str],
     layer: str | None = None,
     threshold: str | float | None = None,
     target_precision: float | None = None,
     target_recall: float | None = None,
     cache_dir: str | PathLike[str] | None = None,
     cache_gb: float = 50,
+    root: str | PathLike[str] | None = None,
+    graph: str | PathLike[str] | None = None,
+    model: str | PathLike[str] | None = None,
     config: str | PathLike[str] | None = None,
     verbose: bool = False,
     quiet: bool = False,
@@ -601,6 +603,30 @@ def nightly(
     no_force: bool = False,
 ) -> dict[str, Any]:
     """Embed tonight's tables, check the result, and publish it with a change feed."""
+
+def serve(
+    *,
+    layer: str | None = None,
+    threshold: str | float | None = None,
+    target_precision: float | None = None,
+    target_recall: float | None = None,
+    cache_dir: str | PathLike[str] | None = None,
+    cache_gb: float = 50,
+    root: str | PathLike[str] | None = None,
+    graph: str | PathLike[str] | None = None,
+    model: str | PathLike[str] | None = None,
+    config: str | PathLike[str] | None = None,
+    verbose: bool = False,
+    quiet: bool = False,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    address: str | None = None,
+    replicas: int = 1,
+    poll_seconds: float = 10,
+    no_verbose: bool = False,
+    no_quiet: bool = False,
+) -> dict[str, Any]:
+    """Answer HTTP requests for scores, reasons and recommendations, also of nodes that no graph has yet."""
 
 def evaluate(
     *,

@@ -28,7 +28,9 @@ def objects(value):
         yield from objects(item)
 
 
-@pytest.mark.parametrize(("name", "kind"), [("reddit-job.yaml", "rayjobs"), ("cluster.yaml", "rayclusters")])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("reddit-job.yaml", "rayjobs"), ("cluster.yaml", "rayclusters"), ("service.yaml", "rayservices")]
+)
 def test_kuberay_manifests_fit_their_schemas(name, kind):
     path = ROOT.parent / "shared" / "data" / "kuberay" / f"{kind}.json.gz"
     if not path.exists():
@@ -38,7 +40,7 @@ def test_kuberay_manifests_fit_their_schemas(name, kind):
         if part.get("type") == "object" and "properties" in part:
             part["additionalProperties"] = False  # Kubernetes would drop a misspelt key in silence
     jsonschema.validate(manifest, schema)
-    cluster = manifest["spec"].get("rayClusterSpec", manifest["spec"])
+    cluster = manifest["spec"].get("rayClusterSpec") or manifest["spec"].get("rayClusterConfig") or manifest["spec"]
     assert (cluster["authOptions"]["mode"], cluster["rayVersion"]) == ("token", importlib.metadata.version("ray"))
 
 

@@ -1,6 +1,7 @@
 """The FastAPI application: four questions about nodes, the server's health, its metrics, and a page on how to ask."""
 
 import contextlib
+import functools
 import math
 from collections.abc import AsyncIterator, Callable
 from typing import Any, NamedTuple
@@ -21,13 +22,15 @@ from pipeline.serving.served import ServedGraph
 
 MOST_REQUESTS = 64  # that are being read, wait, or are being answered
 MOST_EXPLANATIONS = 4
+_FindRows = Callable[[ServedGraph, requests.Request, Any], list[dict[str, Any]] | None]
 
 
 class _Endpoint(NamedTuple):
     summary: str
     body: type[bodies.Body]
     most_ids: int
-    rows: Callable[[ServedGraph, requests.Request, Any], list[dict[str, Any]]]
+    rows: _FindRows
+    look_up: _FindRows = lambda *_: None
 
 
 _ENDPOINTS = {
@@ -36,6 +39,7 @@ _ENDPOINTS = {
         bodies.Body,
         bodies.MAX_IDS,
         lambda served, request, _: served.predict(request).to_pylist(),
+        lambda served, request, _: served.look_up(request),
     ),
     "/v1/explain": _Endpoint(
         "The k features and neighbours that account most for each prediction",
@@ -104,17 +108,20 @@ def make_app(watcher: Watcher, token: str | None) -> FastAPI:
 
 
 def _add_question(app: FastAPI, path: str, endpoint: _Endpoint, lane: Lane, watcher: Watcher) -> None:
-    def answer(data: bytes) -> bytes:
+    def respond(find_rows: _FindRows, data: bytes) -> bytes | None:
         served, night, _ = watcher.current
         try:
             body = bodies.parse(endpoint.body, data)
-            rows = endpoint.rows(served, body.as_request(served.spec.graph.manifest, endpoint.most_ids), body)
+            rows = find_rows(served, body.as_request(served.spec.graph.manifest, endpoint.most_ids), body)
         except InputError as error:
             raise RefusedError(422, str(error)) from None
-        return pydantic_core.to_json({"night": night, "rows": rows}, inf_nan_mode="null")
+        return None if rows is None else pydantic_core.to_json({"night": night, "rows": rows}, inf_nan_mode="null")
+
+    look_up = functools.partial(respond, endpoint.look_up)
+    answer = functools.partial(respond, endpoint.rows)
 
     async def ask(request: Request) -> Response:
-        return Response(await lane.run(request, answer), media_type="application/json")
+        return Response(await lane.run(request, look_up, answer), media_type="application/json")
 
     content = {"application/json": {"schema": endpoint.body.model_json_schema()}}
     schema = {"requestBody": {"required": True, "content": content}}

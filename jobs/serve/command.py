@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import importlib.util
+import signal
 import socket
+import sys
 import threading
 from dataclasses import replace
 from typing import Any
@@ -94,9 +96,11 @@ def _serve_on_ray(request: ServeRequest, token: str | None) -> Result:
     paths = {name: getattr(request, name) for name in ("root", "graph", "model")}
     urls: dict[str, Any] = {name: Folder(path).url for name, path in paths.items() if path}
     make_app = functools.partial(_app, replace(request, **urls), token)
-    with attached(str(request.address), request.verbose):
+    with contextlib.redirect_stdout(sys.stderr), attached(str(request.address), request.verbose):
         from jobs.cluster.serving import deployed
 
+        if threading.current_thread() is threading.main_thread():  # Ray's own handler would leave the replicas running
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
         with deployed(make_app, request.replicas, request.host, request.port, list(urls.values())):
             url = _url(request.host, request.port)
             log.info("Serving at %s, from %d replicas. Its /docs page has an example.", url, request.replicas)

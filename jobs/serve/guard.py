@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from jobs.serve.settings import TOKEN_VARIABLE, is_loopback
 
 MAX_BODY_BYTES = 4 << 20
+_SMALL_BODY_BYTES = 128
 _SECONDS_FOR_A_BODY = 10
 _BUCKETS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 T = TypeVar("T")
@@ -39,13 +40,16 @@ class Lane:
         self._most_requests = most_requests
         self.requests = 0  # only the event loop changes it
 
-    async def run(self, request: Request, answer: Callable[[bytes], T]) -> T:
-        """Reads the request's body, and returns `answer` of that."""
+    async def run(self, request: Request, look_up: Callable[[bytes], T | None], answer: Callable[[bytes], T]) -> T:
+        """Reads the request's body, and returns `answer` of that, unless `look_up` has it at hand."""
         if self.requests >= self._most_requests:
             raise RefusedError(503, "The server is busy. Try again.", {"Retry-After": "1"})
         self.requests += 1
         try:
             body = await _read_body(request)
+            found = look_up(body) if len(body) < _SMALL_BODY_BYTES else None  # which costs less than waking a thread
+            if found is not None:
+                return found
             return await asyncio.get_running_loop().run_in_executor(self._threads, answer, body)
         finally:
             self.requests -= 1

@@ -13,9 +13,10 @@ from partitioning.construct.dangling import check_dropped
 from partitioning.construct.describe_times import describe_times
 from partitioning.construct.dropped import DroppedEdges
 from partitioning.construct.edges import HashedEdges, read_edges
+from partitioning.construct.frame_plans import FramePlans
 from partitioning.construct.node_rows import distinct_nodes, node_schema, read_ends, read_nodes
 from partitioning.construct.nodes import date_sketches
-from partitioning.construct.overlay import GraphRows
+from partitioning.construct.overlay import GraphRows, is_among
 from partitioning.construct.plan import BuildPlan, InputTables, NodePlan, RelationPlan
 from partitioning.construct.versions import in_time_order, with_blank_rows
 from partitioning.formats.graph import ID_HASH, TIME, TIMESTAMPS
@@ -46,6 +47,7 @@ def read_frames(
     edges: Mapping[str, pa.Table],
     stored: GraphLookup | None,
     encode: TextLookup | None = None,
+    plans: FramePlans | None = None,
 ) -> ReadFrames:
     """Reads frames as the model's tables were read. An edge that names an unknown node is refused.
 
@@ -55,9 +57,12 @@ def read_frames(
         edges: By relation.
         stored: A graph that the rows are to be laid over. They then have its columns, and may name its nodes.
         encode: Runs the model's text model, if it has one.
+        plans: Those of earlier calls with the same model and graph.
     """
     tables = stored.graph.manifest if stored else model
-    plan = BuildPlan.of(_input_tables(model, tables, nodes, edges, stored), _ONE_PART, model)
+    frames = _frames_with_rows(tables, nodes, edges, stored)
+    known = plans.find(frames) if plans else None
+    plan = known[0] if known else BuildPlan.of(_input_tables(model, tables, frames, stored), _ONE_PART, model)
     if encode:
         plan = plan.with_text_vectors(encode)
     id_hashes = {}
@@ -66,26 +71,41 @@ def read_frames(
         had_table = bool(tables.node_types[node_type].column_names)
         id_hashes[node_type], node_rows[node_type] = _read_nodes(node_plan, had_table)
     edge_rows = {relation.name: _read_edges(plan, relation, node_rows, stored) for relation in plan.relations}
-    schema = _describe(plan, tables, node_rows, edge_rows)
+    schema = known[1] if known else _describe(plan, tables, node_rows, edge_rows)
+    if plans and not known:
+        plans.keep(plan, schema, model)
     return ReadFrames(GraphRows(schema, node_rows, edge_rows), id_hashes)
 
 
+def _label(tables: TableSchema, argument: str, name: str) -> str:
+    """Returns what messages call a frame."""
+    return f"{argument}.{name}" if tables.typed else argument
+
+
+def _frames_with_rows(
+    tables: TableSchema, nodes: Mapping[NodeType, pa.Table], edges: Mapping[str, pa.Table], stored: GraphLookup | None
+) -> dict[str, pa.Table]:
+    """Returns the frames that are to be read, by their `_label`."""
+    frames = {}
+    for name, frame in edges.items():
+        kept = _with_both_ends(frame, tables.relations[name].tables)
+        if len(kept):
+            frames[_label(tables, "edges", name)] = kept
+    for node_type, frame in nodes.items():
+        if len(frame) or not stored:
+            frames[_label(tables, "nodes", node_type)] = frame
+    return frames
+
+
 def _input_tables(
-    model: ModelManifest,
-    tables: TableSchema,
-    nodes: Mapping[NodeType, pa.Table],
-    edges: Mapping[str, pa.Table],
-    stored: GraphLookup | None,
+    model: ModelManifest, tables: TableSchema, frames: dict[str, pa.Table], stored: GraphLookup | None
 ) -> InputTables:
     """Returns the frames as the tables of a schema, which has only the types and relations that have rows."""
-    frames = {}
     edge_sources = {}
     linked_types: set[NodeType] = set()
     for name, relation in tables.relations.items():
-        frame = _with_both_ends(edges[name], relation.tables) if name in edges else None
-        if frame is not None and len(frame):
-            label = f"edges.{name}" if tables.typed else "edges"
-            frames[label] = frame
+        label = _label(tables, "edges", name)
+        if label in frames:
             edge_sources[name] = Source([label], replace(relation.tables, edge_split_column=None, max_dangling=0))
             linked_types.update(relation.ends)
     node_sources = {}
@@ -95,9 +115,8 @@ def _input_tables(
             settings = replace(settings, label_column="", split_column="")
         if stored:  # the numbers of the frame's own rows would be the ids of stored nodes
             settings = replace(settings, row_number_ids=False)
-        if node_type in nodes and (len(nodes[node_type]) or not stored):
-            label = f"nodes.{node_type}" if tables.typed else "nodes"
-            frames[label] = nodes[node_type]
+        label = _label(tables, "nodes", node_type)
+        if label in frames:
             node_sources[node_type] = Source([label], settings)
         elif node_type in linked_types and not (stored and schema.column_names):
             node_sources[node_type] = Source([], settings)
@@ -108,7 +127,7 @@ def _with_both_ends(edges: pa.Table, settings: TableSettings) -> pa.Table:
     """Drops the rows that have no id at one end, such as guests' orders. Training and nights never see those either."""
     kept = edges
     for column in (settings.src_column, settings.dst_column):
-        if column in kept.column_names:
+        if column in kept.column_names and (kept[column].null_count or not pa.types.is_integer(kept[column].type)):
             ids = ids_in_frame(kept, column, "edges")
             if ids.null_count:
                 kept = kept.filter(pc.is_valid(ids))
@@ -157,11 +176,9 @@ def _read_edges(
     """Returns the rows that become edges, and refuses any that names an unknown node."""
 
     def find(node_type: NodeType, id_hashes: np.ndarray) -> np.ndarray:
-        is_known = np.zeros(len(id_hashes), bool)
+        is_known = stored.locate(node_type, id_hashes)[1] if stored else np.zeros(len(id_hashes), bool)
         if node_type in node_rows:
-            is_known |= np.isin(id_hashes, node_rows[node_type][ID_HASH].to_numpy())
-        if stored:
-            is_known |= stored.locate(node_type, id_hashes)[1]
+            is_known |= is_among(id_hashes, node_rows[node_type][ID_HASH].to_numpy())
         return np.where(is_known, 0, -1)
 
     def where_nodes_are(node_type: NodeType) -> str:

@@ -84,6 +84,8 @@ def read_ends(fragments: list[Fragment], ends: list[str], columns: NodeColumns) 
 
 def distinct_nodes(table: pa.Table, may_repeat: bool) -> pa.Table:
     """Sorts nodes by id hash. Of a repeated id the last row is kept if it `may_repeat`, and otherwise it is refused."""
+    if len(table) == 1:
+        return table
     table = table.take(np.argsort(table[ID_HASH].to_numpy(), kind="stable"))
     id_hashes = table[ID_HASH].to_numpy()
     repeats = np.flatnonzero(id_hashes[1:] == id_hashes[:-1])

@@ -24,6 +24,7 @@ from partitioning.formats.nodes_in_memory import NodesInMemory
 from partitioning.formats.times import visible_before
 from partitioning.formats.types import EdgeType, NodeType, RelationSchema
 from partitioning.io import InputError
+from partitioning.tables.arrays import one_chunk
 from partitioning.tables.types import is_text
 
 _NO_NODES = pa.table({ID_HASH: pa.array([], pa.uint64()), "id": pa.array([], pa.int64())})
@@ -122,16 +123,25 @@ class Overlay:
         nodes[is_new] = numbering.new_nodes[places[is_new]]
         return nodes
 
+    def own_ids(self, node_type: NodeType, nodes: np.ndarray) -> pa.Array:
+        """Returns the ids of some of the `own_nodes`, which may come in any order."""
+        order = self.own_nodes[node_type].argsort(kind="stable")
+        rows = order[self.own_nodes[node_type].searchsorted(nodes, sorter=order)]
+        return one_chunk(self._node_rows[node_type]["id"]).take(rows)
+
     def take_nodes(self, node_type: NodeType, nodes: np.ndarray, time: float | None) -> NodeSet:
         """Returns some nodes as a node set of one shard. Of versions, it has those at `time`, or else the last."""
         schema = self.schema.node_types[node_type]
+        is_all_in_memory = node_type in self.own_nodes and np.array_equal(nodes, self.own_nodes[node_type])
+        if is_all_in_memory and schema.column_names and not schema.versioned:  # these rows replace any stored ones
+            return NodesInMemory.of(node_type, schema, self._node_rows[node_type])
         stored_nodes, is_stored = self.numberings[node_type].to_stored(nodes)
         tables = self._stored.node_rows(node_type, stored_nodes) if self._stored else []
         row_nodes = [nodes[is_stored][_node_of_each_row(tables)]]
         if node_type in self._node_rows:
             own = self._node_rows[node_type]
             own_nodes = self.own_nodes[node_type]
-            is_wanted = _is_among(own_nodes, nodes)
+            is_wanted = is_among(own_nodes, nodes)
             row_nodes.append(own_nodes[is_wanted])
             tables = _with_same_types(tables, own.filter(is_wanted), schema.tables.categorical_columns)
         table = pa.concat_tables(tables or [_NO_NODES], promote_options="permissive")
@@ -149,7 +159,7 @@ class Overlay:
         """Does the same, but may leave out edges that are older than the `latest`. It counts those for each node."""
         own = self.own_edges[edge_type]
         if len(own.dst):
-            own = own.where(_is_among(own.dst, nodes))
+            own = own.where(is_among(own.dst, nodes))
         num_left_out = np.zeros(len(nodes), np.int64)
         if not self._stored:
             return own.in_time_order(), num_left_out
@@ -179,7 +189,7 @@ class Overlay:
             if self._stored:
                 degrees[is_stored] = self._stored.in_degrees(edge_type, stored_nodes)
             # An added edge may repeat a stored one, so the nodes that have any are counted afresh.
-            is_changed = _is_among(nodes, own.dst)
+            is_changed = is_among(nodes, own.dst)
             if is_changed.any():
                 _, degrees[is_changed] = np.unique(self.in_edges(edge_type, nodes[is_changed]).dst, return_counts=True)
             total += degrees
@@ -211,9 +221,9 @@ class Overlay:
             self.own_edges[edge_type] = _merged(edges, dtype)
 
 
-def _is_among(nodes: np.ndarray, sorted_nodes: np.ndarray) -> np.ndarray:
-    """Does as `np.isin`, several times as fast for a few nodes."""
-    found: np.ndarray = sorted_nodes.searchsorted(nodes, "right") > sorted_nodes.searchsorted(nodes)
+def is_among(values: np.ndarray, sorted_values: np.ndarray) -> np.ndarray:
+    """Does as `np.isin`, several times as fast for a few values."""
+    found: np.ndarray = sorted_values.searchsorted(values, "right") > sorted_values.searchsorted(values)
     return found
 
 

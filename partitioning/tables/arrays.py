@@ -11,6 +11,11 @@ _HYPHENS = [8, 12, 16, 20]  # the digits of a UUID that a hyphen stands before
 _UUID_LETTERS = 36
 
 
+def one_chunk(column: pa.ChunkedArray) -> pa.Array:
+    """Does as `combine_chunks`, which would copy even a single chunk."""
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
 def plain_values(column: pa.Array) -> pa.Array:
     """Returns the same values in the type `plain(column.type)`."""
     kind = column.type

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from partitioning.io import InputError
-from partitioning.tables.arrays import plain_values
+from partitioning.tables.arrays import one_chunk, plain_values
 from partitioning.tables.cells import CellStats, convert, first_unfit
 from partitioning.tables.files import TableFile
 from partitioning.tables.fragments import Fragment, ReadOptions
@@ -53,12 +53,12 @@ class MemoryFragment(TypedFragment):
         present = [name for name in names if name in self.sources]
         for start in range(0, self.rows, rows):
             piece = self.table.slice(start, rows)
-            yield len(piece), {name: self._as_declared(name, piece[name].combine_chunks()) for name in present}
+            yield len(piece), {name: self._as_declared(name, one_chunk(piece[name])) for name in present}
 
 
 def memory_fragment(name: str, table: pa.Table, options: ReadOptions) -> MemoryFragment:
     def first_rows(names: list[str], rows: int) -> list[pa.Array]:
-        return [column.combine_chunks() for column in table.select(names).slice(0, rows).columns]
+        return [one_chunk(column) for column in table.select(names).slice(0, rows).columns]
 
     return MemoryFragment(
         file=TableFile(name, size=table.nbytes, version="", hive=()),

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from partitioning.construct.frame_plans import FramePlans
 from partitioning.construct.frames import read_frames
 from partitioning.construct.overlay import GraphRows, Overlay
 from partitioning.formats.lookup import GraphLookup
@@ -31,6 +32,7 @@ def graph_of_frames(
     nodes: Mapping[NodeType, pa.Table],
     edges: Mapping[str, pa.Table],
     stored: GraphLookup | None = None,
+    plans: FramePlans | None = None,
 ) -> FrameGraph:
     """Reads frames for a model. Nothing is written anywhere.
 
@@ -40,10 +42,11 @@ def graph_of_frames(
         nodes: Frames by node type, as `as_table` gives them. A type may have none.
         edges: Frames of edges, by relation.
         stored: A graph that fits the model, over which the rows are laid. Without it, they are the whole graph.
+        plans: Those of earlier calls with the same model and graph.
     """
     encode = functools.partial(encode_texts, model.text_model) if model.text_model else None
     try:
-        rows, id_hashes = read_frames(model, nodes, edges, stored, encode)
+        rows, id_hashes = read_frames(model, nodes, edges, stored, encode, plans)
         _check_fit(rows, where, model)
     except InputError as error:
         if any(isinstance(part, Flag) for part in error.parts):

@@ -125,6 +125,9 @@ class LayerRows:
             return dense(self.table[torch.from_numpy(stored_nodes)])
         if np.array_equal(nodes, self.fresh_nodes):
             return dense(self.fresh)
+        places = _places(self.fresh_nodes, nodes)
+        if (places >= 0).all():
+            return dense(self.fresh[torch.from_numpy(places)])
         return self._weighted_sums(np.arange(len(nodes) + 1), nodes, np.ones(len(nodes), np.float32))
 
     def mean(self, indptr: np.ndarray, nodes: np.ndarray, weights: Tensor | None) -> Tensor:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from partitioning.construct.frame_plans import FramePlans
 from partitioning.construct.linked_rows import with_links
 from partitioning.construct.overlay import Overlay
 from partitioning.formats.embeddings import as_lists
@@ -96,10 +97,19 @@ class ServedGraph:
         self._model.id_tables = {}
         self._stored = ResidentGraph(spec.graph)
         self._without_rows = Overlay(self._stored)
+        self._plans = FramePlans()
         self._scratch = Scratch.in_memory()
         self._lists = None
         if spec.lists:
             self._lists = ServedLists(spec.lists, self._stored, self._tables, spec.absent, self._worker.cache)
+        self._answers: dict[NodeType, pa.RecordBatch] = {}
+        for node_type in manifest.node_types:
+            embeddings = self._tables.embeddings(node_type)
+            has_few_classes = (
+                len(manifest.classes or ()) <= embeddings.shape[1]
+            )  # or they would take most of the memory
+            if spec.at is None and has_few_classes and embeddings.isfinite().all():
+                self._answers[node_type] = pa.record_batch(self._columns(node_type, embeddings))
         self._warm_up()
 
     def _warm_up(self) -> None:
@@ -120,27 +130,45 @@ class ServedGraph:
     @torch.no_grad()
     def predict(self, request: Request) -> pa.Table:
         """Returns a row for each id or pair, with the columns that `embed --predictions` writes."""
-        manifest = self.spec.model
         if request.is_of_pairs:
             sources, destinations = self._read_pairs(request)
             source = self._source(sources.graph)
             embeddings = embed_pairs(self._model, source, sources.nodes, destinations.nodes, sources.time)
             _refuse_infinite(embeddings, sources.ids)
-            columns = {"src": sources.ids, "dst": destinations.ids, "embedding": as_lists(embeddings.numpy())}
-            has_prediction = True
-        else:
-            asked = self._read(request)
-            embeddings = self._embed_asked(asked)
-            vectors = embeddings.numpy()
-            if self.spec.rotations:
-                vectors = vectors @ self.spec.rotations[asked.node_type]
-            columns = {"id": asked.ids, "embedding": as_lists(vectors)}
-            is_target = asked.node_type == manifest.target_type
-            has_prediction = manifest.predicts and is_target and not manifest.labelled_relation
-        if has_prediction:
-            head = head_of(self._model)
-            columns |= head.columns(head.predict(head(embeddings)).numpy())
-        return pa.table(columns)
+            ends = {"src": sources.ids, "dst": destinations.ids}
+            return pa.table(ends | {"embedding": as_lists(embeddings.numpy())} | self._predictions(embeddings))
+        asked = self._read(request)
+        embeddings = self._embed_asked(asked)
+        return pa.table({"id": asked.ids} | self._columns(asked.node_type, embeddings))
+
+    def look_up(self, request: Request) -> list[dict[str, Any]] | None:
+        """Returns the rows of `predict` if they are at hand, as they are for stored nodes where nothing has a time."""
+        node_type = request.node_type or self.spec.model.target_type
+        if node_type not in self._answers or request.nodes or request.edges or request.at is not None:
+            return None
+        if not request.ids or request.is_of_pairs:
+            return None
+        ids = id_array(request.ids)
+        nodes, is_stored = self._stored.locate(node_type, hash_ids(ids))
+        if not is_stored.all():
+            return None
+        answers = self._answers[node_type]
+        rows = zip(ids.to_pylist(), nodes.tolist(), strict=True)
+        return [{"id": node_id} | answers.slice(node, 1).to_pylist()[0] for node_id, node in rows]
+
+    def _columns(self, node_type: NodeType, embeddings: Tensor) -> dict[str, Any]:
+        manifest = self.spec.model
+        vectors = embeddings.numpy()
+        if self.spec.rotations:
+            vectors = vectors @ self.spec.rotations[node_type]
+        columns = {"embedding": as_lists(vectors)}
+        if manifest.predicts and node_type == manifest.target_type and not manifest.labelled_relation:
+            columns |= self._predictions(embeddings)
+        return columns
+
+    def _predictions(self, embeddings: Tensor) -> dict[str, Any]:
+        head = head_of(self._model)
+        return head.columns(head.predict(head(embeddings)).numpy())
 
     def explain(self, request: Request, top: int) -> list[dict[str, Any]]:
         """Returns what `sagepipe explain` gives, for each id or pair. Only one thread at a time may call it."""
@@ -213,9 +241,7 @@ class ServedGraph:
         if request.ids is not None or not len(request.nodes.get(node_type, ())):
             raise InputError("`ids` names no node. Give at least one id.")
         nodes = nodes_of_rows[node_type]
-        distinct, places = np.unique(nodes, return_inverse=True)
-        ids = graph.take_nodes(node_type, distinct, None).read_column("id").take(places).combine_chunks()
-        return _Asked(graph, time, node_type, ids, nodes)
+        return _Asked(graph, time, node_type, graph.own_ids(node_type, nodes), nodes)
 
     def _read_pairs(self, request: Request) -> tuple[_Asked, _Asked]:
         """Reads a request about pairs, as one about their sources and one about their destinations."""
@@ -235,8 +261,7 @@ class ServedGraph:
             frames = dict(request.nodes)
             for node_type, new_ids in new_nodes.items():
                 if node_type in graph.own_nodes:
-                    own_nodes = np.unique(graph.own_nodes[node_type])
-                    new_ids += graph.take_nodes(node_type, own_nodes, None).read_column("id").to_pylist()
+                    new_ids += graph.own_ids(node_type, graph.own_nodes[node_type]).to_pylist()
                 frames[node_type] = pa.table({manifest.node_types[node_type].tables.id_column: id_array(new_ids)})
             graph, _ = self._with_rows(replace(request, nodes=frames))
         time = self._time(request, graph)
@@ -250,7 +275,7 @@ class ServedGraph:
             return self._without_rows, {}
         nodes, edges = with_links(self._stored, request.nodes, request.edges)
         with muted():  # notes on how a table was read would come with every request
-            return graph_of_frames("that is served", self.spec.model, nodes, edges, self._stored)
+            return graph_of_frames("that is served", self.spec.model, nodes, edges, self._stored, self._plans)
 
     def _time(self, request: Request, graph: Overlay) -> float | None:
         timeline = self.spec.graph.manifest.timeline
@@ -286,6 +311,9 @@ class ServedGraph:
     def _embed(self, graph: Overlay, node_type: NodeType, nodes: np.ndarray, time: float | None) -> Tensor:
         predictor = Predictor(self._model, ResidentSource(self._source(graph), self._tables))
         prediction = predictor.predict(Query((Seeds(node_type, torch.from_numpy(nodes)),), time=time))
+        if len(nodes) <= _NODES_AT_ONCE:
+            (piece,) = prediction.pieces()
+            return piece.embeddings
         starts = range(0, len(nodes), _NODES_AT_ONCE)
         return torch.cat([prediction.embeddings(slice(start, start + _NODES_AT_ONCE)) for start in starts])
 

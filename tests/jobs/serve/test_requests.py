@@ -36,9 +36,11 @@ def test_it_answers_as_the_commands_do(client, trained, tmp_path):
     folders = {"graph": trained / "graph", "model": trained / "model"}
     sagepipe.embed(**folders, out=tmp_path, predictions=True)
     expected = pd.read_parquet(tmp_path).set_index("id").loc[ID]
-    answer = client.ask("predict", ids=[ID, str(ID), float(ID)])
-    assert answer["night"] is None
-    for row in answer["rows"]:
+    looked_up = client.ask("predict", ids=[ID, str(ID), float(ID)])
+    in_a_thread = client.ask("predict", ids=[ID] * 100)
+    assert looked_up["night"] is None
+    for row in looked_up["rows"] + in_a_thread["rows"]:
+        assert list(row) == ["id", "embedding", "prediction", "probabilities"]
         np.testing.assert_allclose(row["embedding"], expected["embedding"], atol=1e-5)
         assert row["prediction"] == expected["prediction"]
 
@@ -73,7 +75,7 @@ def test_it_answers_as_the_commands_do(client, trained, tmp_path):
         ("predict", {"nodes": [7]}, 422, "nodes, row 1"),
         ("predict", {"nodes": [{"id": -1}]}, 422, "nodes has no column 'features'"),
         ("predict", {"nodes": [ROW, {"id": -2, "feature": []}]}, 422, "nodes: .*column 'feature'"),
-        ("predict", {"nodes": [ROW | {"features": [1, 2]}]}, 422, "2 features"),
+        ("predict", {"nodes": [ROW | {"features": [1, 2]}]}, 422, "2 (features|values)"),
         ("predict", {"nodes": [ROW | {"features": "many"}]}, 422, "nodes.*'features'"),
         ("predict", {"nodes": [ROW | {"features": {"a": 1}}]}, 422, "'features'"),
         ("predict", {"ids": [ID], "edges": [{"src": ID, "dst": -5}]}, 422, "-5 in column 'dst' of edges"),
