@@ -1,6 +1,7 @@
 """Formats a command's result for a person to read, where --json is not given."""
 
 import json
+import shlex
 import textwrap
 from collections.abc import Callable
 from typing import Any
@@ -35,7 +36,9 @@ def _run(result: Result) -> str:
 
 
 def _demo(result: Result) -> str:
-    return f"{_run(result)}\nNext, open {result['path']}/model/report.html."
+    path = result["path"]
+    question = f"sagepipe run --schema {shlex.quote(f'{path}/shop/schema.yaml')} --question churn --out churn"
+    return f"{_run(result)}\nNext, open {path}/model/report.html. Then try the made-up shop:\n  {question}"
 
 
 def _dataset(result: Result) -> str:
