@@ -149,7 +149,7 @@ def run(
     no_approximate: bool = False,
     no_dry_run: bool = False,
 ) -> dict[str, Any]:
-    """Partition, train and embed: from two tables to every node's embedding."""
+    """Go from tables to every node's embedding: run `partition`, `train` and `embed` in a row."""
 
 def schema(
     folder: str | PathLike[str],
@@ -179,7 +179,7 @@ def targets(
     no_verbose: bool = False,
     no_quiet: bool = False,
 ) -> dict[str, Any]:
-    """Work out a question's labels at past times, as a targets table for `train`."""
+    """Compute the labels of a schema's question at past times, as a targets table for `train`."""
 
 def partition(
     *,
@@ -424,7 +424,7 @@ def tune(
     no_verbose: bool = False,
     no_quiet: bool = False,
 ) -> dict[str, Any]:
-    """Search for the best settings on validation, and write that model. Flags that are given stay fixed."""
+    """Search for the hyperparameters with the best validation score, and write that model. Flags you give stay fixed."""
 
 def embed(
     *,
@@ -468,7 +468,7 @@ def embed(
     no_quiet: bool = False,
     no_dry_run: bool = False,
 ) -> dict[str, Any]:
-    """Write every node's embedding to Parquet, and any predictions."""
+    """Write every node's embedding, and optionally its prediction, to Parquet."""
 
 def explain(
     id: str | int,
@@ -491,7 +491,7 @@ def explain(
     no_verbose: bool = False,
     no_quiet: bool = False,
 ) -> dict[str, Any]:
-    """Show which features and neighbours account for the prediction for ID."""
+    """Show which features and neighbours contribute most to the prediction for the node ID."""
 
 def recommend(
     *,
@@ -529,7 +529,7 @@ def recommend(
     no_quiet: bool = False,
     no_approximate: bool = False,
 ) -> dict[str, Any]:
-    """Write each source's top destinations along a relation, such as each user's next items."""
+    """Write the top recommendations for each source node of a relation, such as items for each user."""
 
 def nightly(
     *,
@@ -602,7 +602,7 @@ def nightly(
     no_dry_run: bool = False,
     no_force: bool = False,
 ) -> dict[str, Any]:
-    """Embed tonight's tables, check the result, and publish it with a change feed."""
+    """Embed tonight's tables, check the result, and publish it with a list of what changed (the change feed)."""
 
 def serve(
     *,
@@ -646,7 +646,7 @@ def evaluate(
     no_quiet: bool = False,
     no_deepwalk: bool = False,
 ) -> dict[str, Any]:
-    """Score embeddings by a linear model, beside raw features and random guesses."""
+    """Score embeddings with a linear model, and compare them with raw features and random guesses."""
 
 def similar(
     id: str | int | None = None,
@@ -681,7 +681,7 @@ def similar(
     no_approximate: bool = False,
     no_all: bool = False,
 ) -> dict[str, Any]:
-    """Show the nodes whose embeddings are nearest to that of ID, by cosine."""
+    """Show the nodes whose embeddings are most similar to that of the node ID, by cosine similarity."""
 
 def dataset(
     name: Literal["reddit", "ppi", "ogbn-arxiv", "ogbn-products", "cora"],
@@ -721,7 +721,7 @@ def submit(
     no_logs: bool = False,
     no_stop: bool = False,
 ) -> dict[str, Any]:
-    """Run a command on a Ray cluster, follow its output, and exit as it does."""
+    """Run a command on a Ray cluster, show its output, and exit with its exit status."""
 
 def plan(
     *,
@@ -749,7 +749,7 @@ def plan(
     no_verbose: bool = False,
     no_quiet: bool = False,
 ) -> dict[str, Any]:
-    """Work out each worker's memory, disk and traffic for a graph, and the fewest workers that fit."""
+    """Estimate how many workers a graph needs, and each worker's memory, disk and network traffic."""
 
 def info(
     path: str | PathLike[str] | tuple[str | PathLike[str], ...] | list[Any],
@@ -762,7 +762,7 @@ def info(
     no_quiet: bool = False,
     no_verify: bool = False,
 ) -> dict[str, Any]:
-    """Describe a graph, a model or embeddings, or all that `run` or `nightly` wrote."""
+    """Describe a graph, a model, embeddings, or the output folder of `run` or `nightly`."""
 
 def doctor(
     *,
@@ -779,7 +779,7 @@ def doctor(
     no_verbose: bool = False,
     no_quiet: bool = False,
 ) -> dict[str, Any]:
-    """Show versions, devices and the sampler that would run, with a fix for what is missing."""
+    """Check the installation: show versions, devices and the sampler, and how to install what is missing."""
 
 def demo(
     *,
@@ -806,4 +806,4 @@ def demo(
     no_verbose: bool = False,
     no_quiet: bool = False,
 ) -> dict[str, Any]:
-    """Run the whole job on a small synthetic graph, through two Ray workers on CPUs. Nothing is downloaded."""
+    """Run the whole job on a small made-up graph, and leave a made-up shop to try."""

@@ -19,6 +19,7 @@ COMMON_FLAGS = {
     "train": "graph out preset objective targets horizon epochs minutes dim workers device config dry_run",
     "tune": "graph out trials minutes objective targets horizon metric workers device config",
     "embed": "graph model out predictions threshold only at workers device overwrite config dry_run",
+    "explain": "root graph model dst at top threshold layer config as_json",
     "recommend": f"graph embeddings model out k only candidates include_linked {_SEARCH}",
     "nightly": "nodes edges schema model root date keep predictions recommend force workers config dry_run",
     "serve": "root graph model host port address replicas threshold config",
@@ -73,7 +74,7 @@ class JobCommand(click.Command):
         _write_flags(ctx, formatter, "Options", [*shown, self._help_all, self.get_help_option(ctx)])
         if len(shown) < len(options):
             formatter.write_paragraph()
-            formatter.write_text(f"--help-all has {len(options) - len(shown)} more flags.")
+            formatter.write_text(f"--help-all shows {len(options) - len(shown)} more flags.")
 
     def _print_all(self, ctx: click.Context, _option: click.Parameter, wanted: bool) -> None:
         if not wanted:

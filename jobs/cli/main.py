@@ -67,7 +67,8 @@ Examples:
   sagepipe train --help
   sagepipe train --help-all
 
-Exit status: 0 done, 2 bad input or usage, 3 a night held back, 4 another run holds the output, 1 anything else.
+Exit status: 0 success, 2 bad input or usage, 3 `nightly` failed a check and published nothing, 4 another run has
+locked the output, 1 any other failure.
 """
 
 

@@ -230,7 +230,7 @@ class Launcher(contextlib.ExitStack):
                 f"The workers failed {restarts} times, which is more than --max-restarts allows. The same "
                 f"command resumes. The last failure: {cause}"
             )
-        log.warning("%s Going on from what was saved (restart %d of %d).", cause, restarts, allowed)
+        log.warning("%s Resuming from what was saved (restart %d of %d).", cause, restarts, allowed)
         self.restarts += 1
 
     def _worth_taking(self, name: str, gpus: int, useful_gpus: UsefulGpus | None, memory: float) -> int:

@@ -15,9 +15,11 @@ Name = Literal["reddit", "ppi", "ogbn-arxiv", "ogbn-products", "cora"]
 
 class DatasetRequest(JobSettings, OutputSettings, CacheSettings):
     name: Name = setting("The data set.", kw_only=False)
-    out: Location = setting("Gets the folders nodes and edges.", metavar="DIR")
+    out: Location = setting("The output folder. The tables go to its subfolders nodes and edges.", metavar="DIR")
     from_: Location | None = setting(
-        "A copy of its archive, or the folder it unpacks to. [default: download it]", default=None, metavar="PATH"
+        "Read the data set from this copy of its archive, or from the unpacked folder. [default: download it]",
+        default=None,
+        metavar="PATH",
     )
 
 

@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 
 
 class DemoRequest(LaunchSettings, OutputSettings, WorkerSettings):
-    out: Location = setting("Gets the tables and all results.", default="sagepipe-demo", metavar="DIR")
+    out: Location = setting(
+        "The output folder, for the tables and all results.", default="sagepipe-demo", metavar="DIR"
+    )
 
 
 @job(DemoRequest)

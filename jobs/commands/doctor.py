@@ -26,7 +26,7 @@ class DoctorRequest(JobSettings, WorkerSettings):
 
 @job(DoctorRequest)
 def doctor(request: DoctorRequest) -> Result:
-    """Show versions, devices and the sampler that would run, with a fix for what is missing.
+    """Check the installation: show versions, devices and the sampler, and how to install what is missing.
 
     Examples:
       sagepipe doctor

@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 
 
 class DryRunSettings(Settings):
-    dry_run: bool = setting("Print the plan, with where each setting came from, and write nothing.", default=False)
+    dry_run: bool = setting(
+        "Print what would be done and where each setting came from, and write nothing.", default=False
+    )
 
 
 def log_warnings(warnings: Iterable[str]) -> None:

@@ -24,14 +24,16 @@ class EmbedSettings(LaunchSettings, OutputSettings, InferenceSettings):
 
 
 class EmbedRequest(DryRunSettings, SelectionSettings, EmbedSettings):
-    graph: Location = setting("What `partition` wrote. The model need not have seen it.", metavar="GRAPH")
-    model: Location = setting("What `train` wrote.", metavar="MODEL")
-    out: Location = setting("The embeddings' folder.", metavar="EMBEDDINGS")
+    graph: Location = setting(
+        "The graph folder that `partition` wrote. It may differ from the training graph.", metavar="GRAPH"
+    )
+    model: Location = setting("The model folder that `train` wrote.", metavar="MODEL")
+    out: Location = setting("The output folder, for the embeddings.", metavar="EMBEDDINGS")
 
 
 @job(EmbedRequest)
 def embed(request: EmbedRequest) -> Result:
-    """Write every node's embedding to Parquet, and any predictions.
+    """Write every node's embedding, and optionally its prediction, to Parquet.
 
     Examples:
       sagepipe embed --graph graph --model model --out embeddings
@@ -120,7 +122,11 @@ def _log_if_no_backtest(spec: "EmbedSpec") -> None:
     timeline = spec.graph.manifest.timeline
     trained_until = spec.model.trained_until
     if timeline and trained_until is not None and spec.at is not None and spec.at < trained_until:
-        log.info("The model was trained on edges up to %s, so this is no backtest.", timeline.show(trained_until))
+        log.info(
+            "The model was trained on edges up to %s, which is after the time of these embeddings. So they are not a "
+            "valid backtest.",
+            timeline.show(trained_until),
+        )
 
 
 def write_embeddings(

@@ -6,16 +6,20 @@ from pipeline.config.settings import CacheSettings, TrainSettings
 
 
 class EvaluateRequest(JobSettings, CacheSettings, TargetSettings):
-    graph: Location = setting("Has the labels, the split and the raw features.", metavar="GRAPH")
-    embeddings: Location = setting("What `embed` wrote.", metavar="EMBEDDINGS")
-    deepwalk: bool = setting("Add DeepWalk, alone and with the features. Needs gensim.", default=False)
-    max_nodes: int = setting("Sample each split down to this many nodes.", default=200_000, low=100)
-    seed: int = setting("Seeds the random baseline and the walks.", default=0, low=0, high=2**63 - 1)
+    graph: Location = setting(
+        "The graph folder, which supplies the labels, the split and the raw features.", metavar="GRAPH"
+    )
+    embeddings: Location = setting("The embeddings folder that `embed` wrote.", metavar="EMBEDDINGS")
+    deepwalk: bool = setting(
+        "Also score DeepWalk embeddings, alone and with the features. Needs the package gensim.", default=False
+    )
+    max_nodes: int = setting("Use a sample of at most this many nodes from each split.", default=200_000, low=100)
+    seed: int = setting("Random seed for the random baseline and for DeepWalk.", default=0, low=0, high=2**63 - 1)
 
 
 @job(EvaluateRequest)
 def evaluate(request: EvaluateRequest) -> Result:
-    """Score embeddings by a linear model, beside raw features and random guesses.
+    """Score embeddings with a linear model, and compare them with raw features and random guesses.
 
     Examples:
       sagepipe evaluate --graph out/graph --embeddings out/embeddings

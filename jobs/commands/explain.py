@@ -17,12 +17,14 @@ class SourceSettings(CacheSettings, ThresholdSettings, LayerSettings):
     """The graph and the model that answer about single nodes, which `serve` has too."""
 
     root: Location | None = setting(
-        "What `nightly` wrote. Its latest night answers, in place of --graph and --model.", default=None, metavar="ROOT"
+        "The --root folder of `nightly`. Its latest graph and model are used, in place of --graph and --model.",
+        default=None,
+        metavar="ROOT",
     )
     graph: Location | None = setting(
-        "What `partition` wrote. The model need not have seen it.", default=None, metavar="GRAPH"
+        "The graph folder that `partition` wrote. It may differ from the training graph.", default=None, metavar="GRAPH"
     )
-    model: Location | None = setting("What `train` wrote.", default=None, metavar="MODEL")
+    model: Location | None = setting("The model folder that `train` wrote.", default=None, metavar="MODEL")
 
     def check_source(self) -> None:
         has_both = self.graph is not None and self.model is not None
@@ -51,14 +53,18 @@ class SourceSettings(CacheSettings, ThresholdSettings, LayerSettings):
 
 class ExplainRequest(JobSettings, SourceSettings):
     id: str | int = setting("The node, of the type that the model predicts for, or an edge's source.", kw_only=False)
-    dst: str | int | None = setting("With labels on edges, the edge's destination.", default=None, metavar="ID")
+    dst: str | int | None = setting(
+        "If the labels are on edges: the id of the edge's destination. ID is then its source.",
+        default=None,
+        metavar="ID",
+    )
     at: str | float | None = setting(
-        "As of this time, from the edges before it. "
-        "[default: after the last, or the night's; for a pair, its latest edge's]",
+        "Explain as of this time, using only earlier edges. [default: after the last edge; with --root, the night's "
+        "time; with --dst, the time of the pair's latest edge]",
         default=None,
         metavar="TIME",
     )
-    top: int = setting("How many of each list to show.", default=10, low=1, high=1_000_000)
+    top: int = setting("How many features and how many neighbours to show.", default=10, low=1, high=1_000_000)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -67,7 +73,7 @@ class ExplainRequest(JobSettings, SourceSettings):
 
 @job(ExplainRequest)
 def explain(request: ExplainRequest) -> Result:
-    """Show which features and neighbours account for the prediction for ID.
+    """Show which features and neighbours contribute most to the prediction for the node ID.
 
     Examples:
       sagepipe explain --graph graph --model model 42

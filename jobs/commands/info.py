@@ -22,13 +22,13 @@ class InfoRequest(JobSettings):
         metavar="PATH",
     )
     verify: bool = setting(
-        "Read every file, and compare it with its digest. Without, sizes are compared.", default=False
+        "Read every file and check its checksum. Without this, only the file sizes are checked.", default=False
     )
 
 
 @job(InfoRequest)
 def info(request: InfoRequest) -> Result:
-    """Describe a graph, a model or embeddings, or all that `run` or `nightly` wrote.
+    """Describe a graph, a model, embeddings, or the output folder of `run` or `nightly`.
 
     Examples:
       sagepipe info out/graph
@@ -58,7 +58,7 @@ def _describe_root(folder: Folder, verify: bool) -> Result:
         root.open(pointed_at)  # this refuses a night that has lost its manifest
     for name in folder.names():
         if name.startswith(NIGHT_PREFIX) and not is_finished(folder / name) and (folder / name).files():
-            log.warning("%s has no manifest, so it is no published night.", folder / name)
+            log.warning("%s has no manifest, so it does not count as a published night.", folder / name)
     if verify:
         for date in nights[:-1]:
             _describe(root.folder_of(date), verify=True)

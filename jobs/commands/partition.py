@@ -26,15 +26,17 @@ class TableInputs(Settings):
     """Where the node and edge tables are."""
 
     nodes: Location | tuple[Location, ...] | list[Any] | Frame | None = setting(
-        "The node table; given again, tables are joined on the id. [default: the ends of the edges]",
+        "The node table. Repeat the flag to join several tables on the id. [default: the ids in the edge table]",
         default=(),
         metavar="URL",
     )
     edges: Location | Frame | None = setting(
-        "The edge table: a file, folder or glob, of Parquet or text.", default=None, metavar="URL"
+        "The edge table: a file, folder or glob, in Parquet or in a text format such as CSV.",
+        default=None,
+        metavar="URL",
     )
     schema: Location | None = setting(
-        "In place of those two: a YAML file of tables and keys, or of node types and relations.",
+        "In place of --nodes and --edges: a YAML file that lists tables and their keys, or node types and relations.",
         default=None,
         metavar="FILE",
     )
@@ -58,7 +60,7 @@ class TableInputs(Settings):
 
 
 class PartitionRequest(DeviceSettings, LaunchSettings, OutputSettings, PartitionSettings, TableInputs):
-    out: Location = setting("The graph's folder.", metavar="GRAPH")
+    out: Location = setting("The output folder, for the graph.", metavar="GRAPH")
 
 
 @job(PartitionRequest)

@@ -17,34 +17,44 @@ if TYPE_CHECKING:
 
 
 class PlanRequest(JobSettings, StoreSettings, BatchSettings):
-    graph: Location | None = setting("What `partition` wrote. Or give its counts.", default=None, metavar="GRAPH")
-    num_nodes: int | None = setting("The graph's nodes.", default=None, low=1, high=2**31 - 1)
-    num_edges: int | None = setting(
-        "Its directed edges, so twice the undirected ones.", default=None, low=0, high=10**13
+    graph: Location | None = setting(
+        "The graph folder that `partition` wrote. Or give --num-nodes, --num-edges and --num-features.",
+        default=None,
+        metavar="GRAPH",
     )
-    num_features: int | None = setting("The features of a node.", default=None, low=0, high=10**7)
+    num_nodes: int | None = setting("Number of nodes in the graph.", default=None, low=1, high=2**31 - 1)
+    num_edges: int | None = setting(
+        "Number of directed edges. Count an undirected edge twice.", default=None, low=0, high=10**13
+    )
+    num_features: int | None = setting("Number of features of each node.", default=None, low=0, high=10**7)
     num_scored: int | None = setting(
-        "Its validation and test nodes. [default: a fifth of all]", default=None, low=0, high=2**31 - 1
+        "Number of validation and test nodes together. [default: a fifth of the nodes]",
+        default=None,
+        low=0,
+        high=2**31 - 1,
     )
     workers: int | str | None = setting(
-        "Plan for this many, or for MIN. [default: the fewest that fit]",
+        "Plan for this many workers. Of MIN:MAX, MIN is used. [default: the fewest that the graph fits on]",
         default=None,
         low=1,
         high=MAX_WORKERS,
         metavar="N",
     )
     disk_gb: float | None = setting(
-        "Free disk for each machine's cache. [default: this machine's]", default=None, low=0, high=10**9
+        "Free disk space for the cache on each machine, in GB. [default: this machine's]",
+        default=None,
+        low=0,
+        high=10**9,
     )
-    gpus: int = setting("GPUs in each machine, each with a worker.", default=0, low=0, high=1024)
-    gpu_memory_gb: float = setting("The memory of each GPU.", default=80, low=0, high=10**6)
+    gpus: int = setting("Number of GPUs in each machine. Each runs one worker.", default=0, low=0, high=1024)
+    gpu_memory_gb: float = setting("Memory of each GPU, in GB.", default=80, low=0, high=10**6)
 
 
 @job(PlanRequest)
 def plan(request: PlanRequest) -> Result:
-    """Work out each worker's memory, disk and traffic for a graph, and the fewest workers that fit.
+    """Estimate how many workers a graph needs, and each worker's memory, disk and network traffic.
 
-    The figures are arithmetic, for the mean aggregator. Nothing is trained.
+    The figures are calculated, not measured, and assume --aggregator mean. Nothing is trained.
 
     Examples:
       sagepipe plan --graph graph

@@ -124,7 +124,11 @@ class Race(Search):
 
 def log_winner(winner: Record) -> None:
     if winner["val"]:
-        log.info("Recipe %s wins, with %s.", winner["recipe"], as_flags(winner["settings"]) or "no other flags")
+        log.info(
+            "Recipe %s wins on the validation set, with %s.",
+            winner["recipe"],
+            as_flags(winner["settings"]) or "no other flags",
+        )
     else:
         log.warning("--preset strong chooses by validation scores, and there are none. So it keeps the default recipe.")
 

@@ -26,17 +26,23 @@ MAX_K = 10_000
 class SearchSettings(LaunchSettings, OutputSettings, WorkerSettings):
     """The settings of a top-k search, which `similar` and `nightly` have too."""
 
-    approximate: bool = setting("For a large catalogue: search a faiss index, and report its recall.", default=False)
+    approximate: bool = setting(
+        "Use approximate nearest-neighbour search (faiss), for very many candidates. Its recall against exact search "
+        "is reported.",
+        default=False,
+    )
 
 
 class RankingSettings(Settings):
     """What may be recommended, in `recommend`, `run` and `nightly`."""
 
     candidates: Location | Frame | None = setting(
-        "Recommend only the ids in this table's column id, such as what is in stock.", default=None, metavar="TABLE"
+        "Recommend only the ids in this table's column `id`, such as the items in stock.", default=None, metavar="TABLE"
     )
     include_linked: bool | None = setting(
-        "Also recommend what a source is linked to already. [default: if pairs recur]", default=None
+        "Also recommend nodes that the source already has an edge to, such as items bought before. [default: on if "
+        "repeated pairs are common in the data]",
+        default=None,
     )
 
     def stock(self, schema: TableSchema, relation: str) -> list[str] | None:
@@ -56,7 +62,11 @@ class RecommendStageSettings(RankingRequest):
     """The settings by which `run` and `nightly` recommend too."""
 
     recommend: int | None = setting(
-        "Write so many recommendations for each source too.", default=None, low=1, high=MAX_K, metavar="K"
+        "Also write the top K recommendations for each source node, such as each user.",
+        default=None,
+        low=1,
+        high=MAX_K,
+        metavar="K",
     )
 
     def check_recommend_is_given(self) -> None:
@@ -70,23 +80,31 @@ class RecommendStageSettings(RankingRequest):
 
 
 class RecommendRequest(RankingRequest, RelationSettings):
-    graph: Location = setting("Has the relation, and the pairs that it links already.", metavar="GRAPH")
-    embeddings: Location = setting("What `embed` wrote, or a root of `nightly`.", metavar="EMBEDDINGS")
-    out: Location = setting("Gets Parquet files of src, dst, rank, score and reason.", metavar="DIR")
+    graph: Location = setting("The graph folder, which supplies the relation and its existing edges.", metavar="GRAPH")
+    embeddings: Location = setting(
+        "The embeddings folder that `embed` wrote, or the --root folder of `nightly`.", metavar="EMBEDDINGS"
+    )
+    out: Location = setting(
+        "The output folder, for Parquet files with the columns src, dst, rank, score and reason.", metavar="DIR"
+    )
     model: Location | None = setting(
-        "The model that made the embeddings. Its pair head ranks. [default: the cosine does]",
+        "The model that made the embeddings. Its ranking network (the pair head) then orders the results. [default: "
+        "order by cosine similarity]",
         default=None,
         metavar="MODEL",
     )
-    k: int = setting("How many for each source.", default=20, low=1, high=MAX_K)
+    k: int = setting("How many recommendations to write for each source node.", default=20, low=1, high=MAX_K)
     only: Location | tuple[str | int, ...] | list[Any] | None = setting(
-        "Just these sources: a,b,c, or a table of ids, or a .txt of one a line.", default=None, metavar="IDS"
+        "Recommend only for these source nodes: ids such as a,b,c, or a table of ids, or a .txt file with one id on "
+        "each line.",
+        default=None,
+        metavar="IDS",
     )
 
 
 @job(RecommendRequest)
 def recommend(request: RecommendRequest) -> Result:
-    """Write each source's top destinations along a relation, such as each user's next items.
+    """Write the top recommendations for each source node of a relation, such as items for each user.
 
     Examples:
       sagepipe recommend --graph out/graph --embeddings out/embeddings --model out/model --out top
@@ -167,8 +185,8 @@ def _with_only(spec: "SearchSpec", graph: "Graph", only: list[str]) -> "SearchSp
         place = int(is_respelt.argmax())
         raise InputError(f"--only: the ids are {id_type}, so write {names[place].as_py()!r} as {unknown[place]}.")
     log.warning(
-        f"--only: {len(names):,} of {len(ids):,} ids have no embedding, such as {names[0].as_py()!r}. They get what is "
-        "popular, and are marked in the column cold_start."
+        f"--only: {len(names):,} of {len(ids):,} ids have no embedding, such as {names[0].as_py()!r}. They get the "
+        "most popular recommendations, and are marked in the column cold_start."
     )
     return replace(spec, only=hashes, unknown=unknown)
 

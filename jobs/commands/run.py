@@ -45,9 +45,12 @@ if TYPE_CHECKING:
 class RunRequest(
     DryRunSettings, EmbedSettings, RecommendStageSettings, TrainJobSettings, PartitionSettings, TableInputs
 ):
-    out: Location = setting("Gets the folders graph, model and embeddings.", metavar="DIR")
+    out: Location = setting(
+        "The output folder. Results go to its subfolders graph, model and embeddings.", metavar="DIR"
+    )
     question: str | None = setting(
-        "One of the schema's `questions`, to learn and to predict. Its labels go to DIR/targets.",
+        "The name of one of the `questions` in --schema, to train on and predict. Its labels are written to "
+        "DIR/targets.",
         default=None,
         metavar="NAME",
     )
@@ -55,7 +58,7 @@ class RunRequest(
 
 @job(RunRequest)
 def run(request: RunRequest) -> Result:
-    """Partition, train and embed: from two tables to every node's embedding.
+    """Go from tables to every node's embedding: run `partition`, `train` and `embed` in a row.
 
     Examples:
       sagepipe run --nodes lake/nodes --edges lake/edges --out out
@@ -110,8 +113,8 @@ class _Stages:
         request.check_recommend_is_given()
         if request.overwrite and not request.recommend and is_finished(self._recommendations):
             raise InputError(
-                f"{self._recommendations} is of the model that --overwrite would replace. Give --recommend to renew "
-                "it too, or delete that folder."
+                f"{self._recommendations} was made by the model that --overwrite would replace. Give --recommend to "
+                "replace it too, or delete that folder."
             )
         request.check_for(self._model)
         launcher.check_device(request.device)
@@ -242,7 +245,8 @@ class _Stages:
         if self._request.recommend:
             if plan.objective != "link":
                 raise InputError(
-                    f"--recommend needs a model of links, and the objective is {plan.objective}. Give --objective link."
+                    f"--recommend needs a link prediction model, and the objective is {plan.objective}. Give "
+                    "--objective link."
                 )
             self._stock = self._request.stock(graph.manifest, graph.predicted(plan.settings.relation).relation)
         return Training(self._request, plan)

@@ -7,7 +7,7 @@ from partitioning.io import Folder, InputError, Location, listed, log, redacted,
 class SchemaRequest(JobSettings):
     folder: Location = setting("Has a file or a folder for each table.", kw_only=False, metavar="FOLDER")
     out: Location = setting("The YAML file to write.", metavar="FILE")
-    overwrite: bool = setting("Replace that file, with any edits in it.", default=False)
+    overwrite: bool = setting("Replace the --out file if it exists. Your edits in it are lost.", default=False)
 
 
 @job(SchemaRequest)
@@ -33,7 +33,10 @@ def schema(request: SchemaRequest) -> Result:
     Folder(home or "/").write(name, as_yaml(draft).encode())
     static = [name for name, entry in draft.entries.items() if entry.values.get("static")]
     if static:
-        log.warning("These have no time, and are marked `static`: %s. Check that they never change.", listed(static))
+        log.warning(
+            "These tables have no time column, and are marked `static`: %s. Check that they never change.",
+            listed(static),
+        )
     for table, entry in draft.entries.items():
         for column, reason in entry.left_out.items():
             log.info("Column '%s' of %s is left out: %s.", column, table, reason)

@@ -8,14 +8,20 @@ from partitioning.io import Folder, InputError, Location, setting
 
 class SimilarRequest(SearchSettings):
     id: str | int | None = setting("The node.", default=None, kw_only=False)
-    embeddings: Location = setting("What `embed` wrote, or a root of `nightly`.", metavar="EMBEDDINGS")
-    top: int = setting("How many to show.", default=10, low=1, high=100_000)
-    type: str | None = setting(
-        "In a typed graph, the node's type, which its neighbours have too.", default=None, metavar="NAME"
+    embeddings: Location = setting(
+        "The embeddings folder that `embed` wrote, or the --root folder of `nightly`.", metavar="EMBEDDINGS"
     )
-    all: bool = setting("In place of ID: write every node's to --out, as `recommend` does.", default=False)
+    top: int = setting("How many similar nodes to list.", default=10, low=1, high=100_000)
+    type: str | None = setting(
+        "In a graph with node types, the type of ID. Only nodes of that type are listed.", default=None, metavar="NAME"
+    )
+    all: bool = setting(
+        "In place of ID: find the most similar nodes for every node, and write them to --out.", default=False
+    )
     out: Location | None = setting(
-        "With --all, gets Parquet files of src, dst, rank and score.", default=None, metavar="DIR"
+        "With --all, the output folder, for Parquet files with the columns src, dst, rank and score.",
+        default=None,
+        metavar="DIR",
     )
 
     def __post_init__(self) -> None:
@@ -30,7 +36,7 @@ class SimilarRequest(SearchSettings):
 
 @job(SimilarRequest)
 def similar(request: SimilarRequest) -> Result:
-    """Show the nodes whose embeddings are nearest to that of ID, by cosine.
+    """Show the nodes whose embeddings are most similar to that of the node ID, by cosine similarity.
 
     Examples:
       sagepipe similar --embeddings out/embeddings 42

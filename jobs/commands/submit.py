@@ -14,23 +14,30 @@ from partitioning.io.errors import error_for
 class SubmitRequest(JobSettings):
     command: tuple[str, ...] | list[str] = setting("Its words.", default=(), metavar="COMMAND", kw_only=False)
     address: str | None = setting(
-        "The Jobs API, as http://HEAD:8265. [default: $RAY_API_SERVER_ADDRESS]", default=None, metavar="URL"
+        "The URL of the cluster's Ray Jobs API, such as http://HEAD:8265. [default: $RAY_API_SERVER_ADDRESS]",
+        default=None,
+        metavar="URL",
     )
     job_id: str | None = setting(
-        "Names the job. Given again, it attaches, or reruns a failure.", default=None, metavar="ID"
+        "A name for the job. If a job of this name exists, attach to it, or run it again if it failed.",
+        default=None,
+        metavar="ID",
     )
     deadline_seconds: float | None = setting(
-        "The job ends itself after this long, whoever follows it.", default=None, low=1, high=10**9
+        "Stop the job after this many seconds, even if `submit` is no longer attached to it.",
+        default=None,
+        low=1,
+        high=10**9,
     )
-    detach: bool = setting("Return once the job is submitted.", default=False)
-    status: bool = setting("Show the status of --job-id.", default=False)
-    logs: bool = setting("Show the output of --job-id so far.", default=False)
-    stop: bool = setting("Stop --job-id.", default=False)
+    detach: bool = setting("Exit as soon as the job is submitted, without waiting for it.", default=False)
+    status: bool = setting("Show the status of the job that --job-id names.", default=False)
+    logs: bool = setting("Show the output so far of the job that --job-id names.", default=False)
+    stop: bool = setting("Stop the job that --job-id names.", default=False)
 
 
 @job(SubmitRequest)
 def submit(request: SubmitRequest) -> Result:
-    """Run a command on a Ray cluster, follow its output, and exit as it does.
+    """Run a command on a Ray cluster, show its output, and exit with its exit status.
 
     Examples:
       sagepipe submit --address http://head:8265 -- train --graph s3://lake/graph --out s3://lake/model
@@ -72,7 +79,9 @@ def _see_through(running: Any, named: bool) -> Result:
         lines = running.follow()
     except KeyboardInterrupt:
         if named:  # a scheduler may be about to try again
-            log.warning("Job %s goes on. Attach to it or --stop it by its --job-id.", running.id)
+            log.warning(
+                "Job %s is still running. Give its --job-id to attach to it, and add --stop to stop it.", running.id
+            )
         else:
             running.stop()
         raise

@@ -20,13 +20,13 @@ if TYPE_CHECKING:
 
 class TargetsRequest(JobSettings, OutputSettings):
     schema: Location = setting("A YAML file of `tables` and `questions`.", metavar="FILE")
-    question: str = setting("The name of one of its questions.", metavar="NAME")
-    out: Location = setting("Gets the table of id, time, label and split.", metavar="DIR")
+    question: str = setting("The name of one of the `questions` in --schema.", metavar="NAME")
+    out: Location = setting("The output folder, for a table with the columns id, time, label and split.", metavar="DIR")
 
 
 @job(TargetsRequest)
 def targets(request: TargetsRequest) -> Result:
-    """Work out a question's labels at past times, as a targets table for `train`.
+    """Compute the labels of a schema's question at past times, as a targets table for `train`.
 
     Examples:
       sagepipe targets --schema schema.yaml --question churn --out churn

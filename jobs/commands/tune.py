@@ -26,16 +26,22 @@ _NO_SCORE = "No trial reached a validation score. Check that the validation labe
 
 class TuneRequest(TrainInputs):
     trials: int | None = setting(
-        "Try so many settings. [default: 20, or no limit with --minutes]", default=None, low=1, high=_MOST_TRIALS
+        "How many combinations of settings to try. [default: 20, or no limit with --minutes]",
+        default=None,
+        low=1,
+        high=_MOST_TRIALS,
     )
     minutes: float | None = setting(
-        "End the search after this long. The best trial is then trained to its end.", default=None, low=0.01, high=10**6
+        "End the search after this many minutes. The best trial is then trained to completion.",
+        default=None,
+        low=0.01,
+        high=10**6,
     )
 
 
 @job(TuneRequest)
 def tune(request: TuneRequest) -> Result:
-    """Search for the best settings on validation, and write that model. Flags that are given stay fixed.
+    """Search for the hyperparameters with the best validation score, and write that model. Flags you give stay fixed.
 
     Examples:
       sagepipe tune --graph graph --out model --trials 20
@@ -60,7 +66,7 @@ def tune(request: TuneRequest) -> Result:
         trials = search.run(new_pool, request.minutes)
         if not trials[0]["val"]:
             raise SagepipeError(_NO_SCORE)
-        log.info("Trial %d is the best. The model goes on from its checkpoint.", trials[0]["trial"])
+        log.info("Trial %d is the best. Training continues from its checkpoint.", trials[0]["trial"])
         model = training.finish(search.spec_with(trials[0]["settings"]), trials, out, launcher, staging)
         _write_findings(staging.staged, model, deciding_settings(model, request))
         return model

@@ -81,6 +81,6 @@ def _unknown(url: str, entry: _Entry, known_keys: Mapping[str, str]) -> InputErr
         return InputError(f"{url}: {entry.place} is a section itself. Do not indent it.")
     advice = suggestion(_key(entry.key), known_keys, "See --help-all.")
     if entry.section or not isinstance(entry.value, dict):
-        return InputError(f"{url}: {entry.place} is no setting. {advice}")
+        return InputError(f"{url}: {entry.place} is not a setting. {advice}")
     advice = suggestion(_key(entry.key), [*_SECTION_KEYS, *known_keys], f"The sections: {', '.join(_SECTION_KEYS)}.")
-    return InputError(f"{url}: {entry.place} is no section or setting. {advice}")
+    return InputError(f"{url}: {entry.place} is not a section or a setting. {advice}")

@@ -81,7 +81,9 @@ def parse(command: Sequence[str]) -> Any:
     """Returns the request that a command line makes, so that a mistake in it is refused before it reaches a cluster."""
     name, *words = command
     if name not in REQUESTS:
-        raise InputError(f"'{name}' is no command to submit. Give one after --, such as: -- train --graph ...")
+        raise InputError(
+            f"'{name}' is not a command that can be submitted. Give one after --, such as: -- train --graph ..."
+        )
     try:
         parsed = click.Command(name, params=parameters(name)).make_context(name, words).params
         with open_request(REQUESTS[name], (), arguments(name, parsed)) as request:

@@ -12,7 +12,10 @@ class JobSettings(Settings):
     """The settings that every command has."""
 
     config: Location | None = setting(
-        "A YAML file of settings, by the flags' names, flat or in sections. Flags win.", default=None, metavar="FILE"
+        "A YAML file of settings, with the flags' names as keys, flat or in sections. Flags on the command line "
+        "override it.",
+        default=None,
+        metavar="FILE",
     )
     verbose: bool = setting("Show every worker's log, Ray's own output, and tracebacks.", default=False)
     quiet: bool = setting("Show only warnings and errors.", default=False)
@@ -22,23 +25,29 @@ class LaunchSettings(JobSettings):
     """How many workers run, where, and for how long a job tries."""
 
     workers: int | str | None = setting(
-        "More than one run on Ray; MIN:MAX is elastic. [default: one a useful GPU, or one a machine]",
+        "Number of worker processes. Two or more run on Ray. With MIN:MAX, the number follows the machines available. "
+        "[default: one for each GPU that speeds the job up, or else one for each machine]",
         default=None,
         low=1,
         high=MAX_WORKERS,
         metavar="N|MIN:MAX",
     )
     threads: int | None = setting(
-        "CPU threads of each worker. [default: its share of the cores]", default=None, low=1, high=MAX_THREADS
+        "CPU threads for each worker. [default: the machine's cores, divided among its workers]",
+        default=None,
+        low=1,
+        high=MAX_THREADS,
     )
     address: str | None = setting(
-        "A running Ray cluster: HOST:PORT or auto. [default: $RAY_ADDRESS]", default=None, metavar="ADDRESS"
+        "Run on this existing Ray cluster: HOST:PORT or auto. [default: $RAY_ADDRESS]", default=None, metavar="ADDRESS"
     )
-    wait_seconds: float = setting("How long a cluster gets to provide the workers.", default=600, low=1)
+    wait_seconds: float = setting("Seconds to wait for the cluster to provide the workers.", default=600, low=1)
     stall_seconds: float = setting(
-        "Workers on Ray are restarted when none has made progress for this long.", default=600, low=1
+        "Restart the workers on Ray when none has made progress for this many seconds.", default=600, low=1
     )
-    max_restarts: int = setting("How often a job goes on after losing a worker.", default=3, low=0)
+    max_restarts: int = setting(
+        "How many times a job restarts after losing a worker, before it fails.", default=3, low=0
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -60,5 +69,10 @@ class LaunchSettings(JobSettings):
 class OutputSettings(Settings):
     """How a job treats what is already at its output."""
 
-    overwrite: bool = setting("Replace what sagepipe wrote at the output before.", default=False)
-    lock_seconds: float = setting("A run that is silent for this long loses its hold on the output.", default=60, low=1)
+    overwrite: bool = setting("Replace an earlier result of sagepipe at the output path.", default=False)
+    lock_seconds: float = setting(
+        "A run locks its output. The lock expires when the run has not renewed it for this many seconds, as after a "
+        "crash.",
+        default=60,
+        low=1,
+    )

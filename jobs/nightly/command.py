@@ -10,7 +10,7 @@ _SHOWN = ("date", "nodes", "dim", "status", "backfill", "follows", "model", "spa
 
 @job(NightlyRequest)
 def nightly(request: NightlyRequest) -> Result:
-    """Embed tonight's tables, check the result, and publish it with a change feed.
+    """Embed tonight's tables, check the result, and publish it with a list of what changed (the change feed).
 
     Examples:
       sagepipe nightly --nodes lake/nodes --edges lake/edges --model out/model --root nights --keep 14

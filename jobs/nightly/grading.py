@@ -193,7 +193,10 @@ def _sampled(table: pa.Table, column: str, share: float) -> pa.Table:
 def _log_grade(grade: Grade) -> None:
     published = grade.published
     if grade.score is None:
-        log.info(f"The night of {published.date} has no {published.metric}: all {grade.rows:,} outcomes are alike.")
+        log.info(f"The night of {published.date} has no {published.metric}: all {grade.rows:,} outcomes are the same.")
         return
-    promised = "" if published.promised is None else f" Training had promised {published.promised:.3f}."
-    log.info(f"The night of {published.date} had a {published.metric} of {grade.score:.3f}.{promised}")
+    promised = "" if published.promised is None else f" The score expected from training was {published.promised:.3f}."
+    log.info(
+        f"The night of {published.date} had a {published.metric} of {grade.score:.3f}, measured against what happened "
+        f"since.{promised}"
+    )

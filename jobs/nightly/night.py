@@ -71,6 +71,7 @@ def _make_and_publish(root: Publisher, plan: NightPlan) -> None:
         held = root.hold(staging, manifest)
     tidy(root.lease)
     raise HeldBackError(
-        f"{date} is held back by its checks. {problems}. It is in {held}, with a report. {advice(checks)} Then run the "
-        "same command again. If the change is real, add --force, and later nights are compared with this one."
+        f"{date} is held back by its checks, and was not published. {problems}. The result is in {held}, with a "
+        f"report. {advice(checks)} Then run the same command again. If the change is real, add --force, and later "
+        "nights are compared with this one."
     )

@@ -128,9 +128,15 @@ def after_earlier_nights(plan: NightPlan, root: Root, replacing: bool) -> NightP
     if backfill:
         if plan.request.date is None:
             raise InputError(
-                f"{root.folder_of(dates[-1])} lies in the future, and keeps the pointer. Delete it, or give --date."
+                f"{root.folder_of(dates[-1])} lies in the future, so tonight could not become the latest night. "
+                "Delete it, or give --date."
             )
-        log.warning("%s is before the latest night, %s. So it is a backfill, with no feed.", date, dates[-1])
+        log.warning(
+            "%s is before the latest night, %s. So it is a backfill: it gets no change feed, and does not become the "
+            "latest night.",
+            date,
+            dates[-1],
+        )
     if backfill or (is_being_mended and not latest):  # the successor of a root's only night must stay in its space
         same_model = root.newest_by_model(model)
     else:

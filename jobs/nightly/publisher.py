@@ -54,8 +54,8 @@ class Publisher(Root):
         self._point_at(dates[-1] if dates else None)
         for date in sorted(set(self.claimed_dates()) - {*dates, except_date}):
             log.warning(
-                f"{self.folder_of(date)} has no {MANIFEST}, so it is no published night. Restore that file, or make "
-                f"the night again with --date {date}, or delete its folder."
+                f"{self.folder_of(date)} has no {MANIFEST}, so it does not count as a published night. Restore that "
+                f"file, or make the night again with --date {date}, or delete its folder."
             )
 
     def refuse_foreign(self, date: str) -> None:
@@ -129,7 +129,9 @@ class Publisher(Root):
                 ):
                     by_date[datetime.date.fromisoformat(night["date"])] = night
             except (ValueError, KeyError, TypeError):
-                log.warning("A line of %s/%s is damaged, so the checks learn nothing from it.", self.folder, METRICS)
+                log.warning(
+                    "A line of %s/%s is damaged, so it is not used to adapt the checks' limits.", self.folder, METRICS
+                )
         return [by_date[date] for date in sorted(by_date)]
 
     def _metrics(self) -> bytes:

@@ -48,5 +48,5 @@ def _explain(plan: NightPlan, graph: Graph, id_hashes: np.ndarray, at: float | N
             cells = list(itertools.chain.from_iterable(of_node))
             reasons[id_hash] = cells + [None] * (len(REASON_COLUMNS) - len(cells))
     except SeedTooLargeError:
-        log.warning("Some scores have no reasons, because one node's tree of neighbours does not fit in memory.")
+        log.warning("Some scores have no reasons, because one node's sampled neighbourhood does not fit in memory.")
     return reasons

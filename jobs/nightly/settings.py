@@ -20,18 +20,33 @@ def today() -> str:
 class NightlyRequest(
     DryRunSettings, EmbedSettings, RecommendStageSettings, RelationSettings, CheckSettings, TableInputs
 ):
-    model: Location = setting("What `train` wrote. It says how to read the tables.", metavar="MODEL")
-    root: Location = setting("Gets a folder date=... each night, and _latest.json.", metavar="DIR")
-    date: str | None = setting(
-        "One before the latest is a backfill. [default: today, in UTC]", default=None, metavar="YYYY-MM-DD"
+    model: Location = setting(
+        "The model folder that `train` wrote. The tables are read with the settings saved in it.", metavar="MODEL"
     )
-    keep: int | None = setting("Remove all but this many nights. [default: keep all]", default=None, low=1)
+    root: Location = setting(
+        "The folder to publish in. Each night adds a folder date=YYYY-MM-DD, and _latest.json names the newest.",
+        metavar="DIR",
+    )
+    date: str | None = setting(
+        "The date to publish. A date before the latest published one is a backfill. [default: today, in UTC]",
+        default=None,
+        metavar="YYYY-MM-DD",
+    )
+    keep: int | None = setting(
+        "Keep this many of the newest nights, and delete older ones. [default: keep all]", default=None, low=1
+    )
     force: bool = setting("Publish even if a check fails.", default=False)
     move_threshold: float = setting(
-        "The cosine distance beyond which the feed has a node as moved.", default=0.01, low=0, high=2
+        "The change feed lists a node as moved when its embedding has changed by more than this cosine distance.",
+        default=0.01,
+        low=0,
+        high=2,
     )
     max_dangling: float | None = setting(
-        "Share of edge rows that may name unknown nodes. [default: the model's]", default=None, low=0, high=1
+        "Fraction of edge rows that may have an unknown or missing node id. [default: as when the model was trained]",
+        default=None,
+        low=0,
+        high=1,
     )
 
     def check_recommend(self, model: ModelManifest) -> None:
@@ -44,7 +59,9 @@ class NightlyRequest(
         if self.relation:
             known_name(self.relation, list(model.relations), "--relation", self.model)
         elif self.recommend and not model.relation and len(model.relations) > 1:
-            raise InputError(f"{self.model} learnt none of its relations, so --recommend needs --relation.")
+            raise InputError(
+                f"{self.model} was not trained to predict any of its relations, so --recommend needs --relation."
+            )
         elif self.recommend and not model.relation:
             ((name, relation),) = model.relations.items()
             untrained = why_not_comparable(name, relation.ends, model.shared_space)

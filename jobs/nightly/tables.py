@@ -69,5 +69,5 @@ def _open_as_trained(inputs: InputTables, model: ModelManifest) -> BuildPlan:
         return BuildPlan.of(replace(inputs, schema=replace(inputs.schema, nodes=nodes)), PartitionSettings(), model)
     except InputError as error:
         raise InputError(
-            f"{error} (`nightly` takes those flags from the model: mend the table, or train again.)"
+            f"{error} (`nightly` takes those flags from the model: fix the table, or train again.)"
         ) from None

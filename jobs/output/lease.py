@@ -93,7 +93,7 @@ class Lease:
             self._release()
             raise
         self._release()
-        raise BusyError(f"Another run has just taken {self.out}. Wait for it to end.")
+        raise BusyError(f"Another run has just locked {self.out}. Wait for it to end.")
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         self._released.set()
@@ -237,8 +237,8 @@ class Lease:
             expires = self._folder.read_json(f"{claim['token']}.renewal")
         if time.time() < expires and not _died_here(claim):
             raise BusyError(
-                f"Another run holds {self.out} (process {claim['pid']} on {claim['host']}). Wait for it to end; if "
-                f"it is dead, its hold expires in {expires - time.time():.0f} s."
+                f"Another run has locked {self.out} (process {claim['pid']} on {claim['host']}). Wait for it to end; "
+                f"if it has crashed, its lock expires in {expires - time.time():.0f} s."
             )
 
     def _renew(self) -> None:

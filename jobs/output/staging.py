@@ -101,7 +101,7 @@ def tidy(lease: Lease, left_over: Sequence[str] = ()) -> None:
         lease.remove(*left_over)
         clear_staging(lease)
     except (OSError, InputError) as error:
-        log.warning("%s is finished, but the files of its making could not be removed (%s).", lease.out, error)
+        log.warning("%s is finished, but its temporary files could not be removed (%s).", lease.out, error)
     except BusyError:
         pass  # the run that took over does it
 

@@ -29,7 +29,7 @@ def check_dropped(
     rows = relation.table.rows
     if dropped.zero_weight:
         log.info(
-            f"{dropped.zero_weight:,} of {rows:,} edge rows have a weight of 0, which is no link. They are dropped."
+            f"{dropped.zero_weight:,} of {rows:,} edge rows have a weight of 0, which means no edge. They are dropped."
         )
     if relation.source.table and dropped.no_id:  # in a database, that is a row without this link
         log.info(

@@ -101,7 +101,7 @@ def distinct_nodes(table: pa.Table, may_repeat: bool) -> pa.Table:
             f"Node id {table['id'][repeats[0]].as_py()!r} is repeated in {where}. Keep one row for each id. If the "
             "rows are versions, give ",
             Flag("node_time_column"),
-            ". If that column is no id, see ",
+            ". If that column is not an id, see ",
             Flag("id_column"),
             " and ",
             Flag("row_number_ids"),

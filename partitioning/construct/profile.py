@@ -24,17 +24,16 @@ def log_profile(graph: Graph, for_training: bool = True) -> None:
     mean = facts.edges / facts.nodes
     log.info(f"Degrees: mean {mean:.1f}, largest {facts.max_degree:,}; {facts.isolated:,} isolated nodes.")
     log.info(
-        "Dropped edge rows: {dangling:,} dangling, {duplicate:,} duplicate, {self_loop:,} self-loops.".format(
-            **facts.dropped
-        )
+        "Dropped edge rows: {dangling:,} dangling (unknown or missing id), {duplicate:,} duplicate, "
+        "{self_loop:,} self-loops.".format(**facts.dropped)
     )
     timeline = facts.timeline
     if timeline:
         log.info("Times: from %s to %s.", timeline.show(timeline.earliest), timeline.show(timeline.latest))
         if facts.has_history and timeline.end <= timeline.latest:
             log.warning(
-                "A few rows, up to %s, lie long after all others. The graph is taken to end before them, at %s. If "
-                "their times are right, embed with --at.",
+                "A few rows have times much later than all others, up to %s. They are treated as outliers, and the "
+                "graph ends before them, at %s. If their times are right, embed with --at.",
                 timeline.show(timeline.latest),
                 timeline.show(timeline.end),
             )
@@ -61,7 +60,10 @@ def log_profile(graph: Graph, for_training: bool = True) -> None:
         if lacking:
             log.warning("%s lacks %s of the ids. Its columns are missing for those.", url, f"{lacking:,}")
     if facts.missing_values:
-        log.warning(f"{facts.missing_values:,} feature values are missing. They take their column's training mean.")
+        log.warning(
+            f"{facts.missing_values:,} feature values are missing. They are replaced by their column's mean in the "
+            "training data."
+        )
 
 
 def _features(nodes: NodeSet) -> str:
@@ -89,7 +91,10 @@ def _log_nodes(graph: Graph, nodes: NodeSet, for_training: bool, has_edge_labels
     _warn_about_categories(nodes)
     heavy = _heavy_tails(nodes) if for_training else []
     if heavy:
-        log.info("Heavy tails in %s. Training with --feature-transform log may serve them better.", listed(heavy, 5))
+        log.info(
+            "Heavy tails in %s: a few values are far larger than the rest. Try training with --feature-transform log.",
+            listed(heavy, 5),
+        )
 
 
 def _classes(nodes: NodeSet) -> tuple[dict[Any, int], str]:
@@ -115,9 +120,12 @@ def _warn_about_classes(counts: dict[Any, int]) -> None:
     """Warns of a number that seems to mean no label, and of labels that are nearly all distinct."""
     negative = [name for name in counts if isinstance(name, int) and name < 0]
     if len(negative) == 1:
-        log.warning("%r is taken for a class. If it means no label, write null or an empty cell.", negative[0])
+        log.warning("%r is read as a class. If it means no label, write null or an empty cell.", negative[0])
     if len(counts) > max(sum(counts.values()) / 2, _FEW):
-        log.warning("Most labels belong to a single node. Check --label-column, or give --task regression.")
+        log.warning(
+            "The labels have so many different values that they do not look like classes. Check --label-column, or "
+            "give --task regression."
+        )
 
 
 def _warn_about_categories(nodes: NodeSet) -> None:

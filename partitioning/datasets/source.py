@@ -56,7 +56,7 @@ def published_files(url: str, cache: Path) -> Iterator[Files]:
         except (zipfile.BadZipFile, tarfile.TarError, shutil.ReadError, EOFError):
             if not is_local(url):
                 archive.unlink()
-            raise InputError(f"{url} is cut off, or is no zip or tar archive. Fetch it again.") from None
+            raise InputError(f"{url} is cut off, or is not a zip or tar archive. Fetch it again.") from None
         yield Files(url, Path(folder))
 
 
@@ -88,7 +88,7 @@ def _download(url: str, downloads: Path) -> Path:
         else:
             fs, remote = filesystem(url)
             if not fs.isfile(remote):
-                raise InputError(f"{url} is no file. Away from the local disk, --from takes the data set's archive.")
+                raise InputError(f"{url} is not a file. With a remote URL, --from must name the data set's archive.")
             fs.get_file(remote, str(draft))
     return path
 

@@ -101,7 +101,7 @@ class CheckpointFiles:
             data = self.folder.read(name)
             if name.endswith(f"-{_digest(data)}.safetensors"):
                 return data
-        log.warning("The checkpoint %s/%s is damaged, and is passed over.", self.folder, name)
+        log.warning("The checkpoint %s/%s is damaged, and is skipped.", self.folder, name)
         return None
 
     def newest_first(self) -> Iterator[tuple[str, bytes]]:

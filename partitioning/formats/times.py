@@ -85,7 +85,7 @@ class Timeline:
         kind, time = self._read(text.strip())
         if not math.isfinite(time):
             raise InputError(
-                f"{flag} {text!r} is no time for {where}, which has {_IN_WORDS[self.kind]}, such as "
+                f"{flag} {text!r} is not a valid time for {where}, which has {_IN_WORDS[self.kind]}, such as "
                 f"{self.show(self.latest)}."
             )
         self.check_comparable(str(where), Timeline(kind, time, time), flag)

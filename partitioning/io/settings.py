@@ -246,85 +246,116 @@ def _number(field: dataclasses.Field[Any], kind: Any, value: Any) -> Any:
 class TableSettings(Settings):
     """How the tables are read. A model keeps these."""
 
-    id_column: str = setting("Node ids: integers or strings.", default="id", metavar="NAME")
-    row_number_ids: bool = setting("The node table has no ids: a node's id is the number of its row.", default=False)
-    first_row_number: int = setting("With --row-number-ids, the first row's.", default=0, low=0, high=1)
+    id_column: str = setting("The column of node ids, which are integers or strings.", default="id", metavar="NAME")
+    row_number_ids: bool = setting("Use row numbers as node ids, for a node table without an id column.", default=False)
+    first_row_number: int = setting("With --row-number-ids, the id of the first row: 0 or 1.", default=0, low=0, high=1)
     feature_columns: Names | None = setting(
-        "Numbers, categories, lists of either, or timestamps; by name, pattern (f*) or position (2-9). "
-        "[default: features, if there]",
+        "The columns of node features: numbers, categories, lists of either, or timestamps. Give names, patterns (f*) "
+        "or positions (2-9). [default: features, if there is such a column]",
         default=None,
         metavar="A,B",
     )
     categorical_columns: Names = setting(
-        "More features, whose values are names even if they are numbers.", default=(), metavar="A,B"
+        "More node feature columns, which are read as categories even if they contain numbers.",
+        default=(),
+        metavar="A,B",
     )
     text_columns: Names = setting(
-        "Free text, such as titles. One that no node table has is looked for in the edge table.",
+        "Columns of free text, such as titles. A column that is in no node table is looked for in the edge table.",
         default=(),
         metavar="A,B",
     )
     label_column: str | None = setting(
-        "Labels; '' ignores them. [default: label, if there]", default=None, metavar="NAME"
+        "The column of node labels. Give '' to ignore labels. [default: label, if there is such a column]",
+        default=None,
+        metavar="NAME",
     )
     split_column: str | None = setting(
-        "train, val or test; '' ignores it. [default: split, or flags such as train_mask or is_test; "
-        "else 80/10/10 by a hash of the id]",
+        "The column that marks each node train, val or test. Give '' to ignore it. [default: split, or boolean "
+        "columns such as train_mask or is_test; else 80/10/10 by a hash of the id]",
         default=None,
         metavar="NAME",
     )
     node_time_column: str | None = setting(
-        "From when each row of the node table holds. An id may then have a row for each of its versions.",
+        "The column with the time from which each row of the node table is valid. An id may then have several rows, "
+        "one for each version.",
         default=None,
         metavar="NAME",
     )
-    src_column: str = setting("Where an edge starts.", default="src", metavar="NAME")
-    dst_column: str = setting("Where an edge ends.", default="dst", metavar="NAME")
+    src_column: str = setting("The column with the id of each edge's source node.", default="src", metavar="NAME")
+    dst_column: str = setting("The column with the id of each edge's destination node.", default="dst", metavar="NAME")
     src_type: str | None = setting(
-        "The type of the nodes where edges start, such as user. Each type has its own ids.",
+        "A name for the type of the source nodes, such as user. Nodes of different types may have the same id.",
         default=None,
         metavar="NAME",
     )
-    dst_type: str | None = setting("The type of those where they end, such as item.", default=None, metavar="NAME")
+    dst_type: str | None = setting(
+        "A name for the type of the destination nodes, such as item.", default=None, metavar="NAME"
+    )
     edge_label_column: str | None = setting(
-        "Labels of the edges, to learn and predict. Within one type, this implies --both-directions.",
+        "The column of edge labels to learn and predict. For edges within one node type, it implies --both-directions.",
         default=None,
         metavar="NAME",
     )
     edge_split_column: str | None = setting(
-        "Marks edges train, val or test, and training sees only the first; '' ignores it. [default: as for nodes]",
+        "The column that marks each edge train, val or test. Training sees only the train edges. Give '' to ignore "
+        "it. [default: a column named as for --split-column]",
         default=None,
         metavar="NAME",
     )
     weight_column: str | None = setting(
-        "Edge weights, for a weighted mean of neighbours. 0 is no link.", default=None, metavar="NAME"
+        "The column of edge weights, for a weighted mean of the neighbours. Edges of weight 0 are dropped.",
+        default=None,
+        metavar="NAME",
     )
     time_column: str | None = setting(
-        "When each edge happened: timestamps, dates or numbers. Repeated edges are then kept.",
+        "The column with each edge's time: timestamps, dates or numbers. With it, repeated edges are kept.",
         default=None,
         metavar="NAME",
     )
     edge_feature_columns: Names = setting(
-        "The edges' own features, of the kinds that nodes have.", default=(), metavar="A,B"
+        "The columns of edge features, of the same kinds as --feature-columns.", default=(), metavar="A,B"
     )
     edge_categorical_columns: Names = setting(
-        "More of those, whose values are names even if they are numbers.", default=(), metavar="A,B"
+        "More edge feature columns, which are read as categories even if they contain numbers.",
+        default=(),
+        metavar="A,B",
     )
-    edge_text_columns: Names = setting("The edges' own free text, such as reviews.", default=(), metavar="A,B")
+    edge_text_columns: Names = setting(
+        "Columns of free text in the edge table, such as reviews.", default=(), metavar="A,B"
+    )
     header: Literal["auto", "yes", "no"] = setting(
-        "Whether text tables have one. Without, columns go by position, from 1.", default="auto"
+        "Whether CSV and other text tables start with a header line. Without one, name columns by position, counting "
+        "from 1.",
+        default="auto",
     )
     separator: str | None = setting(
-        "Between the columns of text tables. [default: a tab, ; | , or blanks]", default=None, metavar="TEXT"
+        "The column separator of CSV and other text tables. [default: detected among tab, semicolon, |, comma and "
+        "spaces]",
+        default=None,
+        metavar="TEXT",
     )
     quoting: Literal["auto", "csv", "backslash", "none"] = setting(
-        'A " in a quoted cell is doubled (csv) or escaped, or quotes nothing. auto is csv, with checks.', default="auto"
+        'How text tables write a " inside a quoted cell: doubled (csv) or after a backslash (backslash). With none, '
+        '" is an ordinary character. auto is csv, but refuses quotes that look like mistakes.',
+        default="auto",
     )
-    directed: bool = setting("A node aggregates from the sources of its in-edges only.", default=False)
+    directed: bool = setting(
+        "Follow edges one way: a node aggregates only from the sources of its incoming edges. Without it, edges are "
+        "undirected.",
+        default=False,
+    )
     both_directions: bool = setting(
-        "A node aggregates from its in-edges and from its out-edges, each with their own weights.", default=False
+        "A node aggregates from its incoming and its outgoing edges separately, with different model weights for each "
+        "direction.",
+        default=False,
     )
     max_dangling: float = setting(
-        "Share of edge rows that may name unknown nodes, or lack an id.", default=0.01, low=0, high=1
+        "Fraction of edge rows that may have an unknown or missing node id. Such rows are dropped, and a larger "
+        "fraction is an error.",
+        default=0.01,
+        low=0,
+        high=1,
     )
 
     def __post_init__(self) -> None:
@@ -348,12 +379,14 @@ class TargetSettings(Settings):
     """What is to be predicted. `partition` notes these as defaults for `train` and `evaluate`."""
 
     target_type: str | None = setting(
-        "In a typed graph, the type whose labels count. [default: the one that has labels]",
+        "In a graph with node types, the type whose labels are predicted. [default: the one that has labels]",
         default=None,
         metavar="NAME",
     )
     task: Literal["classification", "regression"] | None = setting(
-        "Whether labels are classes or numbers to predict. [default: regression if they have fractions]", default=None
+        "Whether the labels are classes, or numbers to predict. [default: regression if some labels are not whole "
+        "numbers]",
+        default=None,
     )
 
 
@@ -361,13 +394,13 @@ class PartitionSettings(TargetSettings, TableSettings):
     """How the tables are read, and how the graph is cut into parts."""
 
     text_model: Location | None = setting(
-        "Encodes text columns with a model of sentence-transformers, by NAME, NAME@REVISION or folder. "
-        "[default: TF-IDF]",
+        "Encode text columns with this sentence-transformers model: NAME, NAME@REVISION or a folder. [default: TF-IDF]",
         default=None,
         metavar="NAME",
     )
-    parts: int = setting("Parts to cut the graph into.", default=8, low=1, high=MAX_PARTS)
+    parts: int = setting("How many parts to partition the graph into.", default=8, low=1, high=MAX_PARTS)
     method: Literal["hash", "metis", "propagation"] = setting(
-        "The last two keep neighbours in one part: metis in one process, with pymetis, and propagation at any size.",
+        "How nodes are assigned to parts. hash goes by the id. The others keep neighbours together: metis needs "
+        "pymetis and runs in one process, and propagation scales to large graphs.",
         default="hash",
     )

@@ -67,7 +67,7 @@ def read_yaml(url: str, flag: str, example: str, as_text: bool = True) -> dict[A
     try:
         content = yaml.load(fs.cat_file(path), _TextLoader if as_text else _BoundedLoader) or {}
     except (FileNotFoundError, IsADirectoryError):
-        raise InputError(f"{flag} {url} is no file. Check the path.") from None
+        raise InputError(f"{flag} {url} is not a file. Check the path.") from None
     except yaml.YAMLError as error:
         raise InputError(f"{url} is not valid YAML: {error}") from None
     except RecursionError:

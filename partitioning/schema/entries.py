@@ -19,7 +19,7 @@ class Static(Settings):
 
 def check_name(name: object, where: str | Flag) -> None:
     if not isinstance(name, str) or not _NAME.fullmatch(name):
-        raise InputError(where, f": a name has up to 64 letters, digits, _ and -, so {name!r} is none. Rename it.")
+        raise InputError(where, f": a name has up to 64 letters, digits, _ and -, so {name!r} is not valid. Rename it.")
 
 
 def as_name(text: str) -> str:
@@ -38,7 +38,7 @@ def read_keys(section: str, entry: Any, known: list[str]) -> dict[str, Any]:
             advice = suggestion(key, known, f"They are: {listed(known)}.")
             if ")" in key:
                 advice = 'Between { and }, a comma ends a value. Put a label that has one in "quotation marks".'
-            raise InputError(f"'{key}' is no key of {section}. {advice}")
+            raise InputError(f"'{key}' is not a key of {section}. {advice}")
     return {key.replace("-", "_"): value for key, value in entry.items()}
 
 

@@ -18,7 +18,7 @@ def read_schema(url: str, flags: TableSettings) -> Schema:
     content = read_yaml(url, "--schema", EXAMPLE)
     for key in content.keys() - _SECTIONS:
         advice = suggestion(str(key), _SECTIONS, "It has nodes and edges, or tables and questions.")
-        raise InputError(f"{url}: '{key}' is no key of a schema. {advice}")
+        raise InputError(f"{url}: '{key}' is not a key of a schema. {advice}")
     if "tables" not in content and "questions" not in content:
         return Schema.from_content(url, content, flags)
     if "nodes" in content or "edges" in content:

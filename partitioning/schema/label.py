@@ -117,7 +117,7 @@ class _Functions:
     def _check_call(self, call: Node) -> bool:
         name = call["function_name"].lower()
         if name not in self._forms:
-            raise InputError(f"calls {name}(), which is no aggregate or scalar function of DuckDB. Check its name.")
+            raise InputError(f"calls {name}(), which is not an aggregate or scalar function of DuckDB. Check its name.")
         kinds, stabilities, definitions = zip(*self._forms[name], strict=True)
         # Some functions have forms that depend on the time zone, which is fixed. `age` of one time reads the clock.
         is_constant = "CONSISTENT" in stabilities or not any(stabilities)

@@ -176,8 +176,9 @@ class _Events:
         last = column.last_honest(kind)
         if last < column.latest and not self._question.until:
             log.warning(
-                f"A few rows of '{name}' are as late as {timeline.show(column.latest)}, long after all others. The "
-                f"events are taken to end at {timeline.show(last)}. If they do not, give `until`."
+                f"A few rows of '{name}' are as late as {timeline.show(column.latest)}, long after all others. They "
+                f"are treated as outliers, and the events end at {timeline.show(last)}. If those times are right, set "
+                "`until` in the question."
             )
             timeline = replace(timeline, latest=last)
         return EventTimes(timeline, column.rows, by_day=kind == "date" or bool(column.delay(kind, zone)))
@@ -226,7 +227,9 @@ def _label_type(session: Session, question: Question, label: Label, columns: Lab
     try:
         kind = session.schema_of(f'SELECT {label.sql} FROM no_events GROUP BY "#entity"')[0].type
     except SqlError as error:
-        raise InputError(f"The label `{question.label}` is no aggregate over '{question.events}': {error}.") from None
+        raise InputError(
+            f"The label `{question.label}` is not an aggregate over '{question.events}': {error}."
+        ) from None
     if kind == pa.bool_():
         return kind
     if is_text(kind):

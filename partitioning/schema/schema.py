@@ -89,7 +89,7 @@ class Schema:
         for name in sorted(nodes.keys() - ends):
             raise InputError(
                 f"{url}, nodes.{name}: no relation has this type as its `src-type` or `dst-type`. They name: "
-                f"{listed(sorted(ends))}. Mend the spelling, or remove the entry."
+                f"{listed(sorted(ends))}. Fix the spelling, or remove the entry."
             )
         nodes = {name: nodes.get(name) or Source([], TableSettings(), f"{url}, type {name}") for name in sorted(ends)}
         return cls(True, nodes, dict(sorted(edges.items()))).checked(url)

@@ -39,8 +39,8 @@ def warn_about_nodes(tables: list[Table], columns: NodeColumns, settings: TableS
     splits = [name for name in names if split_of_flag(name) is not None or name.casefold() in _SPLIT_WORDS]
     if splits and not columns.split.names and settings.split_column is None:
         log.warning(
-            "The split is by a hash of the id, not by %s. For that, give --split-column a column of the words train, "
-            "val and test.",
+            "The split is by a hash of the id, not by %s. To use your own split, give --split-column a column of the "
+            "words train, val and test.",
             listed(splits, 3),
         )
 
@@ -81,9 +81,9 @@ def warn_of_unused_times(table: Table, columns: EdgeColumns, how_to_name: str) -
     times = [] if columns.time or not table.rows else _unused_times(table, columns.names)
     if times:
         log.warning(
-            f"{table.url} has times in '{times[0]}', which no flag names, so every label sees all edges, later ones "
-            "too, and recommendations are scored on a random holdout, which flatters them. To predict what happens "
-            f"next, give {how_to_name}{times[0]}, and any labels with their times in --targets."
+            f"{table.url} has times in '{times[0]}', which are not used. This risks leakage: every label sees all "
+            "edges, later ones too, and recommendations are scored on a random holdout, so scores may be too high. To "
+            f"predict what happens next, give {how_to_name}{times[0]}, and any labels with their times in --targets."
         )
 
 

@@ -136,7 +136,7 @@ def time_kind(table: Table, name: str, flag: Flag) -> TimeKind:
             kind = kind_of_text(cells)
         if not kind:
             raise InputError(
-                f"{fragment.file.url}: column '{name}' holds {cells[0].as_py()!r}, which is no time in ISO 8601.",
+                f"{fragment.file.url}: column '{name}' holds {cells[0].as_py()!r}, which is not a time in ISO 8601.",
                 *(" Write times as 2026-01-31 14:05:00, or name another column with ", flag, "."),
             )
         kinds[f"column '{name}' of {fragment.file.url}"] = kind

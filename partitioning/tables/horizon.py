@@ -28,7 +28,7 @@ def parse_horizon(text: str, timeline: Timeline, key: str = "--horizon") -> floa
         return _from_number(float(text), timeline, key)
     seconds = _seconds(text)
     if seconds is None or seconds > _LONGEST:
-        raise InputError(f"{key} {text!r} is no span of time. Write it as '30 days' or '12 hours', or give 0.")
+        raise InputError(f"{key} {text!r} is not a span of time. Write it as '30 days' or '12 hours', or give 0.")
     if seconds and not timeline.unit:
         raise InputError(
             f"{key} {text!r} cannot be compared with times that are plain numbers, such as "

@@ -126,11 +126,11 @@ def _warn_about_classes(words: list[str]) -> None:
     """Warns of classes that may mean no label, several labels, or another class."""
     for word in words:
         if word.strip().casefold() in _NO_LABEL:
-            log.warning("%r is taken for a class. If it means no label, write null or an empty cell.", word)
+            log.warning("%r is read as a class. If it means no label, write null or an empty cell.", word)
     spellings = Counter(word.strip().casefold() for word in words)
     alike = [word for word in words if spellings[word.strip().casefold()] > 1]
     if alike:
         log.warning("The classes %s differ only in letter case or blanks. Each is a class of its own.", alike[:4])
     joined = [word for word in words if re.search(r"^\[|[|;]|^\d+([, ]+\d+)+$", word)]
     if joined:
-        log.warning("%r is taken for one class. For several labels a node, write a list, as in [a, b].", joined[0])
+        log.warning("%r is read as one class. To give a node several labels, write a list, as in [a, b].", joined[0])

@@ -113,7 +113,7 @@ def _followed(fs: Any, link: str) -> dict[str, Any]:
     try:
         return dict(fs.info(link))
     except FileNotFoundError:
-        raise InputError(f"{link} is a link to nothing, so rows may be missing. Mend it, or remove it.") from None
+        raise InputError(f"{link} is a broken link, so rows may be missing. Fix it, or remove it.") from None
 
 
 def _entries(fs: Any, folder: str) -> Entries:

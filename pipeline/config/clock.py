@@ -25,11 +25,13 @@ def model_timeline(graph: GraphManifest, target_split: TargetSplit | None) -> Ti
         day = timeline.show(timeline.end)
         if timeline.bulk_until == timeline.end:
             log.warning(
-                f"Every date column reaches into the future, so the table is taken to be of today, {day}. If it is "
-                "older, replace such a column by the number of days that were left."
+                "Every date column has dates in the future, so the table is assumed to have been exported today, "
+                f"{day}. If it is older, replace such a column by the number of days that were left."
             )
         else:
-            log.info(f"Dates are learnt as ages at {day}, just after the last that has happened.")
+            log.info(
+                f"Date columns are converted to ages as of {day}, just after the latest date that is not in the future."
+            )
     return timeline
 
 
@@ -120,7 +122,7 @@ def log_absent(graph: Graph, time: float | None, absent: dict[NodeType, np.ndarr
     for name, nodes in absent.items():
         assert graph.manifest.timeline and time is not None
         shown = graph.manifest.timeline.show(time)
-        log.info(f"{len(nodes):,} of the type {name} first appear after {shown}, and are left out.")
+        log.info(f"{len(nodes):,} nodes of the type {name} first appear after {shown}, and are left out.")
 
 
 def _not_yet_there(graph: Graph, time: float | None, node_types: list[NodeType]) -> dict[NodeType, np.ndarray]:

@@ -165,8 +165,8 @@ def choose_head(settings: TrainSettings, labels: LabelColumn) -> str:
         )
     if reads_as == "classification" and labels.type == _NUMBERS:
         raise InputError(
-            f"The labels of {labels.table} were read as numbers to predict, and fractions are no classes. Bin them, "
-            f"or leave out --task {settings.task}."
+            f"The labels of {labels.table} were read as numbers to predict, and fractions cannot be classes. Bin "
+            f"them, or leave out --task {settings.task}."
         )
     if settings.task:
         return settings.task
@@ -185,8 +185,8 @@ def check_two_class_flags(request: RunSettings, head: str | None, labels: LabelC
         return
     if request.positive_class is not None:
         raise InputError(
-            f"--positive-class {request.positive_class} must be one of two classes, with one to a label, and "
-            f"{problem}. Leave it out."
+            f"--positive-class {request.positive_class} must be one of two classes, with one class for each node or "
+            f"edge, and {problem}. Leave it out."
         )
     check_two_classes(request, binary=False)
 

@@ -21,7 +21,8 @@ class LayerSettings(Settings):
     """--layer alone, which every command that loads a model takes."""
 
     layer: str | None = setting(
-        "A DGL layer, or your own, in place of an aggregator. Name it again to load a model made with it.",
+        "Use this DGL layer, or a layer class of yours, in place of --aggregator. To load a model that was trained "
+        "with one, give the flag again.",
         default=None,
         metavar="MODULE:CLASS",
     )
@@ -39,21 +40,31 @@ class PrecisionSettings(Settings):
     """--precision alone, which both training and embedding take."""
 
     precision: Literal["auto", "float32"] = setting(
-        "auto takes 16 bits where those are faster and lose little.", default="auto"
+        "auto uses 16-bit floats where they are faster and lose little accuracy. float32 never uses them.",
+        default="auto",
     )
 
 
 class BatchSettings(Settings):
     """What decides the size of a step, which `plan` takes too."""
 
-    batch_size: int = setting("Seeds a step, over all workers together.", default=512, low=1)
+    batch_size: int = setting(
+        "Training examples (nodes or edges) in each step, over all workers together.", default=512, low=1
+    )
     batch_size_per_worker: int | None = setting(
-        "Seeds a step on each worker, so that more workers take fewer steps, at a higher rate.", default=None, low=1
+        "Training examples in each step on each worker, in place of --batch-size. With more workers, an epoch then "
+        "has fewer steps, and the learning rate is scaled up.",
+        default=None,
+        low=1,
     )
     fanouts: str | tuple[int, ...] | list[int] = setting(
-        "Neighbours sampled, one number a layer, input first.", default=(25, 10), low=1, high=MAX_FANOUT, metavar="N,N"
+        "How many neighbours of a node to sample: one number for each layer, the input layer first.",
+        default=(25, 10),
+        low=1,
+        high=MAX_FANOUT,
+        metavar="N,N",
     )
-    dim: int = setting("Width of the layers and the embeddings.", default=256, low=1, high=16_384)
+    dim: int = setting("Width of the hidden layers, and length of each embedding.", default=256, low=1, high=16_384)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -76,8 +87,8 @@ class RelationSettings(Settings):
     """--relation alone, which both training and recommending take."""
 
     relation: str | None = setting(
-        "The relation whose edges, or whose pairs' labels, are predicted. "
-        "[default: the only one, or the only one with labels or a split]",
+        "The relation (edge type) whose edges or edge labels are predicted. [default: the only one, or the only one "
+        "with labels or a split]",
         default=None,
         metavar="NAME",
     )
@@ -88,116 +99,165 @@ class TrainSettings(BatchSettings, RelationSettings, TargetSettings, PrecisionSe
 
     # `partition` knows only how labels are read. Training takes any head that learns from them.
     task: str | None = setting(  # type: ignore[assignment]
-        "Whether labels are classes or numbers to predict. [default: regression if they have fractions]",
+        "Whether the labels are classes, or numbers to predict. [default: regression if some labels are not whole "
+        "numbers]",
         default=None,
         choices=LABEL_HEADS,
     )
     preset: Literal["paper", "strong"] = setting(
-        "strong races a few recipes on validation and keeps the best, in up to four times as long. Flags beside it "
-        "stay fixed.",
+        "paper trains one model. strong trains a few with different settings and keeps the best on the validation "
+        "set, which takes up to four times as long. Flags that you give stay fixed.",
         default="paper",
     )
     epochs: int | None = setting(
-        "Run exactly this many. [default: until validation stops improving]", default=None, low=1
+        "Train for exactly this many epochs. [default: until the validation score stops improving]", default=None, low=1
     )
     patience: int = setting(
-        "Stop after this many epochs, and 100 steps, with no better validation score.", default=5, low=1
+        "Stop early when the validation score has not improved for this many epochs, and for at least 100 steps.",
+        default=5,
+        low=1,
     )
     max_steps: int | None = setting(
-        "End each epoch after this many steps. [default: all seeds once]", default=None, low=1
+        "End each epoch after this many steps. [default: one pass over the training examples]", default=None, low=1
     )
     aggregator: str = setting("How a node combines its neighbours.", default="mean", choices=AGGREGATORS)
     architecture: Literal["paper", "residual"] = setting(
-        "After each layer comes ReLU and L2 normalisation, or a residual block with LayerNorm.", default="paper"
+        "What follows each layer. paper: ReLU and L2 normalisation. residual: a residual block with LayerNorm.",
+        default="paper",
     )
     relation_fanouts: str | dict[str, Any] | None = setting(
-        "Other --fanouts for some relations, or one direction: '{bought: [10, 5], rev_bought: [25, 10]}'.",
+        "Override --fanouts for some relations. The prefix rev_ means the reverse direction, as in "
+        "'{bought: [10, 5], rev_bought: [25, 10]}'.",
         default=None,
         metavar="YAML",
     )
     neighbours: Literal["recent", "uniform"] = setting(
-        "Which of a node's earlier edges are sampled, where edges have times.", default="recent"
+        "If edges have times: sample a node's most recent edges, or sample uniformly from all its earlier edges.",
+        default="recent",
     )
     layer_options: str | dict[str, Any] | None = setting(
         "Keyword arguments of --layer, such as '{aggregator_type: mean}'.", default=None, metavar="YAML"
     )
     lstm_dim: int = setting(
-        "Hidden size of the lstm aggregator; 0 is its input's width.", default=128, low=0, high=16_384
+        "Hidden size of the lstm aggregator. 0 uses the width of the layer's input.", default=128, low=0, high=16_384
     )
     objective: str | None = setting(
-        "Learn from labels, random walks, both, or link prediction, which has defaults of its own. "
-        "[default: supervised if labelled, else link if typed or timed, else unsupervised]",
+        "What to learn from: labels (supervised), random walks (unsupervised), both of these, or link prediction "
+        "(link), which changes some other defaults. [default: supervised if there are labels; else link if the graph "
+        "has node types or times; else unsupervised]",
         default=None,
         choices=TASKS,
     )
     walk_loss: Literal["softmax", "paper"] = setting(
-        "Tell a walk's end from the batch's other ends, or from sampled negatives.", default="softmax"
+        "The loss for random walks. softmax uses the batch's other walks as negatives. paper samples --negatives "
+        "nodes, as the GraphSAGE paper does.",
+        default="softmax",
     )
     walk_length: int = setting("A random walk takes up to this many steps.", default=5, low=1, high=100)
-    temperature: float = setting("Of the softmax loss.", default=0.5, low=0.01, high=100)
-    negatives: int = setting(
-        "Nodes drawn for the paper's loss, or for each timed link.", default=20, low=1, high=100_000
+    temperature: float = setting(
+        "Temperature of the softmax loss, in link prediction and with --walk-loss softmax.",
+        default=0.5,
+        low=0.01,
+        high=100,
     )
-    inductive: bool = setting("Hide the validation and test nodes from training.", default=False)
+    negatives: int = setting(
+        "How many negative samples to draw with --walk-loss paper, or for each edge in link prediction with times.",
+        default=20,
+        low=1,
+        high=100_000,
+    )
+    inductive: bool = setting(
+        "Remove the validation and test nodes, and their edges, from the graph that training sees.", default=False
+    )
     degree_features: bool = setting("Add each node's degree to its features.", default=False)
     quantile_codes: int = setting(
-        "Add so many codes for each numeric column, between its quantiles, if there are at most 128 columns.",
+        "Add up to this many inputs for each numeric column, one for each range between its quantiles. Tables with "
+        "more than 128 numeric columns get none.",
         default=0,
         low=0,
         high=64,
     )
-    label_inputs: bool = setting("Let a node see its neighbours' training labels, and never its own.", default=False)
+    label_inputs: bool = setting(
+        "Use the training labels of a node's neighbours as inputs. A node never sees its own label.", default=False
+    )
     history: bool = setting(
-        "Give a timed target the exact counts, sums and means of its earlier edges, over several windows.", default=True
+        "For labels with times, add features that sum up the node's earlier edges: exact counts, sums and means over "
+        "several time windows.",
+        default=True,
     )
     id_embeddings: Literal["auto", "on", "off"] = setting(
-        "Learn a vector for each id. auto does in a typed graph: to predict links, and for types without features.",
+        "Learn a vector for each node id. auto does so only in a graph with node types: for link prediction, and for "
+        "types without features.",
         default="auto",
     )
-    id_dim: int | None = setting("The width of those vectors. [default: --dim]", default=None, low=1, high=16_384)
+    id_dim: int | None = setting("Length of the learned id vectors. [default: --dim]", default=None, low=1, high=16_384)
     id_dropout: float = setting(
-        "Share of nodes that lack their own in a step, as a new node will.", default=0.5, low=0, high=1
+        "Fraction of nodes whose id vector is set to zero in each training step, so that the model also works for new "
+        "nodes.",
+        default=0.5,
+        low=0,
+        high=1,
     )
     id_learning_rate: float = setting(
-        "Their rate, for row-wise Adagrad. Pretrained ones get 3% of it.", default=0.03, low=0, high=1e30
+        "Learning rate of the id vectors, for row-wise Adagrad. Pretrained vectors use 3% of it.",
+        default=0.03,
+        low=0,
+        high=1e30,
     )
     feature_transform: Literal["none", "log"] = setting(
-        "log takes sign(x) log(1 + |x|) before scaling, for amounts and counts.", default="none"
+        "log replaces each numeric feature x by sign(x) log(1 + |x|) before scaling. Use it for heavy-tailed amounts "
+        "and counts.",
+        default="none",
     )
     learning_rate: float | None = setting(
-        "Adam's rate. [default: 0.01; 0.001 if unsupervised]", default=None, low=0, high=1e30
+        "Learning rate of the Adam optimizer. [default: usually 0.01, or 0.001 if unsupervised; --dry-run shows it]",
+        default=None,
+        low=0,
+        high=1e30,
     )
     warmup_steps: int | None = setting(
-        "Raise the rate evenly over this many steps. [default: 0, unless the rate is scaled]", default=None, low=0
+        "Raise the learning rate linearly over this many first steps. [default: 0, unless --batch-size-per-worker "
+        "scales the rate up or --schedule is cosine]",
+        default=None,
+        low=0,
     )
     schedule: Literal["constant", "cosine", "averaged"] = setting(
-        "cosine lets the rate rise and then fall to zero, over --epochs or else 10 epochs and at least 300 steps. "
-        "averaged keeps the rate, and takes a running average of the weights.",
+        "The learning rate schedule. cosine warms up and then decays to zero, over --epochs, or else over 10 epochs "
+        "and at least 300 steps. averaged keeps the rate constant, and uses a running average of the weights.",
         default="constant",
     )
-    dropout: float = setting("Share of hidden values dropped in training.", default=0.0, low=0, high=0.95)
-    input_dropout: float = setting("Share of a node's inputs dropped in training.", default=0.0, low=0, high=0.95)
+    dropout: float = setting("Fraction of hidden values that are dropped in training.", default=0.0, low=0, high=0.95)
+    input_dropout: float = setting(
+        "Fraction of a node's input features that are dropped in training.", default=0.0, low=0, high=0.95
+    )
     weight_decay: float = setting("Decoupled weight decay, as in AdamW.", default=0.0, low=0, high=1e30)
     metric: str | None = setting(
-        "What picks the best epoch. [default: micro_f1; average_precision for two classes; mrr if unsupervised; "
-        "recall_at_20 for link, and average_precision with times; rmse for regression, where mae "
-        "predicts the median in place of the mean; loss for targets with a history]",
+        "The validation metric that picks the best epoch. With mae, the model predicts the median and not the mean. "
+        "[default: average_precision for two classes; micro_f1 for more; rmse for regression; mrr if unsupervised; "
+        "recall_at_20 for link prediction, or average_precision if edges have times; loss for --targets with "
+        "--history]",
         default=None,
         choices=METRICS,
     )
     class_weight: Literal["balanced", "none"] | None = setting(
-        "Weigh each class by the inverse of its share of the training labels. Scores stay probabilities.", default=None
+        "balanced weights each class by the inverse of its frequency in the training labels. The predicted scores are "
+        "still probabilities.",
+        default=None,
     )
     positive_class: str | int | None = setting(
-        "Which of two classes `score` is the chance of. [default: that of --init-from, or the one whose name says "
-        "yes, or the rarer]",
+        "With two classes, the class whose probability is written as `score`. [default: that of the --init-from "
+        "model; else the one whose name means yes; else the rarer one]",
         default=None,
         metavar="LABEL",
     )
     sampler: Literal["auto", "dgl", "keyed"] = setting(
-        "auto takes DGL's wherever it can sample on the training device.", default="auto"
+        "The neighbour sampler: DGL's (dgl), or sagepipe's (keyed), which draws the same sample on any worker. auto "
+        "uses DGL's if it can run on the training device.",
+        default="auto",
     )
-    seed: int = setting("Seeds the weights, batches and samples.", default=0, low=0, high=2**63 - 1)
+    seed: int = setting(
+        "Random seed for the initial weights, the batches and the sampling.", default=0, low=0, high=2**63 - 1
+    )
 
     def __post_init__(self) -> None:
         if self.positive_class is not None:  # a label of any type, as a flag would spell it
@@ -230,16 +290,23 @@ class ThresholdSettings(Settings):
     """From which score on a node is predicted to be of the positive class, of two."""
 
     threshold: str | float | None = setting(
-        "For two classes, predict the positive one from this score on. auto has the best F1 on validation. "
-        "[default: the model's, or 0.5]",
+        "With two classes, predict the positive class when the score is at least P. auto picks the threshold with the "
+        "best F1 on the validation set. [default: the model's threshold, or 0.5]",
         default=None,
         metavar="P|auto",
     )
     target_precision: float | None = setting(
-        "Or take the threshold that finds most, at this precision on validation.", default=None, low=0, high=1
+        "In place of --threshold: pick the threshold with the best recall that has this precision (0 to 1) on the "
+        "validation set.",
+        default=None,
+        low=0,
+        high=1,
     )
     target_recall: float | None = setting(
-        "Or take the highest one that has this recall on validation.", default=None, low=0, high=1
+        "In place of --threshold: pick the highest threshold that has this recall (0 to 1) on the validation set.",
+        default=None,
+        low=0,
+        high=1,
     )
 
     def __post_init__(self) -> None:
@@ -267,7 +334,11 @@ class CacheSettings(Settings):
     cache_dir: Location | None = setting(
         "Local folder for decoded graphs and downloads. [default: ~/.cache/sagepipe]", default=None, metavar="DIR"
     )
-    cache_gb: float = setting("The cache drops its oldest graphs above this size.", default=50, low=0)
+    cache_gb: float = setting(
+        "Size limit of the cache, in GB. Above it, the least recently used graphs are deleted from the cache.",
+        default=50,
+        low=0,
+    )
 
     @property
     def cache_folder(self) -> Path:
@@ -284,33 +355,41 @@ class StoreSettings(CacheSettings):
     """What a worker holds of the graph, which `plan` takes too."""
 
     store: str = setting(
-        "In training, each machine holds the whole graph, or each worker its parts. auto replicates if that fits.",
+        "How training keeps the graph in memory. replicated: a whole copy on each machine. partitioned: each worker "
+        "has only some parts. auto replicates if the graph fits.",
         default="auto",
         choices=["auto", *STORES],
     )
     row_cache_gb: float | None = setting(
-        "The most-read features that each worker copies from the others, or a GPU from its host. "
-        "[default: a tenth of the rows, within a tenth of the memory]",
+        "Size in GB of each worker's cache of often-read node features, which it would otherwise fetch from other "
+        "workers or, on a GPU, from host memory. [default: a tenth of the nodes, in at most a tenth of the memory]",
         default=None,
         low=0,
         high=10**9,
     )
     memory_gb: float | None = setting(
-        "Memory to plan with on each machine. [default: all, or the container's limit]", default=None, low=0, high=10**9
+        "Memory of each machine that sagepipe may plan to use, in GB. [default: all, or the container's limit]",
+        default=None,
+        low=0,
+        high=10**9,
     )
 
 
 class DeviceSettings(Settings):
     """--device alone, which `partition` takes too, for a --text-model."""
 
-    device: Literal["auto", "cpu", "cuda"] = setting("auto takes GPUs where there are any.", default="auto")
+    device: Literal["auto", "cpu", "cuda"] = setting(
+        "Where to compute. auto uses GPUs if there are any.", default="auto"
+    )
 
 
 class WorkerSettings(DeviceSettings, StoreSettings):
     """How each worker uses its machine. These may change when a run resumes."""
 
     placement: Literal["auto", "device", "host"] = setting(
-        "Where a GPU's graph lives. auto puts on it what fits, the edges first.", default="auto"
+        "With a GPU, keep the graph in GPU memory (device) or in main memory (host). auto puts on the GPU what fits, "
+        "the edges first.",
+        default="auto",
     )
 
     def on_workers(self) -> "WorkerSettings":

@@ -131,14 +131,14 @@ RULES = (
     Rule(
         "temperature",
         lambda job: job.objective == "supervised" or job.walk_loss == "paper",
-        "only link prediction and --walk-loss softmax have one",
+        "only link prediction and --walk-loss softmax use a temperature",
     ),
     Rule(
         "negatives",
         lambda job: (
             job.walk_loss == "softmax" or (job.objective in ("supervised", "link") and not job.predicts_timed_links)
         ),
-        "only link prediction with times and --walk-loss paper draw any",
+        "only link prediction with times and --walk-loss paper draw negative samples",
     ),
     Rule("target_type", lambda job: job.objective in ("link", "unsupervised"), "the objective reads no labels"),
     # The training loop

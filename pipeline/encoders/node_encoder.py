@@ -181,8 +181,8 @@ def choose_node_encoding(table: TrainingTable, node_type: NodeType, has_edge_inp
     if not has_edge_inputs:
         whose = "" if node_type == NODE_TYPE else f" of {node_type}"
         log.warning(
-            "There are no features%s, so degrees stand in. They describe a node's role, not its community: for that, "
-            "give --id-embeddings on.",
+            "There are no features%s, so node degrees are used instead. Degrees do not show which community a node is "
+            "in. To learn that, give --id-embeddings on.",
             whose,
         )
     return replace(encoding, degrees=True)

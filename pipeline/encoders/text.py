@@ -141,7 +141,7 @@ def _fit(table: TrainingTable, samples: dict[str, list[str]]) -> dict[str, Vocab
         vocabularies[name], words_per_text = _fit_vocabulary(texts, MAX_WORDS // len(samples))
         num_stored += words_per_text
         if not vocabularies[name]["words"]:
-            log.warning("No word of '%s' is in two training texts, so that column adds nothing.", name)
+            log.warning("No word of '%s' occurs in more than one training text, so that column adds nothing.", name)
     num_words = sum(len(vocabulary["words"]) for vocabulary in vocabularies.values())
     is_narrow = num_words <= TEXT_COMPONENTS * len(samples)
     is_sparse = num_stored < 0.8 * MOST_SPARSE_DENSITY * num_words

@@ -118,7 +118,7 @@ def _download(name: str, revision: str | None) -> str:
         )
     except (OSError, ValueError) as error:
         raise InputError(
-            f"The text model {name} is no folder, and cannot be downloaded: {str(error).splitlines()[0]}",
+            f"The text model {name} is not a folder, and cannot be downloaded: {str(error).splitlines()[0]}",
             advice="Check its name, or download it elsewhere and give its folder.",
         ) from None
     return folder

@@ -51,7 +51,7 @@ class RegressionHead(NumberHead):
         link = _fit_link(values, labels.group)
         if _spread(link) > _WILD * scale.scale:
             log.warning(
-                f"A few labels of {labels.where} are so far from the usual {scale.center:.4g} that they decide the "
+                f"A few labels of {labels.where} are so far from the usual {scale.center:.4g} that they dominate the "
                 "mean. If they are mistakes, remove them. To predict a typical value, give --metric mae."
             )
         head = cls(settings.dim, replace(scale, link=link))
@@ -110,8 +110,8 @@ class RegressionHead(NumberHead):
             return
         if not 1 / _FARTHEST_LEVEL < ratio < _FARTHEST_LEVEL:
             log.warning(
-                f"On validation the predictions add up to {ratio:.3g} times the labels. If that period is usual, the "
-                "totals of later ones will be as far off. Then train on more recent times."
+                f"On validation the predictions add up to {ratio:.3g} times the labels. If that period is typical, "
+                "later totals will be just as wrong. In that case, train on more recent data."
             )
             return
         mean = mean_over_workers(labels.numpy(), group) or 0.0
@@ -120,7 +120,10 @@ class RegressionHead(NumberHead):
         factor = 1 + (1 / ratio - 1) * squared_error / (squared_error + squared_noise)
         scaled = replace(link, positive=factor * link.positive, negative=factor * link.negative)
         self.label_scale = replace(self.label_scale, link=scaled)
-        log.info("Predictions are scaled by %.3f, toward the total of the validation period.", factor)
+        log.info(
+            "Predictions are scaled by %.3f, to bring their total closer to the actual total of the validation period.",
+            factor,
+        )
 
     @torch.no_grad()
     def exported(self) -> nn.Module:

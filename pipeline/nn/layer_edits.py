@@ -124,7 +124,7 @@ def check_unedited(folder: object, manifest: ModelManifest, model: Model) -> Non
         )
     if edited:
         log.warning(
-            "The code of %s has changed since %s was trained. Its layers give the same outputs on a trial block.",
+            "The code of %s has changed since %s was trained. Its layers give the same outputs on a test input.",
             listed(edited),
             folder,
         )

@@ -96,14 +96,14 @@ class SearchSpec:
         """Returns the search with a model's ranking, if it has one for the relation."""
         if model.fingerprint != self.sources.manifest.model:
             raise InputError(
-                f"{self.sources.folder} was made by another model than {folder}, whose pair head fits only its own "
-                "embeddings. Give the model that made them, or embed again."
+                f"{self.sources.folder} was made by another model than {folder}, which can rank only the embeddings "
+                "that it made. Give the model that made them, or embed again."
             )
         if model.ranking and model.relation == self.relation:
             return replace(self, model=(folder, model))
         log.warning(
-            f"{folder} has no pair head for {self.relation}, so the cosine ranks. For better recommendations, train "
-            "a model with --objective link."
+            f"{folder} has no ranking network (pair head) for {self.relation}, so results are ordered by cosine "
+            "similarity. For better recommendations, train a model with --objective link."
         )
         return self
 
@@ -117,8 +117,9 @@ class SearchSpec:
         if not is_found.all():
             log.warning(
                 f"{flag}: {int((~is_found).sum()):,} of its {len(ids):,} ids have no embedding in {what}, such as "
-                f"{ids[int(is_found.argmin())]!r}, and are left out. List new ones with features in a node table. "
-                "A past night lacks those whose first edge came later."
+                f"{ids[int(is_found.argmin())]!r}, and are left out. To recommend new nodes, list them with their "
+                "features in a node table. A night with a past date also lacks the nodes whose first edge came after "
+                "it."
             )
         return replace(self, stock=hashes[is_found])
 

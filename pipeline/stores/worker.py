@@ -70,7 +70,10 @@ class Worker:
         self.edges = EdgeLoader(graph, self.books, self.cache, self.partitioned)
         num_shards = max(len(node_set.shards) for node_set in graph.node_sets.values())
         if self.partitioned and num_shards < self.group.size:
-            log.warning("Only %d of the workers get a shard. Partition with more --parts to use them all.", num_shards)
+            log.warning(
+                "Only %d of the workers get a part of the graph. Partition with more --parts to use them all.",
+                num_shards,
+            )
 
     def own_shards(self, node_set: NodeSet, rank: int | None = None) -> range:
         """Returns the shards that this worker, or that of `rank`, owns."""
@@ -132,7 +135,7 @@ class Worker:
             return self.settings.store
         if not workload.fits_one_machine(machine_bytes):
             outcome = "each worker holds only its parts" if self.group.size > 1 else "it works from disk"
-            sizes = f"{workload.graph_bytes / 1e9:.1f} GB and a machine has {machine_bytes / 1e9:.1f}"
+            sizes = f"{workload.graph_bytes / 1e9:.1f} GB and a machine has {machine_bytes / 1e9:.1f} GB"
             log.info("The graph takes %s, so %s. `sagepipe plan` says how many workers it needs.", sizes, outcome)
         return workload.store(machine_bytes, self.group.size)
 

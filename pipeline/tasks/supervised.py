@@ -165,8 +165,8 @@ def _end_of_training(worker: Worker, labels: Labels) -> float | None:
         return max(labels.group.all_gather_object(float(times.numpy().max(initial=-math.inf))))
     if worker.graph.manifest.timed:
         log.warning(
-            "A node's label has no time, so it is taken to be of the graph's end, and sees all edges. If it was "
-            "known earlier, give it that time with --targets."
+            "The edges have times but the node labels do not, so each label sees all edges. If a label was known "
+            "before the last edge, that is leakage: give the labels with their times in --targets."
         )
     return None
 
@@ -180,5 +180,5 @@ def _log_odd_classes(classes: Classes, labels: Labels, could_be_numbers: bool) -
     if num_unseen:
         log.warning(
             f"{num_unseen:,} validation and test nodes have a class that no training node has. They count as wrong, "
-            "and the loss is that of the others."
+            "and are left out of the loss."
         )

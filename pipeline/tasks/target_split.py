@@ -125,7 +125,10 @@ class TargetSplitter:
         log.info("Targets: {:,} train, {:,} val and {:,} test rows%s.".format(*counts), how)
         left_out = self._count(split == UNUSED if given is None else split != given)
         if left_out:
-            log.info(f"{left_out:,} rows are left out, since their --horizon reaches into a later split.")
+            log.info(
+                f"{left_out:,} rows are left out, since their --horizon reaches into a later split and would cause "
+                "leakage."
+            )
 
     def _record(self, split: np.ndarray, by_id: ById | None) -> TargetSplit:
         def known_until(rows: np.ndarray) -> float:

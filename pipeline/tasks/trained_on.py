@@ -44,8 +44,8 @@ class TrainedOn:
         if TRAINED_ON not in model.contents:
             if model.graph != graph_fingerprint:
                 log.warning(
-                    "%s is of an older release, and does not list what it was trained on. If the split has been "
-                    "drawn anew since, the scores will be too good: train once without --init-from.",
+                    "%s was made by an older release, and does not list what it was trained on. If the split has "
+                    "changed since, the scores will be too good: train once without --init-from.",
                     folder,
                 )
             last_time = -math.inf if model.trained_until is None else model.trained_until
@@ -151,7 +151,7 @@ class TrainedOn:
 
     def _refusal(self, share: float, held_out: str, advice: str) -> InputError:
         return InputError(
-            f"--init-from {self.folder}, or a model that it went on from, was trained on {share:.0%} of the "
+            f"--init-from {self.folder}, or a model that it was started from, was trained on {share:.0%} of the "
             f"{held_out}. Their scores would be too good. {advice}, or train without --init-from."
         )
 

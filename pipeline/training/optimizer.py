@@ -60,7 +60,12 @@ def plan_schedule(settings: TrainSettings, default_rate: float, workers: int, nu
     if settings.warmup_steps is not None:
         warmup_steps = settings.warmup_steps
     if per_worker:
-        log.info("A batch is %d seeds, at a rate of %.3g after %d steps of warm-up.", batch_size, rate, warmup_steps)
+        log.info(
+            "A batch has %d training examples. The learning rate is %.3g after %d steps of warm-up.",
+            batch_size,
+            rate,
+            warmup_steps,
+        )
     return Schedule(batch_size, rate, warmup_steps, decay_steps, settings.schedule == "averaged")
 
 

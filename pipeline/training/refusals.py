@@ -38,7 +38,7 @@ def check_settings(worker: Worker, spec: TrainSpec) -> None:
     check_layer(spec.graph, settings, spec.targets is not None, worker.device, worker.settings.memory_gb)
     workers = worker.group.size
     if not settings.batch_size_per_worker and workers > 2 and settings.batch_size < _SMALL_SHARE * workers:
-        log.info("A worker's share of a batch is small. --batch-size-per-worker 512 would use them better.")
+        log.info("A worker's share of a batch is small. --batch-size-per-worker 512 would use the workers better.")
 
 
 def check_layer(
@@ -60,7 +60,7 @@ def check_layer_fits(layer: Layer | type[Layer], graph: Graph, settings: TrainSe
         able = ", ".join(name for name in AGGREGATORS if resolve(AGGREGATORS, name).takes_edge_weights)
         chosen = f"--layer {settings.layer}" if settings.layer else f"--aggregator {settings.aggregator}"
         raise InputError(
-            f"{chosen} cannot honour the edge weights of {graph.folder}. Use one of the aggregators {able}, or a layer "
+            f"{chosen} cannot use the edge weights of {graph.folder}. Use one of the aggregators {able}, or a layer "
             "whose `forward` takes `edge_weight`, or partition without --weight-column."
         )
 

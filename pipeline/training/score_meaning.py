@@ -18,16 +18,20 @@ def check_classes(spec: TrainSpec, task: Task) -> None:
     if wanted is not None and not is_found and "positive_class" not in spec.inherited:
         names = listed([repr(name) for name in classes]) if classes else "none"
         raise InputError(
-            f"--positive-class {wanted} must be one of two classes, with one to a label, and the training labels' "
-            f"classes are: {names}. " + ("Leave it out." if positive is None else "Give one of them.")
+            f"--positive-class {wanted} must be one of two classes, with one class for each node or edge, and the "
+            f"training labels' classes are: {names}. " + ("Leave it out." if positive is None else "Give one of them.")
         )
     if "threshold" not in spec.inherited:
         check_two_classes(spec.threshold, positive is not None)
     if positive is None:
         return
     by_rarity = not is_found and positive_by_name(classes) is None
-    reason = ", the rarer class. --positive-class keeps it so when their shares change" if by_rarity else ""
-    log.info("`score` is the chance of %r%s.", positive, reason)
+    reason = (
+        ", the rarer class. Give --positive-class to keep this choice even if the class frequencies change"
+        if by_rarity
+        else ""
+    )
+    log.info("`score` is the probability of %r%s.", positive, reason)
     flags = list(spec.threshold.changed(ThresholdSettings))
     if flags and spec.threshold.fixed_threshold is None and not task.split.validation:
         raise InputError(

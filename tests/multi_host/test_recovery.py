@@ -172,7 +172,7 @@ def test_min_max_shrinks_after_a_loss_and_grows_at_a_checkpoint(drill, tmp_path)
     driver.wait()
     # Only the resize can have made a checkpoint within an epoch.
     assert int(re.findall(r"Resuming at epoch \d+, step (\d+)", log.read_text())[-1]) > 1
-    assert log.read_text().count("Going on from what was saved") == 1
+    assert log.read_text().count("Resuming from what was saved") == 1
 
 
 @pytest.mark.long

@@ -75,7 +75,7 @@ def profile_folder(session: Session, folder: Folder, most: int) -> tuple[list[Ta
     That has `number`, `value` and `rows` for each distinct value of each column that could hold keys.
     """
     if folder.is_file() or not folder.exists():
-        raise InputError(f"{folder} is no folder. Give one that has a file or a folder for each table.")
+        raise InputError(f"{folder} is not a folder. Give one that has a file or a folder for each table.")
     entries = [name for name in folder.names() if not _NOT_TABLES.match(name)]
     entries = [name for name in entries if _EXTENSION.search(name) or not (folder / name).is_file()]
     if len(entries) > most:

@@ -121,7 +121,7 @@ def check_totals(url: str, columns: list[pa.Array], rows: int) -> None:
     if (says_total and rows > 2) or (has_sums and rows > _ENOUGH_ROWS):
         raise InputError(f"{url} ends in a row of totals, {last}. Remove it, or if it is data, move it further up.")
     if has_sums:
-        log.warning("%s ends in a row of its columns' sums, which is read as any other. Remove it.", url)
+        log.warning("%s ends in a row of its columns' sums, which is read as an ordinary row. Remove it.", url)
 
 
 def _ends_in_sums(columns: list[pa.Array]) -> bool:

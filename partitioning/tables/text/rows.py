@@ -103,8 +103,8 @@ def _parsed(url: str, dialect: Dialect, skipped: Counter[str], only: list[str] |
                 raise
     if uneven_lines:
         raise UnevenLineError(
-            f"{url}: the line {uneven_lines[0][:200]!r} does not have the table's {dialect.width} columns. Mend it, "
-            "or if the file is cut off, write it again."
+            f"{url}: the line {uneven_lines[0][:200]!r} does not have the table's {dialect.width} columns. Fix it, or "
+            "if the file is cut off, write it again."
         )
 
 

@@ -40,7 +40,7 @@ def can_pretrain_ids(run: TrainingRun, model: Model) -> bool:
         return False
     needed = _bytes(edge_set, spec.id_dim(edge_set.src.type))
     if needed > _SHARE_OF_MEMORY * min(run.worker.group.all_gather_int(run.worker.memory)):
-        log.info(f"The id vectors start at random, since a better start needs {needed / 1e9:.1f} GB on one worker.")
+        log.info(f"The id vectors start at random, since pretraining them needs {needed / 1e9:.1f} GB on one worker.")
         return False
     return True
 

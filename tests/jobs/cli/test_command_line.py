@@ -55,7 +55,7 @@ def test_a_refusal_is_one_line_and_status_2(command, tables):
     Path("c.yaml").write_text("prats: 2")
     result = command("partition", *tables, "--out", "out", "--config", "c.yaml")
     assert (result.returncode, result.stdout) == (2, "")
-    assert result.stderr == "Error: c.yaml: 'prats' is no setting. Is it 'parts'?\n"
+    assert result.stderr == "Error: c.yaml: 'prats' is not a setting. Is it 'parts'?\n"
 
 
 def test_doctor_names_the_sampler_and_the_fix_for_what_is_missing(command, monkeypatch):

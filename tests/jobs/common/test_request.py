@@ -91,9 +91,9 @@ def test_sections_say_the_same_as_a_flat_file():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("prats: 2", "'prats' is no setting. Is it 'parts'?"),
-        ("training: {epoch: 2}", "'epoch' in the section 'training' is no setting. Is it 'epochs'?"),
-        ("trainig: {epochs: 2}", "'trainig' is no section or setting. Is it 'training'?"),
+        ("prats: 2", "'prats' is not a setting. Is it 'parts'?"),
+        ("training: {epoch: 2}", "'epoch' in the section 'training' is not a setting. Is it 'epochs'?"),
+        ("trainig: {epochs: 2}", "'trainig' is not a section or a setting. Is it 'training'?"),
         ("xyz: {epochs: 2}", "The sections: paths, tables, task"),
         ("model: {epochs: 2}", "'epochs' in the section 'model' belongs in the section 'training'"),
         ("model: {no-inductive: yes}", "belongs in the section 'training'"),
@@ -103,7 +103,7 @@ def test_sections_say_the_same_as_a_flat_file():
         ("inductive: yes\ntraining: {no-inductive: yes}", "contradict"),
         ("training: 5", "'training' is a section"),
         ("model: {training: {epochs: 2}}", "is a section itself"),
-        ("no-dim: yes", "'no-dim' is no setting"),
+        ("no-dim: yes", "'no-dim' is not a setting"),
         ("dim: [", "not valid YAML"),
         ("- 1", "must hold"),
         ("dim: 1.5", "--dim must be a whole number"),

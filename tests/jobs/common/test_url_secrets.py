@@ -152,7 +152,7 @@ def test_no_error_or_traceback_has_a_secret(host, command, monkeypatch):
     tables = signed(host, 1)
     assert f"***@{host}/nodes.parquet" in shown(sagepipe.partition, **tables, id_column="absent", out="graph")
     assert "absent.parquet" in shown(sagepipe.partition, edges=tables["edges"].replace("edges", "absent"), out="graph")
-    assert "no zip or tar" in shown(sagepipe.dataset, "cora", from_=tables["nodes"], out="cora")
+    assert "not a zip or tar" in shown(sagepipe.dataset, "cora", from_=tables["nodes"], out="cora")
     usage = command("partition", tables["nodes"])
     assert usage.returncode == 2 and f"***@{host}" in usage.stderr
 

@@ -35,7 +35,7 @@ def test_broken_edges_are_held_on_the_second_night_with_advice_that_works(direct
     lake.edges = good | (scrambled if fault == "scrambled" else {"src": good["dst"], "dst": good["src"]})
     lake.write()
     message = held(lake, 2, **OPEN)
-    assert "edge_turnover" in message and "neither swapped nor sorted apart" in message and "--force" in message
+    assert "edge_turnover" in message and "neither swapped nor sorted separately" in message and "--force" in message
     assert ("likeness_change" in message) == (fault == "scrambled") and lake.latest() == 1
     lake.edges = good
     lake.change()

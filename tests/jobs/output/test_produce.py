@@ -75,7 +75,7 @@ def test_a_held_output_exits_with_4_until_it_is_released(command, tables):
     with lease.Lease(Folder("out"), 600):
         result = cli("partition", *tables, "--out", "out", "--overwrite")
     assert result.returncode == 4
-    assert "Another run holds" in result.stderr and "Traceback" not in result.stderr
+    assert "Another run has locked" in result.stderr and "Traceback" not in result.stderr
     assert command("partition", *tables, "--out", "out").returncode == 0
 
 

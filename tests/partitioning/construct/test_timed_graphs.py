@@ -68,7 +68,7 @@ def test_files_may_differ_in_zone_and_unit_and_have_dates(tmp_path):
             [["2025-03-01 10:00", "2025-03-01 11:00", "2025-03-01 10:00+02:00"]],
             "row 3: .* all with a time zone or none",
         ),
-        ([["01/03/2025"] * 3], "'01/03/2025', which is no time"),
+        ([["01/03/2025"] * 3], "'01/03/2025', which is not a time"),
         ([[True, False, True]], "must hold timestamps, dates or numbers"),
     ],
 )

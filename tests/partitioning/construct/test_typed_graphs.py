@@ -58,7 +58,7 @@ EDGES = f"edges: {{bought: {{{BOUGHT}}}}}\n"
 BAD = {
     "edges: [": "is not valid YAML",
     "- a": "must hold lines such as",
-    "edge: {}": "'edge' is no key of a schema. Is it 'edges'?",
+    "edge: {}": "'edge' is not a key of a schema. Is it 'edges'?",
     "nodes: {item: {path: item.parquet}}": "has no relation",
     "edges: {bought: orders}": r"edges.bought: This must map keys",
     "edges: {bought: {src-type: user, dst-type: item}}": r"edges.bought: .*`path`",
@@ -69,7 +69,7 @@ BAD = {
     f"edges: {{bought: {{{BOUGHT}, directed: maybe}}}}": r"edges.bought: `directed` must be true or false",
     f"edges: {{bought: {{{BOUGHT}}}, bought: {{{BOUGHT}}}}}": "'bought' is there twice",
     f"edges: {{bought: {{{BOUGHT}}}, rev_bought: {{{BOUGHT}}}}}": "edges.rev_bought: .*Rename it",
-    f"edges: {{../up: {{{BOUGHT}}}}}": "'../up' is none",
+    f"edges: {{../up: {{{BOUGHT}}}}}": "'../up' is not valid",
     EDGES + "nodes: {items: {path: item.parquet}}": "nodes.items: no relation .*item, user",
     EDGES + "nodes: {item: {path: other.parquet}}": r"edges.bought: .*100.00%.*`dst-type` is really item",
 }

@@ -116,13 +116,13 @@ def test_any_kind_of_time_gives_the_same_labels(tmp_path, kind):
         ({"horizon": None}, "lacks `horizon`"),
         ({"horizn": "1 day"}, "Is it 'horizon'"),
         ({"label": "sum(prise)"}, "no column 'prise'. Is it 'price'"),
-        ({"label": "sum(price) + quantity"}, "is no aggregate over 'lines'"),
+        ({"label": "sum(price) + quantity"}, "is not an aggregate over 'lines'"),
         ({"label": "list(price)"}, "must give a boolean, text or a number"),
         ({"label": "sum(sku::INT)"}, "fails on the events"),
         ({"label": "sum(price) / 0"}, "is infinite"),
         ({"horizon": "0 days"}, "`horizon` is '0 days'"),
         ({"test_from": "2025-05-10"}, "No validation window"),
-        ({"val_from": "spring"}, "`val-from` 'spring' is no time"),
+        ({"val_from": "spring"}, "`val-from` 'spring' is not a valid time"),
     ],
 )
 def test_a_wrong_question_is_refused_by_name(tmp_path, question, message):

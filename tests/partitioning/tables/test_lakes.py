@@ -254,7 +254,7 @@ def test_no_folder_or_link_is_passed_over(url, monkeypatch):
         patch.setattr(os, "scandir", refusing)
         sagepipe.partition(edges=url, out="g")
     shutil.rmtree("elsewhere")
-    with pytest.raises(sagepipe.InputError, match="t/c is a link to nothing"):
+    with pytest.raises(sagepipe.InputError, match="t/c is a broken link"):
         list_files(url)
 
 

@@ -190,10 +190,10 @@ def test_several_labels_as_pandas_duckdb_numpy_and_postgres_write_them(cells):
     ("edges", "nodes", "warning"),
     [
         ("1 2", "id,label\n1,a\n2,NA\n", "'NA' in column 'label', which is read as no label"),
-        ("1 2", "id,label\n1,a\n2,a|b\n", "'a|b' is taken for one class"),
+        ("1 2", "id,label\n1,a\n2,a|b\n", "'a|b' is read as one class"),
         ("1 2 0.5", None, "To use column 3, give"),
-        ("1 2", "id,label\n1,1\n2,unknown\n", "'unknown' is taken for a class"),
-        ("1 2", "id,label\n1,1\n2,-100\n", "-100 is taken for a class"),
+        ("1 2", "id,label\n1,1\n2,unknown\n", "'unknown' is read as a class"),
+        ("1 2", "id,label\n1,1\n2,-100\n", "-100 is read as a class"),
         ("1 2", "id,label\n1,cat\n2,Cat\n", "differ only in letter case"),
         ("1 2", "id,features\n1,.5\n2,2\n3,1\n4,7\n10,10.5\n", "ends in a row of its columns' sums"),
         ("1 2", "id,fold\n1,1\n2,4\n", "not by fold"),

@@ -110,9 +110,9 @@ REFUSED_IN_TRAINING = [
     ("classes", {"objective": "both", "label_inputs": True}, "--label-inputs needs"),
     ("classes", {"sampler": "dgl", "store": "partitioned"}, "the store is partitioned"),
     ("classes", {"layer": "no_such_module:Layer"}, "no_such_module"),
-    ("weighted", {"aggregator": "pool"}, "cannot honour the edge weights"),
+    ("weighted", {"aggregator": "pool"}, "cannot use the edge weights"),
     ("numbers", {"class_weight": "balanced"}, "--class-weight needs classes"),
-    ("numbers", {"task": "classification"}, "fractions are no classes"),
+    ("numbers", {"task": "classification"}, "fractions cannot be classes"),
     ("numbers", {"threshold": "auto"}, "--threshold is for a model of two classes"),
     ("words", {"task": "regression"}, "--task regression needs a number"),
     ("lists", {"positive_class": 1}, "these labels are lists"),
@@ -127,7 +127,7 @@ REFUSED_IN_TRAINING = [
     ("counted", {"targets": TARGETS, "static": "all"}, "Give --horizon"),
     ("bank", {}, "several relations"),
     ("bank", {"relation": "pays"}, "has no 'pays'"),
-    ("bank", {"targets": TARGETS, "horizon": "soon"}, "no span of time"),
+    ("bank", {"targets": TARGETS, "horizon": "soon"}, "not a span of time"),
     ("bank", {"targets": TARGETS, "static": "acount"}, "has no 'acount'"),
     ("bank", {"targets": TARGETS, "inductive": True}, "Leave out --inductive"),
     ("bank", {"targets": "no-such-table"}, "no-such-table"),
@@ -137,8 +137,8 @@ REFUSED_IN_EMBEDDING = [
     ("two types", {"predictions": True}, "--predictions needs .* is link by default"),
     ("unlabelled", {"predictions": True}, "--predictions needs .* is unsupervised by default"),
     ("classes", {"at": "2025-01-01"}, "--at needs times"),
-    ("bank", {"relation": "paid", "at": "tomorrow"}, "--at 'tomorrow' is no time"),
-    ("counted", {"at": "tomorrow"}, "--at 'tomorrow' is no time"),
+    ("bank", {"relation": "paid", "at": "tomorrow"}, "--at 'tomorrow' is not a valid time"),
+    ("counted", {"at": "tomorrow"}, "--at 'tomorrow' is not a valid time"),
 ]
 
 
@@ -165,7 +165,7 @@ def _with_targets(lake, kind, flags):
     ("kind", "flags", "message"),
     [
         ("bank", {"relation": "paid", "at": "2020-01-01"}, "no shop from before 2020-01-01"),
-        ("counted", {"at": "2025-01-01"}, "is no time for the graph"),
+        ("counted", {"at": "2025-01-01"}, "is not a valid time for the graph"),
         ("counted", {"targets": TARGETS, "static": "all", "horizon": "3 days"}, "plain numbers"),
     ],
     ids=str,

@@ -227,7 +227,7 @@ def test_a_target_before_all_edges_is_embedded_without_them(bank, tmp_path, said
 @pytest.mark.parametrize(
     ("command", "settings", "cause"),
     [
-        ("embed", {"at": "1735689600"}, "is no time for the graph"),
+        ("embed", {"at": "1735689600"}, "is not a valid time for the graph"),
         ("embed", {"at": "2025-02-01T00:00+01:00"}, "with a time zone"),
         ("train", {"sampler": "dgl"}, "the graph has times"),
         ("train", {"aggregator": "lstm"}, "does not go with the times"),

@@ -162,9 +162,7 @@ def test_weights_make_a_weighted_mean_and_repeats_add_theirs(tmp_path):
     written = embed(graph, model, tmp_path / "out")["embedding"]
     np.testing.assert_allclose(written, z / np.linalg.norm(z, axis=1, keepdims=True), atol=1e-5)
     for aggregator in ("pool", "lstm", "attention"):
-        with pytest.raises(
-            sagepipe.InputError, match=f"{aggregator} cannot honour the edge weights.*mean, gcn, meanpool"
-        ):
+        with pytest.raises(sagepipe.InputError, match=f"{aggregator} cannot use the edge weights.*mean, gcn, meanpool"):
             train(graph, tmp_path / aggregator, aggregator=aggregator)
 
 

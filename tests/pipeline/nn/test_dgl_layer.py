@@ -248,7 +248,7 @@ def test_weights_and_tensors_that_a_layer_cannot_take_are_refused(graph, model, 
         train(graph, tmp_path / "next", init_from=model, **LAYERS["GATConv"][0])
     sample = Sample()
     sample.weights = np.ones(len(sample.src))
-    with pytest.raises(sagepipe.InputError, match="Mixer cannot honour the edge weights"):
+    with pytest.raises(sagepipe.InputError, match="Mixer cannot use the edge weights"):
         train(sample.partition(tmp_path), tmp_path / "model", **MIXER)
 
 

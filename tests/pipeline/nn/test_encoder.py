@@ -29,4 +29,4 @@ def test_degree_features_tell_busy_nodes_from_others(tmp_path, said, own):
     tables = write_tables(tmp_path, nodes, {"src": sample.src, "dst": sample.dst})
     result = sagepipe.run(**tables, out=tmp_path / "out", degree_features=own, epochs=10, batch_size=64, dim=16)
     assert result["train"]["test"]["roc_auc"] > 0.95
-    assert ("role, not its community" in said.text) != own
+    assert ("node degrees are used instead" in said.text) != own

@@ -76,7 +76,7 @@ def test_a_checkpoint_whose_id_vectors_are_damaged_is_passed_over(tmp_path, said
     train_until_its_first_checkpoint(graph, tmp_path / "resumed", **LINK)
     next((tmp_path / "resumed").glob("_checkpoints/ids-*/user-*")).write_bytes(b"cut off")
     train(graph, tmp_path / "resumed", **LINK)
-    assert "is damaged, and is passed over" in said.text
+    assert "is damaged, and is skipped" in said.text
     assert manifest(tmp_path / "resumed")["fingerprint"] == manifest(tmp_path / "unbroken")["fingerprint"]
 
 

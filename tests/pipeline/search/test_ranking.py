@@ -206,7 +206,7 @@ def test_a_return_is_no_purchase(tmp_path):
 
 
 def test_a_run_leaves_no_lists_of_the_model_that_it_replaces(shop):
-    with pytest.raises(sagepipe.InputError, match="Give --recommend to renew"):
+    with pytest.raises(sagepipe.InputError, match="Give --recommend to replace"):
         sagepipe.run(schema=shop[0] / "tables" / "schema.yaml", out=shop[0], overwrite=True)
 
 
@@ -232,7 +232,7 @@ def test_without_times_repeats_get_their_share_of_the_list(tmp_path, said):
     )
     share = ORDERS.duplicated(["src", "dst"]).mean()
     assert is_among(read(tmp_path / "recommendations"), ORDERS).mean() == pytest.approx(share, abs=0.08)
-    assert "a random holdout, which flatters them" in said.text
+    assert "a random holdout, so scores may be too high" in said.text
 
 
 def test_cooccurrence_is_that_of_a_dense_product(shop, tmp_path, monkeypatch):

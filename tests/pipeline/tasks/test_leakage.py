@@ -91,7 +91,7 @@ ROWS = daily_targets([20, 30, 40, 50])
     [
         (ROWS, None, "Give --horizon"),
         (ROWS, "30", "needs a unit"),
-        (ROWS, "soon", "no span of time"),
+        (ROWS, "soon", "not a span of time"),
         (ROWS, "2 months", "no row to train on"),
         (with_random_split(ROWS), None, "not in order of time"),
         (with_random_split(ROWS), "0", "not in order of time"),

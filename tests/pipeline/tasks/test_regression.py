@@ -55,9 +55,9 @@ def test_wild_labels_are_named_and_do_not_spoil_a_median(tmp_path, said):
     data.labels[np.flatnonzero(data.split == "train")[:9]] = 1e12
     graph = data.partition(tmp_path)
     assert train(graph, tmp_path / "median", metric="mae", **SETTINGS)["test"]["r2"] > 0.8
-    assert "decide the mean" not in said.text
+    assert "dominate the mean" not in said.text
     train(graph, tmp_path / "mean", epochs=1)
-    assert "decide the mean" in said.text
+    assert "dominate the mean" in said.text
 
 
 def test_skewed_amounts_add_up_and_are_never_negative(tmp_path):
@@ -89,7 +89,7 @@ def test_whole_numbers_are_classes_unless_the_task_says_otherwise(tmp_path):
 @pytest.mark.parametrize(
     ("labels", "settings", "cause"),
     [
-        ([0.5, 1.5], {"task": "classification"}, "fractions are no classes"),
+        ([0.5, 1.5], {"task": "classification"}, "fractions cannot be classes"),
         (["a", "b"], {"task": "regression"}, "needs a number for each label"),
         ([0.5], {}, "are 0.5"),
         ([0.5, 1.5], {"metric": "roc_auc"}, "use rmse or mae or r2"),
