@@ -13,8 +13,9 @@ import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
 
-NODES = 200  # in `lake`, and in the made-up Reddit
+NODES = 200  # in `lake`
 FEATURES = 4  # in `lake`
+SHOP = Path("sagepipe-demo/shop")
 
 
 @dataclasses.dataclass
@@ -24,6 +25,7 @@ class Session:
     outputs: dict = dataclasses.field(default_factory=dict)  # by command line
     variables: dict = dataclasses.field(default_factory=dict)  # that the Python blocks have set
     python_output: str = ""
+    answers: list = dataclasses.field(default_factory=list)  # the status and the JSON that each `curl` got
 
     def printed(self, start):
         """The output of the first command line that starts so."""
@@ -69,11 +71,11 @@ def accuracy_on_test(embeddings, nodes):
 
 
 def assert_lists_the_nearest(output, embeddings, node):
-    cosines = vectors(embeddings) @ vectors(embeddings)[node]
-    cosines[node] = -1
+    table = pd.DataFrame(vectors(embeddings), index=rows(embeddings).index.astype(str))
+    cosines = (table @ table.loc[str(node)]).drop(str(node))
     scores, ids = zip(*listed(output), strict=True)
     np.testing.assert_allclose(scores, np.sort(cosines)[::-1][:10], atol=1e-4)
-    np.testing.assert_allclose(scores, cosines[list(map(int, ids))], atol=1e-4)
+    np.testing.assert_allclose(scores, cosines[list(ids)], atol=1e-4)
 
 
 def readme(session):
@@ -114,14 +116,21 @@ def better_models(session):
 
 
 def databases(session):
-    assert "# Left out: total_orders" in Path("draft.yaml").read_text()
-    assert set(manifest("churn/graph")["relations"]) == {"lines", "orders_customer_id", "lines_of_customers"}
-    assert len(rows("churn/embeddings/type=customers")["score"].dropna()) == 300
-    assert manifest("churn/model")["test"]["roc_auc"] > 0.6
+    page = Path(__file__).parents[1] / "docs" / "databases.md"
+    assert (SHOP / "schema.yaml").read_text() in page.read_text()
+    assert Path("draft.yaml").read_text().count("static: true") == 2
+    assert set(manifest("churn/graph")["relations"]) == {"orders"}
+    assert len(rows("churn/embeddings/type=customers")["score"].dropna()) == 1500
+    assert manifest("churn/model")["test"]["roc_auc"] > 0.65
+
     assert list(pd.read_parquet("spend")) == ["id", "time", "label", "split"]
-    orders = session.variables["orders"]
-    active = orders[orders["at"].between("2025-09-27", "2025-12-26", inclusive="left")]["customer_id"]
-    assert set(rows(latest_night("churn-nights") / "type=customers").index) == set(active)
+    assert manifest("spend-model")["test"]["r2"] > 0.1
+    assert (rows("spend-forecast/type=customers")["prediction"] >= 0).all()
+
+    orders = pd.read_parquet(SHOP / "orders.parquet")
+    active = orders[orders["at"] >= pd.Timestamp("2026-01-01") - pd.Timedelta(days=90)]["customer"]
+    assert set(rows("churn-nights/date=2026-01-01/type=customers").index) == set(active)
+    assert active.nunique() == 849
 
 
 def explaining(session):
@@ -171,32 +180,36 @@ def nightly(session):
 
 def python(session):
     scores = session.variables["result"]["train"]["test"]
-    assert accuracy_on_test("from-frames/embeddings", "lake/nodes") == pytest.approx(scores["micro_f1"])
-    assert re.search(r"'id': 1000000, 'prediction': [012]", session.python_output)
+    predicted = rows("from-frames/embeddings").query("split == 'test'")["prediction"]
+    truth = rows("sagepipe-demo/synthetic/nodes.parquet")["label"]
+    assert (predicted == truth[predicted.index]).mean() == pytest.approx(scores["micro_f1"])
+    assert session.variables["answer"]["id"].to_pylist() == ["new-page", "page-42"]
+    assert re.search(r"'id': 'new-page', 'prediction': '[a-z]+'", session.python_output)
 
 
 def recommendations(session):
     model = manifest("shop/model")
     assert f"{model['test']['recall_at_20']:.4g}" in session.printed("run --edges")
-    assert model["test"]["recall_at_20"] > 3 * model["baselines"]["popularity"]["recall_at_20"]
-    assert "buy_again" in session.printed("run --edges")
+    assert model["test"]["recall_at_20"] == pytest.approx(0.58, abs=0.03)
+    assert model["test"]["recall_at_20"] > 1.5 * model["baselines"]["popularity"]["recall_at_20"]
 
+    orders = pd.read_parquet(SHOP / "orders.parquet").rename(columns={"customer": "src", "product": "dst"})
+    num_customers = orders["src"].nunique()
     top = pd.read_parquet("shop/recommendations").sort_values(["src", "rank"])
     assert list(top) == ["src", "dst", "rank", "score", "reason", "reason_item", "cold_start"]
-    assert top["rank"].tolist() == list(range(1, 11)) * 400
-    assert (top["src"] % 10 == top["dst"] % 10).mean() > 0.9  # of their own taste
-    orders = pd.read_csv("orders.csv").rename(columns={"customer": "src", "sku": "dst"})
+    assert top["rank"].tolist() == list(range(1, 11)) * num_customers
     assert not top.merge(orders).empty
     assert pd.read_parquet("new-to-them").merge(orders).empty
-    assert (pd.read_parquet("stocked")["dst"] % 3).tolist() == [0] * 400 * 5
+    in_stock = pd.read_csv("in-stock.csv")["id"]
+    assert pd.read_parquet("stocked")["dst"].isin(in_stock).tolist() == [True] * num_customers * 5
     assert dict(pd.read_parquet("three-customers").groupby("src")["cold_start"].all()) == {17: 0, 42: 0, 9999: 1}
-    assert_lists_the_nearest(session.printed("similar"), "shop/embeddings/type=item", 42)
-    assert pd.read_parquet("similar-items")["src"].nunique() == 300
+    assert_lists_the_nearest(session.printed("similar"), "shop/embeddings/type=product", "P1")
+    assert pd.read_parquet("similar-items")["src"].nunique() == 240
     assert manifest("quick-items")["approximate"]["recall"] > 0.8
 
-    assert len(pd.read_parquet(latest_night("shop-nights") / "_recommendations")) == 400 * 10
-    assert session.python_output.count("'src': 42,") == 10
-    assert manifest("new-shop-model")["init_from"] == manifest("bigger-shop/model")["fingerprint"]
+    tonight = pd.read_parquet(latest_night("shop-nights") / "_recommendations")
+    assert tonight["dst"].isin(in_stock).tolist() == [True] * num_customers * 10
+    assert manifest("new-shop-model")["init_from"] == manifest("shop-with-features/model")["fingerprint"]
 
 
 def reddit(session):
@@ -205,7 +218,7 @@ def reddit(session):
         number_on_line(printed, "test", "micro_f1")
     )
     assert manifest("reddit-out/model")["settings"]["inductive"]
-    assert len(vectors("reddit-out/embeddings")) == NODES
+    assert len(vectors("reddit-out/embeddings")) == 1000
     assert re.search(r"store\s+replicated", session.printed("plan"))
 
 
@@ -227,6 +240,22 @@ def risk_scores(session):
     assert f"{scores.max():.6f}"[:-2] in session.python_output
     explained = re.search(r"17 is predicted \w+, with a score of ([\d.]+\d)", session.printed("explain"))
     assert float(explained[1]) == pytest.approx(scores[17], abs=1e-3)
+
+
+def serving(session):
+    statuses, answers = zip(*session.answers, strict=True)
+    assert statuses == (200, 200, 422, 200, 200)
+    known, new, refused, explained, health = answers
+    published = rows("churn-nights/date=2026-01-01/type=customers").loc[42]
+    assert known["rows"][0]["score"] == pytest.approx(published["score"], abs=1e-4)
+    np.testing.assert_allclose(known["rows"][0]["embedding"], published["embedding"], atol=1e-4)
+    assert new["rows"][0]["id"] == 9001
+    assert 0 < new["rows"][0]["score"] < 1
+    assert "9001" in refused["error"]
+    assert explained["rows"][0]["score"] == rounded(published["score"])
+    assert len(explained["rows"][0]["features"]) == 2
+    assert health["status"] == "ok"
+    assert health["night"] == "2026-01-01"
 
 
 def sizing(session):
@@ -271,6 +300,7 @@ CLAIMS = {
     "recommendations.md": recommendations,
     "reddit.md": reddit,
     "risk-scores.md": risk_scores,
+    "serving.md": serving,
     "sizing.md": sizing,
     "tables.md": tables,
     "text.md": text,

@@ -1,17 +1,19 @@
 """The commands and Python that the docs show.
 
 Those in `sh` and `python` blocks run, and tests/doc_claims.py holds what they print and write against what the page
-says. Those in `console` blocks must parse.
+says. Those in `console` blocks must parse. A walk-through's `text` blocks must be what it prints, but for the numbers.
 """
 
 import contextlib
 import gzip
 import io
+import json
 import re
 import shlex
 import shutil
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 
@@ -19,13 +21,18 @@ import sagepipe
 from benchmarks.archives import write_reddit
 from jobs.cli.main import parser
 from jobs.common.flags import parse
+from partitioning.datasets import made_up
 from partitioning.datasets.convert import DATASETS
 from tests.doc_claims import CLAIMS, FEATURES, NODES, Session
 from tests.graphs import ROOT, communities, write_tables
+from tests.jobs.serve.servers import serving
 
 README = ROOT / "README.md"
 PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
-LONG_PAGES = {"databases.md", "recommendations.md", "risk-scores.md"}  # these train to the end, on tables of their own
+SHOP_PAGES = {"databases.md", "recommendations.md", "serving.md"}  # these train on the demo's shop
+SHOP_EPOCHS = "2"  # a reader trains for longer
+LONG_PAGES = SHOP_PAGES | {"risk-scores.md"}
+WALK_THROUGHS = SHOP_PAGES | {"reddit.md"}
 
 
 def blocks(page):
@@ -45,27 +52,74 @@ def has_something_to_run(page):
 PAGES_TO_RUN = [page for page in PAGES if has_something_to_run(page)]
 
 
+def curl_requests(text):
+    """The path and any body of each `curl` command. A body may have several lines."""
+    return re.findall(r"^curl localhost:8000(/\S+)(?: -d '([^']*)')?$", text, re.M)
+
+
 def follow(page):
     """Does what a reader of the page would, in the working directory."""
     session = Session()
-    for language, text in blocks(page):
-        if language == "python":
-            with contextlib.redirect_stdout(io.StringIO()) as printed:
-                names = {}
-                exec(text, names)
-            session.variables.update(names)
-            session.python_output += printed.getvalue()
-        elif language == "yaml":
-            named = re.match(r"# (\S+\.yaml)\n", text)
-            if named:
-                Path(named[1]).write_text(text)
-        elif language == "sh":
-            for words in commands(text):
-                result = CliRunner().invoke(parser(), words, catch_exceptions=False)
-                assert result.exit_code == 0, f"{words}: {result.output}"
-                session.outputs[" ".join(words)] = result.stdout
-                assert_output_is_finished(words)
+    with contextlib.ExitStack() as servers:
+        client = None
+        printed = ""  # by the block before
+        for language, text in blocks(page):
+            if language == "text" and printed and page.name in WALK_THROUGHS:
+                assert_shows(text, printed)
+            printed = ""
+            if language == "python":
+                printed = run_python(text, session)
+            elif language == "yaml":
+                named = re.match(r"# (\S+\.yaml)\n", text)
+                if named:
+                    Path(named[1]).write_text(text)
+            elif language == "sh":
+                for words in commands(text):
+                    if words[0] == "serve":
+                        client = servers.enter_context(serving(root=parse(words).root))
+                    else:
+                        printed += run_command(words, page, session)
+                for path, body in curl_requests(text):
+                    status, answer = client.send(path, body.encode() or None)
+                    session.answers.append((status, json.loads(answer)))
+                    printed += answer
     return session
+
+
+def run_python(code, session):
+    names = {}
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        exec(code, names)
+    session.variables.update(names)
+    session.python_output += printed.getvalue()
+    return printed.getvalue()
+
+
+def run_command(words, page, session):
+    is_shortened = page.name in SHOP_PAGES and words[0] in ("run", "train")
+    epochs = ["--epochs", SHOP_EPOCHS] if is_shortened else []
+    result = CliRunner().invoke(parser(), [*words, *epochs], catch_exceptions=False)
+    assert result.exit_code == 0, f"{words}: {result.output}"
+    session.outputs[" ".join(words)] = result.stdout
+    assert_output_is_finished(words)
+    return result.stdout
+
+
+def wording(output):
+    """Leaves out spaces and this folder's path, and hides what depends on the trained model or the machine."""
+    output = output.replace(f"{Path.cwd()}/", "")
+    output = re.sub(r"(bought before|bought with|similar customers|popular) +\w+", "REASON", output)
+    output = re.sub(r"ranked by [\w ]+", "ranked by METHOD", output)
+    output = re.sub(r'"name":"[^"]*"', "NAME", output)
+    output = re.sub(r'"id":"?\w+"?,"type":"\w+"', "NEIGHBOUR", output)
+    output = re.sub(r"(?i)true|false|-?\d+(,\d{3})*(\.\d+)?(e-\d+)?( [KMGT]B)?", "#", output)
+    return re.sub(r"\s", "", output)
+
+
+def assert_shows(shown, printed):
+    """A page may shorten an output with three dots."""
+    pattern = ".*".join(re.escape(wording(piece)) for piece in shown.split("..."))
+    assert re.fullmatch(pattern, wording(printed)), f"The page shows:\n{shown}\nThe output is:\n{printed}"
 
 
 def assert_output_is_finished(words):
@@ -79,12 +133,22 @@ def assert_output_is_finished(words):
             sagepipe.info(folder, verify=True)  # it raises unless every file is there and whole
 
 
+def write_demo_tables(folder):
+    """The tables that `sagepipe demo` leaves. The command itself would start Ray."""
+    for name, tables in {"synthetic": made_up.linked_pages(), "shop": made_up.shop()}.items():
+        (folder / name).mkdir(parents=True)
+        for file, table in tables.items():
+            pq.write_table(table, folder / name / file)
+    (folder / "shop" / "schema.yaml").write_text(made_up.SHOP_SCHEMA)
+
+
 @pytest.fixture(scope="module")
 def readers_folder(two_parts, tmp_path_factory):
     """The working directory, with the files that the docs take a reader to have."""
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("reader"))
         write_tables("lake", *communities(NODES, 5 * NODES, FEATURES))
+        write_demo_tables(Path("sagepipe-demo"))
         shutil.copytree(ROOT / "recipes", "recipes")
         write_reddit(Path("reddit.zip"), NODES, 2000, 8)
         patch.setitem(DATASETS, "reddit", (str(Path("reddit.zip").absolute()), DATASETS["reddit"][1]))
@@ -94,13 +158,9 @@ def readers_folder(two_parts, tmp_path_factory):
         papers = [f"{number}\t" + "0\t" * 1433 + "Theory\n" for number in (1, 2)]
         Path("cora.content.gz").write_bytes(gzip.compress("".join(papers).encode()))
         Path("cora.cites.gz").write_bytes(gzip.compress(b"1\t2\n"))
+        sagepipe.run(nodes="lake/nodes", edges="lake/edges", out="out")
+        sagepipe.nightly(nodes="lake/nodes", edges="lake/edges", model="out/model", root="nights", keep=14)
         yield
-
-
-@pytest.fixture(scope="module")
-def readme_session(readers_folder):
-    """The other pages go on from the README's `out`."""
-    return follow(README)
 
 
 @pytest.mark.parametrize(
@@ -108,8 +168,8 @@ def readme_session(readers_folder):
     [pytest.param(page, marks=[pytest.mark.slow] if page.name in LONG_PAGES else []) for page in PAGES_TO_RUN],
     ids=lambda page: page.name,
 )
-def test_a_page_prints_and_writes_what_it_says(readme_session, page):
-    session = readme_session if page == README else follow(page)
+def test_a_page_prints_and_writes_what_it_says(readers_folder, page):
+    session = follow(page)
     # A path that the prose names within an output, such as `shop/model/report.html`, must be there.
     written = set(re.findall(r"--(?:out|root) (\S+)", " ".join(session.outputs)))
     for folder, rest in re.findall(r"`([\w-]+)/([^`\s]+)`", page.read_text()):
@@ -142,6 +202,20 @@ def test_links_and_flags_exist(page):
         for option in command.params:
             flags.update(option.opts, option.secondary_opts)
     assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]*", text)) - flags == set()
+
+
+def anchors(page):
+    """The anchors that GitHub makes of a page's headings."""
+    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+    headings = re.findall(r"(?m)^#+ (.+)$", prose)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_linked_headings_exist(page):
+    links = re.findall(r"\]\(([\w./-]*)#([^)]+)\)", page.read_text())
+    missing = [f"{file}#{name}" for file, name in links if name not in anchors(page.parent / file if file else page)]
+    assert missing == []
 
 
 def test_the_architecture_names_only_files_and_classes_that_exist():
