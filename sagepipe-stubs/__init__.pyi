@@ -626,7 +626,7 @@ def serve(
     no_verbose: bool = False,
     no_quiet: bool = False,
 ) -> dict[str, Any]:
-    """Answer HTTP requests for scores, reasons and recommendations, also of nodes that no graph has yet."""
+    """Answer HTTP requests for scores, reasons and recommendations, including for new nodes."""
 
 def evaluate(
     *,

@@ -79,24 +79,18 @@ def assert_lists_the_nearest(output, embeddings, node):
 
 
 def readme(session):
-    model = manifest("out/model")
-    assert rows("out/embeddings").index.tolist() == list(range(NODES))
-    assert model["test"]["micro_f1"] == rounded(number_on_line(session.printed("run"), "test", "micro_f1"))
-    assert model["test"]["micro_f1"] > 0.7
-    assert re.match(r"42 is predicted [012]", session.printed("explain"))
-    scores = session.printed("evaluate")
-    assert number_on_line(scores, "embeddings") > number_on_line(scores, "random") + 0.3
-    assert_lists_the_nearest(session.printed("similar"), "out/embeddings", 42)
+    night = latest_night("page-nights")
+    assert manifest("pages/model")["workers"] == 2
+    np.testing.assert_allclose(vectors(night), vectors("pages/embeddings"), atol=1e-4)
+    assert_lists_the_nearest(session.printed("similar"), "pages/embeddings", "page-42")
 
-    night = latest_night("nights")
-    np.testing.assert_allclose(vectors(night), vectors("out/embeddings"), atol=1e-5)
-    assert pd.read_parquet(night / "_changes")["change"].tolist() == ["new"] * NODES
-    for report in (Path("out/model/report.html"), night / "_report/report.html"):
-        assert "<svg" in report.read_text()
-
-    strong = manifest("strong-model")
-    expected = [strong["test"]["micro_f1"], strong["baselines"]["trees"]["micro_f1"]]
-    assert list(map(float, session.python_output.split())) == expected
+    readme = (Path(__file__).parents[1] / "README.md").read_text()
+    shown = re.search(r"```yaml\n(.*?)```", readme, re.S)[1]
+    assert shown.count("\n") == 10
+    assert Path("sagepipe-demo/shop/schema.yaml").read_text().startswith(shown)
+    assert re.match(r"42 is predicted (True|False)", session.printed("explain"))
+    assert "boosted trees" in Path("churn/model/report.html").read_text()
+    assert session.python_output.count("'score': 0.") == 3
 
 
 def better_models(session):

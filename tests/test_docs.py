@@ -29,7 +29,7 @@ from tests.jobs.serve.servers import serving
 
 README = ROOT / "README.md"
 PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
-SHOP_PAGES = {"databases.md", "recommendations.md", "serving.md"}  # these train on the demo's shop
+SHOP_PAGES = {"README.md", "databases.md", "recommendations.md", "serving.md"}  # these train on the demo's shop
 SHOP_EPOCHS = "2"  # a reader trains for longer
 LONG_PAGES = SHOP_PAGES | {"risk-scores.md"}
 WALK_THROUGHS = SHOP_PAGES | {"reddit.md"}

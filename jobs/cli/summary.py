@@ -10,6 +10,7 @@ from jobs.cli.plan_summary import format_plan
 from jobs.cli.tables import text_table
 from jobs.common import Result, in_words
 from partitioning.io.settings import flag
+from partitioning.schema.schema import ONLY_RELATION
 
 _LONGEST_LINE = 90  # of an outline's values; a longer mapping gets a line for each key
 _CLEARLY_BETTER = 0.05
@@ -57,8 +58,10 @@ def _targets(result: Result) -> str:
 
 
 def _partition(result: Result) -> str:
-    line = "graph       {path}: {nodes:,} nodes, {edges:,} edges, {features:,} features ({seconds:.1f} s)"
-    return "\n".join([line.format(**result), *_details(result, "types", "relations")])
+    line = "graph       {path}: {nodes:,} nodes, {edges:,} edges, {0} ({seconds:.1f} s)"
+    is_named = list(result.get("relations") or ()) != [ONLY_RELATION]
+    details = _details(result, "types", "relations") if is_named else _details(result, "types")
+    return "\n".join([line.format(_counted(result["features"], "feature"), **result), *details])
 
 
 def _train(result: Result) -> str:
@@ -123,7 +126,8 @@ def _recommend(result: Result) -> str:
     lines = [line.format(**result)]
     if result["include_linked"] is not None:
         repeats = "with" if result["include_linked"] else "without"
-        lines.append(f"  ranked by {result['ranked_by']}, {repeats} repeats; {result['cold_start']:,} cold starts")
+        cold_starts = _counted(result["cold_start"], "cold start")
+        lines.append(f"  ranked by {result['ranked_by']}, {repeats} repeats; {cold_starts}")
     return "\n".join([*lines, *_details(result, "approximate")])
 
 
@@ -136,7 +140,10 @@ def _similar(result: Result) -> str:
 def _nightly(result: Result) -> str:
     line = "night       {path}: {nodes:,} nodes, {dim} wide ({seconds:.1f} s)".format(**result)
     feed = f"feed: {in_words(result['changes'])}" if result["changes"] else "a backfill"
-    return "\n".join([f"{line}; {feed}", *_details(result, "types", "recommendations", "retrain")])
+    lines = [f"{line}; {feed}", *_details(result, "types")]
+    if result.get("recommendations"):
+        lines.append("  top {k:<6}{rows:,} rows for {sources:,} nodes".format(**result["recommendations"]))
+    return "\n".join([*lines, *_details(result, "retrain")])
 
 
 def _submit(result: Result) -> str:
@@ -231,6 +238,10 @@ def _fewest_workers(plan: Result) -> str:
 
 def _size(gigabytes: float) -> str:
     return f"{gigabytes:,.1f} GB" if gigabytes >= 1 else f"{1000 * gigabytes:.1f} MB"
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _details(result: Result, *names: str) -> list[str]:

@@ -94,7 +94,7 @@ def predict_frames(
     request = Request(
         ids=None if ids is None else list(ids),
         node_type=node_type,
-        nodes=_by_name(nodes, node_names, "nodes", node_type or served.spec.model.target_type),
+        nodes=_by_name(nodes, node_names, "nodes", node_type or served.default_type),
         edges=_by_name(edges, edge_names, "edges", None),
         at=at,
     )
@@ -143,6 +143,10 @@ def _by_name(frames: Any, known: list[str], argument: str, default: str | None) 
     """Returns frames by their node type or relation. A single one is of the `default`, or of the only one `known`."""
     if frames is None:
         return {}
+    if _is_rows(frames):
+        frames = pa.Table.from_pylist(frames)
+    if isinstance(frames, Mapping):
+        frames = {name: pa.Table.from_pylist(rows) if _is_rows(rows) else rows for name, rows in frames.items()}
     if isinstance(frames, Mapping) and all(map(_is_frame, frames.values())):
         return {
             known_name(name, known, argument, "the model"): as_table(frame, argument) for name, frame in frames.items()
@@ -150,6 +154,13 @@ def _by_name(frames: Any, known: list[str], argument: str, default: str | None) 
     if len(known) > 1 and not default:
         raise InputError(f"`{argument}` must be a dict of data frames, by these names: {', '.join(known)}.")
     return {default or known[0]: as_table(frames, argument)}
+
+
+def _is_rows(value: Any) -> bool:
+    """Returns whether it is a list of dicts with the same keys, as a request to the server has."""
+    if not isinstance(value, list) or not value:
+        return False
+    return all(isinstance(row, dict) and row.keys() == value[0].keys() for row in value)
 
 
 def _is_frame(value: Any) -> bool:

@@ -110,11 +110,25 @@ def explain(request: ExplainRequest) -> Result:
             raise InputError(f"{spec.graph.folder} has no {node_type} with the id {node_id!r}. Check its spelling.")
         nodes.append(int(found[0]))
         result[name] = as_json(node_set.take(found, "id")[0])
+    if request.root is not None and request.at is None and not relation:
+        _refuse_unpublished(Folder(request.root), spec, nodes[0], result["id"])
     if relation and request.at is None:
         spec = replace(spec, at=time_of_pair(spec.graph, relation, nodes[0], nodes[1], spec.at))
     if relation and spec.at is not None and spec.graph.manifest.timeline:
         result["time"] = spec.graph.manifest.timeline.show(spec.at)
     return result | run_here(functools.partial(_explain, request, spec, nodes), None)
+
+
+def _refuse_unpublished(root: Folder, spec: "EmbedSpec", node: int, node_id: Any) -> None:
+    """A night leaves out the nodes that are inactive or do not exist yet, and the model has learnt from none such."""
+    from partitioning.formats.nights import Root
+
+    night = Root(root).latest()
+    if node in night.nodes_left_out(spec.graph, spec.model.target_type):
+        raise InputError(
+            f"The night of {night.manifest.date} has no score for {node_id!r}, which was not active or did not exist "
+            "yet. To score it all the same, give --at."
+        )
 
 
 def _explain(request: ExplainRequest, spec: "EmbedSpec", nodes: list[int]) -> dict[str, Any]:

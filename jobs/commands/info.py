@@ -123,6 +123,7 @@ def _describe(folder: Folder, verify: bool) -> Result:
         manifest.pop(key, None)
     for part in (manifest, *manifest.get("node_types", {}).values(), *manifest.get("relations", {}).values()):
         part |= {key: _without_secrets(part[key]) for key in _WITH_URLS if key in part}  # earlier releases stored them
+    manifest = _without_vocabularies(manifest)
     recipes = _recipes(manifest)
     if recipes:
         manifest["recipe"] = next(iter(recipes))
@@ -145,6 +146,15 @@ def _recipes(manifest: dict[str, Any]) -> dict[str, dict[str, Any]]:
             metric = manifest["metric"]
             recipes[trial["recipe"]] = {"status": trial["status"], f"val_{metric}": trial["val"].get(metric)}
     return recipes
+
+
+def _without_vocabularies(value: Any) -> Any:
+    """Replaces each vocabulary of a text column, which may fill hundreds of pages, with its number of words."""
+    if not isinstance(value, dict):
+        return value
+    if isinstance(value.get("words"), list) and "idf" in value:
+        return {"words": len(value["words"])}
+    return {key: _without_vocabularies(item) for key, item in value.items()}
 
 
 def _without_secrets(value: Any) -> Any:

@@ -50,7 +50,7 @@ class TrainedModel:
             ids: The nodes, or for labels on edges (source, destination) pairs. By default they are those in `nodes`.
             nodes: A data frame of new or changed nodes. With types, a dict of frames by node type.
             edges: A data frame of edges that the graph lacks. With types, a dict of frames by relation.
-            type: The node type of `ids`. By default it is the type that the model was trained for.
+            type: The node type of `ids`. By default it is the one that gets predictions, or recommendations.
             at: The time at which you ask. By default it is now.
         """
         from jobs.commands.embed_frames import predict_frames

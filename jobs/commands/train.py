@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from pipeline.config.plan import RunPlan
     from pipeline.config.train_spec import TrainSpec
     from pipeline.reports.baselines import BaselineRows
+    from pipeline.reports.evidence import Evidence
 
 _THRESHOLD_FLAGS = [flag(field.name) for field in dataclasses.fields(ThresholdSettings)]  # they need no new training
 
@@ -39,16 +40,18 @@ class TrainJobSettings(LaunchSettings, OutputSettings, RunSettings):
     """The settings of a training job, which `run` has too."""
 
     minutes: float | None = setting(
-        "End training after this long, and keep the best epoch so far. 0 finishes a run that was cut off.",
+        "End training after this many minutes, and keep the best epoch so far. 0 finishes a run that was cut off.",
         default=None,
         low=0,
         high=10**6,
     )
     track: Literal["mlflow", "tensorboard"] | None = setting(
-        "Send the settings, epochs and scores there. Needs the extra of that name.", default=None
+        "Log the settings and scores to this tracker. Needs the extra of the same name.", default=None
     )
     track_dir: Location | None = setting(
-        "Where that keeps them. [default: $MLFLOW_TRACKING_URI or ./mlruns; ./runs]", default=None, metavar="DIR"
+        "Where --track writes. [default: $MLFLOW_TRACKING_URI or ./mlruns for mlflow; ./runs for tensorboard]",
+        default=None,
+        metavar="DIR",
     )
 
     def check_for(self, out: Folder) -> None:
@@ -64,8 +67,8 @@ class TrainJobSettings(LaunchSettings, OutputSettings, RunSettings):
 class TrainInputs(TrainJobSettings):
     """The settings that `train` and `tune` share."""
 
-    graph: Location = setting("What `partition` wrote.", metavar="GRAPH")
-    out: Location = setting("The model's folder.", metavar="MODEL")
+    graph: Location = setting("The graph folder that `partition` wrote.", metavar="GRAPH")
+    out: Location = setting("The output folder, for the model.", metavar="MODEL")
 
 
 class TrainRequest(DryRunSettings, TrainInputs):
@@ -196,7 +199,7 @@ class Training:
         function = functools.partial(_on_worker, spec, request.on_workers())
         model: ModelManifest
         with tracking(request.track, request.track_dir, out.url, spec.settings.values(TrainSettings)) as tracker:
-            model, projection, baseline_rows = launcher.run_on_workers(
+            model, evidence, baseline_rows = launcher.run_on_workers(
                 function, request.device, self.urls(staging), "train", self.plan.useful_gpus
             )
             model = dataclasses.replace(model, restarts=launcher.restarts)
@@ -206,15 +209,15 @@ class Training:
                 launcher.release_workers()
             if baseline_rows and next_stage and model.device == "cuda":
                 with ThreadPoolExecutor(1) as thread:
-                    fitting = thread.submit(_with_baselines, model, baseline_rows)
+                    fitting = thread.submit(_with_baselines, model, evidence, baseline_rows)
                     next_stage(staging.staged, model)
-                model = fitting.result()
+                model, evidence = fitting.result()
             elif baseline_rows:
-                model = _with_baselines(model, baseline_rows)
+                model, evidence = _with_baselines(model, evidence, baseline_rows)
             tracker.finish(model)
         write_metrics(staging.staged, model)
-        if projection:
-            write_report(staging.staged, model, projection)
+        if evidence:
+            write_report(staging.staged, model, spec.graph.manifest, evidence)
         return model
 
 
@@ -243,11 +246,14 @@ def _with_threshold(model: ModelManifest, wanted: ThresholdSettings) -> ModelMan
     return dataclasses.replace(model, threshold=threshold, threshold_target=target)
 
 
-def _with_baselines(model: ModelManifest, rows: "BaselineRows") -> ModelManifest:
+def _with_baselines(
+    model: ModelManifest, evidence: "Evidence", rows: "BaselineRows"
+) -> tuple[ModelManifest, "Evidence"]:
     started = time.monotonic()
-    scores, sizes = rows.fit()
+    scores, sizes, comparison = rows.fit(evidence)
     seconds = model.stage_seconds | {"baselines": round(time.monotonic() - started, 3)}
-    return dataclasses.replace(model, baselines=scores, report_rows=model.report_rows | sizes, stage_seconds=seconds)
+    model = dataclasses.replace(model, baselines=scores, report_rows=model.report_rows | sizes, stage_seconds=seconds)
+    return model, dataclasses.replace(evidence, comparison=comparison)
 
 
 def make_model(training: Training, out: Folder, launcher: Launcher, next_stage: NextStage | None = None) -> Result:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from jobs.cluster.launcher import Launcher
 from jobs.commands.embed import write_embeddings
@@ -41,7 +42,7 @@ from pipeline.nights.alignment import align, mean_alignment
 from pipeline.nights.compare import CHANGE_KINDS, Comparison, compare, merged, with_pair_predictions
 from pipeline.nights.feature_shift import feature_shift
 from pipeline.nights.score_table import read_reasons, write_score_table
-from pipeline.reports.projection import PROJECTED_NODES, Projection, project
+from pipeline.reports.projection import PROJECTED_NODES, Projection, label_column, project
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class NightBuilder(NightPlan):
     clock: Stopwatch = field(default_factory=Stopwatch)
 
     def build(self) -> tuple[NightManifest, Projection | None]:
-        """Stages the night's files. Returns its manifest, as yet unchecked, and a plot unless nothing has changed."""
+        """Stages the night's files. Returns its manifest, as yet unchecked, and any map for its report."""
         if self.repeats:
             return self._repeat(self.repeats), None
         return self._compute()
@@ -123,7 +124,7 @@ class NightBuilder(NightPlan):
             "feature_shift": max((found.feature_shift for found in findings.values()), key=lambda shift: shift.value),
         }
 
-    def _compute(self) -> tuple[NightManifest, Projection]:
+    def _compute(self) -> tuple[NightManifest, Projection | None]:
         """Partitions and embeds tonight's tables, compares the result with the last night, and writes the feed."""
         with handover.keeping(self.request.memory_gb):
             self.launcher.import_ahead("pipeline.inference.embed", "pipeline.kernels.cpu")
@@ -346,12 +347,15 @@ class NightBuilder(NightPlan):
         return rotated, alignments
 
 
-def _projection(node_set: NodeSet, embeddings: Embeddings, absent: np.ndarray | None) -> Projection:
+def _projection(node_set: NodeSet, embeddings: Embeddings, absent: np.ndarray | None) -> Projection | None:
     absent = np.empty(0, np.int64) if absent is None else absent
     nodes = np.setdiff1d(node_set.sample(PROJECTED_NODES), absent)
-    parts = [np.empty((0, embeddings.manifest.dim), np.float32)]
+    parts = []
     for shard, rows in node_set.by_shard(nodes):
         written = np.setdiff1d(node_set.span(shard), absent) - node_set.span(shard).start
-        vectors = as_rows(embeddings.read(part_file(shard, embeddings.node_type), ["embedding"])[0])
-        parts.append(vectors[np.searchsorted(written, rows)])
-    return project(node_set, nodes, np.concatenate(parts))
+        parts.append(embeddings.read(part_file(shard, embeddings.node_type)).take(np.searchsorted(written, rows)))
+    if not parts:
+        return None
+    table = pa.concat_tables(parts)
+    columns = {name: table[name].combine_chunks() for name in ("score", "prediction") if name in table.column_names}
+    return project(as_rows(table["embedding"]), columns or label_column(node_set, nodes))

@@ -51,7 +51,8 @@ def _make_and_publish(root: Publisher, plan: NightPlan) -> None:
         with Launcher(request) as launcher:
             builder = NightBuilder(**vars(plan), staging=staging, launcher=launcher)
             night, projection = builder.build()
-        checks = run_checks(night, previous, request, request.given, root.history(date))
+        undirected = [name for name, relation in plan.model.relations.items() if relation.undirected]
+        checks = run_checks(night, previous, request, request.given, root.history(date), undirected)
         problems = "; ".join(f"{name}: {check['problem']}" for name, check in checks.items() if not check["passed"])
         status = "passed"
         if problems:

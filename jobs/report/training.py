@@ -3,11 +3,13 @@
 from dataclasses import asdict
 
 from jobs.common.flags import as_flags
-from jobs.report.page import json_lines, page, section, table
+from jobs.report import words
+from jobs.report.page import cards, json_lines, page, paragraph, section, table, verdict
 from partitioning.formats.layout import REPORT, REPORT_METRICS
-from partitioning.formats.manifest import ModelManifest
+from partitioning.formats.manifest import GraphManifest, ModelManifest
+from partitioning.formats.types import REVERSE
 from partitioning.io import Folder
-from pipeline.reports.projection import Projection
+from pipeline.reports.evidence import Evidence
 
 
 def write_metrics(out: Folder, model: ModelManifest) -> None:
@@ -16,36 +18,63 @@ def write_metrics(out: Folder, model: ModelManifest) -> None:
     out.write(REPORT_METRICS, json_lines([*epochs, final]))
 
 
-def write_report(out: Folder, model: ModelManifest, projection: Projection) -> None:
-    from jobs.report import figures
+def write_report(out: Folder, model: ModelManifest, graph: GraphManifest, evidence: Evidence) -> None:
+    from jobs.report import figures, results
 
+    sentence, tone = results.verdict(model, evidence)
+    opening = [
+        paragraph(words.question(model)),
+        paragraph(_data(model, graph, evidence)),
+        verdict(sentence, tone),
+        paragraph(words.metric_meaning(evidence.metric or model.metric)),
+    ]
+    findings = results.sections(model, evidence)
+    if any(model.importance.values()):
+        findings.append(_importance(model))
+    if evidence.projection:
+        findings.append(figures.embedding_map(evidence.projection))
+    details = [scores(model), figures.curves(model)]
+    if model.trials and "recipe" in model.trials[0]:
+        details.append(_recipes(model))
+    if model.typed:
+        details.append(_types(model))
+    details.append(figures.times(model.stage_seconds))
+    parts = [*opening, cards(findings), cards(details, "How it was trained and scored"), paragraph(_settings(model))]
+    out.write(REPORT, page(words.title(model), parts))
+
+
+def _data(model: ModelManifest, graph: GraphManifest, evidence: Evidence) -> str:
+    from jobs.report.results import dates
+
+    nodes = {name: stats.nodes for name, stats in graph.node_types.items()}
+    edges = {name: stats.edges for name, stats in graph.relations.items()}
+    text = f"The data has {words.data(graph, nodes, edges)}"
+    timeline = graph.timeline
+    if timeline and graph.timed:
+        text += (
+            f", from {timeline.show_day(timeline.earliest)} to {timeline.show_day(min(timeline.latest, timeline.end))}"
+        )
+    unit = words.nodes_name(model, model.shared_space[0]) if model.objective == "link" else "rows"
+    splits = [
+        f"{words.SPLIT_NAMES[split]} has {rows.number:,} {unit}" + (f" ({dates(rows)})" if rows.first else "")
+        for split, rows in evidence.splits.items()
+    ]
+    return f"{text}. {words.capitalised(', '.join(splits))}." if splits else f"{text}."
+
+
+def _settings(model: ModelManifest) -> str:
     settings = model.settings
-    lead = f"{model.layer} layers" if model.layer else f"{settings['aggregator']} aggregator"
-    lead += ", fanouts {fanouts}, {dim} wide. ".format(**settings)
-    lead += (
+    layers = f"{model.layer} layers" if model.layer else f"the {settings['aggregator']} aggregator"
+    fanouts = ",".join(map(str, settings["fanouts"]))
+    text = f"Model {model.fingerprint[:8]}: GraphSAGE with {layers}, fanouts {fanouts} and width {settings['dim']}. "
+    text += (
         f"Objective: {model.objective}. Workers: {model.workers}, on {model.device}, with the {model.sampler} sampler."
     )
     if model.stopped_at_minutes is not None:
-        lead += f" --minutes {model.stopped_at_minutes:g} ended training early."
-    sections = [
-        figures.curves(model),
-        scores(model),
-        figures.embedding_map(projection),
-        figures.times(model.stage_seconds),
-    ]
-    if any(model.importance.values()):
-        sections.insert(2, _importance(model))
-    if model.curves:
-        split = list(model.curves)[-1]  # the test, if there is one
-        threshold = 0.5 if model.threshold is None else model.threshold
-        sections.insert(2, figures.precision_recall(model.curves[split], split, threshold))
+        text += f" --minutes {model.stopped_at_minutes:g} ended training early."
     if model.trials and "recipe" in model.trials[0]:
-        lead += f" The recipe {model.trials[0]['recipe']} won the race of --preset strong."
-        sections.insert(2, _recipes(model))
-    if model.typed:
-        lead += f" The plot is of the type {model.target_type}."
-        sections.insert(2, _types(model))
-    out.write(REPORT, page(f"Model {model.fingerprint[:8]}", lead, sections))
+        text += f" The recipe {model.trials[0]['recipe']} won the race of --preset strong."
+    return text
 
 
 def _recipes(model: ModelManifest) -> str:
@@ -54,13 +83,15 @@ def _recipes(model: ModelManifest) -> str:
     ]
     flags = as_flags(model.trials[0]["settings"]) or "no flags"
     note = f"Each recipe's best epoch, with sampled neighbours. The winner adds {flags} to yours."
-    return section("Recipes", table(["", f"val {model.metric}", "status", "epochs"], rows), note)
+    return section(
+        "Recipes", table(["", f"validation {words.metric_name(model.metric)}", "status", "epochs"], rows), note
+    )
 
 
 def _importance(model: ModelManifest) -> str:
     titles = {"features": "a node's own", "neighbour_features": "its neighbours' and edges'"}
     tables = (
-        table([titles[kind], "importance"], list(ranked.items())[:10])
+        table([titles[kind], "importance"], [(words.input_name(name), size) for name, size in ranked.items()][:6])
         for kind, ranked in model.importance.items()
         if ranked
     )
@@ -77,11 +108,16 @@ def _types(model: ModelManifest) -> str:
             name,
             encoding.width(sum(model.node_types[name].feature_widths)),
             encoding.id_dim,
-            ", ".join(f"{src} ({relation})" for src, relation, dst in model.edge_types if dst == name),
+            ", ".join(_sender(src, relation) for src, relation, dst in model.edge_types if dst == name),
         ]
         for name, encoding in model.encodings.items()
     ]
-    return section("Node types", table(["", "inputs, with any of degrees", "id vector", "messages from"], rows))
+    return section("Node types", table(["", "inputs", "width of id vector", "neighbours"], rows))
+
+
+def _sender(node_type: str, relation: str) -> str:
+    name = words.relation_name(relation.removeprefix(REVERSE))
+    return node_type if name == "edges" else f"{node_type} ({name})"
 
 
 def _how_scored(model: ModelManifest) -> list[str]:
@@ -92,7 +128,7 @@ def _how_scored(model: ModelManifest) -> list[str]:
     if model.objective == "link":
         rule = model.ranking.rule if model.ranking else "cosine"
         sentences.append(f"Lists ranked by {rule}, scored on edges that training did not see.")
-        sentences.append("The row 'embeddings' ranks by their cosine alone.")
+        sentences.append("The column 'embeddings' ranks by their cosine alone.")
         if model.trained_until is None:
             sentences.append("The edges have no times. Scores on a later period are usually lower than these.")
         else:
@@ -118,12 +154,13 @@ def _rows_of_baselines(model: ModelManifest) -> list[str]:
 
 def scores(model: ModelManifest) -> str:
     """Returns the section with the model's scores beside its baselines."""
-    rows = {name: scores for name, scores in (("model, val", model.val), ("model, test", model.test)) if scores}
-    split = "test" if model.test or model.objective != "link" else "val"
+    rows = {name: scores for name, scores in (("model, validation", model.val), ("model, test", model.test)) if scores}
+    split = "test" if model.test or model.objective != "link" else "validation"
     rows |= {f"{name.replace('_', ' ')}, {split}": scores for name, scores in model.baselines.items()}
     if model.objective == "unsupervised" and model.test:
         rows["degree alone, test"] = {name: model.test[f"degree_{name}"] for name in ("roc_auc", "mrr")}
     note = " ".join([*_how_scored(model), *_rows_of_baselines(model)])
     metrics = [name for name in next(iter(rows.values()), {}) if name != "loss" and not name.startswith("degree_")]
-    cells = [[name, *(row.get(metric) for metric in metrics)] for name, row in rows.items()]
-    return section("Scores", table(["", *metrics], cells), note if rows else "There was nothing to score on.")
+    cells = [[words.metric_name(metric), *(row.get(metric) for row in rows.values())] for metric in metrics]
+    content = table(["", *rows], cells)
+    return section("All scores", content, note if rows else "There was nothing to score on.", wide=len(rows) > 4)

@@ -26,15 +26,17 @@ class Body(pydantic.BaseModel, extra="forbid", strict=True):
         max_length=MAX_IDS,
         description="The nodes, or for labels on edges [source, destination] pairs. By default those in `nodes`.",
     )
-    type: str | None = pydantic.Field(None, description="Their node type. By default the one that is predicted for.")
+    type: str | None = pydantic.Field(
+        None, description="Their node type. By default the one that gets predictions, or recommendations."
+    )
     nodes: Any = pydantic.Field(None, description="New or changed rows of nodes: a list, or lists by node type.")
     edges: Any = pydantic.Field(None, description="New rows of edges: a list, or lists by relation.")
     at: Any = pydantic.Field(None, description="The time at which you ask. By default it is now.")
 
     def as_request(self, schema: TableSchema, most_ids: int) -> Request:
         node_names, edge_names = table_names(schema)
-        nodes = _rows_by_name(self.nodes, node_names, "nodes")
-        edges = _rows_by_name(self.edges, edge_names, "edges")
+        nodes = _rows_by_name(self.nodes, node_names, edge_names, "nodes")
+        edges = _rows_by_name(self.edges, edge_names, node_names, "edges")
         num_rows = sum(map(len, [*nodes.values(), *edges.values()]))
         if num_rows > MAX_ROWS:
             raise InputError(f"`nodes` and `edges` have {num_rows:,} rows, and the limit is {MAX_ROWS:,}.")
@@ -72,11 +74,11 @@ def parse(kind: type[Body], data: bytes) -> Any:
             raise InputError(f'The body must be a JSON object, such as {{"ids": [17]}}. {first["msg"]}.') from None
         field = str(first["loc"][0])[:100]
         if first["type"] == "extra_forbidden":
-            raise InputError(f"`{field}` is no field. These are: {', '.join(kind.model_fields)}.") from None
+            raise InputError(f"`{field}` is not a field. The fields are: {', '.join(kind.model_fields)}.") from None
         raise InputError(f"`{field}`: {first['msg']}.") from None
 
 
-def _rows_by_name(given: Any, known: list[str], field: str) -> dict[str, list[Any]]:
+def _rows_by_name(given: Any, known: list[str], others: list[str], field: str) -> dict[str, list[Any]]:
     if given in (None, [], {}):
         return {}
     if isinstance(given, list) and len(known) == 1:
@@ -84,6 +86,9 @@ def _rows_by_name(given: Any, known: list[str], field: str) -> dict[str, list[An
     if not isinstance(given, dict) or not all(isinstance(rows, list) for rows in given.values()):
         expected = "a list of rows" if len(known) == 1 else f"an object with a list of rows for some of {listed(known)}"
         raise InputError(f"`{field}` must be {expected}.")
+    other_field = "nodes" if field == "edges" else "edges"
+    for name in sorted(given.keys() & (set(others) - set(known))):
+        raise InputError(f"`{field}` has '{name}', whose rows belong in `{other_field}`.")
     return {known_name(name, known, f"`{field}`", "the graph"): rows for name, rows in given.items() if rows}
 
 
@@ -98,12 +103,16 @@ def _table(rows: list[Any], field: str) -> pa.Table:
                 f"{field}: only one of rows 1 and {number} has the column '{column}'. Give all rows the same columns, "
                 "with null for a missing value."
             )
-    return pa.table({column: _column([row[column] for row in rows]) for column in rows[0]})
+    return pa.table(
+        {column: _column([row[column] for row in rows], f"{field}: column '{column}'") for column in rows[0]}
+    )
 
 
-def _column(values: list[Any]) -> pa.Array:
+def _column(values: list[Any], where: str) -> pa.Array:
     """Values of several types become text, as they would in a CSV file."""
     try:
         return pa.array(values)
     except (pa.ArrowException, OverflowError):
+        if any(isinstance(value, list | dict) for value in values):
+            raise InputError(f"{where} must have lists of one type of value in all rows, or in none.") from None
         return pa.array([None if value is None else str(value) for value in values], pa.string())

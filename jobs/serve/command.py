@@ -19,7 +19,7 @@ _SECONDS_TO_FINISH = 10  # for the requests that are under way when the server i
 
 @job(ServeRequest)
 def serve(request: ServeRequest) -> Result:
-    """Answer HTTP requests for scores, reasons and recommendations, also of nodes that no graph has yet.
+    """Answer HTTP requests for scores, reasons and recommendations, including for new nodes.
 
     Examples:
       sagepipe serve --root nights

@@ -11,13 +11,17 @@ TOKEN_VARIABLE = "SAGEPIPE_TOKEN"
 
 
 class ServeRequest(JobSettings, SourceSettings):
-    host: str = setting(f"Listen on this address. Any but loopback needs ${TOKEN_VARIABLE}.", default="127.0.0.1")
+    host: str = setting(
+        f"Listen on this address. Any but loopback needs ${TOKEN_VARIABLE}.", default="127.0.0.1", metavar="HOST"
+    )
     port: int = setting("Listen on this port. 0 takes a free one.", default=8000, low=0, high=65_535)
     address: str | None = setting(
         "Run as Ray Serve replicas on this cluster: HOST:PORT or auto.", default=None, metavar="ADDRESS"
     )
-    replicas: int = setting("With --address, how many. Each holds the whole graph.", default=1, low=1, high=1024)
-    poll_seconds: float = setting("Look for a new night this often.", default=10, low=0.01, high=86_400)
+    replicas: int = setting(
+        "With --address, the number of replicas. Each keeps the whole graph in memory.", default=1, low=1, high=1024
+    )
+    poll_seconds: float = setting("Seconds between checks for a new night.", default=10, low=0.01, high=86_400)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -20,18 +20,20 @@ from partitioning.construct.overlay import GraphRows, is_among
 from partitioning.construct.plan import BuildPlan, InputTables, NodePlan, RelationPlan
 from partitioning.construct.versions import in_time_order, with_blank_rows
 from partitioning.formats.graph import ID_HASH, TIME, TIMESTAMPS
+from partitioning.formats.id_hashes import hash_ids
 from partitioning.formats.lookup import GraphLookup
 from partitioning.formats.manifest import ModelManifest, TableSchema
 from partitioning.formats.types import NodeType
-from partitioning.io import PartitionSettings, TableSettings, log
+from partitioning.io import InputError, PartitionSettings, TableSettings, log
 from partitioning.schema.schema import Schema, Source
 from partitioning.tables.clock import sketch
 from partitioning.tables.columns import NodeColumns, common_id_type
 from partitioning.tables.features import TextLookup
 from partitioning.tables.ids import ids_in_frame
-from partitioning.tables.types import is_text
+from partitioning.tables.types import TEXT_IDS, is_text, marked
 
 _ONE_PART = PartitionSettings(parts=1)
+_GIVE_A_ZONE = "The graph has timestamps there, so give a time of day and a time zone."
 
 
 class ReadFrames(NamedTuple):
@@ -63,6 +65,7 @@ def read_frames(
     frames = _frames_with_rows(tables, nodes, edges, stored)
     known = plans.find(frames) if plans else None
     plan = known[0] if known else BuildPlan.of(_input_tables(model, tables, frames, stored), _ONE_PART, model)
+    _refuse_bare_dates(plan, tables)
     if encode:
         plan = plan.with_text_vectors(encode)
     id_hashes = {}
@@ -88,13 +91,41 @@ def _frames_with_rows(
     """Returns the frames that are to be read, by their `_label`."""
     frames = {}
     for name, frame in edges.items():
-        kept = _with_both_ends(frame, tables.relations[name].tables)
+        relation = tables.relations[name]
+        src_type, dst_type = relation.ends
+        kept = _with_stored_spelling(frame, relation.tables.src_column, src_type, stored)
+        kept = _with_stored_spelling(kept, relation.tables.dst_column, dst_type, stored)
+        kept = _with_both_ends(kept, relation.tables)
         if len(kept):
             frames[_label(tables, "edges", name)] = kept
     for node_type, frame in nodes.items():
         if len(frame) or not stored:
-            frames[_label(tables, "nodes", node_type)] = frame
+            column = tables.node_types[node_type].tables.id_column
+            frames[_label(tables, "nodes", node_type)] = _with_stored_spelling(frame, column, node_type, stored)
     return frames
+
+
+def _with_stored_spelling(frame: pa.Table, column: str, node_type: NodeType, stored: GraphLookup | None) -> pa.Table:
+    """Keeps a column of ids as text if the graph has one of them as '2.0', which alone would be read as 2."""
+    if not stored or column not in frame.column_names or not is_text(frame[column].type):
+        return frame
+    ids = frame[column].combine_chunks()
+    like_floats = ids.filter(pc.match_substring_regex(ids, "[.+]"))
+    if not len(like_floats) or not stored.locate(node_type, hash_ids(like_floats))[1].any():
+        return frame
+    return frame.set_column(frame.column_names.index(column), marked(frame.field(column), TEXT_IDS), ids)
+
+
+def _refuse_bare_dates(plan: BuildPlan, tables: TableSchema) -> None:
+    """A date among timestamps would be read as midnight in UTC, which in another zone is some hours off."""
+    if not tables.timeline or not tables.timeline.zone:
+        return
+    for relation in plan.relations:
+        if relation.columns.time_kind == "date" and not tables.relations[relation.name].delay:
+            raise InputError(f"{relation.table.url}: column '{relation.columns.time}' has dates. {_GIVE_A_ZONE}")
+    for name, nodes in plan.nodes.items():
+        if nodes.columns.time_kind == "date" and not tables.node_types[name].delay:
+            raise InputError(f"{nodes.where}: column '{nodes.columns.time}' has dates. {_GIVE_A_ZONE}")
 
 
 def _input_tables(

@@ -186,6 +186,8 @@ class _NewRows:
         batch = self._batch(name, [column])
         cells = batch.columns[column]
         kind = kind_of_text(cells) if is_text(cells.type) else kind_of_type(cells.type)
+        if pa.types.is_nested(cells.type) or pa.types.is_boolean(cells.type):
+            raise InputError(f"{self._where(name)}: column '{column}' must hold times, and it holds {cells.type}.")
         return read_times(batch, column, kind or self._kind, required=True)
 
     @property
@@ -252,15 +254,27 @@ class _NewRows:
         return [found[key][0] for key in keys], np.array([found[key][1] for key in keys])
 
     def _refuse_changed_links(self, name: str) -> None:
-        """Rows are laid over the graph, which cannot take a stored link away."""
+        """Rows are laid over the graph, which cannot take a stored link away, or change the rows that follow it."""
         nodes = self._schema.node_types[name]
-        if nodes.versioned or nodes.tables.id_column == ROW_ID:
+        if nodes.tables.id_column == ROW_ID or not self._links(name):
             return
-        for link in self._links(name):
-            for key, target in zip(self._own_keys(name), self._keys(name, link.column), strict=True):
+        for row, key in enumerate(self._own_keys(name)):
+            node = self._node(name, key)
+            if not len(node):
+                continue
+            if nodes.versioned and self._times(name)[row] <= self._last_stored_time(name, node):
+                raise InputError(
+                    f"{self._where(name)}: the graph already has the row {key!r}, and it would count twice. Leave it "
+                    "out. A request cannot correct such a row: the next night does."
+                )
+            for link in self._links(name):
                 before = self._stored_target(name, key, link)
-                if before not in (None, target):
+                target = self._target(name, key, link)
+                if before != target:
                     raise InputError(
                         f"{self._where(name)}: the row {key!r} has {target!r} in column '{link.column}', and the graph "
                         f"has {before!r}. A request cannot change a reference: the next night does."
                     )
+
+    def _last_stored_time(self, name: str, node: np.ndarray) -> float:
+        return max(float(versions[TIME].to_numpy().max()) for versions in self._stored.node_rows(name, node))

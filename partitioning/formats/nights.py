@@ -6,7 +6,11 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
+
 from partitioning.formats.embeddings import Embeddings
+from partitioning.formats.graph import Graph
+from partitioning.formats.id_hashes import hash_ids
 from partitioning.formats.layout import CLAIM, HELD, INPUTS, LATEST, MANIFEST, NIGHT_PREFIX
 from partitioning.formats.manifest import Claim, EmbeddingsManifest, NightManifest, is_finished
 from partitioning.formats.types import NODE_TYPE, NodeType
@@ -32,6 +36,15 @@ class Night(Embeddings):
     def if_it_has(self, node_type: NodeType) -> Self | None:
         """Returns the night's embeddings of one type, or None if that type is newer."""
         return self.of_type(node_type) if node_type in self.types else None
+
+    def nodes_left_out(self, graph: Graph, node_type: NodeType) -> np.ndarray:
+        """Returns the sorted nodes of the night's own graph that it has no row for, if it has their type."""
+        of_type = self.if_it_has(node_type)
+        node_set = graph.node_sets[node_type]
+        is_left_out = np.full(node_set.num_nodes, of_type is not None)
+        for batch in of_type.batches(["id"]) if of_type else ():
+            is_left_out[node_set.find(hash_ids(batch["id"]))] = False
+        return np.flatnonzero(is_left_out)
 
 
 def open_embeddings(folder: Folder) -> Embeddings:
@@ -97,6 +110,8 @@ class Root:
     def latest(self) -> Night:
         """Returns the night that `_latest.json` points at."""
         date = self.latest_date()
+        if not date and is_finished(self.folder):
+            raise InputError(f"{self.folder} is one result, and no root. Give the folder that `nightly` had as --root.")
         if not date:
             raise InputError(f"{self.folder} has no published night. Check the path, or run `sagepipe nightly` first.")
         return self.open(date)

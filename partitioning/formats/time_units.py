@@ -4,6 +4,8 @@ import contextlib
 import datetime
 import math
 
+from partitioning.io import InputError
+
 DAY = 86_400
 EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 YYYYMMDD = "dates as YYYYMMDD"
@@ -33,7 +35,10 @@ def to_seconds(number: float, unit: str) -> float:
     """Returns the seconds since 1970 that a number in `unit` stands for."""
     if unit != YYYYMMDD:
         return number / TICKS_PER_SECOND[unit]
-    day = datetime.datetime.strptime(f"{number:.0f}", "%Y%m%d")
+    try:
+        day = datetime.datetime.strptime(f"{number:.0f}", "%Y%m%d")
+    except ValueError:
+        raise InputError(f"The time {number:.0f} is not a date, and the other times are {YYYYMMDD}.") from None
     return day.replace(tzinfo=datetime.UTC).timestamp()
 
 

@@ -68,6 +68,13 @@ class Timeline:
             return f"{time:g} s after 1970"
         return (moment if self.kind == "zoned" else moment.replace(tzinfo=None)).isoformat().removesuffix("T00:00:00")
 
+    def show_day(self, time: float) -> str:
+        """Returns the date of a time, in the timeline's own zone. A plain counter stays as it is."""
+        if not self.unit:
+            return self.show(time)
+        moment = EPOCH + datetime.timedelta(seconds=to_seconds(time, self.unit))
+        return moment.astimezone(time_zone(self.zone)).date().isoformat()
+
     def check_comparable(self, ours: str, other: "Timeline", theirs: str) -> None:
         """Refuses times of another kind or unit. `ours` and `theirs` say where each are from."""
         if common_kind({ours: self.kind, theirs: other.kind}) != "number":

@@ -11,7 +11,7 @@ from partitioning.tables.arrays import one_chunk, plain_values
 from partitioning.tables.cells import CellStats, convert, first_unfit
 from partitioning.tables.files import TableFile
 from partitioning.tables.fragments import Fragment, ReadOptions
-from partitioning.tables.types import UNNAMED_INDEX, has_mark, is_binary, is_id, is_text, may_be_id, plain
+from partitioning.tables.types import TEXT_IDS, UNNAMED_INDEX, has_mark, is_binary, is_id, is_text, may_be_id, plain
 
 _SAMPLED_ROWS = 1000
 
@@ -109,6 +109,8 @@ def with_integer_ids(fragments: list[Fragment], options: ReadOptions) -> list[Fr
         return fragments
     for wanted in dict.fromkeys([*options.id_columns, *options.verbatim]):
         if first.find(wanted) not in first.sources or not first.holds_text(wanted):
+            continue
+        if has_mark(first.schema.field(first.find(wanted)), TEXT_IDS):
             continue
         cells = next(first.batches([wanted], _SAMPLED_ROWS)).columns[wanted]
         stats = CellStats.of(cells)

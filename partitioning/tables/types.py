@@ -6,6 +6,7 @@ import pyarrow as pa
 MARK = b"sagepipe"
 CATEGORY = b"category"  # its writer declared its values to be names, as pandas' dtype `category` does
 UNNAMED_INDEX = b"index"  # of pandas
+TEXT_IDS = b"text ids"  # even if all of them look like whole floats
 PERIOD = b"period"  # of pandas, as its start
 
 PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}  # the ticks of each of Arrow's units of time

@@ -1,6 +1,6 @@
 """The formulas for a worker's memory, disk and traffic, from a graph's size alone. `capacity.py` adds the machine.
 
-docs/sizing.md explains them. This module imports no torch, so that a driver can ask too.
+docs/how-jobs-work.md explains them. This module imports no torch, so that a driver can ask too.
 """
 
 import math

@@ -4,28 +4,32 @@ Unlike `explain`, it reads neighbours only up to the fanouts, and takes a fixed 
 """
 
 import math
+import re
 from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 import torch
 
-from partitioning.formats.graph import Graph
-from partitioning.formats.manifest import ModelManifest
+from partitioning.formats.graph import TIMESTAMPS, Graph, NodeSet, unpack_rows
+from partitioning.formats.manifest import ModelManifest, TableSchema
 from partitioning.formats.time_units import DAY
 from partitioning.io import track
 from pipeline.encoders.column_encoder import Stage
 from pipeline.encoders.columns import Columns
+from pipeline.encoders.node_encoder import NodeEncoder
 from pipeline.explanations.attribution import STRUCTURE, integrate
+from pipeline.explanations.references import References
 from pipeline.inference.local import LocalSource
-from pipeline.inference.subgraph import Subgraph
 from pipeline.inference.subgraph_trees import seeds_in, tree_loader
 from pipeline.nn.footprint import sample_in_pieces
 from pipeline.nn.model import Model
 from pipeline.runtime.process_group import ALONE
+from pipeline.sampling.minibatch import MiniBatch
 from pipeline.stores import Seeds
 
 _STEPS = 12
+_SPAN = re.compile(r", (last [^,()]+|all time)\)$")
 _NODES_AT_ONCE = 1024  # whose neighbourhoods are read together
 
 Reasons = list[tuple[str, str | None]]
@@ -52,38 +56,54 @@ def top_reasons(
         seeds = seeds_in(near, manifest.target_type, wanted)
         for sampled in sample_in_pieces(model, loader, seeds, "attribution", source.scratch.memory, ALONE):
             batch = model.with_all_inputs(loader.fetch_features(sampled))
-            own, others = integrate(graph, model, batch, manifest.references, _STEPS).by_column()
-            own.pop(STRUCTURE, None)
-            names = [
-                *own,
-                *(name if graph.typed or name.startswith("edge") else f"neighbours' {name}" for name in others),
-            ]
-            contributions = np.nan_to_num(np.column_stack([*own.values(), *others.values()]))
-            values = _OwnValues(near, sampled.seeds)
-            for row, of_node in enumerate(contributions):
-                best = [place for place in np.argsort(-of_node, kind="stable")[:top] if of_node[place] > 0]
-                yield [(names[place], values.show(names[place], row) if place < len(own) else None) for place in best]
+            encoder = model.encoders[manifest.target_type]
+            values = OwnValues(encoder, near.graph.schema, near.node_sets[manifest.target_type], sampled.seeds)
+            for row, columns in enumerate(strongest_columns(graph, model, batch, manifest.references, top)):
+                yield [(name, values.show(name, row) if is_own else None) for name, is_own in columns]
 
 
-class _OwnValues:
-    """The values of some seeds' own columns and history, as the user's tables have them."""
+def strongest_columns(
+    graph: Graph, model: Model, batch: MiniBatch, references: References, top: int
+) -> list[list[tuple[str, bool]]]:
+    """Returns for each seed the columns that raise its prediction most, each with whether it is the seed's own."""
+    own, others = integrate(graph, model, batch, references, _STEPS).by_column()
+    own.pop(STRUCTURE, None)
+    names = [*own, *(name if graph.typed or name.startswith("edge") else f"neighbours' {name}" for name in others)]
+    if not names:
+        return [[] for _ in range(len(batch.seeds))]
+    columns = []
+    for of_seed in np.nan_to_num(np.column_stack([*own.values(), *others.values()])):
+        best: dict[str, tuple[str, bool]] = {}
+        for place in np.argsort(-of_seed, kind="stable"):
+            if of_seed[place] <= 0 or len(best) == top:
+                break
+            # The same summary over another span of time says little that is new.
+            best.setdefault(_SPAN.sub("", names[place]), (names[place], bool(place < len(own))))
+        columns.append(list(best.values()))
+    return columns
 
-    def __init__(self, near: Subgraph, seeds: Seeds) -> None:
-        encoder = near.model.encoders[seeds.node_type]
-        node_set = near.node_sets[seeds.node_type]
+
+class OwnValues:
+    """The values of some sorted seeds' own columns and history, as the user's tables have them."""
+
+    def __init__(self, encoder: NodeEncoder, schema: TableSchema, node_set: NodeSet, seeds: Seeds) -> None:
         rows = seeds.nodes.numpy()
         self._columns = Columns.of_nodes(node_set, rows)
-        self._timeline = near.graph.schema.timeline
+        self._timeline = schema.timeline
         self._numbers: dict[str, np.ndarray] = {}
         self._dates: dict[str, np.ndarray] = {}
         if self._columns.numbers is not None:
             self._numbers |= zip(encoder.schema.numbers, self._columns.numbers.numpy().T, strict=True)
-            for name in near.graph.schema.node_types[seeds.node_type].tables.text_columns:
+            for name in schema.node_types[seeds.node_type].tables.text_columns:
                 self._numbers.pop(name, None)  # one value of a text's vector means nothing
         if seeds.history is not None:
-            self._numbers |= zip(encoder.names(Stage.HISTORY), seeds.history.numpy().T, strict=True)
+            names = encoder.names(Stage.HISTORY)
+            columns = zip(names, seeds.history.numpy().T, strict=True)
+            # The shares of a column's categories go by one name, and have no one value.
+            self._numbers |= {name: values for name, values in columns if names.count(name) == 1}
         if encoder.schema.ages:
-            self._dates |= zip(encoder.schema.ages, node_set.read_timestamps(node_set.shards)[rows].T, strict=True)
+            dates = unpack_rows(node_set.take(rows, TIMESTAMPS), "<f8")
+            self._dates |= zip(encoder.schema.ages, dates.T, strict=True)
 
     def show(self, name: str, row: int) -> str | None:
         strings = {**self._columns.categories, **self._columns.texts}.get(name.casefold())

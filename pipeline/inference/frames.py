@@ -50,7 +50,7 @@ def graph_of_frames(
         _check_fit(rows, where, model)
     except InputError as error:
         if any(isinstance(part, Flag) for part in error.parts):
-            advice = "Change the frames to match the tables that the model was trained on."
+            advice = "Give rows like those that the model was trained on, with a row in `nodes` for each new node."
             raise error.without_flags().with_advice(advice) from None
         raise
     graph = Overlay(stored, rows)
@@ -66,4 +66,4 @@ def _check_fit(rows: GraphRows, where: object, model: ModelManifest) -> None:
         found = str(labelled["label"].type) if "label" in labelled.column_names else None
         check_label_type(found, "`nodes`", where, model)
     if rows.schema.timeline and model.timeline:
-        rows.schema.timeline.check_comparable("the frames", model.timeline, f"the graph that {where} was trained on")
+        rows.schema.timeline.check_comparable("a time in `nodes` or `edges`", model.timeline, f"the model {where}")

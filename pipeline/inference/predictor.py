@@ -1,8 +1,8 @@
 """The one way to ask a trained model: `Predictor(model, source).predict(query)`.
 
-There are two sources. `ShardedSource` is a worker's part of a stored graph, for many nodes. `LocalSource` is for a few,
-in one process: a stored graph, rows in memory, or such rows laid over such a graph. A node gets the same answer from
-all.
+There are three sources. `ShardedSource` is a worker's part of a stored graph, for many nodes. `LocalSource` is for a
+few, in one process: a stored graph, rows in memory, or such rows laid over such a graph. `ResidentSource` adds every
+layer's stored outputs to that, for a server. A node gets the same answer from all.
 """
 
 from collections.abc import Callable, Iterator, Sequence

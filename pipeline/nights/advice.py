@@ -1,8 +1,31 @@
-"""What a user should look at when a night's check has failed."""
+"""What a night's checks are called in its report, and what a user should look at when one has failed."""
 
 from partitioning.formats.findings import Check
 from pipeline.nights.findings import STALE
 
+CHECK_NAMES = {
+    "not_once": "Missing or duplicated nodes",
+    "not_finite": "Embeddings with invalid numbers",
+    "spread": "Variety of the embeddings",
+    "node_change": "Change in the number of nodes",
+    "edge_change": "Change in the number of edges",
+    "feature_shift": "Node features unlike those in training",
+    "edge_feature_shift": "Edge features unlike those in training",
+    "drift": "Movement of the embeddings",
+    "model_drift": "Movement of the embeddings under a new model",
+    "missing_days": "Days without new rows",
+    STALE: "Days with an unchanged export",
+    "new_rows_change": "Unusual number of rows in a day",
+    "new_rows_shift": "Unusual values in new rows",
+    "new_nodes_shift": "Unusual values in new nodes",
+    "column_change": "Changed values for the same ids",
+    "meaning": "Change in what the predictions mean",
+    "edge_turnover": "Edges replaced by others",
+    "degree_change": "Change in the nodes' numbers of edges",
+    "likeness_change": "Change in how alike neighbours are",
+    "score_shift": "Change in the spread of the scores",
+    "flagged_change": "Change in the share that is flagged",
+}
 _OF_EDGES = "Check that the edge table is complete, and that its two columns are neither swapped nor sorted separately"
 _OF_INPUTS = "Compare tonight's tables with the last night's, starting at the nodes that its report lists"
 _ADVICE = {
@@ -18,7 +41,9 @@ _ADVICE = {
         "Check that the export has run, that its new rows have their ids, and that the day was not a holiday. If the "
         "export is always some days late, give that number as --max-missing-days"
     ),
-    STALE: "Check that the export has run. If it may stay unchanged for some days, give that number as --max-missing-days",
+    STALE: (
+        "Check that the export has run. If it may stay unchanged for some days, give that number as --max-missing-days"
+    ),
     "new_rows_change": "Check that the export has all rows of that day, and each only once",
     "new_rows_shift": "Check the new rows in the export",
     "new_nodes_shift": "Check the new rows in the export",

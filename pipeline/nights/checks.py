@@ -30,16 +30,18 @@ def run_checks(
     limits: CheckSettings,
     given: Collection[str] = (),
     history: History = (),
+    undirected: Collection[str] = (),
 ) -> dict[str, Check]:
     """Returns each check's outcome, by its setting's name without min_ or max_. `last` is the night before.
 
     In a typed graph each type and relation has its own, such as "drift of user". `history` has the metrics of earlier
-    nights, from which those limits are learnt that the user has not `given`.
+    nights, from which those limits are learnt that the user has not `given`. `undirected` names the relations
+    whose edges a night counts twice.
     """
     judge = _Judge(limits, given, changed_nights(history), days_between(last.date, night.date) if last else 0)
     checks: dict[str, Check] = {}
     subjects = [(name, node_findings(night, name, last)) for name in night.findings]
-    subjects += [(name, edge_findings(night, name, last)) for name in edge_counts(night)]
+    subjects += [(name, edge_findings(night, name, last, name in undirected)) for name in edge_counts(night)]
     for subject, found in subjects:
         for name, finding in found.items():
             key = _key(name, subject, night)

@@ -85,9 +85,10 @@ def _of_predictions(night: NightManifest, node_type: NodeType, last: NightManife
     return found
 
 
-def edge_findings(night: NightManifest, relation: str, last: NightManifest | None) -> Found:
+def edge_findings(night: NightManifest, relation: str, last: NightManifest | None, is_undirected: bool) -> Found:
     now = night.edge_findings.get(relation)
-    found = _of_rows(now) if now else {}
+    per_row = 2 if is_undirected else 1  # messages count as the user does
+    found = _of_rows(now, per_row) if now else {}
     if not last or relation not in edge_counts(last):
         return found
     then = last.edge_findings.get(relation)
@@ -96,7 +97,9 @@ def edge_findings(night: NightManifest, relation: str, last: NightManifest | Non
     if now and then and now.edges is not None and then.edges is not None:  # an older night has counted later rows too
         count = now.edges
         count_before = then.edges
-    found["max_edge_change"] = _change("edges", count, count_before, last.date, 2 * _FEW)
+    found["max_edge_change"] = _change(
+        "edges", count // per_row, count_before // per_row, last.date, 2 * _FEW // per_row
+    )
     if now and now.turnover is not None:
         found["max_edge_turnover"] = Finding(now.turnover, f"the edges join other nodes than on {last.date}")
     if now and now.degree_change is not None:
@@ -110,7 +113,7 @@ def edge_findings(night: NightManifest, relation: str, last: NightManifest | Non
     return found
 
 
-def _of_rows(findings: EdgeFindings) -> Found:
+def _of_rows(findings: EdgeFindings, per_row: int) -> Found:
     """The checks of a relation that need no earlier night."""
     found = {"max_new_rows_shift": findings.added_rows}
     if findings.new_rows:
@@ -122,7 +125,9 @@ def _of_rows(findings: EdgeFindings) -> Found:
         problem = f"edge feature {shift.column} differs from training in {shift.aspect}"
         found["max_edge_feature_shift"] = Finding(shift.value, problem)
     if findings.edges is not None and findings.trained_edges is not None:
-        found["max_edge_change"] = _loss_since_training("edges", findings.edges, findings.trained_edges, 2 * _FEW)
+        edges = findings.edges // per_row
+        trained = findings.trained_edges // per_row
+        found["max_edge_change"] = _loss_since_training("edges", edges, trained, 2 * _FEW // per_row)
     return {name: finding for name, finding in found.items() if finding}
 
 

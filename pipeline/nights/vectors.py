@@ -52,6 +52,8 @@ def _read(
 ) -> Vectors:
     pieces = []
     for name in files_of_shard(night, shard, shards):
+        if folder and folder + name not in night.manifest.contents:  # a file without rows has no state
+            continue
         table = night.read(folder + name, ["id", "embedding"])
         ids = table["id"].combine_chunks()
         rows = unpack(table["embedding"])

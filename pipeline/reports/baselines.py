@@ -6,16 +6,21 @@ that no GPU waits for scikit-learn.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import scipy.sparse
 import torch
 
 from partitioning.formats.graph import TEST, TRAIN
 from partitioning.formats.manifest import Scores
+from pipeline.config.registry import LOWER_IS_BETTER
 from pipeline.encoders.node_encoder import NodeEncoder
 from pipeline.heads.labels import Classes
 from pipeline.nn.model import Model
 from pipeline.reports.budget import Budget
+from pipeline.reports.evidence import Comparison, Evidence
+from pipeline.reports.intervals import compare_by_jackknife
 from pipeline.reports.probe import Probe, probe_of
 from pipeline.reports.raw_features import RawFeatures, raw_features
 from pipeline.reports.trees import TreeBaseline
@@ -32,6 +37,12 @@ _MOST_TESTED_ROWS = 100_000
 _SPARSE_VALUES = 200  # dense ones that cost about as much as the words of a text
 _SECONDS_PER_VALUE = 1.5e-7  # this and the next are of a linear model, for each training row
 _SECONDS_PER_WEIGHT = 5e-9
+
+
+class FittedBaselines(NamedTuple):
+    scores: dict[str, Scores]  # on the test
+    sizes: dict[str, dict[str, int]]  # the rows that each had
+    comparison: Comparison | None
 
 
 @dataclass(frozen=True)
@@ -53,8 +64,13 @@ class BaselineRows:
         encoder = model.encoders[labels.node_type].without_derived()
         return cls(trees, *_linear_rows(worker, labels, encoder, budget))
 
-    def fit(self) -> tuple[dict[str, Scores], dict[str, dict[str, int]]]:
-        """Returns each baseline's test scores, and how many rows each had."""
+    @property
+    def num_compared(self) -> int:
+        """The number of test rows that the trees have. They are evenly spaced among all."""
+        return len(self.trees.truth.get(TEST, ())) if self.trees else 0
+
+    def fit(self, evidence: Evidence) -> FittedBaselines:
+        """Fits and scores the baselines, and compares the model with the strongest."""
         scores: dict[str, Scores] = {}
         sizes: dict[str, dict[str, int]] = {}
         if self.probe:
@@ -64,11 +80,30 @@ class BaselineRows:
             split = self.probe.split
             for name in scores:
                 sizes[name] = {"train": int((split == TRAIN).sum()), "test": int((split == TEST).sum())}
-        tree_scores = self.trees.scores() if self.trees else None
-        if self.trees and tree_scores:
-            scores["trees"] = tree_scores
+        predictions = self.trees.predictions() if self.trees else None
+        if self.trees and predictions is not None:
+            scores["trees"] = self.trees.kind.scores(predictions, self.trees.truth[TEST])
             sizes["trees"] = {"train": len(self.trees.truth[TRAIN]), "test": len(self.trees.truth[TEST])}
-        return scores, sizes
+        return FittedBaselines(scores, sizes, self._compare(evidence, scores, predictions))
+
+    def _compare(self, evidence: Evidence, scores: dict[str, Scores], of_trees: np.ndarray | None) -> Comparison | None:
+        """The trees have the model's own rows. Without them, another baseline's score is taken as it is."""
+        ours = evidence.jackknife
+        metric = evidence.metric
+        if ours is None or metric is None:
+            return None
+        if self.trees and of_trees is not None:
+            kind = self.trees.kind
+            labels = self.trees.truth[TEST]
+            assert np.array_equal(labels, ours.labels)
+            return compare_by_jackknife(
+                metric, ours, "trees", lambda rows: kind.scores(of_trees[rows], labels[rows]).get(metric)
+            )
+        known = {name: score for name, of_baseline in scores.items() if (score := of_baseline.get(metric)) is not None}
+        if not known:
+            return None
+        best = (min if metric in LOWER_IS_BETTER else max)(known, key=known.__getitem__)
+        return compare_by_jackknife(metric, ours, best, lambda _rows: known[best])
 
 
 def _num_classes(labels: Labels) -> int:

@@ -7,6 +7,7 @@ import collections
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,6 +36,7 @@ class Tally:
 
     def __init__(self, has_repeats: bool) -> None:
         self._has_repeats = has_repeats
+        self._recalls = [torch.empty(0, dtype=torch.float64)]
         self._sums: dict[str, Tensor] = collections.defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
 
     def add(self, scores: Tensor, candidates: Candidates, outcome: Outcome) -> None:
@@ -44,7 +46,9 @@ class Tally:
         gains = 1 / torch.arange(2, LONGEST_LIST + 2).double().log2()
         best_gains = gains.cumsum(0)[num_wanted.clamp(1, LONGEST_LIST) - 1]
         reciprocal_ranks = hits / torch.arange(1, hits.shape[1] + 1)
-        self._add(RECALL, hits.sum(1) / num_wanted, num_wanted)
+        recalls = hits.sum(1) / num_wanted
+        self._recalls.append(recalls[num_wanted > 0])
+        self._add(RECALL, recalls, num_wanted)
         self._add("recall_at_10", hits[:, :_SHORT_LIST].sum(1) / num_wanted, num_wanted)
         self._add("precision_at_10", hits[:, :_SHORT_LIST].sum(1) / _SHORT_LIST, num_wanted)
         self._add("ndcg_at_20", hits @ gains[: hits.shape[1]] / best_gains, num_wanted)
@@ -58,6 +62,10 @@ class Tally:
     def _add(self, metric: str, values: Tensor, num_wanted: Tensor) -> None:
         values = values[num_wanted > 0]
         self._sums[metric] += torch.tensor([float(values.sum()), len(values)], dtype=torch.float64)
+
+    def recalls(self, group: ProcessGroup) -> np.ndarray:
+        """Returns the recall of each of all workers' sources. A collective."""
+        return group.all_gather(torch.cat(self._recalls)).numpy()
 
     def scores(self, group: ProcessGroup) -> Scores:
         """Returns the means over all workers' sources. A collective."""

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from partitioning.formats.graph import TEST, TRAIN, VAL
-from partitioning.formats.manifest import Scores
 from partitioning.formats.types import EdgeType
 from pipeline import kernels
 from pipeline.encoders.column_encoder import Stage
@@ -80,8 +79,8 @@ class TreeBaseline:
             truth[split] = group.all_gather(chosen.known_labels).numpy()[kept]
         return cls(kind, rows, truth, budget, class_factors.get(TRAIN), model.layers.settings.metric == "mae")
 
-    def scores(self) -> Scores | None:
-        """Fits the trees, and returns their test scores, or None if there is nothing to fit or to score."""
+    def predictions(self) -> np.ndarray | None:
+        """Fits the trees, and predicts the test rows. Returns None if there is nothing to fit or to score."""
         if not len(self.truth.get(TEST, ())):
             return None
         num_rows, num_columns = self.rows[TRAIN].shape
@@ -99,7 +98,7 @@ class TreeBaseline:
         else:
             probabilities = boosted_probabilities(self.rows, self.truth, size, len(self.kind.names))
             predictions = unthinned(probabilities, self.class_factors)
-        return self.kind.scores(predictions, self.truth[TEST])
+        return predictions
 
 
 def _affordable_rows(kind: LabelKind, totals: dict[int, int], width: int, budget: Budget) -> dict[int, int]:

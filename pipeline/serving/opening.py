@@ -43,13 +43,19 @@ def spec_of_night(root: Root, night: Night, settings: InferenceSettings) -> Serv
             stock = hash_ids(pa.array(json.loads(night.inventory.read(CANDIDATES)), pa.string()))
         ranked_by = lists.model if lists and lists.relation == published["relation"] else None
         lists = ListSettings(published["relation"], ranked_by, published["include_linked"], stock)
+    absent = absent_on_a_night(plan.graph, plan.at)
+    has_predictions = night.manifest.regression or bool(night.manifest.classes)
+    scores_only_active = bool(has_predictions and plan.model.question and plan.model.question.active)
+    if scores_only_active:
+        absent[plan.model.target_type] = night.nodes_left_out(plan.graph, plan.model.target_type)
     return ServeSpec(
         graph=plan.graph,
         model_folder=plan.model_folder,
         model=plan.model,
         precision=plan.precision,
         at=plan.at,
-        absent=absent_on_a_night(plan.graph, plan.at),
+        absent=absent,
+        scores_only_active=scores_only_active,
         rotations=night.rotations(),
         lists=lists,
     )

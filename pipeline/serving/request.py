@@ -23,7 +23,7 @@ class Request:
 
     Attributes:
         ids: The nodes that are asked about, or pairs of ids. By default they are those of the rows in `nodes`.
-        node_type: Their type. By default it is the one that the model was trained for.
+        node_type: Their type. By default it is `ServedGraph.default_type`.
         nodes: Rows in the user's own columns, by node type.
         edges: The same, by relation.
         at: The time at which the caller asks. By default it is now.

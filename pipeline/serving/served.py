@@ -52,6 +52,7 @@ class ServeSpec:
     Attributes:
         at: The time as of which all nodes are embedded ahead, if anything depends on time.
         absent: For some types, the sorted nodes that are in no list of similar or recommended ones.
+        scores_only_active: Whether a night has scored only the nodes that are active, and all others are `absent`.
         rotations: Lead from the model's space into a root's.
         lists: How to recommend, if the model can.
     """
@@ -62,6 +63,7 @@ class ServeSpec:
     precision: str
     at: float | None
     absent: dict[NodeType, np.ndarray] = field(default_factory=dict)
+    scores_only_active: bool = False
     rotations: dict[NodeType, np.ndarray] = field(default_factory=dict)
     lists: ListSettings | None = None
 
@@ -105,9 +107,8 @@ class ServedGraph:
         self._answers: dict[NodeType, pa.RecordBatch] = {}
         for node_type in manifest.node_types:
             embeddings = self._tables.embeddings(node_type)
-            has_few_classes = (
-                len(manifest.classes or ()) <= embeddings.shape[1]
-            )  # or they would take most of the memory
+            # Many classes would take most of the memory.
+            has_few_classes = len(manifest.classes or ()) <= embeddings.shape[1]
             if spec.at is None and has_few_classes and embeddings.isfinite().all():
                 self._answers[node_type] = pa.record_batch(self._columns(node_type, embeddings))
         self._warm_up()
@@ -119,13 +120,20 @@ class ServedGraph:
         if self.spec.graph.manifest.timed and self.spec.at is not None:
             self._embed(self._without_rows, node_type, first_node, just_after(self.spec.at))
 
+    @property
+    def default_type(self) -> NodeType:
+        """The type of `ids` in every kind of request that names none: for a recommender, those who get the lists."""
+        if self._lists and not self.spec.model.predicts:
+            return self._lists.source_type
+        return self.spec.model.target_type
+
     def example_id(self) -> Any:
         """Returns something that `ids` may hold."""
         manifest = self.spec.model
         if manifest.labelled_relation:
             src_type, dst_type = manifest.relations[manifest.labelled_relation].ends
             return [as_json(self._stored.ids[src_type][0]), as_json(self._stored.ids[dst_type][-1])]
-        return as_json(self._stored.ids[manifest.target_type][0])
+        return as_json(self._stored.ids[self.default_type][0])
 
     @torch.no_grad()
     def predict(self, request: Request) -> pa.Table:
@@ -139,11 +147,15 @@ class ServedGraph:
             return pa.table(ends | {"embedding": as_lists(embeddings.numpy())} | self._predictions(embeddings))
         asked = self._read(request)
         embeddings = self._embed_asked(asked)
-        return pa.table({"id": asked.ids} | self._columns(asked.node_type, embeddings))
+        columns = {"id": asked.ids} | self._columns(asked.node_type, embeddings)
+        if self.spec.scores_only_active and asked.node_type == self.spec.model.target_type:
+            nodes, is_stored = self._stored.locate(asked.node_type, hash_ids(asked.ids))
+            columns["in_night"] = is_stored & ~np.isin(nodes, self.spec.absent[asked.node_type])
+        return pa.table(columns)
 
     def look_up(self, request: Request) -> list[dict[str, Any]] | None:
         """Returns the rows of `predict` if they are at hand, as they are for stored nodes where nothing has a time."""
-        node_type = request.node_type or self.spec.model.target_type
+        node_type = request.node_type or self.default_type
         if node_type not in self._answers or request.nodes or request.edges or request.at is not None:
             return None
         if not request.ids or request.is_of_pairs:
@@ -213,7 +225,7 @@ class ServedGraph:
         """Returns the best `k` destinations for each id. One that the graph lacks gets what is popular."""
         if not self._lists:
             raise InputError(
-                "The model recommends nothing for `ids`. Serve one that was trained with --objective link."
+                "The model recommends nothing for `ids`. Serve one from `run --recommend`, or --objective link."
             )
         src_type = self._lists.source_type
         if request.node_type not in (None, src_type):
@@ -231,7 +243,7 @@ class ServedGraph:
     def _read(self, request: Request) -> _Asked:
         manifest = self.spec.model
         node_type = choose_type(
-            request.node_type or manifest.target_type, list(manifest.node_types), "`type`", "the graph"
+            request.node_type or self.default_type, list(manifest.node_types), "`type`", "the graph"
         )
         graph, nodes_of_rows = self._with_rows(request)
         time = self._time(request, graph)
@@ -248,6 +260,8 @@ class ServedGraph:
         manifest = self.spec.model
         if not manifest.labelled_relation:
             raise InputError("`ids` has a list in place of an id. The model predicts for nodes, and not for pairs.")
+        if request.node_type is not None:
+            raise InputError("The model predicts for edges, whose ends have their types. Leave `type` out.")
         if not request.is_of_pairs:
             raise InputError("The model predicts for edges, so write each of `ids` as [source, destination].")
         ends = list(zip(manifest.relations[manifest.labelled_relation].ends, request.ends(), strict=True))
@@ -275,7 +289,7 @@ class ServedGraph:
             return self._without_rows, {}
         nodes, edges = with_links(self._stored, request.nodes, request.edges)
         with muted():  # notes on how a table was read would come with every request
-            return graph_of_frames("that is served", self.spec.model, nodes, edges, self._stored, self._plans)
+            return graph_of_frames("of the server", self.spec.model, nodes, edges, self._stored, self._plans)
 
     def _time(self, request: Request, graph: Overlay) -> float | None:
         timeline = self.spec.graph.manifest.timeline

@@ -13,11 +13,12 @@ from pipeline.inference.predictor import Predictor
 from pipeline.inference.shards import ShardedSource
 from pipeline.nn.model import Model
 from pipeline.reports.curves import threshold_curves
-from pipeline.reports.projection import PROJECTED_NODES, Projection, project
+from pipeline.reports.projection import PROJECTED_NODES, Projection, label_column, project
 from pipeline.sampling.query import Query
 from pipeline.stores import Seeds, View
 from pipeline.tasks.evaluator import Computed
 from pipeline.tasks.subsets import own_seeds
+from pipeline.tasks.supervised import LabelEvaluator
 from pipeline.tasks.task import Evaluation
 from pipeline.training.run import TrainingRun
 
@@ -30,6 +31,7 @@ class FinalScores:
     curves: dict[str, Curve]  # for two classes, what each threshold would flag
     spread: float  # of the embeddings of the seeds' type
     projection: Projection | None  # for the report's plot, on the first worker
+    labelled: dict[str, Computed]  # each split's labelled rows, with the head's summaries
 
     def manifest_fields(self) -> dict[str, Any]:
         scores = {split: self.by_split.get(split) for split in ("val", "test")}
@@ -74,7 +76,8 @@ def final_scores(run: TrainingRun, model: Model) -> FinalScores:
     if plotted is not None:
         embeddings = worker.group.all_gather(results.pop()[0].outputs)
         if worker.group.rank == 0 and run.spec.report:
-            projection = project(node_set, plotted, embeddings.numpy())
+            columns = label_column(node_set, plotted) | _predictions(run, embeddings)
+            projection = project(embeddings.numpy(), columns)
     by_split: dict[str, Scores] = {}
     for evaluation, computed in zip(shared, results, strict=True):
         by_split.setdefault(evaluation.split, {}).update(evaluation.evaluator.score(computed, worker.group))
@@ -84,7 +87,21 @@ def final_scores(run: TrainingRun, model: Model) -> FinalScores:
     curves = threshold_curves(zip(shared, results, strict=True), run.spec.threshold.fixed_threshold, worker.group)
     total_spread = spread.total(worker.group, run.task.objective.min_spread, node_set.type)
     run.clock.lap("exact scores")
-    return FinalScores(by_split, curves, total_spread, projection)
+    labelled = {
+        evaluation.split: computed[0]
+        for evaluation, computed in zip(shared, results, strict=True)
+        if isinstance(evaluation.evaluator, LabelEvaluator)
+    }
+    return FinalScores(by_split, curves, total_spread, projection, labelled)
+
+
+@torch.no_grad()
+def _predictions(run: TrainingRun, embeddings: Tensor) -> dict[str, Any]:
+    """Returns the columns of some nodes' predictions, if the model predicts for nodes."""
+    head = run.task.head
+    if run.task.labels is None or run.task.labelled_relation:
+        return {}
+    return head.columns(head.predict(head(embeddings.to(run.worker.device))).cpu().numpy())
 
 
 @torch.no_grad()

@@ -32,6 +32,9 @@ class ScoredBatch(NamedTuple):
     candidates: Candidates
     outcome: Outcome
     folds: Tensor
+    sources: Tensor  # their nodes
+    destinations: Tensor  # the node of each row of the catalogue
+    interactions: Interactions
 
 
 def scores_repeats(ranker: Ranker) -> bool:
@@ -72,7 +75,8 @@ def held_out_batches(
         if not edge_set.timed:  # the test's sources have had their validation pairs too
             candidates = candidates.only(~_is_among(keys, earlier_pairs))
         is_hit = _is_among(keys, pairs) & candidates.is_valid
-        yield ScoredBatch(candidates, Outcome(is_hit, num_new[rows], num_repeats[rows]), folds[rows])
+        outcome = Outcome(is_hit, num_new[rows], num_repeats[rows])
+        yield ScoredBatch(candidates, outcome, folds[rows], sources.nodes[rows], catalogue.nodes, interactions)
 
 
 def _embed(run: TrainingRun, model: Model, held_out: HeldOut, nodes: Tensor) -> tuple[Sources, Catalogue, Tensor]:

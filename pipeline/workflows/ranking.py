@@ -3,9 +3,10 @@
 Every function is a collective.
 """
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,6 +15,7 @@ from partitioning.formats.time_units import DAY, to_seconds
 from partitioning.io import log
 from pipeline.nn.matmul_backends import backend_for_pairs, using_backend
 from pipeline.nn.model import Model
+from pipeline.reports.evidence import Evidence, Period
 from pipeline.reports.recommendation_scores import NEW_RECALL, RECALL, Tally
 from pipeline.search import ranker as rules
 from pipeline.search.interactions import Interactions
@@ -21,6 +23,7 @@ from pipeline.search.pair_head import FOLDS, Lists, PairHead, pair_inputs
 from pipeline.search.ranker import Ranker, default_ranking, pairs_recur
 from pipeline.training.run import TrainingRun
 from pipeline.workflows.held_out_lists import ScoredBatch, held_out_batches, scores_repeats
+from pipeline.workflows.list_evidence import compare_with_best, example_lists, held_out_periods
 
 _MOST_VALIDATION_SOURCES = 8_192  # whose candidates are all in memory at once
 _FEWEST_SOURCES_PER_FOLD = 10  # with a hit among their candidates; with fewer, no head is fitted
@@ -38,12 +41,23 @@ class FittedRanking:
     by_split: dict[str, Scores] = field(default_factory=dict)
     baselines: dict[str, Scores] = field(default_factory=dict)  # on the test, or else on validation
     num_sources: int = 0  # that those were scored on
+    evidence: Evidence = field(default_factory=Evidence)
 
     def added_to(self, fields: dict[str, Any]) -> dict[str, Any]:
         """Returns some fields of `ModelManifest` with its own, whose scores join any others of the same split."""
         scores = {split: scores | (fields[split] or {}) for split, scores in self.by_split.items()}
         rows = {name: {"test": self.num_sources} for name in self.baselines} | fields["report_rows"]
         return fields | scores | {"ranking": self.ranking, "baselines": self.baselines, "report_rows": rows}
+
+
+class _Served(NamedTuple):
+    """What `_served_scores` has found."""
+
+    of_rankers: list[Scores]
+    by_rule: dict[str, Scores]  # of the baselines
+    num_sources: int
+    published: Tally  # of the first ranker
+    plain: dict[str, Tally]  # of each baseline's rule
 
 
 @torch.no_grad()
@@ -63,6 +77,8 @@ def fit_ranking(run: TrainingRun, model: Model) -> FittedRanking:
     by_rule: dict[str, Scores] = {}
     by_split: dict[str, Scores] = {}
     num_sources = 0
+    sources_by_split = {}
+    evidence = Evidence(metric=RECALL)
     with using_backend(backend_for_pairs(edge_set.src.num_nodes * edge_set.dst.num_nodes, worker.cache)):
         if "val" in held_out:
             batches = list(held_out_batches(run, model, ranker, held_out["val"], _MOST_VALIDATION_SOURCES))
@@ -72,20 +88,43 @@ def fit_ranking(run: TrainingRun, model: Model) -> FittedRanking:
                 ranker = _choose_rules(run, ranker, batches)
                 ranker, by_split["val"] = _choose_spacing(run, ranker, batches)
                 by_rule = ranker.ranking.val
+                sources_by_split["val"] = num_sources
+                if run.spec.report and "test" not in held_out:
+                    _, evidence = _score_for_report(run, ranker, iter(batches), is_validation=True)
             del batches
             run.clock.lap("pair head")
         baselines = _baseline_rules(ranker) if run.spec.report else {}
         if "test" in held_out:
             test_batches = held_out_batches(run, model, ranker, held_out["test"])
-            (served,), tested, num_tested = _served_scores(run, [ranker], test_batches, baselines=baselines.values())
-            if num_tested:
-                by_rule = tested
-                num_sources = num_tested
-                by_split["test"] = served
+            tested, evidence = _score_for_report(run, ranker, test_batches, is_validation=False)
+            if tested.num_sources:
+                by_rule = tested.by_rule
+                num_sources = tested.num_sources
+                by_split["test"] = tested.of_rankers[0]
+                sources_by_split["test"] = num_sources
             run.clock.lap("recommendations")
     _log_choice(ranker)
     baseline_scores = {name: by_rule[rule] for name, rule in baselines.items() if num_sources}
-    return FittedRanking(ranker.ranking, ranker.head, by_split, baseline_scores, num_sources)
+    splits = held_out_periods(run, sources_by_split)
+    periods = [Period(split, rows, by_split[split][RECALL]) for split, rows in splits.items() if rows.first]
+    evidence = replace(evidence, splits=splits, periods=periods)
+    return FittedRanking(ranker.ranking, ranker.head, by_split, baseline_scores, num_sources, evidence)
+
+
+def _score_for_report(
+    run: TrainingRun, ranker: Ranker, batches: Iterator[ScoredBatch], is_validation: bool
+) -> tuple[_Served, Evidence]:
+    """Scores the published lists, and with a report any baselines too."""
+    baselines = _baseline_rules(ranker) if run.spec.report else {}
+    first_batches = list(itertools.islice(batches, 1))
+    served = _served_scores(run, [ranker], itertools.chain(first_batches, batches), is_validation, baselines.values())
+    if not run.spec.report:
+        return served, Evidence()
+    group = run.worker.group
+    recalls = {name: served.plain[rule].recalls(group) for name, rule in baselines.items()}
+    comparison = compare_with_best(served.published.recalls(group), recalls)
+    lists = example_lists(run, ranker, first_batches[0]) if first_batches and group.rank == 0 else []
+    return served, Evidence(metric=RECALL, comparison=comparison, lists=lists)
 
 
 def _last_period(run: TrainingRun) -> float:
@@ -104,7 +143,7 @@ def _last_period(run: TrainingRun) -> float:
 def _fit_head(run: TrainingRun, batches: list[ScoredBatch], timed: bool) -> PairHead | None:
     """The first worker fits it to all workers' sources that have a hit."""
     own_lists = []
-    for candidates, outcome, folds in batches:
+    for candidates, outcome, folds, *_ in batches:
         is_valid = candidates.is_valid & ~candidates.is_new
         gains = (outcome.is_hit & is_valid) / (outcome.num_new + outcome.num_repeats)[:, None]
         has_hit = gains.any(1)
@@ -140,7 +179,7 @@ def _choose_spacing(run: TrainingRun, ranker: Ranker, batches: list[ScoredBatch]
     has_new = any(bool((batch.candidates.is_new & batch.candidates.is_valid).any()) for batch in batches)
     spacings = _SPACINGS if ranker.places_new and run.worker.group.total(has_new) else _SPACINGS[:1]
     rankers = [replace(ranker, ranking=replace(ranker.ranking, new_spacing=spacing)) for spacing in spacings]
-    tried = list(zip(rankers, _served_scores(run, rankers, batches, is_validation=True)[0], strict=True))
+    tried = list(zip(rankers, _served_scores(run, rankers, batches, is_validation=True).of_rankers, strict=True))
     recalls = [scores[RECALL] or 0 for _, scores in tried]
     of_baselines = [scores[RECALL] or 0 for rule, scores in ranker.ranking.val.items() if rule != rules.PAIR_HEAD]
     enough = min(max((1 - _COST_OF_NEW) * max(recalls), *of_baselines), max(recalls))
@@ -156,7 +195,7 @@ def _validation_scores(
     run: TrainingRun, ranker: Ranker, batches: list[ScoredBatch], names: Iterable[str]
 ) -> dict[str, Scores]:
     """Returns the metrics of some rules, as they are."""
-    return _served_scores(run, [ranker], batches, is_validation=True, baselines=names)[1]
+    return _served_scores(run, [ranker], batches, is_validation=True, baselines=names).by_rule
 
 
 def _served_scores(
@@ -165,19 +204,15 @@ def _served_scores(
     batches: Iterable[ScoredBatch],
     is_validation: bool = False,
     baselines: Iterable[str] = (),
-) -> tuple[list[Scores], dict[str, Scores], int]:
-    """Scores the published lists of some rankers, which differ only in their spacing, and any `baselines` as they are.
-
-    Returns:
-        The metrics of each ranker, those of each baseline's rule, and the number of sources.
-    """
+) -> _Served:
+    """Scores the published lists of some rankers, which differ only in their spacing, and any `baselines`."""
     ranking = rankers[0].ranking
     served_rules = list(dict.fromkeys([ranking.rule, ranking.rule_for_new]))
     has_repeats = scores_repeats(rankers[0])
     served = [{rule: Tally(has_repeats) for rule in served_rules} for _ in rankers]
     plain = {rule: Tally(has_repeats) for rule in baselines}
     num_sources = 0
-    for candidates, outcome, folds in batches:
+    for candidates, outcome, folds, *_ in batches:
         num_sources += len(folds)
         for rule in dict.fromkeys([*served_rules, *plain]):
             # On its own validation, the pair head scores each source by the network that has not seen it.
@@ -195,7 +230,8 @@ def _served_scores(
         if has_repeats:
             metrics[NEW_RECALL] = tallies[ranking.rule_for_new].scores(group).get(NEW_RECALL)
         of_rankers.append(metrics)
-    return of_rankers, {rule: tally.scores(group) for rule, tally in plain.items()}, group.total(num_sources)
+    by_rule = {rule: tally.scores(group) for rule, tally in plain.items()}
+    return _Served(of_rankers, by_rule, group.total(num_sources), served[0][ranking.rule], plain)
 
 
 def _baseline_rules(ranker: Ranker) -> dict[str, str]:

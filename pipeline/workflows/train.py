@@ -1,6 +1,7 @@
 """A worker's whole part in `train`, and in a trial of a search. Every step but the last is a collective."""
 
 import functools
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from partitioning.formats.manifest import ModelManifest
@@ -10,7 +11,7 @@ from pipeline.config.settings import WorkerSettings
 from pipeline.config.train_spec import TrainSpec
 from pipeline.nn.matmul_backends import fastest_backend, using_backend
 from pipeline.nn.model import Model
-from pipeline.reports.projection import Projection
+from pipeline.reports.evidence import Evidence
 from pipeline.stores import Store
 from pipeline.stores.features import SparseFeatureTable
 from pipeline.stores.out_of_memory import explaining_out_of_memory
@@ -19,6 +20,7 @@ from pipeline.training.fit import fit
 from pipeline.training.run import TrainingRun
 from pipeline.workflows.calibration import calibrate
 from pipeline.workflows.exact_scores import final_scores, score_exactly
+from pipeline.workflows.label_evidence import label_evidence
 from pipeline.workflows.open_stores import OpenStores
 from pipeline.workflows.ranking import fit_ranking
 from pipeline.workflows.report import Findings, inspect_model, typical_inputs
@@ -36,7 +38,7 @@ class Trained(NamedTuple):
     """What the first worker returns. The last two are for the report, and are None without one."""
 
     manifest: ModelManifest
-    projection: Projection | None
+    evidence: Evidence | None
     baseline_rows: "BaselineRows | None"  # the driver fits them, so that no GPU waits for that
 
 
@@ -58,13 +60,20 @@ def train(spec: TrainSpec, machine: WorkerSettings) -> Trained | None:
 
         scores = final_scores(run, model)
         ranking = fit_ranking(run, model)
+        evidence = ranking.evidence
+        if findings.baseline_rows:
+            num_compared = run.worker.group.total(findings.baseline_rows.num_compared)
+            evidence = label_evidence(run, model, stores, scores.labelled, references, num_compared)
+            run.clock.lap("examples for the report")
     if run.worker.group.rank:
         return None
     results = history.manifest_fields() | findings.manifest_fields() | scores.manifest_fields()
     results = ranking.added_to(results)
     saved = with_pair_head(run, saved, ranking.head)
     manifest = describe(run, model, saved, sampler=stores.sampler.name, references=references, **results)
-    return Trained(manifest, scores.projection, findings.baseline_rows)
+    return Trained(
+        manifest, replace(evidence, projection=scores.projection) if spec.report else None, findings.baseline_rows
+    )
 
 
 def try_settings(spec: TrainSpec, machine: WorkerSettings, needs_validation: bool) -> None:

@@ -12,6 +12,8 @@ import sagepipe
 from partitioning.formats.manifest.grades import Grade, Published
 from pipeline.nights.grades import why_retrain
 from tests.graphs import communities, write_tables
+from tests.jobs.serve.conftest import own_threads  # noqa: F401
+from tests.jobs.serve.servers import serving
 from tests.pipeline.search.test_ranking import ORDERS, recall
 from tests.shop import brute_force, shop, write
 
@@ -60,6 +62,22 @@ def test_a_night_is_graded_once_its_horizon_has_passed_even_if_it_was_removed(tm
 
 
 @pytest.mark.long
+def test_a_customer_whom_the_night_left_out_is_marked_and_has_no_published_score_to_explain(tmp_path):
+    schema = write(tmp_path, shop(), label="count(*) < 6", active="20 days")
+    model = sagepipe.run(schema=schema, question="q", out=tmp_path / "out", **QUICK)["train"]["path"]
+    root = tmp_path / "root"
+    night = sagepipe.nightly(schema=schema, model=model, root=root, predictions=True, date="2025-06-10")
+    scored = scores_of(night).index.tolist()
+    left_out = sorted(set(shop()["customers"]["customer"]) - set(scored))
+    with serving(root=root) as client:
+        rows = client.ask("predict", ids=[scored[0], left_out[0]], at="2025-06-10")["rows"]
+        assert [row["in_night"] for row in rows] == [True, False]
+        (row,) = client.ask("similar", ids=scored[:1], k=1000, at="2025-06-10")["rows"]
+        assert {found["id"] for found in row["neighbours"]} == set(scored[1:])
+    with pytest.raises(sagepipe.InputError, match="has no score for"):
+        sagepipe.explain(left_out[0], root=root)
+
+
 def test_a_late_export_is_not_graded_as_if_nothing_had_happened(tmp_path):
     schema = write(tmp_path, shop(), label="count(*) < 6", active="20 days")
     model = sagepipe.run(schema=schema, question="q", out=tmp_path / "out", **QUICK)["train"]["path"]

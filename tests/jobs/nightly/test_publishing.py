@@ -153,4 +153,4 @@ def test_a_run_that_stops_at_any_call_to_storage(lake, roots, moments, full, day
         if holds or fate == "killed":
             assert Root(root).dates() == [follows, "2026-03-04"]
             kept = {name.split("/")[0] for name in root.files()}
-            assert kept == {f"date={follows}", "date=2026-03-04", "_latest.json", "_metrics.jsonl"}
+            assert kept == {f"date={follows}", "date=2026-03-04", "_inputs", "_latest.json", "_metrics.jsonl"}

@@ -1,11 +1,16 @@
 import json
+import re
 from html.parser import HTMLParser
 
 import numpy as np
+import pandas as pd
 import pytest
+from sklearn.metrics import roc_auc_score
 
 import sagepipe
+from pipeline.reports.intervals import compare_by_jackknife, jackknife
 from tests.graphs import communities, write_tables
+from tests.shop import shop, write
 
 NASTY = ["<script>alert(1)</script>", "$x^$ & 'y'", '_"><img src=x>']
 
@@ -24,7 +29,7 @@ class Page(HTMLParser):
         self.text += data
 
 
-@pytest.mark.parametrize(("objective", "baseline"), [("supervised", "raw features"), ("unsupervised", "degree alone")])
+@pytest.mark.parametrize(("objective", "baseline"), [("supervised", "raw features"), ("unsupervised", "degree")])
 def test_reports_need_no_other_file_and_keep_the_users_text_as_text(tmp_path, objective, baseline):
     nodes, edges = communities()
     ids = np.char.add("<b>", nodes["id"].astype(str))
@@ -35,10 +40,67 @@ def test_reports_need_no_other_file_and_keep_the_users_text_as_text(tmp_path, ob
             result = sagepipe.run(**tables, out=tmp_path / "out", epochs=3, dim=16, objective=objective)["train"]
         sagepipe.nightly(**tables, model=tmp_path / "out/model", root=tmp_path / "root", date=f"2026-01-0{day}")
     model, night = Page(tmp_path / "out/model/report.html"), Page(tmp_path / "root/date=2026-01-02/_report/report.html")
-    assert (model.tags.count("svg"), night.tags.count("svg"), "<b>" in night.text) == (3, 4, True)
+    assert (model.tags.count("svg"), night.tags.count("svg"), "<b>" in night.text) == (3, 3, True)
     for page in (model, night):
         assert page.links == {"#"}
         assert not {"script", "img"} & set(page.tags)
-        assert all(words in page.text for words in [*NASTY, baseline])
+    assert all(words in model.text for words in [*NASTY, baseline])
+    assert "Passed and published" in night.text
     *epochs, final = map(json.loads, (tmp_path / "out/model/metrics.jsonl").read_text().splitlines())
     assert ([epoch["loss"] for epoch in epochs], final["test"]) == (result["losses"], result["test"])
+
+
+QUICK = {"epochs": 2, "dim": 8, "fanouts": "3,3"}
+
+
+def test_a_forecast_opens_with_its_question_its_rows_and_its_verdict(tmp_path):
+    frames = shop()
+    schema = write(tmp_path, frames, label="count(*) < 6", active="20 days")
+    trained = sagepipe.run(schema=schema, question="q", out=tmp_path / "out", **QUICK)["train"]
+    text = Page(tmp_path / "out/model/report.html").text
+    targets = pd.read_parquet(tmp_path / "out/targets")
+    test = targets[targets["split"] == "test"]
+    assert "the model predicts “count(*) < 6” over its lines in the next 20 days" in text
+    assert f"{len(frames['lines']):,} rows of lines" in text
+    assert f"test has {len(test):,} rows ({test['time'].min():%Y-%m-%d}" in text
+    ours, trees = trained["test"]["roc_auc"], trained["baselines"]["trees"]["roc_auc"]
+    assert re.search(rf"boosted trees.*ROC AUC is {ours:.3f}, against {trees:.3f}", text)
+    assert all(title in text for title in ("Lift", "Calibration", "Top risks", "The score for each period"))
+
+    night = {"schema": schema, "model": trained["path"], "root": tmp_path / "root", "predictions": True}
+    sagepipe.nightly(date="2025-07-15", **night)
+    with pytest.raises(sagepipe.HeldBackError):  # the tables end long before
+        sagepipe.nightly(date="2025-07-31", **night)
+    text = Page(tmp_path / "root/_held/2025-07-31/_report/report.html").text
+    titles = ["Held back, because", "Failed checks", "The spread of the scores", "Who moved most", "All checks"]
+    assert sorted(titles, key=text.index) == titles
+
+
+def test_a_recommender_shows_lists_and_counts_the_users_own_rows(tmp_path):
+    random = np.random.default_rng(0)
+    users = random.integers(80, size=3000)
+    items = [f"item{item}" for item in users % 4 * 15 + random.integers(15, size=3000)]
+    times = pd.Timestamp("2025-01-01") + pd.to_timedelta(random.integers(100 * 86_400, size=3000), "s")
+    orders = pd.DataFrame({"src": users, "dst": items, "at": times})
+    sagepipe.run(edges=orders, src_type="user", dst_type="item", time_column="at", out=tmp_path / "out", **QUICK)
+    text = Page(tmp_path / "out/model/report.html").text
+    assert "3,000 edges" in text
+    assert "95% interval" in text
+    assert re.search(r"A few lists.*item\d+ ✓", text)
+
+
+def test_the_interval_of_a_difference_is_as_wide_as_its_spread_over_samples():
+    random = np.random.default_rng(0)
+    differences, widths = [], []
+    for _ in range(40):
+        labels = np.tile(random.integers(2, size=150), 2)  # each node has two equal rows, which tell no more than one
+        ours, theirs = (labels + np.tile(random.normal(size=150), 2) for _ in range(2))
+
+        def scorer(scores, labels=labels):
+            return lambda rows: roc_auc_score(labels[rows], scores[rows])
+
+        nodes = np.tile(np.arange(150), 2)
+        found = compare_by_jackknife("roc_auc", jackknife(nodes, labels, scorer(ours)), "trees", scorer(theirs))
+        differences.append(found.ours - found.theirs)
+        widths.append(found.interval[1] - found.interval[0])
+    assert np.mean(widths) == pytest.approx(4 * np.std(differences), rel=0.2)

@@ -208,7 +208,7 @@ def test_frames_need_no_worker_and_no_file(model, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"id": [1, 1]}, "^Node id 1 is repeated in nodes. .*Change the frames"),
+        ({"id": [1, 1]}, "^Node id 1 is repeated in nodes. .*Give rows like those"),
         ({"id": [1, None]}, "^nodes, row 2: "),
         ({"features": [[1.0] * 9, [np.inf] * 9]}, "^nodes, row 2: "),
         ({"features": [[1.0], [2.0]]}, "does not fit the frames: .*1 features"),

@@ -54,7 +54,7 @@ def test_a_threshold_is_the_best_that_validation_allows(binary, tmp_path, flag):
         assert result["at_threshold"]["test"] == pytest.approx(expected)
         ranked = truth[test][np.argsort(-written["score"][test])]
         assert result["precision_at_k"] == pytest.approx({"10": ranked[:10].mean(), "100": ranked[:100].mean()})
-        assert "Precision, recall and calibration" in (model / "report.html").read_text()
+        assert "Precision and recall" in (model / "report.html").read_text()
 
 
 def test_curves_are_the_same_on_two_workers(binary, tmp_path):

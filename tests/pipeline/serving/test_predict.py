@@ -169,6 +169,33 @@ def test_rows_of_a_database_follow_their_references(tmp_path):
         sagepipe.InputError, match=r"edges\.lines takes its time from column 'order', whose value '900'"
     ):
         model.predict([101], edges=edges)
+    stored = frames["orders"][frames["orders"]["order"] == stored_order]
+    with pytest.raises(sagepipe.InputError, match="would count twice"):
+        model.predict([101], nodes={"orders": stored}, at=day(202))
+    with pytest.raises(sagepipe.InputError, match="cannot change a reference"):
+        model.predict([101], nodes={"orders": stored.assign(at=day(201), customer=500)}, at=day(202))
+    with pytest.raises(sagepipe.InputError, match="column 'at' must hold times"):
+        model.predict([101], nodes={"orders": [{"order": 900, "at": [1], "customer": 101}]}, edges=edges)
+
+
+def test_an_id_in_text_keeps_the_spelling_that_the_graph_has(tmp_path):
+    edges = pd.DataFrame({"src": np.arange(60) % 29, "dst": ["1.0", "2.0", "2.1", "A"] * 15})
+    types = {"src_type": "user", "dst_type": "item"}
+    new = [{"src": 99, "dst": "2.0"}]
+    sagepipe.run(edges=edges, out=tmp_path / "out", **types, **SMALL)
+    sagepipe.partition(edges=pd.concat([edges, pd.DataFrame(new)]), out=tmp_path / "graph", **types)
+    sagepipe.embed(graph=tmp_path / "graph", model=tmp_path / "out/model", out=tmp_path / "all")
+    model = sagepipe.load_model(tmp_path / "out/model", graph=tmp_path / "out/graph")
+    assert_as_in(tmp_path / "all/type=user", model, type="user", edges=new)
+
+
+def test_a_date_among_times_in_a_zone_is_refused(tmp_path):
+    times = pd.date_range("2025-01-01 03:17", periods=200, freq="7h", tz="Asia/Tokyo")
+    edges = pd.DataFrame({"src": np.arange(200) % 29, "dst": np.arange(200) % 13 + 29, "at": times})
+    sagepipe.run(edges=edges, time_column="at", out=tmp_path / "out", **SMALL)
+    model = sagepipe.load_model(tmp_path / "out/model", graph=tmp_path / "out/graph")
+    with pytest.raises(sagepipe.InputError, match="column 'at' has dates"):
+        model.predict([1], edges=[{"src": 1, "dst": 30, "at": "2025-04-11"}])
 
 
 @pytest.mark.parametrize("timed", [True, slow(False)])

@@ -1,0 +1,171 @@
+"""The sections of a model's report that say how well it does on rows that it has not learnt from."""
+
+import numpy as np
+
+from jobs.report import figures, words
+from jobs.report.page import Number, Tone, number, section, table
+from partitioning.formats.manifest import Curve, ModelManifest
+from pipeline.config.registry import LOWER_IS_BETTER
+from pipeline.reports.evidence import Comparison, Evidence, Rows
+
+_TOP_SHARES = (0.01, 0.05, 0.1, 0.2, 0.5)
+_MOST_CLASSES = 12
+
+
+def last_split(model: ModelManifest) -> str:
+    return "test" if model.test else "validation"
+
+
+def verdict(model: ModelManifest, evidence: Evidence) -> tuple[str, Tone]:
+    """Returns one sentence on whether the model beats the strongest baseline."""
+    scores = model.test or model.val or {}
+    found = evidence.comparison
+    ours = scores.get("roc_auc")
+    by_degree = scores.get("degree_roc_auc")
+    if found is None and ours is not None and by_degree is not None and not model.predicts:
+        found = Comparison("roc_auc", "degree", ours, by_degree, None)
+    if found is None:
+        score = scores.get(evidence.metric or model.metric)
+        if score is None:
+            return "No rows were held out, so nothing shows how good the model is.", "neutral"
+        metric = words.metric_name(evidence.metric or model.metric)
+        return f"Its {metric} on the {last_split(model)} rows is {number(score)}. No baseline was scored.", "neutral"
+
+    baseline = words.baseline_name(found.baseline)
+    figures_text = f"{words.metric_name(found.metric)} is {number(found.ours)}, against {number(found.theirs)}"
+    if found.interval is None:
+        return f"The model beside {baseline}: {figures_text}. No interval is known for that.", "neutral"
+    low, high = found.interval
+    detail = f"{figures_text} (95% interval of the difference: {_signed(low)} to {_signed(high)})."
+    if low <= 0 <= high:
+        return (
+            f"The model is level with {baseline}, as far as the {last_split(model)} rows can tell: {detail}",
+            "neutral",
+        )
+    if (low > 0) != (found.metric in LOWER_IS_BETTER):
+        return f"The model beats {baseline} on the {last_split(model)} rows: {detail}", "good"
+    return f"The model loses to {baseline} on the {last_split(model)} rows: {detail}", "bad"
+
+
+def _signed(value: float) -> str:
+    return f"{'+' if value >= 0 else '-'}{number(abs(value)) if abs(value) >= 1 else f'{abs(value):.3f}'}"
+
+
+def dates(rows: Rows) -> str:
+    if rows.first == rows.last:
+        return rows.first or ""
+    return f"{rows.first} to {rows.last}"
+
+
+def sections(model: ModelManifest, evidence: Evidence) -> list[str]:
+    """Returns those that suit what the model predicts."""
+    found = []
+    if model.curves:
+        split = list(model.curves)[-1]
+        curve = model.curves[split]
+        threshold = 0.5 if model.threshold is None else model.threshold
+        found += [_lift(curve, words.SPLIT_NAMES[split]), figures.calibration(curve)]
+        if evidence.top_rows:
+            found.append(_top_rows(model, evidence))
+        found.append(figures.precision_recall(curve, threshold))
+    elif evidence.labels is not None and evidence.predictions is not None and model.label_scale:
+        found.append(figures.predicted_and_actual(evidence.predictions, evidence.labels))
+        found.append(_totals(evidence.predictions, evidence.labels, last_split(model)))
+    elif evidence.labels is not None and evidence.predictions is not None and model.positive_class is None:
+        found.append(_classes(model, evidence.predictions, evidence.labels))
+    if evidence.lists:
+        found.append(_lists(model, evidence))
+    if evidence.periods:
+        found.append(_periods(model, evidence))
+    return found
+
+
+def _lift(curve: Curve, split: str) -> str:
+    total = curve.flagged[-1]
+    base_rate = curve.positives[-1] / total
+    rows = []
+    for share in _TOP_SHARES:
+        if share * total >= 10:
+            positives = float(np.interp(share * total, [0, *curve.flagged], [0, *curve.positives]))
+            rate = positives / (share * total)
+            cells = [f"{rate:.0%}", f"{rate / base_rate:.1f}", f"{positives / curve.positives[-1]:.0%}"]
+            rows.append([f"top {share:.0%}", *map(Number, cells)])
+    rows.append(
+        ["all rows", *map(Number, [f"{base_rate:.0%}" if base_rate > 0.02 else f"{base_rate:.2%}", "1.0", "100%"])]
+    )
+    note = f"The {total:,} {split} rows, ranked by score. Lift is their share of positives over that of all rows."
+    return section(
+        "Lift: what the highest scores find", table(["", "positive", "lift", "of all positives"], rows), note
+    )
+
+
+def reason_lines(reasons: list[tuple[str, str | None]]) -> list[str]:
+    return [words.input_name(name) + (f": {value}" if value is not None else "") for name, value in reasons]
+
+
+def _top_rows(model: ModelManifest, evidence: Evidence) -> str:
+    rows = [
+        [
+            [" to ".join(map(str, row.ids)), *filter(None, [row.time])],
+            row.score,
+            str(row.label),
+            reason_lines(row.reasons),
+        ]
+        for row in evidence.top_rows
+    ]
+    note = f"The top {last_split(model)} rows. A reason is a column that raises the score. It need not be a cause."
+    return section("Top risks and their reasons", table(["id", "score", "outcome", "reasons"], rows), note, wide=True)
+
+
+def _totals(predictions: np.ndarray, labels: np.ndarray, split: str) -> str:
+    """Groups the rows by their predictions, so that a reader sees where a total comes from."""
+    order = np.argsort(-predictions, kind="stable")
+    names = ["top fifth", "second fifth", "middle fifth", "fourth fifth", "bottom fifth"]
+    groups = [*zip(names, np.array_split(order, len(names)), strict=True), ("all rows", order)]
+    rows = [
+        [name, float(predictions[some].sum(dtype=float)), float(labels[some].sum(dtype=float))] for name, some in groups
+    ]
+    note = f"The sums over {len(labels):,} {split} rows, ranked by their predictions."
+    return section("Totals", table(["", "predicted", "actual"], rows), note)
+
+
+def _classes(model: ModelManifest, predictions: np.ndarray, labels: np.ndarray) -> str:
+    assert model.classes
+    counts = np.bincount(labels, minlength=len(model.classes))[: len(model.classes)]
+    rows = []
+    for number_of_class in np.argsort(-counts, kind="stable")[:_MOST_CLASSES]:
+        count = int(counts[number_of_class])
+        is_predicted = predictions == number_of_class
+        hits = int((labels[is_predicted] == number_of_class).sum())
+        precision = hits / is_predicted.sum() if is_predicted.any() else None
+        if count:
+            lift = None if precision is None else Number(f"{precision * len(labels) / count:.1f}")
+            rows.append([str(model.classes[number_of_class]), count, precision, hits / count, lift])
+    note = (
+        f"The commonest classes among the {last_split(model)} rows. Precision is the share of its predictions that are "
+        "right, recall the share of its rows that are found, and lift the precision over the class's share."
+    )
+    return section("Each class", table(["", "rows", "precision", "recall", "lift"], rows), note)
+
+
+def _lists(model: ModelManifest, evidence: Evidence) -> str:
+    rows = [
+        [example.source, example.history, [f"{name} ✓" if is_hit else name for name, is_hit in example.recommended]]
+        for example in evidence.lists
+    ]
+    note = f"As of the start of the {last_split(model)} set. ✓ marks what they then had. They were picked at random."
+    history = "latest items" if model.trained_until is not None else "some of its items"
+    return section("A few lists", table(["id", history, "recommended"], rows), note, wide=True)
+
+
+def _periods(model: ModelManifest, evidence: Evidence) -> str:
+    header = ["period", "rows", words.metric_name(str(evidence.metric))]
+    rows = []
+    for period in evidence.periods:
+        totals = [total if model.label_scale else round(total) for total in period.totals or ()]
+        rows.append([[dates(period.rows), words.SPLIT_NAMES[period.split]], period.rows.number, period.score, *totals])
+    note = "The model was chosen on validation, so only the test is a fair measure."
+    if evidence.periods[0].totals:
+        header += ["predicted", "actual"]
+        note += f" The last two columns are {'totals' if model.label_scale else 'numbers of positive rows'}."
+    return section("The score for each period", table(header, rows), note)
