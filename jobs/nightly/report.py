@@ -67,13 +67,18 @@ def _outcome(night: NightManifest) -> tuple[str, Tone]:
         why += f". {others} more {'check has' if others == 1 else 'checks have'} failed"
     if night.status == "forced":
         return f"Published with --force, although {why}.", "neutral"
-    return f"Held back, because {why}. Readers still get the last published night.", "bad"
+    return f"Held back, because {why}. Nothing that readers see has changed.", "bad"
 
 
 def _published(night: NightManifest, model: ModelManifest) -> str:
     measured = night.measured
-    edges = {name: found.edges for name, found in night.edge_findings.items() if found.edges is not None}
-    text = f"This night has {words.data(model, night.types or {NODE_TYPE: night.nodes}, edges)}."
+    rows = {
+        name: words.rows_of_edges(model, name, found.edges)
+        for name, found in night.edge_findings.items()
+        if found.edges is not None and name in model.relations
+    }
+    sizes = words.data(model, night.types or {NODE_TYPE: night.nodes}, rows)
+    text = f"This night has {sizes}, not counting rows that made no edge of their own."
     subjects = words.nodes_name(model, model.target_type)
     if measured.predicted_pairs is not None:
         text += f" {measured.predicted_pairs:,} edges are scored."

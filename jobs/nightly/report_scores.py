@@ -43,7 +43,7 @@ def score_sections(out: Folder, night: NightManifest, model: ModelManifest) -> l
     sections = [figures.score_spread(tonight, _finite(last_scores), name)]
     moved = _largest_changes(pa.concat_tables(movers)).to_pylist() if movers else []
     if moved:
-        sections.append(_movers(moved, name))
+        sections.append(_movers(moved, name, bool(model.classes) and model.positive_class is None))
     return sections
 
 
@@ -59,7 +59,7 @@ def _largest_changes(rows: pa.Table) -> pa.Table:
     return rows.take(order[sizes[order] > 0])
 
 
-def _movers(moved: list[dict], name: str) -> str:
+def _movers(moved: list[dict], name: str, of_any_class: bool) -> str:
     rows = []
     for row in moved:
         reasons = [(row[f"reason_{place}"], row[f"value_{place}"]) for place in range(1, NUM_REASONS + 1)]
@@ -67,4 +67,6 @@ def _movers(moved: list[dict], name: str) -> str:
         lines = reason_lines([reason for reason in reasons if reason[0]])
         rows.append([str(row["id"]), row["last_score"], row["score"], change, lines[:1]])
     note = f"The largest changes of the {name} since the night before. Only high scores have a reason."
+    if of_any_class:
+        note = "The largest changes since the night before. A score is the probability of the likeliest class."
     return section("Who moved most", table(["id", "before", "now", "change", "main reason"], rows), note)

@@ -82,7 +82,7 @@ def embedding_map(projection: Projection) -> str:
     return section("Map of the embeddings", _svg(figure) + legend(keys), note)
 
 
-def precision_recall(curve: Curve, threshold: float) -> str:
+def precision_recall(curve: Curve, threshold: float, split: str) -> str:
     """Returns the section with the precision-recall curve of one split."""
     precision, recall = precision_and_recall(curve)
     marked = at_threshold(curve, threshold)
@@ -92,14 +92,15 @@ def precision_recall(curve: Curve, threshold: float) -> str:
     axes.axhline(precision[-1], color=_GREY, linestyle="--", zorder=0)
     axes.set(xlabel="recall: the share of positives found", ylabel="precision", xlim=(0, 1.02), ylim=(0, 1.02))
     note = (
-        f"Each threshold is one point of the curve. The dot is the model's, {threshold:.3g}, with {in_words(marked)}."
+        f"Each threshold is one point of the curve, on the {split} rows. "
+        f"The dot is the model's, {threshold:.3g}, with {in_words(marked)}."
     )
     tops = precision_at_top(curve)
     at_top = table(["among the top", *tops], [["precision", *tops.values()]]) if tops else ""
     return section("Precision and recall", _svg(figure) + at_top, note)
 
 
-def calibration(curve: Curve) -> str:
+def calibration(curve: Curve, split: str) -> str:
     """Returns the section that sets scores against how often their rows are positive."""
     ends = np.unique(np.searchsorted(curve.flagged, np.ceil(_CALIBRATION_SHARES * curve.flagged[-1])))
     counts = _in_each_bin(curve.flagged, ends)
@@ -110,7 +111,7 @@ def calibration(curve: Curve) -> str:
     axes.plot([0, highest], [0, highest], color=_GREY, linestyle="--")
     axes.plot(scores, rates, ".-", color=_BLUE)
     axes.set(xlabel="mean score", ylabel="share that is positive")
-    note = "Each dot is a group of rows with similar scores. On the dashed line, a score can be read as a probability."
+    note = f"Each dot is a group of {split} rows with similar scores. On the dashed line, scores are probabilities."
     return section("Calibration", _svg(figure), note)
 
 

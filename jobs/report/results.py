@@ -26,9 +26,12 @@ def verdict(model: ModelManifest, evidence: Evidence) -> tuple[str, Tone]:
         found = Comparison("roc_auc", "degree", ours, by_degree, None)
     if found is None:
         score = scores.get(evidence.metric or model.metric)
-        if score is None:
-            return "No rows were held out, so nothing shows how good the model is.", "neutral"
         metric = words.metric_name(evidence.metric or model.metric)
+        if not scores:
+            return "No rows were held out, so nothing shows how good the model is.", "neutral"
+        if score is None:
+            why = "they are too few, have only one label, or are all about new nodes"
+            return f"The {last_split(model)} rows give no {metric}: {why}.", "neutral"
         return f"Its {metric} on the {last_split(model)} rows is {number(score)}. No baseline was scored.", "neutral"
 
     baseline = words.baseline_name(found.baseline)
@@ -64,15 +67,15 @@ def sections(model: ModelManifest, evidence: Evidence) -> list[str]:
         split = list(model.curves)[-1]
         curve = model.curves[split]
         threshold = 0.5 if model.threshold is None else model.threshold
-        found += [_lift(curve, words.SPLIT_NAMES[split]), figures.calibration(curve)]
+        found += [_lift(curve, words.SPLIT_NAMES[split]), figures.calibration(curve, words.SPLIT_NAMES[split])]
         if evidence.top_rows:
             found.append(_top_rows(model, evidence))
-        found.append(figures.precision_recall(curve, threshold))
+        found.append(figures.precision_recall(curve, threshold, words.SPLIT_NAMES[split]))
     elif evidence.labels is not None and evidence.predictions is not None and model.label_scale:
         found.append(figures.predicted_and_actual(evidence.predictions, evidence.labels))
-        found.append(_totals(evidence.predictions, evidence.labels, last_split(model)))
+        found.append(_totals(evidence.predictions, evidence.labels, _scored_rows(model, evidence)))
     elif evidence.labels is not None and evidence.predictions is not None and model.positive_class is None:
-        found.append(_classes(model, evidence.predictions, evidence.labels))
+        found.append(_classes(model, evidence.predictions, evidence.labels, _scored_rows(model, evidence)))
     if evidence.lists:
         found.append(_lists(model, evidence))
     if evidence.periods:
@@ -88,15 +91,17 @@ def _lift(curve: Curve, split: str) -> str:
         if share * total >= 10:
             positives = float(np.interp(share * total, [0, *curve.flagged], [0, *curve.positives]))
             rate = positives / (share * total)
-            cells = [f"{rate:.0%}", f"{rate / base_rate:.1f}", f"{positives / curve.positives[-1]:.0%}"]
+            cells = [_percent(rate), f"{rate / base_rate:.1f}", f"{positives / curve.positives[-1]:.0%}"]
             rows.append([f"top {share:.0%}", *map(Number, cells)])
-    rows.append(
-        ["all rows", *map(Number, [f"{base_rate:.0%}" if base_rate > 0.02 else f"{base_rate:.2%}", "1.0", "100%"])]
-    )
+    rows.append(["all rows", *map(Number, [_percent(base_rate), "1.0", "100%"])])
     note = f"The {total:,} {split} rows, ranked by score. Lift is their share of positives over that of all rows."
     return section(
         "Lift: what the highest scores find", table(["", "positive", "lift", "of all positives"], rows), note
     )
+
+
+def _percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
 
 
 def reason_lines(reasons: list[tuple[str, str | None]]) -> list[str]:
@@ -113,23 +118,32 @@ def _top_rows(model: ModelManifest, evidence: Evidence) -> str:
         ]
         for row in evidence.top_rows
     ]
-    note = f"The top {last_split(model)} rows. A reason is a column that raises the score. It need not be a cause."
+    which = "one for each source, and without new nodes" if model.labelled_relation else "one for each id"
+    note = f"The top {last_split(model)} rows, {which}. A reason is a column that raises the score. It may be no cause."
     return section("Top risks and their reasons", table(["id", "score", "outcome", "reasons"], rows), note, wide=True)
 
 
-def _totals(predictions: np.ndarray, labels: np.ndarray, split: str) -> str:
+def _scored_rows(model: ModelManifest, evidence: Evidence) -> str:
+    """Says which rows the labels and predictions of `evidence` are."""
+    assert evidence.labels is not None
+    total = list(evidence.splits.values())[-1].number
+    rows = f"the {total:,} {last_split(model)} rows"
+    return rows if len(evidence.labels) >= total else f"a sample of {len(evidence.labels):,} of {rows}"
+
+
+def _totals(predictions: np.ndarray, labels: np.ndarray, scored_rows: str) -> str:
     """Groups the rows by their predictions, so that a reader sees where a total comes from."""
     order = np.argsort(-predictions, kind="stable")
     names = ["top fifth", "second fifth", "middle fifth", "fourth fifth", "bottom fifth"]
-    groups = [*zip(names, np.array_split(order, len(names)), strict=True), ("all rows", order)]
+    groups = [*zip(names, np.array_split(order, len(names)), strict=True), ("together", order)]
     rows = [
         [name, float(predictions[some].sum(dtype=float)), float(labels[some].sum(dtype=float))] for name, some in groups
     ]
-    note = f"The sums over {len(labels):,} {split} rows, ranked by their predictions."
+    note = f"The sums over {scored_rows}, ranked by their predictions."
     return section("Totals", table(["", "predicted", "actual"], rows), note)
 
 
-def _classes(model: ModelManifest, predictions: np.ndarray, labels: np.ndarray) -> str:
+def _classes(model: ModelManifest, predictions: np.ndarray, labels: np.ndarray, scored_rows: str) -> str:
     assert model.classes
     counts = np.bincount(labels, minlength=len(model.classes))[: len(model.classes)]
     rows = []
@@ -142,7 +156,7 @@ def _classes(model: ModelManifest, predictions: np.ndarray, labels: np.ndarray) 
             lift = None if precision is None else Number(f"{precision * len(labels) / count:.1f}")
             rows.append([str(model.classes[number_of_class]), count, precision, hits / count, lift])
     note = (
-        f"The commonest classes among the {last_split(model)} rows. Precision is the share of its predictions that are "
+        f"The commonest classes among {scored_rows}. Precision is the share of its predictions that are "
         "right, recall the share of its rows that are found, and lift the precision over the class's share."
     )
     return section("Each class", table(["", "rows", "precision", "recall", "lift"], rows), note)
@@ -165,6 +179,10 @@ def _periods(model: ModelManifest, evidence: Evidence) -> str:
         totals = [total if model.label_scale else round(total) for total in period.totals or ()]
         rows.append([[dates(period.rows), words.SPLIT_NAMES[period.split]], period.rows.number, period.score, *totals])
     note = "The model was chosen on validation, so only the test is a fair measure."
+    shown = sum(period.rows.number for period in evidence.periods)
+    held_out = sum(rows.number for split, rows in evidence.splits.items() if split != "train")
+    if shown < held_out:
+        note += f" The table counts only {shown:,} of their {held_out:,} rows."
     if evidence.periods[0].totals:
         header += ["predicted", "actual"]
         note += f" The last two columns are {'totals' if model.label_scale else 'numbers of positive rows'}."

@@ -47,8 +47,11 @@ def _data(model: ModelManifest, graph: GraphManifest, evidence: Evidence) -> str
     from jobs.report.results import dates
 
     nodes = {name: stats.nodes for name, stats in graph.node_types.items()}
-    edges = {name: stats.edges for name, stats in graph.relations.items()}
-    text = f"The data has {words.data(graph, nodes, edges)}"
+    given_rows = {
+        name: words.rows_of_edges(graph, name, stats.edges) + sum(stats.dropped.values())
+        for name, stats in graph.relations.items()
+    }
+    text = f"The data has {words.data(graph, nodes, given_rows)}"
     timeline = graph.timeline
     if timeline and graph.timed:
         text += (
@@ -155,7 +158,7 @@ def _rows_of_baselines(model: ModelManifest) -> list[str]:
 def scores(model: ModelManifest) -> str:
     """Returns the section with the model's scores beside its baselines."""
     rows = {name: scores for name, scores in (("model, validation", model.val), ("model, test", model.test)) if scores}
-    split = "test" if model.test or model.objective != "link" else "validation"
+    split = "test" if "recall_at_20" in (model.test or {}) or model.objective != "link" else "validation"
     rows |= {f"{name.replace('_', ' ')}, {split}": scores for name, scores in model.baselines.items()}
     if model.objective == "unsupervised" and model.test:
         rows["degree alone, test"] = {name: model.test[f"degree_{name}"] for name in ("roc_auc", "mrr")}

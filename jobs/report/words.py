@@ -1,5 +1,6 @@
 """Says in a reader's words what a model predicts, from which data, and what its metrics are."""
 
+import re
 from collections.abc import Mapping
 
 from partitioning.construct.linked_rows import table_names
@@ -33,7 +34,9 @@ _BASELINES = {
     "trees": "boosted trees",
     "raw_features": "a linear model",
     "buy_again": '"buy again"',
-    "item_cosine": '"bought together" (item cosine)',
+    "item_cosine": '"linked together" (item cosine)',
+    "mean": "the labels' mean",
+    "random": "guessing",
     "popularity": '"most popular"',
     "degree": "the nodes' degrees alone",
 }
@@ -69,8 +72,7 @@ def relation_name(name: str) -> str:
 
 def input_name(column: str) -> str:
     """Does the same in the name of an input, such as "to (count, all time)", and spells out those of edges."""
-    if column.startswith((f"{ONLY_RELATION} (", f"{ONLY_RELATION}.")):
-        return "edges" + column.removeprefix(ONLY_RELATION)
+    column = re.sub(rf"^(src\.|dst\.)?{ONLY_RELATION}(?= \(|\.)", r"\1edges", column)
     if column == "edge.(count)":
         return "number of repeats of its edges"
     if column.startswith("edge.") and column.endswith(" (age)"):
@@ -142,12 +144,16 @@ def _label_column(model: ModelManifest) -> str:
     return "label" if model.target_split else model.node_types[model.target_type].tables.label_column or "label"
 
 
-def data(schema: TableSchema, nodes: Mapping[NodeType, int], edges: Mapping[str, int]) -> str:
-    """Lists the sizes of the user's tables. `edges` counts as a graph does, in which an undirected edge is two."""
+def rows_of_edges(schema: TableSchema, relation: str, edges: int) -> int:
+    """A graph stores an undirected edge twice."""
+    return edges // 2 if schema.relations[relation].undirected else edges
+
+
+def data(schema: TableSchema, nodes: Mapping[NodeType, int], rows: Mapping[str, int]) -> str:
+    """Lists the sizes of the user's tables, given the number of each type's nodes and of each relation's rows."""
     parts = [f"{count:,} {nodes_name(schema, node_type)}" for node_type, count in nodes.items()]
     _, tables = table_names(schema)
-    for name, relation in schema.relations.items():
-        if name in tables and name in edges:  # the others are a database's references, and no rows of its own
-            rows = edges[name] // (2 if relation.undirected else 1)
-            parts.append(f"{rows:,} edges" if relation_name(name) == "edges" else f"{rows:,} rows of {name}")
+    for name, count in rows.items():
+        if name in tables:  # the others are a database's references, and no rows of its own
+            parts.append(f"{count:,} edges" if relation_name(name) == "edges" else f"{count:,} rows of {name}")
     return f"{', '.join(parts[:-1])} and {parts[-1]}" if len(parts) > 1 else parts[0]

@@ -87,23 +87,23 @@ class BaselineRows:
         return FittedBaselines(scores, sizes, self._compare(evidence, scores, predictions))
 
     def _compare(self, evidence: Evidence, scores: dict[str, Scores], of_trees: np.ndarray | None) -> Comparison | None:
-        """The trees have the model's own rows. Without them, another baseline's score is taken as it is."""
+        """Takes the strongest. The trees have the model's own rows, and another baseline's score is taken as it is."""
         ours = evidence.jackknife
         metric = evidence.metric
         if ours is None or metric is None:
             return None
-        if self.trees and of_trees is not None:
-            kind = self.trees.kind
-            labels = self.trees.truth[TEST]
-            assert np.array_equal(labels, ours.labels)
-            return compare_by_jackknife(
-                metric, ours, "trees", lambda rows: kind.scores(of_trees[rows], labels[rows]).get(metric)
-            )
         known = {name: score for name, of_baseline in scores.items() if (score := of_baseline.get(metric)) is not None}
         if not known:
             return None
         best = (min if metric in LOWER_IS_BETTER else max)(known, key=known.__getitem__)
-        return compare_by_jackknife(metric, ours, best, lambda _rows: known[best])
+        if best != "trees":
+            return compare_by_jackknife(metric, ours, best, lambda _rows: known[best])
+        assert self.trees and of_trees is not None
+        kind = self.trees.kind
+        labels = self.trees.truth[TEST]
+        return compare_by_jackknife(
+            metric, ours, best, lambda rows: kind.scores(of_trees[rows], labels[rows]).get(metric)
+        )
 
 
 def _num_classes(labels: Labels) -> int:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from partitioning.formats.graph import SPLITS
 from partitioning.formats.times import Timeline
@@ -24,7 +25,6 @@ from pipeline.nn.footprint import SeedTooLargeError, sample_in_pieces
 from pipeline.nn.model import Model
 from pipeline.reports.evidence import Evidence, Period, Rows, TopRow
 from pipeline.reports.intervals import jackknife
-from pipeline.runtime.process_group import ProcessGroup
 from pipeline.stores import Seeds
 from pipeline.stores.seeds import PairSeeds
 from pipeline.tasks.evaluator import Computed
@@ -48,12 +48,13 @@ class _Sample(NamedTuple):
     summaries: np.ndarray  # as `LabelHead.summarize` gives them
 
     @classmethod
-    def of(cls, computed: Computed, most: int, group: ProcessGroup) -> "_Sample":
+    def of(cls, computed: Computed, most: int, run: TrainingRun) -> "_Sample":
+        group = run.worker.group
         places = take_evenly(torch.arange(len(computed.seeds)), most, group)
         seeds = computed.seeds[places].to(torch.device("cpu"))
         return cls(
             group.all_gather(seeds.nodes).numpy(),
-            None if seeds.times is None else group.all_gather(seeds.times).numpy(),
+            None if seeds.times is None else group.all_gather(_own_times(run, seeds)).numpy(),
             group.all_gather(seeds.known_labels).numpy(),
             group.all_gather(computed.outputs[places]).numpy(),
         )
@@ -83,8 +84,8 @@ def label_evidence(
     last = list(scored)[-1]
     width = max(group.all_gather_int(scored[last].outputs.shape[-1]))
     most = min(_MOST_ROWS, _MOST_VALUES // width)
-    samples = {split: _Sample.of(computed, most, group) for split, computed in scored.items()}
-    compared = _Sample.of(scored[last], num_compared, group) if num_compared else samples[last]
+    samples = {split: _Sample.of(computed, most, run) for split, computed in scored.items()}
+    compared = _Sample.of(scored[last], num_compared, run) if num_compared else samples[last]
     top_rows = _top_rows(run, model, stores, head, scored[last], references)
     if group.rank:
         return evidence
@@ -118,9 +119,31 @@ def _leading_metric(run: TrainingRun, head: LabelHead) -> str:
 
 def _timeline(run: TrainingRun) -> Timeline | None:
     """Returns how the rows' own times are written, if they have any."""
-    if not run.task.split.target_split or not run.spec.targets:
+    if not run.task.split.target_split or not run.spec.targets or run.task.seeds.times is None:
         return None
     return run.spec.graph.manifest.timeline or Timeline(run.spec.targets.time_kind, 0, 0)
+
+
+def _new_ends(run: TrainingRun, seeds: Seeds) -> tuple[Tensor, Tensor]:
+    """Returns masks of the pairs whose source is new, and of those whose destination is.
+
+    A new node stands in as node 0 at the time of the first edge.
+    """
+    timeline = run.spec.graph.manifest.timeline
+    if not isinstance(seeds, PairSeeds) or seeds.times is None or not timeline:
+        return torch.zeros(len(seeds), dtype=torch.bool), torch.zeros(len(seeds), dtype=torch.bool)
+    is_new_src = (seeds.nodes == 0) & (seeds.times == timeline.earliest)
+    is_new_dst = (seeds.dst_nodes == 0) & (seeds.dst_times == timeline.earliest)
+    return is_new_src.cpu(), is_new_dst.cpu()
+
+
+def _own_times(run: TrainingRun, seeds: Seeds) -> Tensor:
+    """Returns the times of the user's rows. That of a pair of two new nodes is not kept, and is NaN."""
+    assert seeds.times is not None
+    if not isinstance(seeds, PairSeeds):
+        return seeds.times.cpu()
+    is_new_src, is_new_dst = _new_ends(run, seeds)
+    return seeds.times.maximum(seeds.dst_times).cpu().masked_fill(is_new_src & is_new_dst, math.nan)
 
 
 def _split_rows(run: TrainingRun) -> dict[str, Rows]:
@@ -133,9 +156,11 @@ def _split_rows(run: TrainingRun) -> dict[str, Rows]:
         seeds = labels.seeds(labels.of_split(split))
         rows = Rows(group.total(len(seeds)))
         if rows.number and timeline and seeds.times is not None:
-            first = min(group.all_gather_object(float(seeds.times.numpy().min(initial=math.inf))))
-            last = max(group.all_gather_object(float(seeds.times.numpy().max(initial=-math.inf))))
-            rows = Rows(rows.number, timeline.show_day(first), timeline.show_day(last))
+            times = _own_times(run, seeds).numpy()
+            first = min(group.all_gather_object(float(np.nanmin(times, initial=math.inf))))
+            last = max(group.all_gather_object(float(np.nanmax(times, initial=-math.inf))))
+            if first <= last:
+                rows = Rows(rows.number, timeline.show_day(first), timeline.show_day(last))
         if rows.number:
             splits[name] = rows
     return splits
@@ -143,9 +168,10 @@ def _split_rows(run: TrainingRun) -> dict[str, Rows]:
 
 def _periods(times: np.ndarray) -> list[np.ndarray]:
     """Returns masks of the rows: one for each time, or if those are many, for stretches with about as many rows."""
-    starts = np.unique(times)
+    known = times[~np.isnan(times)]
+    starts = np.unique(known)
     if len(starts) > _MOST_PERIODS:
-        starts = np.unique(np.quantile(times, np.arange(_MOST_PERIODS) / _MOST_PERIODS, method="lower"))
+        starts = np.unique(np.quantile(known, np.arange(_MOST_PERIODS) / _MOST_PERIODS, method="lower"))
     return [(times >= start) & (times < stop) for start, stop in itertools.pairwise([*starts, math.inf])]
 
 
@@ -177,8 +203,8 @@ def _top_rows(
     worker = run.worker
     scores = head.positive_scores(scored.outputs.numpy()) if len(scored.seeds) else np.empty(0)
     order = np.argsort(-scores, kind="stable")
-    if isinstance(scored.seeds, PairSeeds) and scored.seeds.times is not None:  # a new node stands in as node 0
-        order = order[(scored.seeds.times == scored.seeds.dst_times).numpy()[order]]
+    is_new_src, is_new_dst = _new_ends(run, scored.seeds)
+    order = order[~(is_new_src | is_new_dst).numpy()[order]]
     _, first_of_each_node = np.unique(scored.seeds.nodes.numpy()[order], return_index=True)
     places = np.sort(order[np.sort(first_of_each_node)[:_TOP_ROWS]])
 

@@ -63,6 +63,8 @@ def held_out_periods(run: TrainingRun, num_sources: dict[str, int]) -> dict[str,
         periods[split] = Rows(count)
         if timeline and start is not None:
             end = starts.get("test") if split == "val" else None
-            last = min(timeline.latest, timeline.end) if end is None else end
+            last = min(timeline.latest, timeline.end)
+            if end is not None:  # the period stops short of it
+                last = timeline.shifted(end, -1) if timeline.unit else end
             periods[split] = Rows(count, timeline.show_day(start), timeline.show_day(last))
     return periods

@@ -63,8 +63,9 @@ def test_a_forecast_opens_with_its_question_its_rows_and_its_verdict(tmp_path):
     assert "the model predicts “count(*) < 6” over its lines in the next 20 days" in text
     assert f"{len(frames['lines']):,} rows of lines" in text
     assert f"test has {len(test):,} rows ({test['time'].min():%Y-%m-%d}" in text
-    ours, trees = trained["test"]["roc_auc"], trained["baselines"]["trees"]["roc_auc"]
-    assert re.search(rf"boosted trees.*ROC AUC is {ours:.3f}, against {trees:.3f}", text)
+    ours = trained["test"]["roc_auc"]
+    best = max(scores["roc_auc"] for scores in trained["baselines"].values())
+    assert f"ROC AUC is {ours:.3f}, against {best:.3f}" in text
     assert all(title in text for title in ("Lift", "Calibration", "Top risks", "The score for each period"))
 
     night = {"schema": schema, "model": trained["path"], "root": tmp_path / "root", "predictions": True}
@@ -87,6 +88,40 @@ def test_a_recommender_shows_lists_and_counts_the_users_own_rows(tmp_path):
     assert "3,000 edges" in text
     assert "95% interval" in text
     assert re.search(r"A few lists.*item\d+ ✓", text)
+
+
+def test_targets_on_a_graph_without_times_and_a_test_with_one_class(tmp_path):
+    nodes, edges = communities()
+    edges = pd.DataFrame(edges)
+    targets = pd.DataFrame({"id": nodes["id"], "label": nodes["label"] == 0}).sort_values("label", ascending=False)
+    targets["time"] = pd.to_datetime(np.resize(["2025-01-01", "2025-02-01"], len(targets)))
+    targets.iloc[-50:, 2] = pd.Timestamp("2025-03-01")
+    targets["split"] = targets["time"].dt.month.map({1: "train", 2: "val", 3: "test"})
+    nodes = pd.DataFrame({"id": nodes["id"], "features": list(nodes["features"])})
+    tables = {"nodes": nodes, "edges": pd.concat([edges, edges[:70]]), "targets": targets}
+    sagepipe.run(**tables, static="nodes,edges", out=tmp_path / "out", **QUICK)
+    text = Page(tmp_path / "out/model/report.html").text
+    assert f"{len(edges) + 70:,} edges" in text
+    assert "The test rows give no ROC AUC" in text
+
+
+def test_pairs_with_new_nodes_keep_their_dates_and_invent_no_row(tmp_path):
+    random = np.random.default_rng(0)
+
+    def pairs(count, first_day):
+        seconds = np.sort(random.integers(first_day * 86_400, 100 * 86_400, count))
+        ends = {"src": random.integers(100, size=count), "dst": random.integers(5000, 5050, count)}
+        return pd.DataFrame(ends | {"time": pd.Timestamp("2025-01-01") + pd.to_timedelta(seconds, "s")})
+
+    targets = pairs(900, 40).assign(label=random.random(900) < 0.1, split=np.repeat(["train", "val", "test"], 300))
+    targets.loc[2::5, ["src", "dst", "label"]] = [1000, 9000, True]
+    types = {"src_type": "user", "dst_type": "item", "time_column": "time", "relation": "to"}
+    sagepipe.run(edges=pairs(3000, 0), targets=targets, **types, out=tmp_path / "out", **QUICK)
+    html = (tmp_path / "out/model/report.html").read_text()
+    test = targets[600:]
+    assert f"test has 300 rows ({test['time'].min():%Y-%m-%d}" in html
+    shown = {(int(src), int(dst)) for src, dst in re.findall(r">(\d+) to (\d+)<", html)}
+    assert shown and shown <= set(zip(test["src"], test["dst"], strict=True))
 
 
 def test_the_interval_of_a_difference_is_as_wide_as_its_spread_over_samples():
