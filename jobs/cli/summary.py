@@ -65,7 +65,7 @@ def _partition(result: Result) -> str:
 
 
 def _train(result: Result) -> str:
-    kept = f"epoch {result['best_epoch']} of {len(result['losses'])}"
+    kept = f"kept epoch {result['best_epoch']} of {len(result['losses'])}"
     lines = [f"model       {result['path']}: {kept} ({result['seconds']:.1f} s)"]
     if "ranked_by" in result:
         return "\n".join([*lines, *_ranking_table(result), *_race(result)])
@@ -75,7 +75,8 @@ def _train(result: Result) -> str:
     if trees is not None and linear is not None and linear > trees + _CLEARLY_BETTER:  # as it is on words
         lines += _baseline(result, "raw_features", "linear")
     if result.get("precision_at_k"):
-        lines.append(f"  precision among the top k test scores: {in_words(result['precision_at_k'])}")
+        tops = ", ".join(f"top {k} {share:.0%}" for k, share in result["precision_at_k"].items())
+        lines.append(f"  precision among the highest test scores: {tops}")
     for split, scores in result.get("at_threshold", {}).items():
         lines.append(f"  from the threshold {result['threshold']:.4g}, on {split}: {in_words(scores)}")
     return "\n".join([*lines, *_race(result)])
@@ -167,8 +168,9 @@ def _explain(result: Result) -> str:
         verdict += f", with a score of {result['score']:.4f}"
     if "threshold" in result:
         verdict += f" and a threshold of {result['threshold']:.4f}"
-    output = f"the log-odds of {result['class']}" if "class" in result else "the prediction"
-    change = f"Its inputs take {output} from {result['baseline']:.4g}, for average ones, to {result['output']:.4g}."
+    output = f"The log-odds of {result['class']}" if "class" in result else "The prediction"
+    change = f"{output} is {result['output']:.4g}, and for a typical one {result['baseline']:.4g}."
+    change += " A plus below raises it."
     lines = [f"{verdict}.", change]
     for key, title in _PARTS_OF_AN_EXPLANATION.items():
         rows = [[f"{part['contribution']:+.4f}", _name_of(part)] for part in result[key]]

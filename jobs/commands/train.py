@@ -20,7 +20,6 @@ from partitioning.formats.layout import CHECKPOINTS
 from partitioning.formats.manifest import ModelManifest
 from partitioning.io import Folder, InputError, Location, fingerprint, listed, log, setting
 from partitioning.io.settings import flag
-from pipeline.config.registry import LOWER_IS_BETTER, METRICS
 from pipeline.config.run_settings import RunSettings
 from pipeline.config.settings import ThresholdSettings, TrainSettings
 
@@ -218,6 +217,7 @@ class Training:
         write_metrics(staging.staged, model)
         if evidence:
             write_report(staging.staged, model, spec.graph.manifest, evidence)
+            _warn_if_beaten(model, evidence)
         return model
 
 
@@ -292,7 +292,6 @@ def model_result(out: Folder, model: ModelManifest) -> Result:
     if model.stopped_at_minutes is not None:
         log.info("--minutes %g ended training early.", model.stopped_at_minutes)
     log.info("Kept epoch %d of %d.", model.best_epoch, len(model.epochs))
-    _warn_if_beaten(model)
     result = {
         "path": out.url,
         "losses": [epoch.loss for epoch in model.epochs],
@@ -313,22 +312,15 @@ def model_result(out: Folder, model: ModelManifest) -> Result:
     return result
 
 
-def _warn_if_beaten(model: ModelManifest) -> None:
-    """Warns if the trees do better on the same split, and names every such metric."""
-    scores = model.test or model.val or {}
-    trees = model.baselines.get("trees", {})
-    losses = []
-    for metric in sorted(METRICS, key=lambda metric: metric != model.metric):
-        ours = scores.get(metric)
-        theirs = trees.get(metric)
-        if ours is None or theirs is None:
-            continue
-        is_beaten = ours > theirs if metric in LOWER_IS_BETTER else ours < theirs
-        if is_beaten:
-            losses.append(f"its {metric} is {ours:.4f}, against {theirs:.4f}")
-    if losses:
-        advice = "`sagepipe tune`" if model.settings.get("preset") == "strong" else "--preset strong or `sagepipe tune`"
-        log.warning(f"The model loses to the trees baseline: {'; '.join(losses)}. Try {advice}, or use that baseline.")
+def _warn_if_beaten(model: ModelManifest, evidence: "Evidence") -> None:
+    """Repeats the report's verdict, if a baseline is clearly better."""
+    from jobs.report.results import verdict
+
+    sentence, tone = verdict(model, evidence)
+    if tone != "bad":
+        return
+    has_preset = model.predicts and model.settings.get("preset") != "strong"
+    log.warning(f"{sentence} Try {'--preset strong or ' if has_preset else ''}`sagepipe tune`.")
 
 
 def _on_worker(*arguments: Any) -> Any:

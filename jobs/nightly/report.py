@@ -57,10 +57,7 @@ def write_report(out: Folder, night: NightManifest, model: ModelManifest, projec
 def _outcome(night: NightManifest) -> tuple[str, Tone]:
     problems = [check["problem"] for check in night.checks.values() if not check["passed"]]
     if not problems:
-        return (
-            f"Passed and published: all {len(night.checks)} checks of the tables and the results are in order.",
-            "good",
-        )
+        return (f"Passed and published: all {len(night.checks)} checks that apply to this night are in order.", "good")
     why = problems[0].rpartition(" (")[0] or problems[0]
     others = len(problems) - 1
     if others:

@@ -9,7 +9,6 @@ import numpy as np
 from matplotlib import colormaps, colors, rc_context, ticker
 from matplotlib.figure import Figure
 
-from jobs.common.console import in_words
 from jobs.report.page import legend, number, section, table
 from jobs.report.words import metric_name
 from partitioning.formats.manifest import Curve, ModelManifest, Scores
@@ -65,7 +64,7 @@ def embedding_map(projection: Projection) -> str:
     """Returns the section with a scatter plot of some embeddings, coloured by label or score."""
     common = collections.Counter(label for label in projection.labels if label is not None).most_common(len(_PALETTE))
     names = sorted(label for label, _ in common)
-    palette = _LOW_TO_HIGH if all(name.startswith("quarter ") for name in names) else _PALETTE
+    palette = _LOW_TO_HIGH if all(name.startswith("quartile ") for name in names) else _PALETTE
     colour_of: dict[Any, str] = dict(zip(names, palette, strict=False))
     painted = np.array([colour_of.get(label, _GREY) for label in projection.labels])
     figure, axes = _figure(3.3, left=0.01, bottom=0.01)
@@ -93,7 +92,7 @@ def precision_recall(curve: Curve, threshold: float, split: str) -> str:
     axes.set(xlabel="recall: the share of positives found", ylabel="precision", xlim=(0, 1.02), ylim=(0, 1.02))
     note = (
         f"Each threshold is one point of the curve, on the {split} rows. "
-        f"The dot is the model's, {threshold:.3g}, with {in_words(marked)}."
+        f"The dot is the model's threshold, {threshold:.3g}, at which {marked['flagged']:,} rows are flagged."
     )
     tops = precision_at_top(curve)
     at_top = table(["among the top", *tops], [["precision", *tops.values()]]) if tops else ""

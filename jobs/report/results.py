@@ -10,6 +10,7 @@ from pipeline.reports.evidence import Comparison, Evidence, Rows
 
 _TOP_SHARES = (0.01, 0.05, 0.1, 0.2, 0.5)
 _MOST_CLASSES = 12
+_NOTABLE_GAP = 0.05
 
 
 def last_split(model: ModelManifest) -> str:
@@ -48,6 +49,21 @@ def verdict(model: ModelManifest, evidence: Evidence) -> tuple[str, Tone]:
     if (low > 0) != (found.metric in LOWER_IS_BETTER):
         return f"The model beats {baseline} on the {last_split(model)} rows: {detail}", "good"
     return f"The model loses to {baseline} on the {last_split(model)} rows: {detail}", "bad"
+
+
+def caveats(model: ModelManifest) -> list[str]:
+    """Returns sentences on what a verdict that sounds good may hide."""
+    scores = model.test or model.val or {}
+    found = []
+    ratio = scores.get("total_ratio")
+    if ratio is not None and abs(ratio - 1) >= _NOTABLE_GAP:
+        direction = "high" if ratio > 1 else "low"
+        found.append(f"The predicted total of the {last_split(model)} rows is {abs(ratio - 1):.0%} too {direction}.")
+    ours = scores.get("micro_f1")
+    by_guessing = model.baselines.get("random", {}).get("micro_f1")
+    if model.positive_class is None and ours is not None and by_guessing is not None:
+        found.append(f"Guessing scores {number(by_guessing)}.")
+    return found
 
 
 def _signed(value: float) -> str:
@@ -119,8 +135,13 @@ def _top_rows(model: ModelManifest, evidence: Evidence) -> str:
         for row in evidence.top_rows
     ]
     which = "one for each source, and without new nodes" if model.labelled_relation else "one for each id"
-    note = f"The top {last_split(model)} rows, {which}. A reason is a column that raises the score. It may be no cause."
-    return section("Top risks and their reasons", table(["id", "score", "outcome", "reasons"], rows), note, wide=True)
+    note = (
+        f"These are past cases, and no list to act on: the highest scores among the {last_split(model)} rows, {which}. "
+        "A reason is a column that raises the score. It need not be a cause."
+    )
+    return section(
+        "Top risks and their reasons", table(["id", "score", "what happened", "reasons"], rows), note, wide=True
+    )
 
 
 def _scored_rows(model: ModelManifest, evidence: Evidence) -> str:
@@ -167,7 +188,7 @@ def _lists(model: ModelManifest, evidence: Evidence) -> str:
         [example.source, example.history, [f"{name} ✓" if is_hit else name for name, is_hit in example.recommended]]
         for example in evidence.lists
     ]
-    note = f"As of the start of the {last_split(model)} set. ✓ marks what they then had. They were picked at random."
+    note = f"As of the start of the {last_split(model)} set, for a random sample. ✓ marks an item that did come next."
     history = "latest items" if model.trained_until is not None else "some of its items"
     return section("A few lists", table(["id", history, "recommended"], rows), note, wide=True)
 

@@ -25,7 +25,7 @@ def write_report(out: Folder, model: ModelManifest, graph: GraphManifest, eviden
     opening = [
         paragraph(words.question(model)),
         paragraph(_data(model, graph, evidence)),
-        verdict(sentence, tone),
+        verdict(" ".join([sentence, *results.caveats(model)]), tone),
         paragraph(words.metric_meaning(evidence.metric or model.metric)),
     ]
     findings = results.sections(model, evidence)
@@ -57,6 +57,8 @@ def _data(model: ModelManifest, graph: GraphManifest, evidence: Evidence) -> str
         text += (
             f", from {timeline.show_day(timeline.earliest)} to {timeline.show_day(min(timeline.latest, timeline.end))}"
         )
+    if model.target_split and not model.labelled_relation:
+        text += f". Below, a row is one of the {words.nodes_name(model, model.target_type)} on one date"
     unit = words.nodes_name(model, model.shared_space[0]) if model.objective == "link" else "rows"
     splits = [
         f"{words.SPLIT_NAMES[split]} has {rows.number:,} {unit}" + (f" ({dates(rows)})" if rows.first else "")
@@ -140,7 +142,7 @@ def _how_scored(model: ModelManifest) -> list[str]:
     if "trees" in model.baselines:
         sentences.append("The trees are boosted ones, on a node's features, any history, and its neighbours' means.")
     if "raw_features" in model.baselines:
-        sentences.append("Raw features go into a linear model, which sagepipe evaluate fits on more rows.")
+        sentences.append("Raw features is a linear model on a node's own columns.")
     return sentences
 
 

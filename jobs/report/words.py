@@ -28,7 +28,7 @@ _MEANINGS = {
     "roc_auc": "ROC AUC is the chance that a positive row outscores a negative one: 0.5 is a guess, and 1 is perfect.",
     "micro_f1": "With one class for each row, micro-F1 is the share of predictions that are right.",
     "r2": "R² is the share of the labels' variance that is explained: 0 is as good as their mean, and 1 is perfect.",
-    "recall_at_20": "Recall at 20 is the share of what came next that a list of 20 had.",
+    "recall_at_20": "Recall at 20 is the share of someone's next items that were in their top 20.",
 }
 _BASELINES = {
     "trees": "boosted trees",
@@ -73,10 +73,12 @@ def relation_name(name: str) -> str:
 def input_name(column: str) -> str:
     """Does the same in the name of an input, such as "to (count, all time)", and spells out those of edges."""
     column = re.sub(rf"^(src\.|dst\.)?{ONLY_RELATION}(?= \(|\.)", r"\1edges", column)
+    column = column.replace("(age of the last)", "(time since the last)")
+    column = column.replace("(age of the first)", "(time since the first)")
     if column == "edge.(count)":
         return "number of repeats of its edges"
     if column.startswith("edge.") and column.endswith(" (age)"):
-        return f"age of its edges, by '{column.removeprefix('edge.').removesuffix(' (age)')}'"
+        return f"how recent its edges are, by '{column.removeprefix('edge.').removesuffix(' (age)')}'"
     if column.startswith("edge."):
         return f"{column.removeprefix('edge.')} of its edges"
     return column
@@ -113,9 +115,9 @@ def question(model: ModelManifest) -> str:
         has_unit = model.timeline is not None and model.timeline.unit
         sentence += f", which looks {horizon / DAY:g} days ahead." if horizon and has_unit else "."
     if asked and model.positive_class is True:
-        return f"{sentence} A score is the probability of that."
+        return f"{sentence} Such a case is called positive, and a score is its probability."
     if model.positive_class is not None:
-        return f"{sentence} A score is the probability of {model.positive_class!r}."
+        return f"{sentence} {model.positive_class!r} is called positive, and a score is its probability."
     if model.classes:
         return f"{sentence} That is {'any' if model.multilabel else 'one'} of {len(model.classes):,} classes."
     return f"{sentence} That is a number."

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from partitioning.formats.graph import Graph, NodeSet, category_column, category_entries
 from partitioning.io import listed, log
+from partitioning.schema.schema import ONLY_RELATION
 
 _LABELS = 100_000  # the most that are sampled
 _VALUES = 1 << 21  # of features, likewise
@@ -51,7 +52,8 @@ def log_profile(graph: Graph, for_training: bool = True) -> None:
             split = ""
             if relation.tables.edge_split_column:
                 split = " ({train:,} train, {val:,} val, {test:,} test)".format(**relation.split)
-            log.info("Relation %s, from %s to %s: %s edges%s.", name, *relation.ends, f"{relation.edges:,}", split)
+            subject = "Edges" if name == ONLY_RELATION else f"Relation {name},"
+            log.info("%s from %s to %s: %s edges%s.", subject, *relation.ends, f"{relation.edges:,}", split)
         if not relation.edges:
             log.warning(
                 "The %s has no edges. Check %s.", f"relation {name}" if graph.typed else "graph", relation.inputs

@@ -50,6 +50,6 @@ def _quartiles(numbers: list[float | None]) -> list[str | None]:
     if not known:
         return [None] * len(numbers)
     bounds = np.quantile(known, [0.25, 0.5, 0.75])
-    names = [f"quarter 1, below {bounds[0]:.3g}"]
-    names += [f"quarter {quarter}, from {bound:.3g}" for quarter, bound in enumerate(bounds, 2)]
+    names = [f"quartile 1, below {bounds[0]:.3g}"]
+    names += [f"quartile {quartile}, from {bound:.3g}" for quartile, bound in enumerate(bounds, 2)]
     return [None if number is None else names[np.searchsorted(bounds, number, "right")] for number in numbers]

@@ -84,7 +84,7 @@ def test_a_silent_holder_loses_its_lease_and_may_not_publish(tmp_path, monkeypat
     out = Folder(f"{store}://{tmp_path}/out")
     with lease.Lease(out, 600) as silent:
         silent.check()
-        with pytest.raises(BusyError, match="holds"), lease.Lease(out, 600):
+        with pytest.raises(BusyError, match="has locked"), lease.Lease(out, 600):
             pass
         monkeypatch.setattr(lease, "time", SimpleNamespace(time=lambda: time.time() + 601))
         with lease.Lease(out, 600) as successor:

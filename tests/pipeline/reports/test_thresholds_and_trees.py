@@ -108,7 +108,7 @@ def test_the_trees_score_as_a_users_own_do_and_a_loss_to_them_is_said(tmp_path, 
         .predict_proba(rows[split == "test"])
     )
     assert trees["roc_auc"] >= roc_auc_score(label[split == "test"], own[:, 1]) - 0.01 > 0.85
-    assert "loses to the trees baseline" in said.text and "--preset strong" in said.text
+    assert "loses to boosted trees" in said.text and "--preset strong" in said.text
 
 
 @pytest.mark.parametrize(("kind", "metric"), [("classes", "micro_f1"), ("lists", "micro_f1"), ("numbers", "r2")])
