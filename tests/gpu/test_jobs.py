@@ -272,7 +272,7 @@ def test_sparse_features(tmp_path, full, workers):
 def test_baselines_are_fitted_while_the_gpu_embeds(tmp_path, monkeypatch):
     Sample().partition(tmp_path)
     fit, embedded = BaselineRows.fit, threading.Event()
-    monkeypatch.setattr(BaselineRows, "fit", lambda rows: fit(rows) if embedded.wait(120) else 1 / 0)
+    monkeypatch.setattr(BaselineRows, "fit", lambda *given: fit(*given) if embedded.wait(120) else 1 / 0)
     monkeypatch.setattr(run_command, "make_embeddings", lambda *given: (make_embeddings(*given), embedded.set())[0])
     tables, out = {name: next(tmp_path.glob(f"{name}*")) for name in ("nodes", "edges")}, tmp_path / "out"
     result = sagepipe.run(**tables, out=out, device="cuda", workers=1, epochs=1, dim=16)

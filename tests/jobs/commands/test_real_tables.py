@@ -96,7 +96,7 @@ def test_the_profile(command, tmp_path):
         "Degrees: mean 9.",
         "0 isolated",
         "33.3%",
-        "Heavy tails in spend. ",
+        "Heavy tails in spend: ",
         "self-loops",
     ]
     assert [words for words in expected if words not in said] == []

@@ -73,7 +73,7 @@ def test_a_second_run_is_refused_and_a_paused_one_cannot_publish(lake):
     lake.change()
     paused = start(lake, lake.root, 2, "--lock-seconds", 2)
     try:
-        wait_for(lambda: any(lake.root.glob("_work/*/graph/edges")), "partitioning", pause=0.005)
+        wait_for(lambda: any(lake.root.glob("_work/*/graph/*/edges")), "partitioning", pause=0.005)
         paused.send_signal(signal.SIGSTOP)
         with pytest.raises(sagepipe.BusyError):
             lake.night(3)
