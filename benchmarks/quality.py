@@ -35,9 +35,10 @@ REFERENCES = {
     "facebook": ("micro_f1", 0.948),
     "dblp": ("micro_f1", 0.931),  # of three plain layers on the whole graph
 }
-WITHOUT_REFERENCE = {"counties": "r2", "twitch/engb": "roc_auc", "twitch/ptbr": "roc_auc"}
+WITHOUT_REFERENCE = {"counties": "r2", "m10": "micro_f1", "twitch/engb": "roc_auc", "twitch/ptbr": "roc_auc"}
 OWN_COLUMNS: dict[str, dict[str, Any]] = {
-    "counties": {"feature_columns": "income,migration,birth,death,education,unemployment", "label_column": "election"}
+    "counties": {"feature_columns": "income,migration,birth,death,education,unemployment", "label_column": "election"},
+    "m10": {"text_columns": "title"},
 }
 OWN_SETTINGS = {"dblp": {"fanouts": "25,10,10"}}  # as deep as its reference
 TOLERANCE = 0.015

@@ -51,7 +51,7 @@ def verdict(model: ModelManifest, evidence: Evidence) -> tuple[str, Tone]:
     return f"The model loses to {baseline} on the {last_split(model)} rows: {detail}", "bad"
 
 
-def caveats(model: ModelManifest) -> list[str]:
+def caveats(model: ModelManifest, evidence: Evidence) -> list[str]:
     """Returns sentences on what a verdict that sounds good may hide."""
     scores = model.test or model.val or {}
     found = []
@@ -59,6 +59,9 @@ def caveats(model: ModelManifest) -> list[str]:
     if ratio is not None and abs(ratio - 1) >= _NOTABLE_GAP:
         direction = "high" if ratio > 1 else "low"
         found.append(f"The predicted total of the {last_split(model)} rows is {abs(ratio - 1):.0%} too {direction}.")
+    fitted = model.report_rows.get(evidence.comparison.baseline, {}).get("train") if evidence.comparison else None
+    if fitted and "train" in evidence.splits and fitted < evidence.splits["train"].number:
+        found.append(f"To save time, that baseline learnt from only {fitted:,} of the training rows.")
     ours = scores.get("micro_f1")
     by_guessing = model.baselines.get("random", {}).get("micro_f1")
     if model.positive_class is None and ours is not None and by_guessing is not None:

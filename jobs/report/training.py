@@ -25,7 +25,7 @@ def write_report(out: Folder, model: ModelManifest, graph: GraphManifest, eviden
     opening = [
         paragraph(words.question(model)),
         paragraph(_data(model, graph, evidence)),
-        verdict(" ".join([sentence, *results.caveats(model)]), tone),
+        verdict(" ".join([sentence, *results.caveats(model, evidence)]), tone),
         paragraph(words.metric_meaning(evidence.metric or model.metric)),
     ]
     findings = results.sections(model, evidence)

@@ -76,7 +76,7 @@ def input_name(column: str) -> str:
     column = column.replace("(age of the last)", "(time since the last)")
     column = column.replace("(age of the first)", "(time since the first)")
     if column == "edge.(count)":
-        return "number of repeats of its edges"
+        return "number of its edges"
     if column.startswith("edge.") and column.endswith(" (age)"):
         return f"how recent its edges are, by '{column.removeprefix('edge.').removesuffix(' (age)')}'"
     if column.startswith("edge."):
