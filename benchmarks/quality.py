@@ -59,9 +59,9 @@ def train_seeds(
         if as_workers:
             labelled = Graph.open(Folder(work / "graph")).labelled()
             training = int((labelled.read_column("split").to_numpy() == TRAIN).sum()) if labelled else 0
-            settings = (
-                vars(plan_schedule(TrainSettings(batch_size_per_worker=512), 0.01, as_workers, training)) | settings
-            )
+            schedule = plan_schedule(TrainSettings(batch_size_per_worker=512), 0.01, as_workers, training)
+            names = ("batch_size", "learning_rate", "warmup_steps")
+            settings = {name: getattr(schedule, name) for name in names} | settings
         common: dict[str, Any] = {
             "graph": work / "graph",
             "cache_dir": work / "cache",
