@@ -170,8 +170,7 @@ def _explain(result: Result) -> str:
         verdict += f" and a threshold of {result['threshold']:.4f}"
     output = f"The log-odds of {result['class']}" if "class" in result else "The prediction"
     change = f"{output} is {result['output']:.4g}, and for a typical one {result['baseline']:.4g}."
-    change += " A plus below raises it."
-    lines = [f"{verdict}.", change]
+    lines = [f"{verdict}.", change, "Each input below with a plus raises it."]
     for key, title in _PARTS_OF_AN_EXPLANATION.items():
         rows = [[f"{part['contribution']:+.4f}", _name_of(part)] for part in result[key]]
         if rows:
