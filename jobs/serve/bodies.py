@@ -5,6 +5,7 @@ from typing import Any
 import pyarrow as pa
 import pydantic
 
+from partitioning.construct.frames import frame_label
 from partitioning.construct.linked_rows import table_names
 from partitioning.formats.manifest import TableSchema
 from partitioning.formats.types import known_name
@@ -45,8 +46,8 @@ class Body(pydantic.BaseModel, extra="forbid", strict=True):
         return Request(
             ids=self.ids,
             node_type=self.type,
-            nodes={name: _table(rows, f"nodes.{name}" if schema.typed else "nodes") for name, rows in nodes.items()},
-            edges={name: _table(rows, f"edges.{name}" if schema.typed else "edges") for name, rows in edges.items()},
+            nodes={name: _table(rows, frame_label(schema, "nodes", name)) for name, rows in nodes.items()},
+            edges={name: _table(rows, frame_label(schema, "edges", name)) for name, rows in edges.items()},
             at=self.at,
         )
 
@@ -86,9 +87,10 @@ def _rows_by_name(given: Any, known: list[str], others: list[str], field: str) -
     if not isinstance(given, dict) or not all(isinstance(rows, list) for rows in given.values()):
         expected = "a list of rows" if len(known) == 1 else f"an object with a list of rows for some of {listed(known)}"
         raise InputError(f"`{field}` must be {expected}.")
-    other_field = "nodes" if field == "edges" else "edges"
-    for name in sorted(given.keys() & (set(others) - set(known))):
-        raise InputError(f"`{field}` has '{name}', whose rows belong in `{other_field}`.")
+    misplaced = given.keys() & (set(others) - set(known))
+    if misplaced:
+        other_field = "nodes" if field == "edges" else "edges"
+        raise InputError(f"`{field}` has '{min(misplaced)}', whose rows belong in `{other_field}`.")
     return {known_name(name, known, f"`{field}`", "the graph"): rows for name, rows in given.items() if rows}
 
 

@@ -4,6 +4,7 @@ import html
 import json
 from typing import Any
 
+from partitioning.construct.frames import frame_label
 from partitioning.construct.linked_rows import own_columns, table_names
 from pipeline.serving.served import ServedGraph
 
@@ -21,8 +22,7 @@ def docs_page(openapi: dict[str, Any], served: ServedGraph) -> str:
     parts.append("<h2>Rows that a request may bring</h2>")
     for field, names in zip(("nodes", "edges"), table_names(schema), strict=True):
         columns = {
-            f"{field}.{name}" if schema.typed else field: ", ".join(own_columns(schema, name, field == "nodes"))
-            for name in names
+            frame_label(schema, field, name): ", ".join(own_columns(schema, name, field == "nodes")) for name in names
         }
         parts.append(_definitions(columns))
     for path, methods in openapi["paths"].items():

@@ -80,7 +80,7 @@ def read_frames(
     return ReadFrames(GraphRows(schema, node_rows, edge_rows), id_hashes)
 
 
-def _label(tables: TableSchema, argument: str, name: str) -> str:
+def frame_label(tables: TableSchema, argument: str, name: str) -> str:
     """Returns what messages call a frame."""
     return f"{argument}.{name}" if tables.typed else argument
 
@@ -88,7 +88,7 @@ def _label(tables: TableSchema, argument: str, name: str) -> str:
 def _frames_with_rows(
     tables: TableSchema, nodes: Mapping[NodeType, pa.Table], edges: Mapping[str, pa.Table], stored: GraphLookup | None
 ) -> dict[str, pa.Table]:
-    """Returns the frames that are to be read, by their `_label`."""
+    """Returns the frames that are to be read, by their `frame_label`."""
     frames = {}
     for name, frame in edges.items():
         relation = tables.relations[name]
@@ -97,11 +97,11 @@ def _frames_with_rows(
         kept = _with_stored_spelling(kept, relation.tables.dst_column, dst_type, stored)
         kept = _with_both_ends(kept, relation.tables)
         if len(kept):
-            frames[_label(tables, "edges", name)] = kept
+            frames[frame_label(tables, "edges", name)] = kept
     for node_type, frame in nodes.items():
         if len(frame) or not stored:
             column = tables.node_types[node_type].tables.id_column
-            frames[_label(tables, "nodes", node_type)] = _with_stored_spelling(frame, column, node_type, stored)
+            frames[frame_label(tables, "nodes", node_type)] = _with_stored_spelling(frame, column, node_type, stored)
     return frames
 
 
@@ -135,7 +135,7 @@ def _input_tables(
     edge_sources = {}
     linked_types: set[NodeType] = set()
     for name, relation in tables.relations.items():
-        label = _label(tables, "edges", name)
+        label = frame_label(tables, "edges", name)
         if label in frames:
             edge_sources[name] = Source([label], replace(relation.tables, edge_split_column=None, max_dangling=0))
             linked_types.update(relation.ends)
@@ -146,7 +146,7 @@ def _input_tables(
             settings = replace(settings, label_column="", split_column="")
         if stored:  # the numbers of the frame's own rows would be the ids of stored nodes
             settings = replace(settings, row_number_ids=False)
-        label = _label(tables, "nodes", node_type)
+        label = frame_label(tables, "nodes", node_type)
         if label in frames:
             node_sources[node_type] = Source([label], settings)
         elif node_type in linked_types and not (stored and schema.column_names):

@@ -258,11 +258,13 @@ class _NewRows:
         nodes = self._schema.node_types[name]
         if nodes.tables.id_column == ROW_ID or not self._links(name):
             return
-        for row, key in enumerate(self._own_keys(name)):
-            node = self._node(name, key)
+        keys = self._own_keys(name)
+        found = [self._node(name, key) for key in keys]
+        times = self._times(name) if nodes.versioned and any(map(len, found)) else None
+        for row, (key, node) in enumerate(zip(keys, found, strict=True)):
             if not len(node):
                 continue
-            if nodes.versioned and self._times(name)[row] <= self._last_stored_time(name, node):
+            if times is not None and times[row] <= self._last_stored_time(name, node):
                 raise InputError(
                     f"{self._where(name)}: the graph already has the row {key!r}, and it would count twice. Leave it "
                     "out. A request cannot correct such a row: the next night does."

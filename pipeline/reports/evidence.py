@@ -47,7 +47,6 @@ class Jackknife(NamedTuple):
     """Some rows in groups, which keep the rows of one node together, and the model's score without each group."""
 
     groups: np.ndarray
-    labels: np.ndarray
     score: float | None
     scores_without: list[float | None]
 

@@ -18,12 +18,12 @@ Score = Callable[[np.ndarray], float | None]
 """From a mask of some rows to their score."""
 
 
-def jackknife(nodes: np.ndarray, labels: np.ndarray, score: Score) -> Jackknife:
+def jackknife(nodes: np.ndarray, score: Score) -> Jackknife:
     """Scores some rows, and again without each group of their `nodes`."""
     groups = (mix(nodes.astype(np.uint64)) % np.uint64(_GROUPS)).astype(np.int64)
     is_enough = len(nodes) >= _FEWEST_ROWS and len(np.unique(groups)) > _GROUPS // 2
     scores_without = [score(groups != group) for group in range(_GROUPS)] if is_enough else []
-    return Jackknife(groups, labels, score(groups >= 0), scores_without)
+    return Jackknife(groups, score(groups >= 0), scores_without)
 
 
 def compare_by_jackknife(metric: str, ours: Jackknife, baseline: str, score: Score) -> Comparison | None:

@@ -105,7 +105,7 @@ def label_evidence(
         periods=periods,
         labels=samples[last].labels,
         predictions=_predictions(head, samples[last].summaries),
-        jackknife=jackknife(compared.nodes, compared.labels, functools.partial(score, compared)),
+        jackknife=jackknife(compared.nodes, functools.partial(score, compared)),
         top_rows=top_rows,
     )
 

@@ -135,7 +135,7 @@ def test_the_interval_of_a_difference_is_as_wide_as_its_spread_over_samples():
             return lambda rows: roc_auc_score(labels[rows], scores[rows])
 
         nodes = np.tile(np.arange(150), 2)
-        found = compare_by_jackknife("roc_auc", jackknife(nodes, labels, scorer(ours)), "trees", scorer(theirs))
+        found = compare_by_jackknife("roc_auc", jackknife(nodes, scorer(ours)), "trees", scorer(theirs))
         differences.append(found.ours - found.theirs)
         widths.append(found.interval[1] - found.interval[0])
     assert np.mean(widths) == pytest.approx(4 * np.std(differences), rel=0.2)
