@@ -5,6 +5,7 @@ import functools
 import logging
 import os
 import secrets
+import socket
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ NO_REPORTS = {
 COMMAND_FILE = "command.json"  # a submitted job's words, since those that Ray shows lack their URLs' secrets
 SUBMISSION_VARIABLE = "SAGEPIPE_SUBMISSION"  # JSON for a submitted job: its first line, deadline and local paths
 _OBJECT_STORE_BYTES = 200 << 20  # only small messages go through it
+_CONNECT_SECONDS = 30
 
 
 def already_connected() -> bool:
@@ -93,6 +95,17 @@ def private_cluster(cpus: int, verbose: bool, gpus: int = 0) -> Iterator[dict[st
             ray.shutdown()
 
 
+def _knock(head: str | None) -> None:
+    """Raises if nothing listens at HOST:PORT. Ray itself would keep trying for a quarter of an hour."""
+    if head is None:  # Ray's address "local", which starts a head
+        return
+    host, _, port = head.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except OSError as error:
+        raise ConnectionError(f"nothing answers at {head} ({error}). Check the address with `ray status`.") from None
+
+
 @contextlib.contextmanager
 def attached(address: str, verbose: bool) -> Iterator[dict[str, str]]:
     """Joins the running cluster at `address` while the block runs."""
@@ -104,8 +117,9 @@ def attached(address: str, verbose: bool) -> Iterator[dict[str, str]]:
     with environment(**NO_REPORTS):
         ray = import_ray()
         try:
+            _knock(ray._private.services.canonicalize_bootstrap_address(address))
             ray.init(address=address, **_logging(verbose))
-        except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        except (OSError, ValueError, ray.exceptions.RayError) as error:
             raise InputError(f"Cannot join the Ray cluster at {address}: {error}") from None
         try:
             yield {}

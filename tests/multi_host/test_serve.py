@@ -38,7 +38,8 @@ def test_replicas_answer_from_the_latest_night(tmp_path, full):
             asked = network.laptop.run("python", "-c", ASK, f"http://{head.ip}:8000", expected["id"], token)
             return json.loads(asked.stdout) if asked.returncode == 0 else [None, None]
 
-        flags = ["--root", night["root"], "--address", "auto", "--host", "0.0.0.0", "--poll-seconds", 0.2]
+        address = f"{head.ip}:6379"  # "auto" looks among all processes, and may find the cluster of another test
+        flags = ["--root", night["root"], "--address", address, "--host", "0.0.0.0", "--poll-seconds", 0.2]
         server = head.start("sagepipe", "serve", *flags, "--replicas", 2 if full else 1, stderr=subprocess.PIPE)
         lines = []
         assert any(lines.append(line) or "Serving at" in line for line in server.stderr), "".join(lines)
@@ -61,3 +62,10 @@ def test_replicas_answer_from_the_latest_night(tmp_path, full):
         head.run("serve", "deploy", tmp_path / "config.yaml", "--address", f"http://{head.ip}:8265").check_returncode()
         wait_for(lambda: ask()[0] == 200, "the RayService's application")
         assert ask("wrong")[0] == 401
+
+
+def test_an_address_where_no_head_runs_is_refused():
+    program = "from jobs.cluster.connect import attached; attached('10.77.0.1:6379', False).__enter__()"
+    with Network(0) as network:
+        refused = network.laptop.run("python", "-c", program)
+    assert "Cannot join the Ray cluster at 10.77.0.1:6379: nothing answers" in refused.stderr
