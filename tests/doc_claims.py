@@ -114,7 +114,6 @@ def databases(session):
     assert (SHOP / "schema.yaml").read_text() in page.read_text()
     assert Path("draft.yaml").read_text().count("static: true") == 2
     assert set(manifest("churn/graph")["relations"]) == {"orders"}
-    assert len(rows("churn/embeddings/type=customers")["score"].dropna()) == 1500
     assert manifest("churn/model")["test"]["roc_auc"] > 0.65
 
     assert list(pd.read_parquet("spend")) == ["id", "time", "label", "split"]
@@ -124,6 +123,9 @@ def databases(session):
     orders = pd.read_parquet(SHOP / "orders.parquet")
     active = orders[orders["at"] >= pd.Timestamp("2026-01-01") - pd.Timedelta(days=90)]["customer"]
     assert set(rows("churn-nights/date=2026-01-01/type=customers").index) == set(active)
+    scored = rows("churn/embeddings/type=customers")["score"].dropna().index
+    assert set(scored) == set(rows("spend-forecast/type=customers").index)
+    assert set(scored) == set(orders[orders["at"] > orders["at"].max() - pd.Timedelta(days=90)]["customer"])
     assert active.nunique() == 849
 
 

@@ -16,6 +16,7 @@ from pipeline.config.run_settings import InferenceSettings, SelectionSettings
 from pipeline.config.settings import TrainSettings, WorkerSettings
 
 if TYPE_CHECKING:
+    from partitioning.construct.plan import InputTables
     from pipeline.config.embed_spec import EmbedSpec
 
 
@@ -81,9 +82,10 @@ def _dry_run(spec: "EmbedSpec", request: EmbedRequest, launcher: Launcher, warni
     )
 
 
-def make_embeddings(spec: "EmbedSpec", request: EmbedSettings, launcher: Launcher) -> Result:
-    """Produces the embeddings' folder, and returns the command's result."""
-    from pipeline.config.clock import log_absent
+def make_embeddings(
+    spec: "EmbedSpec", request: EmbedSettings, launcher: Launcher, tables: "InputTables | None" = None
+) -> Result:
+    """Produces the embeddings' folder, and returns the command's result. `tables` are those of the graph, if known."""
     from pipeline.config.embed_plan import embeddings_made_from
 
     made_from = embeddings_made_from(spec, request.at is not None)
@@ -94,8 +96,7 @@ def make_embeddings(spec: "EmbedSpec", request: EmbedSettings, launcher: Launche
         urls = [*shared_files(staging, spec.graph.folder), spec.model_folder.url_of(WEIGHTS)]
         if spec.targets:
             urls += spec.targets.urls
-        staged = dataclasses.replace(_without_absent(spec), out=staging.staged)
-        log_absent(spec.graph, spec.at, staged.absent)
+        staged = dataclasses.replace(_without_absent(spec, tables), out=staging.staged)
         return write_embeddings(staged, request, launcher, urls)
 
     manifest = produce(spec.out, EmbeddingsManifest, made_from, request, make)
@@ -109,13 +110,18 @@ def make_embeddings(spec: "EmbedSpec", request: EmbedSettings, launcher: Launche
     return result
 
 
-def _without_absent(spec: "EmbedSpec") -> "EmbedSpec":
-    """Leaves out the nodes that do not exist yet, unless rows were asked for by name. It may read all edges."""
-    from pipeline.config.clock import absent_in_embeddings
+def _without_absent(spec: "EmbedSpec", tables: "InputTables | None" = None) -> "EmbedSpec":
+    """Leaves out the nodes that do not exist yet or cannot be scored, unless they were named. It may read all edges."""
+    from jobs.commands.active import with_inactive
+    from pipeline.config.clock import absent_in_embeddings, log_absent
 
     if spec.only is not None or spec.targets:
         return spec
-    return dataclasses.replace(spec, absent=absent_in_embeddings(spec.graph, spec.at, spec.types))
+    absent = absent_in_embeddings(spec.graph, spec.at, spec.types)
+    log_absent(spec.graph, spec.at, absent)
+    if spec.predictions:
+        absent = with_inactive(absent, spec.model, spec.graph, spec.at, tables)
+    return dataclasses.replace(spec, absent=absent)
 
 
 def _log_if_no_backtest(spec: "EmbedSpec") -> None:

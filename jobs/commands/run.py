@@ -38,6 +38,7 @@ from partitioning.io import (
 from pipeline.config.registry import label_kind_of_head
 
 if TYPE_CHECKING:
+    from partitioning.construct.plan import InputTables
     from partitioning.formats.graph import Graph
     from pipeline.config.embed_spec import EmbedSpec
 
@@ -110,6 +111,7 @@ class _Stages:
         self._recommendations = self._out / "recommendations"
         self._embedded: Result | None = None
         self._stock: list[str] | None = None
+        self._tables: InputTables | None = None
         request.check_recommend_is_given()
         if request.overwrite and not request.recommend and is_finished(self._recommendations):
             raise InputError(
@@ -130,6 +132,7 @@ class _Stages:
             started = time.monotonic()
             partitioning = self._partitioning()
             labelling = self._labelling(partitioning)
+            self._tables = partitioning.inputs if labelling else None
             is_partitioned = self._output_states(partitioning)[self._graph.url] == "finished"
             graph = Graph.open(self._graph) if is_partitioned else GraphOutline(self._graph, partitioning.build_plan)
             labelled = {}
@@ -264,7 +267,7 @@ class _Stages:
     def _embed(self, model_folder: Folder, model: ModelManifest) -> Result:
         started = time.monotonic()
         spec = self._plan_embedding(model_folder, model)
-        return timed(make_embeddings(spec, self._request, self._launcher), started)
+        return timed(make_embeddings(spec, self._request, self._launcher, self._tables), started)
 
     def _recommend(self, k: int) -> Result:
         from partitioning.formats.graph import Graph

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from jobs.cluster.launcher import Launcher
+from jobs.commands.active import with_inactive
 from jobs.commands.embed import write_embeddings
 from jobs.commands.encode_texts import with_encoded_texts
 from jobs.commands.recommend import plan_search, with_stock, write_recommendations
@@ -14,7 +15,6 @@ from jobs.nightly.grading import Grader
 from jobs.nightly.inputs import InputInspector
 from jobs.nightly.kept_inputs import stage_copy, staged_input
 from jobs.nightly.plan import NightPlan
-from jobs.nightly.question import inactive_nodes, narrowing_question
 from jobs.nightly.reasons import find_reasons
 from jobs.nightly.tables import open_tables
 from jobs.output.produce import shared_files
@@ -133,7 +133,8 @@ class NightBuilder(NightPlan):
             at = embedding_time(self.made_from.get("--at"), graph, self.model)
             absent = absent_on_a_night(graph, at)
             log_absent(graph, at, absent)
-            absent = self._with_inactive(graph, at, absent)
+            if self.request.predictions:
+                absent = with_inactive(absent, self.model, graph, at, self.inputs)
             embedded, alignments = self._embed(graph, at, absent)
         self.clock.lap("embed")
         tonight = Embeddings(self.staging.staged, embedded)
@@ -206,17 +207,6 @@ class NightBuilder(NightPlan):
             write_score_table(scored, len(graph.node_sets[node_type].shards), last, reasons)
         self.clock.lap("scores and reasons")
         return replace(night, contents=night.contents | files)
-
-    def _with_inactive(
-        self, graph: Graph, at: float | None, absent: dict[NodeType, np.ndarray]
-    ) -> dict[NodeType, np.ndarray]:
-        """Adds to the nodes that are left out those that the model's question does not apply to."""
-        question = narrowing_question(self.request, self.model, self.inputs)
-        if not question or at is None:
-            return absent
-        name = self.model.target_type
-        inactive = inactive_nodes(question, self.model, self.inputs, graph, at)
-        return absent | {name: np.union1d(absent.get(name, inactive), inactive)}
 
     def _comparison(self, nodes: NodeSet, tonight: Embeddings, absent: np.ndarray | None) -> Comparison:
         previous = self.past.previous.if_it_has(nodes.type) if self.past.previous else None

@@ -4,8 +4,8 @@ import datetime
 from dataclasses import dataclass, replace
 from typing import Any
 
+from jobs.commands.active import check_tables_show_activity
 from jobs.commands.recommend import ranking_inputs
-from jobs.nightly.question import narrowing_question
 from jobs.nightly.settings import NightlyRequest
 from jobs.nightly.tables import find_tables
 from jobs.output.produce import refuse_if_different
@@ -75,7 +75,8 @@ def plan_night(request: NightlyRequest) -> NightPlan:
     request.check_recommend(model)
     at = request.time_for(model)
     inputs = find_tables(request, model)
-    narrowing_question(request, model, inputs)
+    if request.predictions:
+        check_tables_show_activity(model, request.model, inputs)
     root = Folder(request.root)
     inputs.refuse_overlap(root)
     if root.is_file():

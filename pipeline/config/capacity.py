@@ -3,11 +3,19 @@
 import math
 from dataclasses import dataclass
 
-from pipeline.config.sizing import FRACTION_FOR_GRAPH, FRACTION_FOR_LAYERS, IDLE_BYTES, Workload, cached_rows
+from pipeline.config.sizing import (
+    FRACTION_FOR_GRAPH,
+    FRACTION_FOR_LAYERS,
+    IDLE_BYTES,
+    MAX_BASELINE_VALUES,
+    Workload,
+    cached_rows,
+)
 
 _WORKING_BYTES = 0.1e9  # shards being decoded or written, and chunks of layers
 _BYTES_PER_OWN_NODE = 40  # labels, seeds and their order in training; degrees and cursors in inference
 _COPIES_OF_A_BATCH = 6  # of a layer's input and output: activations, their gradients, and the next batch
+_COPIES_OF_BASELINE_ROWS = 4  # of one split: gathered, joined and sorted, beside the other splits
 
 
 @dataclass(frozen=True)
@@ -109,11 +117,13 @@ class Capacity:
 
     @property
     def train_memory(self) -> float:
-        """Host memory above an idle worker's: that of the epochs, or of the final scores if those need more."""
+        """Host memory above an idle worker's: that of the report, or of the final scores if those need more."""
         nodes: float = self.scored_nodes
         for _ in self.fanouts[1:]:
             nodes = self._distinct(nodes * (1 + self.graph.edges / self.graph.nodes))
-        return max(self.step_memory, self._inference_memory(nodes))
+        values = min(self.scored_nodes * 2 * self.graph.in_feats, MAX_BASELINE_VALUES)  # its own, and its neighbours'
+        report = 4 * _COPIES_OF_BASELINE_ROWS * values
+        return max(self.step_memory + report, self._inference_memory(nodes))
 
     @property
     def spills(self) -> bool:

@@ -17,6 +17,7 @@ MAX_VOCABULARY = 1000  # values of a categorical column that become features
 MAX_WORDS = 10_000  # that become features, of all text columns of a node type together
 TEXT_COMPONENTS = 64  # the features of a text column, where its words cannot stay sparse
 MAX_CODED_COLUMNS = 128  # numeric ones, for --quantile-codes
+MAX_BASELINE_VALUES = 1 << 24  # in the rows of one split that the report's trees get
 FRACTION_FOR_GRAPH = 0.7  # of a machine's memory or a GPU's; the rest is for a batch, or for the chunks of a layer
 FRACTION_FOR_LAYERS = 0.4  # of a worker's memory, above which the tables of inference spill to disk
 IDLE_BYTES = 0.5e9  # Python, torch and compiled kernels

@@ -15,6 +15,7 @@ from torch import Tensor
 from partitioning.formats.graph import TEST, TRAIN, VAL
 from partitioning.formats.types import EdgeType
 from pipeline import kernels
+from pipeline.config.sizing import MAX_BASELINE_VALUES
 from pipeline.encoders.column_encoder import Stage
 from pipeline.heads.labels import LabelKind, Numbers
 from pipeline.nn.model import Model
@@ -30,7 +31,6 @@ from pipeline.stores.seeds import PairSeeds
 from pipeline.tasks.subsets import NumberedSeeds, take_evenly
 
 _FEWEST_ROWS = 2000  # of a split, however wide they are
-_MOST_VALUES = 1 << 24
 _FEWEST_NEIGHBOURS = 25
 _MOST_NEIGHBOURS = 4096  # a node with more than the budget allows has its mean from a sample
 _SECONDS_PER_EDGE = 2e-8
@@ -103,7 +103,7 @@ class TreeBaseline:
 
 def _affordable_rows(kind: LabelKind, totals: dict[int, int], width: int, budget: Budget) -> dict[int, int]:
     """Returns how many of each split's rows are read, given how many there are."""
-    most = min(max(_MOST_VALUES // width, _FEWEST_ROWS), LARGEST.rows)
+    most = min(max(MAX_BASELINE_VALUES // width, _FEWEST_ROWS), LARGEST.rows)
     num_train = affordable_size(kind, min(totals[TRAIN], most), width, budget.fitting_trees).rows
     num_val = min(totals[VAL], most, max(num_train // 2, SMALLEST.rows))
     return {TRAIN: num_train, VAL: num_val, TEST: min(totals[TEST], most)}
@@ -138,7 +138,7 @@ def _read_rows(
         return Query((replace(ends.bare(), excluded_edges=ends.excluded_edges),), exclude=exclude)
 
     loader = replace(loader, nodes_to_embed=without_own_edges)
-    batches = Batches(store, seeds, 512, ("trees",), shuffle=False)
+    batches = Batches(store, seeds, 512, ("trees",), shuffle=True)
     found = [_columns(model, loader.load(batches[step])) for step in range(len(batches))]
     assert isinstance(batches.seeds, NumberedSeeds)
     return batches.seeds.gather_in_order(torch.cat(found), worker.group).numpy()

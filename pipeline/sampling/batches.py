@@ -33,7 +33,8 @@ class Batches:
             own: The seeds whose nodes this worker owns, in host memory.
             batch_size: The number of seeds in a global batch. The last batch may have fewer.
             key: What the order and each step's random key are derived from, such as (random seed, "train", epoch).
-            shuffle: Whether the seeds come in a random order, or in that of their nodes.
+            shuffle: Whether the seeds come in a random order, or in that of their nodes. In that order, the seeds of a
+                batch have one owner, which in a partitioned store does all the work while the others wait.
         """
         book = store.books[own.node_type]
         first_own, self._num_seeds = book.group.position(len(own))

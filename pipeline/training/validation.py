@@ -39,7 +39,7 @@ class Validation:
         self._evaluator = evaluator
         self._model = model
         self._group = group
-        self._batches = [Batches(store, seeds, batch_size, ("validation",), shuffle=False) for seeds in seed_lists]
+        self._batches = [Batches(store, seeds, batch_size, ("validation",), shuffle=True) for seeds in seed_lists]
 
         def outputs(batch: MiniBatch) -> Tensor:
             return evaluator.outputs(model(batch), batch.seeds)

@@ -63,11 +63,34 @@ def test_a_night_scores_only_the_active(folder, tmp_path):
         sagepipe.nightly(date="2025-12-01", **arguments)
 
 
+def active_customers(end):
+    lines = shop()["lines"].merge(shop()["orders"])
+    is_recent = lines["at"].between(end - pd.Timedelta(days=20), end, inclusive="left")
+    return set(lines["customer"][is_recent].dropna())
+
+
+def test_run_and_embed_score_only_the_active(folder, tmp_path):
+    out = folder / "out"
+    everyone = set(shop()["customers"]["customer"])
+    end = shop()["orders"]["at"].max() + pd.Timedelta(milliseconds=1)
+    assert set(pd.read_parquet(out / "embeddings" / "type=customers")["id"]) == active_customers(end) < everyone
+
+    def embedded(**flags):
+        sagepipe.embed(graph=out / "graph", model=out / "model", out=tmp_path, overwrite=True, **flags)
+        return set(pd.read_parquet(tmp_path / "type=customers")["id"])
+
+    assert embedded(predictions=True) == active_customers(end)
+    assert embedded(predictions=True, at="2025-07-10") == active_customers(pd.Timestamp("2025-07-10"))
+    assert embedded() == everyone
+    inactive = min(everyone - active_customers(end))
+    assert embedded(predictions=True, type="customers", only=[inactive]) == {inactive}
+
+
 def test_explain_works_and_frames_are_refused(folder):
     out = folder / "out"
     scores = pd.read_parquet(out / "embeddings" / "type=customers").set_index("id")["score"]
-    explained = sagepipe.explain(105, graph=out / "graph", model=out / "model")
-    assert explained["score"] == pytest.approx(scores[105], abs=1e-3)
+    explained = sagepipe.explain(int(scores.index[0]), graph=out / "graph", model=out / "model")
+    assert explained["score"] == pytest.approx(scores.iloc[0], abs=1e-3)
     with pytest.raises(InputError, match="follows the `references` of lines, orders, returns"):
         sagepipe.load_model(out / "model").embed(nodes=shop()["customers"], at="2025-07-01")
 
