@@ -152,7 +152,7 @@ def plan_search(
 
 
 def with_stock(spec: "SearchSpec", stock: list[str] | None) -> "SearchSpec":
-    return spec if stock is None else spec.in_stock(stock, "--candidates")
+    return spec if stock is None else spec.in_stock(stock)
 
 
 def _with_only(spec: "SearchSpec", graph: "Graph", only: list[str]) -> "SearchSpec":

@@ -105,12 +105,25 @@ def calibration(curve: Curve, split: str) -> str:
     counts = _in_each_bin(curve.flagged, ends)
     rates = _in_each_bin(curve.positives, ends) / counts
     scores = _in_each_bin(curve.score_sums, ends) / counts
+    note = f"Each dot is a group of {split} rows with similar scores. On the dashed line, scores are probabilities."
+    return _calibration(scores, rates, "mean score", "share that is positive", note)
+
+
+def calibration_of_classes(confidences: np.ndarray, is_right: np.ndarray, split: str) -> str:
+    """Returns the section that sets the predicted class's probability against how often that class is right."""
+    tenths = [rows for rows in np.array_split(confidences.argsort(), 10) if len(rows)]
+    probabilities = np.array([confidences[rows].mean() for rows in tenths])
+    rates = np.array([is_right[rows].mean() for rows in tenths])
+    note = f"Each dot is a tenth of the {split} rows. Below the dashed line, the model is surer than it should be."
+    return _calibration(probabilities, rates, "probability of the predicted class", "share that is right", note)
+
+
+def _calibration(scores: np.ndarray, rates: np.ndarray, xlabel: str, ylabel: str, note: str) -> str:
     highest = min(1.1 * max(*rates, *scores), 1.02)
     figure, axes = _figure(2.8)
     axes.plot([0, highest], [0, highest], color=_GREY, linestyle="--")
     axes.plot(scores, rates, ".-", color=_BLUE)
-    axes.set(xlabel="mean score", ylabel="share that is positive")
-    note = f"Each dot is a group of {split} rows with similar scores. On the dashed line, scores are probabilities."
+    axes.set(xlabel=xlabel, ylabel=ylabel)
     return section("Calibration", _svg(figure), note)
 
 

@@ -6,7 +6,7 @@ from jobs.report import figures, words
 from jobs.report.page import Number, Tone, number, section, table
 from partitioning.formats.manifest import Curve, ModelManifest
 from pipeline.config.registry import LOWER_IS_BETTER
-from pipeline.reports.evidence import Comparison, Evidence, Rows
+from pipeline.reports.evidence import Evidence, Rows
 
 _TOP_SHARES = (0.01, 0.05, 0.1, 0.2, 0.5)
 _MOST_CLASSES = 12
@@ -21,10 +21,6 @@ def verdict(model: ModelManifest, evidence: Evidence) -> tuple[str, Tone]:
     """Returns one sentence on whether the model beats the strongest baseline."""
     scores = model.test or model.val or {}
     found = evidence.comparison
-    ours = scores.get("roc_auc")
-    by_degree = scores.get("degree_roc_auc")
-    if found is None and ours is not None and by_degree is not None and not model.predicts:
-        found = Comparison("roc_auc", "degree", ours, by_degree, None)
     if found is None:
         score = scores.get(evidence.metric or model.metric)
         metric = words.metric_name(evidence.metric or model.metric)
@@ -95,6 +91,9 @@ def sections(model: ModelManifest, evidence: Evidence) -> list[str]:
         found.append(_totals(evidence.predictions, evidence.labels, _scored_rows(model, evidence)))
     elif evidence.labels is not None and evidence.predictions is not None and model.positive_class is None:
         found.append(_classes(model, evidence.predictions, evidence.labels, _scored_rows(model, evidence)))
+        assert evidence.confidences is not None
+        is_right = evidence.predictions == evidence.labels
+        found.append(figures.calibration_of_classes(evidence.confidences, is_right, last_split(model)))
     if evidence.lists:
         found.append(_lists(model, evidence))
     if evidence.periods:

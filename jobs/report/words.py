@@ -1,6 +1,5 @@
 """Says in a reader's words what a model predicts, from which data, and what its metrics are."""
 
-import re
 from collections.abc import Mapping
 
 from partitioning.construct.linked_rows import table_names
@@ -71,8 +70,7 @@ def relation_name(name: str) -> str:
 
 
 def input_name(column: str) -> str:
-    """Does the same in the name of an input, such as "to (count, all time)", and spells out those of edges."""
-    column = re.sub(rf"^(src\.|dst\.)?{ONLY_RELATION}(?= \(|\.)", r"\1edges", column)
+    """Spells out the names of the inputs that come from edges."""
     column = column.replace("(age of the last)", "(time since the last)")
     column = column.replace("(age of the first)", "(time since the first)")
     if column == "edge.(count)":

@@ -125,7 +125,7 @@ class ClassHead(LabelHead):
     def summarize(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """Returns each example's unweighted loss, and then its probabilities.
 
-        With one class of more than two, only the predicted class follows, since there may be thousands of them.
+        With one class of more than two, only the predicted class and its probability follow, as there may be thousands.
         """
         logits = outputs.float()
         if not self.kind.multilabel:
@@ -133,7 +133,8 @@ class ClassHead(LabelHead):
         losses = _cross_entropies(logits, labels)[:, None]
         if self._keeps_probabilities:
             return torch.cat([losses, self.predict(logits)], 1)
-        return torch.cat([losses, self._weighted(logits).argmax(1, keepdim=True).float()], 1)
+        predicted = self._weighted(logits).argmax(1, keepdim=True)
+        return torch.cat([losses, predicted.float(), self.predict(logits).gather(1, predicted)], 1)
 
     def score(self, summaries: np.ndarray, labels: np.ndarray, group: ProcessGroup = ALONE) -> Scores:
         if self._keeps_probabilities:
@@ -154,6 +155,13 @@ class ClassHead(LabelHead):
         """For two classes, returns the positive one's probabilities [B], from what `summarize` gave."""
         assert self.kind.positive is not None
         return np.nan_to_num(summaries[:, 1 + self.kind.positive])
+
+    def predicted_classes(self, summaries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For one class in each row, returns the predicted one [B] and its probability, from what `summarize` gave."""
+        if not self._keeps_probabilities:
+            return summaries[:, 1].astype(np.int64), summaries[:, 2]
+        predicted = self.kind.decide(summaries[:, 1:])
+        return predicted, summaries[np.arange(len(predicted)), 1 + predicted]
 
     def explained(self, outputs: Tensor) -> Callable[[Tensor], Tensor]:
         """That is the log-odds of the positive class, or else of the one that `outputs` predict."""

@@ -69,8 +69,9 @@ class Evidence:
     metric: str | None = None  # the one that the report leads with
     splits: dict[str, Rows] = field(default_factory=dict)
     periods: list[Period] = field(default_factory=list)
-    labels: np.ndarray | None = None  # this and the next are of a sample of the rows
+    labels: np.ndarray | None = None  # this and the next two are of a sample of the rows
     predictions: np.ndarray | None = None  # a number, the positive class's score, or the predicted class
+    confidences: np.ndarray | None = None  # with one class of more than two, the predicted one's probability
     jackknife: Jackknife | None = None
     comparison: Comparison | None = None
     top_rows: list[TopRow] = field(default_factory=list)

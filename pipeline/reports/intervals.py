@@ -20,9 +20,8 @@ Score = Callable[[np.ndarray], float | None]
 
 def jackknife(nodes: np.ndarray, score: Score) -> Jackknife:
     """Scores some rows, and again without each group of their `nodes`."""
-    groups = (mix(nodes.astype(np.uint64)) % np.uint64(_GROUPS)).astype(np.int64)
-    is_enough = len(nodes) >= _FEWEST_ROWS and len(np.unique(groups)) > _GROUPS // 2
-    scores_without = [score(groups != group) for group in range(_GROUPS)] if is_enough else []
+    groups = _groups_of(nodes)
+    scores_without = [score(groups != group) for group in range(_GROUPS)] if _are_enough(groups) else []
     return Jackknife(groups, score(groups >= 0), scores_without)
 
 
@@ -46,6 +45,26 @@ def compare_means(metric: str, ours: np.ndarray, baseline: str, theirs: np.ndarr
     if len(differences) >= _GROUPS:
         interval = _around(float(differences.mean()), float(differences.std(ddof=1) / np.sqrt(len(differences))))
     return Comparison(metric, baseline, float(ours.mean()), float(theirs.mean()), interval)
+
+
+def interval_of_mean(nodes: np.ndarray, differences: np.ndarray) -> tuple[float, float] | None:
+    """Does the same for the mean of a matrix, whose rows belong to `nodes` and whose columns are a sample too."""
+    row_groups = _groups_of(nodes)
+    column_groups = np.arange(differences.shape[1]) % _GROUPS
+    if not _are_enough(row_groups) or len(column_groups) < _GROUPS:
+        return None
+    means = [(differences @ (column_groups != group))[row_groups != group].mean() for group in range(_GROUPS)]
+    columns_left = len(column_groups) - np.bincount(column_groups)
+    standard_error = np.sqrt((_GROUPS - 1) * np.var(means / columns_left))
+    return _around(float(differences.mean()), float(standard_error))
+
+
+def _groups_of(nodes: np.ndarray) -> np.ndarray:
+    return (mix(nodes.astype(np.uint64)) % np.uint64(_GROUPS)).astype(np.int64)
+
+
+def _are_enough(groups: np.ndarray) -> bool:
+    return len(groups) >= _FEWEST_ROWS and len(np.unique(groups)) > _GROUPS // 2
 
 
 def _around(difference: float, standard_error: float) -> tuple[float, float]:

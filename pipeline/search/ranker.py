@@ -23,7 +23,6 @@ ITEM_COSINE = "item cosine"
 _MEMORIES = ("short", "medium", "long", "all time")  # for each of `HALF_LIVES`
 POPULARITY = tuple(f"popularity ({memory})" for memory in _MEMORIES)
 BUY_AGAIN = tuple(f"buy again ({memory})" for memory in _MEMORIES)
-RULES = (PAIR_HEAD, COSINE, ITEM_COSINE, *POPULARITY, *BUY_AGAIN)
 
 REASONS = ("bought before", "bought with", "similar customers", "popular", "new item", "filler")
 BOUGHT_BEFORE, BOUGHT_WITH, SIMILAR_CUSTOMERS, POPULAR, NEW_ITEM, FILLER = range(len(REASONS))

@@ -107,17 +107,17 @@ class SearchSpec:
         )
         return self
 
-    def in_stock(self, ids: list[str], flag: str) -> Self:
+    def in_stock(self, ids: list[str]) -> Self:
         """Returns the search among just some candidates. One that has no embedding is left out."""
         hashes = hash_ids(pa.array(ids, pa.string()))
         is_found = has_embeddings(self.candidates, hashes)
         what = f"the type {self.candidates.node_type}" if self.candidates.node_type else str(self.candidates.folder)
         if not is_found.any():
-            raise InputError(f"{flag}: none of its ids is in {what}, such as {ids[0]!r}. Check its column 'id'.")
+            raise InputError(f"--candidates: none of its ids is in {what}, such as {ids[0]!r}. Check its column 'id'.")
         if not is_found.all():
             log.warning(
-                f"{flag}: {int((~is_found).sum()):,} of its {len(ids):,} ids have no embedding in {what}, such as "
-                f"{ids[int(is_found.argmin())]!r}, and are left out. To recommend new nodes, list them with their "
+                f"--candidates: {int((~is_found).sum()):,} of its {len(ids):,} ids have no embedding in {what}, such "
+                f"as {ids[int(is_found.argmin())]!r}, and are left out. To recommend new nodes, list them with their "
                 "features in a node table. A night with a past date also lacks the nodes whose first edge came after "
                 "it."
             )

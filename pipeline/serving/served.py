@@ -11,7 +11,7 @@ from torch import Tensor
 
 from partitioning.construct.frame_plans import FramePlans
 from partitioning.construct.linked_rows import with_links
-from partitioning.construct.overlay import Overlay
+from partitioning.construct.overlay import Overlay, is_among
 from partitioning.formats.embeddings import as_lists
 from partitioning.formats.graph import Graph
 from partitioning.formats.id_hashes import hash_ids
@@ -150,7 +150,7 @@ class ServedGraph:
         columns = {"id": asked.ids} | self._columns(asked.node_type, embeddings)
         if self.spec.scores_only_active and asked.node_type == self.spec.model.target_type:
             nodes, is_stored = self._stored.locate(asked.node_type, hash_ids(asked.ids))
-            columns["in_night"] = is_stored & ~np.isin(nodes, self.spec.absent[asked.node_type])
+            columns["in_night"] = is_stored & ~is_among(nodes, self.spec.absent[asked.node_type])
         return pa.table(columns)
 
     def look_up(self, request: Request) -> list[dict[str, Any]] | None:

@@ -49,6 +49,7 @@ class LinkEvaluator(Evaluator):
     ) -> None:
         src_type, _, dst_type = edge_type
         dst, src = edges.T
+        self._destinations = dst
         destinations, self._dst_rows = np.unique(dst, return_inverse=True)
         sources, rows = np.unique(np.concatenate([src, pool]), return_inverse=True)
         self._src_rows = rows[: len(src)]
@@ -66,18 +67,37 @@ class LinkEvaluator(Evaluator):
         return self._lists
 
     def score(self, computed: list[Computed], group: ProcessGroup) -> Scores:
-        z_destinations, z_sources = (_sorted_by_node(part, group) for part in computed)
-        z_dst = z_destinations[self._dst_rows]
-        positive = (z_dst * z_sources[self._src_rows]).sum(1)  # [E]
-        negative = z_dst @ z_sources[self._pool_rows].T  # [E, P]
-        scores = self._rank(positive.round(9), negative.round(9))  # rounded, so that equal embeddings tie
-        by_degree = self._rank(self._degrees[self._src_rows], self._degrees[self._pool_rows][None])
+        positive, negative = self._similarities(computed, group)
+        scores = self._rank(self._ahead(positive, negative))
+        by_degree = self._rank(self._ahead_by_degree())
         scores |= {f"degree_{name}": value for name, value in by_degree.items()}
         losses = np.log1p((np.exp(negative - positive[:, None]) * self._is_negative).sum(1))
         return scores | {"loss": float(losses.mean())}
 
-    def _rank(self, positive: np.ndarray, negative: np.ndarray) -> Scores:
-        ahead = ((np.sign(negative - positive[:, None]) + 1) / 2 * self._is_negative).sum(1)  # a tie counts half
+    def gains_over_degree(self, computed: list[Computed], group: ProcessGroup) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each edge's destination, and [E, P] whose mean is the ROC AUC less that by degree. A collective."""
+        gains = self._ahead_by_degree() - self._ahead(*self._similarities(computed, group))
+        share_of_negatives = self._is_negative.mean(1, keepdims=True)
+        return self._destinations, gains / share_of_negatives.clip(min=1 / gains.shape[1])
+
+    def _similarities(self, computed: list[Computed], group: ProcessGroup) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each destination's dot product with its source [E], and with the pool [E, P]."""
+        z_destinations, z_sources = (_sorted_by_node(part, group) for part in computed)
+        z_dst = z_destinations[self._dst_rows]
+        positive = (z_dst * z_sources[self._src_rows]).sum(1)
+        negative = z_dst @ z_sources[self._pool_rows].T
+        return positive.round(9), negative.round(9)  # rounded, so that equal embeddings tie
+
+    def _ahead(self, positive: np.ndarray, negative: np.ndarray) -> np.ndarray:
+        """Returns [E, P]: 1 where a node of the pool is ranked ahead of the edge's source, and a half for a tie."""
+        is_ahead: np.ndarray = (np.sign(negative - positive[:, None]) + 1) / 2 * self._is_negative
+        return is_ahead
+
+    def _ahead_by_degree(self) -> np.ndarray:
+        return self._ahead(self._degrees[self._src_rows], self._degrees[self._pool_rows][None])
+
+    def _rank(self, is_ahead: np.ndarray) -> Scores:
+        ahead = is_ahead.sum(1)
         return {
             "roc_auc": float(1 - np.mean(ahead / self._is_negative.sum(1).clip(min=1))),
             "mrr": float(np.mean(1 / (1 + ahead))),

@@ -9,6 +9,7 @@ from partitioning.formats.graph import CATEGORIES, FEATURES
 from partitioning.formats.history import Amount, CommonValue, EdgeHistory, History
 from partitioning.formats.time_units import to_seconds
 from partitioning.formats.types import NodeType, RelationSchema
+from partitioning.schema.schema import ONLY_RELATION
 from pipeline.runtime.process_group import ProcessGroup
 from pipeline.stores import Adjacency
 from pipeline.training.run import TrainingRun
@@ -37,7 +38,7 @@ def choose_history(run: TrainingRun, node_type: NodeType) -> History | None:
     for edge_set in edge_sets:
         relation = graph.manifest.relations[edge_set.relation]
         src, direction, dst = edge_set.type
-        name = edge_set.relation if graph.typed else "edges"
+        name = edge_set.relation if graph.typed and edge_set.relation != ONLY_RELATION else "edges"
         if src == dst and direction != edge_set.relation:
             name += " (outgoing)"
         amounts = _amounts(relation, targets.label_products if targets else ())

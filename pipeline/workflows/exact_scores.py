@@ -13,6 +13,8 @@ from pipeline.inference.predictor import Predictor
 from pipeline.inference.shards import ShardedSource
 from pipeline.nn.model import Model
 from pipeline.reports.curves import threshold_curves
+from pipeline.reports.evidence import Comparison
+from pipeline.reports.intervals import interval_of_mean
 from pipeline.reports.projection import PROJECTED_NODES, Projection, label_column, project
 from pipeline.sampling.query import Query
 from pipeline.stores import Seeds, View
@@ -20,6 +22,7 @@ from pipeline.tasks.evaluator import Computed
 from pipeline.tasks.subsets import own_seeds
 from pipeline.tasks.supervised import LabelEvaluator
 from pipeline.tasks.task import Evaluation
+from pipeline.tasks.unsupervised_evaluation import LinkEvaluator
 from pipeline.training.run import TrainingRun
 
 
@@ -32,6 +35,7 @@ class FinalScores:
     spread: float  # of the embeddings of the seeds' type
     projection: Projection | None  # for the report's plot, on the first worker
     labelled: dict[str, Computed]  # each split's labelled rows, with the head's summaries
+    against_degree: Comparison | None  # for the report of a model that learnt from neither labels nor lists
 
     def manifest_fields(self) -> dict[str, Any]:
         scores = {split: self.by_split.get(split) for split in ("val", "test")}
@@ -92,7 +96,22 @@ def final_scores(run: TrainingRun, model: Model) -> FinalScores:
         for evaluation, computed in zip(shared, results, strict=True)
         if isinstance(evaluation.evaluator, LabelEvaluator)
     }
-    return FinalScores(by_split, curves, total_spread, projection, labelled)
+    against_degree = None
+    if run.spec.report and run.task.labels is None and shared:
+        against_degree = _against_degree(run, shared[-1], results[-1], by_split[shared[-1].split])
+    return FinalScores(by_split, curves, total_spread, projection, labelled, against_degree)
+
+
+def _against_degree(
+    run: TrainingRun, evaluation: Evaluation, computed: list[Computed], scores: Scores
+) -> Comparison | None:
+    """Compares a ranking of held-out edges with that by the nodes' degrees. A collective."""
+    ours = scores.get("roc_auc")
+    theirs = scores.get("degree_roc_auc")
+    if not isinstance(evaluation.evaluator, LinkEvaluator) or ours is None or theirs is None:
+        return None
+    nodes, gains = evaluation.evaluator.gains_over_degree(computed, run.worker.group)
+    return Comparison("roc_auc", "degree", ours, theirs, interval_of_mean(nodes, gains))
 
 
 @torch.no_grad()

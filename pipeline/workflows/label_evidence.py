@@ -105,6 +105,7 @@ def label_evidence(
         periods=periods,
         labels=samples[last].labels,
         predictions=_predictions(head, samples[last].summaries),
+        confidences=_confidences(head, samples[last].summaries),
         jackknife=jackknife(compared.nodes, functools.partial(score, compared)),
         top_rows=top_rows,
     )
@@ -183,7 +184,16 @@ def _predictions(head: LabelHead, summaries: np.ndarray) -> np.ndarray | None:
         return None
     if head.kind.positive is not None:
         return head.positive_scores(summaries)
-    return summaries[:, 1].astype(np.int64) if summaries.shape[1] == 2 else head.kind.decide(summaries[:, 1:])
+    predicted, _ = head.predicted_classes(summaries)
+    return predicted
+
+
+def _confidences(head: LabelHead, summaries: np.ndarray) -> np.ndarray | None:
+    """Returns what `Evidence.confidences` holds."""
+    if not isinstance(head, ClassHead) or head.kind.multilabel or head.kind.positive is not None:
+        return None
+    _, probabilities = head.predicted_classes(summaries)
+    return probabilities
 
 
 def _totals(head: LabelHead, predictions: np.ndarray, labels: np.ndarray) -> tuple[float, float] | None:

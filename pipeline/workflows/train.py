@@ -60,7 +60,7 @@ def train(spec: TrainSpec, machine: WorkerSettings) -> Trained | None:
 
         scores = final_scores(run, model)
         ranking = fit_ranking(run, model)
-        evidence = ranking.evidence
+        evidence = replace(ranking.evidence, comparison=ranking.evidence.comparison or scores.against_degree)
         if findings.baseline_rows:
             num_compared = run.worker.group.total(findings.baseline_rows.num_compared)
             evidence = label_evidence(run, model, stores, scores.labelled, references, num_compared)

@@ -68,7 +68,7 @@ class Curve:
 
 @dataclass(frozen=True, kw_only=True)
 class Ranking:
-    """How a model of links ranks a source's candidates. A rule is a name in `pipeline.search.ranker.RULES`."""
+    """How a model of links ranks a source's candidates. `pipeline.search.ranker` names the rules."""
 
     rule: str  # the best on validation
     rule_for_new: str  # the same, where pairs that are linked already are left out

@@ -8,7 +8,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import sagepipe
-from pipeline.reports.intervals import compare_by_jackknife, jackknife
+from pipeline.reports.intervals import compare_by_jackknife, interval_of_mean, jackknife
 from tests.graphs import communities, write_tables
 from tests.shop import shop, write
 
@@ -29,8 +29,10 @@ class Page(HTMLParser):
         self.text += data
 
 
-@pytest.mark.parametrize(("objective", "baseline"), [("supervised", "raw features"), ("unsupervised", "degree")])
-def test_reports_need_no_other_file_and_keep_the_users_text_as_text(tmp_path, objective, baseline):
+@pytest.mark.parametrize(
+    ("objective", "baseline", "figures"), [("supervised", "raw features", 4), ("unsupervised", "degree", 3)]
+)
+def test_reports_need_no_other_file_and_keep_the_users_text_as_text(tmp_path, objective, baseline, figures):
     nodes, edges = communities()
     ids = np.char.add("<b>", nodes["id"].astype(str))
     nodes |= {"id": ids, "label": np.array(NASTY)[nodes["label"]]}
@@ -40,11 +42,11 @@ def test_reports_need_no_other_file_and_keep_the_users_text_as_text(tmp_path, ob
             result = sagepipe.run(**tables, out=tmp_path / "out", epochs=3, dim=16, objective=objective)["train"]
         sagepipe.nightly(**tables, model=tmp_path / "out/model", root=tmp_path / "root", date=f"2026-01-0{day}")
     model, night = Page(tmp_path / "out/model/report.html"), Page(tmp_path / "root/date=2026-01-02/_report/report.html")
-    assert (model.tags.count("svg"), night.tags.count("svg"), "<b>" in night.text) == (3, 3, True)
+    assert (model.tags.count("svg"), night.tags.count("svg"), "<b>" in night.text) == (figures, 3, True)
     for page in (model, night):
         assert page.links == {"#"}
         assert not {"script", "img"} & set(page.tags)
-    assert all(words in model.text for words in [*NASTY, baseline])
+    assert all(words in model.text for words in [*NASTY, baseline, "95% interval"])
     assert "Passed and published" in night.text
     *epochs, final = map(json.loads, (tmp_path / "out/model/metrics.jsonl").read_text().splitlines())
     assert ([epoch["loss"] for epoch in epochs], final["test"]) == (result["losses"], result["test"])
@@ -121,6 +123,7 @@ def test_pairs_with_new_nodes_keep_their_dates_and_invent_no_row(tmp_path):
     test = targets[600:]
     assert f"test has 300 rows ({test['time'].min():%Y-%m-%d}" in html
     shown = {(int(src), int(dst)) for src, dst in re.findall(r">(\d+) to (\d+)<", html)}
+    assert "edges (count" in html and not re.search(r"[>.]to[ .]", html)
     assert shown and shown <= set(zip(test["src"], test["dst"], strict=True))
 
 
@@ -139,3 +142,13 @@ def test_the_interval_of_a_difference_is_as_wide_as_its_spread_over_samples():
         differences.append(found.ours - found.theirs)
         widths.append(found.interval[1] - found.interval[0])
     assert np.mean(widths) == pytest.approx(4 * np.std(differences), rel=0.2)
+
+
+def test_the_interval_of_a_ranking_counts_the_draw_of_its_edges_and_of_its_pool():
+    random = np.random.default_rng(0)
+    intervals = []
+    for _ in range(100):
+        differences = np.tile(random.normal(size=(200, 1)), (2, 1)) + random.normal(size=100)
+        intervals.append(interval_of_mean(np.tile(np.arange(200), 2), differences))
+    low, high = np.transpose(intervals)
+    assert np.mean(high - low) == pytest.approx(2 * 2.09 * np.sqrt(1 / 200 + 1 / 100), rel=0.1)

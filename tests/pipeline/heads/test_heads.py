@@ -89,6 +89,9 @@ def test_scores_of_classes_are_those_of_the_written_columns(name, class_weight):
         expected["average_precision"] = metrics.average_precision_score(np.equal(truth, "bad"), columns["score"])
     assert head.score(head.summarize(head(Z), values).detach().numpy(), values.numpy()) == pytest.approx(expected)
     assert {*head.metric_names, "loss"} == expected.keys()
+    predicted, confidences = head.predicted_classes(head.summarize(head(Z), values).detach().numpy())
+    assert [head.kind.names[number] for number in predicted] == list(columns["prediction"])
+    assert confidences == pytest.approx(np.float32(columns["probabilities"])[np.arange(len(Z)), predicted])
 
 
 def test_a_subclass_for_many_classes_gets_the_probabilities_for_its_metric():

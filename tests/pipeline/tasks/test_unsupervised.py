@@ -157,9 +157,10 @@ def test_link_scores_are_those_of_a_brute_force():
     z, edges, pool = random.normal(size=(60, 4)), np.arange(20).reshape(10, 2), np.arange(20, 60)
     degrees = torch.from_numpy(random.integers(5, size=60))
     evaluator = LinkEvaluator(edges, pool, degrees, EDGE_TYPE, {NODE_TYPE: PartitionBook([range(60)], ALONE)})
-    scores = evaluator.score(
-        [Computed(seeds, torch.from_numpy(z)[seeds.nodes]) for seeds in evaluator.seed_lists()], ALONE
-    )
+    computed = [Computed(seeds, torch.from_numpy(z)[seeds.nodes]) for seeds in evaluator.seed_lists()]
+    scores = evaluator.score(computed, ALONE)
+    _, gains = evaluator.gains_over_degree(computed, ALONE)
+    assert gains.mean() == pytest.approx(scores["roc_auc"] - scores["degree_roc_auc"])
     rivals = [[src, *pool] for _, src in edges]
     products = [z[nodes] @ z[dst] for nodes, (dst, _) in zip(rivals, edges, strict=True)]
     assert scores["mrr"] == pytest.approx(np.mean([1 / (row >= row[0]).sum() for row in products]))
