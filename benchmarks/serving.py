@@ -1,8 +1,10 @@
-"""python -m benchmarks.serving OUT [--requests 100000]
+"""python -m benchmarks.serving OUT [--sales SALES] [--requests 100000]
 
 Times a real `sagepipe serve` over loopback, with the client on the same cores. OUT is what `sagepipe run` wrote for a
 graph without types or times. The peer is DGL with the same weights, in this process and so without the cost of HTTP.
-Then so many requests are sent, one in twenty about a new node, and the server's memory is read before and after.
+Then so many requests are sent, one in twenty about a new node, and the server's memory is read at each quarter.
+
+With --sales, OUT is from a question of retail's schema, and SALES is its table of order lines. That has no peer.
 """
 
 import argparse
@@ -20,6 +22,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import psutil
 import torch
 
@@ -86,6 +89,21 @@ def request_bodies(graph: Graph) -> tuple[list[bytes], list[bytes]]:
     return [json.dumps(body).encode() for body in known], [json.dumps(body).encode() for body in new]
 
 
+def timed_request_bodies(sales: Path) -> tuple[list[bytes], list[bytes]]:
+    """Does the same for retail, on the day after its end. The new customer has the lines of someone's order."""
+    random = np.random.default_rng(0)
+    lines = pd.read_parquet(sales).dropna(subset="CustomerID")
+    at = lines["InvoiceDate"].max() + pd.Timedelta(days=1)
+    customers = random.choice(lines["CustomerID"].unique(), _TIMED)
+    known = [{"ids": [int(customer)], "at": at.isoformat()} for customer in customers]
+    lines = lines.assign(CustomerID=-1, InvoiceDate=(at - pd.Timedelta(hours=1)).isoformat())
+    new = []
+    for first in random.integers(len(lines) - NEW_EDGES, size=_TIMED):
+        edges = {"sales": lines[first : first + NEW_EDGES].to_dict("records")}
+        new.append({"ids": [-1], "at": at.isoformat(), "edges": edges})
+    return [json.dumps(body).encode() for body in known], [json.dumps(body).encode() for body in new]
+
+
 def peer_rows(out: Path, graph: Graph) -> list[list[str]]:
     """Times DGL on a known node: with all its neighbours as we read them, and with the sample of training."""
     dgl = sagepipe.import_dgl()
@@ -126,10 +144,11 @@ def _time_calls(embed: Callable[[int], None], num_nodes: int) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("out", type=Path)
+    parser.add_argument("--sales", type=Path)
     parser.add_argument("--requests", type=int, default=100_000)
     args = parser.parse_args()
     graph = Graph.open(Folder(args.out / "graph"))
-    known, new = request_bodies(graph)
+    known, new = timed_request_bodies(args.sales) if args.sales else request_bodies(graph)
     started = time.perf_counter()
     with server("--graph", args.out / "graph", "--model", args.out / "model") as (port, process):
         print(f"{machine()}. The server was ready in {time.perf_counter() - started:.0f} s.")
@@ -137,15 +156,16 @@ def main() -> None:
             timed_row("a known id", port, "/v1/predict", known),
             timed_row(f"a new node with {NEW_EDGES} edges", port, "/v1/predict", new),
         ]
-        before = process.memory_info().rss
-        mixed = [*known, *new[: len(known) // 19]]
-        ask(port, "/v1/predict", list(itertools.islice(itertools.cycle(mixed), args.requests)))
-        after = process.memory_info().rss
-    rows += peer_rows(args.out, graph)
+        resident = [process.memory_info().rss]
+        mixed = itertools.cycle([*known, *new[: len(known) // 19]])
+        for _ in range(4):
+            ask(port, "/v1/predict", list(itertools.islice(mixed, args.requests // 4)))
+            resident.append(process.memory_info().rss)
+    if not args.sales:
+        rows += peer_rows(args.out, graph)
     print(table(["request", "median", "99th percentile", "a second"], rows))
-    print(
-        f"Resident memory: {before / 2**20:,.0f} MiB, and {after / 2**20:,.0f} after {args.requests:,} more requests."
-    )
+    sizes = ", ".join(f"{size / 2**20:,.0f}" for size in resident)
+    print(f"Resident MiB before {args.requests:,} more requests, and after each quarter of them: {sizes}.")
 
 
 if __name__ == "__main__":

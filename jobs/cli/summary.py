@@ -15,6 +15,7 @@ from partitioning.schema.schema import ONLY_RELATION
 _LONGEST_LINE = 90  # of an outline's values; a longer mapping gets a line for each key
 _CLEARLY_BETTER = 0.05
 _RANKING_COLUMNS = ("recall_at_20", "ndcg_at_20", "precision_at_10", "repeat_recall_at_20", "new_recall_at_20")
+_OF_A_NIGHT = ("path", "status", "nodes", "types", "edges", "dim", "changes", "retrain", "checks", "verified")
 _PARTS_OF_AN_EXPLANATION = {
     "features": "Its own features",
     "neighbour_features": "Its edges' and neighbours' features",
@@ -118,8 +119,8 @@ def _tune(result: Result) -> str:
 
 
 def _embed(result: Result) -> str:
-    unit = "rows" if "rows" in result else "nodes"
-    return "embeddings  {path}: {nodes:,} {0}, {dim} wide ({seconds:.1f} s)".format(unit, **result)
+    count = _counted(result["nodes"], "row" if "rows" in result else "node")
+    return "embeddings  {path}: {0}, {dim} wide ({seconds:.1f} s)".format(count, **result)
 
 
 def _recommend(result: Result) -> str:
@@ -185,6 +186,8 @@ def _name_of(part: dict[str, Any]) -> str:
 
 def _info(result: Result) -> str:
     """Returns an outline of one folder, or a column for each of several models."""
+    if "nights" in result:
+        return _root(result)
     if "models" not in result:
         return _outline(result)
     models = result["models"]
@@ -199,6 +202,13 @@ def _info(result: Result) -> str:
         rows.append([flag(name), *(in_words(model["settings"][name]) for model in models)])
     folders = ["/".join(model["path"].split("/")[-2:]) for model in models]
     return text_table(rows, header=["", *folders])
+
+
+def _root(result: Result) -> str:
+    """Of the latest night, this shows only what a person asks first. --json has all."""
+    latest = result["latest"] or {}
+    shown = {name: latest[name] for name in _OF_A_NIGHT if latest.get(name) is not None}
+    return _outline(result | {"latest": shown or None})
 
 
 def _plan(plan: Result) -> str:

@@ -1,12 +1,12 @@
 """Finds the reasons for a night's highest scores, in the driver's own process."""
 
 import functools
-import itertools
 
 import numpy as np
 
 from jobs.cluster.launcher import run_here
 from jobs.nightly.plan import NightPlan
+from jobs.report.words import input_name
 from partitioning.formats.embeddings import Embeddings
 from partitioning.formats.graph import Graph
 from partitioning.io import Folder, log
@@ -45,7 +45,7 @@ def _explain(plan: NightPlan, graph: Graph, id_hashes: np.ndarray, at: float | N
     reasons: ReasonsById = {}
     try:
         for id_hash, of_node in zip(id_hashes[order].tolist(), found, strict=True):
-            cells = list(itertools.chain.from_iterable(of_node))
+            cells = [cell for name, value in of_node for cell in (input_name(plan.model, name), value)]
             reasons[id_hash] = cells + [None] * (len(REASON_COLUMNS) - len(cells))
     except SeedTooLargeError:
         log.warning("Some scores have no reasons, because one node's sampled neighbourhood does not fit in memory.")

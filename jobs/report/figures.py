@@ -105,7 +105,7 @@ def calibration(curve: Curve, split: str) -> str:
     counts = _in_each_bin(curve.flagged, ends)
     rates = _in_each_bin(curve.positives, ends) / counts
     scores = _in_each_bin(curve.score_sums, ends) / counts
-    note = f"Each dot is a group of {split} rows with similar scores. On the dashed line, scores are probabilities."
+    note = f"Each dot is a group of {split} rows with similar scores. Below the dashed line, the scores are too high."
     return _calibration(scores, rates, "mean score", "share that is positive", note)
 
 

@@ -58,6 +58,7 @@ def caveats(model: ModelManifest, evidence: Evidence) -> list[str]:
     fitted = model.report_rows.get(evidence.comparison.baseline, {}).get("train") if evidence.comparison else None
     if fitted and "train" in evidence.splits and fitted < evidence.splits["train"].number:
         found.append(f"To save time, that baseline learnt from only {fitted:,} of the training rows.")
+        found.append("With all of them, it may do better.")
     ours = scores.get("micro_f1")
     by_guessing = model.baselines.get("random", {}).get("micro_f1")
     if model.positive_class is None and ours is not None and by_guessing is not None:
@@ -112,7 +113,7 @@ def _lift(curve: Curve, split: str) -> str:
             cells = [_percent(rate), f"{rate / base_rate:.1f}", f"{positives / curve.positives[-1]:.0%}"]
             rows.append([f"top {share:.0%}", *map(Number, cells)])
     rows.append(["all rows", *map(Number, [_percent(base_rate), "1.0", "100%"])])
-    note = f"The {total:,} {split} rows, ranked by score. Lift is their share of positives over that of all rows."
+    note = f"The {total:,} {split} rows, ranked by score. A lift of 2 means twice as many positives as by chance."
     return section(
         "Lift: what the highest scores find", table(["", "positive", "lift", "of all positives"], rows), note
     )
@@ -123,7 +124,7 @@ def _percent(share: float) -> str:
 
 
 def reason_lines(reasons: list[tuple[str, str | None]]) -> list[str]:
-    return [words.input_name(name) + (f": {value}" if value is not None else "") for name, value in reasons]
+    return [name + (f": {value}" if value is not None else "") for name, value in reasons]
 
 
 def _top_rows(model: ModelManifest, evidence: Evidence) -> str:
@@ -132,17 +133,17 @@ def _top_rows(model: ModelManifest, evidence: Evidence) -> str:
             [" to ".join(map(str, row.ids)), *filter(None, [row.time])],
             row.score,
             str(row.label),
-            reason_lines(row.reasons),
+            reason_lines([(words.input_name(model, name), value) for name, value in row.reasons]),
         ]
         for row in evidence.top_rows
     ]
     which = "one for each source, and without new nodes" if model.labelled_relation else "one for each id"
     note = (
-        f"These are past cases, and no list to act on: the highest scores among the {last_split(model)} rows, {which}. "
-        "A reason is a column that raises the score. It need not be a cause."
+        f"The highest scores among the {last_split(model)} rows, {which}. These are past cases: for a current list, "
+        "see a night's _scores. A reason is a column that raises the score. It need not be a cause."
     )
     return section(
-        "Top risks and their reasons", table(["id", "score", "what happened", "reasons"], rows), note, wide=True
+        "Top risks and their reasons", table(["id", "score", "actual label", "reasons"], rows), note, wide=True
     )
 
 
@@ -179,8 +180,8 @@ def _classes(model: ModelManifest, predictions: np.ndarray, labels: np.ndarray, 
             lift = None if precision is None else Number(f"{precision * len(labels) / count:.1f}")
             rows.append([str(model.classes[number_of_class]), count, precision, hits / count, lift])
     note = (
-        f"The commonest classes among {scored_rows}. Precision is the share of its predictions that are "
-        "right, recall the share of its rows that are found, and lift the precision over the class's share."
+        f"The commonest classes among {scored_rows}. For each class, precision is the share of its predictions that "
+        "are right, and recall is the share of its rows that are found. Lift is its precision over that of guessing."
     )
     return section("Each class", table(["", "rows", "precision", "recall", "lift"], rows), note)
 

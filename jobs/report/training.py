@@ -22,11 +22,12 @@ def write_report(out: Folder, model: ModelManifest, graph: GraphManifest, eviden
     from jobs.report import figures, results
 
     sentence, tone = results.verdict(model, evidence)
+    metric = evidence.comparison.metric if evidence.comparison else evidence.metric or model.metric
     opening = [
         paragraph(words.question(model)),
         paragraph(_data(model, graph, evidence)),
         verdict(" ".join([sentence, *results.caveats(model, evidence)]), tone),
-        paragraph(words.metric_meaning(evidence.metric or model.metric)),
+        paragraph(words.metric_meaning(metric)),
     ]
     findings = results.sections(model, evidence)
     if any(model.importance.values()):
@@ -95,11 +96,11 @@ def _recipes(model: ModelManifest) -> str:
 
 def _importance(model: ModelManifest) -> str:
     titles = {"features": "a node's own", "neighbour_features": "its neighbours' and edges'"}
-    tables = (
-        table([titles[kind], "importance"], [(words.input_name(name), size) for name, size in ranked.items()][:6])
-        for kind, ranked in model.importance.items()
-        if ranked
-    )
+    tables = []
+    for kind, ranked in model.importance.items():
+        rows = [(words.input_name(model, name), size) for name, size in ranked.items()]
+        if rows:
+            tables.append(table([titles[kind], "importance"], rows[:6]))
     unit = "the label's units" if model.label_scale else "log-odds"
     count = sum(model.report_rows["importance"].values())
     note = f"The mean size of a feature's contribution to {count:,} predictions, in {unit}, by integrated gradients."
@@ -150,7 +151,7 @@ def _rows_of_baselines(model: ModelManifest) -> list[str]:
     """Returns a sentence for each baseline on how many rows it had, which its budget may have limited."""
     sentences = []
     for name, rows in model.report_rows.items():
-        if name in model.baselines:
+        if name in model.baselines and name != "random":
             fitted = f"fitted on {rows['train']:,} rows and " if "train" in rows else ""
             unit = "sources" if model.objective == "link" else "rows"
             sentences.append(f"{name.replace('_', ' ').capitalize()}: {fitted}scored on {rows['test']:,} {unit}.")

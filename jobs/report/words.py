@@ -37,7 +37,7 @@ _BASELINES = {
     "mean": "the labels' mean",
     "random": "guessing",
     "popularity": '"most popular"',
-    "degree": "the nodes' degrees alone",
+    "degree": "choosing the nodes with the most edges",
 }
 
 
@@ -69,17 +69,22 @@ def relation_name(name: str) -> str:
     return "edges" if name in (RELATION, ONLY_RELATION) else name
 
 
-def input_name(column: str) -> str:
-    """Spells out the names of the inputs that come from edges."""
+def input_name(schema: TableSchema, column: str) -> str:
+    """Spells out the name that `explain` gives an input, such as "edge.(count)" or "products.price"."""
     column = column.replace("(age of the last)", "(time since the last)")
     column = column.replace("(age of the first)", "(time since the first)")
-    if column == "edge.(count)":
-        return "number of its edges"
-    if column.startswith("edge.") and column.endswith(" (age)"):
-        return f"how recent its edges are, by '{column.removeprefix('edge.').removesuffix(' (age)')}'"
-    if column.startswith("edge."):
-        return f"{column.removeprefix('edge.')} of its edges"
-    return column
+    column = column.replace(" (shares, ", " (mix of values, ")
+    table, _, name = column.partition(".")
+    if schema.typed and table in schema.node_types and name:
+        return f"{name} of nearby {nodes_name(schema, table)}"
+    if table != "edge" or not name:
+        return column
+    edges = relation_name(next(iter(schema.relations)))  # with several, each has its own name in place of "edge"
+    if name == "(count)":
+        return f"number of {edges}"
+    if name.endswith(" (age)"):
+        return f"how recent the {edges} are, by '{name.removesuffix(' (age)')}'"
+    return f"{name} of the {edges}"
 
 
 def title(model: ModelManifest) -> str:
@@ -97,7 +102,10 @@ def question(model: ModelManifest) -> str:
     """Returns what the model predicts, in a sentence or two."""
     if not model.predicts:
         if model.objective != "link":
-            return "The model learns an embedding for each node, such that linked nodes are close."
+            return (
+                "The model learns an embedding for each node, such that linked nodes are close. It uses no labels. "
+                "Each test row is an edge that training did not see: it is positive, and a random pair is negative."
+            )
         sources, destinations = (nodes_name(model, name) for name in model.shared_space)
         return (
             f"For each of the {sources}, the model lists the {destinations} that it is likeliest to be linked to next."
@@ -113,9 +121,9 @@ def question(model: ModelManifest) -> str:
         has_unit = model.timeline is not None and model.timeline.unit
         sentence += f", which looks {horizon / DAY:g} days ahead." if horizon and has_unit else "."
     if asked and model.positive_class is True:
-        return f"{sentence} Such a case is called positive, and a score is its probability."
+        return f"{sentence} A score is the probability of that. A row where it came true is called positive."
     if model.positive_class is not None:
-        return f"{sentence} {model.positive_class!r} is called positive, and a score is its probability."
+        return f"{sentence} A score is the probability of {model.positive_class!r}, which is called positive."
     if model.classes:
         return f"{sentence} That is {'any' if model.multilabel else 'one'} of {len(model.classes):,} classes."
     return f"{sentence} That is a number."
@@ -124,8 +132,8 @@ def question(model: ModelManifest) -> str:
 def _label_in_words(asked: Question) -> str:
     """The label is SQL. The commonest ones have words of their own."""
     known = {
-        "count(*)=0": f"whether it will have no {asked.events}",
-        "count(*)>0": f"whether it will have any {asked.events}",
+        "count(*)=0": f"whether there will be no {asked.events}",
+        "count(*)>0": f"whether there will be any {asked.events}",
         "count(*)": f"the number of its {asked.events}",
     }
     return known.get(asked.label.replace(" ", "").lower(), f"“{asked.label}” over its {asked.events}")

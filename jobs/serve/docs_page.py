@@ -18,7 +18,12 @@ def docs_page(openapi: dict[str, Any], served: ServedGraph) -> str:
     """Returns one page of HTML that loads nothing else."""
     schema = served.spec.graph.manifest
     parts = ["<h1>sagepipe</h1>", "<p>Try this body with POST /v1/predict:</p>"]
-    parts.append(f"<pre>{html.escape(json.dumps({'ids': [served.example_id()]}))}</pre>")
+    example: dict[str, Any] = {"ids": [served.example_id()]}
+    if schema.timeline and served.spec.at is not None:
+        example["at"] = schema.timeline.show(served.spec.at)
+    parts.append(f"<pre>{html.escape(json.dumps(example))}</pre>")
+    if "at" in example:
+        parts.append("<p>Only rows before <code>at</code> count. Without it, the answer is for now.</p>")
     parts.append("<h2>Rows that a request may bring</h2>")
     for field, names in zip(("nodes", "edges"), table_names(schema), strict=True):
         columns = {

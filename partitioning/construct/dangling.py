@@ -34,7 +34,7 @@ def check_dropped(
     if relation.source.table and dropped.no_id:  # in a database, that is a row without this link
         log.info(
             f"{dropped.no_id:,} of {rows:,} rows of '{relation.source.table}' have an empty reference, and so make no "
-            f"edge of the relation {relation.name}. They are counted as dangling, but no limit applies to them."
+            f"edge of the relation {relation.name}. That is allowed, whatever --max-dangling is."
         )
         dropped = replace(dropped, no_id=0, no_id_example=None)
     if not dropped.dangling:

@@ -202,6 +202,8 @@ def _chosen_types(selection: SelectionSettings, spec: EmbedSpec) -> list[NodeTyp
     flag = "--types" if selection.types else "--type"
     named = [selection.type] if selection.type else selection.types or []
     types = sorted({choose_type(name, spec.types, flag, where) for name in named}) or spec.types
+    if selection.only is not None and not named and spec.predictions:
+        return [spec.model.target_type]
     if selection.only is not None and len(types) > 1:
         raise InputError(f"Each type of {where} has its own ids, so --only needs --type: one of {listed(types)}.")
     if spec.predictions and spec.model.target_type not in types:

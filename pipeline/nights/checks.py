@@ -110,7 +110,7 @@ def _outcome(name: str, finding: Finding, limit: float, why: str = "") -> Check:
     passed = finding.value >= limit if name.startswith("min_") else finding.value <= limit
     outcome: Check = {"value": finding.value, "limit": limit, "passed": passed}
     if not passed:
-        outcome["problem"] = f"{finding.problem} ({finding.value:.3g}, and {why}{flag(name)} is {limit:.3g})"
+        outcome["problem"] = f"{finding.problem} (measured: {finding.value:.3g}; {why}{flag(name)}: {limit:.3g})"
     return outcome
 
 

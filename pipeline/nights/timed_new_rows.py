@@ -286,7 +286,8 @@ def _late_in_the_day(sample: Edges, row_days: np.ndarray, period: Period) -> Fig
     time_of_day = period.time_of_day(sample.edata[TIME])
     applies = (row_days >= period.late_days) & (not period.dated)
     is_late = time_of_day > (np.quantile(time_of_day, 0.75) if len(time_of_day) else 1)
-    return Figure(np.where(applies, is_late, np.nan), 1, "the time is late in the day", is_common_value=True)
+    words = "the export may have been cut off: the time is in the last hours of the day"
+    return Figure(np.where(applies, is_late, np.nan), 1, words, is_common_value=True)
 
 
 def _has_its_days_commonest(nodes: np.ndarray, row_days: np.ndarray) -> np.ndarray:

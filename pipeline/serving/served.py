@@ -225,7 +225,7 @@ class ServedGraph:
         """Returns the best `k` destinations for each id. One that the graph lacks gets what is popular."""
         if not self._lists:
             raise InputError(
-                "The model recommends nothing for `ids`. Serve one from `run --recommend`, or --objective link."
+                "This model makes no recommendations. Serve one from `run --recommend`, or --objective link."
             )
         src_type = self._lists.source_type
         if request.node_type not in (None, src_type):

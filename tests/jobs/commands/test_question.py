@@ -83,7 +83,7 @@ def test_run_and_embed_score_only_the_active(folder, tmp_path):
     assert embedded(predictions=True, at="2025-07-10") == active_customers(pd.Timestamp("2025-07-10"))
     assert embedded() == everyone
     inactive = min(everyone - active_customers(end))
-    assert embedded(predictions=True, type="customers", only=[inactive]) == {inactive}
+    assert embedded(predictions=True, only=[inactive]) == {inactive}
 
 
 def test_explain_works_and_frames_are_refused(folder):

@@ -150,7 +150,7 @@ def test_nights_hold_a_frozen_export_and_a_bad_day(tmp_path, kind):
     sagepipe.train(graph=tmp_path / "graph", out=tmp_path / "model", objective="link", **small)
     assert night(LAST) == "passed"
     assert night(LAST + 1, force=True) == "forced"  # on the very same file
-    with pytest.raises(sagepipe.HeldBackError, match=r"looks stale.*\(2, and --max-missing-days is 0\).*--force"):
+    with pytest.raises(sagepipe.HeldBackError, match=r"looks stale.*\(measured: 2; --max-missing-days: 0\).*--force"):
         night(LAST + 2)
     export(FAULTS["null"][0](table, on_day(table, LAST + 1)), LAST + 2)
     with pytest.raises(sagepipe.HeldBackError, match="'amount' is missing in"):
@@ -168,7 +168,7 @@ def test_a_day_whose_rows_all_have_one_id_is_found(tmp_path):
 def test_a_day_that_was_cut_off_is_found_unless_the_export_may_be_late(tmp_path):
     table = payments()
     graph = partitioned(table[~on_day(table, LAST) | (table["at"].dt.hour < 17)], tmp_path)
-    assert "late in the day in 0%" in problems(graph, day(LAST + 1))
+    assert "last hours of the day in 0%" in problems(graph, day(LAST + 1))
     assert not problems(graph, day(LAST + 1), late_days=1)
 
 
