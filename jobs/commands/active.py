@@ -3,16 +3,18 @@
 import numpy as np
 
 from partitioning.construct.plan import InputTables
-from partitioning.formats.graph import TIME, Graph
+from partitioning.formats.graph import TIME, EdgeSet, Graph
 from partitioning.formats.id_hashes import hash_ids
 from partitioning.formats.manifest import ModelManifest, Question
-from partitioning.formats.times import Timeline, visible_before
+from partitioning.formats.time_units import DAY
+from partitioning.formats.times import Timeline, utc_offset
 from partitioning.formats.types import NodeType
 from partitioning.io import InputError, log
 from partitioning.schema.database import explaining
 from partitioning.schema.questions import active_entities
 from partitioning.schema.windows import Span
 from pipeline.config.clock import in_models_zone
+from pipeline.nights.timed_new_rows import count_before
 
 
 def check_tables_show_activity(model: ModelManifest, model_url: object, inputs: InputTables) -> None:
@@ -43,20 +45,29 @@ def with_inactive(
     assert graph.manifest.timeline
     timeline = in_models_zone(graph.manifest.timeline, model)
     nodes = graph.node_sets[model.target_type]
+    events = [graph.predicted(name) for name in _event_relations(model, question)]
+    if timeline.unit and any(edge_set.delay for edge_set in events):
+        at = timeline.start_of_day(at)  # the events of a day count once it is over
     if inputs:
         opened = inputs.with_database(model).extended[question.events].opened
         active = nodes.find(hash_ids(active_entities(opened, question, at, timeline)))
-    elif _event_relations(model, question):
-        active = _with_recent_edges(model, question, graph, at, timeline)
+    elif events:
+        start = Span.parse(question.active, "active", timeline).after(at, -1)
+        active = np.concatenate([_with_edges(edge_set, nodes.type, start, at, timeline) for edge_set in events])
     else:
-        log.warning(f"The graph has no table '{question.events}', so inactive {question.entity} are scored too.")
+        log.warning(
+            f"No relation of the graph ties '{question.events}' to {question.entity}, so inactive ones are scored too. "
+            "To leave them out, partition a schema that has the question, and train again."
+        )
         return absent
     inactive = np.setdiff1d(np.arange(nodes.num_nodes), active)
     span = f"an event in '{question.events}' in the {question.active} before {timeline.show(at)}"
     if len(inactive) == nodes.num_nodes:
+        newest = [timeline.show(time) for _, time in (count_before(edge_set, at) for edge_set in events) if time]
+        last = f" The last one before then is from {newest[0]}." if newest else ""
         raise InputError(
-            f"None of the {question.entity} has {span}, so there is nothing to score. The tables end at "
-            f"{timeline.show(timeline.latest)}. Check them, and any --date or --at."
+            f"None of the {question.entity} has {span}, so there is nothing to score.{last} Check that table, or "
+            "give an earlier time in --at or a night's --date."
         )
     log.info(f"{nodes.num_nodes - len(inactive):,} of the {question.entity} have {span}. Only those are scored.")
     return absent | {nodes.type: np.union1d(absent.get(nodes.type, inactive), inactive)}
@@ -71,20 +82,15 @@ def _event_relations(model: ModelManifest, question: Question) -> list[str]:
     ]
 
 
-def _with_recent_edges(
-    model: ModelManifest, question: Question, graph: Graph, at: float, timeline: Timeline
-) -> np.ndarray:
-    """Returns the entities at an end of the edges that the events of the `active` span became."""
-    assert question.active
-    start = Span.parse(question.active, "active", timeline).after(at, -1)
-    is_active = np.zeros(graph.node_sets[model.target_type].num_nodes, bool)
-    for name in _event_relations(model, question):
-        edge_set = graph.predicted(name)
-        first = visible_before(start, edge_set.delay)
-        stop = visible_before(at, edge_set.delay)
-        for shard in edge_set.shards:
-            for edges in edge_set.read(shard):
-                entities = edges.dst if edge_set.dst.type == model.target_type else edges.src
-                is_recent = (edges.edata[TIME] >= first) & (edges.edata[TIME] < stop)
-                is_active[entities[is_recent]] = True
-    return np.flatnonzero(is_active)
+def _with_edges(edge_set: EdgeSet, node_type: NodeType, start: float, stop: float, timeline: Timeline) -> np.ndarray:
+    """Returns the nodes of one type that have an edge from `start` up to `stop`."""
+    if timeline.zone and edge_set.delay not in (0, DAY):  # dates are stored as midnights in UTC
+        start += utc_offset(timeline.zone, start)
+        stop += utc_offset(timeline.zone, stop)
+    is_dst = edge_set.dst.type == node_type
+    has_edge = np.zeros((edge_set.dst if is_dst else edge_set.src).num_nodes, bool)
+    for shard in edge_set.shards:
+        for edges in edge_set.read(shard):
+            is_within = (edges.edata[TIME] >= start) & (edges.edata[TIME] < stop)
+            has_edge[(edges.dst if is_dst else edges.src)[is_within]] = True
+    return np.flatnonzero(has_edge)

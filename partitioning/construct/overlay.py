@@ -94,8 +94,8 @@ class Overlay:
     @property
     def delays(self) -> dict[EdgeType, float]:
         """For each edge type that has times, how long after its time an edge becomes visible."""
-        relations = self._relations.items()
-        return {edge_type: relation.delay for edge_type, relation in relations if relation.tables.time_column}
+        timed = {edge_type: relation for edge_type, relation in self._relations.items() if relation.tables.time_column}
+        return {edge_type: self.schema.delay_of(relation) for edge_type, relation in timed.items()}
 
     @property
     def has_rows(self) -> bool:
@@ -110,7 +110,8 @@ class Overlay:
                 found.append((float(self.own_edges[edge_type].edata[TIME].max()), delay))
         for node_type, rows in self._node_rows.items():
             if TIME in rows.column_names:
-                found.append((float(rows[TIME].to_numpy().max()), self.schema.node_types[node_type].delay))
+                delay = self.schema.delay_of(self.schema.node_types[node_type])
+                found.append((float(rows[TIME].to_numpy().max()), delay))
         return found
 
     def find(self, node_type: NodeType, id_hashes: np.ndarray) -> np.ndarray:
@@ -145,7 +146,7 @@ class Overlay:
             row_nodes.append(own_nodes[is_wanted])
             tables = _with_same_types(tables, own.filter(is_wanted), schema.tables.categorical_columns)
         table = pa.concat_tables(tables or [_NO_NODES], promote_options="permissive")
-        before = np.inf if time is None else visible_before(time, schema.delay)
+        before = np.inf if time is None else visible_before(time, self.schema.delay_of(schema))
         return NodesInMemory.of(node_type, schema, _last_rows(table, np.concatenate(row_nodes), before))
 
     def in_edges(self, edge_type: EdgeType, nodes: np.ndarray) -> Edges:

@@ -4,8 +4,10 @@ A time is a float64: the user's own number, or for a timestamp or a date the sec
 microseconds, and rounding never puts two times in the wrong order.
 """
 
+import bisect
 import contextlib
 import datetime
+import functools
 import math
 import zoneinfo
 from collections.abc import Mapping
@@ -16,6 +18,7 @@ from partitioning.formats.time_units import DAY, EPOCH, TICKS_PER_SECOND, YYYYMM
 from partitioning.io import InputError
 
 TimeKind = Literal["zoned", "local", "date", "number"]
+_YEARS_AHEAD = 3  # of today, up to which changes of the clocks are known
 _IN_WORDS = {
     "zoned": "timestamps with a time zone",
     "local": "timestamps without a time zone",
@@ -57,6 +60,10 @@ class Timeline:
         """Returns the time that is some seconds later. The timeline must have a `unit`."""
         assert self.unit
         return from_seconds(to_seconds(time, self.unit) + seconds, self.unit)
+
+    def start_of_day(self, time: float) -> float:
+        """Returns the last midnight up to a time, in the timeline's own zone. The timeline must have a `unit`."""
+        return self.parse(self.show_day(time), "the day", "the graph")
 
     def show(self, time: float) -> str:
         """Returns a time as --at takes it."""
@@ -137,12 +144,60 @@ def start_of_today() -> float:
     return datetime.datetime.now(datetime.UTC).timestamp() // DAY * DAY
 
 
+class DelayInZone(float):
+    """The delay of rows that are dated by the day, in a zone whose clocks change. Its value is the one that is stored.
+
+    Attributes:
+        changes: From each of these times on, rows show so many more seconds early.
+    """
+
+    changes: list[tuple[float, float]]
+
+
+def delay_in_zone(delay: float, timeline: Timeline | None) -> float:
+    """Returns a table's stored delay as one that ends at midnight in the graph's zone, all year round."""
+    if not delay or not timeline or not timeline.zone:
+        return delay
+    first = timeline.earliest // DAY * DAY - DAY
+    changes = _clock_changes(timeline.zone, first, start_of_today() + _YEARS_AHEAD * 365 * DAY)
+    if not changes:
+        return delay
+    in_zone = DelayInZone(delay)
+    if delay == DAY:  # the rows are at the zone's own midnights, so only the day of a change is shorter or longer
+        in_zone.changes = [*changes, *((time + DAY, -step) for time, step in changes)]
+    else:  # they are dates, which are stored as midnights in UTC
+        in_zone.changes = [(-math.inf, utc_offset(timeline.zone, first) + delay - DAY), *changes]
+    return in_zone
+
+
+@functools.lru_cache(maxsize=16)
+def _clock_changes(zone: str, first: float, last: float) -> list[tuple[float, float]]:
+    """Returns when a zone's clocks were put forward or back, and by how many seconds."""
+    changes = []
+    for week in range(int(first), int(last), 7 * DAY):
+        before = utc_offset(zone, week)
+        after = utc_offset(zone, week + 7 * DAY)
+        if after != before:
+            changes.append((_first_change(zone, range(week, week + 7 * DAY + 1)), after - before))
+    return changes
+
+
+def _first_change(zone: str, seconds: range) -> float:
+    before = utc_offset(zone, seconds.start)
+    return seconds[bisect.bisect_left(seconds, True, key=lambda time: utc_offset(zone, time) != before)]
+
+
 def visible_before(time: Any, delay: float) -> Any:
     """Returns the time before which a row must lie to be visible at `time`, a number or an array.
 
     A row that is dated by the day has a `delay` of a day, and is visible from the very start of the next.
     """
-    return time - delay * (1 - 1e-9) if delay else time
+    if not delay:
+        return time
+    cutoff = time - delay * (1 - 1e-9)
+    for since, step in delay.changes if isinstance(delay, DelayInZone) else ():
+        cutoff = cutoff + step * (time >= since)
+    return cutoff
 
 
 def just_after(time: float) -> float:

@@ -5,13 +5,31 @@ hundredth of the rows count only while they follow the others without a long gap
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
+from dataclasses import replace
 from typing import NamedTuple, TypedDict
 
 import numpy as np
 
-from partitioning.formats.time_units import DAY, TICKS_PER_SECOND, unit_of
-from partitioning.formats.times import TimeKind, Timeline, just_after, start_of_today, utc_offset
+from partitioning.formats.time_units import (
+    DAY,
+    TICKS_PER_SECOND,
+    YYYYMMDD,
+    from_seconds,
+    is_month,
+    months_later,
+    to_seconds,
+    unit_of,
+)
+from partitioning.formats.times import (
+    TimeKind,
+    Timeline,
+    delay_in_zone,
+    just_after,
+    start_of_today,
+    utc_offset,
+    visible_before,
+)
 
 _QUARTER_HOUR = 900
 _QUARTERS_PER_DAY = DAY // _QUARTER_HOUR
@@ -118,7 +136,9 @@ class TimeColumn(NamedTuple):
             zone_is_unknown = not any(offsets) or self.by_quarter_hour[midnights].any()
             return DAY if self._at_midnights(midnights) or (zone_is_unknown and self._at_one_time_of_day(DAY)) else 0
         if self._at_midnights([0]):
-            return DAY - min(offsets)  # they are stored as midnights in UTC, but their days end in the graph's zone
+            # They are stored as midnights in UTC, but their days end in the graph's zone. `delay_in_zone` knows them
+            # by a delay other than a day, so London takes its offset of the summer.
+            return DAY - (min(offsets) or max(offsets))
         # Local times may well be all at 08:00. But if summer time moves them by an hour, they were converted to UTC.
         moves_by_an_hour = self.by_quarter_hour.max() < (1 - _LEAST_MIDNIGHT_SHARE) * self.rows
         return DAY if moves_by_an_hour and self._at_one_time_of_day(DAY) else 0
@@ -135,20 +155,35 @@ class TimeColumn(NamedTuple):
         return bool(within_an_hour.max() > 0.9 * self.rows and self.latest - self.earliest >= day)
 
 
-def _end_of(time: float, delay: float) -> float:
-    """Returns the first time from which a row is visible."""
-    return time + delay if delay else just_after(time)
+def _end_of(time: float, delay: float, timeline: Timeline) -> float:
+    """Returns the first time from which a row at `time` is visible."""
+    if not delay:
+        return just_after(time)
+    in_zone = delay_in_zone(delay, timeline)
+    ends = [time + delay + hours * 3600 for hours in (-1, 0, 1)] if timeline.zone else [time + delay]
+    return next((end for end in ends if time < visible_before(end, in_zone)), ends[-1])
 
 
-def timeline_of_rows(kind: TimeKind, zone: str | None, columns: Iterable[tuple[TimeColumn, float]]) -> Timeline:
+def _next_number(column: TimeColumn, last: float) -> float:
+    """Returns the day, the month or the count after the `last`. Training, too, asks only at such whole numbers."""
+    unit = Timeline("number", column.earliest, last).unit
+    if unit == YYYYMMDD:
+        return from_seconds(to_seconds(last, unit) + DAY, unit)
+    if unit or (column.times % 1).any():
+        return just_after(last)
+    return months_later(last, 1) if is_month(column.earliest) and is_month(last) else last + 1
+
+
+def timeline_of_rows(kind: TimeKind, zone: str | None, columns: Collection[tuple[TimeColumn, float]]) -> Timeline:
     """Returns the timeline of a graph whose rows have times, given each column of those with its delay."""
-    earliest = math.inf
-    latest = now = -math.inf
+    earliest = min(column.earliest for column, _ in columns)
+    latest = max(column.latest for column, _ in columns)
+    timeline = Timeline(kind, earliest, latest, zone)
+    ends = []
     for column, delay in columns:
-        earliest = min(earliest, column.earliest)
-        latest = max(latest, column.latest)
-        now = max(now, _end_of(column.last_honest(kind), delay))
-    return Timeline(kind, earliest, latest, zone, now)
+        last = column.last_honest(kind)
+        ends.append(_next_number(column, last) if kind == "number" and not delay else _end_of(last, delay, timeline))
+    return replace(timeline, now=max(ends))
 
 
 def timeline_of_dates(kind: TimeKind, zone: str | None, columns: list[TimeColumn]) -> Timeline:
@@ -162,7 +197,7 @@ def timeline_of_dates(kind: TimeKind, zone: str | None, columns: list[TimeColumn
     ends = []
     for column in past:
         last = min(column.last_honest(kind), max(column.bulk_until, today + DAY))
-        ends.append(_end_of(last, column.delay(kind, zone)))
+        ends.append(_end_of(last, column.delay(kind, zone), Timeline(kind, column.earliest, last, zone)))
     return Timeline(
         kind,
         earliest=min((column.earliest for column in columns), default=today),

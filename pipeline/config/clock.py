@@ -133,8 +133,8 @@ def _not_yet_there(graph: Graph, time: float | None, node_types: list[NodeType])
     timeline = graph.manifest.timeline
     if time is None or not timeline or not graph.manifest.has_history or not node_types:
         return {}
-    longest_delay = max([*graph.delays.values(), *(nodes.delay for nodes in graph.node_sets.values())])
-    if timeline.latest < visible_before(time, longest_delay):
+    delays = [*graph.delays.values(), *(nodes.delay for nodes in graph.node_sets.values())]
+    if all(timeline.latest < visible_before(time, delay) for delay in delays):
         return {}
     earlier = {name: np.zeros(graph.node_sets[name].num_nodes, bool) for name in node_types}
     later = {name: flags.copy() for name, flags in earlier.items()}

@@ -86,7 +86,7 @@ def pairs_of_a_night(graph: Graph, model: ModelManifest, at: float | None, last_
         raise InputError(f"{rows.table.url} has no edges to predict for. Check tonight's export.")
     if not rows.timed or at is None:
         return rows
-    delay = graph.manifest.relations[model.labelled_relation].delay
+    delay = graph.predicted(model.labelled_relation).delay
     if last_at is None:
         assert model.target_split
         new_from = just_after(model.target_split.last_time)

@@ -37,7 +37,7 @@ class Graph:
                 label_type=stats.label_type,
                 clusters=1 if manifest.method == "hash" else manifest.parts,
                 version_counts=[shard.versions for shard in shards[name]] if stats.versioned else None,
-                delay=stats.delay,
+                delay=manifest.delay_of(stats),
             )
             for name, stats in manifest.node_types.items()
         }
@@ -58,7 +58,7 @@ class Graph:
                     reverse=reverse if relation.undirected or reverse != edge_type else None,
                     columns=edge_columns_dtype(relation),
                     split=relation.split if relation.tables.edge_split_column else None,
-                    delay=relation.delay,
+                    delay=manifest.delay_of(relation),
                 )
 
     @classmethod

@@ -7,7 +7,7 @@ from typing import Any
 from partitioning.formats.from_json import from_json
 from partitioning.formats.layout import Layout
 from partitioning.formats.manifest.base import Manifest
-from partitioning.formats.times import Timeline
+from partitioning.formats.times import Timeline, delay_in_zone
 from partitioning.formats.types import (
     EdgeType,
     NodeSchema,
@@ -73,6 +73,10 @@ class TableSchema(Manifest):
     def timed(self) -> bool:
         """Whether any relation has times."""
         return any(relation.tables.time_column for relation in self.relations.values())
+
+    def delay_of(self, table: NodeSchema | RelationSchema) -> float:
+        """Returns how long after its time a row of one of its tables becomes visible, for `visible_before`."""
+        return delay_in_zone(table.delay, self.timeline)
 
     @property
     def has_history(self) -> bool:

@@ -86,6 +86,22 @@ def test_run_and_embed_score_only_the_active(folder, tmp_path):
     assert embedded(predictions=True, only=[inactive]) == {inactive}
 
 
+def test_events_with_dates_count_in_whole_days_beside_timestamps(tmp_path):
+    frames = shop()
+    frames["customers"]["joined"] = frames["customers"]["joined"].dt.tz_localize("UTC").dt.tz_convert("Europe/Berlin")
+    frames["customers"].loc[0, "joined"] = pd.Timestamp("2025-07-20 10:00", tz="Europe/Berlin")
+    frames["orders"]["at"] = frames["orders"]["at"].dt.date
+    tables = {name: TABLES[name] for name in ("customers", "orders")}
+    schema = write(tmp_path, frames, tables, events="orders", label="count(*) = 0", active="2 days")
+    out = tmp_path / "out"
+    sagepipe.run(schema=schema, question="q", out=out, at="2025-07-20T10:00", **QUICK)
+    flags = {"predictions": True, "at": "2025-07-20T10:00"}
+    sagepipe.embed(graph=out / "graph", model=out / "model", out=out / "again", **flags)
+    expected = set(shop()["orders"].query("at >= '2025-07-18'")["customer"].dropna())
+    for folder in ("embeddings", "again"):
+        assert set(pd.read_parquet(out / folder / "type=customers")["id"]) == expected
+
+
 def test_explain_works_and_frames_are_refused(folder):
     out = folder / "out"
     scores = pd.read_parquet(out / "embeddings" / "type=customers").set_index("id")["score"]

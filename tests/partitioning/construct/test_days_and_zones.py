@@ -3,10 +3,13 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+import yaml
 
 import sagepipe
 from partitioning.formats.graph import Graph
 from partitioning.formats.time_units import DAY, months_later
+from partitioning.formats.times import visible_before
 from partitioning.io import Folder
 
 pytestmark = pytest.mark.usefixtures("two_parts")
@@ -46,6 +49,34 @@ def test_text_with_summer_time_has_its_zones_midnights_all_year(tmp_path):
     timeline = manifest_of(tmp_path / "edges.csv", tmp_path).timeline
     for midnight in NEW_YORK[:300]:
         assert timeline.parse(str(midnight.date()), "--at", "the graph") == midnight.timestamp()
+
+
+@pytest.mark.parametrize("zone", ["America/New_York", "Europe/London", "Australia/Sydney"])
+@pytest.mark.parametrize("as_dates", [True, False])
+def test_a_day_shows_from_the_next_midnight_and_no_sooner_when_clocks_change(tmp_path, zone, as_dates):
+    days = pd.date_range("2024-10-01", "2025-10-26")  # London's last day has 25 hours
+    midnights = days.tz_localize(zone)
+    edges_at(days.date if as_dates else midnights).to_parquet(tmp_path / "paid.parquet")
+    edges_at(midnights[:200] + SECONDS[:200]).to_parquet(tmp_path / "seen.parquet")
+    ends = {"src-type": "user", "dst-type": "shop", "time-column": "at"}
+    relations = {name: {"path": f"{name}.parquet"} | ends for name in ("paid", "seen")}
+    (tmp_path / "schema.yaml").write_text(yaml.safe_dump({"edges": relations}))
+    sagepipe.partition(schema=tmp_path / "schema.yaml", out=tmp_path / "graph")
+    graph = Graph.open(Folder(tmp_path / "graph"))
+
+    stored = np.array([day.timestamp() for day in (days if as_dates else midnights)])
+    day_ends = np.array([day.timestamp() for day in (days + pd.Timedelta(days=1)).tz_localize(zone)])
+    delay = graph.predicted("paid").delay
+    assert (stored < visible_before(torch.from_numpy(day_ends), delay).numpy()).all()
+    assert not (stored < visible_before(day_ends - 1, delay)).any()
+    assert graph.manifest.timeline.end == day_ends[-1]
+
+
+@pytest.mark.parametrize(
+    ("times", "end"), [([20250130, 20250131], 20250201), ([202511, 202512], 202601), ([3, 7], 8), ([0.5, 7], 7)]
+)
+def test_whole_numbers_end_with_the_next_one(tmp_path, times, end):
+    assert manifest_of(edges_at(times), tmp_path).timeline.end == pytest.approx(end, abs=1e-6)
 
 
 def test_one_row_a_month_after_a_long_table_does_not_move_its_end(tmp_path):
