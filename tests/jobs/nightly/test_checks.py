@@ -64,7 +64,7 @@ def test_a_held_night_is_no_baseline_and_force_publishes_it(lake, command):
     half_the_edge_shards(lake)
     tables = "--nodes", lake.tables["nodes"], "--edges", lake.tables["edges"]
     held = command("nightly", *tables, "--model", lake.model, "--root", lake.root, "--date", "2026-03-02")
-    assert (held.returncode, "--max-edge-change is 0.25" in held.stderr) == (3, True)
+    assert (held.returncode, "--max-edge-change: 0.25" in held.stderr) == (3, True)
     with pytest.raises(sagepipe.HeldBackError, match="where 2026-03-01 had"):
         lake.night(3)
     assert lake.night(3, force=True)["status"] == "forced"

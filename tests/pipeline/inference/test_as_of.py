@@ -79,7 +79,7 @@ def test_the_documented_formula_on_each_rows_latest_edges(tmp_path):
     )
     np.testing.assert_allclose(
         np.stack(rows_in(tmp_path / "out" / "embeddings")["embedding"]),
-        [h(node, 199 + 1e-9, 2) for node in range(20)],
+        [h(node, 200, 2) for node in range(20)],
         atol=2e-4,
     )
 
