@@ -167,6 +167,8 @@ def test_a_directed_bipartite_graph_without_types_is_ranked_better_than_chance(t
         "batch_size": 64,
         "no_report": True,
     }
+    if objective == "unsupervised":
+        settings["metric"] = "roc_auc"  # on so few validation edges, MRR would pick an epoch by chance
     test = sagepipe.run(edges=edges, directed=True, out=tmp_path / "out", **settings)["train"]["test"]
     assert test["recall_at_20"] > 0.25 if objective == "link" else test["roc_auc"] > 0.6
 
