@@ -169,7 +169,7 @@ def _next_number(column: TimeColumn, last: float) -> float:
     unit = Timeline("number", column.earliest, last).unit
     if unit == YYYYMMDD:
         return from_seconds(to_seconds(last, unit) + DAY, unit)
-    if unit or (column.times % 1).any():
+    if unit or (column.times % 1).any() or abs(last) >= 2**53:  # from there on, a float cannot count in ones
         return just_after(last)
     return months_later(last, 1) if is_month(column.earliest) and is_month(last) else last + 1
 
