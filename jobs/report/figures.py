@@ -111,7 +111,7 @@ def calibration(curve: Curve, split: str) -> str:
 
 def calibration_of_classes(confidences: np.ndarray, is_right: np.ndarray, split: str) -> str:
     """Returns the section that sets the predicted class's probability against how often that class is right."""
-    tenths = [rows for rows in np.array_split(confidences.argsort(), 10) if len(rows)]
+    tenths = _tenths(confidences)
     probabilities = np.array([confidences[rows].mean() for rows in tenths])
     rates = np.array([is_right[rows].mean() for rows in tenths])
     note = f"Each dot is a tenth of the {split} rows. Below the dashed line, the model is surer than it should be."
@@ -131,7 +131,7 @@ def predicted_and_actual(predictions: np.ndarray, labels: np.ndarray) -> str:
     """Returns the section with a scatter plot of some rows, and the means of each tenth of all."""
     low, high = np.quantile([predictions, labels], [0.01, 0.99])
     step = math.ceil(len(labels) / _PLOTTED_ROWS)
-    tenths = [rows for rows in np.array_split(predictions.argsort(), 10) if len(rows)]
+    tenths = _tenths(predictions)
     mean_predictions = [predictions[rows].mean() for rows in tenths]
     mean_labels = [labels[rows].mean() for rows in tenths]
     low = min(low, *mean_predictions, *mean_labels)
@@ -161,6 +161,11 @@ def score_spread(scores: np.ndarray, last_scores: np.ndarray, name: str) -> str:
     if len(last_scores):
         note += " The black line is the night before."
     return section("The spread of the scores", _svg(figure), note)
+
+
+def _tenths(values: np.ndarray) -> list[np.ndarray]:
+    """Returns the rows of each tenth of some values, from the lowest up."""
+    return [rows for rows in np.array_split(values.argsort(), 10) if len(rows)]
 
 
 def _in_each_bin(running_totals: list[int] | list[float], ends: np.ndarray) -> np.ndarray:

@@ -91,7 +91,7 @@ class Overlay:
         for name, relation in self.schema.relations.items():
             self._add_relation(name, relation, rows.edges.get(name))
 
-    @property
+    @cached_property
     def delays(self) -> dict[EdgeType, float]:
         """For each edge type that has times, how long after its time an edge becomes visible."""
         timed = {edge_type: relation for edge_type, relation in self._relations.items() if relation.tables.time_column}

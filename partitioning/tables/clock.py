@@ -11,16 +11,7 @@ from typing import NamedTuple, TypedDict
 
 import numpy as np
 
-from partitioning.formats.time_units import (
-    DAY,
-    TICKS_PER_SECOND,
-    YYYYMMDD,
-    from_seconds,
-    is_month,
-    months_later,
-    to_seconds,
-    unit_of,
-)
+from partitioning.formats.time_units import DAY, TICKS_PER_SECOND, YYYYMMDD, is_month, months_later, unit_of
 from partitioning.formats.times import (
     TimeKind,
     Timeline,
@@ -166,10 +157,10 @@ def _end_of(time: float, delay: float, timeline: Timeline) -> float:
 
 def _next_number(column: TimeColumn, last: float) -> float:
     """Returns the day, the month or the count after the `last`. Training, too, asks only at such whole numbers."""
-    unit = Timeline("number", column.earliest, last).unit
-    if unit == YYYYMMDD:
-        return from_seconds(to_seconds(last, unit) + DAY, unit)
-    if unit or (column.times % 1).any() or abs(last) >= 2**53:  # from there on, a float cannot count in ones
+    timeline = Timeline("number", column.earliest, last)
+    if timeline.unit == YYYYMMDD:
+        return timeline.shifted(last, DAY)
+    if timeline.unit or (column.times % 1).any() or abs(last) >= 2**53:  # from there on, a float cannot count in ones
         return just_after(last)
     return months_later(last, 1) if is_month(column.earliest) and is_month(last) else last + 1
 
